@@ -1,0 +1,54 @@
+"""Reinforcement learning in pure PyTorch on Lightning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from rlpolicy.algorithms.ppo import PPO as PPO
+    from rlpolicy.batch import Batch as Batch
+    from rlpolicy.data.rollout import RolloutDataModule as RolloutDataModule
+    from rlpolicy.errors import CheckpointError as CheckpointError
+    from rlpolicy.errors import ConfigError as ConfigError
+    from rlpolicy.errors import EnvError as EnvError
+    from rlpolicy.errors import NonFiniteError as NonFiniteError
+    from rlpolicy.errors import RLPolicyError as RLPolicyError
+    from rlpolicy.evaluation.evaluate import Evaluation as Evaluation
+    from rlpolicy.evaluation.evaluate import evaluate as evaluate
+    from rlpolicy.functional.masked import masked_mean as masked_mean
+    from rlpolicy.loading import load as load
+    from rlpolicy.policy.base import Policy as Policy
+    from rlpolicy.strategies.fused import FusedStrategy as FusedStrategy
+    from rlpolicy.trainer import Trainer as Trainer
+
+# Names load on first use: importing Lightning takes seconds, which `rlpolicy --help` should not pay.
+_HOMES = {
+    "Batch": "batch",
+    "CheckpointError": "errors",
+    "ConfigError": "errors",
+    "EnvError": "errors",
+    "Evaluation": "evaluation.evaluate",
+    "FusedStrategy": "strategies.fused",
+    "NonFiniteError": "errors",
+    "PPO": "algorithms.ppo",
+    "Policy": "policy.base",
+    "RLPolicyError": "errors",
+    "RolloutDataModule": "data.rollout",
+    "Trainer": "trainer",
+    "evaluate": "evaluation.evaluate",
+    "load": "loading",
+    "masked_mean": "functional.masked",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rlpolicy' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"rlpolicy.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

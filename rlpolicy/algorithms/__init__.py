@@ -1,0 +1,5 @@
+"""One file for each algorithm."""
+
+from rlpolicy.algorithms.ppo import PPO
+
+ALGORITHMS = {"PPO": PPO}

@@ -1,0 +1,82 @@
+"""Checks of constructor arguments, and their plain-data form for checkpoints."""
+
+import inspect
+import math
+import os
+from collections.abc import Collection, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from rlpolicy.errors import ConfigError, did_you_mean
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """`value` as a finite float in `[low, high]`."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not -1e300 < value < 1e300:  # type: ignore[operator]
+        raise ConfigError(f"{name} must be a finite number, but it is {value!r}.")
+    if not low <= float(value) <= high:
+        limits = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+        raise ConfigError(f"{name} must be {limits}, but it is {value!r}.")
+    return float(value)
+
+
+def positive_or_none(name: str, value: Any) -> float | None:
+    """A setting that `None` turns off."""
+    if value is not None and number(name, value) <= 0:
+        raise ConfigError(f"{name} must be above 0, but it is {value!r}. None (null) turns it off.")
+    return None if value is None else float(value)
+
+
+def count(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
+    """`value` as an int; whole floats such as `1e6` count."""
+    if not number(name, value, low, high).is_integer():
+        raise ConfigError(f"{name} must be a whole number, but it is {value!r}.")
+    return int(value)
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    """`value`, if it is one of `options`."""
+    if not isinstance(value, str) or value not in options:
+        raise ConfigError(
+            f"{name} must be one of {', '.join(options)}, but it is {value!r}.{did_you_mean(value, options)}"
+        )
+    return value
+
+
+def to_plain(value: Any) -> Any:
+    """`value` as the built-in types that `weights_only=True` loads; `TypeError` if it has no such form."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, np.generic):
+        return to_plain(value.item())
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if type(value) in (list, tuple):
+        return type(value)(to_plain(item) for item in value)
+    if isinstance(value, Mapping):
+        return {to_plain(key): to_plain(item) for key, item in value.items()}
+    raise TypeError(f"{type(value).__name__} is not plain data")
+
+
+def record(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Split arguments into `init_args`, which a file can hold, and the names of the `unsaved` rest."""
+    saved, unsaved = {}, []
+    for name, value in arguments.items():
+        try:
+            saved[name] = to_plain(value)
+        except TypeError:
+            unsaved.append(name)
+    return {"init_args": saved, "unsaved": unsaved}
+
+
+def by_name(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The keyword arguments that repeat the call `cls(*args, **kwargs)`, defaults included."""
+    declared = [
+        parameter
+        for parameter in list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+    defaults = {p.name: p.default for p in declared if p.default is not p.empty}
+    return defaults | {p.name: value for p, value in zip(declared, args, strict=False)} | kwargs

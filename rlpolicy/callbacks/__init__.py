@@ -1,0 +1,1 @@
+"""What `rp.Trainer` adds to a run: progress, checkpoints, TensorBoard."""

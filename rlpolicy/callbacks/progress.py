@@ -1,0 +1,87 @@
+"""One progress display for the whole run."""
+
+import sys
+import time
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from tqdm import tqdm
+
+
+class RunProgress(ProgressBar):
+    """Steps, steps per second, time left and mean return: a bar on a terminal, plain lines elsewhere.
+
+    Args:
+        line_seconds: The time between plain lines.
+    """
+
+    def __init__(self, line_seconds: float = 5.0) -> None:
+        super().__init__()
+        self.line_seconds = line_seconds
+        self._enabled = True
+        self._bar: tqdm[Any] | None = None
+        self._total: int | None = None
+        self._since: tuple[float, int] | None = None
+        self._shown = (0.0, 0)
+        self._rate = 0.0
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def print(self, *args: Any, sep: str = " ", **kwargs: Any) -> None:
+        if self._enabled:
+            tqdm.write(
+                sep.join(map(str, args)), file=kwargs.get("file", sys.stdout), end=kwargs.get("end", "\n")
+            )
+            sys.stdout.flush()
+
+    def on_train_start(self, trainer: Trainer, policy: Any) -> None:
+        self._total, self._since = getattr(trainer, "total_steps", None), None
+        self._shown = (time.monotonic(), policy.counters.env_steps)
+
+    def on_train_epoch_end(self, trainer: Trainer, policy: Any) -> None:
+        now, steps = time.monotonic(), policy.counters.env_steps
+        # The rate leaves out the first iteration, which may include compiling, once there is another.
+        then, steps_then = self._since or self._shown
+        self._rate = (steps - steps_then) / max(now - then, 1e-9)
+        interactive = sys.stdout.isatty()
+        if self._since is None:
+            self._since = (now, steps)
+        elif now - self._shown[0] >= (0.1 if interactive else self.line_seconds):
+            self._show(trainer, steps)
+
+    def on_train_end(self, trainer: Trainer, policy: Any) -> None:
+        if policy.counters.env_steps != self._shown[1]:
+            self._show(trainer, policy.counters.env_steps)
+        self._close()
+
+    def on_exception(self, trainer: Trainer, policy: Any, exception: BaseException) -> None:
+        self._close()
+
+    def _show(self, trainer: Trainer, steps: int) -> None:
+        self._shown = (time.monotonic(), steps)
+        if not self._enabled:
+            return
+        parts = [f"{steps:,}/{self._total:,} steps" if self._total else f"{steps:,} steps"]
+        parts.append(f"{self._rate:,.0f} steps/s")
+        if self._total and self._rate:
+            parts.append(f"{tqdm.format_interval(max(self._total - steps, 0) / self._rate)} left")
+        mean = trainer.callback_metrics.get("episode/return_mean")
+        parts.append("no episode has ended" if mean is None else f"mean return {float(mean):,.5g}")
+        if not sys.stdout.isatty():
+            self.print(" | ".join(parts))
+            return
+        if self._bar is None:
+            layout = "{percentage:3.0f}%|{bar}| {desc}" if self._total else "{desc}"
+            self._bar = tqdm(total=self._total, bar_format=layout, file=sys.stdout, dynamic_ncols=True)
+        self._bar.n = min(steps, self._total or steps)
+        self._bar.set_description_str(", ".join(parts))
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

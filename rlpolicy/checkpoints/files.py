@@ -1,0 +1,88 @@
+"""Writing a checkpoint whole or not at all, and reading one without running code from it."""
+
+import os
+import pickle
+import uuid
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.io import CheckpointIO
+
+from rlpolicy.errors import CheckpointError
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: str | Path) -> None:
+    """Replace `path` atomically, so that a failed write leaves the previous checkpoint."""
+    if "://" in str(path):
+        raise CheckpointError(f"Cannot write {path}: checkpoints go to a local folder.")
+    path = Path(path)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("wb") as file:
+                torch.save(checkpoint, file)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
+        raise CheckpointError(
+            f"Cannot write the checkpoint {path}: {error}. Check the folder's permissions and free space."
+        ) from error
+
+
+def locate(path: str | Path) -> Path:
+    """The checkpoint file at `path`, which may also be a run's folder."""
+    path = Path(path).expanduser()
+    for candidate in (path, path / "checkpoints" / "last.ckpt", path / "last.ckpt"):
+        if os.path.isfile(candidate):
+            return candidate
+    found = sorted(path.glob("*/checkpoints/last.ckpt"), key=os.path.getmtime) if os.path.isdir(path) else []
+    hint = f"Did you mean {found[-1]}?" if found else "A run keeps one in checkpoints/last.ckpt."
+    raise CheckpointError(f"There is no checkpoint at {path}. {hint}")
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """The tensors (on the CPU) and plain data in the file."""
+    path = locate(path)
+    damaged = f"{path} is cut short, damaged or not a checkpoint. Copy it again, or use an earlier one."
+    try:
+        # torch.load skips the archive's checksums, and would load a flipped bit as a weight.
+        with zipfile.ZipFile(path) as archive:
+            unpacked = sum(entry.file_size for entry in archive.infolist())
+            if unpacked > 2 * path.stat().st_size + 2**20 or archive.testzip() is not None:
+                raise zipfile.BadZipFile
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise CheckpointError(
+            f"{path} holds objects other than tensors and plain data. Loading them could run code, so "
+            "it is refused. Keep what your policy or callbacks save to tensors, numbers, text, lists and dicts."
+        ) from None
+    except PermissionError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+    except Exception as error:
+        raise CheckpointError(damaged) from error
+    if not isinstance(checkpoint, dict):
+        raise CheckpointError(damaged)
+    return checkpoint
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """Lightning's own writer may copy across file systems, and swallows permission errors."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if storage_options is not None:
+            raise CheckpointError("storage_options are not supported: checkpoints go to a local folder.")
+        write_checkpoint(checkpoint, path)
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: Any = None
+    ) -> dict[str, Any]:
+        return read_checkpoint(path)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        Path(path).unlink(missing_ok=True)

@@ -1,0 +1,53 @@
+"""rlpolicy's own section of a Lightning checkpoint. docs/checkpoints.md describes it."""
+
+from typing import Any
+
+from rlpolicy.errors import CheckpointError
+
+FORMAT_VERSION = 1
+KEY = "rlpolicy"
+
+_FIELDS = {
+    "policy": {"class": str, "init_args": dict, "unsaved": list},
+    "spaces": {"observation": dict, "action": dict},
+    "counters": {"env_steps": int, "episodes": int, "iterations": int},
+}
+
+
+def section_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The checked section."""
+    section = checkpoint.get(KEY)
+    if not isinstance(section, dict) or not isinstance(checkpoint.get("state_dict"), dict):
+        raise CheckpointError(
+            "This is not an rlpolicy checkpoint. Use one that `rlpolicy fit` or a Trainer saved."
+        )
+    version = section.get("format_version")
+    if version != FORMAT_VERSION:
+        raise CheckpointError(
+            f"The checkpoint has format version {version!r}, but this rlpolicy reads version {FORMAT_VERSION}. "
+            "Upgrade rlpolicy."
+        )
+    for part, fields in _FIELDS.items():
+        for name, kind in fields.items():
+            if not isinstance(section.get(part), dict) or not isinstance(section[part].get(name), kind):
+                raise CheckpointError(
+                    f"The checkpoint is damaged: it lacks {part}.{name}. Use an earlier one."
+                )
+    return section
+
+
+def end_the_iteration(checkpoint: dict[str, Any], iterations: int) -> None:
+    """Make Lightning's saved loop resume at the start of an epoch.
+
+    A checkpoint holds no rollout, so a half-finished epoch could not go on: Lightning would collect a
+    new rollout and train on only the remaining number of minibatches.
+    """
+    loop = checkpoint.get("loops", {}).get("fit_loop")
+    if loop is None:
+        return
+    for tracker in loop["epoch_progress"].values():
+        tracker.update(dict.fromkeys(tracker, iterations))
+    batches = loop["epoch_loop.batch_progress"]
+    batches["total"] = dict.fromkeys(batches["total"], batches["total"]["processed"])
+    batches["current"] = dict.fromkeys(batches["current"], 0)
+    batches["is_last_batch"] = False

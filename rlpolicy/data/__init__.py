@@ -1,0 +1,1 @@
+"""DataModules, which make experience and know no algorithm."""

@@ -1,0 +1,175 @@
+"""On-policy data: a fresh rollout for every iteration."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+
+from rlpolicy.arguments import choice, count, record
+from rlpolicy.batch import Iteration
+from rlpolicy.data.collector import Collector
+from rlpolicy.data.loader import IterationLoader, shuffled_passes
+from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
+from rlpolicy.envs.recipe import EnvSource, Recipe
+from rlpolicy.envs.seeding import Stream, derive_seed
+from rlpolicy.envs.vector import Envs
+from rlpolicy.errors import ConfigError
+from rlpolicy.policy.base import Policy
+
+MAX_ENVS = 2**16
+_DEFAULT_ENVS = 8
+_DEFAULT_MINIBATCH = 256
+
+
+class RolloutDataModule(LightningDataModule):
+    """Collects a rollout with the current policy, has the policy postprocess it, and hands out minibatches.
+
+    Args:
+        env: A registered Gymnasium id (module:Id too), or your own class as my_envs.Name, my_envs:Name or
+            my_envs.py:Name. From Python, also a callable that returns an environment or a vector
+            environment, or one that is already built.
+        num_envs: Environments on each rank. Null means 8, or as many as your own vector environment has.
+        rollout_steps: Steps of each environment in one iteration.
+        minibatch_size: Rows in one gradient update, on each rank. Null means 256, or the whole rollout
+            if that is smaller.
+        epochs: Passes over each rollout.
+        env_kwargs: Arguments of the environment; on the command line, --data.env_kwargs.NAME VALUE.
+        wrappers: Applied in order. Each is a name in gymnasium.wrappers or an import path, alone or with
+            arguments, as in [FlattenObservation, {TimeLimit: {max_episode_steps: 200}}]; or a callable.
+        vectorization: sync steps ordinary environments in turn, and native uses the environment's own
+            vector version. auto is native from 16 environments without wrappers, where there is one.
+    """
+
+    def __init__(
+        self,
+        env: EnvSource,
+        num_envs: int | None = None,
+        rollout_steps: int = 128,
+        minibatch_size: int | None = None,
+        epochs: int = 10,
+        env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Any] | None = None,
+        vectorization: str = "auto",
+    ) -> None:
+        super().__init__()
+        self.num_envs = None if num_envs is None else count("num_envs", num_envs, 1, MAX_ENVS)
+        self.rollout_steps = count("rollout_steps", rollout_steps)
+        self.minibatch_size = None if minibatch_size is None else count("minibatch_size", minibatch_size)
+        self.epochs = count("epochs", epochs)
+        self.vectorization = choice("vectorization", vectorization, VECTORIZATIONS)
+        self.recipe = Recipe(env, env_kwargs, wrappers)
+        self._arguments = record(
+            {
+                "env": env,
+                "num_envs": self.num_envs,
+                "rollout_steps": self.rollout_steps,
+                "minibatch_size": self.minibatch_size,
+                "epochs": self.epochs,
+                "env_kwargs": env_kwargs,
+                "wrappers": wrappers,
+                "vectorization": vectorization,
+            }
+        )
+        self.save_hyperparameters({"env": self.recipe.name} | self._arguments["init_args"])
+        self._envs: Envs | None = None
+        self._spaces: tuple[gym.Space[Any], gym.Space[Any]] | None = None
+        self._collector: Collector | None = None
+        self._shuffler = torch.Generator()
+        if self.num_envs is not None:
+            self._check_sizes(self.num_envs, 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned process opens its own environments.
+        return self.__dict__ | {"_envs": None, "_collector": None, "_shuffler": None}
+
+    @property
+    def envs(self) -> Envs:
+        """The environments, opened on first use."""
+        if self._envs is None:
+            envs = open_envs(self.recipe, self.num_envs, _DEFAULT_ENVS, self.vectorization)
+            self._check_sizes(envs.count, envs.observations.allocate(1).nbytes)
+            self._envs, self._spaces = envs, (envs.observations.space, envs.actions.space)
+        return self._envs
+
+    @property
+    def observation_space(self) -> gym.Space[Any]:
+        """The observation space of one environment."""
+        return self._spaces[0] if self._spaces else self.envs.observations.space
+
+    @property
+    def action_space(self) -> gym.Space[Any]:
+        """The action space of one environment."""
+        return self._spaces[1] if self._spaces else self.envs.actions.space
+
+    def _check_sizes(self, num_envs: int, observation_bytes: int) -> None:
+        rows = num_envs * self.rollout_steps
+        rollout = f"num_envs × rollout_steps = {num_envs:,} × {self.rollout_steps:,} = {rows:,}"
+        if (self.minibatch_size or 0) > rows:
+            raise ConfigError(
+                f"minibatch_size is {self.minibatch_size:,}, more than the whole rollout ({rollout}). "
+                "Lower minibatch_size, or raise one of the others."
+            )
+        # Three copies of the observations at the peak, the small columns, and the table of minibatches.
+        needed = rows * (3 * observation_bytes + 100 + 17 * self.epochs)
+        memory = (
+            os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else np.inf
+        )
+        if needed > memory:
+            raise ConfigError(
+                f"A rollout of {rollout} steps with {self.epochs:,} epochs needs at least {needed / 1e9:,.0f} GB, "
+                f"but this machine has {memory / 1e9:,.0f} GB. Lower num_envs, rollout_steps or epochs."
+            )
+
+    def train_dataloader(self) -> IterationLoader:
+        rows = self.envs.count * self.rollout_steps
+        size = self.minibatch_size or min(_DEFAULT_MINIBATCH, rows)
+        return IterationLoader(lambda: self._iterate(size), self.epochs * -(-rows // size), size, rows)
+
+    def _iterate(self, minibatch_size: int) -> Iteration:
+        trainer: Any = self.trainer
+        policy: Policy = trainer.lightning_module
+        started = time.perf_counter()
+        if self._collector is None:
+            # Drawn from torch's generator, so that `seed_everything` and `torch.manual_seed` decide it.
+            seed, place = int(torch.randint(2**62, ())), (trainer.global_rank, policy.counters.iterations)
+            self._collector = Collector(self.envs, seed, *place)
+            self._shuffler = torch.Generator().manual_seed(derive_seed(seed, Stream.MINIBATCHES, *place))
+            policy.forget_episodes()
+        with policy.acting():
+            policy.begin_iteration(self._horizon(trainer))
+            rollout, experience = self._collector.collect(policy, self.rollout_steps)
+            sampled = time.perf_counter()
+            rollout = policy.postprocess_rollout(
+                trainer.precision_plugin.convert_input(rollout.to(policy.device))
+            )
+        storage = rollout.map(lambda column: column.flatten(0, 1))
+        iteration = shuffled_passes(storage, minibatch_size, self.epochs, self._shuffler)
+        experience.seconds = {"sample": sampled - started, "load": time.perf_counter() - sampled}
+        policy.record_experience(experience)
+        return iteration
+
+    def _horizon(self, trainer: Any) -> int | None:
+        """The run's length in environment steps, which is what 100% means in a schedule."""
+        if getattr(trainer, "total_steps", None) is not None:
+            return trainer.total_steps
+        if trainer.max_epochs is not None and trainer.max_epochs > 0:
+            return trainer.max_epochs * self.envs.count * self.rollout_steps * trainer.world_size
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The arguments, so that `rlpolicy test` and resuming can rebuild the environment."""
+        return self._arguments
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
+    def teardown(self, stage: str) -> None:
+        """Close the environments, unless the user built them."""
+        envs, self._envs, self._collector = self._envs, None, None
+        if envs is not None and not self.recipe.is_instance:
+            envs.close()

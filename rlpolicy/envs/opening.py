@@ -1,0 +1,53 @@
+"""Choosing how a recipe's environments are vectorised."""
+
+from typing import Any
+
+import gymnasium as gym
+
+from rlpolicy.envs.recipe import Recipe
+from rlpolicy.envs.vector import Envs, GymVectorEnvs, PlainEnvs
+from rlpolicy.errors import ConfigError
+
+VECTORIZATIONS = ("auto", "sync", "native")
+
+# A native vector step has a fixed cost of several plain ones.
+_NATIVE_FROM = 16
+
+
+def open_envs(recipe: Recipe, num_envs: int | None, default_count: int, vectorization: str) -> Envs:
+    """`num_envs` environments; if that is `None`, as many as the user built, or else `default_count`."""
+    count = num_envs or (1 if recipe.is_instance else default_count)
+    if vectorization == "native" and recipe.has_native:
+        return _adapt_vector(recipe.make_native(count), count)
+    first = recipe.make()
+    if isinstance(first, gym.vector.VectorEnv):
+        return _adapt_vector(first, num_envs)
+    if vectorization == "native":
+        raise ConfigError(f"{recipe.name} has no native vector version. Use vectorization 'auto' or 'sync'.")
+    if recipe.is_instance and count > 1:
+        raise ConfigError(f"One built environment cannot make num_envs={count}. Pass its id or its class.")
+    wants_native = vectorization == "auto" and count >= _NATIVE_FROM and not recipe.wrappers
+    if wants_native and recipe.has_native and (native := _equal_native(recipe, count, first)):
+        first.close()
+        return native
+    others: list[Any] = [recipe.make() for _ in range(count - 1)]
+    return PlainEnvs([first, *others])
+
+
+def _adapt_vector(env: Any, num_envs: int | None) -> Envs:
+    if num_envs not in (None, env.num_envs):
+        raise ConfigError(
+            f"num_envs is {num_envs}, but the vector environment has {env.num_envs}. Leave num_envs out."
+        )
+    return GymVectorEnvs(env)
+
+
+def _equal_native(recipe: Recipe, count: int, plain: gym.Env[Any, Any]) -> Envs | None:
+    try:
+        native = _adapt_vector(recipe.make_native(count), count)
+    except ConfigError:  # it may not take the same env_kwargs
+        return None
+    if (native.observations.space, native.actions.space) == (plain.observation_space, plain.action_space):
+        return native
+    native.close()
+    return None

@@ -1,0 +1,178 @@
+"""From what a user writes (`env`, `env_kwargs`, `wrappers`) to Gymnasium environments."""
+
+import copy
+import importlib.util
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator, parse_env_id
+
+from rlpolicy.envs.imports import import_callable, import_module, public_names, split_path
+from rlpolicy.errors import ConfigError, did_you_mean, summarize
+
+AnyEnv = gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]
+EnvSource = str | Callable[..., Any] | AnyEnv
+
+# Ids that a package registers when it is imported. A checkpoint may name these, and no other module.
+KNOWN_PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
+_EXTRAS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
+
+
+def _registered(env_id: str) -> EnvSpec | None:
+    if env_id not in gym.registry and re.fullmatch(r"(\w+/)?[\w-]+", env_id):
+        namespace, name, version = parse_env_id(env_id)
+        if version is None:
+            env_id = f"{env_id}-v{find_highest_version(namespace, name)}"
+    return gym.registry.get(env_id)
+
+
+def _find(env: str) -> EnvSpec | Callable[..., Any]:
+    for prefix, package in KNOWN_PACKAGES.items():
+        if env.startswith(prefix) and env not in gym.registry:
+            if importlib.util.find_spec(package) is None:
+                raise ConfigError(f"{env} needs another package: pip install {package.replace('_', '-')}")
+            import_module(package)
+    if spec := _registered(env):
+        return spec
+    if ":" not in env and ("." not in env or re.search(r"-v\d+$", env)):
+        raise ConfigError(
+            f"There is no environment {env!r}.{did_you_mean(env, gym.registry)} "
+            "Give a registered Gymnasium id, or your own class as module:Name."
+        )
+    module_name, name = split_path(env)
+    module = import_module(module_name)
+    if callable(getattr(module, name, None)):
+        return getattr(module, name)
+    if spec := _registered(name):
+        return spec
+    nearest = did_you_mean(name, [*public_names(module), *gym.registry])
+    raise ConfigError(f"{module_name} neither defines nor registers an environment {name!r}.{nearest}")
+
+
+def wrapper_entry(entry: Any) -> tuple[Any, dict[str, Any]]:
+    """The wrapper (or its name) and its arguments, from any of the forms that `wrappers` takes."""
+    wrapper, kwargs = entry, None
+    if isinstance(entry, Mapping) and "class_path" in entry and set(entry) <= {"class_path", "init_args"}:
+        wrapper, kwargs = entry["class_path"], entry.get("init_args")
+    elif isinstance(entry, Mapping) and len(entry) == 1:
+        [(wrapper, kwargs)] = entry.items()
+    if not (isinstance(wrapper, str) or callable(wrapper)) or not isinstance(kwargs, Mapping | None):
+        raise ConfigError(
+            f"Cannot read the wrapper {entry!r}. Write its name, or its name with arguments, "
+            "as in {TimeLimit: {max_episode_steps: 200}}."
+        )
+    return wrapper, dict(kwargs or {})
+
+
+def _find_wrapper(wrapper: Any) -> Callable[..., Any]:
+    if not isinstance(wrapper, str):
+        return wrapper
+    return import_callable(wrapper if re.search("[.:]", wrapper) else f"gymnasium.wrappers.{wrapper}")
+
+
+def imports_nothing_new(env: Any, wrappers: Any) -> bool:
+    """Whether building this imports only Gymnasium and known packages, so that a file may ask for it."""
+    if not isinstance(env, str) or not isinstance(wrappers, list | tuple | None):
+        return False
+    module, _, env_id = env.rpartition(":")
+    if module:
+        known = module in KNOWN_PACKAGES.values() and env_id.startswith(tuple(KNOWN_PACKAGES))
+    else:
+        # The GymV… ids import whatever module their `env_id` argument names.
+        registered = _registered(env) is not None and not env.startswith("GymV")
+        known = registered or (env.startswith(tuple(KNOWN_PACKAGES)) and "." not in env)
+    names = [str(wrapper_entry(entry)[0]).removeprefix("gymnasium.wrappers.") for entry in wrappers or ()]
+    return known and all(name in gym.wrappers.__all__ for name in names)
+
+
+def _copied(value: Any) -> Any:
+    """Fresh lists and dicts, so that environments which change their arguments do not change each other."""
+    if type(value) in (list, dict):
+        value = copy.copy(value)
+        for key in range(len(value)) if isinstance(value, list) else value:
+            value[key] = _copied(value[key])
+    return value
+
+
+class Recipe:
+    """How to build an environment. The arguments are those of `RolloutDataModule`."""
+
+    def __init__(
+        self, env: EnvSource, env_kwargs: Mapping[str, Any] | None, wrappers: Sequence[Any] | None
+    ) -> None:
+        if not isinstance(env_kwargs, Mapping | None):
+            raise ConfigError(f"env_kwargs must be a mapping of names to values, but it is {env_kwargs!r}.")
+        if not isinstance(wrappers, list | tuple | None):
+            raise ConfigError(f"wrappers must be a list, but it is {wrappers!r}.")
+        self.kwargs = dict(env_kwargs or {})
+        self.wrappers = [(_find_wrapper(name), args) for name, args in map(wrapper_entry, wrappers or ())]
+        self.name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
+        self.is_instance = isinstance(env, gym.Env | gym.vector.VectorEnv)
+        if self.is_instance and self.kwargs:
+            raise ConfigError("env_kwargs cannot reach an environment that is already built. Pass its class.")
+        if not (self.is_instance or isinstance(env, str) or callable(env)):
+            raise ConfigError(
+                f"env must be an id such as 'CartPole-v1', an import path or a callable, but it is {env!r}."
+            )
+        self.source: Any = _find(env.strip()) if isinstance(env, str) else env
+
+    @property
+    def has_native(self) -> bool:
+        """Whether the environment registers a vector version of itself."""
+        return isinstance(self.source, EnvSpec) and self.source.vector_entry_point is not None
+
+    def make(self) -> AnyEnv:
+        """One environment, or whatever vector environment the user's callable returns."""
+        if self.is_instance:
+            return self._wrap(self.source)
+        if isinstance(self.source, EnvSpec):
+            # The collector checks observations itself; Gymnasium's checker would cost a call per step.
+            return self._wrap(self._build(partial(gym.make, self.source, disable_env_checker=True)))
+        return self._wrap(self._build(self.source))
+
+    def make_native(self, num_envs: int) -> AnyEnv:
+        """The environment's own vector version."""
+        make = partial(gym.make_vec, self.source, num_envs, vectorization_mode="vector_entry_point")
+        return self._wrap(self._build(make))
+
+    def _build(self, make: Callable[..., Any]) -> Any:
+        try:
+            return make(**_copied(self.kwargs))
+        except gym.error.DependencyNotInstalled as error:
+            entry_point = str(getattr(self.source, "entry_point", ""))
+            extras = [extra for home, extra in _EXTRAS.items() if entry_point.startswith(home)]
+            fix = f"pip install 'gymnasium[{extras[0]}]' (rlpolicy's {extras[0]} extra)" if extras else error
+            raise ConfigError(f"{self.name} needs a package that is not installed: {fix}") from error
+        except Exception as error:
+            if unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+                creator = getattr(self.source, "entry_point", self.source)
+                takes = inspect.signature(load_env_creator(creator) if isinstance(creator, str) else creator)
+                if unknown[1] in self.kwargs:
+                    raise ConfigError(
+                        f"{self.name} takes no argument {unknown[1]!r} (in env_kwargs)."
+                        f"{did_you_mean(unknown[1], takes.parameters)} "
+                        f"It takes: {', '.join(takes.parameters) or 'nothing'}."
+                    ) from error
+            raise ConfigError(
+                f"Building {self.name} with env_kwargs {self.kwargs} failed with {summarize(error)}"
+            ) from error
+
+    def _wrap(self, env: Any) -> AnyEnv:
+        for wrapper, kwargs in self.wrappers:
+            try:
+                env = wrapper(env, **_copied(kwargs))
+            except Exception as error:
+                name = getattr(wrapper, "__name__", wrapper)
+                raise ConfigError(
+                    f"The wrapper {name} failed on {self.name} with {summarize(error)}"
+                ) from error
+        if not isinstance(env, gym.Env | gym.vector.VectorEnv):
+            raise ConfigError(
+                f"{self.name} gave a {type(env).__name__}, which is not a gymnasium.Env or a "
+                "gymnasium.vector.VectorEnv. Derive the environment from one of them."
+            )
+        return env

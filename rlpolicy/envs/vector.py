@@ -1,0 +1,189 @@
+"""Stepping several environments as one, with the same meaning of an episode's end for all kinds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from rlpolicy.errors import ConfigError, EnvError
+from rlpolicy.spaces import Codec, codec_for
+
+
+@dataclass
+class Steps:
+    """Preallocated `[time, env]` arrays that `Envs.step` writes. Writing copies, so buffers may be reused.
+
+    Attributes:
+        obs: One row longer than the rest; `obs[t + 1]` is what the policy sees after step `t`.
+        valid: False for the filler step that follows an episode's end in next-step autoreset mode.
+        finals: `(t, env, observation)` for each last observation that a reset replaced in `obs`.
+    """
+
+    obs: np.ndarray
+    rewards: np.ndarray
+    terminateds: np.ndarray
+    truncateds: np.ndarray
+    valid: np.ndarray
+    finals: list[tuple[int, int, np.ndarray]] = field(default_factory=list)
+
+    @staticmethod
+    def allocate(codec: Codec, steps: int, num_envs: int) -> "Steps":
+        """Room for `steps` steps."""
+        shape = (steps, num_envs)
+        ends = np.zeros(shape, bool)
+        return Steps(codec.allocate(steps + 1, num_envs), np.zeros(shape), ends, ends.copy(), ~ends)
+
+
+class Envs(ABC):
+    """A fixed number of environments with equal spaces."""
+
+    def __init__(self, count: int, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
+        self.count = count
+        self.observations = codec_for(observation_space, "observation_space")
+        self.actions = codec_for(action_space, "action_space")
+
+    @abstractmethod
+    def reset(self, seeds: Sequence[int]) -> np.ndarray:
+        """Start every environment anew, and return the stored form of the observations."""
+
+    @abstractmethod
+    def step(self, actions: np.ndarray, out: Steps, t: int, restart: bool = True) -> None:
+        """Send env-ready `actions` and write row `t`. Without `restart`, no reset is asked for at an end."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Close the environments."""
+
+    def _keep_final(self, out: Steps, t: int, index: int, raw: Any) -> None:
+        out.finals.append((t, index, self.observations.check(raw).astype(self.observations.dtype)))
+
+
+def _first_observation(result: Any) -> Any:
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise EnvError(f"reset() must return (observation, info), but it returned {result!r:.80}")
+    return result[0]
+
+
+def _bad_step(result: Any, error: Exception, codec: Codec, *leading: int) -> EnvError:
+    if isinstance(result, tuple) and len(result) == 5:
+        codec.check(result[0], *leading)
+    return EnvError(
+        "step() must return (observation, reward, terminated, truncated, info), with one number as the "
+        f"reward, but it returned {result!r:.200} ({error})"
+    )
+
+
+class PlainEnvs(Envs):
+    """Ordinary environments, stepped one after another with nothing in between."""
+
+    def __init__(self, envs: Sequence[gym.Env[Any, Any]]) -> None:
+        for name in ("observation_space", "action_space"):
+            if not all(hasattr(env, name) for env in envs):
+                raise ConfigError(f"{type(envs[0]).__name__} must set self.{name} in its __init__.")
+            if any(getattr(env, name) != getattr(envs[0], name) for env in envs):
+                raise ConfigError(f"Every copy of the environment must have the same {name}.")
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            raise ConfigError(
+                "The env callable returned the same environment twice. It must build a new one."
+            )
+        super().__init__(len(envs), envs[0].observation_space, envs[0].action_space)
+        self.envs = envs
+        self._unchecked = True
+
+    def reset(self, seeds: Sequence[int]) -> np.ndarray:
+        observations = self.observations.allocate(self.count)
+        for index, (env, seed) in enumerate(zip(self.envs, seeds, strict=True)):
+            try:
+                result = env.reset(seed=seed)
+            except TypeError as error:
+                if "argument 'seed'" not in str(error):
+                    raise
+                raise EnvError(
+                    "reset() must be declared as reset(self, *, seed=None, options=None)"
+                ) from error
+            observations[index] = self.observations.check(_first_observation(result))
+        self.observations.admit(observations)
+        return observations
+
+    def step(self, actions: np.ndarray, out: Steps, t: int, restart: bool = True) -> None:
+        observations, rewards = out.obs[t + 1], out.rewards[t]
+        # Python ints are quicker than numpy's for an environment to check and use.
+        each = (
+            actions.tolist()
+            if self.actions.kind == "category"
+            else [actions[i, ...] for i in range(self.count)]
+        )
+        for index, env in enumerate(self.envs):
+            result = env.step(each[index])
+            try:
+                raw, rewards[index], terminated, truncated, _ = result
+                observations[index] = raw
+                ended = bool(terminated or truncated)
+            except (TypeError, ValueError, OverflowError) as error:
+                raise _bad_step(result, error, self.observations) from None
+            if self._unchecked:
+                self.observations.check(raw)
+                self._unchecked = False
+            if ended:
+                out.terminateds[t, index], out.truncateds[t, index] = terminated, truncated
+                if restart:
+                    self._keep_final(out, t, index, raw)
+                    observations[index] = self.observations.check(_first_observation(env.reset()))
+        self.observations.admit(observations)
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+class GymVectorEnvs(Envs):
+    """A `gymnasium.vector.VectorEnv`, in any autoreset mode."""
+
+    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any]) -> None:
+        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
+        self.env = env
+        # The attribute comes first: vector environments of one class can share one metadata dict.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._ended = np.zeros(self.count, bool)
+
+    def reset(self, seeds: Sequence[int]) -> np.ndarray:
+        # Given one seed, these two would use seed + i, and runs with different seeds could share streams.
+        separate = isinstance(self.env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+        seed: Any = list(seeds) if separate else seeds[0]
+        self._ended[:] = False
+        return self.observations.encode(_first_observation(self.env.reset(seed=seed)), self.count)
+
+    def step(self, actions: np.ndarray, out: Steps, t: int, restart: bool = True) -> None:
+        result = self.env.step(actions)
+        try:
+            raw, out.rewards[t], out.terminateds[t], out.truncateds[t], info = result
+        except (TypeError, ValueError) as error:
+            raise _bad_step(result, error, self.observations, self.count) from None
+        observations = out.obs[t + 1]
+        observations[...] = self.observations.check(raw, self.count)
+        ended = out.terminateds[t] | out.truncateds[t]
+        if self.mode is AutoresetMode.NEXT_STEP:
+            np.logical_not(self._ended, out=out.valid[t])
+            self._ended = ended > self._ended
+        elif restart and ended.any():
+            self._restart(ended, info, out, t)
+        self.observations.admit(observations)
+
+    def _restart(self, ended: np.ndarray, info: dict[str, Any], out: Steps, t: int) -> None:
+        same_step = self.mode is AutoresetMode.SAME_STEP
+        if same_step and "final_obs" not in info:
+            raise EnvError("in same-step autoreset mode an episode's end must come with info['final_obs']")
+        finals = info["final_obs"] if same_step else out.obs[t + 1]
+        for index in np.flatnonzero(ended).tolist():
+            self._keep_final(out, t, index, finals[index])
+        if not same_step:
+            raw = _first_observation(self.env.reset(options={"reset_mask": ended}))
+            out.obs[t + 1][ended] = self.observations.check(raw, self.count)[ended]
+
+    def close(self) -> None:
+        self.env.close()

@@ -1,0 +1,143 @@
+"""Playing whole episodes with a frozen policy."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from rlpolicy.arguments import count
+from rlpolicy.envs.opening import open_envs
+from rlpolicy.envs.recipe import EnvSource, Recipe
+from rlpolicy.envs.seeding import Stream, derive_seed
+from rlpolicy.envs.vector import Envs, Steps
+from rlpolicy.errors import EnvError, NonFiniteError
+from rlpolicy.policy.base import Policy
+
+MAX_EPISODE_STEPS = 100_000
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The environment's raw returns, episode by episode.
+
+    Attributes:
+        capped: How many of the episodes were cut off at `max_episode_steps`.
+    """
+
+    returns: list[float]
+    lengths: list[int]
+    capped: int
+
+    @property
+    def mean_return(self) -> float:
+        """The mean of `returns`."""
+        return float(np.mean(self.returns))
+
+    @property
+    def std_return(self) -> float:
+        """The standard deviation of `returns` (not the error of their mean)."""
+        return float(np.std(self.returns))
+
+    @property
+    def mean_length(self) -> float:
+        """The mean of `lengths`."""
+        return float(np.mean(self.lengths))
+
+    def as_dict(self) -> dict[str, Any]:
+        """Every figure, as plain data."""
+        names = ("mean_return", "std_return", "mean_length", "capped", "returns", "lengths")
+        return {"episodes": len(self.returns)} | {name: getattr(self, name) for name in names}
+
+
+def evaluate(
+    policy: Policy,
+    env: EnvSource,
+    episodes: int = 10,
+    seed: int = 0,
+    *,
+    explore: bool = False,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
+    max_episode_steps: int = MAX_EPISODE_STEPS,
+) -> Evaluation:
+    """Play `episodes` episodes. Neither the policy nor any global random stream changes.
+
+    Each episode has its own seed. A vector environment plays in rounds of one episode for each copy,
+    because taking the first to finish would favour short ones.
+
+    Args:
+        policy: The policy.
+        env: As for `RolloutDataModule`, and so are `env_kwargs` and `wrappers`.
+        episodes: How many.
+        seed: The same seed gives the same episodes.
+        explore: Sample actions, instead of taking the most likely one.
+        max_episode_steps: An episode is cut off here, and counted in `capped`.
+    """
+    episodes, seed = count("episodes", episodes), count("seed", seed, 0)
+    cap = count("max_episode_steps", max_episode_steps)
+    policy.require_spaces()
+    returns: list[float] = []
+    lengths: list[int] = []
+    capped = 0
+    with isolate_rng(include_cuda=policy.device.type == "cuda"):
+        # For environments that draw from the global generators.
+        shared_seed = derive_seed(seed, Stream.EVALUATION)
+        random.seed(shared_seed)
+        np.random.seed(shared_seed)
+        generator = torch.default_generator.manual_seed(shared_seed)
+        recipe = Recipe(env, env_kwargs, wrappers)
+        envs = open_envs(recipe, None, 1, "sync")
+        try:
+            policy.set_spaces(envs.observations.space, envs.actions.space)
+            while (first := len(returns)) < episodes:
+                seeds = [derive_seed(seed, Stream.EVALUATION, first + index) for index in range(envs.count)]
+                playing = np.arange(envs.count) < episodes - first
+                try:
+                    sums, steps = _play(policy, envs, seeds, playing, cap, generator if explore else None)
+                except (EnvError, NonFiniteError) as error:
+                    raise type(error)(f"In evaluation episode {first + 1}: {error}.") from None
+                returns += sums[: episodes - first].tolist()
+                lengths += steps[: episodes - first].tolist()
+                capped += int(playing.sum())
+        finally:
+            if not recipe.is_instance:
+                envs.close()
+    return Evaluation(returns, lengths, capped)
+
+
+def _play(
+    policy: Policy,
+    envs: Envs,
+    seeds: list[int],
+    playing: np.ndarray,
+    cap: int,
+    generator: torch.Generator | None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """One episode of each environment that is `playing`, which stays true where the cap cuts it off."""
+    actor, distribution = policy.numpy_networks()[0], policy.distribution
+    out = Steps.allocate(envs.observations, 1, envs.count)
+    out.obs[1] = envs.reset(seeds)
+    sums, steps = np.zeros(envs.count), np.zeros(envs.count, int)
+    for step in range(1, cap + 1):
+        inputs = actor(out.obs[1])
+        if generator is None:
+            actions = distribution.mode(inputs)
+        else:
+            actions = distribution.draw(
+                inputs, distribution.noise((envs.count, envs.actions.size), generator)
+            )
+        envs.step(envs.actions.decode(actions), out, 0, restart=envs.count > 1)
+        rewards = np.where(playing, out.rewards[0], 0)
+        if not np.isfinite(rewards).all():
+            index = np.flatnonzero(~np.isfinite(rewards))[0]
+            raise NonFiniteError(f"the reward of environment {index} is {rewards[index]} at step {step:,}")
+        sums += rewards
+        steps += playing
+        playing &= ~(out.terminateds[0] | out.truncateds[0])
+        if not playing.any():
+            break
+    return sums, steps

@@ -1,0 +1,27 @@
+"""Per-row loss terms. Reduce them with `masked_mean`."""
+
+import torch
+from torch import Tensor
+
+from rlpolicy.functional.masked import same_shape
+
+
+def clipped_surrogate(ratio: Tensor, advantages: Tensor, clip: Tensor | float) -> Tensor:
+    """PPO's objective, to maximise: `min(ρ·A, clamp(ρ, 1 − ε, 1 + ε)·A)`."""
+    same_shape(ratio=ratio, advantages=advantages)
+    return torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)  # type: ignore[arg-type]
+
+
+def value_error(values: Tensor, old_values: Tensor, targets: Tensor, clip: float | None) -> Tensor:
+    """`(V − G)²`; with `clip`, the larger of that and the error of `V` held within `clip` of `V_old`."""
+    same_shape(values=values, old_values=old_values, targets=targets)
+    error = (values - targets).square()
+    if clip is None:
+        return error
+    held = old_values + (values - old_values).clamp(-clip, clip)
+    return torch.maximum(error, (held - targets).square())
+
+
+def sampled_kl(log_ratio: Tensor) -> Tensor:
+    """`ρ − 1 − log ρ`: never negative, and its mean under the old policy is KL(old ‖ new)."""
+    return log_ratio.expm1() - log_ratio

@@ -1,0 +1,62 @@
+"""Multilayer perceptrons and the heads that give a distribution's inputs."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rlpolicy.distributions.base import Distribution
+from rlpolicy.distributions.categorical import Categorical
+from rlpolicy.distributions.gaussian import DiagGaussian
+from rlpolicy.errors import ConfigError
+from rlpolicy.spaces import Codec
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
+MAX_LAYER_WEIGHTS = 2**28
+
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+
+
+def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
+    """`layer` with orthogonal weights and no bias to start from."""
+    nn.init.orthogonal_(layer.weight, gain)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def hidden_layers(in_features: int, sizes: Sequence[int], activation: str) -> list[nn.Module]:
+    """A linear layer and an activation for each size."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise([in_features, *sizes]):
+        if inputs * outputs > MAX_LAYER_WEIGHTS:
+            raise ConfigError(
+                f"A layer of {inputs:,} by {outputs:,} is past the limit of {MAX_LAYER_WEIGHTS:,} weights. "
+                "Choose smaller hidden_sizes."
+            )
+        layers += [orthogonal(nn.Linear(inputs, outputs)), ACTIVATIONS[activation]()]
+    return layers
+
+
+class GaussianHead(nn.Module):
+    """Means from the features, and learned log standard deviations that do not depend on them."""
+
+    def __init__(self, mean: nn.Linear, log_std: float) -> None:
+        super().__init__()
+        self.mean = mean
+        self.log_std = nn.Parameter(torch.full((mean.out_features,), log_std))
+
+    def forward(self, features: Tensor) -> Tensor:
+        mean = self.mean(features)
+        return torch.cat([mean, self.log_std.expand_as(mean)], -1)
+
+
+def action_head(in_features: int, codec: Codec, log_std: float) -> tuple[nn.Module, type[Distribution]]:
+    """An actor's last layer and the distribution that reads it. Small weights make a broad first policy."""
+    linear = orthogonal(nn.Linear(in_features, codec.size), gain=0.01)
+    if codec.kind == "category":
+        return linear, Categorical
+    return GaussianHead(linear, log_std), DiagGaussian

@@ -1,0 +1,131 @@
+"""Small networks, run in numpy.
+
+Acting passes a handful of rows through a small network at every step, and torch spends several times
+longer dispatching that than computing it. A mirror does the same sums on views of the same weights.
+Only the exact module types below are mirrored: a subclass or a hook may change what a module computes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from rlpolicy.networks.encoders import FlatEncoder, OneHotEncoder
+from rlpolicy.networks.layers import GaussianHead
+from rlpolicy.networks.normalizers import OBSERVATION_CLIP, ObservationNormalizer, RewardScale
+
+Function = Callable[[np.ndarray], np.ndarray]
+
+# Past this size the arithmetic outweighs dispatch, and torch's threads or device do it better.
+_MAX_WEIGHTS = 2**18
+
+
+class _NotMirrored(Exception):
+    pass
+
+
+def _view(tensor: Tensor) -> np.ndarray:
+    if tensor.dtype != torch.float32 or tensor.numel() > _MAX_WEIGHTS:
+        raise _NotMirrored
+    return tensor.detach().cpu().numpy()
+
+
+def _linear(module: nn.Linear) -> list[Function]:
+    if module.bias is None:
+        raise _NotMirrored
+    weight, bias = _view(module.weight).T, _view(module.bias)[None]
+
+    def linear(x: np.ndarray) -> np.ndarray:
+        y = x.dot(weight)
+        y += bias
+        return y
+
+    return [linear]
+
+
+def _normalizer(module: ObservationNormalizer) -> list[Function]:
+    mean, inverse_std = _view(module.mean)[None], _view(module.inverse_std)[None]
+    low, high = np.array(-OBSERVATION_CLIP, np.float32), np.array(OBSERVATION_CLIP, np.float32)
+    return [lambda x: np.minimum(np.maximum((x - mean) * inverse_std, low), high)]
+
+
+def _flat(module: FlatEncoder) -> list[Function]:
+    size = module.out_features
+    return [lambda x: x.reshape(-1, size), *([] if module.normalizer is None else _steps(module.normalizer))]
+
+
+def _one_hot(module: OneHotEncoder) -> list[Function]:
+    categories = _view(module.categories)
+    return [lambda x: (x[:, None] == categories).astype(np.float32)]
+
+
+def _gaussian(module: GaussianHead) -> list[Function]:
+    log_std = _view(module.log_std)[None]
+    return [*_steps(module.mean), lambda mean: np.concatenate((mean, log_std.repeat(len(mean), 0)), 1)]
+
+
+def _reward_scale(module: RewardScale) -> list[Function]:
+    scale = _view(module.scale)
+    return [lambda x: x * scale]
+
+
+_BUILDERS: dict[type, Callable[[Any], list[Function]]] = {
+    nn.Sequential: lambda module: [step for child in module for step in _steps(child)],
+    nn.Linear: _linear,
+    nn.Tanh: lambda _: [np.tanh],
+    nn.ReLU: lambda _: [lambda x: np.maximum(x, np.float32(0))],
+    ObservationNormalizer: _normalizer,
+    FlatEncoder: _flat,
+    OneHotEncoder: _one_hot,
+    GaussianHead: _gaussian,
+    RewardScale: _reward_scale,
+}
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether a hook or a patch changes what calling this one module does."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+
+
+def _steps(module: nn.Module) -> list[Function]:
+    if type(module) not in _BUILDERS or is_altered(module):
+        raise _NotMirrored
+    return _BUILDERS[type(module)](module)
+
+
+def mirror(*modules: nn.Module) -> Function | None:
+    """The modules, one after another, as a numpy function; `None` if one of them cannot be mirrored.
+
+    On the CPU it follows later in-place changes of the weights. From another device it is a snapshot.
+    """
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        return None
+    try:
+        steps = [step for module in modules for step in _steps(module)]
+    except _NotMirrored:
+        return None
+
+    def run(x: np.ndarray) -> np.ndarray:
+        for step in steps:
+            x = step(x)
+        return x
+
+    return run
+
+
+def fingerprint(root: nn.Module) -> list[Any]:
+    """Equal for as long as the mirrors of the modules in `root` stay true."""
+    marks: list[Any] = []
+    modules: list[Any] = [root]
+    for module in modules:
+        state = module.__dict__
+        marks.append(len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"]) + ("forward" in state))
+        for tensors in (state["_parameters"], state["_buffers"]):
+            if tensors:
+                marks += [tensor.data_ptr() for tensor in tensors.values() if tensor is not None]
+        if state["_modules"]:
+            modules += [child for child in state["_modules"].values() if child is not None]
+    return marks + modules[1:]

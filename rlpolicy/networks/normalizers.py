@@ -1,0 +1,116 @@
+"""Running statistics that keep observations and values near unit scale."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlpolicy.functional.returns import rewards_so_far
+from rlpolicy.ranks import from_all_ranks
+
+OBSERVATION_CLIP = 10.0
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The count, mean and variance of some rows, in float64."""
+
+    count: float
+    mean: np.ndarray
+    variance: np.ndarray
+
+    @staticmethod
+    def of(values: Tensor, valid: Tensor) -> "Moments":
+        """The moments of the valid rows on all ranks. `valid` covers the leading axes of `values`."""
+        keep = valid.cpu().numpy().ravel()
+        rows = values.detach().cpu().double().numpy().reshape(len(keep), -1)
+        if not keep.all():
+            rows = rows.compress(keep, 0)
+        # Products with a vector of ones sum a tall, thin matrix far faster than `sum(0)`.
+        ones, count = np.ones(len(rows)), max(len(rows), 1)
+        mean = ones.dot(rows) / count
+        local = Moments(len(rows), mean, ones.dot(np.square(rows - mean)) / count)
+        return reduce(Moments.merge, from_all_ranks(local))
+
+    def merge(self, other: "Moments") -> "Moments":
+        """The moments of both sets of rows together."""
+        count = self.count + other.count
+        share, shift = other.count / max(count, 1), other.mean - self.mean
+        variance = (1 - share) * self.variance + share * other.variance + share * (1 - share) * shift**2
+        return Moments(count, self.mean + share * shift, variance)
+
+
+class _Accumulator(nn.Module):
+    """Keeps its moments outside buffers, which `.to()` would cast and DDP would overwrite."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.moments = Moments(0, np.zeros(size), np.zeros(size))
+
+    def get_extra_state(self) -> Tensor:
+        return torch.from_numpy(np.hstack([self.moments.count, self.moments.mean, self.moments.variance]))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        numbers = state.cpu().numpy().copy()
+        self.moments = Moments(float(numbers[0]), *numbers[1:].reshape(2, len(self.moments.mean)))
+
+
+class ObservationNormalizer(_Accumulator):
+    """Standardises each feature and clips it to ±10.
+
+    What `observe` learns is applied only by `refresh`, so acting and the loss see the same numbers.
+    """
+
+    mean: Tensor
+    inverse_std: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("inverse_std", torch.ones(size))
+
+    def observe(self, observations: Tensor, valid: Tensor) -> None:
+        """Add the valid observations of all ranks to the statistics."""
+        self.moments = self.moments.merge(Moments.of(observations, valid))
+
+    def refresh(self) -> None:
+        """Start using everything observed so far."""
+        if self.moments.count:
+            self.mean.copy_(torch.from_numpy(self.moments.mean))
+            self.inverse_std.copy_(torch.from_numpy(1 / (np.sqrt(self.moments.variance) + 1e-8)))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return ((features - self.mean) * self.inverse_std).clamp(-OBSERVATION_CLIP, OBSERVATION_CLIP)
+
+
+class RewardScale(_Accumulator):
+    """The root mean square of discounted reward sums: the unit in which a critic learns.
+
+    Rewards are never rewritten. The standard deviation would not do: it is 0 for a constant return.
+    """
+
+    scale: Tensor
+
+    def __init__(self) -> None:
+        super().__init__(1)
+        self.register_buffer("scale", torch.ones(()))
+        self._carry: Tensor | None = None
+
+    def forget_episodes(self) -> None:
+        """The next rewards belong to new episodes."""
+        self._carry = None
+
+    def observe(self, rewards: Tensor, ends: Tensor, valid: Tensor, gamma: float) -> None:
+        """Update the scale from `[time, env]` rewards that follow the last ones observed."""
+        if self._carry is None or self._carry.shape != rewards.shape[1:]:
+            self._carry = torch.zeros_like(rewards[0])
+        sums, self._carry = rewards_so_far(rewards, ends, gamma, self._carry)
+        self.moments = self.moments.merge(Moments.of(sums, valid))
+        size = float(np.sqrt(self.moments.variance + self.moments.mean**2)[0])
+        self.scale.fill_(size if size > 1e-30 else 1.0)
+
+    def forward(self, values: Tensor) -> Tensor:
+        """A critic's outputs in the reward's own units."""
+        return values * self.scale

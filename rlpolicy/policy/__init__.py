@@ -1,0 +1,1 @@
+"""What every algorithm shares: acting, the update rule, counters and metrics."""

@@ -1,0 +1,126 @@
+"""The callback that every policy brings: it gathers statistics and logs them once an iteration."""
+
+import math
+import time
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from torch import Tensor
+from torchmetrics import Metric
+
+from rlpolicy.errors import NonFiniteError
+from rlpolicy.policy.statistics import step_statistics
+from rlpolicy.ranks import from_all_ranks
+from rlpolicy.schedules import Schedule
+
+EPISODE_WINDOW = 100
+
+
+class RecentEpisodes(Metric):
+    """The returns and lengths of the last episodes. It is given every rank's, so it never syncs."""
+
+    full_state_update = True
+    episodes: Tensor
+
+    def __init__(self) -> None:
+        super().__init__(sync_on_compute=False)
+        self.add_state("episodes", torch.zeros(2, 0, dtype=torch.float64), persistent=True)
+
+    def update(self, returns: list[float], lengths: list[int]) -> None:
+        new = torch.tensor([returns, lengths], dtype=torch.float64)
+        self.episodes = torch.cat([self.episodes, new], 1)[:, -EPISODE_WINDOW:]
+
+    def compute(self) -> dict[str, float]:
+        returns, lengths = self.episodes.tolist()
+        return {
+            "episode/return_mean": sum(returns) / len(returns),
+            "episode/return_min": min(returns),
+            "episode/return_max": max(returns),
+            "episode/length_mean": sum(lengths) / len(lengths),
+        }
+
+
+class MetricsCallback(Callback):
+    """Logs against environment steps, to every logger and to `trainer.callback_metrics`.
+
+    `self.log` is not used: a few calls cost more than a whole update, and it rounds large counters.
+    """
+
+    def __init__(self) -> None:
+        self.recent = RecentEpisodes()
+        self._episode_metrics: dict[str, float] = {}
+        self._schedules: list[Schedule] = []
+        self._stepped = False
+        self._started = 0.0
+
+    def on_train_start(self, trainer: Trainer, policy: Any) -> None:
+        self._schedules = [module for module in policy.modules() if isinstance(module, Schedule)]
+        policy.statistics.take_means()  # whatever an interrupted run left
+
+    def on_train_epoch_start(self, trainer: Trainer, policy: Any) -> None:
+        self._started = time.perf_counter()
+
+    def on_train_batch_start(self, trainer: Trainer, policy: Any, batch: Any, batch_idx: int) -> None:
+        policy.__dict__["step_rows"] = batch["valid"].sum()
+
+    def on_before_optimizer_step(self, trainer: Trainer, policy: Any, optimizer: Any) -> None:
+        self._stepped = True
+
+    def on_train_batch_end(
+        self, trainer: Trainer, policy: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if outputs:
+            policy.statistics.add_updates(step_statistics(outputs), policy.step_rows)
+        if self._stepped:
+            self._stepped = False
+            with torch.no_grad():
+                policy.after_update()
+
+    def on_train_epoch_end(self, trainer: Trainer, policy: Any) -> None:
+        seconds = time.perf_counter() - self._started
+        counters, experience = policy.counters, policy.experience
+        ranks = from_all_ranks(policy.statistics.take_means())
+        means = {
+            name: sum(rank.get(name, value) for rank in ranks) / len(ranks)
+            for name, value in ranks[0].items()
+        }
+        bad = [name for name, value in means.items() if not math.isfinite(value)]
+        if any(name == "loss" or name.startswith("grad_norm") for name in bad):
+            raise NonFiniteError(
+                f"The loss or its gradient is NaN or infinite in iteration {counters.iterations:,}, at step "
+                f"{counters.env_steps:,}, in: {', '.join(bad)}. Those updates were not applied, and the last "
+                "checkpoint stays. Try a lower lr, or check the terms named."
+            )
+        policy.end_iteration(means)
+        metrics = {f"train/{name}": value for name, value in means.items()}
+        metrics |= {f"train/{schedule.name}": schedule.value for schedule in self._schedules}
+        if trainer.optimizers:
+            metrics["train/lr"] = float(trainer.optimizers[0].param_groups[0]["lr"])
+        if experience is not None:
+            if experience.returns:
+                self.recent.update(experience.returns, experience.lengths)
+                self._episode_metrics = self.recent.compute()
+            metrics |= self._episode_metrics
+            metrics |= {f"time/{name}_seconds": value for name, value in experience.seconds.items()}
+            metrics["time/learn_seconds"] = seconds - sum(experience.seconds.values())
+            metrics["time/steps_per_second"] = experience.env_steps / seconds
+        metrics |= {
+            "counters/env_steps_sampled": counters.env_steps,
+            "counters/env_steps_trained": counters.env_steps,
+            "counters/episodes": counters.episodes,
+            "counters/iterations": counters.iterations,
+            "counters/updates": trainer.global_step,
+        }
+        values = torch.tensor(list(metrics.values()), dtype=torch.float64).unbind()
+        trainer.callback_metrics.update(zip(metrics, values, strict=True))
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step=counters.env_steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"episodes": self.recent.episodes.clone()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["episodes"].numel():
+            self.recent.update(*state_dict["episodes"].tolist())
+            self._episode_metrics = self.recent.compute()

@@ -1,0 +1,148 @@
+"""A whole gradient update (gather, loss, gradient, clipping, Adam) as one compiled graph."""
+
+import functools
+import logging
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from rlpolicy.batch import Batch, Iteration, select
+from rlpolicy.policy.base import Policy
+from rlpolicy.policy.gradients import clip_factor, gradient_statistics, group_name, should_update
+from rlpolicy.policy.statistics import step_statistics
+from rlpolicy.strategies.adam import AdamTensors
+from rlpolicy.strategies.inductor import compile_graph
+
+MAX_COMPILATIONS = 3
+_MAX_STATISTICS = 64
+
+
+class NotCompiled(Exception):
+    """The update cannot be one graph. No weight or optimizer state has changed."""
+
+
+class _NoTrainer:
+    """Stands in for the Trainer, whose state does not advance between the updates of one graph."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise NotCompiled
+
+
+def _update(
+    policy: Policy,
+    adam: AdamTensors,
+    storage: Batch,
+    rows: Tensor,
+    keep: Tensor,
+    cursor: Tensor,
+    table: Tensor,
+) -> list[str]:
+    """Do update number `cursor`, write its statistics into `table`, and advance `cursor`."""
+    batch = select(storage, rows.index_select(0, cursor)[0], keep.index_select(0, cursor)[0])
+    valid_rows = batch["valid"].sum()
+    output = policy.training_step(batch, cursor[0].clone())
+    loss = output if isinstance(output, Tensor) else output["loss"]  # type: ignore[index]
+    gradients = torch.autograd.grad(loss, adam.parameters, allow_unused=True)
+    with torch.no_grad():
+        names, norms, updated, changes = [], [], [], []
+        for number, (group, members) in enumerate(zip(adam.groups, adam.members, strict=True)):
+            used = [(index, gradients[index]) for index in members if gradients[index] is not None]
+            if not used:
+                continue
+            names.append(group_name(group, number))
+            norms.append(
+                functools.reduce(torch.add, [gradient.square().sum() for _, gradient in used]).sqrt()
+            )
+            updated.append(should_update(policy, names[-1], norms[-1], valid_rows))
+            factor = 1.0 if policy.grad_clip is None else clip_factor(norms[-1], policy.grad_clip)
+            changes += [(index, number, gradient * factor, updated[-1]) for index, gradient in used]
+        statistics = {"": valid_rows} | step_statistics(output) | gradient_statistics(names, norms, updated)
+        line = torch.stack([value.float() for value in statistics.values()])
+        table.index_copy_(0, cursor, torch.nn.functional.pad(line, (0, _MAX_STATISTICS - len(line)))[None])
+        adam.step(changes)
+        policy.after_update()
+        cursor.add_(1)
+    return list(statistics)
+
+
+class CompiledUpdates:
+    """Runs an iteration's updates on a policy's own weights and its optimizer's own state.
+
+    Everything that an update changes is a tensor changed in place. So Dynamo's guards are checked once
+    an iteration, and the compiled graph is then simply called again and again.
+    """
+
+    def __init__(self, policy: Policy, optimizer: Optimizer) -> None:
+        self.policy = policy
+        self.adam = AdamTensors(optimizer)
+        self.compilations = 0
+        self._repeats = 0
+        self._started = False
+        # Dynamo limits recompilations per code object; a copy gives each run its own allowance.
+        update = types.FunctionType(_update.__code__.replace(), _update.__globals__)
+        self._update = torch.compile(update, backend=self._backend, fullgraph=True, dynamic=False)
+
+    def _backend(self, graph: torch.fx.GraphModule, example_inputs: list[Tensor]) -> Callable[..., Any]:
+        self.compilations += 1
+        if self.compilations > MAX_COMPILATIONS:
+            raise NotCompiled("a Python value that training_step reads keeps changing; keep it in a tensor")
+        compiled = compile_graph(graph, example_inputs)
+
+        def repeat(*inputs: Tensor) -> Any:
+            self._started = True
+            return compiled(self._repeats, *inputs)
+
+        return repeat
+
+    def run(self, iteration: Iteration) -> tuple[dict[str, Tensor], Tensor]:
+        """Do every update. Returns their statistics and their numbers of valid rows, as vectors."""
+        device = iteration.rows.device
+        cursor = torch.zeros(1, dtype=torch.int64, device=device)
+        table = torch.zeros(len(iteration), _MAX_STATISTICS, dtype=torch.float32, device=device)
+        self._repeats, self._started = len(iteration), False
+        self.adam.load()
+        arguments = (self.policy, self.adam, iteration.storage, iteration.rows, iteration.keep, cursor, table)
+        trainer = self.policy._trainer
+        self.policy.__dict__["_trainer"] = _NoTrainer()
+        try:
+            with _tracing():
+                names = self._update(*arguments)
+        except Exception as error:
+            if self._started:
+                raise
+            raise NotCompiled(_reason(error)) from error
+        finally:
+            self.policy.__dict__["_trainer"] = trainer
+            self.adam.store()
+        if len(names) > _MAX_STATISTICS:
+            raise ValueError(
+                f"training_step returns too many statistics: the limit is {_MAX_STATISTICS - 8}."
+            )
+        statistics = dict(zip(names, table.T[: len(names)].unbind(), strict=True))
+        return statistics, statistics.pop("")
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    config = torch._dynamo.config
+    # A Python side effect would happen once an iteration, not once an update.
+    with config.patch(trace_autograd_ops=True, side_effect_replay_policy="error"):
+        yield
+
+
+def _reason(error: BaseException) -> str:
+    inner = getattr(error, "inner_exception", error)
+    text = str(inner)
+    if isinstance(inner, NotCompiled):
+        return text
+    if "NotCompiled" in text or "_trainer" in text or "self.log" in text:
+        return "training_step uses self.log or the Trainer; return statistics in its dict instead"
+    if "side effect" in text:
+        return "training_step changes a Python object; change tensors in place instead"
+    return f"training_step does not compile as one graph: {text.strip().splitlines()[0][:200]}"

@@ -1,0 +1,105 @@
+"""What would lose its meaning if an iteration's updates ran as one Lightning step."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import LambdaCallback, LearningRateMonitor, ModelCheckpoint, Timer
+from lightning.pytorch.plugins.precision import Precision
+
+from rlpolicy.data.loader import IterationLoader
+from rlpolicy.policy.base import Policy
+from rlpolicy.policy.metrics import MetricsCallback
+from rlpolicy.strategies import adam
+from rlpolicy.strategies.inductor import has_compiler
+
+_CALLBACK_HOOKS = (
+    "on_train_batch_start",
+    "on_train_batch_end",
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+)
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_MODULE_HOOKS = ("backward", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
+
+# Measured with the method of docs/speed.md. A rule from sizes, not from a clock, keeps runs reproducible.
+_COMPILE_SECONDS = 25.0
+_SAVED_PER_UPDATE = 1e-3
+_SAVED_PER_ROW = 1e-6
+
+
+def _overrides(instance: Any, base: type, hook: str) -> bool:
+    return hook in vars(instance) or getattr(type(instance), hook) is not getattr(base, hook)
+
+
+def _harmless_base(callback: Callback) -> type:
+    """A class whose per-step hooks, as this callback is set up, need to run only once an iteration."""
+    if isinstance(callback, ModelCheckpoint) and not callback._every_n_train_steps:
+        return ModelCheckpoint
+    if isinstance(callback, LearningRateMonitor) and callback.logging_interval == "epoch":
+        return LearningRateMonitor
+    return next((base for base in (MetricsCallback, Timer) if isinstance(callback, base)), Callback)
+
+
+def obstacles(trainer: Trainer) -> Iterator[str]:
+    """Each reason for which this run must take the stock path."""
+    policy: Any = trainer.lightning_module
+    if not isinstance(policy, Policy) or not isinstance(trainer.train_dataloader, IterationLoader):
+        yield "it needs an rlpolicy policy and DataModule"
+        return
+    if policy.device.type != "cpu":
+        yield f"it runs on the CPU only, and the device is {policy.device}"
+    if type(trainer.precision_plugin) is not Precision:
+        yield f"precision is {trainer.precision}"
+    if not policy.automatic_optimization:
+        yield "the policy optimizes manually"
+    if len(trainer.optimizers) != 1:
+        yield "it needs exactly one optimizer"
+    yield from filter(None, map(adam.unsupported, trainer.optimizers))
+    if any(config.interval == "step" for config in trainer.lr_scheduler_configs):
+        yield "a learning-rate scheduler steps with every update"
+    settings = {
+        "accumulate_grad_batches": trainer.accumulate_grad_batches != 1,
+        "gradient_clip_val": trainer.gradient_clip_val,
+        "max_steps": trainer.max_steps != -1,
+        "limit_train_batches": trainer.num_training_batches != len(trainer.train_dataloader),
+        "val_check_interval": trainer.enable_validation
+        and trainer.val_check_batch != trainer.num_training_batches,
+        "detect_anomaly": trainer._detect_anomaly,
+    }
+    yield from (f"{name} is set" for name, is_set in settings.items() if is_set)
+    for hook in (*_CALLBACK_HOOKS, *_TRANSFER_HOOKS, *_MODULE_HOOKS):
+        if _overrides(policy, Policy, hook):
+            yield f"{type(policy).__name__}.{hook} runs with every update"
+    data = getattr(trainer, "datamodule", None)
+    for hook in _TRANSFER_HOOKS if data is not None else ():
+        if _overrides(data, Policy, hook):
+            yield f"{type(data).__name__}.{hook} runs with every update"
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        base = LambdaCallback if isinstance(callback, LambdaCallback) else _harmless_base(callback)
+        for hook in _CALLBACK_HOOKS:
+            if _overrides(callback, base, hook):
+                yield f"{type(callback).__name__}.{hook} runs with every update"
+    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in policy.parameters()):
+        yield "a parameter has a gradient hook"
+    if not has_compiler():
+        yield "there is no C++ compiler (install g++, or set CXX)"
+
+
+def repays_compiling(trainer: Trainer) -> bool:
+    """Whether what is left of the run should save more time than a cold compile takes."""
+    loader, policy = trainer.train_dataloader, trainer.lightning_module
+    if not isinstance(policy, Policy) or not isinstance(loader, IterationLoader):
+        return False
+    iterations = math.inf
+    if (total_steps := getattr(trainer, "total_steps", None)) is not None:
+        iterations = (total_steps - policy.counters.env_steps) / loader.env_steps
+    if trainer.max_epochs is not None and trainer.max_epochs >= 0:
+        iterations = min(iterations, trainer.max_epochs - trainer.current_epoch)
+    if trainer.max_steps != -1:
+        iterations = min(iterations, (trainer.max_steps - trainer.global_step) / len(loader))
+    saved = iterations * len(loader) * (_SAVED_PER_UPDATE + _SAVED_PER_ROW * loader.minibatch_size)
+    return saved > _COMPILE_SECONDS

@@ -1,0 +1,174 @@
+"""Lightning's Trainer, with what a reinforcement learning run needs by default."""
+
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
+
+from rlpolicy.arguments import count, number
+from rlpolicy.callbacks.checkpoint import LastCheckpoint
+from rlpolicy.callbacks.progress import RunProgress
+from rlpolicy.callbacks.quiet import quiet_lightning
+from rlpolicy.callbacks.tensorboard import RunLogger, claim_run_number
+from rlpolicy.checkpoints.files import AtomicCheckpointIO, locate
+from rlpolicy.errors import ConfigError
+from rlpolicy.policy.base import Policy
+from rlpolicy.strategies.fused import FusedStrategy
+
+
+class _StopAtTotalSteps(pl.Callback):
+    def on_fit_start(self, trainer: Any, policy: Any) -> None:
+        trainer.should_stop = self._reached(trainer, policy)
+        if trainer.should_stop:
+            trainer.print(
+                f"Nothing to train: the policy has {policy.counters.env_steps:,} steps already, and "
+                f"total_steps ({trainer.total_steps:,}) counts from its first. Raise total_steps to go on."
+            )
+
+    def on_train_epoch_end(self, trainer: Any, policy: Any) -> None:
+        trainer.should_stop = trainer.should_stop or self._reached(trainer, policy)
+
+    @staticmethod
+    def _reached(trainer: Any, policy: Any) -> bool:
+        return trainer.total_steps is not None and policy.counters.env_steps >= trainer.total_steps
+
+
+class Trainer(pl.Trainer):
+    """Adds `total_steps`, the fused strategy, one progress bar, TensorBoard logs and `last.ckpt`.
+
+    It takes every `lightning.Trainer` argument. One epoch is one iteration: a rollout and its updates.
+
+    Args:
+        total_steps: Stop once the policy has this many environment steps, over all ranks and earlier runs.
+            The last iteration may overshoot by less than one rollout.
+        checkpoint_every_seconds: The time between updates of checkpoints/last.ckpt.
+        checkpoint_every_steps: Also update it every so many environment steps.
+        strategy: auto compiles the update where that is possible and repays the time; fused insists on it;
+            stock never does. Lightning's own names, such as ddp, work too.
+        default_root_dir: Each run gets a folder version_N in here. Null means runs.
+        logger: Null or true logs to TensorBoard in the run's folder; false turns logging off.
+        callbacks: Lightning callbacks. One with a per-step hook selects the stock path.
+        max_epochs: Stop after this many iterations.
+        enable_checkpointing: Keep checkpoints/last.ckpt in the run's folder. On unless false.
+        enable_progress_bar: Show progress. On unless false.
+        enable_model_summary: Print a table of the networks. Off unless true.
+        log_every_n_steps: How often self.log writes, in updates. rlpolicy's metrics are written every iteration.
+    """
+
+    def __init__(
+        self,
+        total_steps: int | None = None,
+        *,
+        checkpoint_every_seconds: float = 60.0,
+        checkpoint_every_steps: int | None = None,
+        strategy: str | Strategy = "auto",
+        default_root_dir: str | Path | None = None,
+        logger: Logger | list[Logger] | bool | None = None,
+        callbacks: list[pl.Callback] | pl.Callback | None = None,
+        max_epochs: int | None = None,
+        enable_checkpointing: bool | None = None,
+        enable_progress_bar: bool | None = None,
+        enable_model_summary: bool | None = None,
+        log_every_n_steps: int | None = None,
+        barebones: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self.total_steps = None if total_steps is None else count("total_steps", total_steps)
+        self._has_limit = total_steps is not None or max_epochs is not None
+        self._unlogged_folder: str | None = None
+        root = Path("runs" if default_root_dir is None else default_root_dir).expanduser()
+        if "://" in str(default_root_dir):
+            raise ConfigError(f"default_root_dir must be a local folder, but it is {default_root_dir}.")
+        callbacks = [callbacks] if isinstance(callbacks, pl.Callback) else list(callbacks or [])
+        callbacks.append(_StopAtTotalSteps())
+        self.last_checkpoint = LastCheckpoint(
+            number("checkpoint_every_seconds", checkpoint_every_seconds, 0),
+            None
+            if checkpoint_every_steps is None
+            else count("checkpoint_every_steps", checkpoint_every_steps),
+        )
+        if not barebones:
+            if enable_checkpointing is not False:
+                callbacks.append(self.last_checkpoint)
+            if enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+                callbacks.append(RunProgress())
+            logger = RunLogger(root) if logger is None or logger is True else logger
+        with quiet_lightning():
+            super().__init__(
+                strategy="auto" if strategy in ("fused", "stock") else strategy,
+                default_root_dir=root,
+                logger=logger,
+                callbacks=callbacks,
+                max_epochs=-1 if max_epochs is None else max_epochs,
+                enable_checkpointing=enable_checkpointing,
+                enable_progress_bar=enable_progress_bar,
+                enable_model_summary=bool(enable_model_summary),
+                log_every_n_steps=log_every_n_steps,
+                barebones=barebones,
+                **kwargs,
+            )
+        if strategy in ("auto", "fused"):
+            self._fuse(insist=strategy == "fused")
+        if self.strategy._checkpoint_io is None:
+            self.strategy.checkpoint_io = AtomicCheckpointIO()
+
+    def _fuse(self, insist: bool) -> None:
+        """Swap in the fused strategy, now that Lightning has chosen the device, precision and plugins."""
+        chosen = self.strategy
+        if type(chosen) is SingleDeviceStrategy:
+            self._accelerator_connector.strategy = FusedStrategy(
+                chosen.root_device,
+                insist,
+                accelerator=chosen.accelerator,
+                checkpoint_io=chosen._checkpoint_io,
+                precision_plugin=chosen.precision_plugin,
+            )
+        elif insist:
+            raise ConfigError("strategy='fused' runs on one device. Set devices=1, or use strategy='ddp'.")
+
+    @property
+    def log_dir(self) -> str | None:
+        """The run's folder: the logger's, or a new `version_N` if no logger has one."""
+        folder = getattr(self.logger, "log_dir", None)
+        if folder is None and self.checkpoint_callbacks and self.is_global_zero:
+            if self._unlogged_folder is None:
+                root = Path(self.default_root_dir)
+                self._unlogged_folder = str(root / f"version_{claim_run_number(root)}")
+            folder = self._unlogged_folder
+        return self.strategy.broadcast(folder or self.default_root_dir)
+
+    def fit(
+        self,
+        model: pl.LightningModule,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: Any = None,
+        ckpt_path: Any = None,
+        weights_only: bool | None = True,
+    ) -> None:
+        """Train `model` on `datamodule`; with `ckpt_path`, go on from that checkpoint."""
+        data = datamodule or train_dataloaders
+        if not isinstance(model, Policy) or data is None:
+            raise ConfigError("Call fit(policy, datamodule=data), with a policy such as rp.PPO().")
+        timed = any(isinstance(callback, pl.callbacks.Timer) for callback in self.callbacks)  # type: ignore[attr-defined]
+        if not (self._has_limit or timed or self.max_steps != -1):
+            raise ConfigError("The run has no end. Set total_steps (or max_epochs, max_steps or max_time).")
+        if ckpt_path == "last" and self.last_checkpoint.last_model_path:
+            ckpt_path = self.last_checkpoint.last_model_path
+        ckpt_path = None if ckpt_path is None else str(locate(ckpt_path))
+        # Before Lightning creates the run's folder, so that bad input leaves none behind.
+        if hasattr(data, "observation_space"):
+            model.set_spaces(data.observation_space, data.action_space)
+        # Lightning would keep the last fit's loader, which may belong to another DataModule.
+        self.fit_loop._combined_loader = None
+        with quiet_lightning():
+            super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, weights_only)
+
+    def save_checkpoint(
+        self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None
+    ) -> None:
+        """Save everything needed to act and to resume; with `weights_only`, only what `rp.load` needs."""
+        super().save_checkpoint(filepath, bool(weights_only), storage_options)

@@ -1,0 +1,294 @@
+"""rlpolicy beside Stable-Baselines3: the same networks, epochs and minibatches, one thread each.
+
+Every measurement is a fresh process, and the libraries take turns. rlpolicy runs through its public API
+with its default logging, checkpoints, progress lines and normalisers; SB3 logs and normalises nothing.
+Needs the `bench` extra, and an otherwise idle machine. docs/speed.md has the results.
+"""
+
+import argparse
+import json
+import os
+import platform
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Workload:
+    env: str
+    num_envs: int
+    rollout_steps: int
+    minibatch_size: int
+    epochs: int
+    vectorization: str = "sync"
+
+    @property
+    def rows(self) -> int:
+        return self.num_envs * self.rollout_steps
+
+
+WORKLOADS = {
+    "cartpole": Workload("CartPole-v1", 4, 128, 128, 4),
+    "cheetah": Workload("HalfCheetah-v5", 1, 2048, 64, 10),
+    "wide": Workload("CartPole-v1", 64, 128, 2048, 4),
+    "wide-native": Workload("CartPole-v1", 64, 128, 2048, 4, "native"),
+}
+WARM_UP_ITERATIONS = 2
+
+
+class Clock:
+    """Notes when each iteration ends, and says when enough have been timed."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.marks: list[tuple[float, int]] = []
+
+    def mark(self, steps: int) -> bool:
+        self.marks.append((time.time(), steps))
+        timed = self.marks[WARM_UP_ITERATIONS - 1 :]
+        return len(timed) > 3 and timed[-1][0] - timed[0][0] > self.seconds
+
+    def result(self) -> dict[str, float]:
+        (start, first), (end, last) = self.marks[WARM_UP_ITERATIONS - 1], self.marks[-1]
+        return {"rate": (last - first) / (end - start), "first_iteration_at": self.marks[0][0]}
+
+
+def train_rlpolicy(load: Workload, strategy: str, steps: int, clock: Clock) -> Any:
+    import lightning
+
+    import rlpolicy as rp
+
+    class Marker(lightning.Callback):
+        def on_train_epoch_end(self, trainer: Any, policy: Any) -> None:
+            trainer.should_stop |= clock.mark(policy.counters.env_steps)
+
+    lightning.seed_everything(0, verbose=False)
+    data = rp.RolloutDataModule(
+        load.env,
+        load.num_envs,
+        load.rollout_steps,
+        load.minibatch_size,
+        load.epochs,
+        vectorization=load.vectorization,
+    )
+    trainer = rp.Trainer(steps, strategy=strategy, accelerator="cpu", callbacks=[Marker()])
+    trainer.fit(rp.PPO(hidden_sizes=(64, 64)), datamodule=data)
+    return trainer
+
+
+def train_sb3(load: Workload, steps: int, clock: Clock) -> Any:
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.env_util import make_vec_env
+
+    class Marker(BaseCallback):
+        enough = False
+
+        def _on_rollout_start(self) -> None:
+            self.enough = bool(self.model.num_timesteps) and clock.mark(self.model.num_timesteps)
+
+        def _on_step(self) -> bool:
+            return not self.enough
+
+    envs = make_vec_env(load.env, load.num_envs, seed=0, env_kwargs={"render_mode": None})
+    sizes = {"n_steps": load.rollout_steps, "batch_size": load.minibatch_size, "n_epochs": load.epochs}
+    return PPO("MlpPolicy", envs, device="cpu", seed=0, **sizes).learn(steps, callback=Marker())
+
+
+def step_environment(load: Workload, clock: Clock) -> None:
+    """The environments alone, with random actions drawn beforehand."""
+    import gymnasium as gym
+
+    native = load.vectorization == "native"
+    if native:
+        envs: list[Any] = [gym.make_vec(load.env, load.num_envs, vectorization_mode="vector_entry_point")]
+    else:
+        envs = [gym.make(load.env, disable_env_checker=True) for _ in range(load.num_envs)]
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed)
+    actions = [envs[0].action_space.sample() for _ in range(load.rollout_steps)]
+    actions = [action.item() if action.ndim == 0 else action for action in actions]
+    while not clock.mark(len(clock.marks) * load.rows):
+        for action in actions:
+            for env in envs:
+                _, _, terminated, truncated, _ = env.step(action)
+                if not native and (terminated or truncated):
+                    env.reset()
+
+
+def time_one_action(library: str, load: Workload) -> float:
+    """Microseconds for one greedy action of a policy that was saved and loaded."""
+    import gymnasium as gym
+
+    obs, _ = gym.make(load.env).reset(seed=0)
+    if library == "sb3":
+        model = train_sb3(load, load.rows, Clock(1e9))
+        model.save("model")
+        act, greedy = type(model).load("model", device="cpu").predict, {"deterministic": True}
+    else:
+        import rlpolicy as rp
+
+        train_rlpolicy(load, "stock", load.rows, Clock(1e9)).save_checkpoint("model.ckpt")
+        act, greedy = rp.load("model.ckpt").compute_single_action, {"explore": False}
+    times = []
+    for _ in range(20):
+        start = time.perf_counter()
+        for _ in range(500):
+            act(obs, **greedy)
+        times.append((time.perf_counter() - start) / 500 * 1e6)
+    return statistics.median(times)
+
+
+def work(job: dict[str, Any]) -> None:
+    """One measurement, in this process."""
+    load, runner, clock = WORKLOADS[job["workload"]], job["runner"], Clock(job["seconds"])
+    result: dict[str, Any] = {}
+    if job["one_action"]:
+        result["microseconds"] = time_one_action(runner, load)
+    elif runner == "env":
+        step_environment(load, clock)
+    elif runner == "sb3":
+        train_sb3(load, job["steps"], clock)
+    else:
+        result["fused"] = train_rlpolicy(load, runner, job["steps"], clock).strategy.fused
+    if clock.marks:
+        result |= clock.result()
+    megabyte = 1e6 if sys.platform == "darwin" else 1e6 / 1024
+    result["memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / megabyte
+    Path("result.json").write_text(json.dumps(result))
+
+
+def measure(
+    workload: str,
+    runner: str,
+    seconds: float = 1e9,
+    steps: int = 10**9,
+    one_action: bool = False,
+    **environ: str,
+) -> dict[str, Any]:
+    """One measurement, in a fresh process with one thread."""
+    job = {
+        "workload": workload,
+        "runner": runner,
+        "seconds": seconds,
+        "steps": steps,
+        "one_action": one_action,
+    }
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.time()
+        command = [sys.executable, str(Path(__file__).resolve()), "--job", json.dumps(job)]
+        subprocess.run(
+            command, cwd=folder, env=os.environ | threads | environ, check=True, stdout=subprocess.DEVNULL
+        )
+        result = json.loads(Path(folder, "result.json").read_text())
+    return result | {"wall": time.time() - start, "start_up": result.get("first_iteration_at", start) - start}
+
+
+def row(*cells: Any) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*names: str) -> None:
+    print()
+    row(*names)
+    row(*["---"] * len(names))
+
+
+def steady_state(workloads: list[str], rounds: int, seconds: float) -> None:
+    header("workload", "path", "steps/s", "× SB3 (range)", "of the env's limit", "start-up s", "peak MB")
+    for name in workloads:
+        runs: dict[str, list[dict[str, Any]]] = {"SB3": [], "fused": [], "no compiler": []}
+        for _ in range(rounds):
+            runs["SB3"].append(measure(name, "sb3", seconds))
+            runs["fused"].append(measure(name, "fused", seconds))
+            runs["no compiler"].append(measure(name, "auto", seconds, CXX="no-such-compiler"))
+        limit = measure(name, "env", seconds / 2)["rate"]
+        for path, results in runs.items():
+            assert all(result.get("fused", False) == (path == "fused") for result in results)
+            rate, start_up = (statistics.median(r[key] for r in results) for key in ("rate", "start_up"))
+            ratios = [
+                ours["rate"] / theirs["rate"] for ours, theirs in zip(results, runs["SB3"], strict=True)
+            ]
+            ratio = (
+                f"{statistics.median(ratios):.1f} ({min(ratios):.1f}–{max(ratios):.1f})"
+                if path != "SB3"
+                else ""
+            )
+            memory = max(result["memory"] for result in results)
+            row(name, path, f"{rate:,.0f}", ratio, f"{rate / limit:.0%}", f"{start_up:.1f}", f"{memory:.0f}")
+        row(name, "env alone", f"{limit:,.0f}", "", "", "", "")
+
+
+def whole_runs(rounds: int) -> None:
+    header("whole cartpole run", "steps", "path", "seconds", "peak MB")
+    cases = [
+        ("SB3", "sb3", 10**5, True),
+        ("default", "auto", 10**5, True),
+        ("fused, cold", "fused", 10**5, True),
+    ]
+    cases += [("fused, warm", "fused", 10**5, False), ("fused, warm", "fused", 10**6, False)]
+    cases += [("stock", "stock", 10**6, False)]
+    runs: list[list[dict[str, Any]]] = [[] for _ in cases]
+    for number in range(rounds):
+        with tempfile.TemporaryDirectory() as caches:
+            for (_, runner, steps, cold), results in zip(cases, runs, strict=True):
+                cache = str(Path(caches, runner))  # empty for each runner's first case
+                assert cold != Path(cache).exists() or runner == "stock"
+                if number == 0 or steps == 10**5:
+                    results.append(measure("cartpole", runner, steps=steps, TORCHINDUCTOR_CACHE_DIR=cache))
+    for (label, _, steps, _), results in zip(cases, runs, strict=True):
+        path = {None: "", True: "fused", False: "stock"}[results[0].get("fused")]
+        wall, memory = statistics.median(r["wall"] for r in results), max(r["memory"] for r in results)
+        row(label, f"{steps:,}", path, f"{wall:.1f}", f"{memory:.0f}")
+
+
+def single_actions(rounds: int) -> None:
+    header("one action", "SB3 predict µs", "compute_single_action µs", "× SB3")
+    for name in ("cartpole", "cheetah"):
+        pairs = [
+            [measure(name, library, one_action=True)["microseconds"] for library in ("sb3", "rlpolicy")]
+            for _ in range(rounds)
+        ]
+        theirs, ours = map(statistics.median, zip(*pairs, strict=True))
+        row(name, f"{theirs:.0f}", f"{ours:.0f}", f"{theirs / ours:.1f}")
+
+
+def main() -> None:
+    parts = ["steady", "whole", "action"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="turns that each library takes; medians are shown"
+    )
+    parser.add_argument("--seconds", type=float, default=5, help="timed in each steady-state turn")
+    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.job:
+        return work(args.job)
+    packages = ("rlpolicy", "stable-baselines3", "torch", "lightning", "gymnasium")
+    print(
+        platform.machine(),
+        "Python",
+        platform.python_version(),
+        *(f"{name} {version(name)}" for name in packages),
+    )
+    if "steady" in args.parts:
+        steady_state(args.workloads, args.rounds, args.seconds)
+    if "whole" in args.parts:
+        whole_runs(args.rounds)
+    if "action" in args.parts:
+        single_actions(args.rounds)
+
+
+if __name__ == "__main__":
+    main()
