@@ -17,7 +17,7 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     if isinstance(value, bool) or not isinstance(value, Real) or not -1e300 < value < 1e300:  # type: ignore[operator]
         raise ConfigError(f"{name} must be a finite number, but it is {value!r}.")
     if not low <= float(value) <= high:
-        limits = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+        limits = f"at least {low:,.12g}" if high == math.inf else f"between {low:,.12g} and {high:,.12g}"
         raise ConfigError(f"{name} must be {limits}, but it is {value!r}.")
     return float(value)
 

@@ -6,34 +6,23 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
+from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy, StrategyRegistry
 
 from rlpolicy.arguments import count, number
 from rlpolicy.callbacks.checkpoint import LastCheckpoint
 from rlpolicy.callbacks.progress import RunProgress
 from rlpolicy.callbacks.quiet import quiet_lightning
 from rlpolicy.callbacks.tensorboard import RunLogger, claim_run_number
-from rlpolicy.checkpoints.files import AtomicCheckpointIO, locate
-from rlpolicy.errors import ConfigError
+from rlpolicy.checkpoints.files import AtomicCheckpointIO, locate, read_checkpoint
+from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
 from rlpolicy.policy.base import Policy
 from rlpolicy.strategies.fused import FusedStrategy
 
 
 class _StopAtTotalSteps(pl.Callback):
-    def on_fit_start(self, trainer: Any, policy: Any) -> None:
-        trainer.should_stop = self._reached(trainer, policy)
-        if trainer.should_stop:
-            trainer.print(
-                f"Nothing to train: the policy has {policy.counters.env_steps:,} steps already, and "
-                f"total_steps ({trainer.total_steps:,}) counts from its first. Raise total_steps to go on."
-            )
-
     def on_train_epoch_end(self, trainer: Any, policy: Any) -> None:
-        trainer.should_stop = trainer.should_stop or self._reached(trainer, policy)
-
-    @staticmethod
-    def _reached(trainer: Any, policy: Any) -> bool:
-        return trainer.total_steps is not None and policy.counters.env_steps >= trainer.total_steps
+        if trainer.total_steps is not None and policy.counters.env_steps >= trainer.total_steps:
+            trainer.should_stop = True
 
 
 class Trainer(pl.Trainer):
@@ -77,6 +66,10 @@ class Trainer(pl.Trainer):
         **kwargs: Any,
     ) -> None:
         self.total_steps = None if total_steps is None else count("total_steps", total_steps)
+        if isinstance(strategy, str):
+            names = ["auto", "fused", "stock", *StrategyRegistry.available_strategies()]
+            if strategy.lower() not in names:
+                raise ConfigError(f"There is no strategy {strategy!r}.{did_you_mean(strategy, names)} Try auto or ddp.")
         self._has_limit = total_steps is not None or max_epochs is not None
         self._unlogged_folder: str | None = None
         root = Path("runs" if default_root_dir is None else default_root_dir).expanduser()
@@ -156,12 +149,30 @@ class Trainer(pl.Trainer):
         timed = any(isinstance(callback, pl.callbacks.Timer) for callback in self.callbacks)  # type: ignore[attr-defined]
         if not (self._has_limit or timed or self.max_steps != -1):
             raise ConfigError("The run has no end. Set total_steps (or max_epochs, max_steps or max_time).")
-        if ckpt_path == "last" and self.last_checkpoint.last_model_path:
-            ckpt_path = self.last_checkpoint.last_model_path
-        ckpt_path = None if ckpt_path is None else str(locate(ckpt_path))
-        # Before Lightning creates the run's folder, so that bad input leaves none behind.
+        # These checks come before Lightning creates the run's folder, so that bad input leaves none behind.
+        if ckpt_path is not None:
+            if ckpt_path == "last" and self.last_checkpoint.last_model_path:
+                ckpt_path = self.last_checkpoint.last_model_path
+            ckpt_path = str(locate(ckpt_path))
+            checkpoint = read_checkpoint(ckpt_path)
+            model.on_load_checkpoint(checkpoint)
+            model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
+            if "optimizer_states" not in checkpoint:
+                raise CheckpointError(
+                    f"{ckpt_path} holds weights only, so its run cannot resume. To train them further with a "
+                    "new optimizer, fit the policy that rp.load returns."
+                )
         if hasattr(data, "observation_space"):
             model.set_spaces(data.observation_space, data.action_space)
+        if self.total_steps is not None and model.counters.env_steps >= self.total_steps:
+            self.print(
+                f"Nothing to train: the policy has {model.counters.env_steps:,} steps already, and total_steps "
+                f"({self.total_steps:,}) counts from its first. Raise total_steps to go on."
+            )
+            self.strategy.connect(model)  # so that save_checkpoint works
+            model.trainer = self
+            data.teardown("fit")
+            return
         # Lightning would keep the last fit's loader, which may belong to another DataModule.
         self.fit_loop._combined_loader = None
         with quiet_lightning():

@@ -74,19 +74,23 @@ def _find_wrapper(wrapper: Any) -> Callable[..., Any]:
     return import_callable(wrapper if re.search("[.:]", wrapper) else f"gymnasium.wrappers.{wrapper}")
 
 
-def imports_nothing_new(env: Any, wrappers: Any) -> bool:
-    """Whether building this imports only Gymnasium and known packages, so that a file may ask for it."""
-    if not isinstance(env, str) or not isinstance(wrappers, list | tuple | None):
+def is_known_env(env: Any) -> bool:
+    """Whether building `env` imports only Gymnasium or a known package, so that a file may ask for it."""
+    if not isinstance(env, str):
         return False
     module, _, env_id = env.rpartition(":")
-    if module:
-        known = module in KNOWN_PACKAGES.values() and env_id.startswith(tuple(KNOWN_PACKAGES))
-    else:
-        # The GymV… ids import whatever module their `env_id` argument names.
-        registered = _registered(env) is not None and not env.startswith("GymV")
-        known = registered or (env.startswith(tuple(KNOWN_PACKAGES)) and "." not in env)
+    if env_id.startswith(tuple(KNOWN_PACKAGES)):
+        return "." not in env_id and module in ("", *KNOWN_PACKAGES.values())
+    # The GymV… ids import whatever module their `env_id` argument names.
+    return not module and _registered(env) is not None and not env.startswith("GymV")
+
+
+def are_known_wrappers(wrappers: Any) -> bool:
+    """Whether all of `wrappers` are Gymnasium's own, so that a file may ask for them."""
+    if not isinstance(wrappers, list | tuple | None):
+        return False
     names = [str(wrapper_entry(entry)[0]).removeprefix("gymnasium.wrappers.") for entry in wrappers or ()]
-    return known and all(name in gym.wrappers.__all__ for name in names)
+    return all(name in gym.wrappers.__all__ for name in names)
 
 
 def _copied(value: Any) -> Any:

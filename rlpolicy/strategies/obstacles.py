@@ -26,8 +26,8 @@ _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_a
 _MODULE_HOOKS = ("backward", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
 
 # Measured with the method of docs/speed.md. A rule from sizes, not from a clock, keeps runs reproducible.
-_COMPILE_SECONDS = 25.0
-_SAVED_PER_UPDATE = 1e-3
+_COMPILE_SECONDS = 18.0
+_SAVED_PER_UPDATE = 2e-3
 _SAVED_PER_ROW = 1e-6
 
 

@@ -1,0 +1,187 @@
+"""`rlpolicy fit`."""
+
+import argparse
+import os
+import secrets
+import shlex
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import Namespace
+from lightning.pytorch import Callback
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from rlpolicy.algorithms import ALGORITHMS
+from rlpolicy.arguments import count
+from rlpolicy.callbacks.quiet import quiet_lightning
+from rlpolicy.checkpoints.files import locate, read_checkpoint
+from rlpolicy.checkpoints.format import KEY
+from rlpolicy.cli import yaml_text
+from rlpolicy.cli.config_files import shipped_configs
+from rlpolicy.cli.parser import Parser, option_keys
+from rlpolicy.cli.saved import policy_class, saved_settings
+from rlpolicy.cli.settings import SECTIONS, merged, read_command_line
+from rlpolicy.data.rollout import RolloutDataModule
+from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
+from rlpolicy.errors import ConfigError, RLPolicyError
+from rlpolicy.loading import class_name, saved_class
+from rlpolicy.policy.base import SPACE_ARGUMENTS, Policy
+from rlpolicy.trainer import Trainer
+
+_ENV_OPTIONS = {
+    "env": "A registered Gymnasium id, or your own class as my_envs:Name or my_envs.py:Name. Short: --env.",
+    "env_kwargs": "Arguments of the environment: --data.env_kwargs.NAME VALUE, or all as '{NAME: VALUE}'.",
+    "wrappers": "Names in gymnasium.wrappers or import paths, alone or with arguments, applied in order: "
+    "'[FlattenObservation, {TimeLimit: {max_episode_steps: 200}}]'.",
+}
+
+
+class FitCLI(LightningCLI):
+    """Builds the policy, DataModule and Trainer from merged settings and the flags that are left.
+
+    The policy's class is chosen beforehand, so that its arguments are typed options with help.
+    """
+
+    trainer: Trainer
+
+    def __init__(self, model_class: type[Policy], model_name: str, settings: dict[str, Any], rest: list[str]) -> None:
+        self._model_name, self._settings, self._rest = model_name, settings, rest
+        super().__init__(
+            model_class,
+            RolloutDataModule,
+            trainer_class=Trainer,
+            save_config_callback=None,
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        return Parser(
+            prog="rlpolicy fit",
+            usage="rlpolicy fit --model PPO --env CartPole-v1 --total_steps 100000 [options]\n"
+            "       rlpolicy fit --config ppo/cartpole [options]\n"
+            "       rlpolicy fit --ckpt_path CKPT --total_steps 200000 [options]",
+            description="Train a policy. Flags win over config files, and both over a checkpoint's settings.",
+        )
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        shipped = ", ".join(shipped_configs())
+        parser.add_argument("-c", "--config", metavar="FILE", help=f"A YAML file, or one of: {shipped}. Repeatable.")
+        parser.add_argument("--print_config", action="store_true", help="Print every setting as YAML, and stop.")
+        parser.add_argument("--total_steps", type=int | None, help="Environment steps, those before a resume too.")
+        parser.add_argument("--seed_everything", "--seed", type=int | None, help="Null draws one, and records it.")
+        parser.add_argument("--ckpt_path", type=str | None, help="Resume from this checkpoint or run folder.")
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        assert self.model_class is not None
+        parser.add_class_arguments(RolloutDataModule, "data", skip=set(_ENV_OPTIONS), sub_configs=False)
+        for name, text in _ENV_OPTIONS.items():
+            # Untyped, so that the parser hands them on as they are and imports nothing that they name.
+            parser.groups["data"].add_argument(f"--data.{name}", metavar=name.upper(), help=text)  # type: ignore[index]
+        parser.add_class_arguments(self.model_class, "model", skip=set(SPACE_ARGUMENTS), fail_untyped=False)
+        parser.groups["model"].description = (  # type: ignore[index]
+            "--model chooses the algorithm: PPO, or your own class as module:Name. These are its options."
+        )
+        parser.add_class_arguments(Trainer, "trainer", skip={"total_steps"}, instantiate=False, fail_untyped=False)
+
+    def parse_arguments(self, parser: Any, args: Any) -> None:
+        if {"-h", "--help"} & set(self._rest):
+            for action in parser._actions:
+                if action.dest in SECTIONS:  # jsonargparse's way to give a section as a file
+                    action.help = argparse.SUPPRESS
+            parser.parse_args(["--help"])
+        parser.refuse_unknown(option_keys(self._settings, SECTIONS))
+        data = dict(self._settings.get("data", {}))
+        self.environment = {name: data.pop(name, None) for name in _ENV_OPTIONS}
+        rest = [flag for flag in self._rest if flag.partition("=")[0] != "--print_config"]
+        self.config = parser.parse_args(rest, namespace=parser.parse_object(self._settings | {"data": data}))
+        if self.config.seed_everything is not None:
+            count("seed_everything", self.config.seed_everything, 0, 2**32 - 1)
+        if rest != self._rest:
+            print(yaml_text.dump(self.full_config()), end="")
+            raise SystemExit(0)
+        if self.environment["env"] is None:
+            raise ConfigError("Which environment? Add --env CartPole-v1, say, or --config ppo/cartpole.")
+        if self.config.seed_everything is None:  # the variable hands the first rank's seed to the others
+            self.config.seed_everything = int(os.environ.get("PL_GLOBAL_SEED") or secrets.randbelow(2**31))
+
+    def before_instantiate_classes(self) -> None:
+        self.run_config = self.full_config()
+        self.config.data = Namespace(**vars(self.config.data) | self.environment)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Any:
+        try:
+            return super().instantiate_trainer(total_steps=self.config.total_steps, **kwargs)
+        except RLPolicyError:
+            raise
+        except (MisconfigurationException, ValueError, TypeError, ImportError, RuntimeError) as error:
+            raise ConfigError(f"The trainer options cannot work: {error}") from error
+
+    def full_config(self) -> dict[str, Any]:
+        """Every setting as plain data, in the form of a config file that starts this run afresh."""
+        dumped = yaml_text.parse(self.parser.dump(self.config, format="json", skip_none=False), "the settings")
+        return {
+            "seed_everything": dumped["seed_everything"],
+            "total_steps": dumped["total_steps"],
+            "model": {"class_path": self._model_name, "init_args": dumped.get("model", {})},
+            "data": self.environment | dumped["data"] | self.environment,
+            "trainer": dumped["trainer"],
+        }
+
+
+class _KeepConfig(Callback):
+    """Puts the settings in the run's folder and in its checkpoints."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.config = config
+
+    def on_train_start(self, trainer: Any, policy: Any) -> None:
+        folder = Path(trainer.log_dir)
+        if trainer.is_global_zero and not trainer.fast_dev_run and (trainer.loggers or trainer.checkpoint_callbacks):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "config.yaml").write_text(yaml_text.dump(self.config), encoding="utf-8")
+
+    def on_save_checkpoint(self, trainer: Any, policy: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint.setdefault(KEY, {})["config"] = self.config
+
+
+def _what_next(cli: FitCLI, command: str) -> None:
+    trainer, data = cli.trainer, cli.run_config["data"]
+    if not (trainer.is_global_zero and (path := trainer.last_checkpoint.last_model_path)):
+        return
+    folder = Path(path).parents[1]
+    words = ["rlpolicy", command, "--ckpt_path", path]
+    built_in = type(cli.model) in ALGORITHMS.values()
+    if not (built_in and is_known_env(data["env"]) and are_known_wrappers(data["wrappers"])):
+        words += ["--config", str(folder / "config.yaml")]  # a checkpoint alone may not name code to import
+    print(f"Checkpoint: {path}")
+    print(f"{'Test' if command == 'test' else 'Resume'} it: {shlex.join(words)}")
+    if trainer.loggers:
+        print(f"See the curves: {shlex.join(['tensorboard', '--logdir', str(folder.parent)])}")
+
+
+def run(arguments: list[str]) -> None:
+    """Train, or resume."""
+    line = read_command_line(arguments)
+    settings = line.settings
+    name = settings.get("model", {}).pop("class_path", None)
+    cls = None if name is None else policy_class(name)
+    if settings.get("ckpt_path") is not None:
+        path = locate(str(settings["ckpt_path"]))
+        checkpoint = read_checkpoint(path)
+        cls = cls or saved_class(checkpoint)
+        settings = merged(saved_settings(checkpoint, path, settings, line.rest), settings)
+    cls = cls or policy_class("PPO")
+    with quiet_lightning():
+        cli = FitCLI(cls, name or class_name(cls), settings, line.rest)
+    cli.trainer.callbacks.insert(0, _KeepConfig(cli.run_config))  # type: ignore[attr-defined]
+    try:
+        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path)
+    except MisconfigurationException as error:
+        raise ConfigError(str(error)) from error
+    except SystemExit:  # how Lightning ends a run on Ctrl-C
+        _what_next(cli, "fit")
+        raise
+    _what_next(cli, "test")

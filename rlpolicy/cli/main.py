@@ -1,0 +1,49 @@
+"""Chooses the command, and turns errors into one message. It imports nothing heavy."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from rlpolicy import __version__
+from rlpolicy.errors import ConfigError, RLPolicyError, did_you_mean
+
+_COMMANDS = ("fit", "test")
+_HELP = """\
+usage: rlpolicy {fit,test} [options]
+
+Reinforcement learning in pure PyTorch on Lightning.
+
+commands:
+  fit     train a policy, or resume from a checkpoint
+  test    play episodes with a checkpoint, and report the returns
+
+examples:
+  rlpolicy fit --model PPO --env CartPole-v1 --total_steps 100000
+  rlpolicy fit --config ppo/cartpole --seed 1
+  rlpolicy test --ckpt_path runs/version_0/checkpoints/last.ckpt --episodes 20
+
+`rlpolicy COMMAND --help` lists a command's options, and `rlpolicy --version` prints the version."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv` (by default the process's own), and return the exit status."""
+    command, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(f"rlpolicy {__version__}" if command == "--version" else _HELP)
+        return 0
+    try:
+        if command not in _COMMANDS:
+            raise ConfigError(
+                f"There is no command {command!r}.{did_you_mean(command, _COMMANDS)} "
+                f"Start with one of: {', '.join(_COMMANDS)}."
+            )
+        import_module(f"rlpolicy.cli.{command}").run(arguments)
+    except RLPolicyError as error:
+        if os.environ.get("RLPOLICY_DEBUG"):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,112 @@
+"""The settings that a checkpoint may supply. A file never chooses code to import: the user must repeat those."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from rlpolicy.algorithms import ALGORITHMS
+from rlpolicy.checkpoints.format import section_of
+from rlpolicy.cli.settings import OBJECT_OPTIONS
+from rlpolicy.envs.imports import import_callable
+from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
+from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
+from rlpolicy.policy.base import Policy
+
+_LIGHTNING_CLASSES = {
+    "lightning.pytorch.callbacks.EarlyStopping",
+    "lightning.pytorch.callbacks.LearningRateMonitor",
+    "lightning.pytorch.callbacks.ModelCheckpoint",
+    "lightning.pytorch.callbacks.Timer",
+    "lightning.pytorch.loggers.CSVLogger",
+    "lightning.pytorch.loggers.TensorBoardLogger",
+}
+_NAMES_AND_FOLDERS = ("monitor", "filename", "dirpath", "save_dir", "name")
+_REPEAT = "A file may not choose code to import. If you trust it, give"
+
+
+def policy_class(name: Any) -> type[Policy]:
+    """The class that the user named."""
+    if isinstance(name, str) and re.search("[.:]", name):
+        cls = import_callable(name)
+        if not (isinstance(cls, type) and issubclass(cls, Policy)):
+            raise ConfigError(f"{name} is not a policy. Derive it from rlpolicy.PPO or rlpolicy.Policy.")
+        return cls
+    if not isinstance(name, str) or name not in ALGORITHMS:
+        raise ConfigError(
+            f"There is no model {name!r}.{did_you_mean(name, ALGORITHMS)} "
+            f"Choose from {', '.join(ALGORITHMS)}, or give your own class as module:Name."
+        )
+    return ALGORITHMS[name]
+
+
+def _inert(value: Any, key: Any = None) -> bool:
+    """Whether the config parser can take `value` neither for an import path nor for a file to read."""
+    if isinstance(value, dict):
+        if key == "init_args" or "class_path" not in value:
+            return all(name != "class_path" and _inert(item, name) for name, item in value.items())
+        return str(value["class_path"]) in _LIGHTNING_CLASSES and all(
+            _inert(item, name) for name, item in value.items() if name != "class_path"
+        )
+    if isinstance(value, list | tuple):
+        return all(map(_inert, value))
+    if isinstance(value, str) and key in _NAMES_AND_FOLDERS:
+        return re.fullmatch(r"(?!/|.*(\.\.|://|::|class_path))[\w\-/{}:=. ]*", value) is not None
+    if isinstance(value, str):
+        return re.fullmatch(r"[\w\-, ]*|[\d:.%]+", value) is not None
+    return value is None or isinstance(value, int | float)
+
+
+def _options(section: str, saved: dict[str, Any], given: dict[str, Any], unsaved: list[str]) -> dict[str, Any]:
+    for name in unsaved:
+        if name not in given:
+            raise ConfigError(f"The checkpoint could not hold {section}.{name}. Give --{section}.{name} again.")
+    options = {name: value for name, value in saved.items() if name not in given or _inert(value)}
+    for name, value in options.items():
+        if not isinstance(name, str) or not name.isidentifier() or not _inert(value):
+            raise ConfigError(
+                f"The checkpoint sets {section}.{name} to {value!r:.200}. {_REPEAT} --{section}.{name} again, "
+                "or the run's config.yaml as --config."
+            )
+    return options
+
+
+def saved_data(checkpoint: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The DataModule's arguments, to go under the `given` ones."""
+    states = [state for state in checkpoint.values() if isinstance(state, dict) and "unsaved" in state]
+    state = states[0] if states else {"init_args": {}, "unsaved": []}
+    if not isinstance(state.get("init_args"), dict) or not isinstance(state["unsaved"], list):
+        raise CheckpointError("The checkpoint's record of its environment is damaged. Use an earlier one.")
+    saved, unsaved = dict(state["init_args"]), state["unsaved"]
+    env, kwargs, wrappers = (saved.pop(name, None) for name in ("env", "env_kwargs", "wrappers"))
+    if given.get("env") is None:
+        if env is None:
+            raise ConfigError("The checkpoint does not name its environment. Give it as --env.")
+        if not is_known_env(env):
+            raise ConfigError(f"The checkpoint's environment is {env!r:.200}. {_REPEAT} it again as --env.")
+    elif isinstance(env, str) and re.split("[.:]", env)[-1] != re.split("[.:]", str(given["env"]))[-1]:
+        if kwargs or wrappers:
+            print(f"The env_kwargs and wrappers saved for {env!r:.200} are left out.", file=sys.stderr)
+        kwargs, wrappers, unsaved = None, None, []
+    if "wrappers" not in given and not are_known_wrappers(wrappers):
+        raise ConfigError(f"The checkpoint's wrappers are {wrappers!r:.200}. {_REPEAT} them again as --data.wrappers.")
+    return _options("data", saved, given, unsaved) | {"env": env, "env_kwargs": kwargs, "wrappers": wrappers}
+
+
+def saved_settings(checkpoint: dict[str, Any], path: Path, given: dict[str, Any], rest: list[str]) -> dict[str, Any]:
+    """The settings of the run that wrote `checkpoint`, to go under the `given` ones and the flags in `rest`."""
+    section = section_of(checkpoint)
+    config = section.get("config", {})
+    if not isinstance(config, dict) or not isinstance(config.get("trainer", {}), dict):
+        raise CheckpointError("The checkpoint's config is damaged. Use an earlier one.")
+    policy, trainer = section["policy"], dict(config.get("trainer", {}))
+    trainer.pop("default_root_dir", None)
+    typed = [name for name in OBJECT_OPTIONS if any(flag.startswith(f"--trainer.{name}") for flag in rest)]
+    trainer = _options("trainer", trainer, given.get("trainer", {}) | dict.fromkeys(typed), [])
+    if path.resolve().match("version_*/checkpoints/*"):  # the new run goes beside the old one
+        trainer["default_root_dir"] = str(path.parents[2] if path.match("version_*/*/*") else path.resolve().parents[2])
+    return {name: config[name] for name in ("total_steps", "seed_everything") if _inert(config.get(name, ["."]))} | {
+        "model": _options("model", policy["init_args"], given.get("model", {}), policy["unsaved"]),
+        "data": saved_data(checkpoint, given.get("data", {})),
+        "trainer": trainer,
+    }
