@@ -194,10 +194,11 @@ def space_from(description: dict[str, Any]) -> spaces.Space[Any]:
         space.dtype = dtype  # older Gymnasium has no argument for it
         return space
     shape = tuple(description["shape"])
-
-    def bound(value: Any) -> np.ndarray:
-        infinite = any(math.isinf(item) for item in (value if isinstance(value, list) else [value]))
-        array = np.array(value, np.float64 if infinite and dtype.kind != "f" else dtype)
-        return array.reshape(shape) if array.ndim else np.full(shape, array)
-
-    return spaces.Box(bound(description["low"]), bound(description["high"]), shape, dtype.type)
+    low, high = (np.array(description[name], object) for name in ("low", "high"))
+    low, high = (bound.reshape(shape) if bound.ndim else np.full(shape, bound) for bound in (low, high))
+    below, above = np.array(low != -math.inf), np.array(high != math.inf)
+    if dtype.kind == "i":
+        low, high = np.where(below, low, np.iinfo(dtype).min), np.where(above, high, np.iinfo(dtype).max)
+    box = spaces.Box(low.astype(dtype), high.astype(dtype), shape, dtype.type)
+    box.bounded_below, box.bounded_above = below, above
+    return box

@@ -69,7 +69,9 @@ class Trainer(pl.Trainer):
         if isinstance(strategy, str):
             names = ["auto", "fused", "stock", *StrategyRegistry.available_strategies()]
             if strategy.lower() not in names:
-                raise ConfigError(f"There is no strategy {strategy!r}.{did_you_mean(strategy, names)} Try auto or ddp.")
+                raise ConfigError(
+                    f"There is no strategy {strategy!r}.{did_you_mean(strategy, names)} Try auto or ddp."
+                )
         self._has_limit = total_steps is not None or max_epochs is not None
         self._unlogged_folder: str | None = None
         root = Path("runs" if default_root_dir is None else default_root_dir).expanduser()

@@ -54,7 +54,10 @@ class Parser(LightningArgumentParser):
                     "and a list as one word, such as [64,64]."
                 )
             self.refuse_unknown([stray[1].lstrip("-").partition("=")[0]])
-        key, value = re.search(r'Parser key "([\w.]+)"', message), re.search(r"(?:Got|Given) value: (.*)", message)
+        key, value = (
+            re.search(r'Parser key "([\w.]+)"', message),
+            re.search(r"(?:Got|Given) value: (.*)", message),
+        )
         action = next((action for action in self._actions if key and action.dest == key[1]), None)
         if action is not None and value and "class_path" not in message and "subclass" not in message:
             kind = re.sub(r"(\w+\.)+|<class '|'>", "", str(getattr(action, "_typehint", "")))

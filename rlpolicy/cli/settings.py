@@ -47,7 +47,9 @@ def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     result = dict(base)
     for key, value in over.items():
         both = isinstance(value, dict) and isinstance(base.get(key), dict)
-        result[key] = merged(base[key], value) if both and (key == "model" or "class_path" not in value) else value
+        result[key] = (
+            merged(base[key], value) if both and (key == "model" or "class_path" not in value) else value
+        )
     return result
 
 
@@ -57,6 +59,8 @@ def _canonical(key: str) -> str:
 
 
 def _nested(key: str, value: Any) -> dict[str, Any]:
+    if key.count(".") >= yaml_text.MAX_DEPTH:
+        raise ConfigError(f"The option {key:.40}… is past the limit of {yaml_text.MAX_DEPTH} levels.")
     for name in reversed(key.split(".")):
         value = {name: value}
     return value
@@ -67,7 +71,9 @@ def _entries(key: str, value: Any) -> list[tuple[str, Any]]:
     if key.removesuffix(".init_args") in SECTIONS and isinstance(value, dict | None):
         return [entry for name, item in (value or {}).items() for entry in _entries(f"{key}.{name}", item)]
     if key in ("data", "trainer"):
-        raise ConfigError(f"{key} must hold options, such as data.env or trainer.devices, but it is {value!r}.")
+        raise ConfigError(
+            f"{key} must hold options, such as data.env or trainer.devices, but it is {value!r}."
+        )
     return [(_canonical(key), value)]
 
 

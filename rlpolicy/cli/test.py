@@ -27,11 +27,21 @@ def _parser() -> Parser:
     add("--explore", action="store_true", help="Sample actions, instead of taking the most likely one.")
     add("--max_episode_steps", default=MAX_EPISODE_STEPS, help="Cut an episode off here.")
     add("--json", action="store_true", help="Print one JSON object, with every episode's return and length.")
-    add("--data.env", "--env", metavar="ENV", help="Another environment; needed if the saved one is your own code.")
+    add(
+        "--data.env",
+        "--env",
+        metavar="ENV",
+        help="Another environment; needed if the saved one is your own code.",
+    )
     add("--data.env_kwargs", metavar="KWARGS", help="Changes to its arguments: --data.env_kwargs.NAME VALUE.")
     add("--data.wrappers", metavar="WRAPPERS", help="Wrappers in place of the saved ones.")
     add("--model.class_path", "--model", metavar="CLASS", help="The policy's class, if it is your own code.")
-    add("-c", "--config", metavar="FILE", help="A config of `fit`, to take the environment and the class from.")
+    add(
+        "-c",
+        "--config",
+        metavar="FILE",
+        help="A config of `fit`, to take the environment and the class from.",
+    )
     return parser
 
 

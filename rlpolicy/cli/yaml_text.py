@@ -10,7 +10,9 @@ from rlpolicy.errors import ConfigError
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 
-_NUMBER = re.compile(r"[-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?\Z|[-+]?\.(?:inf|Inf|INF)\Z", re.ASCII)
+_NUMBER = re.compile(
+    r"[-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?\Z|[-+]?\.(?:inf|Inf|INF)\Z", re.ASCII
+)
 _NULL = re.compile(r"(?:~|null|Null|NULL|None|)\Z")
 _BOOL = re.compile(r"(?:true|True|TRUE|false|False|FALSE)\Z")
 _TAG = "tag:yaml.org,2002:"
@@ -94,7 +96,9 @@ for _pattern in (_NUMBER, _NULL, _BOOL):
     _Dumper.add_implicit_resolver("!scalar", _pattern, None)
 _Loader.add_implicit_resolver(f"{_TAG}merge", re.compile(r"<<\Z"), None)
 _Loader.add_constructor("!scalar", lambda _, node: scalar(node.value))
-_Dumper.add_representer(list, lambda dumper, items: dumper.represent_sequence(f"{_TAG}seq", items, _flat(items)))
+_Dumper.add_representer(
+    list, lambda dumper, items: dumper.represent_sequence(f"{_TAG}seq", items, _flat(items))
+)
 
 
 def _flat(items: list[Any]) -> bool:
@@ -111,7 +115,12 @@ def parse(text: str, source: str) -> Any:
         hint = next((f" {hint}" for character, hint in _HINTS.items() if character in content), "")
         problem = ", ".join(filter(None, (error.context, error.problem)))
         raise ConfigError(f"Cannot read {source}, line {line + 1}: {problem}.{hint}") from None
-    except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # the last three: a bad !!tag value
+    except (
+        yaml.YAMLError,
+        ValueError,
+        KeyError,
+        AttributeError,
+    ) as error:  # the last three: a bad !!tag value
         raise ConfigError(f"Cannot read {source}: {' '.join(str(error).split())}.") from None
 
 

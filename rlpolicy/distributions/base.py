@@ -39,3 +39,9 @@ class Distribution(ABC):
     @abstractmethod
     def mode(inputs: np.ndarray) -> np.ndarray:
         """The most likely action of each row."""
+
+    @classmethod
+    def act(cls, inputs: np.ndarray, noise: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """A sample (or, without noise, the mode) of each row, and its log-probability."""
+        actions = cls.mode(inputs) if noise is None else cls.draw(inputs, noise)
+        return actions, cls(torch.from_numpy(inputs)).logp(torch.from_numpy(actions)).numpy()

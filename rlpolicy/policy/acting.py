@@ -158,7 +158,10 @@ class ActingModule(LightningModule):
             `extras` has `action_logp`, `action_prob`, `action_dist_inputs` and, with a critic, `vf_preds`.
         """
         actions, state, extras = self._act(obs, explore)
-        return actions[0], state, {name: column[0] for name, column in extras.items()}
+        action = (
+            actions[0] if self.action_codec.kind == "category" else actions[0, ...]
+        )  # an array, even if 0-d
+        return action, state, {name: column[0] for name, column in extras.items()}
 
     def _act(
         self, raw: Any, explore: bool, *rows: int
@@ -169,11 +172,9 @@ class ActingModule(LightningModule):
         except (EnvError, NonFiniteError) as error:
             raise type(error)(f"Cannot act: {error}.") from None
         inputs, kind = actor(obs), self.distribution
-        if explore:
-            actions = kind.draw(inputs, kind.noise((len(obs), self.action_codec.size), None))
-        else:
-            actions = kind.mode(inputs)
-        logp = kind(torch.from_numpy(inputs)).logp(torch.from_numpy(actions)).numpy()
+        actions, logp = kind.act(
+            inputs, kind.noise((len(obs), self.action_codec.size), None) if explore else None
+        )
         extras = {"action_logp": logp, "action_prob": np.exp(logp), "action_dist_inputs": inputs}
         if self.critic is not None:
             extras["vf_preds"] = critic(obs)

@@ -1,0 +1,168 @@
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import rlpolicy as rp
+from rlpolicy.cli import yaml_text
+from rlpolicy.cli.config_files import shipped_configs
+from rlpolicy.cli.main import main
+from tests.toys import assert_same_state, fit, python, scalars
+
+SMALL = "--data.num_envs 2 --data.rollout_steps 16 --data.epochs 1 --trainer.accelerator cpu --total_steps 64"
+CKPT = "runs/version_0/checkpoints/last.ckpt"
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(command, status=0):
+        try:
+            code = main(shlex.split(command))
+        except SystemExit as stop:
+            code = stop.code
+        output = capsys.readouterr()
+        assert code == status, output.err
+        return output.err if status else output.out
+
+    return run
+
+
+OWN_CODE = """
+import rlpolicy as rp
+from tests.toys import Counter
+
+class Shop(Counter):
+    def reset(self, **kwargs):
+        print("chatter")
+        return super().reset(**kwargs)
+
+class Mine(rp.PPO):
+    def __init__(self, bonus: float = 0.0, **kwargs):
+        super().__init__(**kwargs)
+"""
+
+
+def test_a_run_on_ones_own_code_is_quiet_and_the_command_that_it_suggests_works():
+    Path("mine.py").write_text(OWN_CODE)
+    options = (
+        "--model mine.Mine --model.bonus 1e-2 --model.gamma 0.9 --env mine:Shop --data.env_kwargs.length 1e1"
+    )
+    result = python("-m", "rlpolicy", "fit", *shlex.split(f"{options} {SMALL}"))
+    assert (result.returncode, result.stderr) == (0, "")
+    lines = [line for line in result.stdout.splitlines() if line != "chatter"]
+    assert [line.split()[0] for line in lines] == ["Stock", "64/64", "Checkpoint:", "Test", "See"]
+    tested = python("-m", *shlex.split(lines[3].removeprefix("Test it: ")), "--json", "--episodes", "2")
+    assert json.loads(tested.stdout)["returns"] == [10, 10]
+
+
+def test_test_needs_only_the_checkpoint_even_one_from_python(cli):
+    policy, wrappers = rp.PPO(), [{"TimeLimit": {"max_episode_steps": 9}}]
+    fit(policy, "Pendulum-v1", env_kwargs={"g": 2.0}, wrappers=wrappers).save_checkpoint("a.ckpt")
+    expected = rp.evaluate(policy, "Pendulum-v1", 3, 5, env_kwargs={"g": 2.0}, wrappers=wrappers)
+    assert json.loads(cli("test --ckpt_path a.ckpt --episodes 3 --seed 5 --json")) == expected.as_dict()
+    assert "Mean length 9." in cli("test --ckpt_path a.ckpt")
+
+
+def test_resume_needs_only_the_checkpoint_and_typed_flags_win(cli):
+    stopper = "--trainer.callbacks+=EarlyStopping --trainer.callbacks.monitor train/kl"
+    cli(f"fit --env CartPole-v1 --model.gamma 0.5 --model.lr 0.25 {SMALL} {stopper}")
+    assert "Nothing to train" in cli(f"fit --ckpt_path {CKPT}")
+    cli(f"fit --ckpt_path {CKPT} --total_steps 128 --model.lr 0.125")
+    assert scalars("runs/version_1")["train/lr"] == [(96, 0.125), (128, 0.125)]
+    assert rp.load("runs/version_1").gamma == 0.5
+    assert "EarlyStopping" in Path("runs/version_1/config.yaml").read_text()
+
+
+def test_a_runs_config_repeats_it(cli):
+    cli(f"fit --model PPO --data.env Pendulum-v1 {SMALL}")
+    del os.environ["PL_GLOBAL_SEED"]
+    cli("fit --config runs/version_0/config.yaml")
+    assert_same_state(rp.load("runs/version_0"), rp.load("runs/version_1"))
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_a_shipped_config_prints_as_one_that_reads_the_same(cli, name):
+    printed = cli(f"fit --config configs/{name}.yaml --trainer.max_steps 1e3 --print_config")
+    Path("printed.yaml").write_text(printed)
+    assert cli("fit --config printed.yaml --print_config") == printed
+    config = yaml_text.parse(printed, "")
+    assert config["trainer"]["max_steps"] == 1000
+    rp.PPO(**config["model"]["init_args"])
+    rp.RolloutDataModule(**config["data"])
+
+
+def test_help_explains_the_options(cli):
+    text = " ".join(cli("fit --help").split())
+    assert all(
+        part in text for part in ("--model.gamma GAMMA The discount.", "ppo/cartpole", "--trainer.devices")
+    )
+    assert "--episodes" in cli("test --help")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("fitt", "Did you mean 'fit'"),
+        ("fit --total_steps 9", "Which environment"),
+        ("fit --env CartPole-v1", "Set total_steps"),
+        ("fit --env CartPol-v1", "Did you mean 'CartPole-v1'"),
+        ("fit --env", "needs a value"),
+        ("fit --model PP0", "Did you mean 'PPO'"),
+        ("fit --model pathlib.Path", "not a policy"),
+        ("fit --config ppo/cartpol", "Did you mean 'ppo/cartpole'"),
+        ("fit ppo/cartpole", "--config"),
+        ("fit -c ppo/cartpole --model.gama 1", "Did you mean 'model.gamma'"),
+        ("fit -c ppo/cartpole --data.gamma 1", "Did you mean 'model.gamma'"),
+        ("fit -c ppo/cartpole --learning_rate 1", "Did you mean 'model.lr'"),
+        ("fit -c ppo/cartpole --total 5", "no option 'total'"),
+        ("fit -c ppo/cartpole --model.lr fast", "model.lr cannot be fast"),
+        ("fit -c ppo/cartpole --model.gamma 2", "between 0 and 1"),
+        ("fit -c ppo/cartpole --total_steps 1.5", "total_steps cannot be 1.5"),
+        ("fit -c ppo/cartpole --data.minibatch_size 1e6", "more than the whole rollout"),
+        ("fit -c ppo/cartpole --model.hidden_sizes [1e6,1e6]", "smaller hidden_sizes"),
+        ("fit -c ppo/cartpole --trainer.strategy fusd", "Did you mean 'fused'"),
+        ("fit -c ppo/cartpole --trainer.accelerator abacus", "abacus"),
+        ("test", "--ckpt_path"),
+        ("test --ckpt_path a --episode 3", "Did you mean 'episodes'"),
+    ],
+)
+def test_bad_input_gets_one_message_and_leaves_nothing(cli, command, message):
+    [line] = cli(command, status=2).splitlines()
+    assert message in line
+    assert os.listdir() == []
+
+
+def data_of(checkpoint):
+    return checkpoint["RolloutDataModule"]["init_args"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda c: data_of(c).update(env="planted:Thing"),
+        lambda c: data_of(c).update(env="planted.Thing"),
+        lambda c: data_of(c).update(env="planted:ALE/Pong-v5"),
+        lambda c: data_of(c).update(wrappers=["planted.Thing"]),
+        lambda c: data_of(c).update(wrappers=[{"class_path": "planted.Thing"}]),
+        lambda c: data_of(c).update(env_kwargs={"x": {"class_path": "planted.Thing"}}),
+        lambda c: c["rlpolicy"]["policy"].update({"class": "planted.Thing"}),
+        lambda c: c["rlpolicy"]["policy"]["init_args"].update(class_path="planted.Thing"),
+        lambda c: c["rlpolicy"]["config"]["trainer"].update(logger="planted.Thing"),
+        lambda c: c["rlpolicy"]["config"]["trainer"].update(callbacks=[{"class_path": "planted.Thing"}]),
+        lambda c: c["rlpolicy"]["config"]["trainer"].update(plugins='{"class_path": "planted.Thing"}'),
+    ],
+)
+def test_a_checkpoint_cannot_choose_code_to_import(cli, change, monkeypatch):
+    cli(f"fit --env CartPole-v1 {SMALL}")
+    Path("planted.py").write_text("class Thing: pass")
+    monkeypatch.syspath_prepend(Path.cwd())
+    checkpoint = torch.load(CKPT)
+    change(checkpoint)
+    torch.save(checkpoint, CKPT)
+    main(["test", "--ckpt_path", CKPT, "--episodes", "1"])
+    assert main(["fit", "--ckpt_path", CKPT, "--total_steps", "99"]) != 0
+    assert "planted" not in sys.modules

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlpolicy.networks.encoders import encoder_for
+from rlpolicy.networks.normalizers import ObservationNormalizer, RewardScale
+from rlpolicy.spaces import codec_for
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=5))
+def test_running_moments_equal_those_of_all_valid_rows(sizes):
+    normalizer, kept = ObservationNormalizer(2), [torch.full((1, 2), 1e5)]
+    normalizer.observe(kept[0], torch.tensor([True]))
+    for size in sizes:
+        rows, valid = torch.randn(size, 3, 2) + 1e5, torch.rand(size, 3) < 0.5
+        normalizer.observe(rows, valid)
+        kept.append(rows[valid])
+    everything = torch.cat(kept).double().numpy()
+    np.testing.assert_allclose(normalizer.moments.mean, everything.mean(0), rtol=1e-12)
+    np.testing.assert_allclose(normalizer.moments.variance, everything.var(0), rtol=1e-7)
+
+
+def test_new_statistics_wait_for_refresh_and_outliers_are_clipped():
+    normalizer = ObservationNormalizer(1)
+    normalizer.observe(torch.tensor([[2.0], [6.0]]), torch.tensor([True, True]))
+    assert normalizer(torch.tensor([[8.0]])) == 8
+    normalizer.refresh()
+    assert normalizer(torch.tensor([[8.0], [1e6]])).flatten().tolist() == [2, 10]
+
+
+def test_the_reward_scale_is_the_root_mean_square_of_discounted_sums():
+    scale, valid = RewardScale(), torch.ones(2, 1, dtype=torch.bool)
+    scale.observe(torch.zeros(2, 1), valid, valid, 0.5)
+    assert scale.scale == 1
+    scale.observe(torch.full((2, 1), 2.0), ~valid, valid, 0.5)
+    assert scale.scale == pytest.approx(((0 + 0 + 2**2 + 3**2) / 4) ** 0.5)
+
+
+@pytest.mark.parametrize(
+    ("space", "normalized"),
+    [
+        (Box(0, 1, (3,)), True),
+        (Box(0, 500, (3,), np.int64), True),
+        (Box(0, 1, (3,), np.int8), False),
+        (Discrete(4), False),
+        (Box(0, 255, (7, 7, 3), np.uint8), False),
+        (Box(0, 255, (40, 40), np.uint8), False),
+    ],
+    ids=str,
+)
+def test_masks_categories_and_images_are_never_normalised(space, normalized):
+    modules = encoder_for(codec_for(space, ""), normalize=True).modules()
+    assert any(isinstance(module, ObservationNormalizer) for module in modules) == normalized
+
+
+@pytest.mark.parametrize(("height", "width", "features"), [(7, 7, 128), (84, 60, 512)])
+def test_both_channel_orders_give_the_same_features(height, width, features):
+    first, last = (
+        encoder_for(codec_for(Box(0, 255, s, np.uint8), ""), True)
+        for s in [(3, height, width), (height, width, 3)]
+    )
+    last.load_state_dict(first.state_dict())
+    images = torch.randint(256, (2, 3, height, width), dtype=torch.uint8)
+    assert first(images).shape == (2, features)
+    torch.testing.assert_close(first(images), last(images.permute(0, 2, 3, 1)))

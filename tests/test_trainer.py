@@ -1,0 +1,55 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+import rlpolicy as rp
+from tests.toys import SILENT, Counter, python, scalars
+
+TWO_RANKS = """
+import lightning as L, torch, rlpolicy as rp
+
+class Keep(L.Callback):
+    def on_train_end(self, trainer, policy):
+        obs = trainer.train_dataloader.iteration.storage["obs"]
+        torch.save({"state": policy.state_dict(), "obs": obs}, f"rank{trainer.global_rank}.pt")
+
+L.seed_everything(0, verbose=False)
+options = dict(strategy="ddp", devices=2, accelerator="cpu", callbacks=[Keep()])
+trainer = rp.Trainer(256, **options)
+trainer.fit(rp.PPO(lr=0.01, kl_stop=0.001), datamodule=rp.RolloutDataModule("CartPole-v1", 2, 16, 8, 3))
+"""
+
+
+def test_two_ranks_keep_one_policy_with_their_own_experience():
+    Path("train.py").write_text(TWO_RANKS)
+    result = python("train.py")
+    assert result.returncode == 0, result.stderr
+    first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
+    torch.testing.assert_close(first["state"], second["state"], rtol=0, atol=0)
+    assert not torch.equal(first["obs"], second["obs"])
+    [folder] = Path("runs").iterdir()
+    assert [step for step, _ in scalars(folder)["train/loss"]] == [64, 128, 192, 256]
+    assert rp.load(folder).encoder.normalizer.moments.count == 256
+
+
+def test_a_run_needs_an_end():
+    with pytest.raises(rp.ConfigError, match="Set total_steps"):
+        rp.Trainer().fit(rp.PPO(), datamodule=rp.RolloutDataModule(Counter))
+
+
+def test_one_trainer_can_go_on_with_another_datamodule():
+    policy, trainer = rp.PPO(), rp.Trainer(1e1, **SILENT)
+    trainer.fit(policy, rp.RolloutDataModule(Counter, 1, 10))
+    trainer.total_steps = 30
+    trainer.fit(policy, rp.RolloutDataModule(Counter, 1, 20))
+    assert (policy.counters.env_steps, policy.counters.iterations) == (30, 2)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_trains_on_a_gpu():
+    policy = rp.PPO()
+    rp.Trainer(30_000, accelerator="gpu", devices=1).fit(
+        policy, datamodule=rp.RolloutDataModule("CartPole-v1")
+    )
+    assert rp.evaluate(rp.load("runs/version_0"), "CartPole-v1").mean_return > 150
