@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -124,35 +125,28 @@ def step_environment(load: Workload, clock: Clock) -> None:
                     env.reset()
 
 
-def time_one_action(library: str, load: Workload) -> float:
-    """Microseconds for one greedy action of a policy that was saved and loaded."""
+def time_one_action(load: Workload) -> list[float]:
+    """Microseconds for one greedy action of a saved and loaded policy: SB3's, then rlpolicy's."""
     import gymnasium as gym
 
-    obs, _ = gym.make(load.env).reset(seed=0)
-    if library == "sb3":
-        model = train_sb3(load, load.rows, Clock(1e9))
-        model.save("model")
-        act, greedy = type(model).load("model", device="cpu").predict, {"deterministic": True}
-    else:
-        import rlpolicy as rp
+    import rlpolicy as rp
 
-        train_rlpolicy(load, "stock", load.rows, Clock(1e9)).save_checkpoint("model.ckpt")
-        act, greedy = rp.load("model.ckpt").compute_single_action, {"explore": False}
-    times = []
-    for _ in range(20):
-        start = time.perf_counter()
-        for _ in range(500):
-            act(obs, **greedy)
-        times.append((time.perf_counter() - start) / 500 * 1e6)
-    return statistics.median(times)
+    obs, _ = gym.make(load.env).reset(seed=0)
+    model = train_sb3(load, load.rows, Clock(1e9))
+    model.save("model")
+    train_rlpolicy(load, "stock", load.rows, Clock(1e9)).save_checkpoint("model.ckpt")
+    theirs, ours = type(model).load("model", device="cpu"), rp.load("model.ckpt")
+    calls = [lambda: theirs.predict(obs, deterministic=True), lambda: ours.compute_single_action(obs, explore=False)]
+    turns = [[timeit.timeit(call, number=500) / 500 * 1e6 for call in calls] for _ in range(30)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def work(job: dict[str, Any]) -> None:
     """One measurement, in this process."""
     load, runner, clock = WORKLOADS[job["workload"]], job["runner"], Clock(job["seconds"])
     result: dict[str, Any] = {}
-    if job["one_action"]:
-        result["microseconds"] = time_one_action(runner, load)
+    if runner == "action":
+        result["microseconds"] = time_one_action(load)
     elif runner == "env":
         step_environment(load, clock)
     elif runner == "sb3":
@@ -171,7 +165,6 @@ def measure(
     runner: str,
     seconds: float = 1e9,
     steps: int = 10**9,
-    one_action: bool = False,
     **environ: str,
 ) -> dict[str, Any]:
     """One measurement, in a fresh process with one thread."""
@@ -180,7 +173,6 @@ def measure(
         "runner": runner,
         "seconds": seconds,
         "steps": steps,
-        "one_action": one_action,
     }
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     with tempfile.TemporaryDirectory() as folder:
@@ -251,14 +243,10 @@ def whole_runs(rounds: int) -> None:
         row(label, f"{steps:,}", path, f"{wall:.1f}", f"{memory:.0f}")
 
 
-def single_actions(rounds: int) -> None:
+def single_actions() -> None:
     header("one action", "SB3 predict µs", "compute_single_action µs", "× SB3")
     for name in ("cartpole", "cheetah"):
-        pairs = [
-            [measure(name, library, one_action=True)["microseconds"] for library in ("sb3", "rlpolicy")]
-            for _ in range(rounds)
-        ]
-        theirs, ours = map(statistics.median, zip(*pairs, strict=True))
+        theirs, ours = measure(name, "action")["microseconds"]
         row(name, f"{theirs:.0f}", f"{ours:.0f}", f"{theirs / ours:.1f}")
 
 
@@ -287,7 +275,7 @@ def main() -> None:
     if "whole" in args.parts:
         whole_runs(args.rounds)
     if "action" in args.parts:
-        single_actions(args.rounds)
+        single_actions()
 
 
 if __name__ == "__main__":

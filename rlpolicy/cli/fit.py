@@ -134,7 +134,7 @@ class FitCLI(LightningCLI):
     def full_config(self) -> dict[str, Any]:
         """Every setting as plain data, in the form of a config file that starts this run afresh."""
         dumped = yaml_text.parse(
-            self.parser.dump(self.config, format="json", skip_none=False), "the settings"
+            self.parser.dump(self.config, format="json", skip_unset=False), "the settings"
         )
         return {
             "seed_everything": dumped["seed_everything"],

@@ -41,7 +41,6 @@ class Distribution(ABC):
         """The most likely action of each row."""
 
     @classmethod
+    @abstractmethod
     def act(cls, inputs: np.ndarray, noise: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """A sample (or, without noise, the mode) of each row, and its log-probability."""
-        actions = cls.mode(inputs) if noise is None else cls.draw(inputs, noise)
-        return actions, cls(torch.from_numpy(inputs)).logp(torch.from_numpy(actions)).numpy()
+        """A sample (or, without noise, the mode) of each of `[row, inputs]`, and its log-probability."""

@@ -34,3 +34,9 @@ class Categorical(Distribution):
     @staticmethod
     def mode(inputs: np.ndarray) -> np.ndarray:
         return inputs.argmax(-1)
+
+    @classmethod
+    def act(cls, inputs: np.ndarray, noise: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        actions = cls.mode(inputs) if noise is None else cls.draw(inputs, noise)
+        total = np.logaddexp.reduce(inputs.astype(np.float64), -1)
+        return actions, (inputs[np.arange(len(actions)), actions] - total).astype(inputs.dtype)

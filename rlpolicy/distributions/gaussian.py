@@ -36,3 +36,10 @@ class DiagGaussian(Distribution):
     @staticmethod
     def mode(inputs: np.ndarray) -> np.ndarray:
         return inputs[..., : inputs.shape[-1] // 2]
+
+    @classmethod
+    def act(cls, inputs: np.ndarray, noise: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        size = inputs.shape[-1] // 2
+        terms = inputs[:, size:] if noise is None else inputs[:, size:] + 0.5 * noise * noise
+        logp = -size * _LOG_ROOT_TWO_PI - np.add.reduce(terms, -1)
+        return cls.mode(inputs) if noise is None else cls.draw(inputs, noise), logp

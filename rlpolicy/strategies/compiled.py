@@ -138,11 +138,11 @@ def _tracing() -> Iterator[None]:
 
 def _reason(error: BaseException) -> str:
     inner = getattr(error, "inner_exception", error)
-    text = str(inner)
+    text = str(inner).strip() or type(inner).__name__
     if isinstance(inner, NotCompiled):
         return text
     if "NotCompiled" in text or "_trainer" in text or "self.log" in text:
         return "training_step uses self.log or the Trainer; return statistics in its dict instead"
     if "side effect" in text:
         return "training_step changes a Python object; change tensors in place instead"
-    return f"training_step does not compile as one graph: {text.strip().splitlines()[0][:200]}"
+    return f"training_step does not compile as one graph: {text.splitlines()[0][:200]}"

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlpolicy.strategies.products import decompositions
+
 _OPTIONS = {
     "cpp_wrapper": True,  # one C++ call for the whole graph
     "cpp.use_decompose_tanh": True,  # through exp, which is several times faster than the library's tanh
@@ -34,7 +36,7 @@ def compile_graph(graph: torch.fx.GraphModule, example_inputs: list[Tensor]) -> 
 
     known = config.get_config_copy()
     options = {name: value for name, value in _OPTIONS.items() if name in known}
-    compiled: Any = compile_fx(graph, example_inputs, config_patches=options)
+    compiled: Any = compile_fx(graph, example_inputs, config_patches=options, decompositions=decompositions())
 
     def run(repeats: int, *inputs: Tensor) -> Any:
         for _ in range(repeats - 1):

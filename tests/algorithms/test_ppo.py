@@ -100,10 +100,10 @@ class Guess(gym.Env):
         return [self.offset], -self.reward_scale * abs(np.sum(action) - self.side), True, False, {}
 
 
-@pytest.mark.parametrize("action_space", [Discrete(3, start=-1), Box(-2, 5, (1,))], ids=str)
+@pytest.mark.parametrize("action_space", [Discrete(3, start=-1), Box(-4, 5, (1,))], ids=str)
 @pytest.mark.parametrize("scales", [(1, 0, 1), (1e3, 1e5, 1e6), (1e-4, 0, 1e-6)])
 def test_learns_the_optimum_at_any_scale(action_space, scales):
-    policy = rp.PPO(lr=[[0, 0.002], ["100%", 0]])
+    policy = rp.PPO(lr=[[0, 0.002], ["100%", 0]], log_std_init=-1.5)
     fit(policy, lambda: Guess(action_space, *scales), 40, rollout_steps=64, epochs=4)
     assert rp.evaluate(policy, lambda: Guess(action_space, *scales), 20).mean_return / scales[2] > -0.15
 
