@@ -56,9 +56,7 @@ def restore(checkpoint: dict[str, Any], cls: type[Policy], overrides: dict[str, 
         try:
             policy = cls(**saved["init_args"] | overrides)
         except TypeError as error:
-            raise CheckpointError(
-                f"{cls.__name__} does not take the checkpoint's arguments: {error}."
-            ) from error
+            raise CheckpointError(f"{cls.__name__} does not take the checkpoint's arguments: {error}.") from error
         policy.on_load_checkpoint(checkpoint)
     policy.load_state_dict(checkpoint["state_dict"], strict=policy.strict_loading)
     return policy

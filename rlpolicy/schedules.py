@@ -43,9 +43,7 @@ class Schedule(nn.Module):
 
     def _check_order(self, steps: list[float]) -> None:
         if any(later <= earlier for earlier, later in pairwise(steps)):
-            raise ConfigError(
-                f"The steps of the {self.name} schedule must rise; each point is [step, value]."
-            )
+            raise ConfigError(f"The steps of the {self.name} schedule must rise; each point is [step, value].")
 
     def move_to(self, env_steps: int, horizon: int | None) -> None:
         """Take the value for `env_steps`, in a run of `horizon` steps."""

@@ -47,9 +47,7 @@ class Codec(ABC):
         if array.dtype.kind not in "biuf":
             raise EnvError(f"an observation must be numbers in {self.space}, but it is {raw!r:.80}")
         if array.shape != (*leading, *self.shape):
-            raise EnvError(
-                f"an observation has shape {array.shape}, but {self.space} needs {(*leading, *self.shape)}"
-            )
+            raise EnvError(f"an observation has shape {array.shape}, but {self.space} needs {(*leading, *self.shape)}")
         if self.dtype is not np.float32 and array.dtype != self.dtype:
             with np.errstate(invalid="ignore"):
                 if not (array.astype(self.dtype) == array).all():
@@ -58,7 +56,7 @@ class Codec(ABC):
 
     def encode(self, raw: Any, *leading: int) -> np.ndarray:
         """A checked copy of raw observations in their stored form, with one leading axis."""
-        stored = self.check(raw, *leading).astype(self.dtype).reshape(-1, *self.shape)
+        stored: np.ndarray = self.check(raw, *leading).astype(self.dtype).reshape(-1, *self.shape)
         self.admit(stored)
         return stored
 
@@ -67,7 +65,7 @@ class Codec(ABC):
         if bounds or self.kind == "category":
             return self.describe() == other.describe()
         scale_fits = self.kind != "image" or self.largest == other.largest
-        return (self.kind, self.shape) == (other.kind, other.shape) and scale_fits
+        return (self.kind, self.shape, self.dtype) == (other.kind, other.shape, other.dtype) and scale_fits
 
     @abstractmethod
     def admit(self, observations: np.ndarray, first: int = 0) -> None:
@@ -100,9 +98,7 @@ class DiscreteCodec(Codec):
         if outside.any():
             index = _which(outside)
             value = observations[index] + self.start
-            raise EnvError(
-                f"the observation (obs) of environment {first + index} is {value}, outside {self.space}"
-            )
+            raise EnvError(f"the observation (obs) of environment {first + index} is {value}, outside {self.space}")
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
         return (actions + self.start if self.start else actions).astype(self.space.dtype)
@@ -120,15 +116,14 @@ class BoxCodec(Codec):
         self.space, self.shape, self.size = space, space.shape, math.prod(space.shape)
         self._whole = np.dtype(space.dtype).kind in "biu"
         low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
+        pixels = not low.any() and high.min() == high.max() and high[0] in (1, 255)
         if self._whole and low.min() >= 0 and high.max() <= 1:
             self.kind = "mask"
-        elif space.dtype == np.uint8 and (
-            len(self.shape) == 3 or (len(self.shape) == 2 and high.min() == 255)
-        ):
+        elif len(self.shape) == 3 and (pixels or space.dtype == np.uint8):
             self.kind = "image"
         else:
-            self.kind = "values"
-        self.dtype = np.uint8 if self.kind == "image" else np.float32
+            self.kind = "image" if len(self.shape) == 2 and pixels and space.dtype == np.uint8 else "values"
+        self.dtype = np.uint8 if self.kind == "image" and space.dtype == np.uint8 else np.float32
         self.largest = float(high.max())
 
         # An integer box keeps an infinite bound as its type's extreme, and past 2**53 floats skip integers.

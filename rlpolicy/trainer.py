@@ -1,5 +1,6 @@
 """Lightning's Trainer, with what a reinforcement learning run needs by default."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -67,11 +68,10 @@ class Trainer(pl.Trainer):
     ) -> None:
         self.total_steps = None if total_steps is None else count("total_steps", total_steps)
         if isinstance(strategy, str):
+            strategy = strategy.lower()
             names = ["auto", "fused", "stock", *StrategyRegistry.available_strategies()]
-            if strategy.lower() not in names:
-                raise ConfigError(
-                    f"There is no strategy {strategy!r}.{did_you_mean(strategy, names)} Try auto or ddp."
-                )
+            if strategy not in names:
+                raise ConfigError(f"There is no strategy {strategy!r}.{did_you_mean(strategy, names)} Try auto or ddp.")
         self._has_limit = total_steps is not None or max_epochs is not None
         self._unlogged_folder: str | None = None
         root = Path("runs" if default_root_dir is None else default_root_dir).expanduser()
@@ -81,9 +81,7 @@ class Trainer(pl.Trainer):
         callbacks.append(_StopAtTotalSteps())
         self.last_checkpoint = LastCheckpoint(
             number("checkpoint_every_seconds", checkpoint_every_seconds, 0),
-            None
-            if checkpoint_every_steps is None
-            else count("checkpoint_every_steps", checkpoint_every_steps),
+            None if checkpoint_every_steps is None else count("checkpoint_every_steps", checkpoint_every_steps),
         )
         if not barebones:
             if enable_checkpointing is not False:
@@ -179,9 +177,12 @@ class Trainer(pl.Trainer):
         self.fit_loop._combined_loader = None
         with quiet_lightning():
             super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, weights_only)
+        if (path := self.last_checkpoint.last_model_path) and (bar := self.progress_bar_callback):
+            bar.print(f"Checkpoint: {path}")
+            if isinstance(self.logger, RunLogger):
+                bar.print(f"See the curves: {shlex.join(['tensorboard', '--logdir', self.default_root_dir])}")
+            bar.print(f"Use it in Python: rlpolicy.load({path!r})")
 
-    def save_checkpoint(
-        self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None
-    ) -> None:
+    def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
         """Save everything needed to act and to resume; with `weights_only`, only what `rp.load` needs."""
         super().save_checkpoint(filepath, bool(weights_only), storage_options)

@@ -136,7 +136,10 @@ def time_one_action(load: Workload) -> list[float]:
     model.save("model")
     train_rlpolicy(load, "stock", load.rows, Clock(1e9)).save_checkpoint("model.ckpt")
     theirs, ours = type(model).load("model", device="cpu"), rp.load("model.ckpt")
-    calls = [lambda: theirs.predict(obs, deterministic=True), lambda: ours.compute_single_action(obs, explore=False)]
+    calls = [
+        lambda: theirs.predict(obs, deterministic=True),
+        lambda: ours.compute_single_action(obs, explore=False),
+    ]
     turns = [[timeit.timeit(call, number=500) / 500 * 1e6 for call in calls] for _ in range(30)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]
 
@@ -178,9 +181,7 @@ def measure(
     with tempfile.TemporaryDirectory() as folder:
         start = time.time()
         command = [sys.executable, str(Path(__file__).resolve()), "--job", json.dumps(job)]
-        subprocess.run(
-            command, cwd=folder, env=os.environ | threads | environ, check=True, stdout=subprocess.DEVNULL
-        )
+        subprocess.run(command, cwd=folder, env=os.environ | threads | environ, check=True, stdout=subprocess.DEVNULL)
         result = json.loads(Path(folder, "result.json").read_text())
     return result | {"wall": time.time() - start, "start_up": result.get("first_iteration_at", start) - start}
 
@@ -207,14 +208,8 @@ def steady_state(workloads: list[str], rounds: int, seconds: float) -> None:
         for path, results in runs.items():
             assert all(result.get("fused", False) == (path == "fused") for result in results)
             rate, start_up = (statistics.median(r[key] for r in results) for key in ("rate", "start_up"))
-            ratios = [
-                ours["rate"] / theirs["rate"] for ours, theirs in zip(results, runs["SB3"], strict=True)
-            ]
-            ratio = (
-                f"{statistics.median(ratios):.1f} ({min(ratios):.1f}–{max(ratios):.1f})"
-                if path != "SB3"
-                else ""
-            )
+            ratios = [ours["rate"] / theirs["rate"] for ours, theirs in zip(results, runs["SB3"], strict=True)]
+            ratio = f"{statistics.median(ratios):.1f} ({min(ratios):.1f}–{max(ratios):.1f})" if path != "SB3" else ""
             memory = max(result["memory"] for result in results)
             row(name, path, f"{rate:,.0f}", ratio, f"{rate / limit:.0%}", f"{start_up:.1f}", f"{memory:.0f}")
         row(name, "env alone", f"{limit:,.0f}", "", "", "", "")
@@ -255,9 +250,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument(
-        "--rounds", type=int, default=3, help="turns that each library takes; medians are shown"
-    )
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each library takes; medians are shown")
     parser.add_argument("--seconds", type=float, default=5, help="timed in each steady-state turn")
     parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -36,9 +36,7 @@ def main() -> int:
             output = rlpolicy("fit", *fit_options, "--seed", str(seed), "--trainer.default_root_dir", root)
             seconds, run = time.time() - start, Path(root, "version_0")
             where = ["--ckpt_path", str(run), "--config", str(run / "config.yaml")]
-            scores.append(
-                json.loads(rlpolicy("test", *where, "--episodes", args.episodes, "--json"))["mean_return"]
-            )
+            scores.append(json.loads(rlpolicy("test", *where, "--episodes", args.episodes, "--json"))["mean_return"])
         path = "stock" if "Stock path" in output else "fused"
         print(f"seed {seed}: {scores[-1]:.1f} ({path} path, {seconds:.0f} s with start-up)", flush=True)
     print(f"mean {statistics.mean(scores):.1f}, standard deviation {statistics.pstdev(scores):.1f}")

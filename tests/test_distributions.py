@@ -38,8 +38,6 @@ def test_categories_are_drawn_as_often_as_their_probability():
 
 
 def test_gaussian_draws_have_the_stated_mean_and_spread():
-    drawn = DiagGaussian.draw(
-        np.array([1, -2, np.log(0.5), np.log(3)]), DiagGaussian.noise((100_000, 2), None)
-    )
+    drawn = DiagGaussian.draw(np.array([1, -2, np.log(0.5), np.log(3)]), DiagGaussian.noise((100_000, 2), None))
     assert drawn.mean(0) == pytest.approx([1, -2], abs=0.03)
     assert drawn.std(0) == pytest.approx([0.5, 3], rel=0.01)

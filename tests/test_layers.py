@@ -14,8 +14,6 @@ def test_every_public_name_loads():
 
 
 def test_the_top_level_help_does_not_import_torch():
-    result = python(
-        "-c", "import sys, rlpolicy.cli.main as m; m.main(['--help']); sys.exit('torch' in sys.modules)"
-    )
+    result = python("-c", "import sys, rlpolicy.cli.main as m; m.main(['--help']); sys.exit('torch' in sys.modules)")
     assert result.returncode == 0
     assert "rlpolicy fit" in result.stdout

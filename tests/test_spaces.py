@@ -28,11 +28,7 @@ SPACES = [
 @given(st.floats(-1e6, 1e6, width=32))
 def test_any_sample_becomes_a_member_of_the_space(space, value):
     codec = codec_for(space, "action_space")
-    sample = (
-        np.array([int(value) % codec.size])
-        if codec.kind == "category"
-        else np.full((1, codec.size), value, "f")
-    )
+    sample = np.array([int(value) % codec.size]) if codec.kind == "category" else np.full((1, codec.size), value, "f")
     assert space.contains(codec.decode(sample)[0, ...])
 
 
@@ -56,17 +52,13 @@ def test_bounded_actions_are_rescaled_and_unbounded_ones_are_not():
 
 
 def test_integer_actions_are_rounded():
-    assert codec_for(Box(0, 4, (3,), np.int64), "").decode(np.float32([[-0.3, 0.4, 0.9]])).tolist() == [
-        [1, 3, 4]
-    ]
+    assert codec_for(Box(0, 4, (3,), np.int64), "").decode(np.float32([[-0.3, 0.4, 0.9]])).tolist() == [[1, 3, 4]]
 
 
 def test_stored_observations_count_from_zero_and_keep_only_images_as_bytes():
     assert codec_for(Discrete(3, start=-1), "").encode(-1).tolist() == [0]
     assert codec_for(Box(0, 1, (2,), np.float64), "").encode([0, 1]).dtype == np.float32
-    assert (
-        codec_for(Box(0, 255, (4, 4, 3), np.uint8), "").encode(np.ones((4, 4, 3), np.uint8)).dtype == np.uint8
-    )
+    assert codec_for(Box(0, 255, (4, 4, 3), np.uint8), "").encode(np.ones((4, 4, 3), np.uint8)).dtype == np.uint8
 
 
 @pytest.mark.parametrize(

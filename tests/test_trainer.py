@@ -49,7 +49,5 @@ def test_one_trainer_can_go_on_with_another_datamodule():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_trains_on_a_gpu():
     policy = rp.PPO()
-    rp.Trainer(30_000, accelerator="gpu", devices=1).fit(
-        policy, datamodule=rp.RolloutDataModule("CartPole-v1")
-    )
+    rp.Trainer(30_000, accelerator="gpu", devices=1).fit(policy, datamodule=rp.RolloutDataModule("CartPole-v1"))
     assert rp.evaluate(rp.load("runs/version_0"), "CartPole-v1").mean_return > 150

@@ -109,9 +109,7 @@ class History(L.Callback):
 def scalars(folder):
     """Each tag's (step, value) pairs in a run's event file."""
     events = EventAccumulator(str(folder)).Reload()
-    return {
-        tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]
-    }
+    return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
 
 
 def assert_same_state(first, second, tolerance=0.0):
@@ -121,6 +119,4 @@ def assert_same_state(first, second, tolerance=0.0):
 def python(*arguments):
     """Run a fresh interpreter."""
     environ = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-    return subprocess.run(
-        [sys.executable, *arguments], capture_output=True, text=True, env=environ, timeout=300
-    )
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environ, timeout=300)

@@ -31,7 +31,8 @@ class PPO(Policy):
         gamma: The discount.
         lambda_: The λ of the λ-returns (and so of the advantages): 0 trusts the critic, 1 the rewards.
         lr: Adam's learning rate, or a schedule.
-        hidden_sizes: The hidden layers of the actor and of the critic, which are separate networks.
+        hidden_sizes: The hidden layers of the actor and of the critic, which are separate networks. Null means
+            [64, 64], or none after an image encoder.
         activation: tanh, relu, elu or silu.
         log_std_init: The first log standard deviation of continuous actions, in units of half their range.
         clip_param: How far the probability ratio may leave 1 before it stops being rewarded, or a schedule.
@@ -60,7 +61,7 @@ class PPO(Policy):
         gamma: float = 0.99,
         lambda_: float = 0.95,
         lr: Scheduled = 3e-4,
-        hidden_sizes: Sequence[int] = (64, 64),
+        hidden_sizes: Sequence[int] | None = None,
         activation: str = "tanh",
         log_std_init: float = -0.5,
         clip_param: Scheduled = 0.2,
@@ -78,7 +79,7 @@ class PPO(Policy):
         action_space: gym.Space[Any] | None = None,
     ) -> None:
         super().__init__(lr, grad_clip)
-        if not isinstance(hidden_sizes, list | tuple):
+        if not isinstance(hidden_sizes, list | tuple | None):
             raise ConfigError(f"hidden_sizes must be a list such as [64, 64], but it is {hidden_sizes!r}.")
         if (observation_space is None) != (action_space is None):
             raise ConfigError("Pass both observation_space and action_space, or neither.")
@@ -86,7 +87,7 @@ class PPO(Policy):
             raise ConfigError("kl_target adapts the KL penalty, so kl_coeff must be above 0; 0.2 is usual.")
         self.gamma = number("gamma", gamma, 0, 1)
         self.lambda_ = number("lambda_", lambda_, 0, 1)
-        self.hidden_sizes = [count("Each of hidden_sizes", size) for size in hidden_sizes]
+        self.hidden_sizes = hidden_sizes and [count("Each of hidden_sizes", size) for size in hidden_sizes]
         self.activation = choice("activation", activation, ACTIVATIONS)
         self.log_std_init = number("log_std_init", log_std_init, -20, 20)
         self.clip_param = Schedule("clip_param", clip_param)
@@ -107,8 +108,9 @@ class PPO(Policy):
 
     def build(self) -> None:
         self.encoder = encoder = encoder_for(self.observation_codec, self.normalize_observations)
-        # An image encoder is already a deep network, which the actor and the critic share.
-        sizes = [] if self.observation_codec.kind == "image" else self.hidden_sizes
+        sizes = self.hidden_sizes
+        if sizes is None:  # an image encoder is already a deep network, which the actor and the critic share
+            sizes = [] if self.observation_codec.kind == "image" else [64, 64]
         width = [encoder.out_features, *sizes][-1]
         head, self.distribution = action_head(width, self.action_codec, self.log_std_init)
         self.actor = nn.Sequential(*hidden_layers(encoder.out_features, sizes, self.activation), head)

@@ -7,13 +7,14 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from rlpolicy.errors import RLPolicyError
 from rlpolicy.ranks import from_all_ranks
 
 
 class LastCheckpoint(Checkpoint):
-    """Saves after the first iteration, then every so often, at the end, and on Ctrl-C.
+    """Saves after the first iteration, then every so often, at the end, and on Ctrl-C or SIGTERM.
 
     The early save finds a folder or a policy that cannot be saved before hours are spent.
 
@@ -46,7 +47,8 @@ class LastCheckpoint(Checkpoint):
         self._save(trainer, policy)
 
     def on_exception(self, trainer: Trainer, policy: Any, exception: BaseException) -> None:
-        if isinstance(exception, KeyboardInterrupt) and self._saved is not None and trainer.world_size == 1:
+        signalled = isinstance(exception, KeyboardInterrupt | SIGTERMException)
+        if signalled and self._saved is not None and trainer.world_size == 1:
             with suppress(RLPolicyError):  # the previous checkpoint stays
                 self._save(trainer, policy)
 

@@ -34,9 +34,7 @@ class RunProgress(ProgressBar):
 
     def print(self, *args: Any, sep: str = " ", **kwargs: Any) -> None:
         if self._enabled:
-            tqdm.write(
-                sep.join(map(str, args)), file=kwargs.get("file", sys.stdout), end=kwargs.get("end", "\n")
-            )
+            tqdm.write(sep.join(map(str, args)), file=kwargs.get("file", sys.stdout), end=kwargs.get("end", "\n"))
             sys.stdout.flush()
 
     def on_train_start(self, trainer: Trainer, policy: Any) -> None:

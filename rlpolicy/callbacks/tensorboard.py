@@ -17,18 +17,14 @@ def claim_run_number(root: Path) -> int:
     try:
         root.mkdir(parents=True, exist_ok=True)
         suffixes = [path.name.removeprefix("version_") for path in root.glob("version_*")]
-        for number in itertools.count(
-            max((int(text) for text in suffixes if text.isdecimal()), default=-1) + 1
-        ):
+        for number in itertools.count(max((int(text) for text in suffixes if text.isdecimal()), default=-1) + 1):
             try:
                 (root / f"version_{number}").mkdir()
                 break
             except FileExistsError:
                 continue
     except OSError as error:
-        raise ConfigError(
-            f"Cannot create a run folder in {root}: {error}. Choose another default_root_dir."
-        ) from None
+        raise ConfigError(f"Cannot create a run folder in {root}: {error}. Choose another default_root_dir.") from None
     return number
 
 
@@ -59,8 +55,6 @@ class RunLogger(TensorBoardLogger):
 
         super().log_hyperparams(params, metrics, step)
         if not metrics:
-            flat = {
-                k: v if isinstance(v, bool | int | float | str) else str(v) for k, v in self.hparams.items()
-            }
+            flat = {k: v if isinstance(v, bool | int | float | str) else str(v) for k, v in self.hparams.items()}
             for summary in hparams(flat, {"episode/return_mean": None}):
                 self.experiment._get_file_writer().add_summary(summary)

@@ -79,9 +79,7 @@ class AtomicCheckpointIO(CheckpointIO):
             raise CheckpointError("storage_options are not supported: checkpoints go to a local folder.")
         write_checkpoint(checkpoint, path)
 
-    def load_checkpoint(
-        self, path: Any, map_location: Any = None, weights_only: Any = None
-    ) -> dict[str, Any]:
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
         return read_checkpoint(path)
 
     def remove_checkpoint(self, path: Any) -> None:

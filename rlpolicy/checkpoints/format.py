@@ -7,7 +7,7 @@ from rlpolicy.errors import CheckpointError
 FORMAT_VERSION = 1
 KEY = "rlpolicy"
 
-_FIELDS = {
+_FIELDS: dict[str, dict[str, type]] = {
     "policy": {"class": str, "init_args": dict, "unsaved": list},
     "spaces": {"observation": dict, "action": dict},
     "counters": {"env_steps": int, "episodes": int, "iterations": int},
@@ -18,9 +18,7 @@ def section_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The checked section."""
     section = checkpoint.get(KEY)
     if not isinstance(section, dict) or not isinstance(checkpoint.get("state_dict"), dict):
-        raise CheckpointError(
-            "This is not an rlpolicy checkpoint. Use one that `rlpolicy fit` or a Trainer saved."
-        )
+        raise CheckpointError("This is not an rlpolicy checkpoint. Use one that `rlpolicy fit` or a Trainer saved.")
     version = section.get("format_version")
     if version != FORMAT_VERSION:
         raise CheckpointError(
@@ -30,9 +28,7 @@ def section_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
     for part, fields in _FIELDS.items():
         for name, kind in fields.items():
             if not isinstance(section.get(part), dict) or not isinstance(section[part].get(name), kind):
-                raise CheckpointError(
-                    f"The checkpoint is damaged: it lacks {part}.{name}. Use an earlier one."
-                )
+                raise CheckpointError(f"The checkpoint is damaged: it lacks {part}.{name}. Use an earlier one.")
     return section
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch import Callback
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from rlpolicy.algorithms import ALGORITHMS
 from rlpolicy.arguments import count
@@ -45,9 +45,7 @@ class FitCLI(LightningCLI):
 
     trainer: Trainer
 
-    def __init__(
-        self, model_class: type[Policy], model_name: str, settings: dict[str, Any], rest: list[str]
-    ) -> None:
+    def __init__(self, model_class: type[Policy], model_name: str, settings: dict[str, Any], rest: list[str]) -> None:
         self._model_name, self._settings, self._rest = model_name, settings, rest
         super().__init__(
             model_class,
@@ -70,18 +68,10 @@ class FitCLI(LightningCLI):
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         shipped = ", ".join(shipped_configs())
-        parser.add_argument(
-            "-c", "--config", metavar="FILE", help=f"A YAML file, or one of: {shipped}. Repeatable."
-        )
-        parser.add_argument(
-            "--print_config", action="store_true", help="Print every setting as YAML, and stop."
-        )
-        parser.add_argument(
-            "--total_steps", type=int | None, help="Environment steps, those before a resume too."
-        )
-        parser.add_argument(
-            "--seed_everything", "--seed", type=int | None, help="Null draws one, and records it."
-        )
+        parser.add_argument("-c", "--config", metavar="FILE", help=f"A YAML file, or one of: {shipped}. Repeatable.")
+        parser.add_argument("--print_config", action="store_true", help="Print every setting as YAML, and stop.")
+        parser.add_argument("--total_steps", type=int | None, help="Environment steps, those before a resume too.")
+        parser.add_argument("--seed_everything", "--seed", type=int | None, help="Null draws one, and records it.")
         parser.add_argument("--ckpt_path", type=str | None, help="Resume from this checkpoint or run folder.")
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -94,9 +84,7 @@ class FitCLI(LightningCLI):
         parser.groups["model"].description = (  # type: ignore[index]
             "--model chooses the algorithm: PPO, or your own class as module:Name. These are its options."
         )
-        parser.add_class_arguments(
-            Trainer, "trainer", skip={"total_steps"}, instantiate=False, fail_untyped=False
-        )
+        parser.add_class_arguments(Trainer, "trainer", skip={"total_steps"}, instantiate=False, fail_untyped=False)
 
     def parse_arguments(self, parser: Any, args: Any) -> None:
         if {"-h", "--help"} & set(self._rest):
@@ -133,9 +121,7 @@ class FitCLI(LightningCLI):
 
     def full_config(self) -> dict[str, Any]:
         """Every setting as plain data, in the form of a config file that starts this run afresh."""
-        dumped = yaml_text.parse(
-            self.parser.dump(self.config, format="json", skip_unset=False), "the settings"
-        )
+        dumped = yaml_text.parse(self.parser.dump(self.config, format="json", skip_unset=False), "the settings")
         return {
             "seed_everything": dumped["seed_everything"],
             "total_steps": dumped["total_steps"],
@@ -153,11 +139,7 @@ class _KeepConfig(Callback):
 
     def on_train_start(self, trainer: Any, policy: Any) -> None:
         folder = Path(trainer.log_dir)
-        if (
-            trainer.is_global_zero
-            and not trainer.fast_dev_run
-            and (trainer.loggers or trainer.checkpoint_callbacks)
-        ):
+        if trainer.is_global_zero and not trainer.fast_dev_run and (trainer.loggers or trainer.checkpoint_callbacks):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / "config.yaml").write_text(yaml_text.dump(self.config), encoding="utf-8")
 
@@ -174,10 +156,7 @@ def _what_next(cli: FitCLI, command: str) -> None:
     built_in = type(cli.model) in ALGORITHMS.values()
     if not (built_in and is_known_env(data["env"]) and are_known_wrappers(data["wrappers"])):
         words += ["--config", str(folder / "config.yaml")]  # a checkpoint alone may not name code to import
-    print(f"Checkpoint: {path}")
     print(f"{'Test' if command == 'test' else 'Resume'} it: {shlex.join(words)}")
-    if trainer.loggers:
-        print(f"See the curves: {shlex.join(['tensorboard', '--logdir', str(folder.parent)])}")
 
 
 def run(arguments: list[str]) -> None:
@@ -199,7 +178,7 @@ def run(arguments: list[str]) -> None:
         cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path)
     except MisconfigurationException as error:
         raise ConfigError(str(error)) from error
-    except SystemExit:  # how Lightning ends a run on Ctrl-C
+    except SystemExit as stop:  # how Lightning ends a run on a signal; after SIGTERM its status is 0
         _what_next(cli, "fit")
-        raise
+        raise SystemExit(143 if isinstance(stop, SIGTERMException) else stop.code) from None
     _what_next(cli, "test")

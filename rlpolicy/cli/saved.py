@@ -57,14 +57,10 @@ def _inert(value: Any, key: Any = None) -> bool:
     return value is None or isinstance(value, int | float)
 
 
-def _options(
-    section: str, saved: dict[str, Any], given: dict[str, Any], unsaved: list[str]
-) -> dict[str, Any]:
+def _options(section: str, saved: dict[str, Any], given: dict[str, Any], unsaved: list[str]) -> dict[str, Any]:
     for name in unsaved:
         if name not in given:
-            raise ConfigError(
-                f"The checkpoint could not hold {section}.{name}. Give --{section}.{name} again."
-            )
+            raise ConfigError(f"The checkpoint could not hold {section}.{name}. Give --{section}.{name} again.")
     options = {name: value for name, value in saved.items() if name not in given or _inert(value)}
     for name, value in options.items():
         if not isinstance(name, str) or not name.isidentifier() or not _inert(value):
@@ -93,15 +89,11 @@ def saved_data(checkpoint: dict[str, Any], given: dict[str, Any]) -> dict[str, A
             print(f"The env_kwargs and wrappers saved for {env!r:.200} are left out.", file=sys.stderr)
         kwargs, wrappers, unsaved = None, None, []
     if "wrappers" not in given and not are_known_wrappers(wrappers):
-        raise ConfigError(
-            f"The checkpoint's wrappers are {wrappers!r:.200}. {_REPEAT} them again as --data.wrappers."
-        )
+        raise ConfigError(f"The checkpoint's wrappers are {wrappers!r:.200}. {_REPEAT} them again as --data.wrappers.")
     return _options("data", saved, given, unsaved) | {"env": env, "env_kwargs": kwargs, "wrappers": wrappers}
 
 
-def saved_settings(
-    checkpoint: dict[str, Any], path: Path, given: dict[str, Any], rest: list[str]
-) -> dict[str, Any]:
+def saved_settings(checkpoint: dict[str, Any], path: Path, given: dict[str, Any], rest: list[str]) -> dict[str, Any]:
     """The settings of the run that wrote `checkpoint`, to go under the `given` ones and the flags in `rest`."""
     section = section_of(checkpoint)
     config = section.get("config", {})
@@ -112,12 +104,8 @@ def saved_settings(
     typed = [name for name in OBJECT_OPTIONS if any(flag.startswith(f"--trainer.{name}") for flag in rest)]
     trainer = _options("trainer", trainer, given.get("trainer", {}) | dict.fromkeys(typed), [])
     if path.resolve().match("version_*/checkpoints/*"):  # the new run goes beside the old one
-        trainer["default_root_dir"] = str(
-            path.parents[2] if path.match("version_*/*/*") else path.resolve().parents[2]
-        )
-    return {
-        name: config[name] for name in ("total_steps", "seed_everything") if _inert(config.get(name, ["."]))
-    } | {
+        trainer["default_root_dir"] = str(path.parents[2] if path.match("version_*/*/*") else path.resolve().parents[2])
+    return {name: config[name] for name in ("total_steps", "seed_everything") if _inert(config.get(name, ["."]))} | {
         "model": _options("model", policy["init_args"], given.get("model", {}), policy["unsaved"]),
         "data": saved_data(checkpoint, given.get("data", {})),
         "trainer": trainer,

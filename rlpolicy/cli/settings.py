@@ -47,9 +47,7 @@ def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     result = dict(base)
     for key, value in over.items():
         both = isinstance(value, dict) and isinstance(base.get(key), dict)
-        result[key] = (
-            merged(base[key], value) if both and (key == "model" or "class_path" not in value) else value
-        )
+        result[key] = merged(base[key], value) if both and (key == "model" or "class_path" not in value) else value
     return result
 
 
@@ -71,9 +69,7 @@ def _entries(key: str, value: Any) -> list[tuple[str, Any]]:
     if key.removesuffix(".init_args") in SECTIONS and isinstance(value, dict | None):
         return [entry for name, item in (value or {}).items() for entry in _entries(f"{key}.{name}", item)]
     if key in ("data", "trainer"):
-        raise ConfigError(
-            f"{key} must hold options, such as data.env or trainer.devices, but it is {value!r}."
-        )
+        raise ConfigError(f"{key} must hold options, such as data.env or trainer.devices, but it is {value!r}.")
     return [(_canonical(key), value)]
 
 
@@ -106,7 +102,8 @@ def _value(key: str, text: str) -> Any:
 
 def read_command_line(arguments: Sequence[str]) -> CommandLine:
     """Take the settings out of `arguments`, and read the config files that they name."""
-    line, queue, appended = CommandLine(), list(arguments), []
+    line, queue = CommandLine(), list(arguments)
+    appended: list[Any] = []
     while queue:
         argument = queue.pop(0)
         flag, equals, text = argument.partition("=")

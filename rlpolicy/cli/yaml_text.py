@@ -10,9 +10,7 @@ from rlpolicy.errors import ConfigError
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 
-_NUMBER = re.compile(
-    r"[-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?\Z|[-+]?\.(?:inf|Inf|INF)\Z", re.ASCII
-)
+_NUMBER = re.compile(r"[-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?\Z|[-+]?\.(?:inf|Inf|INF)\Z", re.ASCII)
 _NULL = re.compile(r"(?:~|null|Null|NULL|None|)\Z")
 _BOOL = re.compile(r"(?:true|True|TRUE|false|False|FALSE)\Z")
 _TAG = "tag:yaml.org,2002:"
@@ -96,9 +94,7 @@ for _pattern in (_NUMBER, _NULL, _BOOL):
     _Dumper.add_implicit_resolver("!scalar", _pattern, None)
 _Loader.add_implicit_resolver(f"{_TAG}merge", re.compile(r"<<\Z"), None)
 _Loader.add_constructor("!scalar", lambda _, node: scalar(node.value))
-_Dumper.add_representer(
-    list, lambda dumper, items: dumper.represent_sequence(f"{_TAG}seq", items, _flat(items))
-)
+_Dumper.add_representer(list, lambda dumper, items: dumper.represent_sequence(f"{_TAG}seq", items, _flat(items)))
 
 
 def _flat(items: list[Any]) -> bool:

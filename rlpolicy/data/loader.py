@@ -14,9 +14,7 @@ class IterationLoader:
     prefetch, and collect with stale weights.
     """
 
-    def __init__(
-        self, make: Callable[[], Iteration], updates: int, minibatch_size: int, env_steps: int
-    ) -> None:
+    def __init__(self, make: Callable[[], Iteration], updates: int, minibatch_size: int, env_steps: int) -> None:
         self._make = make
         self._updates = updates
         self.minibatch_size = minibatch_size
@@ -33,9 +31,7 @@ class IterationLoader:
             yield self.iteration.minibatch(update)
 
 
-def shuffled_passes(
-    storage: Batch, minibatch_size: int, epochs: int, generator: torch.Generator
-) -> Iteration:
+def shuffled_passes(storage: Batch, minibatch_size: int, epochs: int, generator: torch.Generator) -> Iteration:
     """`epochs` passes over every row, each freshly shuffled.
 
     Every minibatch has one shape: a short last one is filled up with repeated rows that are not valid.
@@ -46,6 +42,4 @@ def shuffled_passes(
     if count % minibatch_size:
         keep[:, count:] = False
         rows = torch.cat([rows, rows[:, : -count % minibatch_size]], 1)
-    return Iteration(
-        storage, rows.view(-1, minibatch_size).to(device), keep.view(-1, minibatch_size).to(device)
-    )
+    return Iteration(storage, rows.view(-1, minibatch_size).to(device), keep.view(-1, minibatch_size).to(device))

@@ -116,9 +116,7 @@ class RolloutDataModule(LightningDataModule):
             )
         # Three copies of the observations at the peak, the small columns, and the table of minibatches.
         needed = rows * (3 * observation_bytes + 100 + 17 * self.epochs)
-        memory = (
-            os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else np.inf
-        )
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else np.inf
         if needed > memory:
             raise ConfigError(
                 f"A rollout of {rollout} steps with {self.epochs:,} epochs needs at least {needed / 1e9:,.0f} GB, "
@@ -144,9 +142,7 @@ class RolloutDataModule(LightningDataModule):
             policy.begin_iteration(self._horizon(trainer))
             rollout, experience = self._collector.collect(policy, self.rollout_steps)
             sampled = time.perf_counter()
-            rollout = policy.postprocess_rollout(
-                trainer.precision_plugin.convert_input(rollout.to(policy.device))
-            )
+            rollout = policy.postprocess_rollout(trainer.precision_plugin.convert_input(rollout.to(policy.device)))
         storage = rollout.map(lambda column: column.flatten(0, 1))
         iteration = shuffled_passes(storage, minibatch_size, self.epochs, self._shuffler)
         experience.seconds = {"sample": sampled - started, "load": time.perf_counter() - sampled}

@@ -25,9 +25,7 @@ def import_module(name: str) -> ModuleType:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             nearby = did_you_mean(error.name, [path.stem for path in folder.glob("*.py")])
-            raise ConfigError(
-                f"There is no module {error.name!r}, installed or in {folder}.{nearby}"
-            ) from None
+            raise ConfigError(f"There is no module {error.name!r}, installed or in {folder}.{nearby}") from None
         raise ConfigError(f"Importing {name!r} failed with {summarize(error)}") from error
     if file is not None and Path(module.__file__ or "").resolve() != file:
         raise ConfigError(f"{file} has the name of another module, {module!r}. Rename the file.")
@@ -53,7 +51,5 @@ def import_callable(path: str) -> Any:
     module = import_module(module_name)
     found = getattr(module, name, None)
     if not callable(found):
-        raise ConfigError(
-            f"{module_name} has no class or function {name!r}.{did_you_mean(name, public_names(module))}"
-        )
+        raise ConfigError(f"{module_name} has no class or function {name!r}.{did_you_mean(name, public_names(module))}")
     return found

@@ -36,9 +36,7 @@ def open_envs(recipe: Recipe, num_envs: int | None, default_count: int, vectoriz
 
 def _adapt_vector(env: Any, num_envs: int | None) -> Envs:
     if num_envs not in (None, env.num_envs):
-        raise ConfigError(
-            f"num_envs is {num_envs}, but the vector environment has {env.num_envs}. Leave num_envs out."
-        )
+        raise ConfigError(f"num_envs is {num_envs}, but the vector environment has {env.num_envs}. Leave num_envs out.")
     return GymVectorEnvs(env)
 
 

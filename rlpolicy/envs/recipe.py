@@ -105,9 +105,7 @@ def _copied(value: Any) -> Any:
 class Recipe:
     """How to build an environment. The arguments are those of `RolloutDataModule`."""
 
-    def __init__(
-        self, env: EnvSource, env_kwargs: Mapping[str, Any] | None, wrappers: Sequence[Any] | None
-    ) -> None:
+    def __init__(self, env: EnvSource, env_kwargs: Mapping[str, Any] | None, wrappers: Sequence[Any] | None) -> None:
         if not isinstance(env_kwargs, Mapping | None):
             raise ConfigError(f"env_kwargs must be a mapping of names to values, but it is {env_kwargs!r}.")
         if not isinstance(wrappers, list | tuple | None):
@@ -171,9 +169,7 @@ class Recipe:
                 env = wrapper(env, **_copied(kwargs))
             except Exception as error:
                 name = getattr(wrapper, "__name__", wrapper)
-                raise ConfigError(
-                    f"The wrapper {name} failed on {self.name} with {summarize(error)}"
-                ) from error
+                raise ConfigError(f"The wrapper {name} failed on {self.name} with {summarize(error)}") from error
         if not isinstance(env, gym.Env | gym.vector.VectorEnv):
             raise ConfigError(
                 f"{self.name} gave a {type(env).__name__}, which is not a gymnasium.Env or a "

@@ -87,9 +87,7 @@ class PlainEnvs(Envs):
             if any(getattr(env, name) != getattr(envs[0], name) for env in envs):
                 raise ConfigError(f"Every copy of the environment must have the same {name}.")
         if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise ConfigError(
-                "The env callable returned the same environment twice. It must build a new one."
-            )
+            raise ConfigError("The env callable returned the same environment twice. It must build a new one.")
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space)
         self.envs = envs
         self._unchecked = True
@@ -102,9 +100,7 @@ class PlainEnvs(Envs):
             except TypeError as error:
                 if "argument 'seed'" not in str(error):
                     raise
-                raise EnvError(
-                    "reset() must be declared as reset(self, *, seed=None, options=None)"
-                ) from error
+                raise EnvError("reset() must be declared as reset(self, *, seed=None, options=None)") from error
             observations[index] = self.observations.check(_first_observation(result))
         self.observations.admit(observations)
         return observations
@@ -112,11 +108,7 @@ class PlainEnvs(Envs):
     def step(self, actions: np.ndarray, out: Steps, t: int, restart: bool = True) -> None:
         observations, rewards = out.obs[t + 1], out.rewards[t]
         # Python ints are quicker than numpy's for an environment to check and use.
-        each = (
-            actions.tolist()
-            if self.actions.kind == "category"
-            else [actions[i, ...] for i in range(self.count)]
-        )
+        each = actions.tolist() if self.actions.kind == "category" else [actions[i, ...] for i in range(self.count)]
         for index, env in enumerate(self.envs):
             result = env.step(each[index])
             try:

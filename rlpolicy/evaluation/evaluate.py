@@ -127,9 +127,7 @@ def _play(
         if generator is None:
             actions = distribution.mode(inputs)
         else:
-            actions = distribution.draw(
-                inputs, distribution.noise((envs.count, envs.actions.size), generator)
-            )
+            actions = distribution.draw(inputs, distribution.noise((envs.count, envs.actions.size), generator))
         envs.step(envs.actions.decode(actions), out, 0, restart=envs.count > 1)
         rewards = np.where(playing, out.rewards[0], 0)
         if not np.isfinite(rewards).all():

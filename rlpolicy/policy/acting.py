@@ -97,9 +97,7 @@ class ActingModule(LightningModule):
 
     def _is_plain(self) -> bool:
         cls = type(self)
-        return (
-            cls.forward is ActingModule.forward and cls.value is ActingModule.value and not is_altered(self)
-        )
+        return cls.forward is ActingModule.forward and cls.value is ActingModule.value and not is_altered(self)
 
     @contextmanager
     def acting(self) -> Iterator[None]:
@@ -125,15 +123,13 @@ class ActingModule(LightningModule):
                 if self.critic is not None:
                     critic = mirror(self.encoder, self.critic, self.reward_scale)
             self._mirrors = (marks, actor, critic and (lambda obs: critic(obs)[:, 0]))
-        return self._mirrors[1] or self._through_torch(self), self._mirrors[2] or self._through_torch(
-            self.value
-        )
+        return self._mirrors[1] or self._through_torch(self), self._mirrors[2] or self._through_torch(self.value)
 
     def _through_torch(self, network: Any) -> Function:
         def run(obs: np.ndarray) -> np.ndarray:
-            inputs = torch.from_numpy(obs)
+            inputs = torch.from_numpy(obs).to(self.device)
             with self.acting():
-                outputs = network(inputs.to(self.device, self.dtype if inputs.is_floating_point() else None))
+                outputs = network(inputs.to(self.dtype) if inputs.is_floating_point() else inputs)
             return outputs.float().cpu().numpy()
 
         return run
@@ -144,9 +140,7 @@ class ActingModule(LightningModule):
         """`compute_single_action` for a sequence of raw observations; each result has a leading axis."""
         return self._act(obs_batch, explore, len(obs_batch))
 
-    def compute_single_action(
-        self, obs: Any, *, explore: bool = True
-    ) -> tuple[Any, list[np.ndarray], dict[str, Any]]:
+    def compute_single_action(self, obs: Any, *, explore: bool = True) -> tuple[Any, list[np.ndarray], dict[str, Any]]:
         """Act on one raw observation.
 
         Args:
@@ -158,23 +152,17 @@ class ActingModule(LightningModule):
             `extras` has `action_logp`, `action_prob`, `action_dist_inputs` and, with a critic, `vf_preds`.
         """
         actions, state, extras = self._act(obs, explore)
-        action = (
-            actions[0] if self.action_codec.kind == "category" else actions[0, ...]
-        )  # an array, even if 0-d
+        action = actions[0] if self.action_codec.kind == "category" else actions[0, ...]  # an array, even if 0-d
         return action, state, {name: column[0] for name, column in extras.items()}
 
-    def _act(
-        self, raw: Any, explore: bool, *rows: int
-    ) -> tuple[np.ndarray, list[Any], dict[str, np.ndarray]]:
+    def _act(self, raw: Any, explore: bool, *rows: int) -> tuple[np.ndarray, list[Any], dict[str, np.ndarray]]:
         actor, critic = self.numpy_networks()
         try:
             obs = self.observation_codec.encode(raw, *rows)
         except (EnvError, NonFiniteError) as error:
             raise type(error)(f"Cannot act: {error}.") from None
         inputs, kind = actor(obs), self.distribution
-        actions, logp = kind.act(
-            inputs, kind.noise((len(obs), self.action_codec.size), None) if explore else None
-        )
+        actions, logp = kind.act(inputs, kind.noise((len(obs), self.action_codec.size), None) if explore else None)
         extras = {"action_logp": logp, "action_prob": np.exp(logp), "action_dist_inputs": inputs}
         if self.critic is not None:
             extras["vf_preds"] = critic(obs)

@@ -123,9 +123,7 @@ class Policy(ActingModule):
         return torch.optim.Adam(groups, lr=self.lr.value, eps=1e-5, fused=fused)
 
     def _scales_gradients(self) -> bool:
-        return (
-            self._trainer is not None and getattr(self._trainer.precision_plugin, "scaler", None) is not None
-        )
+        return self._trainer is not None and getattr(self._trainer.precision_plugin, "scaler", None) is not None
 
     def deactivate(self, group: str, condition: Tensor) -> None:
         """Where `condition` holds, freeze a group's weights and moments for the rest of this iteration."""
@@ -143,7 +141,7 @@ class Policy(ActingModule):
     ) -> None:
         """Clip each group, and take the gradients from a group that must not move, so that Adam skips it."""
         rows, strategy = self.step_rows, self.trainer.strategy
-        if strategy.world_size > 1:
+        if self.trainer.world_size > 1:
             rows = strategy.reduce(rows.clone(), reduce_op="sum")
             self._active.copy_(strategy.reduce((~self._active).float(), reduce_op="sum") == 0)
         names, norms, updated = [], [], []
@@ -203,10 +201,7 @@ class Policy(ActingModule):
         self.set_spaces(spaces[0], spaces[1], "the checkpoint")
         own, saved = self.state_dict(), checkpoint["state_dict"]
         for name in [*own, *saved] if self.strict_loading else ():
-            shapes = [
-                list(state[name].shape) if hasattr(state.get(name), "shape") else None
-                for state in (saved, own)
-            ]
+            shapes = [list(state[name].shape) if hasattr(state.get(name), "shape") else None for state in (saved, own)]
             if shapes[0] != shapes[1]:
                 raise CheckpointError(
                     f"The checkpoint is for other networks: {name} is {shapes[0] or 'missing'} there and "

@@ -21,9 +21,7 @@ def should_update(policy: Any, name: str, norm: Tensor, rows: Tensor) -> Tensor:
     return policy.is_active(name) & (norm < float("inf")) & (rows > 0)
 
 
-def gradient_statistics(
-    names: Sequence[str], norms: Sequence[Tensor], updated: Sequence[Tensor]
-) -> dict[str, Tensor]:
+def gradient_statistics(names: Sequence[str], norms: Sequence[Tensor], updated: Sequence[Tensor]) -> dict[str, Tensor]:
     """Each group's gradient norm before clipping, and whether it moved."""
     return {f"grad_norm_{name}": norm for name, norm in zip(names, norms, strict=True)} | {
         f"updated_{name}": flag for name, flag in zip(names, updated, strict=True)

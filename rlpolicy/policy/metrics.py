@@ -67,9 +67,7 @@ class MetricsCallback(Callback):
     def on_before_optimizer_step(self, trainer: Trainer, policy: Any, optimizer: Any) -> None:
         self._stepped = True
 
-    def on_train_batch_end(
-        self, trainer: Trainer, policy: Any, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, policy: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if outputs:
             policy.statistics.add_updates(step_statistics(outputs), policy.step_rows)
         if self._stepped:
@@ -81,10 +79,7 @@ class MetricsCallback(Callback):
         seconds = time.perf_counter() - self._started
         counters, experience = policy.counters, policy.experience
         ranks = from_all_ranks(policy.statistics.take_means())
-        means = {
-            name: sum(rank.get(name, value) for rank in ranks) / len(ranks)
-            for name, value in ranks[0].items()
-        }
+        means = {name: sum(rank.get(name, value) for rank in ranks) / len(ranks) for name, value in ranks[0].items()}
         bad = [name for name, value in means.items() if not math.isfinite(value)]
         if any(name == "loss" or name.startswith("grad_norm") for name in bad):
             raise NonFiniteError(

@@ -60,9 +60,7 @@ class Statistics:
         """Return the means, and start afresh."""
         by_names = defaultdict(list)
         for statistics, rows in self._entries:
-            by_names[tuple(statistics)].append(
-                [rows, *(value.to(rows.device) for value in statistics.values())]
-            )
+            by_names[tuple(statistics)].append([rows, *(value.to(rows.device) for value in statistics.values())])
         sums: dict[str, float] = defaultdict(float)
         weights: dict[str, float] = defaultdict(float)
         for names, entries in by_names.items():

@@ -38,9 +38,7 @@ class AdamTensors:
         for parameter, state in zip(self.parameters, states, strict=True):
             if not state:
                 zeros = torch.zeros_like(parameter)
-                state.update(
-                    step=torch.zeros((), dtype=torch.float32), exp_avg=zeros, exp_avg_sq=zeros.clone()
-                )
+                state.update(step=torch.zeros((), dtype=torch.float32), exp_avg=zeros, exp_avg_sq=zeros.clone())
         self.means = [state["exp_avg"] for state in states]
         self.squares = [state["exp_avg_sq"] for state in states]
         self._step_counts = [state["step"] for state in states]

@@ -1,11 +1,9 @@
 """A whole gradient update (gather, loss, gradient, clipping, Adam) as one compiled graph."""
 
 import functools
-import logging
 import types
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -56,9 +54,7 @@ def _update(
             if not used:
                 continue
             names.append(group_name(group, number))
-            norms.append(
-                functools.reduce(torch.add, [gradient.square().sum() for _, gradient in used]).sqrt()
-            )
+            norms.append(functools.reduce(torch.add, [gradient.square().sum() for _, gradient in used]).sqrt())
             updated.append(should_update(policy, names[-1], norms[-1], valid_rows))
             factor = 1.0 if policy.grad_clip is None else clip_factor(norms[-1], policy.grad_clip)
             changes += [(index, number, gradient * factor, updated[-1]) for index, gradient in used]
@@ -121,9 +117,7 @@ class CompiledUpdates:
             self.policy.__dict__["_trainer"] = trainer
             self.adam.store()
         if len(names) > _MAX_STATISTICS:
-            raise ValueError(
-                f"training_step returns too many statistics: the limit is {_MAX_STATISTICS - 8}."
-            )
+            raise ValueError(f"training_step returns too many statistics: the limit is {_MAX_STATISTICS - 8}.")
         statistics = dict(zip(names, table.T[: len(names)].unbind(), strict=True))
         return statistics, statistics.pop("")
 

@@ -73,9 +73,7 @@ class FusedStrategy(SingleDeviceStrategy):
             )
         self._trainer.print(f"Stock path, because the fused one cannot be used: {reason}.")
 
-    def optimizer_step(
-        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
-    ) -> Any:
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         if self._updates is not None:
             try:
                 self._loss = self._run_iteration(self._updates)

@@ -66,8 +66,7 @@ def obstacles(trainer: Trainer) -> Iterator[str]:
         "gradient_clip_val": trainer.gradient_clip_val,
         "max_steps": trainer.max_steps != -1,
         "limit_train_batches": trainer.num_training_batches != len(trainer.train_dataloader),
-        "val_check_interval": trainer.enable_validation
-        and trainer.val_check_batch != trainer.num_training_batches,
+        "val_check_interval": trainer.enable_validation and trainer.val_check_batch != trainer.num_training_batches,
         "detect_anomaly": trainer._detect_anomaly,
     }
     yield from (f"{name} is set" for name, is_set in settings.items() if is_set)

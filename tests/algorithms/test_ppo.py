@@ -124,10 +124,7 @@ def test_learns_from_images():
 def test_a_minibatch_of_one_row_gives_no_nan(sizes):
     policy, names = rp.PPO(), ("num_envs", "rollout_steps", "minibatch_size")
     trainer = fit(policy, "Pendulum-v1", 3, **dict(zip(names, sizes, strict=True)))
-    assert all(
-        value.isfinite().all()
-        for value in [*policy.state_dict().values(), *trainer.callback_metrics.values()]
-    )
+    assert all(value.isfinite().all() for value in [*policy.state_dict().values(), *trainer.callback_metrics.values()])
 
 
 def test_the_kl_stop_freezes_the_actor_for_the_rest_of_one_iteration():

@@ -15,16 +15,12 @@ from tests.toys import ROOT, SILENT, Counter, fit, scalars
 def test_the_event_file_holds_the_documented_metrics_against_environment_steps(plain):
     data = rp.RolloutDataModule(Counter, 2, 15, env_kwargs={"reward": 1000.0})
     if plain:
-        trainer = L.Trainer(
-            max_epochs=3, **SILENT | {"logger": TensorBoardLogger("logs", default_hp_metric=False)}
-        )
+        trainer = L.Trainer(max_epochs=3, **SILENT | {"logger": TensorBoardLogger("logs", default_hp_metric=False)})
     else:
         trainer = rp.Trainer(90, accelerator="cpu")
     trainer.fit(rp.PPO(kl_coeff=0.1), datamodule=data)
     logged = scalars(trainer.log_dir)
-    documented = re.findall(
-        r"`((?:episode|train|counters|time)/\w+)`", (ROOT / "docs/metrics.md").read_text()
-    )
+    documented = re.findall(r"`((?:episode|train|counters|time)/\w+)`", (ROOT / "docs/metrics.md").read_text())
     assert set(logged) == set(documented)
     assert all([step for step, _ in points] == [30, 60, 90] for points in logged.values())
     assert logged["episode/return_mean"][-1] == (90, 3000)
@@ -33,11 +29,7 @@ def test_the_event_file_holds_the_documented_metrics_against_environment_steps(p
 
 def test_hyperparameters_are_in_the_event_file():
     trainer = fit(rp.PPO(gamma=0.5), "CartPole-v1", 1, {"logger": True})
-    recorded = (
-        EventAccumulator(trainer.log_dir)
-        .Reload()
-        .PluginTagToContent("hparams")["_hparams_/session_start_info"]
-    )
+    recorded = EventAccumulator(trainer.log_dir).Reload().PluginTagToContent("hparams")["_hparams_/session_start_info"]
     assert b"gamma" in recorded
     assert b"CartPole-v1" in recorded
 
@@ -60,10 +52,7 @@ def test_counters_stay_exact_past_float32():
 
 
 def test_each_run_gets_its_own_folder():
-    folders = [
-        fit(rp.PPO(), Counter, 1, {"logger": on, "enable_checkpointing": True}).log_dir
-        for on in (True, False)
-    ]
+    folders = [fit(rp.PPO(), Counter, 1, {"logger": on, "enable_checkpointing": True}).log_dir for on in (True, False)]
     assert [rp.load(folder).counters.env_steps for folder in folders] == [32, 32]
     assert [folder[-9:] for folder in folders] == ["version_0", "version_1"]
 

@@ -48,14 +48,12 @@ class Mine(rp.PPO):
 
 def test_a_run_on_ones_own_code_is_quiet_and_the_command_that_it_suggests_works():
     Path("mine.py").write_text(OWN_CODE)
-    options = (
-        "--model mine.Mine --model.bonus 1e-2 --model.gamma 0.9 --env mine:Shop --data.env_kwargs.length 1e1"
-    )
+    options = "--model mine.Mine --model.bonus 1e-2 --model.gamma 0.9 --env mine:Shop --data.env_kwargs.length 1e1"
     result = python("-m", "rlpolicy", "fit", *shlex.split(f"{options} {SMALL}"))
     assert (result.returncode, result.stderr) == (0, "")
     lines = [line for line in result.stdout.splitlines() if line != "chatter"]
-    assert [line.split()[0] for line in lines] == ["Stock", "64/64", "Checkpoint:", "Test", "See"]
-    tested = python("-m", *shlex.split(lines[3].removeprefix("Test it: ")), "--json", "--episodes", "2")
+    assert [line.split()[0] for line in lines] == ["Stock", "64/64", "Checkpoint:", "See", "Use", "Test"]
+    tested = python("-m", *shlex.split(lines[-1].removeprefix("Test it: ")), "--json", "--episodes", "2")
     assert json.loads(tested.stdout)["returns"] == [10, 10]
 
 
@@ -97,9 +95,7 @@ def test_a_shipped_config_prints_as_one_that_reads_the_same(cli, name):
 
 def test_help_explains_the_options(cli):
     text = " ".join(cli("fit --help").split())
-    assert all(
-        part in text for part in ("--model.gamma GAMMA The discount.", "ppo/cartpole", "--trainer.devices")
-    )
+    assert all(part in text for part in ("--model.gamma GAMMA The discount.", "ppo/cartpole", "--trainer.devices"))
     assert "--episodes" in cli("test --help")
 
 

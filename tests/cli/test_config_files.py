@@ -9,7 +9,7 @@ import rlpolicy as rp
 from rlpolicy.cli import yaml_text
 from rlpolicy.cli.settings import read_command_line
 
-CLEAN = "total_steps: 1000  # café\nmodel:\n  class_path: PPO\n  init_args:\n    lr: 0.0003\ndata:\n  env: CartPole-v1\n"
+CLEAN = "total_steps: 1000 # café\nmodel:\n  class_path: PPO\n  init_args:\n    lr: 0.0003\ndata:\n  env: CartPole-v1\n"
 SETTINGS = {"total_steps": 1000, "model": {"class_path": "PPO", "lr": 0.0003}, "data": {"env": "CartPole-v1"}}
 
 
@@ -93,19 +93,10 @@ def test_a_broken_file_is_refused_with_its_cause(content, message):
 
 
 leaves = (
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.floats(-1e15, 1e15)
-    | st.text()
-    | st.sampled_from(["1e6", "None"])
+    st.none() | st.booleans() | st.integers() | st.floats(-1e15, 1e15) | st.text() | st.sampled_from(["1e6", "None"])
 )
 
 
-@given(
-    st.recursive(
-        leaves, lambda inner: st.lists(inner) | st.dictionaries(st.text("ab1e"), inner), max_leaves=8
-    )
-)
+@given(st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(st.text("ab1e"), inner), max_leaves=8))
 def test_what_is_written_is_read_back(data):
     assert yaml_text.parse(yaml_text.dump(data), "") == data

@@ -80,13 +80,9 @@ def spoiled(at, **changes):
 
     class Spoiled(Counter):
         def step(self, action):
-            result = dict(
-                zip(["obs", "reward", "terminated", "truncated", "info"], super().step(action), strict=True)
-            )
+            result = dict(zip(["obs", "reward", "terminated", "truncated", "info"], super().step(action), strict=True))
             spoil = self is made[1] and self.buffer[0] == at
-            return tuple(
-                value for value in (result | (changes if spoil else {})).values() if value is not ...
-            )
+            return tuple(value for value in (result | (changes if spoil else {})).values() if value is not ...)
 
     return lambda: made.append(Spoiled()) or made[-1]
 

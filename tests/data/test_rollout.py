@@ -21,9 +21,7 @@ def test_every_epoch_holds_every_valid_row_once(rows, size, epochs):
 
 
 def test_each_epoch_is_shuffled_afresh():
-    first, second = shuffled_passes(
-        rp.Batch(valid=torch.ones(50, dtype=torch.bool)), 50, 2, torch.Generator()
-    ).rows
+    first, second = shuffled_passes(rp.Batch(valid=torch.ones(50, dtype=torch.bool)), 50, 2, torch.Generator()).rows
     assert not torch.equal(first, second)
 
 
@@ -46,11 +44,7 @@ def test_counters_rise_once_an_iteration_and_the_run_overshoots_by_less_than_one
     history = History()
     options = {"total_steps": 70, "callbacks": [history]}
     fit(rp.PPO(), Counter, None, options, rollout_steps=15, minibatch_size=8, epochs=3)
-    assert (
-        history.column("counters/env_steps_sampled")
-        == history.column("counters/env_steps_trained")
-        == [30, 60, 90]
-    )
+    assert history.column("counters/env_steps_sampled") == history.column("counters/env_steps_trained") == [30, 60, 90]
     assert history.column("counters/updates") == [12, 24, 36]
     assert history.column("counters/episodes") == [10, 20, 30]
 

@@ -44,9 +44,7 @@ def test_repeats_with_its_seed_and_changes_no_state_or_random_stream(explore):
     policy = rp.PPO()
     fit(policy, "Pendulum-v1", 2)
     before, streams_before = copy.deepcopy(policy), streams()
-    first, again, other = (
-        rp.evaluate(policy, "Pendulum-v1", 3, seed, explore=explore).returns for seed in (0, 0, 1)
-    )
+    first, again, other = (rp.evaluate(policy, "Pendulum-v1", 3, seed, explore=explore).returns for seed in (0, 0, 1))
     assert first == again
     assert len({*first, *other}) == 6
     assert streams() == streams_before

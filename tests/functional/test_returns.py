@@ -10,13 +10,9 @@ def flags(length, *true):
     return torch.tensor([t in true for t in range(length)])
 
 
-@pytest.mark.parametrize(
-    ("terminated", "truncated", "expected"), [((), (0,), 10), ((0,), (), 1), ((0,), (0,), 1)]
-)
+@pytest.mark.parametrize(("terminated", "truncated", "expected"), [((), (0,), 10), ((0,), (), 1), ((0,), (0,), 1)])
 def test_only_truncation_bootstraps(terminated, truncated, expected):
-    returns = lambda_returns(
-        torch.ones(1), torch.tensor([10.0]), flags(1, *terminated), flags(1, *truncated), 0.9, 0.5
-    )
+    returns = lambda_returns(torch.ones(1), torch.tensor([10.0]), flags(1, *terminated), flags(1, *truncated), 0.9, 0.5)
     assert returns.item() == pytest.approx(expected)
 
 
@@ -26,10 +22,7 @@ def test_only_truncation_bootstraps(terminated, truncated, expected):
 )
 def test_lambda_returns_match_the_sums_on_paper(terminated, truncated, expected):
     rewards, values = torch.tensor([1.0, 2, 3]), torch.tensor([4.0, 5, 6])
-    assert (
-        lambda_returns(rewards, values, flags(3, *terminated), flags(3, *truncated), 0.5, 0.5).tolist()
-        == expected
-    )
+    assert lambda_returns(rewards, values, flags(3, *terminated), flags(3, *truncated), 0.5, 0.5).tolist() == expected
     assert rewards.tolist() == [1, 2, 3]
 
 
@@ -70,9 +63,7 @@ def test_n_step_windows_match_a_plain_loop(seed, steps, n):
             while end < min(t + n, steps) - 1 and not (terminated[end, env] or truncated[end, env]):
                 end += 1
             assert last[t, env] == end
-            assert sums[t, env] == pytest.approx(
-                sum(0.9 ** (k - t) * rewards[k, env] for k in range(t, end + 1))
-            )
+            assert sums[t, env] == pytest.approx(sum(0.9 ** (k - t) * rewards[k, env] for k in range(t, end + 1)))
             assert discounts[t, env] == pytest.approx(0 if terminated[end, env] else 0.9 ** (end - t + 1))
 
 

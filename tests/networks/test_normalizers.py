@@ -48,6 +48,7 @@ def test_the_reward_scale_is_the_root_mean_square_of_discounted_sums():
         (Discrete(4), False),
         (Box(0, 255, (7, 7, 3), np.uint8), False),
         (Box(0, 255, (40, 40), np.uint8), False),
+        (Box(0, 1, (3, 9, 9)), False),
     ],
     ids=str,
 )
@@ -59,8 +60,7 @@ def test_masks_categories_and_images_are_never_normalised(space, normalized):
 @pytest.mark.parametrize(("height", "width", "features"), [(7, 7, 128), (84, 60, 512)])
 def test_both_channel_orders_give_the_same_features(height, width, features):
     first, last = (
-        encoder_for(codec_for(Box(0, 255, s, np.uint8), ""), True)
-        for s in [(3, height, width), (height, width, 3)]
+        encoder_for(codec_for(Box(0, 255, s, np.uint8), ""), True) for s in [(3, height, width), (height, width, 3)]
     )
     last.load_state_dict(first.state_dict())
     images = torch.randint(256, (2, 3, height, width), dtype=torch.uint8)

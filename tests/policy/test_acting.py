@@ -64,9 +64,7 @@ def test_an_overridden_forward_both_acts_and_learns():
 
     policy = Biased(lr=0)
     trainer = fit(policy, "CartPole-v1")
-    assert policy.compute_single_action(np.zeros(4), explore=False)[2]["action_prob"] == pytest.approx(
-        0.9526, abs=1e-3
-    )
+    assert policy.compute_single_action(np.zeros(4), explore=False)[2]["action_prob"] == pytest.approx(0.9526, abs=1e-3)
     assert trainer.callback_metrics["train/kl"] < 1e-10
 
 

@@ -37,27 +37,21 @@ def assert_same_run(first, second):
 @pytest.fixture
 def traced_only(monkeypatch):
     """Trace the update as usual, but run the graph without the slow C++ build."""
-    monkeypatch.setattr(
-        compiled, "compile_graph", lambda graph, _: lambda n, *x: [graph(*x) for _ in range(n)][-1]
-    )
+    monkeypatch.setattr(compiled, "compile_graph", lambda graph, _: lambda n, *x: [graph(*x) for _ in range(n)][-1])
 
 
 def test_discrete_ppo_equals_plain_lightning_and_its_checkpoints_move_between_paths():
     def make():
         return rp.PPO(lr=[[0, 3e-3], [600, 0]], entropy_coeff=[[0, 0.1], [300, 0]], kl_stop=0.002)
 
-    fused, plain = (
-        run(make, "CartPole-v1", strategy, vectorization="native") for strategy in ("fused", None)
-    )
+    fused, plain = (run(make, "CartPole-v1", strategy, vectorization="native") for strategy in ("fused", None))
     assert fused[1].strategy.fused
     assert_same_run(fused, plain)
     assert 0 < min(fused[2].column("train/updated_actor")) < 1
 
     fused[1].save_checkpoint("fused.ckpt")
     plain[1].save_checkpoint("plain.ckpt", weights_only=False)
-    assert_same_run(
-        run(make, "CartPole-v1", "fused", 6, "plain.ckpt"), run(make, "CartPole-v1", None, 6, "fused.ckpt")
-    )
+    assert_same_run(run(make, "CartPole-v1", "fused", 6, "plain.ckpt"), run(make, "CartPole-v1", None, 6, "fused.ckpt"))
 
 
 class Custom(rp.PPO):
@@ -77,15 +71,14 @@ class Custom(rp.PPO):
         self.target.lerp_(self.critic[0].bias, 0.1)
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(
-            self.parameters(), lr=1e-3, weight_decay=0.5, betas=(0.8, 0.9), eps=1e-5
-        )
+        optimizer = torch.optim.AdamW(self.parameters(), lr=1e-3, weight_decay=0.5, betas=(0.8, 0.9), eps=1e-5)
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 
 
 def test_a_subclass_with_a_changed_loss_is_fused_too():
     options = {"vf_clip_param": 0.1, "kl_coeff": 0.2, "kl_target": 0.01}
-    fused, plain = (run(lambda: Custom(**options), "Pendulum-v1", strategy) for strategy in ("fused", None))
+    sizes = {"rollout_steps": 200, "minibatch_size": 512}  # large enough for the other matrix products
+    fused, plain = (run(lambda: Custom(**options), "Pendulum-v1", strategy, **sizes) for strategy in ("fused", None))
     assert fused[1].strategy.fused
     assert_same_run(fused, plain)
     assert fused[2].column("train/penalty")[0] > 0.1
@@ -134,10 +127,7 @@ class Branches(rp.PPO):
 
 class Drifts(rp.PPO):
     def training_step(self, batch, batch_idx):
-        return (
-            super().training_step(batch, batch_idx)["loss"]
-            + self.counters.iterations * self.actor[0].bias.sum()
-        )
+        return super().training_step(batch, batch_idx)["loss"] + self.counters.iterations * self.actor[0].bias.sum()
 
 
 @pytest.mark.parametrize(
@@ -150,9 +140,7 @@ class Drifts(rp.PPO):
         (Drifts, "keeps changing"),
     ],
 )
-def test_a_step_that_cannot_fuse_says_so_once_and_gives_the_stock_result(
-    cls, reason, traced_only, monkeypatch, capsys
-):
+def test_a_step_that_cannot_fuse_says_so_once_and_gives_the_stock_result(cls, reason, traced_only, monkeypatch, capsys):
     monkeypatch.setattr("rlpolicy.strategies.fused.repays_compiling", lambda trainer: True)
     auto = run(cls, "CartPole-v1", "auto", 5)
     [line] = capsys.readouterr().out.splitlines()
