@@ -36,6 +36,13 @@ def count(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
     return int(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    """`value`, if it is true or false: the text "false" would count as true."""
+    if not isinstance(value, bool | np.bool_):
+        raise ConfigError(f"{name} must be true or false, but it is {value!r}.")
+    return bool(value)
+
+
 def choice(name: str, value: Any, options: Collection[str]) -> str:
     """`value`, if it is one of `options`."""
     if not isinstance(value, str) or value not in options:
@@ -72,11 +79,15 @@ def record(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def by_name(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The keyword arguments that repeat the call `cls(*args, **kwargs)`, defaults included."""
-    declared = [
-        parameter
-        for parameter in list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    ]
-    defaults = {p.name: p.default for p in declared if p.default is not p.empty}
-    return defaults | {p.name: value for p, value in zip(declared, args, strict=False)} | kwargs
+    """The keyword arguments that repeat the call `cls(*args, **kwargs)`, with the defaults that are plain data."""
+    declared: list[inspect.Parameter] = []
+    for base in cls.__mro__:
+        if "__init__" in vars(base):
+            parameters = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
+            declared += [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+            passes_on = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+            if not (passes_on and len(args) > len(declared)):  # else `*args` reach the parent
+                break
+    given = {p.name: value for p, value in zip(declared, args, strict=False)} | kwargs
+    own = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
+    return record({p.name: p.default for p in own})["init_args"] | given

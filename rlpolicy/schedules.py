@@ -33,6 +33,8 @@ class Schedule(nn.Module):
         self.relative = any(is_share for _, is_share in self._steps)
         for shares in (False, True):
             self._check_order([step for step, is_share in self._steps if is_share == shares])
+        if len(points) > 1 and not self.relative and self._steps[-1][0] <= 1:
+            raise ConfigError(f"The {name} schedule ends after one step. For a share of the run, write '100%'.")
         self.value = self._values[0]
         self.register_buffer("current", torch.tensor(self.value), persistent=False)
 

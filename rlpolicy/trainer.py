@@ -20,7 +20,11 @@ from rlpolicy.policy.base import Policy
 from rlpolicy.strategies.fused import FusedStrategy
 
 
-class _StopAtTotalSteps(pl.Callback):
+class _CountSteps(pl.Callback):
+    def on_train_start(self, trainer: Any, policy: Any) -> None:
+        if isinstance(trainer.logger, RunLogger):
+            trainer.logger.counters = policy.counters
+
     def on_train_epoch_end(self, trainer: Any, policy: Any) -> None:
         if trainer.total_steps is not None and policy.counters.env_steps >= trainer.total_steps:
             trainer.should_stop = True
@@ -72,13 +76,14 @@ class Trainer(pl.Trainer):
             names = ["auto", "fused", "stock", *StrategyRegistry.available_strategies()]
             if strategy not in names:
                 raise ConfigError(f"There is no strategy {strategy!r}.{did_you_mean(strategy, names)} Try auto or ddp.")
+        count("accumulate_grad_batches", kwargs.get("accumulate_grad_batches", 1))
         self._has_limit = total_steps is not None or max_epochs is not None
         self._unlogged_folder: str | None = None
         root = Path("runs" if default_root_dir is None else default_root_dir).expanduser()
         if "://" in str(default_root_dir):
             raise ConfigError(f"default_root_dir must be a local folder, but it is {default_root_dir}.")
         callbacks = [callbacks] if isinstance(callbacks, pl.Callback) else list(callbacks or [])
-        callbacks.append(_StopAtTotalSteps())
+        callbacks.append(_CountSteps())
         self.last_checkpoint = LastCheckpoint(
             number("checkpoint_every_seconds", checkpoint_every_seconds, 0),
             None if checkpoint_every_steps is None else count("checkpoint_every_steps", checkpoint_every_steps),
@@ -157,7 +162,7 @@ class Trainer(pl.Trainer):
             checkpoint = read_checkpoint(ckpt_path)
             model.on_load_checkpoint(checkpoint)
             model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
-            if "optimizer_states" not in checkpoint:
+            if not checkpoint.get("optimizer_states"):
                 raise CheckpointError(
                     f"{ckpt_path} holds weights only, so its run cannot resume. To train them further with a "
                     "new optimizer, fit the policy that rp.load returns."
@@ -175,9 +180,12 @@ class Trainer(pl.Trainer):
             return
         # Lightning would keep the last fit's loader, which may belong to another DataModule.
         self.fit_loop._combined_loader = None
+        iterations = model.counters.iterations
         with quiet_lightning():
             super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, weights_only)
-        if (path := self.last_checkpoint.last_model_path) and (bar := self.progress_bar_callback):
+        if model.counters.iterations == iterations and self.strategy.launcher is None:
+            self.print("Nothing to train: max_epochs, max_steps or max_time is already reached. Raise it to go on.")
+        elif (path := self.last_checkpoint.last_model_path) and (bar := self.progress_bar_callback):
             bar.print(f"Checkpoint: {path}")
             if isinstance(self.logger, RunLogger):
                 bar.print(f"See the curves: {shlex.join(['tensorboard', '--logdir', self.default_root_dir])}")

@@ -13,7 +13,9 @@ def test_is_linear_between_points_and_flat_outside(steps, value):
     assert schedule() == schedule.value == value
 
 
-@pytest.mark.parametrize("setting", ["fast", [], [1, 2], [[5, 1], [5, 0]], [["half", 1]], -1, [[0, -1]], float("nan")])
+@pytest.mark.parametrize(
+    "setting", ["fast", [], [1, 2], [[5, 1], [5, 0]], [["half", 1]], [[0, 1], [1, 0]], -1, [[0, -1]], float("nan")]
+)
 def test_a_bad_schedule_is_refused_by_name(setting):
     with pytest.raises(rp.ConfigError, match="lr"):
         rp.PPO(lr=setting)

@@ -95,11 +95,7 @@ class History(L.Callback):
     def __init__(self):
         self.rows = []
 
-    def on_train_epoch_start(self, trainer, policy):
-        if trainer.callback_metrics:
-            self.on_train_end(trainer, policy)
-
-    def on_train_end(self, trainer, policy):
+    def on_train_epoch_end(self, trainer, policy):
         self.rows.append({name: float(value) for name, value in trainer.callback_metrics.items()})
 
     def column(self, name):

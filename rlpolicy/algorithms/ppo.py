@@ -8,7 +8,7 @@ import gymnasium as gym
 import torch
 from torch import Tensor, nn
 
-from rlpolicy.arguments import choice, count, number, positive_or_none
+from rlpolicy.arguments import choice, count, flag, number, positive_or_none
 from rlpolicy.batch import Batch
 from rlpolicy.errors import ConfigError
 from rlpolicy.functional.losses import clipped_surrogate, sampled_kl, value_error
@@ -87,7 +87,7 @@ class PPO(Policy):
             raise ConfigError("kl_target adapts the KL penalty, so kl_coeff must be above 0; 0.2 is usual.")
         self.gamma = number("gamma", gamma, 0, 1)
         self.lambda_ = number("lambda_", lambda_, 0, 1)
-        self.hidden_sizes = hidden_sizes and [count("Each of hidden_sizes", size) for size in hidden_sizes]
+        self.hidden_sizes = hidden_sizes and [count("Each of hidden_sizes", size, 1, 2**20) for size in hidden_sizes]
         self.activation = choice("activation", activation, ACTIVATIONS)
         self.log_std_init = number("log_std_init", log_std_init, -20, 20)
         self.clip_param = Schedule("clip_param", clip_param)
@@ -96,9 +96,9 @@ class PPO(Policy):
         self.entropy_coeff = Schedule("entropy_coeff", entropy_coeff)
         self.kl_target = positive_or_none("kl_target", kl_target)
         self.kl_stop = positive_or_none("kl_stop", kl_stop)
-        self.normalize_advantages = normalize_advantages
-        self.normalize_observations = normalize_observations
-        self.normalize_rewards = normalize_rewards
+        self.normalize_advantages = flag("normalize_advantages", normalize_advantages)
+        self.normalize_observations = flag("normalize_observations", normalize_observations)
+        self.normalize_rewards = flag("normalize_rewards", normalize_rewards)
         self.kl_coeff = number("kl_coeff", kl_coeff, 0)
         self.register_buffer("kl_adaptation", torch.ones(()))
         self.register_buffer("advantage_mean", torch.zeros(()), persistent=False)

@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from rlpolicy.errors import ConfigError
+from rlpolicy.policy.statistics import Counters
 
 
 def claim_run_number(root: Path) -> int:
@@ -33,6 +34,7 @@ class RunLogger(TensorBoardLogger):
 
     def __init__(self, root: str | Path) -> None:
         super().__init__(root, name="", default_hp_metric=False)
+        self.counters: Counters | None = None
 
     def _get_next_version(self) -> int:
         if getattr(rank_zero_only, "rank", 0) != 0:
@@ -41,6 +43,8 @@ class RunLogger(TensorBoardLogger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        if self.counters is not None:  # so that self.log shares the axis of environment steps
+            step = self.counters.env_steps
         if not all(isinstance(value, int | float) for value in metrics.values()):
             return super().log_metrics(metrics, step)
         summary = Summary()

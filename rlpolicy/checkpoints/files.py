@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
+from rlpolicy.checkpoints.format import loadable
 from rlpolicy.errors import CheckpointError
 
 
@@ -17,7 +18,7 @@ def write_checkpoint(checkpoint: dict[str, Any], path: str | Path) -> None:
     """Replace `path` atomically, so that a failed write leaves the previous checkpoint."""
     if "://" in str(path):
         raise CheckpointError(f"Cannot write {path}: checkpoints go to a local folder.")
-    path = Path(path)
+    path, checkpoint = Path(path), loadable(checkpoint)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -41,7 +42,7 @@ def locate(path: str | Path) -> Path:
     for candidate in (path, path / "checkpoints" / "last.ckpt", path / "last.ckpt"):
         if os.path.isfile(candidate):
             return candidate
-    found = sorted(path.glob("*/checkpoints/last.ckpt"), key=os.path.getmtime) if os.path.isdir(path) else []
+    found = sorted([*path.glob("checkpoints/*.ckpt"), *path.glob("*/checkpoints/*.ckpt")], key=os.path.getmtime)
     hint = f"Did you mean {found[-1]}?" if found else "A run keeps one in checkpoints/last.ckpt."
     raise CheckpointError(f"There is no checkpoint at {path}. {hint}")
 

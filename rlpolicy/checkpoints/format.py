@@ -1,12 +1,19 @@
 """rlpolicy's own section of a Lightning checkpoint. docs/checkpoints.md describes it."""
 
+import copy
+import os
+from collections import Counter, OrderedDict
 from typing import Any
+
+import numpy as np
+import torch
 
 from rlpolicy.errors import CheckpointError
 
 FORMAT_VERSION = 1
 KEY = "rlpolicy"
 
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _FIELDS: dict[str, dict[str, type]] = {
     "policy": {"class": str, "init_args": dict, "unsaved": list},
     "spaces": {"observation": dict, "action": dict},
@@ -32,7 +39,28 @@ def section_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return section
 
 
-def end_the_iteration(checkpoint: dict[str, Any], iterations: int) -> None:
+def loadable(value: Any, where: str = "checkpoint") -> Any:
+    """`value` with numpy scalars and paths as plain data. It refuses whatever else could not be loaded."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if type(value) in (list, tuple, set):
+        return type(value)(loadable(item, where) for item in value)
+    if isinstance(value, dict):
+        result = copy.copy(value) if type(value) in (OrderedDict, Counter) else {}  # a state_dict has attributes
+        for key, item in value.items():
+            result[loadable(key, where)] = loadable(item, f"{where}[{key!r}]")
+        return result
+    if not (type(value) in _PLAIN or isinstance(value, torch.Tensor)):
+        raise CheckpointError(
+            f"{where} is a {type(value).__name__}, so the checkpoint could not be loaded again and was not "
+            "written. Save tensors, numbers, text, lists and dicts only."
+        )
+    return value
+
+
+def end_the_iteration(checkpoint: dict[str, Any]) -> None:
     """Make Lightning's saved loop resume at the start of an epoch.
 
     A checkpoint holds no rollout, so a half-finished epoch could not go on: Lightning would collect a
@@ -42,7 +70,7 @@ def end_the_iteration(checkpoint: dict[str, Any], iterations: int) -> None:
     if loop is None:
         return
     for tracker in loop["epoch_progress"].values():
-        tracker.update(dict.fromkeys(tracker, iterations))
+        tracker.update(dict.fromkeys(tracker, tracker["started"]))
     batches = loop["epoch_loop.batch_progress"]
     batches["total"] = dict.fromkeys(batches["total"], batches["total"]["processed"])
     batches["current"] = dict.fromkeys(batches["current"], 0)

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,8 @@ def _decode(raw: bytes) -> str:
     encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
     # A byte that is not UTF-8 does no harm in a comment; `read_config` refuses it anywhere else.
     text = raw.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    # Text copied from a web page has non-breaking spaces. Only after a quote could one be meant.
+    text = re.sub(r"""(?m)^[^'"\n]+""", lambda unquoted: unquoted[0].replace("\xa0", " "), text)
     return text.replace("\t", " ") if text.lstrip().startswith("{") else text  # JSON may be indented by tabs
 
 
@@ -72,6 +75,4 @@ def read_config(name: str) -> dict[str, Any]:
         raise ConfigError(f"Cannot read {path}: {error}. Remove the !!tag.") from None
     if "\ufffd" in repr(config):
         raise ConfigError(f"{path} has a setting with characters that are not UTF-8. Save it as UTF-8.")
-    if "\\xa0" in repr(list(config)):
-        raise ConfigError(f"{path} has non-breaking spaces, as text copied from a web page may. Retype them.")
     return config["fit"] if list(config) == ["fit"] and isinstance(config["fit"], dict) else config

@@ -1,6 +1,7 @@
 """`rlpolicy fit`."""
 
 import argparse
+import inspect
 import os
 import secrets
 import shlex
@@ -13,7 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from rlpolicy.algorithms import ALGORITHMS
-from rlpolicy.arguments import count
+from rlpolicy.arguments import count, record
 from rlpolicy.callbacks.quiet import quiet_lightning
 from rlpolicy.checkpoints.files import locate, read_checkpoint
 from rlpolicy.checkpoints.format import KEY
@@ -110,6 +111,20 @@ class FitCLI(LightningCLI):
     def before_instantiate_classes(self) -> None:
         self.run_config = self.full_config()
         self.config.data = Namespace(**vars(self.config.data) | self.environment)
+        # A parent's default is not passed, because a subclass may choose another for what it was not given.
+        own = inspect.signature(self.model_class.__init__).parameters  # type: ignore[misc]
+        self._inherited = [
+            name
+            for name, value in vars(self.config.model).items()
+            if name not in (*own, *self._settings.get("model", {}))
+            and value == self.parser.get_default(f"model.{name}")
+        ]
+        for name in self._inherited:
+            del self.config.model[name]
+
+    def after_instantiate_classes(self) -> None:
+        used = record({name: self.model.hparams[name] for name in self._inherited if name in self.model.hparams})
+        self.run_config["model"]["init_args"].update(used["init_args"])
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         try:
@@ -126,7 +141,7 @@ class FitCLI(LightningCLI):
             "seed_everything": dumped["seed_everything"],
             "total_steps": dumped["total_steps"],
             "model": {"class_path": self._model_name, "init_args": dumped.get("model", {})},
-            "data": self.environment | dumped["data"] | self.environment,
+            "data": self.environment | {k: v for k, v in dumped["data"].items() if k not in _ENV_OPTIONS},
             "trainer": dumped["trainer"],
         }
 
@@ -177,6 +192,10 @@ def run(arguments: list[str]) -> None:
     try:
         cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path)
     except MisconfigurationException as error:
+        raise ConfigError(str(error)) from error
+    except RuntimeError as error:
+        if not str(error).startswith("Early stopping conditioned on"):
+            raise
         raise ConfigError(str(error)) from error
     except SystemExit as stop:  # how Lightning ends a run on a signal; after SIGTERM its status is 0
         _what_next(cli, "fit")

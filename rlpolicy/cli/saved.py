@@ -73,9 +73,8 @@ def _options(section: str, saved: dict[str, Any], given: dict[str, Any], unsaved
 
 def saved_data(checkpoint: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """The DataModule's arguments, to go under the `given` ones."""
-    states = [state for state in checkpoint.values() if isinstance(state, dict) and "unsaved" in state]
-    state = states[0] if states else {"init_args": {}, "unsaved": []}
-    if not isinstance(state.get("init_args"), dict) or not isinstance(state["unsaved"], list):
+    state = section_of(checkpoint).get("data", {"init_args": {}, "unsaved": []})
+    if not (isinstance(state, dict) and isinstance(state.get("init_args"), dict) and "unsaved" in state):
         raise CheckpointError("The checkpoint's record of its environment is damaged. Use an earlier one.")
     saved, unsaved = dict(state["init_args"]), state["unsaved"]
     env, kwargs, wrappers = (saved.pop(name, None) for name in ("env", "env_kwargs", "wrappers"))
@@ -101,11 +100,16 @@ def saved_settings(checkpoint: dict[str, Any], path: Path, given: dict[str, Any]
         raise CheckpointError("The checkpoint's config is damaged. Use an earlier one.")
     policy, trainer = section["policy"], dict(config.get("trainer", {}))
     trainer.pop("default_root_dir", None)
+    if given.get("total_steps") is not None:  # the user's new end replaces every old one
+        trainer = {
+            name: value for name, value in trainer.items() if name not in ("max_epochs", "max_steps", "max_time")
+        }
     typed = [name for name in OBJECT_OPTIONS if any(flag.startswith(f"--trainer.{name}") for flag in rest)]
     trainer = _options("trainer", trainer, given.get("trainer", {}) | dict.fromkeys(typed), [])
     if path.resolve().match("version_*/checkpoints/*"):  # the new run goes beside the old one
         trainer["default_root_dir"] = str(path.parents[2] if path.match("version_*/*/*") else path.resolve().parents[2])
-    return {name: config[name] for name in ("total_steps", "seed_everything") if _inert(config.get(name, ["."]))} | {
+    own = {name: config.get(name) for name in ("total_steps", "seed_everything")}
+    return _options("config", own, given, []) | {
         "model": _options("model", policy["init_args"], given.get("model", {}), policy["unsaved"]),
         "data": saved_data(checkpoint, given.get("data", {})),
         "trainer": trainer,

@@ -3,8 +3,10 @@
 import json
 import sys
 from contextlib import redirect_stdout
+from typing import Any
 
 from rlpolicy.checkpoints.files import read_checkpoint
+from rlpolicy.checkpoints.format import section_of
 from rlpolicy.cli import yaml_text
 from rlpolicy.cli.parser import Parser, option_keys
 from rlpolicy.cli.saved import policy_class, saved_data
@@ -12,6 +14,7 @@ from rlpolicy.cli.settings import SECTIONS, merged, read_command_line
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.evaluate import MAX_EPISODE_STEPS, Evaluation, evaluate
 from rlpolicy.loading import restore, saved_class
+from rlpolicy.policy.base import SPACE_ARGUMENTS
 
 
 def _parser() -> Parser:
@@ -45,6 +48,20 @@ def _parser() -> Parser:
     return parser
 
 
+def _unsaved(checkpoint: dict[str, Any], cls: type, given: dict[str, Any]) -> dict[str, Any]:
+    """The policy's arguments that the checkpoint could not hold, built from a config."""
+    names = section_of(checkpoint)["policy"]["unsaved"]
+    if missing := [name for name in names if name not in given]:
+        raise ConfigError(f"The checkpoint could not hold model.{missing[0]}. Give the run's config.yaml as --config.")
+    if not names:
+        return {}
+    parser = Parser()
+    parser.add_class_arguments(cls, "model", instantiate=False, fail_untyped=False, skip=set(SPACE_ARGUMENTS))
+    known = {name: value for name, value in given.items() if f"model.{name}" in parser.option_names()}
+    built = parser.instantiate(parser.parse_object({"model": known})).model
+    return {name: built[name] for name in names}
+
+
 def _summary(result: Evaluation, cap: int) -> str:
     text = (
         f"Mean return {result.mean_return:,.6g} ± {result.std_return:,.3g} (standard deviation) over "
@@ -67,7 +84,10 @@ def run(arguments: list[str]) -> None:
         checkpoint = read_checkpoint(str(settings["ckpt_path"]))
         name = settings.get("model", {}).get("class_path")
         cls = saved_class(checkpoint) if name is None else policy_class(name)
-        policy, given = restore(checkpoint, cls, {}), settings.get("data", {})
+        policy, given = (
+            restore(checkpoint, cls, _unsaved(checkpoint, cls, settings.get("model", {}))),
+            settings.get("data", {}),
+        )
         data = merged(saved_data(checkpoint, given), given)
         result = evaluate(
             policy,
@@ -77,6 +97,7 @@ def run(arguments: list[str]) -> None:
             explore=options.explore,
             env_kwargs=data["env_kwargs"],
             wrappers=data["wrappers"],
+            vectorization="native" if data.get("vectorization") == "native" else "sync",
             max_episode_steps=cap,
         )
     print(json.dumps(result.as_dict()) if options.json else _summary(result, cap))

@@ -16,6 +16,7 @@ _BOOL = re.compile(r"(?:true|True|TRUE|false|False|FALSE)\Z")
 _TAG = "tag:yaml.org,2002:"
 _HINTS = {
     "\t": "Indent with spaces, not tabs.",
+    "```": "Remove the lines of backticks, which belong to Markdown.",
     "\xa0": "That line has a non-breaking space; retype its spaces.",
 }
 

@@ -38,7 +38,7 @@ class Collector:
         """`steps` steps of every environment, as `[time, env]` columns on the CPU."""
         envs, distribution = self.envs, policy.distribution
         actor, draw, decode = policy.numpy_networks()[0], distribution.draw, envs.actions.decode
-        out = Steps.allocate(envs.observations, steps, envs.count)
+        out = envs.allocate(steps)
         obs = out.obs
         obs[0] = self._obs
         noise = distribution.noise((steps, envs.count, envs.actions.size), self._generator)
@@ -55,7 +55,7 @@ class Collector:
         self._obs = obs[-1].copy()
 
         new_obs = self._true_next_observations(out)
-        out.rewards[~out.valid] = 0
+        out.rewards[~out.valid] = out.raw_rewards[~out.valid] = 0
         with np.errstate(over="ignore"):
             rewards = out.rewards.astype(np.float32)
         if not np.isfinite(rewards).all():
@@ -74,7 +74,7 @@ class Collector:
             valid=out.valid,
             action_dist_inputs=np.array(all_inputs),
         )
-        episodes = self._tally.add(out.rewards, rollout["terminateds"] | rollout["truncateds"], out.valid)
+        episodes = self._tally.add(out.raw_rewards, rollout["terminateds"] | rollout["truncateds"], out.valid)
         rollout = Batch({name: torch.from_numpy(column) for name, column in rollout.items()})
         rollout["action_logp"] = distribution(rollout["action_dist_inputs"]).logp(rollout["actions"])
         return rollout, Experience(int(np.count_nonzero(out.valid)), *episodes)

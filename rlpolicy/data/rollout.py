@@ -63,7 +63,8 @@ class RolloutDataModule(LightningDataModule):
         self.epochs = count("epochs", epochs)
         self.vectorization = choice("vectorization", vectorization, VECTORIZATIONS)
         self.recipe = Recipe(env, env_kwargs, wrappers)
-        self._arguments = record(
+        # The policy saves these, so that `rlpolicy test` and resuming can rebuild the environment.
+        self.arguments = record(
             {
                 "env": env,
                 "num_envs": self.num_envs,
@@ -75,7 +76,7 @@ class RolloutDataModule(LightningDataModule):
                 "vectorization": vectorization,
             }
         )
-        self.save_hyperparameters({"env": self.recipe.name} | self._arguments["init_args"])
+        self.save_hyperparameters({"env": self.recipe.name} | self.arguments["init_args"])
         self._envs: Envs | None = None
         self._spaces: tuple[gym.Space[Any], gym.Space[Any]] | None = None
         self._collector: Collector | None = None
@@ -154,12 +155,9 @@ class RolloutDataModule(LightningDataModule):
         if getattr(trainer, "total_steps", None) is not None:
             return trainer.total_steps
         if trainer.max_epochs is not None and trainer.max_epochs > 0:
-            return trainer.max_epochs * self.envs.count * self.rollout_steps * trainer.world_size
+            left = (trainer.max_epochs - trainer.current_epoch) * self.envs.count * self.rollout_steps
+            return trainer.lightning_module.counters.env_steps + left * trainer.world_size
         return None
-
-    def state_dict(self) -> dict[str, Any]:
-        """The arguments, so that `rlpolicy test` and resuming can rebuild the environment."""
-        return self._arguments
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")

@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from rlpolicy.envs.raw_rewards import RewardTap, refuse_outside_normalizers, tap_rewards
 from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.spaces import Codec, codec_for
 
@@ -19,6 +20,7 @@ class Steps:
 
     Attributes:
         obs: One row longer than the rest; `obs[t + 1]` is what the policy sees after step `t`.
+        raw_rewards: The rewards beneath any reward wrappers, where there are such.
         valid: False for the filler step that follows an episode's end in next-step autoreset mode.
         finals: `(t, env, observation)` for each last observation that a reset replaced in `obs`.
     """
@@ -28,14 +30,8 @@ class Steps:
     terminateds: np.ndarray
     truncateds: np.ndarray
     valid: np.ndarray
+    raw_rewards: np.ndarray
     finals: list[tuple[int, int, np.ndarray]] = field(default_factory=list)
-
-    @staticmethod
-    def allocate(codec: Codec, steps: int, num_envs: int) -> "Steps":
-        """Room for `steps` steps."""
-        shape = (steps, num_envs)
-        ends = np.zeros(shape, bool)
-        return Steps(codec.allocate(steps + 1, num_envs), np.zeros(shape), ends, ends.copy(), ~ends)
 
 
 class Envs(ABC):
@@ -43,8 +39,23 @@ class Envs(ABC):
 
     def __init__(self, count: int, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
         self.count = count
+        self._taps: list[RewardTap] = []
         self.observations = codec_for(observation_space, "observation_space")
         self.actions = codec_for(action_space, "action_space")
+
+    def _inspect(self, envs: Sequence[Any]) -> None:
+        for env in envs:
+            refuse_outside_normalizers(env)
+        self._taps = [tap for env in envs if (tap := tap_rewards(env))]
+
+    def _raw_rewards(self) -> np.ndarray:
+        return np.hstack([tap.take() for tap in self._taps])
+
+    def allocate(self, steps: int) -> Steps:
+        """Room for `steps` steps."""
+        rewards, ends = np.zeros((steps, self.count)), np.zeros((steps, self.count), bool)
+        raw_rewards = rewards.copy() if self._taps else rewards
+        return Steps(self.observations.allocate(steps + 1, self.count), rewards, ends, ends.copy(), ~ends, raw_rewards)
 
     @abstractmethod
     def reset(self, seeds: Sequence[int]) -> np.ndarray:
@@ -90,7 +101,7 @@ class PlainEnvs(Envs):
             raise ConfigError("The env callable returned the same environment twice. It must build a new one.")
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space)
         self.envs = envs
-        self._unchecked = True
+        self._inspect(envs)
 
     def reset(self, seeds: Sequence[int]) -> np.ndarray:
         observations = self.observations.allocate(self.count)
@@ -103,29 +114,33 @@ class PlainEnvs(Envs):
                 raise EnvError("reset() must be declared as reset(self, *, seed=None, options=None)") from error
             observations[index] = self.observations.check(_first_observation(result))
         self.observations.admit(observations)
+        for tap in self._taps:
+            tap.take()
         return observations
 
     def step(self, actions: np.ndarray, out: Steps, t: int, restart: bool = True) -> None:
         observations, rewards = out.obs[t + 1], out.rewards[t]
-        # Python ints are quicker than numpy's for an environment to check and use.
-        each = actions.tolist() if self.actions.kind == "category" else [actions[i, ...] for i in range(self.count)]
+        shape = self.observations.shape
+        each = list(actions) if self.actions.kind == "category" else [actions[i, ...] for i in range(self.count)]
         for index, env in enumerate(self.envs):
             result = env.step(each[index])
             try:
-                raw, rewards[index], terminated, truncated, _ = result
+                raw, reward, terminated, truncated, _ = result
+                rewards[index] = reward.item() if type(reward) is np.ndarray else reward
                 observations[index] = raw
                 ended = bool(terminated or truncated)
             except (TypeError, ValueError, OverflowError) as error:
                 raise _bad_step(result, error, self.observations) from None
-            if self._unchecked:
+            if type(raw) is not np.ndarray or raw.shape != shape:  # assigning may have broadcast it
                 self.observations.check(raw)
-                self._unchecked = False
             if ended:
                 out.terminateds[t, index], out.truncateds[t, index] = terminated, truncated
                 if restart:
                     self._keep_final(out, t, index, raw)
                     observations[index] = self.observations.check(_first_observation(env.reset()))
         self.observations.admit(observations)
+        if self._taps:
+            out.raw_rewards[t] = self._raw_rewards()
 
     def close(self) -> None:
         for env in self.envs:
@@ -138,6 +153,7 @@ class GymVectorEnvs(Envs):
     def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any]) -> None:
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
         self.env = env
+        self._inspect([env])
         # The attribute comes first: vector environments of one class can share one metadata dict.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
@@ -148,6 +164,8 @@ class GymVectorEnvs(Envs):
         separate = isinstance(self.env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
         seed: Any = list(seeds) if separate else seeds[0]
         self._ended[:] = False
+        for tap in self._taps:
+            tap.take()
         return self.observations.encode(_first_observation(self.env.reset(seed=seed)), self.count)
 
     def step(self, actions: np.ndarray, out: Steps, t: int, restart: bool = True) -> None:
@@ -161,10 +179,14 @@ class GymVectorEnvs(Envs):
         ended = out.terminateds[t] | out.truncateds[t]
         if self.mode is AutoresetMode.NEXT_STEP:
             np.logical_not(self._ended, out=out.valid[t])
-            self._ended = ended > self._ended
+            self._ended = ended & out.valid[t]
+            if "final_obs" in info or "final_observation" in info:
+                raise EnvError("the vector environment resets in the same step, so set its metadata['autoreset_mode']")
         elif restart and ended.any():
             self._restart(ended, info, out, t)
         self.observations.admit(observations)
+        if self._taps:
+            out.raw_rewards[t] = self._raw_rewards()
 
     def _restart(self, ended: np.ndarray, info: dict[str, Any], out: Steps, t: int) -> None:
         same_step = self.mode is AutoresetMode.SAME_STEP

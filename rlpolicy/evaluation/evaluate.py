@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from rlpolicy.arguments import count
-from rlpolicy.envs.opening import open_envs
+from rlpolicy.arguments import choice, count
+from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
 from rlpolicy.envs.recipe import EnvSource, Recipe
 from rlpolicy.envs.seeding import Stream, derive_seed
-from rlpolicy.envs.vector import Envs, Steps
-from rlpolicy.errors import EnvError, NonFiniteError
+from rlpolicy.envs.vector import Envs
+from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
 from rlpolicy.policy.base import Policy
 
 MAX_EPISODE_STEPS = 100_000
@@ -62,6 +62,7 @@ def evaluate(
     explore: bool = False,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] | None = None,
+    vectorization: str = "sync",
     max_episode_steps: int = MAX_EPISODE_STEPS,
 ) -> Evaluation:
     """Play `episodes` episodes. Neither the policy nor any global random stream changes.
@@ -71,7 +72,7 @@ def evaluate(
 
     Args:
         policy: The policy.
-        env: As for `RolloutDataModule`, and so are `env_kwargs` and `wrappers`.
+        env: As for `RolloutDataModule`, and so are `env_kwargs`, `wrappers` and `vectorization`.
         episodes: How many.
         seed: The same seed gives the same episodes.
         explore: Sample actions, instead of taking the most likely one.
@@ -79,6 +80,8 @@ def evaluate(
     """
     episodes, seed = count("episodes", episodes), count("seed", seed, 0)
     cap = count("max_episode_steps", max_episode_steps)
+    if not isinstance(policy, Policy):
+        raise ConfigError(f"evaluate takes a policy, but got {policy!r:.80}. Open a checkpoint with rp.load first.")
     policy.require_spaces()
     returns: list[float] = []
     lengths: list[int] = []
@@ -90,7 +93,7 @@ def evaluate(
         np.random.seed(shared_seed)
         generator = torch.default_generator.manual_seed(shared_seed)
         recipe = Recipe(env, env_kwargs, wrappers)
-        envs = open_envs(recipe, None, 1, "sync")
+        envs = open_envs(recipe, None, 1, choice("vectorization", vectorization, VECTORIZATIONS))
         try:
             policy.set_spaces(envs.observations.space, envs.actions.space)
             while (first := len(returns)) < episodes:
@@ -119,7 +122,7 @@ def _play(
 ) -> tuple[np.ndarray, np.ndarray]:
     """One episode of each environment that is `playing`, which stays true where the cap cuts it off."""
     actor, distribution = policy.numpy_networks()[0], policy.distribution
-    out = Steps.allocate(envs.observations, 1, envs.count)
+    out = envs.allocate(1)
     out.obs[1] = envs.reset(seeds)
     sums, steps = np.zeros(envs.count), np.zeros(envs.count, int)
     for step in range(1, cap + 1):
@@ -129,7 +132,7 @@ def _play(
         else:
             actions = distribution.draw(inputs, distribution.noise((envs.count, envs.actions.size), generator))
         envs.step(envs.actions.decode(actions), out, 0, restart=envs.count > 1)
-        rewards = np.where(playing, out.rewards[0], 0)
+        rewards = np.where(playing, out.raw_rewards[0], 0)
         if not np.isfinite(rewards).all():
             index = np.flatnonzero(~np.isfinite(rewards))[0]
             raise NonFiniteError(f"the reward of environment {index} is {rewards[index]} at step {step:,}")

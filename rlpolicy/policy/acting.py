@@ -55,6 +55,11 @@ class ActingModule(LightningModule):
         """Build the policy for these spaces, or, if it is built, refuse any that differ from its own."""
         given = codec_for(observation_space, "observation_space"), codec_for(action_space, "action_space")
         if self.observation_space is None:
+            if early := [name for name in ("encoder", "actor", "critic") if getattr(self, name, None) is not None]:
+                raise ConfigError(
+                    f"{type(self).__name__} sets self.{early[0]} before the spaces are known, and build() would "
+                    "replace it. Set it in build(), after super().build()."
+                )
             self.observation_codec, self.action_codec = given
             self.build()
             self.observation_space, self.action_space = observation_space, action_space

@@ -11,12 +11,12 @@ from torch.optim import Optimizer
 
 from rlpolicy.arguments import by_name, positive_or_none, record
 from rlpolicy.batch import Batch
-from rlpolicy.checkpoints.format import FORMAT_VERSION, KEY, end_the_iteration, section_of
-from rlpolicy.errors import CheckpointError, NonFiniteError
+from rlpolicy.checkpoints.format import FORMAT_VERSION, KEY, end_the_iteration, loadable, section_of
+from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError, did_you_mean
 from rlpolicy.networks.encoders import Encoder
 from rlpolicy.networks.normalizers import ObservationNormalizer
 from rlpolicy.policy.acting import ActingModule
-from rlpolicy.policy.gradients import clip_factor, gradient_statistics, group_name, should_update
+from rlpolicy.policy.gradients import clip_factor, gradient_statistics, should_update
 from rlpolicy.policy.metrics import MetricsCallback
 from rlpolicy.policy.statistics import Counters, Experience, Statistics
 from rlpolicy.ranks import from_all_ranks
@@ -38,8 +38,6 @@ class Policy(ActingModule):
     """
 
     _init_args: dict[str, Any]
-    _active: Tensor
-    parameter_group_names: tuple[str, ...] = ("actor", "critic")
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Only here is the outermost call visible, which is the one that `rp.load` must repeat.
@@ -57,19 +55,24 @@ class Policy(ActingModule):
         self.statistics = Statistics()
         self.experience: Experience | None = None
         self.step_rows = torch.ones(())
-        self.register_buffer("_active", torch.ones(len(self.parameter_group_names), dtype=torch.bool), False)
+        self.groups: dict[str, list[nn.Parameter]] = {}
+        self.active: dict[str, Tensor] = {}
 
     def setup(self, stage: str) -> None:
         data = getattr(self.trainer, "datamodule", None)
         if data is not None and hasattr(data, "observation_space"):
             self.set_spaces(data.observation_space, data.action_space)
         self.require_spaces()
+        # It goes first, so that every other callback sees this iteration's metrics.
+        trainer: Any = self.trainer
+        found = [callback for callback in trainer.callbacks if isinstance(callback, MetricsCallback)]
+        trainer.callbacks = [*(found or [MetricsCallback()]), *(c for c in trainer.callbacks if c not in found)]
 
     # A DataModule calls the next four methods; the first three once an iteration, in this order.
 
     def begin_iteration(self, horizon: int | None) -> None:
         """Fix what must not change between acting and the loss: schedules and normalisers."""
-        self._active.fill_(True)
+        self._find_groups()
         for module in self.modules():
             if isinstance(module, Schedule):
                 module.move_to(self.counters.env_steps, horizon)
@@ -77,9 +80,9 @@ class Policy(ActingModule):
                 module.refresh()
         for optimizer in self._trainer.optimizers if self._trainer else ():
             for group in optimizer.param_groups:
-                # A Lightning scheduler leaves `initial_lr` in the groups that it manages.
-                if group.get("scheduled") and "initial_lr" not in group:
-                    group["lr"] = self.lr.value
+                # A rate that a scheduler or the user has changed is theirs from then on.
+                if group["lr"] == group.get("scheduled_lr"):
+                    group["lr"] = group["scheduled_lr"] = self.lr.value
 
     def postprocess_rollout(self, rollout: Batch) -> Batch:
         """Add what the loss needs to `[time, env]` columns. It runs in evaluation mode, without gradients."""
@@ -114,46 +117,58 @@ class Policy(ActingModule):
 
     def configure_optimizers(self) -> Any:
         groups = [
-            {"name": name, "params": parameters, "scheduled": True}
+            {"name": name, "params": parameters, "scheduled_lr": self.lr.value}
             for name, parameters in self.parameter_groups().items()
             if parameters
         ]
         # With a gradient scaler, fused Adam would leave the gradients scaled while they are clipped.
-        fused = not self._scales_gradients() and self.device.type in ("cpu", "cuda")
+        # Lightning refuses to clip for a fused optimizer in mixed precision.
+        unfusable = self._scales_gradients() or (self._trainer is not None and self._trainer.gradient_clip_val)
+        fused = not unfusable and self.device.type in ("cpu", "cuda")
         return torch.optim.Adam(groups, lr=self.lr.value, eps=1e-5, fused=fused)
 
     def _scales_gradients(self) -> bool:
         return self._trainer is not None and getattr(self._trainer.precision_plugin, "scaler", None) is not None
 
+    def _find_groups(self) -> None:
+        """Set `groups` to the parameters that are being trained, and make every group active."""
+        self.groups = self.parameter_groups()
+        if optimizers := self._trainer.optimizers if self._trainer else []:
+            trained = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+            self.groups = {name: [p for p in group if id(p) in trained] for name, group in self.groups.items()}
+            if trained - {id(p) for group in self.groups.values() for p in group}:
+                raise ConfigError("The optimizer has parameters that are in none of the policy's parameter_groups().")
+        self.active = {name: torch.ones((), dtype=torch.bool, device=self.device) for name in self.groups}
+
     def deactivate(self, group: str, condition: Tensor) -> None:
         """Where `condition` holds, freeze a group's weights and moments for the rest of this iteration."""
-        flag = self._active[self.parameter_group_names.index(group)]
-        flag.copy_(flag & ~condition)
-
-    def is_active(self, group: str) -> Tensor:
-        """Whether a parameter group still learns in this iteration."""
-        if group in self.parameter_group_names:
-            return self._active[self.parameter_group_names.index(group)]
-        return self._active.new_ones(())
+        if not self.active:
+            self._find_groups()
+        if group not in self.active:
+            raise ConfigError(f"parameter_groups() has no group {group!r}.{did_you_mean(group, self.active)}")
+        self.active[group].copy_(self.active[group] & ~condition)
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
     ) -> None:
         """Clip each group, and take the gradients from a group that must not move, so that Adam skips it."""
         rows, strategy = self.step_rows, self.trainer.strategy
+        if not self.active:
+            self._find_groups()
         if self.trainer.world_size > 1:
             rows = strategy.reduce(rows.clone(), reduce_op="sum")
-            self._active.copy_(strategy.reduce((~self._active).float(), reduce_op="sum") == 0)
+            for flag in self.active.values():
+                flag.copy_(strategy.reduce((~flag).float(), reduce_op="sum") == 0)
         names, norms, updated = [], [], []
-        for index, group in enumerate(optimizer.param_groups):
-            gradients = [p.grad for p in group["params"] if p.grad is not None]
+        for name, parameters in self.groups.items():
+            gradients = [p.grad for p in parameters if p.grad is not None]
             if not gradients:
                 continue
-            names.append(group_name(group, index))
+            names.append(name)
             norms.append(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))))
-            updated.append(should_update(self, names[-1], norms[-1], rows))
+            updated.append(should_update(self.active[name], norms[-1], rows))
             if not updated[-1]:
-                for parameter in group["params"]:
+                for parameter in parameters:
                     parameter.grad = None
             elif self.grad_clip is not None:
                 torch._foreach_mul_(gradients, clip_factor(norms[-1], self.grad_clip))
@@ -175,8 +190,10 @@ class Policy(ActingModule):
     # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        weights = dict(self.named_parameters())
         for name, tensor in checkpoint["state_dict"].items():
-            if isinstance(tensor, Tensor) and not tensor.isfinite().all():
+            # A buffer may be infinite on purpose, as a best return so far is at first.
+            if isinstance(tensor, Tensor) and (~tensor.isfinite() if name in weights else tensor.isnan()).any():
                 raise NonFiniteError(
                     f"{name} is NaN or infinite at step {self.counters.env_steps:,}, so no checkpoint was "
                     "written. The last one stays. Try a lower lr."
@@ -189,6 +206,9 @@ class Policy(ActingModule):
             spaces={"observation": self.observation_codec.describe(), "action": self.action_codec.describe()},
             counters=asdict(self.counters),
         )
+        if arguments := getattr(getattr(self._trainer, "datamodule", None), "arguments", None):
+            checkpoint[KEY]["data"] = arguments
+        checkpoint.update(loadable(checkpoint))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         section = section_of(checkpoint)
@@ -207,4 +227,4 @@ class Policy(ActingModule):
                     f"The checkpoint is for other networks: {name} is {shapes[0] or 'missing'} there and "
                     f"{shapes[1] or 'missing'} here. Leave the class, hidden_sizes and normalize_* as they were."
                 )
-        end_the_iteration(checkpoint, self.counters.iterations)
+        end_the_iteration(checkpoint)

@@ -1,14 +1,8 @@
 """The rule that turns a parameter group's gradients into an update, shared by the stock and fused paths."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
-
-
-def group_name(group: dict[str, Any], index: int) -> str:
-    """The name of an optimizer's parameter group, as it appears in the logs."""
-    return group.get("name", str(index))
 
 
 def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
@@ -16,9 +10,9 @@ def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
     return (max_norm / (norm + 1e-6)).clamp(max=1.0)
 
 
-def should_update(policy: Any, name: str, norm: Tensor, rows: Tensor) -> Tensor:
+def should_update(active: Tensor, norm: Tensor, rows: Tensor) -> Tensor:
     """Whether a group moves. A zero gradient would still move Adam, and a NaN one would ruin the weights."""
-    return policy.is_active(name) & (norm < float("inf")) & (rows > 0)
+    return active & (norm < float("inf")) & (rows > 0)
 
 
 def gradient_statistics(names: Sequence[str], norms: Sequence[Tensor], updated: Sequence[Tensor]) -> dict[str, Tensor]:

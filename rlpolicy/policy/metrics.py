@@ -53,8 +53,19 @@ class MetricsCallback(Callback):
         self._schedules: list[Schedule] = []
         self._stepped = False
         self._started = 0.0
+        self._configured_rates: list[float] = []
+        self._rate = math.nan
+
+    def on_fit_start(self, trainer: Trainer, policy: Any) -> None:
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        self._configured_rates = [group.setdefault("configured_lr", float(group["lr"])) for group in groups]
 
     def on_train_start(self, trainer: Trainer, policy: Any) -> None:
+        # A restored optimizer has its old learning rates back. One that was changed since then must win.
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        for group, rate in zip(groups, self._configured_rates, strict=True):
+            if group.get("configured_lr", rate) != rate:
+                group.update({name: rate for name in ("lr", "configured_lr", "scheduled_lr") if name in group})
         self._schedules = [module for module in policy.modules() if isinstance(module, Schedule)]
         policy.statistics.take_means()  # whatever an interrupted run left
 
@@ -63,6 +74,8 @@ class MetricsCallback(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, policy: Any, batch: Any, batch_idx: int) -> None:
         policy.__dict__["step_rows"] = batch["valid"].sum()
+        if trainer.optimizers:  # read now, because a scheduler steps before the epoch's end
+            self._rate = float(trainer.optimizers[0].param_groups[0]["lr"])
 
     def on_before_optimizer_step(self, trainer: Trainer, policy: Any, optimizer: Any) -> None:
         self._stepped = True
@@ -84,14 +97,13 @@ class MetricsCallback(Callback):
         if any(name == "loss" or name.startswith("grad_norm") for name in bad):
             raise NonFiniteError(
                 f"The loss or its gradient is NaN or infinite in iteration {counters.iterations:,}, at step "
-                f"{counters.env_steps:,}, in: {', '.join(bad)}. Those updates were not applied, and the last "
+                f"{counters.env_steps:,}, in: {', '.join(bad)}. No such gradient was applied, and the last "
                 "checkpoint stays. Try a lower lr, or check the terms named."
             )
         policy.end_iteration(means)
         metrics = {f"train/{name}": value for name, value in means.items()}
         metrics |= {f"train/{schedule.name}": schedule.value for schedule in self._schedules}
-        if trainer.optimizers:
-            metrics["train/lr"] = float(trainer.optimizers[0].param_groups[0]["lr"])
+        metrics["train/lr"] = self._rate
         if experience is not None:
             if experience.returns:
                 self.recent.update(experience.returns, experience.lengths)

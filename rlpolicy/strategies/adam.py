@@ -1,5 +1,6 @@
 """Adam written as tensor code that a graph can hold, on the state of a `torch.optim.Adam` or `AdamW`."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,15 +26,16 @@ class AdamTensors:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
 
-    def load(self) -> None:
-        """Read the optimizer, which a scheduler or the stock path may have changed."""
-        self.groups: list[dict[str, Any]] = self.optimizer.param_groups
+    def load(self, groups: Mapping[str, Sequence[Tensor]]) -> None:
+        """Read the optimizer, which a scheduler or the stock path may have changed, for a policy's `groups`."""
         self.parameters: list[Tensor] = []
-        self.members: list[list[int]] = []
-        for group in self.groups:
-            learning = [parameter for parameter in group["params"] if parameter.requires_grad]
-            self.members.append(list(range(len(self.parameters), len(self.parameters) + len(learning))))
+        self.members: dict[str, list[int]] = {}
+        for name, group in groups.items():
+            learning = [parameter for parameter in group if parameter.requires_grad]
+            self.members[name] = list(range(len(self.parameters), len(self.parameters) + len(learning)))
             self.parameters += learning
+        owners = {id(parameter): group for group in self.optimizer.param_groups for parameter in group["params"]}
+        self.settings: list[dict[str, Any]] = [owners[id(parameter)] for parameter in self.parameters]
         states = [self.optimizer.state[parameter] for parameter in self.parameters]
         for parameter, state in zip(self.parameters, states, strict=True):
             if not state:
@@ -43,12 +45,8 @@ class AdamTensors:
         self.squares = [state["exp_avg_sq"] for state in states]
         self._step_counts = [state["step"] for state in states]
         self.steps = torch.stack(self._step_counts).double()
-        settings = [
-            (float(group["lr"]), *map(float, group["betas"]))
-            for group, members in zip(self.groups, self.members, strict=True)
-            for _ in members
-        ]
-        table = torch.tensor(settings, dtype=torch.float64)
+        rates = [(float(group["lr"]), *map(float, group["betas"])) for group in self.settings]
+        table = torch.tensor(rates, dtype=torch.float64)
         self.rates, self.betas = table[:, 0].clone(), table[:, 1:].T.contiguous()
         # β to the power of the coming step, carried along so that the graph needs no `pow`.
         self.powers = self.betas ** (self.steps + 1)
@@ -57,13 +55,13 @@ class AdamTensors:
         """Give the step counts back."""
         torch._foreach_copy_(self._step_counts, self.steps.unbind())
 
-    def step(self, changes: list[tuple[int, int, Tensor, Tensor]]) -> None:
-        """Update each `(parameter index, group number, gradient, whether it moves)`."""
+    def step(self, changes: list[tuple[int, Tensor, Tensor]]) -> None:
+        """Update each `(parameter index, gradient, whether it moves)`."""
         sizes = (self.rates / (1 - self.powers[0])).float()
         corrections = (1 - self.powers[1]).rsqrt().float()
         moved = [self.steps.new_zeros((), dtype=torch.bool)] * len(self.parameters)
-        for index, number, gradient, moves in changes:
-            group, parameter = self.groups[number], self.parameters[index]
+        for index, gradient, moves in changes:
+            group, parameter = self.settings[index], self.parameters[index]
             (beta1, beta2), decay, weights = group["betas"], group["weight_decay"], parameter
             if decay and group["decoupled_weight_decay"]:
                 weights = weights * (1 - self.rates[index] * decay).float()

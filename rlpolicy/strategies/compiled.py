@@ -12,13 +12,14 @@ from torch.optim import Optimizer
 
 from rlpolicy.batch import Batch, Iteration, select
 from rlpolicy.policy.base import Policy
-from rlpolicy.policy.gradients import clip_factor, gradient_statistics, group_name, should_update
+from rlpolicy.policy.gradients import clip_factor, gradient_statistics, should_update
 from rlpolicy.policy.statistics import step_statistics
 from rlpolicy.strategies.adam import AdamTensors
 from rlpolicy.strategies.inductor import compile_graph
 
 MAX_COMPILATIONS = 3
 _MAX_STATISTICS = 64
+_ROWS = "valid rows"
 
 
 class NotCompiled(Exception):
@@ -49,16 +50,16 @@ def _update(
     gradients = torch.autograd.grad(loss, adam.parameters, allow_unused=True)
     with torch.no_grad():
         names, norms, updated, changes = [], [], [], []
-        for number, (group, members) in enumerate(zip(adam.groups, adam.members, strict=True)):
+        for name, members in adam.members.items():
             used = [(index, gradients[index]) for index in members if gradients[index] is not None]
             if not used:
                 continue
-            names.append(group_name(group, number))
+            names.append(name)
             norms.append(functools.reduce(torch.add, [gradient.square().sum() for _, gradient in used]).sqrt())
-            updated.append(should_update(policy, names[-1], norms[-1], valid_rows))
+            updated.append(should_update(policy.active[name], norms[-1], valid_rows))
             factor = 1.0 if policy.grad_clip is None else clip_factor(norms[-1], policy.grad_clip)
-            changes += [(index, number, gradient * factor, updated[-1]) for index, gradient in used]
-        statistics = {"": valid_rows} | step_statistics(output) | gradient_statistics(names, norms, updated)
+            changes += [(index, gradient * factor, updated[-1]) for index, gradient in used]
+        statistics = {_ROWS: valid_rows} | step_statistics(output) | gradient_statistics(names, norms, updated)
         line = torch.stack([value.float() for value in statistics.values()])
         table.index_copy_(0, cursor, torch.nn.functional.pad(line, (0, _MAX_STATISTICS - len(line)))[None])
         adam.step(changes)
@@ -102,7 +103,7 @@ class CompiledUpdates:
         cursor = torch.zeros(1, dtype=torch.int64, device=device)
         table = torch.zeros(len(iteration), _MAX_STATISTICS, dtype=torch.float32, device=device)
         self._repeats, self._started = len(iteration), False
-        self.adam.load()
+        self.adam.load(self.policy.groups)
         arguments = (self.policy, self.adam, iteration.storage, iteration.rows, iteration.keep, cursor, table)
         trainer = self.policy._trainer
         self.policy.__dict__["_trainer"] = _NoTrainer()
@@ -119,7 +120,7 @@ class CompiledUpdates:
         if len(names) > _MAX_STATISTICS:
             raise ValueError(f"training_step returns too many statistics: the limit is {_MAX_STATISTICS - 8}.")
         statistics = dict(zip(names, table.T[: len(names)].unbind(), strict=True))
-        return statistics, statistics.pop("")
+        return statistics, statistics.pop(_ROWS)
 
 
 @contextmanager

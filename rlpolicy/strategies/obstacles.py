@@ -100,5 +100,8 @@ def repays_compiling(trainer: Trainer) -> bool:
         iterations = min(iterations, trainer.max_epochs - trainer.current_epoch)
     if trainer.max_steps != -1:
         iterations = min(iterations, (trainer.max_steps - trainer.global_step) / len(loader))
+    timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
+    if any((timer._duration or math.inf) < 2 * _COMPILE_SECONDS for timer in timers):
+        return False
     saved = iterations * len(loader) * (_SAVED_PER_UPDATE + _SAVED_PER_ROW * loader.minibatch_size)
     return saved > _COMPILE_SECONDS

@@ -41,18 +41,22 @@ class Shop(Counter):
         return super().reset(**kwargs)
 
 class Mine(rp.PPO):
-    def __init__(self, bonus: float = 0.0, **kwargs):
+    def __init__(self, bonus: float = 0.0, kind: type = int, **kwargs):
+        kwargs.setdefault("lambda_", 0.25)
         super().__init__(**kwargs)
 """
 
 
 def test_a_run_on_ones_own_code_is_quiet_and_the_command_that_it_suggests_works():
     Path("mine.py").write_text(OWN_CODE)
-    options = "--model mine.Mine --model.bonus 1e-2 --model.gamma 0.9 --env mine:Shop --data.env_kwargs.length 1e1"
+    options = (
+        "--model mine.Mine --model.bonus 1e-2 --model.kind builtins.float --env mine:Shop --data.env_kwargs.length 1e1"
+    )
     result = python("-m", "rlpolicy", "fit", *shlex.split(f"{options} {SMALL}"))
     assert (result.returncode, result.stderr) == (0, "")
     lines = [line for line in result.stdout.splitlines() if line != "chatter"]
     assert [line.split()[0] for line in lines] == ["Stock", "64/64", "Checkpoint:", "See", "Use", "Test"]
+    assert "lambda_: 0.25" in Path("runs/version_0/config.yaml").read_text()
     tested = python("-m", *shlex.split(lines[-1].removeprefix("Test it: ")), "--json", "--episodes", "2")
     assert json.loads(tested.stdout)["returns"] == [10, 10]
 
@@ -66,7 +70,7 @@ def test_test_needs_only_the_checkpoint_even_one_from_python(cli):
 
 
 def test_resume_needs_only_the_checkpoint_and_typed_flags_win(cli):
-    stopper = "--trainer.callbacks+=EarlyStopping --trainer.callbacks.monitor train/kl"
+    stopper = "--trainer.max_epochs 2 --trainer.callbacks+=EarlyStopping --trainer.callbacks.monitor train/kl"
     cli(f"fit --env CartPole-v1 --model.gamma 0.5 --model.lr 0.25 {SMALL} {stopper}")
     assert "Nothing to train" in cli(f"fit --ckpt_path {CKPT}")
     cli(f"fit --ckpt_path {CKPT} --total_steps 128 --model.lr 0.125")
@@ -119,7 +123,7 @@ def test_help_explains_the_options(cli):
         ("fit -c ppo/cartpole --model.gamma 2", "between 0 and 1"),
         ("fit -c ppo/cartpole --total_steps 1.5", "total_steps cannot be 1.5"),
         ("fit -c ppo/cartpole --data.minibatch_size 1e6", "more than the whole rollout"),
-        ("fit -c ppo/cartpole --model.hidden_sizes [1e6,1e6]", "smaller hidden_sizes"),
+        ("fit -c ppo/cartpole --model.hidden_sizes [1e5,1e5]", "smaller hidden_sizes"),
         ("fit -c ppo/cartpole --trainer.strategy fusd", "Did you mean 'fused'"),
         ("fit -c ppo/cartpole --trainer.accelerator abacus", "abacus"),
         ("test", "--ckpt_path"),
@@ -133,7 +137,7 @@ def test_bad_input_gets_one_message_and_leaves_nothing(cli, command, message):
 
 
 def data_of(checkpoint):
-    return checkpoint["RolloutDataModule"]["init_args"]
+    return checkpoint["rlpolicy"]["data"]["init_args"]
 
 
 @pytest.mark.parametrize(

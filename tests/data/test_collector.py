@@ -98,6 +98,7 @@ def spoiled(at, **changes):
         (spoiled(2, reward=-np.inf), r"step 2: the reward \(rewards\) of environment 1 is -inf"),
         (spoiled(2, reward=None), r"step 2: the reward \(rewards\) of environment 1 is nan"),
         (spoiled(2, obs=[1, 2]), r"step 2: an observation has shape \(2,\)"),
+        (spoiled(2, obs=1.0), r"step 2: an observation has shape \(\)"),
         (spoiled(2, reward=[1, 2]), "one number as the reward"),
         (spoiled(1, truncated=...), r"must return \(observation, reward, terminated, truncated, info\)"),
     ],
