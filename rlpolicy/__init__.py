@@ -17,8 +17,11 @@ if TYPE_CHECKING:
     from rlpolicy.evaluation.evaluate import Evaluation as Evaluation
     from rlpolicy.evaluation.evaluate import evaluate as evaluate
     from rlpolicy.functional.masked import masked_mean as masked_mean
+    from rlpolicy.functional.returns import lambda_returns as lambda_returns
     from rlpolicy.loading import load as load
     from rlpolicy.policy.base import Policy as Policy
+    from rlpolicy.policy.builder import build_policy as build_policy
+    from rlpolicy.policy.exploration import Exploration as Exploration
     from rlpolicy.strategies.fused import FusedStrategy as FusedStrategy
     from rlpolicy.trainer import Trainer as Trainer
 
@@ -36,6 +39,9 @@ _HOMES = {
     "RLPolicyError": "errors",
     "RolloutDataModule": "data.rollout",
     "Trainer": "trainer",
+    "build_policy": "policy.builder",
+    "Exploration": "policy.exploration",
+    "lambda_returns": "functional.returns",
     "evaluate": "evaluation.evaluate",
     "load": "loading",
     "masked_mean": "functional.masked",

@@ -5,11 +5,13 @@ import math
 import os
 from collections.abc import Collection, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from rlpolicy.errors import ConfigError, did_you_mean
+
+SPACE_ARGUMENTS = ("observation_space", "action_space")
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
@@ -91,3 +93,16 @@ def by_name(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[st
     given = {p.name: value for p, value in zip(declared, args, strict=False)} | kwargs
     own = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
     return record({p.name: p.default for p in own})["init_args"] | given
+
+
+class KeepsArguments:
+    """Remembers the call that made an instance, apart from its spaces, as `_init_args`."""
+
+    _init_args: dict[str, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Only here is the outermost call visible, which is the one that `rp.load` must repeat.
+        instance = super().__new__(cls)
+        arguments = by_name(cls, args, kwargs)
+        instance.__dict__["_init_args"] = {k: v for k, v in arguments.items() if k not in SPACE_ARGUMENTS}
+        return instance

@@ -1,12 +1,19 @@
 """The data that flows from a DataModule to a policy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+
+MASK = "invalid_action_mask"
+"""The column of action masks. Despite the name, which is RLlib's and Griddly's, true means allowed."""
+
+CONTEXT = ("state_in", "prev_actions", "prev_rewards")
+"""The columns that networks may take beside `obs`. Each has a `new_` twin, for the step after."""
 
 
 class Batch(dict[str, Any]):
@@ -14,6 +21,12 @@ class Batch(dict[str, Any]):
 
     The boolean column `valid` marks the real rows. Every loss and statistic is a mean over those.
     """
+
+    def __missing__(self, name: str) -> Any:
+        raise KeyError(
+            f"The batch has no column {name!r}, only: {', '.join(self.keys())}. "
+            "A built policy leaves out those in its unused_columns."
+        )
 
     def map(self, function: Callable[[Any], Any]) -> "Batch":
         """A new batch with `function` applied to every tensor."""
@@ -39,9 +52,53 @@ pytree.register_pytree_node(
 )
 
 
+def as_batch(columns: Mapping[str, Any]) -> Batch:
+    """A user's columns of arrays, lists or tensors as a batch: floats are float32, and `valid` is there."""
+
+    def tensor(value: Any) -> Tensor:
+        result = value if isinstance(value, Tensor) else torch.tensor(np.ascontiguousarray(value))
+        return result.float() if result.dtype == torch.float64 else result
+
+    def convert(column: Any) -> Any:
+        return pytree.tree_map(tensor, column, is_leaf=lambda value: isinstance(value, list))
+
+    batch = Batch({name: convert(column) for name, column in columns.items() if name != "infos"})
+    if "valid" not in batch:
+        first = pytree.tree_leaves(batch)[0]
+        shape = batch["resets"].shape if "resets" in batch else first.shape[:1]
+        batch["valid"] = torch.ones(shape, dtype=torch.bool, device=first.device)
+    return batch
+
+
+def network_inputs(batch: Mapping[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+    """The observations in `batch`, and the other columns that a policy's networks take."""
+    context = {name: batch[name] for name in CONTEXT if name in batch}
+    if "state_in" in context and context["state_in"].dim() == 3:
+        context["resets"] = batch["resets"]
+    return batch["obs"], context
+
+
+def for_training(rollout: Batch, max_seq_len: int) -> Batch:
+    """`[time, env]` columns as `[row]`; or, with memory, as `[sequence, time]` slices of equal length."""
+    if "state_in" not in rollout:
+        return rollout.map(lambda column: column.flatten(0, 1))
+    steps = len(rollout["valid"])
+    length = min(max_seq_len, steps)
+    # A short last slice repeats its last step, which unlike zeros has a mask that allows something.
+    times = torch.arange(steps + -steps % length, device=rollout["valid"].device)
+    padded = rollout.map(lambda column: column[times.clamp(max=steps - 1)]) if steps % length else Batch(rollout)
+    padded["valid"] = padded["valid"] & (times < steps)[:, None]
+    del padded["new_state_in"]
+    storage = padded.map(lambda column: column.unflatten(0, (-1, length)).transpose(1, 2).flatten(0, 1))
+    storage["state_in"] = storage["state_in"][:, :1].contiguous()
+    return storage
+
+
 def select(storage: Batch, rows: Tensor, keep: Tensor) -> Batch:
-    """The minibatch of `rows`, in which the rows that `keep` leaves out are not valid."""
+    """The minibatch of `rows`, in which those that `keep` leaves out are not valid. Sequences come time first."""
     minibatch = storage.map(lambda column: column.index_select(0, rows))
+    if storage["valid"].dim() == 2:
+        minibatch = minibatch.map(lambda column: column.transpose(0, 1))
     minibatch["valid"] = minibatch["valid"] & keep
     return minibatch
 
@@ -51,7 +108,7 @@ class Iteration:
     """One Lightning epoch of training data, which the stock and the fused path both consume.
 
     Attributes:
-        storage: Columns laid out `[row, ...]`.
+        storage: Columns laid out `[row, ...]`, where a row is a step or a sequence.
         rows: `[update, minibatch_size]`, the storage rows of each gradient update.
         keep: The same shape; false where a short last minibatch is padded.
     """

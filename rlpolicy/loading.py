@@ -10,6 +10,7 @@ from rlpolicy.algorithms import ALGORITHMS
 from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.checkpoints.format import section_of
 from rlpolicy.errors import CheckpointError
+from rlpolicy.networks.custom import already_imported
 from rlpolicy.policy.base import Policy
 
 
@@ -52,6 +53,8 @@ def restore(checkpoint: dict[str, Any], cls: type[Policy], overrides: dict[str, 
             f"The policy's arguments {missing} are not plain data, so the checkpoint does not hold them. "
             "Pass them to rp.load as keyword arguments."
         )
+    if saved["init_args"].get("encoder") is not None and "encoder" not in overrides:
+        overrides = overrides | {"encoder": already_imported(saved["init_args"]["encoder"])}
     with torch.random.fork_rng(devices=[]):  # first weights are drawn, only to be overwritten
         try:
             policy = cls(**saved["init_args"] | overrides)
@@ -59,6 +62,7 @@ def restore(checkpoint: dict[str, Any], cls: type[Policy], overrides: dict[str, 
             raise CheckpointError(f"{cls.__name__} does not take the checkpoint's arguments: {error}.") from error
         policy.on_load_checkpoint(checkpoint)
     policy.load_state_dict(checkpoint["state_dict"], strict=policy.strict_loading)
+    policy.saved_optimizer_states = checkpoint.get("optimizer_states", ())
     return policy
 
 

@@ -1,5 +1,6 @@
 """Settings that change with the number of environment steps."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -19,7 +20,7 @@ class Schedule(nn.Module):
 
     current: Tensor
 
-    def __init__(self, name: str, setting: Scheduled, low: float = 0.0) -> None:
+    def __init__(self, name: str, setting: Scheduled, low: float = 0.0, high: float = math.inf) -> None:
         super().__init__()
         self.name = name
         points = setting if isinstance(setting, list | tuple) else [(0, setting)]
@@ -29,13 +30,13 @@ class Schedule(nn.Module):
                 f"[[0, 3e-4], ['100%', 0]], but it is {setting!r}."
             )
         self._steps = [self._read_step(step) for step, _ in points]
-        self._values = [number(name, value, low) for _, value in points]
+        self._values = [number(name, value, low, high) for _, value in points]
         self.relative = any(is_share for _, is_share in self._steps)
         for shares in (False, True):
             self._check_order([step for step, is_share in self._steps if is_share == shares])
         if len(points) > 1 and not self.relative and self._steps[-1][0] <= 1:
             raise ConfigError(f"The {name} schedule ends after one step. For a share of the run, write '100%'.")
-        self.value = self._values[0]
+        self.value, self.varies = self._values[0], len(points) > 1
         self.register_buffer("current", torch.tensor(self.value), persistent=False)
 
     def _read_step(self, step: float | str) -> tuple[float, bool]:
@@ -49,7 +50,7 @@ class Schedule(nn.Module):
 
     def move_to(self, env_steps: int, horizon: int | None) -> None:
         """Take the value for `env_steps`, in a run of `horizon` steps."""
-        if len(self._values) == 1:
+        if not self.varies:
             return
         if self.relative and horizon is None:
             raise ConfigError(

@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy, Strateg
 
 from rlpolicy.arguments import count, number
 from rlpolicy.callbacks.checkpoint import LastCheckpoint
+from rlpolicy.callbacks.evaluation import PeriodicEvaluation
 from rlpolicy.callbacks.progress import RunProgress
 from rlpolicy.callbacks.quiet import quiet_lightning
 from rlpolicy.callbacks.tensorboard import RunLogger, claim_run_number
@@ -40,6 +41,10 @@ class Trainer(pl.Trainer):
             The last iteration may overshoot by less than one rollout.
         checkpoint_every_seconds: The time between updates of checkpoints/last.ckpt.
         checkpoint_every_steps: Also update it every so many environment steps.
+        eval_every_steps: Evaluate every so many environment steps and at the end, and keep checkpoints/best.ckpt.
+        eval_episodes: The episodes of each evaluation.
+        target_return: Stop once an evaluation's mean return reaches this.
+        timeline_dir: Write a Chrome trace of the run here. RLPOLICY_TIMELINE_DIR does the same.
         strategy: auto compiles the update where that is possible and repays the time; fused insists on it;
             stock never does. Lightning's own names, such as ddp, work too.
         default_root_dir: Each run gets a folder version_N in here. Null means runs.
@@ -58,6 +63,10 @@ class Trainer(pl.Trainer):
         *,
         checkpoint_every_seconds: float = 60.0,
         checkpoint_every_steps: int | None = None,
+        eval_every_steps: int | None = None,
+        eval_episodes: int = 10,
+        target_return: float | None = None,
+        timeline_dir: str | Path | None = None,
         strategy: str | Strategy = "auto",
         default_root_dir: str | Path | None = None,
         logger: Logger | list[Logger] | bool | None = None,
@@ -84,6 +93,14 @@ class Trainer(pl.Trainer):
             raise ConfigError(f"default_root_dir must be a local folder, but it is {default_root_dir}.")
         callbacks = [callbacks] if isinstance(callbacks, pl.Callback) else list(callbacks or [])
         callbacks.append(_CountSteps())
+        self.timeline_dir, self.evaluation = timeline_dir, None
+        if eval_every_steps is not None:
+            target = None if target_return is None else number("target_return", target_return)
+            sizes = count("eval_every_steps", eval_every_steps), count("eval_episodes", eval_episodes)
+            self.evaluation = PeriodicEvaluation(*sizes, target)
+            callbacks.insert(0, self.evaluation)  # before any callback that monitors its metrics
+        elif target_return is not None:
+            raise ConfigError("target_return is checked in evaluations, so set eval_every_steps too.")
         self.last_checkpoint = LastCheckpoint(
             number("checkpoint_every_seconds", checkpoint_every_seconds, 0),
             None if checkpoint_every_steps is None else count("checkpoint_every_steps", checkpoint_every_steps),
@@ -187,6 +204,8 @@ class Trainer(pl.Trainer):
             self.print("Nothing to train: max_epochs, max_steps or max_time is already reached. Raise it to go on.")
         elif (path := self.last_checkpoint.last_model_path) and (bar := self.progress_bar_callback):
             bar.print(f"Checkpoint: {path}")
+            if self.evaluation is not None and (best := self.evaluation.best_model_path):
+                bar.print(f"Best checkpoint: {best} (evaluation return {self.evaluation.best_return:,.6g})")
             if isinstance(self.logger, RunLogger):
                 bar.print(f"See the curves: {shlex.join(['tensorboard', '--logdir', self.default_root_dir])}")
             bar.print(f"Use it in Python: rlpolicy.load({path!r})")

@@ -30,6 +30,7 @@ class Workload:
     minibatch_size: int
     epochs: int
     vectorization: str = "sync"
+    kind: str = "plain"
 
     @property
     def rows(self) -> int:
@@ -41,8 +42,27 @@ WORKLOADS = {
     "cheetah": Workload("HalfCheetah-v5", 1, 2048, 64, 10),
     "wide": Workload("CartPole-v1", 64, 128, 2048, 4),
     "wide-native": Workload("CartPole-v1", 64, 128, 2048, 4, "native"),
+    "masked": Workload("Taxi", 4, 128, 128, 4, kind="masked"),
+    "recurrent": Workload("CartPole-v1", 8, 128, 256, 4, kind="recurrent"),
+    "pong": Workload("ALE/Pong-v5", 8, 128, 256, 4, kind="atari"),
 }
 WARM_UP_ITERATIONS = 2
+
+
+def make_env(load: Workload) -> Any:
+    """One environment, the same for both libraries."""
+    import gymnasium as gym
+
+    if load.kind == "atari":
+        from rlpolicy.cli.config_files import read_config
+        from rlpolicy.envs.recipe import Recipe
+
+        data = read_config("ppo/pong")["data"]
+        return Recipe(data["env"], data["env_kwargs"], data["wrappers"]).make()
+    env = gym.make(load.env, disable_env_checker=True)
+    if load.kind == "masked":  # sb3-contrib asks this method; rlpolicy finds the same mask in the info
+        env.unwrapped.action_masks = lambda: env.unwrapped.action_mask(env.unwrapped.s)
+    return env
 
 
 class Clock:
@@ -55,7 +75,7 @@ class Clock:
     def mark(self, steps: int) -> bool:
         self.marks.append((time.time(), steps))
         timed = self.marks[WARM_UP_ITERATIONS - 1 :]
-        return len(timed) > 3 and timed[-1][0] - timed[0][0] > self.seconds
+        return len(timed) > 2 and timed[-1][0] - timed[0][0] > self.seconds
 
     def result(self) -> dict[str, float]:
         (start, first), (end, last) = self.marks[WARM_UP_ITERATIONS - 1], self.marks[-1]
@@ -73,7 +93,7 @@ def train_rlpolicy(load: Workload, strategy: str, steps: int, clock: Clock) -> A
 
     lightning.seed_everything(0, verbose=False)
     data = rp.RolloutDataModule(
-        load.env,
+        load.env if load.kind == "plain" else lambda: make_env(load),
         load.num_envs,
         load.rollout_steps,
         load.minibatch_size,
@@ -81,7 +101,7 @@ def train_rlpolicy(load: Workload, strategy: str, steps: int, clock: Clock) -> A
         vectorization=load.vectorization,
     )
     trainer = rp.Trainer(steps, strategy=strategy, accelerator="cpu", callbacks=[Marker()])
-    trainer.fit(rp.PPO(hidden_sizes=(64, 64)), datamodule=data)
+    trainer.fit(rp.PPO(memory="lstm" if load.kind == "recurrent" else None), datamodule=data)
     return trainer
 
 
@@ -99,9 +119,17 @@ def train_sb3(load: Workload, steps: int, clock: Clock) -> Any:
         def _on_step(self) -> bool:
             return not self.enough
 
-    envs = make_vec_env(load.env, load.num_envs, seed=0, env_kwargs={"render_mode": None})
+    envs = make_vec_env(lambda: make_env(load), load.num_envs, seed=0)
     sizes = {"n_steps": load.rollout_steps, "batch_size": load.minibatch_size, "n_epochs": load.epochs}
-    return PPO("MlpPolicy", envs, device="cpu", seed=0, **sizes).learn(steps, callback=Marker())
+    algorithm, network, options = PPO, "CnnPolicy" if load.kind == "atari" else "MlpPolicy", {}
+    if load.kind == "masked":
+        from sb3_contrib import MaskablePPO as algorithm
+    if load.kind == "recurrent":
+        from sb3_contrib import RecurrentPPO as algorithm
+
+        network, options = "MlpLstmPolicy", {"lstm_hidden_size": 64, "shared_lstm": True, "enable_critic_lstm": False}
+    model = algorithm(network, envs, device="cpu", seed=0, policy_kwargs=options, **sizes)
+    return model.learn(steps, callback=Marker())
 
 
 def step_environment(load: Workload, clock: Clock) -> None:
@@ -112,11 +140,10 @@ def step_environment(load: Workload, clock: Clock) -> None:
     if native:
         envs: list[Any] = [gym.make_vec(load.env, load.num_envs, vectorization_mode="vector_entry_point")]
     else:
-        envs = [gym.make(load.env, disable_env_checker=True) for _ in range(load.num_envs)]
+        envs = [make_env(load) for _ in range(load.num_envs)]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
     actions = [envs[0].action_space.sample() for _ in range(load.rollout_steps)]
-    actions = [action.item() if action.ndim == 0 else action for action in actions]
     while not clock.mark(len(clock.marks) * load.rows):
         for action in actions:
             for env in envs:
@@ -217,25 +244,22 @@ def steady_state(workloads: list[str], rounds: int, seconds: float) -> None:
 
 def whole_runs(rounds: int) -> None:
     header("whole cartpole run", "steps", "path", "seconds", "peak MB")
-    cases = [
-        ("SB3", "sb3", 10**5, True),
-        ("default", "auto", 10**5, True),
-        ("fused, cold", "fused", 10**5, True),
-    ]
-    cases += [("fused, warm", "fused", 10**5, False), ("fused, warm", "fused", 10**6, False)]
-    cases += [("stock", "stock", 10**6, False)]
-    runs: list[list[dict[str, Any]]] = [[] for _ in cases]
-    for number in range(rounds):
-        with tempfile.TemporaryDirectory() as caches:
-            for (_, runner, steps, cold), results in zip(cases, runs, strict=True):
-                cache = str(Path(caches, runner))  # empty for each runner's first case
-                assert cold != Path(cache).exists() or runner == "stock"
-                if number == 0 or steps == 10**5:
-                    results.append(measure("cartpole", runner, steps=steps, TORCHINDUCTOR_CACHE_DIR=cache))
-    for (label, _, steps, _), results in zip(cases, runs, strict=True):
+
+    def show(label: str, steps: int, results: list[dict[str, Any]]) -> None:
         path = {None: "", True: "fused", False: "stock"}[results[0].get("fused")]
         wall, memory = statistics.median(r["wall"] for r in results), max(r["memory"] for r in results)
         row(label, f"{steps:,}", path, f"{wall:.1f}", f"{memory:.0f}")
+
+    cases = {"SB3": "sb3", "default": "auto", "forced, cold cache": "fused", "forced, warm cache": "fused"}
+    runs: dict[str, list[dict[str, Any]]] = {label: [] for label in cases}
+    with tempfile.TemporaryDirectory() as caches:
+        for number in range(rounds):
+            for label, runner in cases.items():
+                cache = str(Path(caches, f"{runner}-{number}"))  # new, except for the second fused run
+                runs[label].append(measure("cartpole", runner, steps=10**5, TORCHINDUCTOR_CACHE_DIR=cache))
+        for label, results in runs.items():
+            show(label, 10**5, results)
+        show("default, warm cache", 10**6, [measure("cartpole", "auto", steps=10**6, TORCHINDUCTOR_CACHE_DIR=cache)])
 
 
 def single_actions() -> None:

@@ -38,8 +38,8 @@ def main() -> int:
             where = ["--ckpt_path", str(run), "--config", str(run / "config.yaml")]
             scores.append(json.loads(rlpolicy("test", *where, "--episodes", args.episodes, "--json"))["mean_return"])
         path = "stock" if "Stock path" in output else "fused"
-        print(f"seed {seed}: {scores[-1]:.1f} ({path} path, {seconds:.0f} s with start-up)", flush=True)
-    print(f"mean {statistics.mean(scores):.1f}, standard deviation {statistics.pstdev(scores):.1f}")
+        print(f"seed {seed}: {scores[-1]:.4g} ({path} path, {seconds:.0f} s with start-up)", flush=True)
+    print(f"mean {statistics.mean(scores):.4g}, standard deviation {statistics.pstdev(scores):.3g}")
     return int(statistics.mean(scores) < args.bar)
 
 

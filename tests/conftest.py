@@ -7,6 +7,7 @@ from hypothesis import settings
 settings.register_profile("quick", max_examples=50, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+os.environ["SDL_VIDEODRIVER"] = "dummy"
 
 
 @pytest.fixture(autouse=True)

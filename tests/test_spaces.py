@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Discrete, Text
 from hypothesis import given
 from hypothesis import strategies as st
 
 import rlpolicy as rp
-from rlpolicy.spaces import codec_for, space_from
+from rlpolicy.spaces.choose import codec_for, space_from
 from tests.toys import Strict, fit
 
 inf = np.inf
@@ -27,8 +27,9 @@ SPACES = [
 @pytest.mark.parametrize("space", SPACES, ids=str)
 @given(st.floats(-1e6, 1e6, width=32))
 def test_any_sample_becomes_a_member_of_the_space(space, value):
-    codec = codec_for(space, "action_space")
-    sample = np.array([int(value) % codec.size]) if codec.kind == "category" else np.full((1, codec.size), value, "f")
+    codec = codec_for(space, "actions")
+    size = codec.columns[0]
+    sample = np.array([int(value) % size]) if size else np.full((1, len(codec.columns)), value, "f")
     assert space.contains(codec.decode(sample)[0, ...])
 
 
@@ -83,5 +84,5 @@ def test_a_huge_finite_observation_is_not_taken_for_infinite():
 
 
 def test_other_spaces_are_refused_by_name():
-    with pytest.raises(rp.ConfigError, match=r"observation_space is Dict.*FlattenObservation"):
-        codec_for(Dict(a=Discrete(2)), "observation_space")
+    with pytest.raises(rp.ConfigError, match="actions is Text"):
+        codec_for(Text(3), "actions")

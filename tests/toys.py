@@ -71,6 +71,36 @@ class Strict(gym.Env):
         return self.observation_space.sample(), 1.0, self.np_random.random() < 0.3, False, {}
 
 
+class Masked(gym.Env):
+    """Allows two of four actions, fails on any other, and allows none once its three steps are over."""
+
+    observation_space = spaces.Box(0, 3, (1,))
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, source="info"):
+        self.source = source
+        if source == "obs":
+            self.observation_space = spaces.Dict(action_mask=spaces.Box(0, 1, (4,)), time=self.observation_space)
+        if source == "method" and not hasattr(self, "action_masks"):
+            self.action_masks = lambda: self.mask
+
+    def show(self):
+        self.mask, obs = self.np_random.permutation([0, 0, 1, 1]) * (self.time < 3), np.float32([self.time])
+        obs = {"action_mask": np.float32(self.mask), "time": obs} if self.source == "obs" else obs
+        return obs, {"action_mask": self.mask} if self.source == "info" else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.show()
+
+    def step(self, action):
+        assert self.mask[action]
+        self.time += 1
+        obs, info = self.show()
+        return obs, float(action), self.time == 3, False, info
+
+
 def fit(policy, env, iterations=1, trainer=None, **data):
     """Train silently on the stock path, and return the Trainer."""
     data = {"num_envs": 2, "rollout_steps": 16, "epochs": 2} | data
@@ -84,8 +114,9 @@ def collect(env, steps, seed=0, policy=None, rollouts=1, **data):
     envs = rp.RolloutDataModule(env, **data).envs
     policy = policy or rp.PPO()
     policy.set_spaces(envs.observations.space, envs.actions.space)
-    collector = Collector(envs, seed, 0)
-    results = [collector.collect(policy, steps) for _ in range(rollouts)]
+    collector = Collector(envs, policy, seed, 0)
+    with policy.acting():
+        results = [collector.collect(steps) for _ in range(rollouts)]
     return results[-1][0], [experience for _, experience in results]
 
 

@@ -1,40 +1,32 @@
 """Proximal Policy Optimization (Schulman et al., 2017)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import gymnasium as gym
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from rlpolicy.arguments import choice, count, flag, number, positive_or_none
+from rlpolicy.arguments import flag, number, positive_or_none
 from rlpolicy.batch import Batch
 from rlpolicy.errors import ConfigError
 from rlpolicy.functional.losses import clipped_surrogate, sampled_kl, value_error
 from rlpolicy.functional.masked import masked_mean
 from rlpolicy.functional.returns import lambda_returns
-from rlpolicy.networks.encoders import encoder_for
-from rlpolicy.networks.layers import ACTIVATIONS, action_head, hidden_layers, orthogonal
 from rlpolicy.networks.normalizers import Moments
 from rlpolicy.policy.base import Policy
-from rlpolicy.policy.values import rollout_values
+from rlpolicy.policy.values import in_passes, rollout_values
 from rlpolicy.schedules import Schedule, Scheduled
+
+_MAX_IMPORTANCE = 10.0
 
 
 class PPO(Policy):
-    """Proximal Policy Optimization, for discrete and continuous actions.
-
-    A schedule is a list of [step, value] points joined by straight lines, such as [[0, 3e-4], ["100%", 0]].
+    """Proximal Policy Optimization, for any action space. It takes every option of `Policy` too.
 
     Args:
         gamma: The discount.
         lambda_: The λ of the λ-returns (and so of the advantages): 0 trusts the critic, 1 the rewards.
-        lr: Adam's learning rate, or a schedule.
-        hidden_sizes: The hidden layers of the actor and of the critic, which are separate networks. Null means
-            [64, 64], or none after an image encoder.
-        activation: tanh, relu, elu or silu.
-        log_std_init: The first log standard deviation of continuous actions, in units of half their range.
         clip_param: How far the probability ratio may leave 1 before it stops being rewarded, or a schedule.
         vf_clip_param: How far a value may move in one iteration, in the critic's units (those of the
             reward, divided by the reward scale). Null turns it off.
@@ -43,13 +35,8 @@ class PPO(Policy):
         kl_coeff: The weight of a penalty on the KL divergence from the policy that collected the rollout.
         kl_target: Adapt kl_coeff after each iteration, to keep the divergence near this. Null keeps it fixed.
         kl_stop: Freeze the actor for the rest of an iteration once a minibatch's divergence passes this.
-        grad_clip: The largest gradient norm of the actor and of the critic. Null turns it off.
         normalize_advantages: Standardise the advantages over each rollout.
-        normalize_observations: Standardise observations with running statistics; never categories, masks
-            or images.
         normalize_rewards: Let the critic learn in units of the typical discounted reward sum.
-        observation_space: Builds the networks at once, together with action_space.
-        action_space: See observation_space.
     """
 
     kl_adaptation: Tensor
@@ -60,10 +47,7 @@ class PPO(Policy):
         self,
         gamma: float = 0.99,
         lambda_: float = 0.95,
-        lr: Scheduled = 3e-4,
-        hidden_sizes: Sequence[int] | None = None,
-        activation: str = "tanh",
-        log_std_init: float = -0.5,
+        *,
         clip_param: Scheduled = 0.2,
         vf_clip_param: float | None = None,
         vf_loss_coeff: float = 0.5,
@@ -71,84 +55,82 @@ class PPO(Policy):
         kl_coeff: float = 0.0,
         kl_target: float | None = None,
         kl_stop: float | None = None,
-        grad_clip: float | None = 0.5,
         normalize_advantages: bool = True,
-        normalize_observations: bool = True,
         normalize_rewards: bool = True,
-        observation_space: gym.Space[Any] | None = None,
-        action_space: gym.Space[Any] | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(lr, grad_clip)
-        if not isinstance(hidden_sizes, list | tuple | None):
-            raise ConfigError(f"hidden_sizes must be a list such as [64, 64], but it is {hidden_sizes!r}.")
-        if (observation_space is None) != (action_space is None):
-            raise ConfigError("Pass both observation_space and action_space, or neither.")
+        super().__init__(gamma=gamma, lambda_=lambda_, **kwargs)
         if kl_target is not None and not kl_coeff:
             raise ConfigError("kl_target adapts the KL penalty, so kl_coeff must be above 0; 0.2 is usual.")
-        self.gamma = number("gamma", gamma, 0, 1)
-        self.lambda_ = number("lambda_", lambda_, 0, 1)
-        self.hidden_sizes = hidden_sizes and [count("Each of hidden_sizes", size, 1, 2**20) for size in hidden_sizes]
-        self.activation = choice("activation", activation, ACTIVATIONS)
-        self.log_std_init = number("log_std_init", log_std_init, -20, 20)
         self.clip_param = Schedule("clip_param", clip_param)
         self.vf_clip_param = positive_or_none("vf_clip_param", vf_clip_param)
         self.vf_loss_coeff = number("vf_loss_coeff", vf_loss_coeff, 0)
         self.entropy_coeff = Schedule("entropy_coeff", entropy_coeff)
+        self.kl_coeff = number("kl_coeff", kl_coeff, 0)
         self.kl_target = positive_or_none("kl_target", kl_target)
         self.kl_stop = positive_or_none("kl_stop", kl_stop)
         self.normalize_advantages = flag("normalize_advantages", normalize_advantages)
-        self.normalize_observations = flag("normalize_observations", normalize_observations)
         self.normalize_rewards = flag("normalize_rewards", normalize_rewards)
-        self.kl_coeff = number("kl_coeff", kl_coeff, 0)
         self.register_buffer("kl_adaptation", torch.ones(()))
         self.register_buffer("advantage_mean", torch.zeros(()), persistent=False)
         self.register_buffer("advantage_std", torch.ones(()), persistent=False)
-        if observation_space is not None and action_space is not None:
-            self.set_spaces(observation_space, action_space)
 
-    def build(self) -> None:
-        self.encoder = encoder = encoder_for(self.observation_codec, self.normalize_observations)
-        sizes = self.hidden_sizes
-        if sizes is None:  # an image encoder is already a deep network, which the actor and the critic share
-            sizes = [] if self.observation_codec.kind == "image" else [64, 64]
-        width = [encoder.out_features, *sizes][-1]
-        head, self.distribution = action_head(width, self.action_codec, self.log_std_init)
-        self.actor = nn.Sequential(*hidden_layers(encoder.out_features, sizes, self.activation), head)
-        output = orthogonal(nn.Linear(width, 1), gain=1)
-        self.critic = nn.Sequential(*hidden_layers(encoder.out_features, sizes, self.activation), output)
+    def _add_returns(self, rollout: Batch) -> Batch:
+        values, next_values = rollout_values(self.value, rollout)
+        ends = rollout["terminateds"].bool(), rollout["truncateds"].bool()
+        targets = lambda_returns(rollout["rewards"], next_values, *ends, self.gamma, self.lambda_)
+        return Batch(rollout, vf_preds=values, value_targets=targets, advantages=targets - values)
+
+    def postprocess_trajectory(
+        self, batch: Mapping[str, Any], other_agent_batches: Any = None, episode: Any = None
+    ) -> Batch:
+        with self.lock, self.acting():
+            piece = Batch(super().postprocess_trajectory(batch))
+            piece["rewards"] = piece["rewards"].to(self.dtype)
+            return self._add_returns(piece.map(lambda column: column.unsqueeze(1))).map(lambda column: column[:, 0])
 
     def postprocess_rollout(self, rollout: Batch) -> Batch:
-        rollout = super().postprocess_rollout(rollout)
-        rewards, valid = rollout["rewards"], rollout["valid"]
-        terminateds, truncateds = rollout["terminateds"], rollout["truncateds"]
+        valid = rollout["valid"]
         if self.normalize_rewards:
-            self.reward_scale.observe(rewards, terminateds | truncateds, valid, self.gamma)
-        values, next_values = rollout_values(self.value, rollout)
-        targets = lambda_returns(rewards, next_values, terminateds, truncateds, self.gamma, self.lambda_)
-        rollout.update(vf_preds=values, value_targets=targets, advantages=targets - values)
+            ends = rollout["terminateds"] | rollout["truncateds"]
+            self.reward_scale.observe(rollout["rewards"], ends, valid, self.gamma)
+        rollout = super().postprocess_rollout(rollout)
+        if "advantages" not in rollout:  # else a subclass's postprocess_trajectory has called ours
+            rollout = self._add_returns(rollout)
+        if not self.is_on_policy:
+            # The clipped ratio must start at 1, so the exploration's own bias gets a separate weight.
+            rows = rollout.map(lambda column: column.flatten(0, 1))
+            logp = in_passes(lambda batch: self.action_distribution(batch).logp(batch["actions"]), rows).view_as(valid)
+            rollout.update(old_logp=logp, importance=(logp - rollout["action_logp"]).exp().clamp(max=_MAX_IMPORTANCE))
 
-        moments = Moments.of(torch.stack([rollout["advantages"], targets], -1), valid)
+        moments = Moments.of(torch.stack([rollout["advantages"], rollout["value_targets"]], -1), valid)
         error_variance, target_variance = moments.variance.tolist()
         if target_variance > 0:
             self.statistics.report("explained_variance", 1 - error_variance / target_variance)
-        scale = self.reward_scale.scale.item()
-        self.statistics.report("reward_scale", scale)
-        if self.normalize_advantages:
-            self.advantage_mean.fill_(moments.mean[0])
-            self.advantage_std.fill_(math.sqrt(error_variance) + 1e-8 * scale)
-        else:
-            self.advantage_std.fill_(scale)
+        self.statistics.report("reward_scale", self.reward_scale.scale.item())
+        self._standardise_by(moments.mean[0], error_variance)
         return rollout
+
+    def fit_to_batch(self, batch: Batch) -> None:
+        advantages = batch["advantages"][batch["valid"]].double()
+        self._standardise_by(advantages.mean().item(), advantages.var(correction=0).item())
+
+    def _standardise_by(self, mean: float, variance: float) -> None:
+        scale = self.reward_scale.scale.item()
+        self.advantage_mean.fill_(mean if self.normalize_advantages else 0)
+        self.advantage_std.fill_(math.sqrt(variance) + 1e-8 * scale if self.normalize_advantages else scale)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         valid = batch["valid"]
-        inputs, values = self.forward_with_value(batch["obs"])
-        distribution = self.distribution(inputs)
+        distribution, values = self.distribution_and_value(batch)
+        old_logp = batch.get("old_logp", batch["action_logp"])
 
         # A row that is not valid gets a ratio of 1: a huge one would turn its zero gradient into NaN.
-        log_ratio = torch.where(valid, distribution.logp(batch["actions"]) - batch["action_logp"], 0)
+        log_ratio = torch.where(valid, distribution.logp(batch["actions"]) - old_logp, 0)
         ratio, clip = log_ratio.exp(), self.clip_param()
         advantages = (batch["advantages"] - self.advantage_mean) / self.advantage_std
+        if "importance" in batch:
+            advantages = advantages * batch["importance"]
         policy_loss = -masked_mean(clipped_surrogate(ratio, advantages, clip), valid)
 
         unit = self.reward_scale.scale

@@ -14,7 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from rlpolicy.algorithms import ALGORITHMS
-from rlpolicy.arguments import count, record
+from rlpolicy.arguments import SPACE_ARGUMENTS, count, record
 from rlpolicy.callbacks.quiet import quiet_lightning
 from rlpolicy.checkpoints.files import locate, read_checkpoint
 from rlpolicy.checkpoints.format import KEY
@@ -27,7 +27,7 @@ from rlpolicy.data.rollout import RolloutDataModule
 from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
 from rlpolicy.errors import ConfigError, RLPolicyError
 from rlpolicy.loading import class_name, saved_class
-from rlpolicy.policy.base import SPACE_ARGUMENTS, Policy
+from rlpolicy.policy.base import Policy
 from rlpolicy.trainer import Trainer
 
 _ENV_OPTIONS = {
@@ -48,6 +48,8 @@ class FitCLI(LightningCLI):
 
     def __init__(self, model_class: type[Policy], model_name: str, settings: dict[str, Any], rest: list[str]) -> None:
         self._model_name, self._settings, self._rest = model_name, settings, rest
+        takes = inspect.signature(model_class.__init__).parameters
+        self._takes_encoder = "encoder" in takes or any(p.kind is p.VAR_KEYWORD for p in takes.values())
         super().__init__(
             model_class,
             RolloutDataModule,
@@ -81,7 +83,10 @@ class FitCLI(LightningCLI):
         for name, text in _ENV_OPTIONS.items():
             # Untyped, so that the parser hands them on as they are and imports nothing that they name.
             parser.groups["data"].add_argument(f"--data.{name}", metavar=name.upper(), help=text)  # type: ignore[index]
-        parser.add_class_arguments(self.model_class, "model", skip=set(SPACE_ARGUMENTS), fail_untyped=False)
+        parser.add_class_arguments(self.model_class, "model", skip={*SPACE_ARGUMENTS, "encoder"}, fail_untyped=False)
+        if self._takes_encoder:  # untyped, so that the policy gets the class's name, which a checkpoint can hold
+            text = "Your own nn.Module as the encoder: module:Name, or '{class_path: module:Name, init_args: {...}}'."
+            parser.groups["model"].add_argument("--model.encoder", metavar="CLASS", help=text)  # type: ignore[index]
         parser.groups["model"].description = (  # type: ignore[index]
             "--model chooses the algorithm: PPO, or your own class as module:Name. These are its options."
         )
@@ -97,7 +102,10 @@ class FitCLI(LightningCLI):
         data = dict(self._settings.get("data", {}))
         self.environment = {name: data.pop(name, None) for name in _ENV_OPTIONS}
         rest = [flag for flag in self._rest if flag.partition("=")[0] != "--print_config"]
-        self.config = parser.parse_args(rest, namespace=parser.parse_object(self._settings | {"data": data}))
+        model = dict(self._settings.get("model", {}))
+        self.encoder = {"encoder": model.pop("encoder")} if "encoder" in model else {}
+        typed = parser.parse_object(self._settings | {"data": data, "model": model})
+        self.config = parser.parse_args(rest, namespace=typed)
         if self.config.seed_everything is not None:
             count("seed_everything", self.config.seed_everything, 0, 2**32 - 1)
         if rest != self._rest:
@@ -111,6 +119,7 @@ class FitCLI(LightningCLI):
     def before_instantiate_classes(self) -> None:
         self.run_config = self.full_config()
         self.config.data = Namespace(**vars(self.config.data) | self.environment)
+        self.config.model = Namespace(**vars(self.config.model) | self.encoder)
         # A parent's default is not passed, because a subclass may choose another for what it was not given.
         own = inspect.signature(self.model_class.__init__).parameters  # type: ignore[misc]
         self._inherited = [
@@ -140,7 +149,7 @@ class FitCLI(LightningCLI):
         return {
             "seed_everything": dumped["seed_everything"],
             "total_steps": dumped["total_steps"],
-            "model": {"class_path": self._model_name, "init_args": dumped.get("model", {})},
+            "model": {"class_path": self._model_name, "init_args": dumped.get("model", {}) | self.encoder},
             "data": self.environment | {k: v for k, v in dumped["data"].items() if k not in _ENV_OPTIONS},
             "trainer": dumped["trainer"],
         }
@@ -168,7 +177,7 @@ def _what_next(cli: FitCLI, command: str) -> None:
         return
     folder = Path(path).parents[1]
     words = ["rlpolicy", command, "--ckpt_path", path]
-    built_in = type(cli.model) in ALGORITHMS.values()
+    built_in = type(cli.model) in ALGORITHMS.values() and not cli.encoder.get("encoder")
     if not (built_in and is_known_env(data["env"]) and are_known_wrappers(data["wrappers"])):
         words += ["--config", str(folder / "config.yaml")]  # a checkpoint alone may not name code to import
     print(f"{'Test' if command == 'test' else 'Resume'} it: {shlex.join(words)}")

@@ -8,15 +8,17 @@ from importlib import import_module
 from rlpolicy import __version__
 from rlpolicy.errors import ConfigError, RLPolicyError, did_you_mean
 
-_COMMANDS = ("fit", "test")
+_COMMANDS = ("fit", "test", "export", "record")
 _HELP = """\
-usage: rlpolicy {fit,test} [options]
+usage: rlpolicy {fit,test,export,record} [options]
 
 Reinforcement learning in pure PyTorch on Lightning.
 
 commands:
   fit     train a policy, or resume from a checkpoint
   test    play episodes with a checkpoint, and report the returns
+  export  write a checkpoint's policy as ONNX or torch.export
+  record  film a checkpoint's policy
 
 examples:
   rlpolicy fit --model PPO --env CartPole-v1 --total_steps 100000

@@ -8,9 +8,9 @@ from typing import Any
 from rlpolicy.algorithms import ALGORITHMS
 from rlpolicy.checkpoints.format import section_of
 from rlpolicy.cli.settings import OBJECT_OPTIONS
-from rlpolicy.envs.imports import import_callable
 from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
 from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
+from rlpolicy.imports import import_callable
 from rlpolicy.policy.base import Policy
 
 _LIGHTNING_CLASSES = {
@@ -49,7 +49,7 @@ def _inert(value: Any, key: Any = None) -> bool:
             _inert(item, name) for name, item in value.items() if name != "class_path"
         )
     if isinstance(value, list | tuple):
-        return all(map(_inert, value))
+        return all(isinstance(item, str) if key == "observation_keys" else _inert(item) for item in value)
     if isinstance(value, str) and key in _NAMES_AND_FOLDERS:
         return re.fullmatch(r"(?!/|.*(\.\.|://|::|class_path))[\w\-/{}:=. ]*", value) is not None
     if isinstance(value, str):
@@ -63,7 +63,11 @@ def _options(section: str, saved: dict[str, Any], given: dict[str, Any], unsaved
             raise ConfigError(f"The checkpoint could not hold {section}.{name}. Give --{section}.{name} again.")
     options = {name: value for name, value in saved.items() if name not in given or _inert(value)}
     for name, value in options.items():
-        if not isinstance(name, str) or not name.isidentifier() or not _inert(value):
+        if (
+            not isinstance(name, str)
+            or not name.isidentifier()
+            or not _inert(value, name if name == "observation_keys" else None)
+        ):
             raise ConfigError(
                 f"The checkpoint sets {section}.{name} to {value!r:.200}. {_REPEAT} --{section}.{name} again, "
                 "or the run's config.yaml as --config."
@@ -99,7 +103,8 @@ def saved_settings(checkpoint: dict[str, Any], path: Path, given: dict[str, Any]
     if not isinstance(config, dict) or not isinstance(config.get("trainer", {}), dict):
         raise CheckpointError("The checkpoint's config is damaged. Use an earlier one.")
     policy, trainer = section["policy"], dict(config.get("trainer", {}))
-    trainer.pop("default_root_dir", None)
+    for folder in ("default_root_dir", "timeline_dir"):  # a file does not choose where to write
+        trainer.pop(folder, None)
     if given.get("total_steps") is not None:  # the user's new end replaces every old one
         trainer = {
             name: value for name, value in trainer.items() if name not in ("max_epochs", "max_steps", "max_time")

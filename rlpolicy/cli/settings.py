@@ -46,6 +46,8 @@ def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     """`base` with the values of `over`. Dicts merge key by key, unless one names a class of its own."""
     result = dict(base)
     for key, value in over.items():
+        if key == "exploration" and isinstance(value, dict) and isinstance(base.get(key), str):
+            base = base | {key: {"type": base[key]}}  # a name, and then options for it
         both = isinstance(value, dict) and isinstance(base.get(key), dict)
         result[key] = merged(base[key], value) if both and (key == "model" or "class_path" not in value) else value
     return result

@@ -1,15 +1,21 @@
 """Acting in environments for a fixed number of steps."""
 
+from time import perf_counter
+from typing import Any
+
 import numpy as np
 import torch
 
 from rlpolicy.batch import Batch
 from rlpolicy.data.episodes import EpisodeTally
+from rlpolicy.envs.limits import Limits
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import Envs, Steps
-from rlpolicy.errors import EnvError, NonFiniteError
+from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
+from rlpolicy.policy.actor import Actor, Step
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.statistics import Experience
+from rlpolicy.spaces.nested import as_tree
 
 
 class Collector:
@@ -19,40 +25,38 @@ class Collector:
 
     Args:
         envs: The environments, which it resets.
+        policy: The policy that acts.
         seed: The run's seed.
-        place: What else sets these streams apart: the rank, and the step that the run starts from.
+        place: What else sets these streams apart: the rank, and the iteration that the run starts from.
     """
 
-    def __init__(self, envs: Envs, seed: int, *place: int) -> None:
-        self.envs = envs
+    def __init__(self, envs: Envs, policy: Policy, seed: int, *place: int) -> None:
+        self.envs, self.policy = envs, policy
         seeds = [derive_seed(seed, Stream.ENVIRONMENTS, *place, index) for index in range(envs.count)]
         try:
             self._obs = envs.reset(seeds)
         except (EnvError, NonFiniteError) as error:
             raise _at("the first reset", error) from None
+        self._limits = Limits(envs, as_tree(self._obs), policy.action_tree is not None, policy.distribution.walks)
+        if self._limits.kind == "tree" and policy.samples_by_itself:
+            raise ConfigError("action_sampler_fn cannot draw from action trees. Leave it out, or give a flat mask.")
+        policy.limited_by = self._limits.kind
+        self._actor = Actor(policy, explore=True)
         self._generator = torch.Generator().manual_seed(derive_seed(seed, Stream.ACTIONS, *place))
         self._tally = EpisodeTally(envs.count)
         self._steps_taken = 0
 
-    def collect(self, policy: Policy, steps: int) -> tuple[Batch, Experience]:
-        """`steps` steps of every environment, as `[time, env]` columns on the CPU."""
-        envs, distribution = self.envs, policy.distribution
-        actor, draw, decode = policy.numpy_networks()[0], distribution.draw, envs.actions.decode
-        out = envs.allocate(steps)
-        obs = out.obs
-        obs[0] = self._obs
-        noise = distribution.noise((steps, envs.count, envs.actions.size), self._generator)
-        all_inputs, all_actions = [], []
-        try:
-            for t in range(steps):
-                inputs = actor(obs[t])
-                actions = draw(inputs, noise[t])
-                envs.step(decode(actions), out, t)
-                all_inputs.append(inputs)
-                all_actions.append(actions)
-        except (EnvError, NonFiniteError) as error:
-            raise _at(self._step(t), error) from None
-        self._obs = obs[-1].copy()
+    def collect(self, steps: int) -> tuple[Batch, Experience]:
+        """`steps` steps of every environment, as `[time, env]` columns on the CPU. Call it within `acting()`."""
+        out = self.envs.allocate(steps)
+        out.obs[0] = self._obs
+        taken = self._play(out, steps)
+        self._obs = out.obs[-1].copy()
+        if self._limits.kind == "tree" and self.policy.action_tree != "none" and not self._limits.has_seen_a_tree:
+            raise ConfigError(
+                "A whole rollout had no info['valid_action_tree'], so every action was zero. "
+                "Give trees, or leave out action_tree, allow_nop and actions_per_step."
+            )
 
         new_obs = self._true_next_observations(out)
         out.rewards[~out.valid] = out.raw_rewards[~out.valid] = 0
@@ -64,29 +68,42 @@ class Collector:
             raise _at(self._step(t), NonFiniteError(problem))
         self._steps_taken += steps
 
-        rollout = Batch(
-            obs=obs[:-1],
-            actions=np.array(all_actions),
-            rewards=rewards,
-            terminateds=out.terminateds & out.valid,
-            truncateds=out.truncateds & out.valid,
-            new_obs=new_obs,
-            valid=out.valid,
-            action_dist_inputs=np.array(all_inputs),
-        )
-        episodes = self._tally.add(out.raw_rewards, rollout["terminateds"] | rollout["truncateds"], out.valid)
-        rollout = Batch({name: torch.from_numpy(column) for name, column in rollout.items()})
-        rollout["action_logp"] = distribution(rollout["action_dist_inputs"]).logp(rollout["actions"])
+        ends = {"terminateds": out.terminateds & out.valid, "truncateds": out.truncateds & out.valid}
+        observations = {"obs": as_tree(out.obs[:-1]), "new_obs": as_tree(new_obs)}
+        rollout = self._actor.rollout(taken, rewards=rewards, valid=out.valid, **observations, **ends)
+        episodes = self._tally.add(out.raw_rewards, ends["terminateds"] | ends["truncateds"], out.valid)
         return rollout, Experience(int(np.count_nonzero(out.valid)), *episodes)
 
-    def _true_next_observations(self, out: Steps) -> np.ndarray:
+    def _play(self, out: Steps, steps: int) -> list[Step]:
+        envs, actor, limits, decode = self.envs, self._actor, self._limits, self.policy.decode_actions
+        actor.refresh()
+        noise = self.policy.distribution.noise((steps, envs.count), self._generator)
+        timeline, taken = self.policy.timeline, []
+        try:
+            for t in range(steps):
+                began, obs = perf_counter(), as_tree(out.obs[t])
+                taken.append(actor.act(obs, *limits.read(obs), noise[t]))
+                acted = perf_counter()
+                envs.step(decode(taken[-1]["actions"]), out, t)
+                if actor.remembers:
+                    actor.observe(out.rewards[t], out.terminateds[t] | out.truncateds[t] | ~out.valid[t])
+                if timeline is not None:
+                    timeline.add(f"act: {type(self.policy).__name__}", began, acted)
+                    timeline.add("step environments", acted, perf_counter())
+                if t == 0:
+                    limits.refuse_latecomers()
+        except (EnvError, NonFiniteError) as error:
+            raise _at(self._step(t), error) from None
+        return taken
+
+    def _true_next_observations(self, out: Steps) -> Any:
         new_obs = out.obs[1:].copy()
         for t, index, final in out.finals:
-            new_obs[t, index] = final
             try:
-                self.envs.observations.admit(new_obs[t, index : index + 1], index)
+                self.envs.observations.admit(final, index)
             except (EnvError, NonFiniteError) as error:
                 raise _at(f"{self._step(t)}, an episode's last", error) from None
+            new_obs[t, index] = final[0]
         return new_obs
 
     def _step(self, t: int) -> str:

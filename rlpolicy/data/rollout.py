@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -11,7 +12,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from rlpolicy.arguments import choice, count, record
-from rlpolicy.batch import Iteration
+from rlpolicy.batch import Iteration, for_training
 from rlpolicy.data.collector import Collector
 from rlpolicy.data.loader import IterationLoader, shuffled_passes
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
@@ -20,6 +21,7 @@ from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import Envs
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.base import Policy
+from rlpolicy.spaces.choose import narrowed
 
 MAX_ENVS = 2**16
 _DEFAULT_ENVS = 8
@@ -36,13 +38,15 @@ class RolloutDataModule(LightningDataModule):
         num_envs: Environments on each rank. Null means 8, or as many as your own vector environment has.
         rollout_steps: Steps of each environment in one iteration.
         minibatch_size: Rows in one gradient update, on each rank. Null means 256, or the whole rollout
-            if that is smaller.
+            if that is smaller. With memory it is rounded down to whole sequences.
         epochs: Passes over each rollout.
         env_kwargs: Arguments of the environment; on the command line, --data.env_kwargs.NAME VALUE.
         wrappers: Applied in order. Each is a name in gymnasium.wrappers or an import path, alone or with
             arguments, as in [FlattenObservation, {TimeLimit: {max_episode_steps: 200}}]; or a callable.
         vectorization: sync steps ordinary environments in turn, and native uses the environment's own
             vector version. auto is native from 16 environments without wrappers, where there is one.
+        observation_keys: The keys of a Dict observation to keep; a.b reaches inside. Null keeps all.
+        max_entities: The most entities in a Sequence observation.
     """
 
     def __init__(
@@ -55,6 +59,8 @@ class RolloutDataModule(LightningDataModule):
         env_kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[Any] | None = None,
         vectorization: str = "auto",
+        observation_keys: Sequence[str] | None = None,
+        max_entities: int | None = None,
     ) -> None:
         super().__init__()
         self.num_envs = None if num_envs is None else count("num_envs", num_envs, 1, MAX_ENVS)
@@ -62,6 +68,10 @@ class RolloutDataModule(LightningDataModule):
         self.minibatch_size = None if minibatch_size is None else count("minibatch_size", minibatch_size)
         self.epochs = count("epochs", epochs)
         self.vectorization = choice("vectorization", vectorization, VECTORIZATIONS)
+        if observation_keys is not None and not (isinstance(observation_keys, list | tuple) and observation_keys):
+            raise ConfigError(f"observation_keys must be a list of keys, but it is {observation_keys!r}.")
+        max_entities = None if max_entities is None else count("max_entities", max_entities, 1, 2**16)
+        self._narrow = partial(narrowed, keys=observation_keys, max_entities=max_entities)
         self.recipe = Recipe(env, env_kwargs, wrappers)
         # The policy saves these, so that `rlpolicy test` and resuming can rebuild the environment.
         self.arguments = record(
@@ -74,6 +84,8 @@ class RolloutDataModule(LightningDataModule):
                 "env_kwargs": env_kwargs,
                 "wrappers": wrappers,
                 "vectorization": vectorization,
+                "observation_keys": observation_keys,
+                "max_entities": max_entities,
             }
         )
         self.save_hyperparameters({"env": self.recipe.name} | self.arguments["init_args"])
@@ -92,7 +104,7 @@ class RolloutDataModule(LightningDataModule):
     def envs(self) -> Envs:
         """The environments, opened on first use."""
         if self._envs is None:
-            envs = open_envs(self.recipe, self.num_envs, _DEFAULT_ENVS, self.vectorization)
+            envs = open_envs(self.recipe, self.num_envs, _DEFAULT_ENVS, self.vectorization, self._narrow)
             self._check_sizes(envs.count, envs.observations.allocate(1).nbytes)
             self._envs, self._spaces = envs, (envs.observations.space, envs.actions.space)
         return self._envs
@@ -125,28 +137,44 @@ class RolloutDataModule(LightningDataModule):
             )
 
     def train_dataloader(self) -> IterationLoader:
-        rows = self.envs.count * self.rollout_steps
-        size = self.minibatch_size or min(_DEFAULT_MINIBATCH, rows)
-        return IterationLoader(lambda: self._iterate(size), self.epochs * -(-rows // size), size, rows)
+        policy: Any = self.trainer.lightning_module  # type: ignore[union-attr]
+        steps = self.envs.count * self.rollout_steps
+        size = self.minibatch_size or min(_DEFAULT_MINIBATCH, steps)
+        length = 1 if policy.memory is None else min(policy.max_seq_len, self.rollout_steps)
+        if size < length:
+            raise ConfigError(f"minibatch_size is {size}, less than one sequence (max_seq_len is {length}). Raise it.")
+        rows, size = self.envs.count * -(-self.rollout_steps // length), size // length
+        if size * length % policy.batch_divisibility:
+            raise ConfigError(
+                f"{type(policy).__name__} needs a minibatch_size that {policy.batch_divisibility} divides."
+            )
+        return IterationLoader(lambda: self._iterate(size), self.epochs * -(-rows // size), size * length, steps)
 
-    def _iterate(self, minibatch_size: int) -> Iteration:
+    def _iterate(self, minibatch_rows: int) -> Iteration:
         trainer: Any = self.trainer
         policy: Policy = trainer.lightning_module
         started = time.perf_counter()
         if self._collector is None:
             # Drawn from torch's generator, so that `seed_everything` and `torch.manual_seed` decide it.
             seed, place = int(torch.randint(2**62, ())), (trainer.global_rank, policy.counters.iterations)
-            self._collector = Collector(self.envs, seed, *place)
+            self._collector = Collector(self.envs, policy, seed, *place)
             self._shuffler = torch.Generator().manual_seed(derive_seed(seed, Stream.MINIBATCHES, *place))
             policy.forget_episodes()
-        with policy.acting():
+        with policy.lock, policy.acting():
             policy.begin_iteration(self._horizon(trainer))
-            rollout, experience = self._collector.collect(policy, self.rollout_steps)
+            rollout, experience = self._collector.collect(self.rollout_steps)
             sampled = time.perf_counter()
             rollout = policy.postprocess_rollout(trainer.precision_plugin.convert_input(rollout.to(policy.device)))
-        storage = rollout.map(lambda column: column.flatten(0, 1))
-        iteration = shuffled_passes(storage, minibatch_size, self.epochs, self._shuffler)
-        experience.seconds = {"sample": sampled - started, "load": time.perf_counter() - sampled}
+        postprocessed = time.perf_counter()
+        storage = for_training(rollout, policy.max_seq_len)
+        for name in policy.unused_columns:
+            storage.pop(name, None)
+        iteration = shuffled_passes(storage, minibatch_rows, self.epochs, self._shuffler)
+        loaded = time.perf_counter()
+        if policy.timeline is not None:
+            policy.timeline.add("postprocess", sampled, postprocessed)
+            policy.timeline.add("load", postprocessed, loaded)
+        experience.seconds = {"sample": sampled - started, "load": loaded - sampled}
         policy.record_experience(experience)
         return iteration
 

@@ -1,21 +1,14 @@
-"""The interface of an action distribution."""
+"""The interface of action distributions."""
 
 from abc import ABC, abstractmethod
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 class Distribution(ABC):
-    """A batch of distributions over actions, given by a network's outputs `[..., inputs]`.
-
-    An instance serves the loss, in torch. The static methods serve acting, in numpy, where a call costs
-    far less. Drawing is a pure function of noise, so a whole rollout's noise is made at once.
-    """
-
-    @abstractmethod
-    def __init__(self, inputs: Tensor) -> None: ...
+    """A batch of distributions over actions, as a loss uses it."""
 
     @abstractmethod
     def logp(self, actions: Tensor) -> Tensor:
@@ -25,22 +18,50 @@ class Distribution(ABC):
     def entropy(self) -> Tensor:
         """The entropy of each row."""
 
-    @staticmethod
-    @abstractmethod
-    def noise(shape: tuple[int, ...], generator: torch.Generator | None) -> np.ndarray:
-        """Noise for `draw`; the last axis has the action codec's size."""
 
-    @staticmethod
-    @abstractmethod
-    def draw(inputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        """One sample for each row."""
+class Family(nn.Module, ABC):
+    """The distributions of one action space. Calling it on a network's outputs gives a `Distribution`.
 
-    @staticmethod
-    @abstractmethod
-    def mode(inputs: np.ndarray) -> np.ndarray:
-        """The most likely action of each row."""
+    The numpy methods serve acting, where a call costs far less than in torch. They take `[row, inputs]`
+    that are already masked. Drawing is a pure function of noise, so a rollout's noise is made at once.
 
-    @classmethod
+    Attributes:
+        logits: The inputs start with this many logits, and a mask has one entry for each.
+        means: Then come this many means, and as many log standard deviations.
+        context: Then this many features for autoregressive draws.
+        walks: Whether it can draw from action trees.
+    """
+
+    logits = 0
+    means = 0
+    context = 0
+    walks = False
+
+    @property
+    def input_size(self) -> int:
+        """How many outputs an actor must have."""
+        return self.logits + 2 * self.means + self.context
+
     @abstractmethod
-    def act(cls, inputs: np.ndarray, noise: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """A sample (or, without noise, the mode) of each of `[row, inputs]`, and its log-probability."""
+    def forward(self, inputs: Tensor, mask: Tensor | None = None, actions: Tensor | None = None) -> Distribution:
+        """`mask` is true for what is allowed. Autoregressive draws need the `actions` to be scored."""
+
+    @abstractmethod
+    def noise(self, shape: tuple[int, ...], generator: torch.Generator | None) -> np.ndarray:
+        """Noise for `draw`, for a batch of this shape."""
+
+    @abstractmethod
+    def draw(self, inputs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        """One sample for each row; without noise, the most likely action."""
+
+    @abstractmethod
+    def greedy(self, inputs: Tensor) -> Tensor:
+        """`draw` without noise, in torch, for exporting."""
+
+    def score(self, inputs: np.ndarray, actions: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
+        """The log-probability of each row's action."""
+        device = next(self.buffers(), torch.empty(0)).device
+        outputs, chosen = torch.from_numpy(inputs).to(device), torch.from_numpy(actions).to(device)
+        with torch.no_grad():
+            allowed = None if mask is None else torch.from_numpy(mask).to(device)
+            return self(outputs, allowed, chosen).logp(chosen).cpu().numpy()

@@ -1,42 +1,107 @@
-"""The distribution of a discrete action."""
+"""The distributions of discrete actions."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlpolicy.distributions.base import Distribution
+from rlpolicy.distributions.base import Distribution, Family
 
 
-class Categorical(Distribution):
-    """Its inputs are logits."""
+def masked(logits: Tensor, mask: Tensor | None) -> Tensor:
+    """Logits under which what `mask` rules out has probability exactly 0, in any precision."""
+    return logits if mask is None else torch.where(mask, logits, -math.inf)
 
-    def __init__(self, inputs: Tensor) -> None:
-        self.log_probs = inputs.log_softmax(-1)
+
+def gumbel(shape: tuple[int, ...], generator: torch.Generator | None) -> np.ndarray:
+    """Finite noise. The largest logit after adding it is a sample of the softmax."""
+    uniform = torch.rand(shape, generator=generator, dtype=torch.float32).numpy()
+    return -np.log(-np.log(np.maximum(uniform, np.float32(1e-30))))
+
+
+class Softmax(Distribution):
+    """A choice along the last axis of `logits`; the last `joint` axes before it are choices made together."""
+
+    def __init__(self, logits: Tensor, joint: int = 0) -> None:
+        self.log_probs = logits.log_softmax(-1)
+        self._joint = joint
+
+    def _total(self, values: Tensor) -> Tensor:
+        return values.flatten(-self._joint).sum(-1) if self._joint else values
 
     def logp(self, actions: Tensor) -> Tensor:
-        return self.log_probs.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
+        chosen = actions.long().reshape(*self.log_probs.shape[:-1], 1)
+        return self._total(self.log_probs.gather(-1, chosen).squeeze(-1))
 
     def entropy(self) -> Tensor:
-        # The clamp keeps a logit of minus infinity from giving 0 times infinity.
-        finite = self.log_probs.clamp(min=torch.finfo(self.log_probs.dtype).min)
-        return -(self.log_probs.exp() * finite).sum(-1)
+        finite = torch.where(self.log_probs > -math.inf, self.log_probs, 0)  # 0 times infinity is NaN
+        return self._total(-(self.log_probs.exp() * finite).sum(-1))
 
-    @staticmethod
-    def noise(shape: tuple[int, ...], generator: torch.Generator | None) -> np.ndarray:
-        uniform = torch.rand(shape, generator=generator, dtype=torch.float32).numpy()
-        return -np.log(-np.log(np.maximum(uniform, np.float32(1e-30))))
 
-    @staticmethod
-    def draw(inputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        # The largest logit after adding Gumbel noise is a sample of the softmax.
-        return (inputs + noise).argmax(-1)
+class Categorical(Family):
+    """One choice among `size`."""
 
-    @staticmethod
-    def mode(inputs: np.ndarray) -> np.ndarray:
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.logits = size
+
+    def forward(self, inputs: Tensor, mask: Tensor | None = None, actions: Tensor | None = None) -> Softmax:
+        return Softmax(masked(inputs, mask))
+
+    def noise(self, shape: tuple[int, ...], generator: torch.Generator | None) -> np.ndarray:
+        return gumbel((*shape, self.logits), generator)
+
+    def draw(self, inputs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        return (inputs if noise is None else inputs + noise).argmax(-1)
+
+    def greedy(self, inputs: Tensor) -> Tensor:
         return inputs.argmax(-1)
 
-    @classmethod
-    def act(cls, inputs: np.ndarray, noise: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        actions = cls.mode(inputs) if noise is None else cls.draw(inputs, noise)
+    def score(self, inputs: np.ndarray, actions: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
+        if len(inputs) > 16 or mask is not None:
+            return super().score(inputs, actions, mask)
         total = np.logaddexp.reduce(inputs.astype(np.float64), -1)
-        return actions, (inputs[np.arange(len(actions)), actions] - total).astype(inputs.dtype)
+        return (inputs[np.arange(len(actions)), actions] - total).astype(inputs.dtype)
+
+
+class MultiCategorical(Family):
+    """Several independent choices, whose logits lie end to end.
+
+    Attributes:
+        sizes: The number of categories of each choice.
+        offsets: Where each one's logits start.
+    """
+
+    places: Tensor
+    real: Tensor
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.sizes = list(sizes)
+        *self.offsets, self.logits = accumulate(sizes, initial=0)
+        # Padding the choices to one size lets a single softmax serve them all.
+        steps = np.arange(max(sizes))
+        self._real = steps < np.array(sizes)[:, None]
+        self._places = np.where(self._real, np.array(self.offsets)[:, None] + steps, 0)
+        self.register_buffer("places", torch.tensor(self._places), persistent=False)
+        self.register_buffer("real", torch.tensor(self._real), persistent=False)
+
+    def table(self, logits: Tensor) -> Tensor:
+        """`[..., logits]` as `[..., choice, category]`."""
+        return masked(logits.index_select(-1, self.places.flatten()).unflatten(-1, self.places.shape), self.real)
+
+    def forward(self, inputs: Tensor, mask: Tensor | None = None, actions: Tensor | None = None) -> Softmax:
+        return Softmax(self.table(masked(inputs, mask)), joint=1)
+
+    def noise(self, shape: tuple[int, ...], generator: torch.Generator | None) -> np.ndarray:
+        return gumbel((*shape, self.logits), generator)
+
+    def draw(self, inputs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        keys = inputs if noise is None else inputs + noise
+        return np.where(self._real, keys[:, self._places], -np.inf).argmax(-1)
+
+    def greedy(self, inputs: Tensor) -> Tensor:
+        return self.table(inputs).argmax(-1)

@@ -1,4 +1,4 @@
-"""The distribution of a continuous action."""
+"""The distribution of a continuous action. Samples are not clipped here."""
 
 import math
 
@@ -6,40 +6,46 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlpolicy.distributions.base import Distribution
+from rlpolicy.distributions.base import Distribution, Family
 
-_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
-class DiagGaussian(Distribution):
-    """Its inputs are the means, then the log standard deviations. Samples are not clipped here."""
+class Normal(Distribution):
+    """Independent normal distributions along the last axis."""
 
-    def __init__(self, inputs: Tensor) -> None:
-        self.mean, self.log_std = inputs.chunk(2, -1)
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean, self.log_std = mean, log_std
 
     def logp(self, actions: Tensor) -> Tensor:
         z = (actions - self.mean) / self.log_std.exp()
-        return -(torch.addcmul(self.log_std, z, z, value=0.5) + _LOG_ROOT_TWO_PI).sum(-1)
+        return -(torch.addcmul(self.log_std, z, z, value=0.5) + LOG_ROOT_TWO_PI).sum(-1)
 
     def entropy(self) -> Tensor:
-        return (self.log_std + (0.5 + _LOG_ROOT_TWO_PI)).sum(-1)
+        return (self.log_std + (0.5 + LOG_ROOT_TWO_PI)).sum(-1)
 
-    @staticmethod
-    def noise(shape: tuple[int, ...], generator: torch.Generator | None) -> np.ndarray:
-        return torch.randn(shape, generator=generator, dtype=torch.float32).numpy()
 
-    @staticmethod
-    def draw(inputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        size = noise.shape[-1]
-        return inputs[..., :size] + np.exp(inputs[..., size:]) * noise
+class DiagGaussian(Family):
+    """`size` numbers."""
 
-    @staticmethod
-    def mode(inputs: np.ndarray) -> np.ndarray:
-        return inputs[..., : inputs.shape[-1] // 2]
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.means = size
 
-    @classmethod
-    def act(cls, inputs: np.ndarray, noise: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        size = inputs.shape[-1] // 2
-        terms = inputs[:, size:] if noise is None else inputs[:, size:] + 0.5 * noise * noise
-        logp = -size * _LOG_ROOT_TWO_PI - np.add.reduce(terms, -1)
-        return cls.mode(inputs) if noise is None else cls.draw(inputs, noise), logp
+    def forward(self, inputs: Tensor, mask: Tensor | None = None, actions: Tensor | None = None) -> Normal:
+        return Normal(*inputs.chunk(2, -1))
+
+    def noise(self, shape: tuple[int, ...], generator: torch.Generator | None) -> np.ndarray:
+        return torch.randn((*shape, self.means), generator=generator, dtype=torch.float32).numpy()
+
+    def draw(self, inputs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        mean = inputs[:, : self.means]
+        return mean if noise is None else mean + np.exp(inputs[:, self.means :]) * noise
+
+    def greedy(self, inputs: Tensor) -> Tensor:
+        return inputs[:, : self.means]
+
+    def score(self, inputs: np.ndarray, actions: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
+        log_std = inputs[:, self.means :]
+        z = (actions - inputs[:, : self.means]) / np.exp(log_std)
+        return -self.means * LOG_ROOT_TWO_PI - np.add.reduce(log_std + 0.5 * z * z, -1)

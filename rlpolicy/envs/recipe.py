@@ -11,14 +11,20 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator, parse_env_id
 
-from rlpolicy.envs.imports import import_callable, import_module, public_names, split_path
 from rlpolicy.errors import ConfigError, did_you_mean, summarize
+from rlpolicy.imports import import_callable, import_module, public_names, split_path
 
 AnyEnv = gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]
 EnvSource = str | Callable[..., Any] | AnyEnv
 
 # Ids that a package registers when it is imported. A checkpoint may name these, and no other module.
-KNOWN_PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
+KNOWN_PACKAGES = {
+    "ALE/": "ale_py",
+    "MiniGrid-": "minigrid",
+    "BabyAI-": "minigrid",
+    "rlpolicy/": "rlpolicy.envs.harvest",
+}
+_OWN_WRAPPERS = ("rlpolicy.envs.partial.KeepFeatures",)
 _EXTRAS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
 
 
@@ -90,7 +96,7 @@ def are_known_wrappers(wrappers: Any) -> bool:
     if not isinstance(wrappers, list | tuple | None):
         return False
     names = [str(wrapper_entry(entry)[0]).removeprefix("gymnasium.wrappers.") for entry in wrappers or ()]
-    return all(name in gym.wrappers.__all__ for name in names)
+    return all(name in gym.wrappers.__all__ or name in _OWN_WRAPPERS for name in names)
 
 
 def _copied(value: Any) -> Any:
@@ -144,6 +150,8 @@ class Recipe:
     def _build(self, make: Callable[..., Any]) -> Any:
         try:
             return make(**_copied(self.kwargs))
+        except ConfigError:
+            raise
         except gym.error.DependencyNotInstalled as error:
             entry_point = str(getattr(self.source, "entry_point", ""))
             extras = [extra for home, extra in _EXTRAS.items() if entry_point.startswith(home)]

@@ -1,7 +1,7 @@
 """Stepping several environments as one, with the same meaning of an episode's end for all kinds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,11 @@ from gymnasium.vector import AutoresetMode
 
 from rlpolicy.envs.raw_rewards import RewardTap, refuse_outside_normalizers, tap_rewards
 from rlpolicy.errors import ConfigError, EnvError
-from rlpolicy.spaces import Codec, codec_for
+from rlpolicy.spaces.base import Codec
+from rlpolicy.spaces.choose import codec_for
+
+Narrow = Callable[[gym.Space[Any]], gym.Space[Any]]
+"""Picks the part of an observation space that a policy sees."""
 
 
 @dataclass
@@ -25,13 +29,13 @@ class Steps:
         finals: `(t, env, observation)` for each last observation that a reset replaced in `obs`.
     """
 
-    obs: np.ndarray
+    obs: Any
     rewards: np.ndarray
     terminateds: np.ndarray
     truncateds: np.ndarray
     valid: np.ndarray
     raw_rewards: np.ndarray
-    finals: list[tuple[int, int, np.ndarray]] = field(default_factory=list)
+    finals: list[tuple[int, int, Any]] = field(default_factory=list)
 
 
 class Envs(ABC):
@@ -40,8 +44,8 @@ class Envs(ABC):
     def __init__(self, count: int, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
         self.count = count
         self._taps: list[RewardTap] = []
-        self.observations = codec_for(observation_space, "observation_space")
-        self.actions = codec_for(action_space, "action_space")
+        self.observations = codec_for(observation_space, "obs")
+        self.actions = codec_for(action_space, "actions")
 
     def _inspect(self, envs: Sequence[Any]) -> None:
         for env in envs:
@@ -58,25 +62,39 @@ class Envs(ABC):
         return Steps(self.observations.allocate(steps + 1, self.count), rewards, ends, ends.copy(), ~ends, raw_rewards)
 
     @abstractmethod
-    def reset(self, seeds: Sequence[int]) -> np.ndarray:
+    def reset(self, seeds: Sequence[int]) -> Any:
         """Start every environment anew, and return the stored form of the observations."""
 
     @abstractmethod
-    def step(self, actions: np.ndarray, out: Steps, t: int, restart: bool = True) -> None:
+    def step(self, actions: Any, out: Steps, t: int, restart: bool = True) -> None:
         """Send env-ready `actions` and write row `t`. Without `restart`, no reset is asked for at an end."""
+
+    @abstractmethod
+    def info(self, key: str) -> Any:
+        """Each environment's value under `key` in the info of its latest observation; `None` if none has one."""
+
+    @abstractmethod
+    def action_masks(self) -> Any:
+        """What each environment's `action_masks()` method gives; `None` if there is no such method."""
+
+    def live(self) -> np.ndarray | None:
+        """Whose next action counts; `None` if everyone's does."""
+        return None
 
     @abstractmethod
     def close(self) -> None:
         """Close the environments."""
 
     def _keep_final(self, out: Steps, t: int, index: int, raw: Any) -> None:
-        out.finals.append((t, index, self.observations.check(raw).astype(self.observations.dtype)))
+        final = self.observations.allocate(1)
+        final[0] = self.observations.check(raw)
+        out.finals.append((t, index, final))
 
 
-def _first_observation(result: Any) -> Any:
+def _checked_reset(result: Any) -> tuple[Any, dict[str, Any]]:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise EnvError(f"reset() must return (observation, info), but it returned {result!r:.80}")
-    return result[0]
+    return result
 
 
 def _bad_step(result: Any, error: Exception, codec: Codec, *leading: int) -> EnvError:
@@ -91,7 +109,7 @@ def _bad_step(result: Any, error: Exception, codec: Codec, *leading: int) -> Env
 class PlainEnvs(Envs):
     """Ordinary environments, stepped one after another with nothing in between."""
 
-    def __init__(self, envs: Sequence[gym.Env[Any, Any]]) -> None:
+    def __init__(self, envs: Sequence[gym.Env[Any, Any]], narrow: Narrow) -> None:
         for name in ("observation_space", "action_space"):
             if not all(hasattr(env, name) for env in envs):
                 raise ConfigError(f"{type(envs[0]).__name__} must set self.{name} in its __init__.")
@@ -99,11 +117,15 @@ class PlainEnvs(Envs):
                 raise ConfigError(f"Every copy of the environment must have the same {name}.")
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise ConfigError("The env callable returned the same environment twice. It must build a new one.")
-        super().__init__(len(envs), envs[0].observation_space, envs[0].action_space)
+        super().__init__(len(envs), narrow(envs[0].observation_space), envs[0].action_space)
         self.envs = envs
+        self._infos: list[Any] = [{} for _ in envs]
+        self._mask_methods = [
+            env.get_wrapper_attr("action_masks") for env in envs if env.has_wrapper_attr("action_masks")
+        ]
         self._inspect(envs)
 
-    def reset(self, seeds: Sequence[int]) -> np.ndarray:
+    def reset(self, seeds: Sequence[int]) -> Any:
         observations = self.observations.allocate(self.count)
         for index, (env, seed) in enumerate(zip(self.envs, seeds, strict=True)):
             try:
@@ -112,23 +134,26 @@ class PlainEnvs(Envs):
                 if "argument 'seed'" not in str(error):
                     raise
                 raise EnvError("reset() must be declared as reset(self, *, seed=None, options=None)") from error
-            observations[index] = self.observations.check(_first_observation(result))
+            raw, self._infos[index] = _checked_reset(result)
+            observations[index] = self.observations.check(raw)
         self.observations.admit(observations)
         for tap in self._taps:
             tap.take()
         return observations
 
-    def step(self, actions: np.ndarray, out: Steps, t: int, restart: bool = True) -> None:
+    def step(self, actions: Any, out: Steps, t: int, restart: bool = True) -> None:
         observations, rewards = out.obs[t + 1], out.rewards[t]
-        shape = self.observations.shape
-        each = list(actions) if self.actions.kind == "category" else [actions[i, ...] for i in range(self.count)]
+        shape, infos = getattr(self.observations, "shape", None), self._infos
+        each = self.actions.split(actions)
         for index, env in enumerate(self.envs):
             result = env.step(each[index])
             try:
-                raw, reward, terminated, truncated, _ = result
+                raw, reward, terminated, truncated, infos[index] = result
                 rewards[index] = reward.item() if type(reward) is np.ndarray else reward
                 observations[index] = raw
                 ended = bool(terminated or truncated)
+            except EnvError:
+                raise
             except (TypeError, ValueError, OverflowError) as error:
                 raise _bad_step(result, error, self.observations) from None
             if type(raw) is not np.ndarray or raw.shape != shape:  # assigning may have broadcast it
@@ -137,10 +162,18 @@ class PlainEnvs(Envs):
                 out.terminateds[t, index], out.truncateds[t, index] = terminated, truncated
                 if restart:
                     self._keep_final(out, t, index, raw)
-                    observations[index] = self.observations.check(_first_observation(env.reset()))
+                    raw, infos[index] = _checked_reset(env.reset())
+                    observations[index] = self.observations.check(raw)
         self.observations.admit(observations)
         if self._taps:
             out.raw_rewards[t] = self._raw_rewards()
+
+    def info(self, key: str) -> Any:
+        values = [info.get(key) if isinstance(info, dict) else None for info in self._infos]
+        return None if all(value is None for value in values) else values
+
+    def action_masks(self) -> Any:
+        return [method() for method in self._mask_methods] or None
 
     def close(self) -> None:
         for env in self.envs:
@@ -150,31 +183,33 @@ class PlainEnvs(Envs):
 class GymVectorEnvs(Envs):
     """A `gymnasium.vector.VectorEnv`, in any autoreset mode."""
 
-    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any]) -> None:
-        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
+    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any], narrow: Narrow) -> None:
+        super().__init__(env.num_envs, narrow(env.single_observation_space), env.single_action_space)
         self.env = env
         self._inspect([env])
         # The attribute comes first: vector environments of one class can share one metadata dict.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self._ended = np.zeros(self.count, bool)
+        self._info: dict[str, Any] = {}
+        self._has_copies = isinstance(env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
 
-    def reset(self, seeds: Sequence[int]) -> np.ndarray:
-        # Given one seed, these two would use seed + i, and runs with different seeds could share streams.
-        separate = isinstance(self.env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
-        seed: Any = list(seeds) if separate else seeds[0]
+    def reset(self, seeds: Sequence[int]) -> Any:
+        # Given one seed, Gymnasium's would use seed + i, and runs with different seeds could share streams.
+        seed: Any = list(seeds) if self._has_copies else seeds[0]
         self._ended[:] = False
         for tap in self._taps:
             tap.take()
-        return self.observations.encode(_first_observation(self.env.reset(seed=seed)), self.count)
+        raw, self._info = _checked_reset(self.env.reset(seed=seed))
+        return self.observations.encode(raw, self.count)
 
-    def step(self, actions: np.ndarray, out: Steps, t: int, restart: bool = True) -> None:
+    def step(self, actions: Any, out: Steps, t: int, restart: bool = True) -> None:
         result = self.env.step(actions)
         try:
             raw, out.rewards[t], out.terminateds[t], out.truncateds[t], info = result
         except (TypeError, ValueError) as error:
             raise _bad_step(result, error, self.observations, self.count) from None
-        observations = out.obs[t + 1]
+        observations, self._info = out.obs[t + 1], info
         observations[...] = self.observations.check(raw, self.count)
         ended = out.terminateds[t] | out.truncateds[t]
         if self.mode is AutoresetMode.NEXT_STEP:
@@ -192,12 +227,35 @@ class GymVectorEnvs(Envs):
         same_step = self.mode is AutoresetMode.SAME_STEP
         if same_step and "final_obs" not in info:
             raise EnvError("in same-step autoreset mode an episode's end must come with info['final_obs']")
-        finals = info["final_obs"] if same_step else out.obs[t + 1]
+        observations = out.obs[t + 1]
         for index in np.flatnonzero(ended).tolist():
-            self._keep_final(out, t, index, finals[index])
+            if same_step:
+                self._keep_final(out, t, index, info["final_obs"][index])
+            else:
+                out.finals.append((t, index, observations[index : index + 1].copy()))
         if not same_step:
-            raw = _first_observation(self.env.reset(options={"reset_mask": ended}))
-            out.obs[t + 1][ended] = self.observations.check(raw, self.count)[ended]
+            raw, fresh_info = _checked_reset(self.env.reset(options={"reset_mask": ended}))
+            fresh = self.observations.allocate(self.count)
+            fresh[...] = self.observations.check(raw, self.count)
+            observations[ended] = fresh[ended]
+            if "action_mask" in fresh_info:
+                old, new = info.get("action_mask"), fresh_info["action_mask"]
+                self._info = {"action_mask": [(new if e or old is None else old)[i] for i, e in enumerate(ended)]}
+
+    def info(self, key: str) -> Any:
+        return self._info.get(key)
+
+    def action_masks(self) -> Any:
+        for layer in (self.env, self.env.unwrapped):
+            if hasattr(layer, "action_masks"):
+                return layer.action_masks()
+        inner: Any = self.env.unwrapped
+        if self._has_copies and all(inner.call("has_wrapper_attr", "action_masks")):
+            return list(inner.call("action_masks"))
+        return None
+
+    def live(self) -> np.ndarray | None:
+        return ~self._ended
 
     def close(self) -> None:
         self.env.close()

@@ -1,8 +1,9 @@
 """Playing whole episodes with a frozen policy."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,16 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from rlpolicy.arguments import choice, count
+from rlpolicy.envs.limits import Limits
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
 from rlpolicy.envs.recipe import EnvSource, Recipe
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import Envs
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
+from rlpolicy.policy.actor import Actor
 from rlpolicy.policy.base import Policy
+from rlpolicy.spaces.choose import narrowed_like
+from rlpolicy.spaces.nested import as_tree
 
 MAX_EPISODE_STEPS = 100_000
 
@@ -55,7 +60,7 @@ class Evaluation:
 
 def evaluate(
     policy: Policy,
-    env: EnvSource,
+    env: EnvSource | Recipe,
     episodes: int = 10,
     seed: int = 0,
     *,
@@ -64,6 +69,7 @@ def evaluate(
     wrappers: Sequence[Any] | None = None,
     vectorization: str = "sync",
     max_episode_steps: int = MAX_EPISODE_STEPS,
+    watch: Callable[[int, Envs], None] | None = None,
 ) -> Evaluation:
     """Play `episodes` episodes. Neither the policy nor any global random stream changes.
 
@@ -75,32 +81,37 @@ def evaluate(
         env: As for `RolloutDataModule`, and so are `env_kwargs`, `wrappers` and `vectorization`.
         episodes: How many.
         seed: The same seed gives the same episodes.
-        explore: Sample actions, instead of taking the most likely one.
+        explore: Use the policy's exploration, instead of taking the most likely action.
         max_episode_steps: An episode is cut off here, and counted in `capped`.
+        watch: Called with the episode's number and the environments, after the reset and after every step.
     """
     episodes, seed = count("episodes", episodes), count("seed", seed, 0)
     cap = count("max_episode_steps", max_episode_steps)
     if not isinstance(policy, Policy):
         raise ConfigError(f"evaluate takes a policy, but got {policy!r:.80}. Open a checkpoint with rp.load first.")
     policy.require_spaces()
+    if explore:
+        policy.move_exploration()
     returns: list[float] = []
     lengths: list[int] = []
     capped = 0
-    with isolate_rng(include_cuda=policy.device.type == "cuda"):
+    with isolate_rng(include_cuda=policy.device.type == "cuda"), policy.lock, policy.acting():
         # For environments that draw from the global generators.
         shared_seed = derive_seed(seed, Stream.EVALUATION)
         random.seed(shared_seed)
         np.random.seed(shared_seed)
-        generator = torch.default_generator.manual_seed(shared_seed)
-        recipe = Recipe(env, env_kwargs, wrappers)
-        envs = open_envs(recipe, None, 1, choice("vectorization", vectorization, VECTORIZATIONS))
+        torch.default_generator.manual_seed(shared_seed)
+        recipe = env if isinstance(env, Recipe) else Recipe(env, env_kwargs, wrappers)
+        narrow = partial(narrowed_like, model=policy.observation_codec.space)
+        envs = open_envs(recipe, None, 1, choice("vectorization", vectorization, VECTORIZATIONS), narrow)
         try:
             policy.set_spaces(envs.observations.space, envs.actions.space)
             while (first := len(returns)) < episodes:
                 seeds = [derive_seed(seed, Stream.EVALUATION, first + index) for index in range(envs.count)]
                 playing = np.arange(envs.count) < episodes - first
+                show = partial(watch or (lambda *_: None), first, envs)
                 try:
-                    sums, steps = _play(policy, envs, seeds, playing, cap, generator if explore else None)
+                    sums, steps = _play(Actor(policy, explore), envs, seeds, playing, cap, show)
                 except (EnvError, NonFiniteError) as error:
                     raise type(error)(f"In evaluation episode {first + 1}: {error}.") from None
                 returns += sums[: episodes - first].tolist()
@@ -113,25 +124,22 @@ def evaluate(
 
 
 def _play(
-    policy: Policy,
-    envs: Envs,
-    seeds: list[int],
-    playing: np.ndarray,
-    cap: int,
-    generator: torch.Generator | None,
+    actor: Actor, envs: Envs, seeds: list[int], playing: np.ndarray, cap: int, show: Callable[[], None]
 ) -> tuple[np.ndarray, np.ndarray]:
     """One episode of each environment that is `playing`, which stays true where the cap cuts it off."""
-    actor, distribution = policy.numpy_networks()[0], policy.distribution
-    out = envs.allocate(1)
+    policy, out = actor.policy, envs.allocate(1)
     out.obs[1] = envs.reset(seeds)
+    wants_trees = policy.action_tree is not None or policy.limited_by == "tree"
+    limits = Limits(envs, as_tree(out.obs[1]), wants_trees, policy.distribution.walks)
+    if policy.limited_by == "mask" and limits.kind is None:
+        raise ConfigError("The policy was trained with action masks, but this environment gives none.")
     sums, steps = np.zeros(envs.count), np.zeros(envs.count, int)
+    show()
     for step in range(1, cap + 1):
-        inputs = actor(out.obs[1])
-        if generator is None:
-            actions = distribution.mode(inputs)
-        else:
-            actions = distribution.draw(inputs, distribution.noise((envs.count, envs.actions.size), generator))
-        envs.step(envs.actions.decode(actions), out, 0, restart=envs.count > 1)
+        obs, noise = as_tree(out.obs[1]), policy.distribution.noise((envs.count,), None) if actor.explore else None
+        actions = actor.act(obs, *limits.read(obs), noise)["actions"]
+        envs.step(policy.decode_actions(actions), out, 0, restart=envs.count > 1)
+        show()
         rewards = np.where(playing, out.raw_rewards[0], 0)
         if not np.isfinite(rewards).all():
             index = np.flatnonzero(~np.isfinite(rewards))[0]
@@ -141,4 +149,5 @@ def _play(
         playing &= ~(out.terminateds[0] | out.truncateds[0])
         if not playing.any():
             break
+        actor.observe(out.rewards[0], ~playing)
     return sums, steps

@@ -1,13 +1,17 @@
 """Encoders turn a batch of stored observations into `[row, out_features]` floats."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from rlpolicy.networks.layers import orthogonal
+from rlpolicy.networks.memory import ColumnFeatures
 from rlpolicy.networks.normalizers import ObservationNormalizer
-from rlpolicy.spaces import Codec
+
+_ENTITY_FEATURES = 64
 
 
 class Encoder(nn.Module):
@@ -15,8 +19,8 @@ class Encoder(nn.Module):
 
     out_features: int
 
-    def observe(self, observations: Tensor, valid: Tensor) -> None:
-        """Show a rollout's observations to any normaliser."""
+    def observe(self, observations: Any, valid: Tensor) -> None:
+        """Show observations to any normaliser. `valid` covers all their leading axes."""
 
 
 class FlatEncoder(Encoder):
@@ -37,36 +41,35 @@ class FlatEncoder(Encoder):
 
 
 class OneHotEncoder(Encoder):
-    """One input for each category."""
+    """One input for each category of each column."""
 
-    categories: Tensor
-
-    def __init__(self, size: int) -> None:
+    def __init__(self, columns: list[int]) -> None:
         super().__init__()
-        self.out_features = size
-        self.register_buffer("categories", torch.arange(size, dtype=torch.float32), persistent=False)
+        self.columns, self.features = len(columns), ColumnFeatures(columns)
+        self.out_features = self.features.out_features
 
     def forward(self, observations: Tensor) -> Tensor:
-        return (observations.unsqueeze(-1) == self.categories).to(self.categories.dtype)
+        return self.features(observations.reshape(-1, self.columns))
 
 
 class ImageEncoder(Encoder):
     """The Atari CNN of Mnih et al. (2015), or a small one for images under 36 pixels a side.
 
     Channels are the shorter of the first and last axes (the last on a tie); a 2-D image has one.
-    Pixels are divided by the space's upper bound.
+    Stacked frames become more channels.
     """
 
-    def __init__(self, shape: tuple[int, ...], brightest: float) -> None:
+    def __init__(self, shape: tuple[int, ...], brightest: float, frames: int = 1) -> None:
         super().__init__()
-        self.shape = shape if len(shape) == 3 else (1, *shape)
+        self.shape = (frames, *shape) if len(shape) == 3 else (frames, 1, *shape)
         self.channels_last = len(shape) == 3 and shape[2] <= shape[0]
         self.brightest = brightest
-        channels, *sides = (shape[2], *shape[:2]) if self.channels_last else self.shape
-        if min(sides) >= 36:
-            plan, self.out_features = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512
-        else:
+        channels, *sides = (shape[2], *shape[:2]) if self.channels_last else self.shape[1:]
+        self.small, channels = min(sides) < 36, channels * frames
+        if self.small:
             plan, self.out_features = [(16, 3, 1, 1), (32, 3, 2, 1)], 128
+        else:
+            plan, self.out_features = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512
         layers: list[nn.Module] = []
         for width, kernel, stride, padding in plan:
             layers += [orthogonal(nn.Conv2d(channels, width, kernel, stride, padding)), nn.ReLU()]
@@ -76,14 +79,83 @@ class ImageEncoder(Encoder):
         self.convolutions = nn.Sequential(*layers)
 
     def forward(self, observations: Tensor) -> Tensor:
-        images = observations.reshape(-1, *self.shape).to(next(self.parameters()).dtype) / self.brightest
-        return self.dense(self.convolutions(images.permute(0, 3, 1, 2) if self.channels_last else images))
+        frames = observations.reshape(-1, *self.shape)
+        # Channels last in memory, which the CPU's convolutions are much quicker on.
+        pixels = frames.permute(0, 2, 3, 1, 4) if self.channels_last else frames.permute(0, 3, 4, 1, 2)
+        images = pixels.flatten(3).contiguous().permute(0, 3, 1, 2).to(next(self.parameters()).dtype)
+        if self.small:  # often a grid of small codes in a space that goes to 255; a logarithm keeps them apart
+            return self.dense(self.convolutions((images + 1).log() / math.log1p(self.brightest)))
+        return self.dense(self.convolutions(images / self.brightest))
 
 
-def encoder_for(codec: Codec, normalize: bool) -> Encoder:
-    """The default encoder. Categories, masks and images are never normalised."""
-    if codec.kind == "category":
-        return OneHotEncoder(codec.size)
+class NestedEncoder(Encoder):
+    """An encoder for each key, with their features side by side."""
+
+    def __init__(self, children: dict[Any, Encoder]) -> None:
+        super().__init__()
+        self.keys, self.parts = list(children), nn.ModuleList(children.values())
+        self.out_features = sum(child.out_features for child in children.values())
+
+    def observe(self, observations: Any, valid: Tensor) -> None:
+        for key, part in zip(self.keys, self.parts, strict=True):
+            part.observe(observations[key], valid)  # type: ignore[operator]
+
+    def forward(self, observations: Any) -> Tensor:
+        return torch.cat([part(observations[key]) for key, part in zip(self.keys, self.parts, strict=True)], -1)
+
+
+def _each(encoder: Encoder, observations: Any, count: int) -> Tensor:
+    """`[row, count, features]` from observations with an axis of `count` after the rows."""
+    features = encoder(tree_map(lambda leaf: leaf.flatten(0, 1), observations))
+    return features.reshape(-1, count, encoder.out_features)
+
+
+class SetEncoder(Encoder):
+    """One network for every entity, then the mean and the maximum over the real ones, and their number.
+
+    Neither the order of the entities nor the padding changes its output.
+    """
+
+    def __init__(self, item: Encoder) -> None:
+        super().__init__()
+        self.item, self.out_features = item, 2 * _ENTITY_FEATURES + 1
+        first, second = (orthogonal(nn.Linear(n, _ENTITY_FEATURES)) for n in (item.out_features, _ENTITY_FEATURES))
+        self.entity = nn.Sequential(first, nn.ReLU(), second, nn.ReLU())
+
+    def observe(self, observations: Any, valid: Tensor) -> None:
+        self.item.observe(observations["items"], observations["mask"] & valid.unsqueeze(-1))
+
+    def forward(self, observations: Any) -> Tensor:
+        real = observations["mask"].unsqueeze(-1)
+        features = torch.where(real, self.entity(_each(self.item, observations["items"], real.shape[1])), 0)
+        count = real.to(features.dtype).sum(1)
+        return torch.cat([features.sum(1) / count.clamp(min=1), features.amax(1), (count + 1).log()], -1)
+
+
+class StackEncoder(Encoder):
+    """The features of each of several frames, side by side."""
+
+    def __init__(self, frame: Encoder, frames: int) -> None:
+        super().__init__()
+        self.frame, self.frames, self.out_features = frame, frames, frame.out_features * frames
+
+    def observe(self, observations: Any, valid: Tensor) -> None:
+        self.frame.observe(tree_map(lambda leaf: leaf.select(valid.dim(), -1), observations), valid)
+
+    def forward(self, observations: Any) -> Tensor:
+        return _each(self.frame, observations, self.frames).flatten(1)
+
+
+def encoder_for(codec: Any, normalize: bool, frames: int = 1) -> Encoder:
+    """The default encoder of a codec's observations. Categories, masks and images are never normalised."""
+    if codec.kind == "nested":
+        return NestedEncoder({key: encoder_for(child, normalize, frames) for key, child in codec.children.items()})
     if codec.kind == "image":
-        return ImageEncoder(codec.shape, codec.largest)
-    return FlatEncoder(codec.size, normalize and codec.kind == "values")
+        return ImageEncoder(codec.shape, float(codec.high.max()), frames)
+    if frames > 1:
+        return StackEncoder(encoder_for(codec, normalize), frames)
+    if codec.kind == "sequence":
+        return SetEncoder(encoder_for(codec.item, normalize))
+    if codec.kind in ("category", "categories"):
+        return OneHotEncoder(codec.columns)
+    return FlatEncoder(len(codec.columns), normalize and codec.kind == "values")

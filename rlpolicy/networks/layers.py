@@ -8,11 +8,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from rlpolicy.distributions.base import Distribution
-from rlpolicy.distributions.categorical import Categorical
-from rlpolicy.distributions.gaussian import DiagGaussian
+from rlpolicy.distributions.base import Family
 from rlpolicy.errors import ConfigError
-from rlpolicy.spaces import Codec
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 MAX_LAYER_WEIGHTS = 2**28
@@ -42,21 +39,19 @@ def hidden_layers(in_features: int, sizes: Sequence[int], activation: str) -> li
 
 
 class GaussianHead(nn.Module):
-    """Means from the features, and learned log standard deviations that do not depend on them."""
+    """Logits and means from the features, then learned log standard deviations that do not depend on them."""
 
-    def __init__(self, mean: nn.Linear, log_std: float) -> None:
+    def __init__(self, mean: nn.Linear, log_std: Tensor) -> None:
         super().__init__()
         self.mean = mean
-        self.log_std = nn.Parameter(torch.full((mean.out_features,), log_std))
+        self.log_std = nn.Parameter(log_std)
 
     def forward(self, features: Tensor) -> Tensor:
         mean = self.mean(features)
-        return torch.cat([mean, self.log_std.expand_as(mean)], -1)
+        return torch.cat([mean, self.log_std.expand(*mean.shape[:-1], -1)], -1)
 
 
-def action_head(in_features: int, codec: Codec, log_std: float) -> tuple[nn.Module, type[Distribution]]:
-    """An actor's last layer and the distribution that reads it. Small weights make a broad first policy."""
-    linear = orthogonal(nn.Linear(in_features, codec.size), gain=0.01)
-    if codec.kind == "category":
-        return linear, Categorical
-    return GaussianHead(linear, log_std), DiagGaussian
+def action_head(in_features: int, family: Family, log_std: float) -> nn.Module:
+    """An actor's last layer. Small weights make a broad first policy."""
+    linear = orthogonal(nn.Linear(in_features, family.input_size - family.means), gain=0.01)
+    return GaussianHead(linear, torch.full((family.means,), log_std)) if family.means else linear

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from rlpolicy.networks.encoders import FlatEncoder, OneHotEncoder
+from rlpolicy.networks.encoders import FlatEncoder, NestedEncoder, OneHotEncoder
 from rlpolicy.networks.layers import GaussianHead
 from rlpolicy.networks.normalizers import OBSERVATION_CLIP, ObservationNormalizer, RewardScale
 
-Function = Callable[[np.ndarray], np.ndarray]
+Function = Callable[[Any], np.ndarray]
 
 # Past this size the arithmetic outweighs dispatch, and torch's threads or device do it better.
 _MAX_WEIGHTS = 2**18
@@ -58,8 +58,13 @@ def _flat(module: FlatEncoder) -> list[Function]:
 
 
 def _one_hot(module: OneHotEncoder) -> list[Function]:
-    categories = _view(module.categories)
-    return [lambda x: (x[:, None] == categories).astype(np.float32)]
+    columns, source, category = module.columns, module.features.source.cpu().numpy(), _view(module.features.category)
+    return [lambda x: (x.reshape(-1, columns)[:, source] == category).astype(np.float32)]
+
+
+def _nested(module: NestedEncoder) -> list[Function]:
+    parts = [(key, _chain(_steps(part))) for key, part in zip(module.keys, module.parts, strict=True)]
+    return [lambda x: np.concatenate([part(x[key]) for key, part in parts], 1)]
 
 
 def _gaussian(module: GaussianHead) -> list[Function]:
@@ -80,6 +85,7 @@ _BUILDERS: dict[type, Callable[[Any], list[Function]]] = {
     ObservationNormalizer: _normalizer,
     FlatEncoder: _flat,
     OneHotEncoder: _one_hot,
+    NestedEncoder: _nested,
     GaussianHead: _gaussian,
     RewardScale: _reward_scale,
 }
@@ -104,11 +110,13 @@ def mirror(*modules: nn.Module) -> Function | None:
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return None
     try:
-        steps = [step for module in modules for step in _steps(module)]
+        return _chain([step for module in modules for step in _steps(module)])
     except _NotMirrored:
         return None
 
-    def run(x: np.ndarray) -> np.ndarray:
+
+def _chain(steps: list[Function]) -> Function:
+    def run(x: Any) -> np.ndarray:
         for step in steps:
             x = step(x)
         return x

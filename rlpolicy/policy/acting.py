@@ -1,174 +1,319 @@
-"""The acting half of a policy: spaces, networks, and observations in, actions out."""
+"""The methods with which a program asks a policy for actions. Their names are RLlib's."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
-from torch import Tensor, nn
+from torch import Tensor
 
-from rlpolicy.distributions.base import Distribution
+from rlpolicy.batch import MASK, Batch, network_inputs
+from rlpolicy.distributions.masks import MASK_KEY, TREE_KEY, checked_mask
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
-from rlpolicy.networks.mirror import Function, fingerprint, is_altered, mirror
-from rlpolicy.networks.normalizers import RewardScale
-from rlpolicy.spaces import Codec, codec_for
+from rlpolicy.networks.mirror import Function, fingerprint, mirror
+from rlpolicy.policy.actor import Actor
+from rlpolicy.policy.exploration import Exploration
+from rlpolicy.policy.networks import NetworkModule
+from rlpolicy.policy.statistics import Counters
+from rlpolicy.schedules import Schedule
+from rlpolicy.spaces.nested import as_tree
+
+Result = tuple[Any, list[np.ndarray], dict[str, Any]]
 
 
-class ActingModule(LightningModule):
-    """A module that acts. An algorithm's `build` sets the four attributes below.
+class ActingModule(NetworkModule):
+    """Raw observations in, env-ready actions out. Several threads may call these methods at once.
 
     Attributes:
-        encoder: Stored observations to features.
-        actor: Features to the inputs of `distribution`.
-        critic: Features to `[row, 1]` values in units of `reward_scale`, or `None`.
-        distribution: The class of the action distribution.
+        limited_by: `"mask"` or `"tree"`, if the policy was trained with one. It then refuses to act without.
     """
 
-    encoder: nn.Module
-    actor: nn.Module
-    critic: nn.Module | None
-    distribution: type[Distribution]
-    observation_codec: Codec
-    action_codec: Codec
+    exploration: Exploration
+    counters: Counters
+    limited_by: str | None = None
+    samples_by_itself = False
+    adds_outputs = False
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.observation_space: gym.Space[Any] | None = None
-        self.action_space: gym.Space[Any] | None = None
-        self.critic = None
-        self.reward_scale = RewardScale()
-        self._mirrors: tuple[list[Any], Function | None, Function | None] = ([], None, None)
+    def _start_acting(self) -> None:
+        self.lock = threading.RLock()
+        self._marks: list[Any] = []
+        self._mirrors: tuple[Function | None, Function | None] = (None, None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_mirrors": ([], None, None)}
+        return {
+            key: value for key, value in super().__getstate__().items() if key not in ("lock", "_marks", "_mirrors")
+        }
 
-    def build(self) -> None:
-        """Create the networks, once `observation_codec` and `action_codec` are known."""
-        raise NotImplementedError(f"{type(self).__name__} must define build().")
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start_acting()
 
-    def set_spaces(
-        self, observation_space: gym.Space[Any], action_space: gym.Space[Any], source: str = "the environment"
-    ) -> None:
-        """Build the policy for these spaces, or, if it is built, refuse any that differ from its own."""
-        given = codec_for(observation_space, "observation_space"), codec_for(action_space, "action_space")
-        if self.observation_space is None:
-            if early := [name for name in ("encoder", "actor", "critic") if getattr(self, name, None) is not None]:
-                raise ConfigError(
-                    f"{type(self).__name__} sets self.{early[0]} before the spaces are known, and build() would "
-                    "replace it. Set it in build(), after super().build()."
-                )
-            self.observation_codec, self.action_codec = given
-            self.build()
-            self.observation_space, self.action_space = observation_space, action_space
-        for name, own, other in zip(
-            ("observation", "action"), (self.observation_codec, self.action_codec), given, strict=True
-        ):
-            if not own.fits(other, bounds=name == "action"):
-                raise ConfigError(
-                    f"The policy's {name} space is {own.space}, but that of {source} is {other.space}. "
-                    "Use the environment, env_kwargs and wrappers that the policy was trained with."
-                )
+    def sample_actions(self, batch: Batch, explore: bool) -> tuple[Tensor, Tensor | None]:
+        """Where `samples_by_itself` is set: the actions and, if known, their log-probabilities."""
+        raise NotImplementedError
 
-    def require_spaces(self) -> None:
-        """Refuse to go on with a policy that has no networks yet."""
-        if self.observation_space is None:
-            raise ConfigError(
-                f"This {type(self).__name__} has no networks yet, because it knows no spaces. Fit it, load it "
-                "from a checkpoint, or pass observation_space and action_space."
-            )
+    def extra_action_outputs(self, batch: Batch) -> dict[str, Tensor]:
+        """Where `adds_outputs` is set: more columns to keep from a step, given those that it has."""
+        raise NotImplementedError
 
-    def forward(self, obs: Tensor) -> Tensor:
-        """The distribution's inputs for a batch of stored observations."""
-        return self.actor(self.encoder(obs))
-
-    def value(self, obs: Tensor) -> Tensor:
-        """The critic's `[row]` values for a batch of stored observations, in the reward's own units."""
-        return self._value_of(self.encoder(obs))
-
-    def forward_with_value(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """`forward` and `value` together, in one pass through the encoder unless one is overridden."""
-        if not self._is_plain():
-            return self(obs), self.value(obs)
-        features = self.encoder(obs)
-        return self.actor(features), self._value_of(features)
-
-    def _value_of(self, features: Tensor) -> Tensor:
-        if self.critic is None:
-            raise ConfigError(f"{type(self).__name__} has no critic.")
-        return self.reward_scale(self.critic(features)).squeeze(-1)
-
-    def _is_plain(self) -> bool:
-        cls = type(self)
-        return cls.forward is ActingModule.forward and cls.value is ActingModule.value and not is_altered(self)
-
-    @contextmanager
-    def acting(self) -> Iterator[None]:
-        """Evaluation mode without gradients; afterwards each module has the mode that it had."""
-        training = [module for module in self.modules() if module.training]
-        for module in training:
-            module.__dict__["training"] = False  # Module.__setattr__ is slow enough to show in a rollout
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            for module in training:
-                module.__dict__["training"] = True
-
-    def numpy_networks(self) -> tuple[Function, Function]:
-        """`forward` and `value` as functions of numpy arrays, good until the weights next change."""
-        self.require_spaces()
+    def mirrors(self) -> tuple[Function | None, Function | None]:
+        """The actor and the critic in numpy, where they can be; good until the weights next change."""
         marks = fingerprint(self)
-        if marks != self._mirrors[0] or self.device.type != "cpu":
+        if marks != self._marks or self.device.type != "cpu":
             actor = critic = None
-            if self._is_plain():
+            simple = self.history.is_empty and not (self.samples_by_itself or self.adds_outputs)
+            if simple and self.is_plain() and type(self).features is NetworkModule.features:
                 actor = mirror(self.encoder, self.actor)
-                if self.critic is not None:
-                    critic = mirror(self.encoder, self.critic, self.reward_scale)
-            self._mirrors = (marks, actor, critic and (lambda obs: critic(obs)[:, 0]))
-        return self._mirrors[1] or self._through_torch(self), self._mirrors[2] or self._through_torch(self.value)
+                critic = None if self.critic is None else mirror(self.encoder, self.critic, self.reward_scale)
+            self._marks, self._mirrors = marks, (actor, critic)
+        return self._mirrors
 
-    def _through_torch(self, network: Any) -> Function:
-        def run(obs: np.ndarray) -> np.ndarray:
-            inputs = torch.from_numpy(obs).to(self.device)
-            with self.acting():
-                outputs = network(inputs.to(self.dtype) if inputs.is_floating_point() else inputs)
-            return outputs.float().cpu().numpy()
+    @property
+    def global_timestep(self) -> int:
+        """The observations that the policy has explored on, in training and in `compute_actions`."""
+        return self.counters.timestep
 
-        return run
+    def is_recurrent(self) -> bool:
+        """Whether the policy has a state, which a caller must hand back at the next step."""
+        return self.num_state_tensors() > 0
 
-    def compute_actions(
-        self, obs_batch: Any, *, explore: bool = True
-    ) -> tuple[np.ndarray, list[np.ndarray], dict[str, np.ndarray]]:
-        """`compute_single_action` for a sequence of raw observations; each result has a leading axis."""
-        return self._act(obs_batch, explore, len(obs_batch))
+    def num_state_tensors(self) -> int:
+        """The length of a state."""
+        return len(self.get_initial_state())
 
-    def compute_single_action(self, obs: Any, *, explore: bool = True) -> tuple[Any, list[np.ndarray], dict[str, Any]]:
+    def get_initial_state(self) -> list[np.ndarray]:
+        """The state at the start of one episode."""
+        self.require_spaces()
+        return [part[0, ...] for part in map(Tensor.numpy, self.history.initial(self.blank_observations(1)))]
+
+    def reset_exploration(self) -> None:
+        """Start a new episode for the exploration of `compute_actions`, and draw new parameter noise."""
+        self._exploration_state: dict[str, np.ndarray] = {}
+        self.exploration.begin_rollout()
+
+    def compute_single_action(
+        self,
+        obs: Any,
+        state: Sequence[Any] | None = None,
+        prev_action: Any = None,
+        prev_reward: float | None = None,
+        info: Mapping[str, Any] | None = None,
+        *,
+        explore: bool = True,
+        timestep: int | None = None,
+        action_mask: Any = None,
+    ) -> Result:
         """Act on one raw observation.
 
         Args:
             obs: What the environment returned. The policy applies its own normaliser.
-            explore: Sample from the distribution, with torch's global generator; else take its mode.
+            state: What the last call returned; `None` at the start of an episode.
+            prev_action: The action that was really taken, if it is not the one that the last call returned.
+            prev_reward: The last reward, for a policy with `use_prev_reward`.
+            info: The environment's, for its `action_mask` or `valid_action_tree`.
+            explore: Use the policy's exploration, with torch's global generator; else take the likeliest action.
+            timestep: The point in the exploration's schedule; by default `global_timestep`.
+            action_mask: True for each legal action, if it is not in `obs` or `info`.
 
         Returns:
-            `(action, state, extras)`. The action is a member of the action space, and the state is empty.
-            `extras` has `action_logp`, `action_prob`, `action_dist_inputs` and, with a critic, `vf_preds`.
+            `(action, state, extras)`. The action is a member of the action space. `extras` has `action_logp`,
+            `action_prob`, `action_dist_inputs`, `vf_preds` with a critic, and `invalid_action_mask` with a mask.
         """
-        actions, state, extras = self._act(obs, explore)
-        action = actions[0] if self.action_codec.kind == "category" else actions[0, ...]  # an array, even if 0-d
-        return action, state, {name: column[0] for name, column in extras.items()}
+        actions, state_out, extras = self._compute(
+            obs,
+            (),
+            state and [np.asarray(part)[None] for part in state],
+            None if prev_action is None else [prev_action],
+            None if prev_reward is None else [prev_reward],
+            None if info is None else [info],
+            explore,
+            timestep,
+            None if action_mask is None else [action_mask],
+        )
+        extras = {name: column[0] for name, column in extras.items()}
+        return self.action_codec.split(actions)[0], [part[0, ...] for part in state_out], extras
 
-    def _act(self, raw: Any, explore: bool, *rows: int) -> tuple[np.ndarray, list[Any], dict[str, np.ndarray]]:
-        actor, critic = self.numpy_networks()
+    def compute_actions(
+        self,
+        obs_batch: Any,
+        state_batches: Sequence[Any] | None = None,
+        prev_action_batch: Any = None,
+        prev_reward_batch: Any = None,
+        info_batch: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        explore: bool = True,
+        timestep: int | None = None,
+    ) -> Result:
+        """`compute_single_action` for many at once, in one forward pass.
+
+        Observations and actions are a list, or batched as a Gymnasium vector environment batches them.
+        The results are batched in that way, in the order of the requests.
+        """
+        obs_batch, rows = self._batched(obs_batch)
+        return self._compute(
+            obs_batch, rows, state_batches, prev_action_batch, prev_reward_batch, info_batch, explore, timestep
+        )
+
+    def compute_actions_from_input_dict(
+        self, input_dict: Mapping[str, Any], *, explore: bool = True, timestep: int | None = None
+    ) -> Result:
+        """`compute_actions` on `obs`, `state_in_0`, …, `prev_actions`, `prev_rewards`, `infos` and `action_mask`."""
+        states = [input_dict[name] for index in range(len(input_dict)) if (name := f"state_in_{index}") in input_dict]
+        prev_actions, prev_rewards, infos = (input_dict.get(name) for name in ("prev_actions", "prev_rewards", "infos"))
+        obs, rows = self._batched(input_dict["obs"])
+        return self._compute(
+            obs, rows, states, prev_actions, prev_rewards, infos, explore, timestep, input_dict.get(MASK_KEY)
+        )
+
+    def compute_log_likelihoods(
+        self,
+        actions: Any,
+        obs_batch: Any,
+        state_batches: Sequence[Any] | None = None,
+        prev_action_batch: Any = None,
+        prev_reward_batch: Any = None,
+        actions_normalized: bool = False,
+        *,
+        info_batch: Sequence[Mapping[str, Any]] | None = None,
+        invalid_action_mask: Any = None,
+    ) -> np.ndarray:
+        """The log-probability of each action under the policy's own distribution.
+
+        Actions are in the environment's units, as `compute_actions` returns them, or with `actions_normalized`
+        in the policy's, as a rollout and `extras["normalized_actions"]` hold them. Only those can tell what a
+        clipped sample was. For a tree, pass the `invalid_action_mask` from `extras`.
+        """
+        with self.lock, self.acting():
+            obs_batch, rows = self._batched(obs_batch)
+            obs = as_tree(self.observation_codec.encode(obs_batch, *rows))
+            actor = self._actor_at(obs, state_batches, prev_action_batch, prev_reward_batch, explore=False)
+            chosen, mask = self.checked_actions(actions, actions_normalized), invalid_action_mask
+            if len(chosen) != rows[0]:
+                raise ConfigError(f"There are {len(chosen)} actions for {rows[0]} observations.")
+            if mask is None and self.action_tree != "none":
+                mask, trees = self._limits(obs, info_batch, *rows)
+                if trees is not None:
+                    raise ConfigError("With action trees, pass the invalid_action_mask that came with the actions.")
+            actor.recall(obs, {})
+            batch = actor.inputs | {"actions": torch.from_numpy(chosen)}
+            if mask is not None:
+                batch[MASK] = torch.as_tensor(mask, dtype=torch.bool)
+            return actor.on_device(lambda b: self.action_distribution(b).logp(b["actions"]), batch).numpy()
+
+    def _batched(self, obs_batch: Any) -> tuple[Any, tuple[int]]:
+        self.require_spaces()
+        obs_batch = self.observation_codec.join(obs_batch)
+        return obs_batch, (self.observation_codec.length(obs_batch),)
+
+    def _limits(self, obs: Any, infos: Any, rows: int, mask: Any = None) -> tuple[np.ndarray | None, Any]:
+        """The mask or the trees, looked for in the order that the collector uses; a given `mask` comes first."""
+        if isinstance(infos, Mapping):  # a vector environment's
+            infos = [{MASK_KEY: row} for row in infos[MASK_KEY]] if MASK_KEY in infos else None
+        if any(given is not None and len(given) != rows for given in (infos, mask)):
+            raise ConfigError(f"There must be one info or mask for each of the {rows} observations.")
+        gives = {key for info in infos for key in info} if infos is not None else ()
+        if self.action_tree or self.limited_by == "tree" or (TREE_KEY in gives and self.distribution.walks):
+            if mask is not None or (infos is None and self.action_tree != "none"):
+                raise ConfigError("This policy acts through action trees. Pass the environment's info, and no mask.")
+            return None, [info.get(TREE_KEY) for info in infos or ()]
+        if mask is None and isinstance(obs, dict):
+            mask = obs.get(MASK_KEY)
+        if mask is None and MASK_KEY in gives:
+            mask = [info.get(MASK_KEY) for info in infos]
+        if mask is None and self.limited_by == "mask":
+            raise ConfigError("This policy was trained with action masks. Pass action_mask=, or the info that has it.")
+        return None if mask is None else checked_mask(mask, self.action_columns), None
+
+    def checked_actions(self, actions: Any, normalized: bool) -> np.ndarray:
+        """A batch of actions, in the policy's units or the environment's, as a rollout would hold it."""
+        columns = np.array(self.action_columns)
         try:
-            obs = self.observation_codec.encode(raw, *rows)
-        except (EnvError, NonFiniteError) as error:
-            raise type(error)(f"Cannot act: {error}.") from None
-        inputs, kind = actor(obs), self.distribution
-        actions, logp = kind.act(inputs, kind.noise((len(obs), self.action_codec.size), None) if explore else None)
-        extras = {"action_logp": logp, "action_prob": np.exp(logp), "action_dist_inputs": inputs}
-        if self.critic is not None:
-            extras["vf_preds"] = critic(obs)
-        return self.action_codec.decode(actions), [], extras
+            flat = (
+                np.asarray(actions, np.float32).reshape(-1, len(columns))
+                if normalized
+                else self.encode_actions(actions)
+            )
+            fits = (
+                np.isfinite(flat).all() and ((columns == 0) | ((flat >= 0) & (flat < columns) & (flat % 1 == 0))).all()
+            )
+        except (TypeError, ValueError, KeyError, IndexError):
+            fits = False
+        if not fits:
+            raise ConfigError(f"These are not actions of {self.action_space}: {actions!r:.120}.")
+        flat = flat.astype(np.int64) if columns.all() else flat
+        return flat[:, 0] if self.action_codec.kind == "category" else flat
+
+    def move_exploration(self, timestep: int | None = None) -> None:
+        """Set the exploration's schedules for `timestep`; by default, for `global_timestep`."""
+        for module in self.exploration.children():
+            if isinstance(module, Schedule):
+                module.move_to(self.counters.timestep if timestep is None else timestep, self.counters.horizon or None)
+
+    def _actor_at(self, obs: Any, states: Any, prev_actions: Any, prev_rewards: Any, explore: bool) -> Actor:
+        actor = Actor(self, explore, self._exploration_state)
+        if self.history.is_empty:
+            return actor
+        actor.state = initial = self.history.initial(torch.utils._pytree.tree_map(torch.from_numpy, obs))
+        if states is not None and len(states):
+            if [np.shape(part) for part in states] != [tuple(part.shape) for part in initial]:
+                wanted = [tuple(part.shape[1:]) for part in initial]
+                raise ConfigError(f"The state must be what the last call returned: arrays of the shapes {wanted}.")
+            actor.state = [torch.tensor(np.asarray(a), dtype=b.dtype) for a, b in zip(states, initial, strict=True)]
+            if self.use_prev_reward and prev_rewards is None and any(part.any() for part in actor.state):
+                raise ConfigError("This policy has use_prev_reward, so pass prev_reward with its state.")
+        if self.use_prev_action and prev_actions is not None:
+            actor.state[len(self.history.memory)] = torch.from_numpy(self.encode_actions(prev_actions))
+        if prev_rewards is not None:
+            actor.prev_rewards = torch.tensor(np.asarray(prev_rewards), dtype=torch.float32).flatten()
+            if not actor.prev_rewards.isfinite().all():
+                raise NonFiniteError("prev_reward is NaN or infinite")
+        return actor
+
+    def _compute(
+        self,
+        raw: Any,
+        rows: tuple[int, ...],
+        states: Any,
+        prev_actions: Any,
+        prev_rewards: Any,
+        infos: Any,
+        explore: bool,
+        timestep: int | None,
+        mask: Any = None,
+    ) -> Result:
+        self.require_spaces()
+        count, counters = rows[0] if rows else 1, self.counters
+        with self.lock:
+            noise = None
+            if explore:
+                self.move_exploration(timestep)
+                noise = self.distribution.noise((count,), None)
+            try:
+                obs = as_tree(self.observation_codec.encode(raw, *rows))
+                actor = self._actor_at(obs, states, prev_actions, prev_rewards, explore)
+                with nullcontext() if actor.is_mirrored and actor.critic_mirror else self.acting():
+                    step = actor.act(obs, *self._limits(obs, infos, count, mask), noise)
+                    actor.score(step)
+                    if actor.critic_mirror is not None:
+                        step["vf_preds"] = actor.critic_mirror(obs)[:, 0]
+                    elif self.critic is not None:
+                        if actor.is_mirrored:
+                            actor.recall(obs, {})
+                        step["vf_preds"] = actor.on_device(self._value_of_inputs, actor.inputs).float().numpy()
+            except (EnvError, NonFiniteError) as error:
+                raise type(error)(f"Cannot act: {error}.") from None
+            if explore:
+                counters.timestep += count
+                counters.updates_at_sampling = counters.updates
+        actions = step["normalized_actions"] = step.pop("actions")
+        if "action_logp" in step:
+            step["action_prob"] = np.exp(step["action_logp"])
+        if actor.state is not None:
+            step = {k: v for k, v in step.items() if k not in (*actor.inputs, "resets") and not k.startswith("new_")}
+        return self.decode_actions(actions), [part.numpy() for part in actor.state or ()], step
+
+    def _value_of_inputs(self, inputs: Mapping[str, Any]) -> Tensor:
+        obs, context = network_inputs(inputs)
+        return self.value(obs, **context)

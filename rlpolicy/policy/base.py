@@ -1,62 +1,119 @@
 """The base class of every algorithm."""
 
+import inspect
 import warnings
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any, Self
+from pathlib import Path
+from typing import Any
 
+import gymnasium as gym
 import torch
 from lightning.pytorch import Callback
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
-from rlpolicy.arguments import by_name, positive_or_none, record
+from rlpolicy.arguments import SPACE_ARGUMENTS, count, number, positive_or_none, record
 from rlpolicy.batch import Batch
 from rlpolicy.checkpoints.format import FORMAT_VERSION, KEY, end_the_iteration, loadable, section_of
-from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError, did_you_mean
+from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError
+from rlpolicy.networks.custom import storable
 from rlpolicy.networks.encoders import Encoder
 from rlpolicy.networks.normalizers import ObservationNormalizer
-from rlpolicy.policy.acting import ActingModule
-from rlpolicy.policy.gradients import clip_factor, gradient_statistics, should_update
+from rlpolicy.policy.exploration import Exploration, exploration_from
+from rlpolicy.policy.export import DEFAULT_OPSET, export
+from rlpolicy.policy.learning import LearningModule
 from rlpolicy.policy.metrics import MetricsCallback
+from rlpolicy.policy.networks import NetworkModule
 from rlpolicy.policy.statistics import Counters, Experience, Statistics
+from rlpolicy.policy.trajectories import Episode, by_trajectory
+from rlpolicy.policy.user_batches import stored_batch
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.schedules import Schedule, Scheduled
-from rlpolicy.spaces import space_from
+from rlpolicy.spaces.choose import space_from
+from rlpolicy.timeline import Timeline
 
-SPACE_ARGUMENTS = ("observation_space", "action_space")
 
-
-class Policy(ActingModule):
+class Policy(LearningModule):
     """Acts, postprocesses rollouts, and holds a loss in `training_step`.
 
-    A subclass defines `build` and `training_step`, and usually `postprocess_rollout`. Its networks are
-    built when the spaces arrive: from the DataModule, from a checkpoint, or through `set_spaces`.
+    A subclass defines `training_step`, and usually `postprocess_rollout` or `postprocess_trajectory`. Its
+    networks are built when the spaces arrive: from the DataModule, from a checkpoint, or as arguments.
 
     Args:
-        lr: Adam's learning rate, or a schedule of it.
-        grad_clip: The largest gradient norm of each parameter group; `None` turns clipping off.
+        gamma: The discount.
+        lambda_: The λ of the λ-returns (and so of the advantages): 0 trusts the critic, 1 the rewards.
+        lr: Adam's learning rate, or a schedule: [step, value] points, such as [[0, 3e-4], ["100%", 0]].
+        grad_clip: The largest gradient norm of the actor and of the critic. Null turns it off.
+        exploration: stochastic, random, epsilon_greedy, soft_q, gaussian_noise, ornstein_uhlenbeck or
+            parameter_noise; with options, as {type: epsilon_greedy, epsilon: 0.2}.
+        max_retraces: Compiling the update again more often than this is an error. Null allows any number.
+        observation_space: Builds the networks at once, together with action_space.
+        action_space: See observation_space.
     """
 
-    _init_args: dict[str, Any]
+    batch_divisibility = 1
+    unused_columns: set[str] | tuple[()] = ()
+    timeline: Timeline | None = None
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # Only here is the outermost call visible, which is the one that `rp.load` must repeat.
-        policy = super().__new__(cls)
-        arguments = by_name(cls, args, kwargs)
-        policy.__dict__["_init_args"] = {k: v for k, v in arguments.items() if k not in SPACE_ARGUMENTS}
-        return policy
-
-    def __init__(self, lr: Scheduled = 3e-4, grad_clip: float | None = None) -> None:
-        super().__init__()
-        self.save_hyperparameters(ignore=SPACE_ARGUMENTS)
+    def __init__(
+        self,
+        gamma: float = 0.99,
+        lambda_: float = 0.95,
+        lr: Scheduled = 3e-4,
+        grad_clip: float | None = 0.5,
+        exploration: str | dict = "stochastic",
+        max_retraces: int | None = 20,
+        observation_space: gym.Space[Any] | None = None,
+        action_space: gym.Space[Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        objects = {"encoder": self.encoder_setting, "exploration": exploration}
+        modules = [name for name, value in objects.items() if isinstance(value, torch.nn.Module)]
+        self.save_hyperparameters(ignore=[*SPACE_ARGUMENTS, *modules])
+        self._note_defaults()
+        if "encoder" in self._init_args:
+            self._init_args["encoder"] = storable(self._init_args["encoder"])
+        self.gamma = number("gamma", gamma, 0, 1)
+        self.lambda_ = number("lambda_", lambda_, 0, 1)
         self.lr = Schedule("lr", lr)
         self.grad_clip = positive_or_none("grad_clip", grad_clip)
+        self.exploration = exploration_from(exploration)
+        self.max_retraces = None if max_retraces is None else count("max_retraces", max_retraces, 0)
         self.counters = Counters()
         self.statistics = Statistics()
         self.experience: Experience | None = None
         self.step_rows = torch.ones(())
-        self.groups: dict[str, list[nn.Parameter]] = {}
-        self.active: dict[str, Tensor] = {}
+        self.groups, self.active, self._own_optimizers, self._exploration_state = {}, {}, [], {}
+        self._start_acting()
+        self._take_spaces(observation_space, action_space)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"timeline": None}
+
+    def _note_defaults(self) -> None:
+        """Lightning records only the arguments that pass through this constructor, not the networks' defaults."""
+        for name, parameter in inspect.signature(NetworkModule.__init__).parameters.items():
+            if name != "self" and name != "encoder":
+                self.hparams.setdefault(name, parameter.default)
+                self._hparams_initial.setdefault(name, parameter.default)
+
+    def _take_spaces(self, observation_space: gym.Space[Any] | None, action_space: gym.Space[Any] | None) -> None:
+        if observation_space is not None and action_space is not None:
+            self.set_spaces(observation_space, action_space)
+        elif observation_space is not None or action_space is not None:
+            raise ConfigError("Pass both observation_space and action_space, or neither.")
+
+    def _build_all(self) -> None:
+        super()._build_all()
+        if self.samples_by_itself and not self.is_on_policy:
+            raise ConfigError("A policy with its own action sampler explores by itself. Leave exploration out.")
+        self.exploration.bind(self)
+
+    @property
+    def is_on_policy(self) -> bool:
+        """Whether actions are drawn from the policy's own distribution."""
+        return type(self.exploration) is Exploration
 
     def setup(self, stage: str) -> None:
         data = getattr(self.trainer, "datamodule", None)
@@ -72,13 +129,17 @@ class Policy(ActingModule):
 
     def begin_iteration(self, horizon: int | None) -> None:
         """Fix what must not change between acting and the loss: schedules and normalisers."""
-        self._find_groups()
+        self.activate_groups()
+        counters = self.counters
+        counters.horizon, counters.updates_at_sampling = horizon or 0, counters.updates
         for module in self.modules():
             if isinstance(module, Schedule):
-                module.move_to(self.counters.env_steps, horizon)
+                module.move_to(counters.env_steps, horizon)
             elif isinstance(module, ObservationNormalizer):
                 module.refresh()
-        for optimizer in self._trainer.optimizers if self._trainer else ():
+        self.move_exploration()
+        self.exploration.begin_rollout()
+        for optimizer in self.current_optimizers():
             for group in optimizer.param_groups:
                 # A rate that a scheduler or the user has changed is theirs from then on.
                 if group["lr"] == group.get("scheduled_lr"):
@@ -88,7 +149,15 @@ class Policy(ActingModule):
         """Add what the loss needs to `[time, env]` columns. It runs in evaluation mode, without gradients."""
         if isinstance(self.encoder, Encoder):
             self.encoder.observe(rollout["obs"], rollout["valid"])
-        return rollout
+        # A built-in algorithm does the work of its own hook for all episodes at once.
+        is_built_in = type(self).postprocess_trajectory.__module__.startswith((__name__, "rlpolicy.algorithms."))
+        return rollout if is_built_in else by_trajectory(rollout, self.postprocess_trajectory)
+
+    def postprocess_trajectory(
+        self, batch: Mapping[str, Any], other_agent_batches: Any = None, episode: Episode | None = None
+    ) -> Mapping[str, Any]:
+        """Add to, or change, the `[time]` columns of one episode's piece. Override it, or `postprocess_rollout`."""
+        return stored_batch(self, batch)
 
     def record_experience(self, experience: Experience) -> None:
         """Count an iteration's steps and episodes, on all ranks."""
@@ -100,6 +169,7 @@ class Policy(ActingModule):
             experience.seconds,
         )
         self.counters.env_steps += self.experience.env_steps
+        self.counters.timestep += self.experience.env_steps
         self.counters.episodes += len(self.experience.returns)
         self.counters.iterations += 1
 
@@ -107,79 +177,12 @@ class Policy(ActingModule):
         """The environments were reset, so the next rollout continues no episode."""
         self.reward_scale.forget_episodes()
 
-    # The update.
-
-    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        """The groups that are clipped apart. Whatever is not the critic's goes with the actor."""
-        critic = [] if self.critic is None else list(self.critic.parameters())
-        owned = {id(parameter) for parameter in critic}
-        return {"actor": [p for p in self.parameters() if id(p) not in owned], "critic": critic}
-
-    def configure_optimizers(self) -> Any:
-        groups = [
-            {"name": name, "params": parameters, "scheduled_lr": self.lr.value}
-            for name, parameters in self.parameter_groups().items()
-            if parameters
-        ]
-        # With a gradient scaler, fused Adam would leave the gradients scaled while they are clipped.
-        # Lightning refuses to clip for a fused optimizer in mixed precision.
-        unfusable = self._scales_gradients() or (self._trainer is not None and self._trainer.gradient_clip_val)
-        fused = not unfusable and self.device.type in ("cpu", "cuda")
-        return torch.optim.Adam(groups, lr=self.lr.value, eps=1e-5, fused=fused)
-
-    def _scales_gradients(self) -> bool:
-        return self._trainer is not None and getattr(self._trainer.precision_plugin, "scaler", None) is not None
-
-    def _find_groups(self) -> None:
-        """Set `groups` to the parameters that are being trained, and make every group active."""
-        self.groups = self.parameter_groups()
-        if optimizers := self._trainer.optimizers if self._trainer else []:
-            trained = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
-            self.groups = {name: [p for p in group if id(p) in trained] for name, group in self.groups.items()}
-            if trained - {id(p) for group in self.groups.values() for p in group}:
-                raise ConfigError("The optimizer has parameters that are in none of the policy's parameter_groups().")
-        self.active = {name: torch.ones((), dtype=torch.bool, device=self.device) for name in self.groups}
-
-    def deactivate(self, group: str, condition: Tensor) -> None:
-        """Where `condition` holds, freeze a group's weights and moments for the rest of this iteration."""
-        if not self.active:
-            self._find_groups()
-        if group not in self.active:
-            raise ConfigError(f"parameter_groups() has no group {group!r}.{did_you_mean(group, self.active)}")
-        self.active[group].copy_(self.active[group] & ~condition)
-
-    def configure_gradient_clipping(
-        self, optimizer: Optimizer, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
-    ) -> None:
-        """Clip each group, and take the gradients from a group that must not move, so that Adam skips it."""
-        rows, strategy = self.step_rows, self.trainer.strategy
-        if not self.active:
-            self._find_groups()
-        if self.trainer.world_size > 1:
-            rows = strategy.reduce(rows.clone(), reduce_op="sum")
-            for flag in self.active.values():
-                flag.copy_(strategy.reduce((~flag).float(), reduce_op="sum") == 0)
-        names, norms, updated = [], [], []
-        for name, parameters in self.groups.items():
-            gradients = [p.grad for p in parameters if p.grad is not None]
-            if not gradients:
-                continue
-            names.append(name)
-            norms.append(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))))
-            updated.append(should_update(self.active[name], norms[-1], rows))
-            if not updated[-1]:
-                for parameter in parameters:
-                    parameter.grad = None
-            elif self.grad_clip is not None:
-                torch._foreach_mul_(gradients, clip_factor(norms[-1], self.grad_clip))
-        if self._scales_gradients():  # a scaler probes with overflowing gradients on purpose
-            norms = [norm.nan_to_num(0, 0) for norm in norms]
-        self.statistics.add_updates(gradient_statistics(names, norms, updated), self.step_rows)
-        if gradient_clip_val:
-            self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
-
-    def after_update(self) -> None:
-        """Runs after each gradient update, without gradients. Keep it to tensor code, so that it fuses."""
+    def export_model(self, export_dir: str | Path, onnx: int | bool | None = None) -> Path:
+        """Write `model.pt2` for `torch.export.load`, or with an opset as `onnx`, `model.onnx`. Returns the file."""
+        path = Path(export_dir) / ("model.onnx" if onnx else "model.pt2")
+        with self.lock:
+            export(self, path, DEFAULT_OPSET if onnx is True else count("onnx", onnx) if onnx else None)
+        return path
 
     def end_iteration(self, statistics: dict[str, float]) -> None:
         """Receives the iteration's mean statistics over all ranks before they are logged, and may add to them."""
@@ -205,6 +208,7 @@ class Policy(ActingModule):
             policy={"class": f"{type(self).__module__}.{type(self).__qualname__}", **record(self._init_args)},
             spaces={"observation": self.observation_codec.describe(), "action": self.action_codec.describe()},
             counters=asdict(self.counters),
+            limited_by=self.limited_by,
         )
         if arguments := getattr(getattr(self._trainer, "datamodule", None), "arguments", None):
             checkpoint[KEY]["data"] = arguments
@@ -215,16 +219,18 @@ class Policy(ActingModule):
         try:
             with warnings.catch_warnings(action="ignore"):
                 spaces = [space_from(section["spaces"][name]) for name in ("observation", "action")]
-            self.counters = Counters(**section["counters"])
-        except (KeyError, TypeError, ValueError, AssertionError) as error:
+            counters = Counters(**section["counters"])
+        except (KeyError, TypeError, ValueError, AssertionError, AttributeError, RecursionError) as error:
             raise CheckpointError(f"The checkpoint's spaces or counters are damaged: {error!r}.") from error
         self.set_spaces(spaces[0], spaces[1], "the checkpoint")
+        self.counters = counters
+        self.limited_by = section.get("limited_by")
         own, saved = self.state_dict(), checkpoint["state_dict"]
         for name in [*own, *saved] if self.strict_loading else ():
             shapes = [list(state[name].shape) if hasattr(state.get(name), "shape") else None for state in (saved, own)]
             if shapes[0] != shapes[1]:
                 raise CheckpointError(
                     f"The checkpoint is for other networks: {name} is {shapes[0] or 'missing'} there and "
-                    f"{shapes[1] or 'missing'} here. Leave the class, hidden_sizes and normalize_* as they were."
+                    f"{shapes[1] or 'missing'} here. Leave the class and its network options as they were."
                 )
         end_the_iteration(checkpoint)

@@ -1,7 +1,9 @@
 """The callback that every policy brings: it gathers statistics and logs them once an iteration."""
 
 import math
+import os
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,9 +12,11 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from rlpolicy.errors import NonFiniteError
+from rlpolicy.networks.custom import refuse_new_parameters
 from rlpolicy.policy.statistics import step_statistics
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.schedules import Schedule
+from rlpolicy.timeline import Timeline
 
 EPISODE_WINDOW = 100
 
@@ -55,8 +59,11 @@ class MetricsCallback(Callback):
         self._started = 0.0
         self._configured_rates: list[float] = []
         self._rate = math.nan
+        self._parameters: dict[str, Any] = {}
+        self._global_step = 0
 
     def on_fit_start(self, trainer: Trainer, policy: Any) -> None:
+        policy.hand_over(trainer.optimizers)
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         self._configured_rates = [group.setdefault("configured_lr", float(group["lr"])) for group in groups]
 
@@ -67,6 +74,9 @@ class MetricsCallback(Callback):
             if group.get("configured_lr", rate) != rate:
                 group.update({name: rate for name in ("lr", "configured_lr", "scheduled_lr") if name in group})
         self._schedules = [module for module in policy.modules() if isinstance(module, Schedule)]
+        self._parameters, self._global_step = dict(policy.named_parameters()), trainer.global_step
+        if folder := getattr(trainer, "timeline_dir", None) or os.environ.get("RLPOLICY_TIMELINE_DIR"):
+            policy.timeline = Timeline(Path(folder) / f"timeline-{os.getpid()}-rank{trainer.global_rank}.json")
         policy.statistics.take_means()  # whatever an interrupted run left
 
     def on_train_epoch_start(self, trainer: Trainer, policy: Any) -> None:
@@ -91,6 +101,11 @@ class MetricsCallback(Callback):
     def on_train_epoch_end(self, trainer: Trainer, policy: Any) -> None:
         seconds = time.perf_counter() - self._started
         counters, experience = policy.counters, policy.experience
+        counters.updates += trainer.global_step - self._global_step
+        self._global_step = trainer.global_step
+        refuse_new_parameters(policy, self._parameters)
+        if policy.timeline is not None and experience is not None:
+            policy.timeline.add("learn", self._started + sum(experience.seconds.values()), self._started + seconds)
         ranks = from_all_ranks(policy.statistics.take_means())
         means = {name: sum(rank.get(name, value) for rank in ranks) / len(ranks) for name, value in ranks[0].items()}
         bad = [name for name, value in means.items() if not math.isfinite(value)]
@@ -115,6 +130,8 @@ class MetricsCallback(Callback):
         metrics |= {
             "counters/env_steps_sampled": counters.env_steps,
             "counters/env_steps_trained": counters.env_steps,
+            "counters/agent_steps_sampled": counters.env_steps,
+            "counters/agent_steps_trained": counters.env_steps,
             "counters/episodes": counters.episodes,
             "counters/iterations": counters.iterations,
             "counters/updates": trainer.global_step,
@@ -123,6 +140,14 @@ class MetricsCallback(Callback):
         trainer.callback_metrics.update(zip(metrics, values, strict=True))
         for logger in trainer.loggers:
             logger.log_metrics(metrics, step=counters.env_steps)
+
+    def on_train_end(self, trainer: Trainer, policy: Any) -> None:
+        if policy.timeline is not None:
+            policy.timeline.write()
+            policy.timeline = None
+
+    def on_exception(self, trainer: Trainer, policy: Any, exception: BaseException) -> None:
+        self.on_train_end(trainer, policy)
 
     def state_dict(self) -> dict[str, Any]:
         return {"episodes": self.recent.episodes.clone()}

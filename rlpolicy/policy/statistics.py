@@ -12,11 +12,21 @@ from torch import Tensor
 
 @dataclass
 class Counters:
-    """Totals over the policy's whole life, on all ranks."""
+    """Totals over the policy's whole life, on all ranks.
+
+    Attributes:
+        timestep: `env_steps`, and the rows that `compute_actions` has explored on.
+        updates_at_sampling: What `updates` was when the policy last explored.
+        horizon: The length of the latest run, which is 100% in a schedule; 0 if unknown.
+    """
 
     env_steps: int = 0
     episodes: int = 0
     iterations: int = 0
+    updates: int = 0
+    timestep: int = 0
+    updates_at_sampling: int = 0
+    horizon: int = 0
 
 
 @dataclass

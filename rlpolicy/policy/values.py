@@ -1,27 +1,46 @@
-"""A critic's values over a whole rollout."""
+"""A network's outputs over a whole rollout."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from rlpolicy.batch import Batch
+from rlpolicy.batch import CONTEXT, Batch
 
 # Bounds the memory of one forward pass over a rollout of images.
 _ELEMENTS_PER_PASS = 2**23
 _ROWS_PER_PASS = 2048
 
 
-def rollout_values(value: Callable[[Tensor], Tensor], rollout: Batch) -> tuple[Tensor, Tensor]:
-    """`V(obs)` and `V(new_obs)`, both `[time, env]`.
+def in_passes(function: Callable[[Batch], Tensor], rows: Batch) -> Tensor:
+    """`function` of `[row]` columns, a bounded number of rows at a time."""
+    leaves = [rows["obs"]] if isinstance(rows["obs"], Tensor) else tree_leaves(rows["obs"])
+    count = len(leaves[0])
+    size = min(max(_ELEMENTS_PER_PASS * count // sum(leaf.numel() for leaf in leaves), 1), _ROWS_PER_PASS)
+    if count <= size:
+        return function(rows)
+    return torch.cat([function(rows.map(lambda x, i=i: x[i : i + size])) for i in range(0, count, size)])  # type: ignore[misc]
+
+
+def rollout_values(value: Callable[..., Tensor], rollout: Batch) -> tuple[Tensor, Tensor]:
+    """`V(obs)` and `V(new_obs)`, both `[time, env]`, each with the memory that the policy had by then.
 
     Within an episode `new_obs[t]` is `obs[t + 1]`, so only the ends need a second look from the critic.
     """
     edges = rollout["terminateds"] | rollout["truncateds"]
     edges[-1] = True
-    observations = torch.cat([rollout["obs"].flatten(0, 1), rollout["new_obs"][edges]])
-    rows = min(max(_ELEMENTS_PER_PASS // observations[0].numel(), 1), _ROWS_PER_PASS)
-    outputs = torch.cat([value(chunk) for chunk in observations.split(rows)]).to(rollout["rewards"].dtype)
+    names = [name for name in ("obs", *CONTEXT) if name in rollout]
+
+    def join(now: Any, then: Any) -> Any:
+        if isinstance(now, Tensor):
+            return torch.cat([now.flatten(0, 1), then[edges]])
+        return torch.utils._pytree.tree_map(join, now, then)
+
+    rows = Batch({name: join(rollout[name], rollout[f"new_{name}"]) for name in names})
+    outputs = in_passes(lambda b: value(b["obs"], **{name: b[name] for name in names[1:]}), rows)
+    outputs = outputs.to(rollout["rewards"].dtype)
     values = outputs[: edges.numel()].view_as(edges)
     next_values = values.roll(-1, 0)
     next_values[edges] = outputs[edges.numel() :]

@@ -1,6 +1,7 @@
 """A whole gradient update (gather, loss, gradient, clipping, Adam) as one compiled graph."""
 
 import functools
+import re
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,13 +12,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rlpolicy.batch import Batch, Iteration, select
+from rlpolicy.errors import ConfigError
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.gradients import clip_factor, gradient_statistics, should_update
 from rlpolicy.policy.statistics import step_statistics
 from rlpolicy.strategies.adam import AdamTensors
 from rlpolicy.strategies.inductor import compile_graph
 
-MAX_COMPILATIONS = 3
 _MAX_STATISTICS = 64
 _ROWS = "valid rows"
 
@@ -81,14 +82,24 @@ class CompiledUpdates:
         self.compilations = 0
         self._repeats = 0
         self._started = False
-        # Dynamo limits recompilations per code object; a copy gives each run its own allowance.
+        # Dynamo keeps compiled graphs with the code object; a copy keeps this run's apart from any other's.
         update = types.FunctionType(_update.__code__.replace(), _update.__globals__)
-        self._update = torch.compile(update, backend=self._backend, fullgraph=True, dynamic=False)
+        self._changes: list[str] = []
+        self._update = torch._dynamo.optimize(
+            self._backend, nopython=True, dynamic=False, guard_fail_fn=self._note_change
+        )(update)
+
+    def _note_change(self, failure: Any) -> None:
+        self._changes.append(re.sub(r"^\d+/\d+: ", "", str(failure.reason)).partition("#")[0].strip())
 
     def _backend(self, graph: torch.fx.GraphModule, example_inputs: list[Tensor]) -> Callable[..., Any]:
         self.compilations += 1
-        if self.compilations > MAX_COMPILATIONS:
-            raise NotCompiled("a Python value that training_step reads keeps changing; keep it in a tensor")
+        limit = self.policy.max_retraces
+        if limit is not None and self.compilations - 1 > limit:
+            raise ConfigError(
+                f"The update was compiled again more than max_retraces={limit} times, because this kept changing: "
+                f"{''.join(self._changes[-1:])}. Keep that value in a tensor, or use strategy='stock'."
+            )
         compiled = compile_graph(graph, example_inputs)
 
         def repeat(*inputs: Tensor) -> Any:
@@ -113,6 +124,8 @@ class CompiledUpdates:
         except Exception as error:
             if self._started:
                 raise
+            if isinstance(cause := getattr(error, "inner_exception", None), ConfigError):
+                raise cause from None
             raise NotCompiled(_reason(error)) from error
         finally:
             self.policy.__dict__["_trainer"] = trainer
@@ -127,15 +140,14 @@ class CompiledUpdates:
 def _tracing() -> Iterator[None]:
     config = torch._dynamo.config
     # A Python side effect would happen once an iteration, not once an update.
-    with config.patch(trace_autograd_ops=True, side_effect_replay_policy="error"):
+    limits = {"recompile_limit": 2**30, "accumulated_recompile_limit": 2**30}  # max_retraces stands in for these
+    with config.patch({"trace_autograd_ops": True, "side_effect_replay_policy": "error", **limits}):
         yield
 
 
 def _reason(error: BaseException) -> str:
     inner = getattr(error, "inner_exception", error)
     text = str(inner).strip() or type(inner).__name__
-    if isinstance(inner, NotCompiled):
-        return text
     if "NotCompiled" in text or "_trainer" in text or "self.log" in text:
         return "training_step uses self.log or the Trainer; return statistics in its dict instead"
     if "side effect" in text:

@@ -89,7 +89,8 @@ class FusedStrategy(SingleDeviceStrategy):
     def _run_iteration(self, updates: CompiledUpdates) -> Tensor:
         trainer, policy = self._trainer, updates.policy
         iteration = trainer.train_dataloader.iteration
-        statistics, rows = updates.run(iteration)
+        with policy.lock:
+            statistics, rows = updates.run(iteration)
         policy.statistics.add_updates(statistics, rows)
         policy.step_rows.zero_()  # Lightning's own step then adds nothing to the statistics
         self.optimizers[0]._opt_called = True  # type: ignore[attr-defined]  # LR schedulers look for this

@@ -104,4 +104,6 @@ def repays_compiling(trainer: Trainer) -> bool:
     if any((timer._duration or math.inf) < 2 * _COMPILE_SECONDS for timer in timers):
         return False
     saved = iterations * len(loader) * (_SAVED_PER_UPDATE + _SAVED_PER_ROW * loader.minibatch_size)
-    return saved > _COMPILE_SECONDS
+    # Unrolled memory multiplies both the time that an update saves and, by less, the time to compile it.
+    unrolled = 0 if policy.memory is None else policy.max_seq_len
+    return saved * (1 + unrolled / 4) > _COMPILE_SECONDS * (1 + unrolled / 7)

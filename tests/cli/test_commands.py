@@ -11,6 +11,7 @@ import rlpolicy as rp
 from rlpolicy.cli import yaml_text
 from rlpolicy.cli.config_files import shipped_configs
 from rlpolicy.cli.main import main
+from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
 from tests.toys import assert_same_state, fit, python, scalars
 
 SMALL = "--data.num_envs 2 --data.rollout_steps 16 --data.epochs 1 --trainer.accelerator cpu --total_steps 64"
@@ -33,6 +34,7 @@ def cli(capsys):
 
 OWN_CODE = """
 import rlpolicy as rp
+from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
 from tests.toys import Counter
 
 class Shop(Counter):
@@ -94,7 +96,8 @@ def test_a_shipped_config_prints_as_one_that_reads_the_same(cli, name):
     config = yaml_text.parse(printed, "")
     assert config["trainer"]["max_steps"] == 1000
     rp.PPO(**config["model"]["init_args"])
-    rp.RolloutDataModule(**config["data"])
+    assert is_known_env(config["data"]["env"])
+    assert are_known_wrappers(config["data"]["wrappers"])
 
 
 def test_help_explains_the_options(cli):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rlpolicy.networks.encoders import encoder_for
 from rlpolicy.networks.normalizers import ObservationNormalizer, RewardScale
-from rlpolicy.spaces import codec_for
+from rlpolicy.spaces.choose import codec_for
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=5))

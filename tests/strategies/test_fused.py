@@ -137,7 +137,6 @@ class Drifts(rp.PPO):
         (ReadsTheStep, "Trainer"),
         (Counts, "Python object"),
         (Branches, "one graph"),
-        (Drifts, "keeps changing"),
     ],
 )
 def test_a_step_that_cannot_fuse_says_so_once_and_gives_the_stock_result(cls, reason, traced_only, monkeypatch, capsys):
@@ -147,6 +146,23 @@ def test_a_step_that_cannot_fuse_says_so_once_and_gives_the_stock_result(cls, re
     assert reason in line
     assert not auto[1].strategy.fused
     assert_same_run(auto, run(cls, "CartPole-v1", None, 5))
+
+
+def test_compiling_again_and_again_is_an_error_that_names_the_cause(traced_only):
+    with pytest.raises(rp.ConfigError, match=r"max_retraces=1 .*counters\.iterations"):
+        run(lambda: Drifts(max_retraces=1), "CartPole-v1", "fused", 3)
+    assert_same_run(*(run(lambda: Drifts(max_retraces=None), "CartPole-v1", path, 3) for path in ("fused", None)))
+
+
+def test_trees_with_several_draws_and_memory_fuse(traced_only):
+    def make():
+        return rp.PPO(actions_per_step=3, autoregressive_actions=True, memory="gru", max_seq_len=3, lr=0.001)
+
+    assert_same_run(*(run(make, "rlpolicy/Harvest-v0", strategy, 2) for strategy in ("fused", None)))
+    assert (
+        run(lambda: rp.PPO(**make().hparams | {"lr": 0}), "rlpolicy/Harvest-v0", None, 1)[2].column("train/kl")[0]
+        < 1e-10
+    )
 
 
 class Sgd(rp.PPO):

@@ -1,0 +1,16 @@
+# CartPole with only the two positions, so the policy must remember.
+total_steps: 100_000
+model:
+  class_path: PPO
+  init_args:
+    memory: lstm
+    max_seq_len: 8
+    vf_loss_coeff: 20  # the memory is shared, and learns the velocities from the critic's loss
+    gamma: 0.98
+    lambda_: 0.9
+    lr: [[0, 1e-3], [100%, 0]]
+data:
+  env: CartPole-v1
+  wrappers:
+    - rlpolicy.envs.partial.KeepFeatures: {indices: [0, 2]}
+  minibatch_size: 128

@@ -1,0 +1,26 @@
+"""`rlpolicy export`."""
+
+from pathlib import Path
+
+from rlpolicy.arguments import count
+from rlpolicy.cli import yaml_text
+from rlpolicy.cli.trained import Trained, checkpoint_parser
+from rlpolicy.errors import ConfigError
+from rlpolicy.policy.export import DEFAULT_OPSET, export
+
+
+def run(arguments: list[str]) -> None:
+    """Write a checkpoint's policy as a graph."""
+    description = "Write a policy as one graph that needs no rlpolicy: raw observations in, actions out."
+    parser = checkpoint_parser("export", "--output policy.onnx [options]", description)
+    parser.add_argument(
+        "--output", default="policy.onnx", help="A name that ends in .onnx, or in .pt2 for torch.export."
+    )
+    parser.add_argument("--opset", default=DEFAULT_OPSET, help="The ONNX operator set.")
+    trained = Trained(parser, arguments)
+    path = Path(str(trained.options.output)).expanduser()
+    if path.suffix not in (".onnx", ".pt2"):
+        raise ConfigError(f"--output must end in .onnx, or in .pt2 for torch.export, but it is {path}.")
+    opset = count("opset", yaml_text.scalar(str(trained.options.opset))) if path.suffix == ".onnx" else None
+    names = export(trained.policy(), path, opset)
+    print(f"Wrote {path}. Inputs: {', '.join(names['inputs'])}. Outputs: {', '.join(names['outputs'])}.")

@@ -1,0 +1,67 @@
+"""Finding out which actions environments allow."""
+
+from typing import Any
+
+import numpy as np
+
+from rlpolicy.distributions.masks import MASK_KEY, TREE_KEY, checked_mask
+from rlpolicy.envs.vector import Envs, PlainEnvs
+from rlpolicy.errors import ConfigError, EnvError
+
+
+class Limits:
+    """Reads masks or trees from wherever environments that were just reset turn out to give them.
+
+    Attributes:
+        kind: `"mask"`, `"tree"` or `None`.
+    """
+
+    def __init__(self, envs: Envs, obs: Any, wants_trees: bool, takes_trees: bool) -> None:
+        self._envs = envs
+        self._source: str | None = None
+        if isinstance(obs, dict) and MASK_KEY in obs:
+            self._source = "obs"
+        elif envs.info(MASK_KEY) is not None:
+            self._source = "info"
+        elif envs.action_masks() is not None:
+            self._source = "method"
+        self.has_seen_a_tree = envs.info(TREE_KEY) is not None
+        if wants_trees or self.has_seen_a_tree:
+            if not takes_trees:
+                raise ConfigError(f"{TREE_KEY} needs a MultiDiscrete action space, but it is {envs.actions.space}.")
+            if not isinstance(envs, PlainEnvs):
+                raise ConfigError("A Gymnasium vector environment takes action trees apart. Use ordinary environments.")
+            if self._source and not self.has_seen_a_tree:
+                raise ConfigError(
+                    "The environment gives a flat mask, which the options of action trees would discard. "
+                    "Leave out action_tree, allow_nop and actions_per_step."
+                )
+            self._source = "tree"
+        self.kind = self._source and ("tree" if self._source == "tree" else "mask")
+
+    def read(self, obs: Any) -> tuple[np.ndarray | None, Any]:
+        """The mask or the trees for acting on `obs`, the environments' latest observations."""
+        envs = self._envs
+        if self._source is None:
+            return None, None
+        if self._source == "tree":
+            trees = envs.info(TREE_KEY)
+            self.has_seen_a_tree |= trees is not None
+            return None, trees or [None] * envs.count
+        raw = (
+            obs[MASK_KEY]
+            if self._source == "obs"
+            else envs.info(MASK_KEY)
+            if self._source == "info"
+            else envs.action_masks()
+        )
+        if raw is None:
+            raise EnvError(f"info has no {MASK_KEY!r}, though that of the first reset had")
+        return checked_mask(raw, envs.actions.columns, envs.live()), None
+
+    def refuse_latecomers(self) -> None:
+        """A mask that only `step` gives would otherwise be ignored without a word."""
+        if self._source is None:
+            for key, fix in ((MASK_KEY, ""), (TREE_KEY, ", or set action_tree")):
+                if self._envs.info(key) is not None:
+                    raise EnvError(f"step() gives info[{key!r}] but reset() does not; return it from both{fix}")

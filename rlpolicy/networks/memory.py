@@ -1,0 +1,64 @@
+"""What a policy remembers within an episode."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rlpolicy.networks.layers import orthogonal
+
+
+class Memory(nn.Module):
+    """An LSTM or a GRU, written out step by step: `nn.LSTM` neither compiles nor resets within a sequence.
+
+    Its state is one `[row, state_size]` tensor, which for an LSTM holds `h` and then `c`.
+    """
+
+    def __init__(self, kind: str, in_features: int, size: int) -> None:
+        super().__init__()
+        self.is_lstm, self.size = kind == "lstm", size
+        gates, self.state_size = (4, 2 * size) if self.is_lstm else (3, size)
+        self.input = orthogonal(nn.Linear(in_features, gates * size), gain=gates**0.5)
+        self.hidden = orthogonal(nn.Linear(size, gates * size, bias=not self.is_lstm), gain=1)
+
+    def _cell(self, driven: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+        if self.is_lstm:
+            admit, keep, new, show = (driven + self.hidden(state[0])).chunk(4, -1)
+            cell = keep.sigmoid() * state[1] + admit.sigmoid() * new.tanh()
+            return [show.sigmoid() * cell.tanh(), cell]
+        outer, inner = driven.chunk(3, -1), self.hidden(state[0]).chunk(3, -1)
+        reset, keep = (outer[0] + inner[0]).sigmoid(), (outer[1] + inner[1]).sigmoid()
+        new = (outer[2] + reset * inner[2]).tanh()
+        return [new + keep * (state[0] - new)]
+
+    def forward(self, features: Tensor, state: Tensor, resets: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The outputs and the last state, of one step of `[row, features]`.
+
+        With `resets`, which is true where an episode starts, of `[time, sequence, features]` from `state[0]`.
+        """
+        if resets is None:
+            parts = self._cell(self.input(features), state.split(self.size, -1))
+            return parts[0], torch.cat(parts, -1)
+        parts, outputs = list(state[0].split(self.size, -1)), []
+        for driven, goes_on in zip(self.input(features), (~resets).unsqueeze(-1).to(state.dtype), strict=True):
+            parts = self._cell(driven, [part * goes_on for part in parts])
+            outputs.append(parts[0])
+        return torch.stack(outputs), torch.cat(parts, -1)
+
+
+class ColumnFeatures(nn.Module):
+    """`[..., column]` as features: one-hot for a category, and itself for a number (a size of 0)."""
+
+    source: Tensor
+    category: Tensor
+
+    def __init__(self, columns: Sequence[int]) -> None:
+        super().__init__()
+        pairs = [(index, value) for index, size in enumerate(columns) for value in (range(size) if size else [-1])]
+        self.out_features = len(pairs)
+        self.register_buffer("source", torch.tensor([index for index, _ in pairs]), persistent=False)
+        self.register_buffer("category", torch.tensor([float(value) for _, value in pairs]), persistent=False)
+
+    def forward(self, columns: Tensor) -> Tensor:
+        values = columns.index_select(-1, self.source).to(self.category.dtype)
+        return torch.where(self.category < 0, values, (values == self.category).to(values.dtype))

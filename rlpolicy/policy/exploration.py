@@ -1,0 +1,210 @@
+"""Ways to explore. Each turns the policy's distribution into the one that actions are really drawn from.
+
+So masks apply to it as they do to the policy's own, and the probability that it reports is the true one.
+"""
+
+import copy
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlpolicy.arguments import choice, flag, number
+from rlpolicy.distributions.gaussian import LOG_ROOT_TWO_PI
+from rlpolicy.errors import ConfigError, did_you_mean
+from rlpolicy.schedules import Schedule, Scheduled
+
+State = dict[str, np.ndarray]
+"""What an exploration remembers, with a row for each environment. A row is zeroed when its episode ends."""
+
+
+class Exploration(nn.Module):
+    """`stochastic`: sample from the policy's own distribution."""
+
+    def bind(self, policy: Any) -> None:
+        """Learn what is needed of a built policy, and refuse one that this cannot serve."""
+
+    def needs(self, condition: bool, what: str) -> None:
+        """Refuse the policy unless `condition` holds."""
+        if not condition:
+            name = next((name for name, cls in EXPLORATIONS.items() if cls is type(self)), type(self).__name__)
+            raise ConfigError(f"exploration={name} needs {what}. Choose another kind, such as stochastic.")
+
+    def begin_rollout(self) -> None:
+        """Draw whatever stays fixed for a rollout."""
+
+    def actor(self, actor: nn.Module) -> Any:
+        """The network to act with, in place of the policy's `actor`."""
+        return actor
+
+    def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
+        """The inputs of the distribution to draw from. A logit of minus infinity must stay so."""
+        return inputs
+
+    def drawn(self, actions: np.ndarray, inputs: np.ndarray, state: State) -> np.ndarray:
+        """The actions to take, from those that were drawn."""
+        return actions
+
+    def log_correction(self, actions: np.ndarray) -> Any:
+        """What `drawn` adds to their log-probability."""
+        return 0.0
+
+
+class Random(Exploration):
+    """`random`: every legal action is equally likely."""
+
+    def bind(self, policy: Any) -> None:
+        self.needs(policy.action_codec.bounded, "bounded actions")
+        self.needs(not policy.autoregressive_actions, "draws that are not autoregressive")
+        self._numbers = np.flatnonzero(np.array(policy.action_columns) == 0)
+        self._levels = np.array(_levels(policy.action_codec))
+
+    def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
+        return np.where(inputs > -np.inf, np.float32(0), inputs)
+
+    def drawn(self, actions: np.ndarray, inputs: np.ndarray, state: State) -> np.ndarray:
+        if len(self._numbers):  # standard normal samples become uniform ones
+            shares, levels = torch.special.ndtr(torch.from_numpy(actions[:, self._numbers])).numpy(), self._levels
+            whole = np.minimum(np.floor(shares * levels), levels - 1) / np.maximum(levels - 1, 1)
+            actions[:, self._numbers] = 2 * np.where(levels > 0, whole, shares) - 1
+        return actions
+
+    def log_correction(self, actions: np.ndarray) -> Any:
+        if not len(self._numbers):
+            return 0.0
+        spread = np.log(np.where(self._levels > 0, self._levels, 2))
+        return (0.5 * actions[:, self._numbers] ** 2 + LOG_ROOT_TWO_PI - spread).sum(1)
+
+
+def _levels(codec: Any) -> list[float]:
+    """How many values each column of a box can take; 0 if it is real."""
+    if codec.kind == "nested":
+        return [count for child in codec.children.values() for count in _levels(child)]
+    return [] if any(codec.columns) else ((codec.high - codec.low + 1) * codec.whole).tolist()
+
+
+class EpsilonGreedy(Exploration):
+    """`epsilon_greedy`: a random legal action with probability ε, and otherwise the best one.
+
+    With `per_env`, environment `i` of `n` uses `ε ** (1 + 7 i / (n - 1))`, as in Ape-X.
+    """
+
+    def __init__(self, epsilon: Scheduled = ((0, 1.0), (10_000, 0.05)), per_env: bool = False) -> None:
+        super().__init__()
+        self.epsilon, self.per_env = Schedule("epsilon", epsilon, high=1), flag("per_env", per_env)
+
+    def bind(self, policy: Any) -> None:
+        self.needs(policy.action_codec.kind == "category", "a Discrete action space")
+
+    def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
+        rows, legal = len(inputs), inputs > -np.inf
+        epsilon = self.epsilon.value ** (np.linspace(1, 8, rows) if self.per_env else np.ones(rows))
+        probabilities = legal * (epsilon / legal.sum(1))[:, None]
+        probabilities[np.arange(rows), inputs.argmax(1)] += 1 - epsilon
+        with np.errstate(divide="ignore"):
+            return np.log(probabilities).astype(np.float32)
+
+
+class SoftQ(Exploration):
+    """`soft_q`: a softmax of the network's outputs divided by a temperature."""
+
+    def __init__(self, temperature: Scheduled = 1.0) -> None:
+        super().__init__()
+        self.temperature = Schedule("temperature", temperature, low=1e-6)
+
+    def bind(self, policy: Any) -> None:
+        self.needs(all(policy.action_columns), "discrete actions")
+        self.needs(not policy.autoregressive_actions, "draws that are not autoregressive")
+
+    def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
+        return inputs / self.temperature.value
+
+
+class GaussianNoise(Exploration):
+    """`gaussian_noise`: the mean action plus noise of deviation `std`, in units of half the action's range."""
+
+    def __init__(self, std: Scheduled = 0.1) -> None:
+        super().__init__()
+        self.std = Schedule("exploration_std", std, low=1e-8)
+
+    def bind(self, policy: Any) -> None:
+        self.needs(not any(policy.action_columns), "continuous actions")
+        self._size = len(policy.action_columns)
+
+    def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
+        behaviour = inputs.copy()
+        behaviour[:, self._size :] = math.log(self.std.value)
+        return behaviour
+
+
+class OrnsteinUhlenbeck(GaussianNoise):
+    """`ornstein_uhlenbeck`: the mean action plus `x`, where `x ← (1 − theta)·x + std·noise` at every step."""
+
+    def __init__(self, std: Scheduled = 0.2, theta: float = 0.15) -> None:
+        super().__init__(std)
+        self.theta = number("theta", theta, 0, 1)
+
+    def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
+        behaviour = super().behaviour(inputs, state)
+        if len(state.get("x", ())) == len(inputs):
+            behaviour[:, : self._size] += (1 - self.theta) * state["x"]
+        return behaviour
+
+    def drawn(self, actions: np.ndarray, inputs: np.ndarray, state: State) -> np.ndarray:
+        state["x"] = actions - inputs[:, : self._size]
+        return actions
+
+
+class ParameterNoise(Exploration):
+    """`parameter_noise`: sample from an actor whose weights have noise of deviation `std`, new for each rollout."""
+
+    noise: Tensor
+
+    def __init__(self, std: Scheduled = 0.05) -> None:
+        super().__init__()
+        self.std = Schedule("exploration_std", std)
+
+    def bind(self, policy: Any) -> None:
+        self.needs(policy.is_plain(), "a policy that does not override forward or value")
+        self.register_buffer("noise", torch.randn(sum(parameter.numel() for parameter in policy.actor.parameters())))
+
+    def begin_rollout(self) -> None:
+        self.noise.normal_()
+
+    def actor(self, actor: nn.Module) -> Any:
+        weights = dict(actor.named_parameters())
+        pieces = (self.noise * self.std.value).split([weight.numel() for weight in weights.values()])
+        noisy = {name: w.detach() + piece.view_as(w) for (name, w), piece in zip(weights.items(), pieces, strict=True)}
+        return lambda features: torch.func.functional_call(actor, noisy, features)
+
+
+EXPLORATIONS: dict[str, type[Exploration]] = {
+    "stochastic": Exploration,
+    "random": Random,
+    "epsilon_greedy": EpsilonGreedy,
+    "soft_q": SoftQ,
+    "gaussian_noise": GaussianNoise,
+    "ornstein_uhlenbeck": OrnsteinUhlenbeck,
+    "parameter_noise": ParameterNoise,
+}
+
+
+def exploration_from(setting: Any) -> Exploration:
+    """The exploration that a name, a `{"type": name, option: value}` mapping, or an instance stands for."""
+    if isinstance(setting, Exploration):
+        return copy.deepcopy(setting)
+    options = dict(setting) if isinstance(setting, Mapping) else {"type": setting}
+    name = choice("The exploration's type", options.pop("type", None), EXPLORATIONS)
+    cls = EXPLORATIONS[name]
+    known = list(inspect.signature(cls).parameters) if "__init__" in vars(cls) else []
+    for option in options:
+        if option not in known:
+            raise ConfigError(
+                f"exploration={name} has no option {option!r}.{did_you_mean(option, known)} "
+                f"It takes: {', '.join(known) or 'nothing'}."
+            )
+    return cls(**options)

@@ -1,0 +1,174 @@
+"""A policy as one graph that needs no rlpolicy: raw observations in, the likeliest env-ready action out."""
+
+import copy
+import importlib.util
+import json
+import logging
+import math
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlpolicy.distributions.categorical import masked
+from rlpolicy.distributions.masks import MASK_KEY
+from rlpolicy.errors import ConfigError
+
+EXPORT_VERSION = 1
+DEFAULT_OPSET = 18
+_ROWS = 3  # of the example; torch would take 0 or 1 for a fixed size
+
+
+def _refuse_repeats(names: list[str]) -> None:
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f"The export would have two tensors named {repeated[0]!r}. Rename that observation key.")
+
+
+def _examples(codec: Any, name: str, *leading: int) -> dict[str, Tensor]:
+    """An input for each leaf of an observation, in the type that the environment gives it."""
+    prefix = "" if name == "obs" else f"{name}."
+    if codec.kind == "nested":
+        prefix = f"{name}." if isinstance(codec.space, gym.spaces.Tuple) else prefix
+        parts = [_examples(part, f"{prefix}{key}", *leading) for key, part in codec.children.items()]
+        _refuse_repeats([label for part in parts for label in part])
+        return {label: example for part in parts for label, example in part.items()}
+    if codec.kind == "sequence":
+        shape = (*leading, codec.max_length)
+        return _examples(codec.item, f"{name}.items", *shape) | {f"{name}.mask": torch.ones(shape, dtype=torch.bool)}
+    return {name: torch.from_numpy(np.ones((*leading, *codec.shape), codec.space.dtype))}
+
+
+def _stored(codec: Any, raw: Iterator[Tensor]) -> Any:
+    if codec.kind == "nested":
+        return codec.build([_stored(part, raw) for part in codec.children.values()])
+    if codec.kind == "sequence":
+        return {"items": _stored(codec.item, raw), "mask": next(raw)}
+    if codec.dtype is np.int64:
+        return next(raw).long() - torch.tensor(codec.start)
+    return next(raw) if codec.dtype is np.uint8 else next(raw).float()
+
+
+def _decoded(codec: Any, name: str, columns: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+    """The named env-ready actions, and the same in the policy's units, as `Codec.encode_actions` gives them."""
+    if codec.kind == "nested":
+        pieces = columns.split([len(part.columns) for part in codec.children.values()], 1)
+        parts = [
+            _decoded(part, f"{name}.{key}", x) for (key, part), x in zip(codec.children.items(), pieces, strict=True)
+        ]
+        return {k: v for named, _ in parts for k, v in named.items()}, torch.cat([sent for _, sent in parts], 1)
+    if any(codec.columns):
+        values, sent = columns.long() + torch.tensor(getattr(codec, "start", 0)).flatten(), columns.float()
+    else:
+        centre, radius, low, high = map(torch.tensor, (codec.centre, codec.radius, codec.low, codec.high))
+        values = columns.double() * radius + centre
+        values = torch.minimum(torch.maximum(values.round() if codec.whole else values, low), high)
+        sent = ((values - centre) / torch.where(radius > 0, radius, 1)).float()
+    dtype = torch.from_numpy(np.zeros(0, codec.space.dtype)).dtype
+    return {name: values.to(dtype).reshape(-1, *codec.shape)}, sent
+
+
+class _Served(nn.Module):
+    def __init__(self, policy: Any) -> None:
+        super().__init__()
+        self.policy = policy
+        self.examples = _examples(policy.observation_codec, "obs", _ROWS)
+        in_obs = MASK_KEY in getattr(policy.observation_codec, "children", ())
+        self.takes_mask = policy.limited_by == "mask" and not in_obs
+        observed = list(self.examples)
+        if self.takes_mask:
+            self.examples[MASK_KEY] = torch.ones(_ROWS, policy.distribution.logits, dtype=torch.bool)
+        if policy.use_prev_reward:
+            self.examples["prev_reward"] = torch.zeros(_ROWS)
+        state = policy.history.initial(policy.blank_observations(_ROWS))
+        self.examples |= {f"state_in_{index}": part for index, part in enumerate(state)}
+        others = ["prev_reward"] * policy.use_prev_reward + [f"state_in_{index}" for index in range(len(state))]
+        _refuse_repeats(observed + others)
+
+    def named_outputs(self, *inputs: Tensor) -> dict[str, Tensor]:
+        policy, queue = self.policy, iter(inputs)
+        obs = _stored(policy.observation_codec, queue)
+        mask = next(queue) if self.takes_mask else obs.get(MASK_KEY) if isinstance(obs, dict) else None
+        prev_rewards = next(queue) if policy.use_prev_reward else None
+        seen = policy.history.recall(obs, list(queue), prev_rewards)
+        outputs, state_out = policy.step(seen)
+        if mask is not None:
+            mask, count = torch.cat(mask, 1) if isinstance(mask, tuple) else mask.flatten(1), policy.distribution.logits
+            outputs = torch.cat([masked(outputs[:, :count], mask.bool()), outputs[:, count:]], 1)
+        columns = policy.distribution.greedy(outputs).reshape(-1, len(policy.action_columns))
+        actions, sent = _decoded(policy.action_codec, "actions", columns)
+        state = policy.history.remember(seen, state_out, sent if policy.use_prev_action else None)
+        return actions | {f"state_out_{index}": part for index, part in enumerate(state)}
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.named_outputs(*inputs).values())
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity, so an infinite bound becomes null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and math.isinf(value) else value
+
+
+def _rename(graph: Any, names: dict[str, list[str]]) -> None:
+    """The exporter would let a key such as `view` collide with a value named after an operator."""
+    taken = {*names["inputs"], *names["outputs"]}
+    for value in [value for node in graph for value in node.outputs] + list(graph.initializers.values()):
+        if value.name in taken:
+            value.name = f"{value.name}/inner"
+    for value, name in zip([*graph.inputs, *graph.outputs], [*names["inputs"], *names["outputs"]], strict=True):
+        value.name = name
+
+
+def export(policy: Any, path: Path, opset: int | None) -> dict[str, list[str]]:
+    """Write an ONNX file, or without `opset` a `torch.export` one, and return its input and output names."""
+    policy.require_spaces()
+    if policy.action_tree or policy.limited_by == "tree" or policy.samples_by_itself:
+        what = "its own action sampler" if policy.samples_by_itself else "action trees"
+        raise ConfigError(f"A policy with {what} cannot be exported as a graph. Serve it with rp.load.")
+    if opset is not None and not DEFAULT_OPSET <= opset <= 23:
+        raise ConfigError(f"The ONNX opset must be between {DEFAULT_OPSET} and 23, but it is {opset}.")
+    if opset is not None and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+        raise ConfigError("Exporting to ONNX needs rlpolicy's onnx extra: pip install onnx onnxscript")
+    served = _Served(copy.deepcopy(policy).cpu().float().requires_grad_(False)).eval()
+    examples = tuple(served.examples.values())
+    names = {"inputs": list(served.examples), "outputs": list(served.named_outputs(*examples))}
+    _refuse_repeats(names["inputs"] + names["outputs"])
+    spaces = {"observation": policy.observation_codec.describe(), "action": policy.action_codec.describe()}
+    about = json.dumps({"format_version": EXPORT_VERSION, **names, "spaces": _finite(spaces)})
+    rows = torch.export.Dim("batch")
+    shapes = (tuple({0: rows} for _ in examples),)
+    temporary = path.with_name(f".{path.stem}.{os.getpid()}{path.suffix}")
+    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)  # it misses torchvision
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.export.export(served, examples, dynamic_shapes=shapes)
+            if opset is None:
+                torch.export.save(program, temporary, extra_files={"rlpolicy": about})
+            else:
+                options: Any = {"dynamic_shapes": shapes, "opset_version": opset, "verbose": False}
+                onnx: Any = torch.onnx.export(program, **options)
+                _rename(onnx.model.graph, names)
+                onnx.model.metadata_props["rlpolicy"] = about
+                onnx.save(temporary, external_data=False)
+        os.replace(temporary, path)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error}. Choose another place.") from None
+    except Exception as error:
+        reason = " ".join(str(error).split("\n\n")[0].split())[:300]
+        raise ConfigError(
+            f"The policy cannot be exported as one graph: {reason} Keep its networks to tensor code."
+        ) from error
+    finally:
+        if os.path.exists(temporary):
+            temporary.unlink()
+    return names

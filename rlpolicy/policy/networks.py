@@ -1,0 +1,323 @@
+"""A policy's spaces and networks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from rlpolicy.arguments import KeepsArguments, choice, count, flag, number
+from rlpolicy.batch import MASK, network_inputs
+from rlpolicy.distributions.base import Distribution, Family
+from rlpolicy.distributions.mixed import family_for
+from rlpolicy.distributions.trees import TREE_MODES, TreeCategorical
+from rlpolicy.errors import ConfigError, summarize
+from rlpolicy.networks.custom import custom_encoder, refuse_new_parameters
+from rlpolicy.networks.encoders import ImageEncoder, encoder_for
+from rlpolicy.networks.layers import ACTIVATIONS, action_head, hidden_layers, orthogonal
+from rlpolicy.networks.memory import ColumnFeatures, Memory
+from rlpolicy.networks.mirror import is_altered
+from rlpolicy.networks.normalizers import RewardScale
+from rlpolicy.policy.history import History
+from rlpolicy.spaces.base import Codec
+from rlpolicy.spaces.choose import codec_for, narrowed_like
+from rlpolicy.spaces.nested import as_tree
+
+
+class NetworkModule(KeepsArguments, LightningModule):
+    """Observations go through `encoder` and then `memory`; `actor` and `critic` read the result.
+
+    Args:
+        hidden_sizes: The hidden layers of the actor and of the critic, which are separate networks. Null means
+            [64, 64], or none after an image encoder.
+        activation: tanh, relu, elu or silu.
+        log_std_init: The first log standard deviation of continuous actions, in units of half their range.
+        normalize_observations: Standardise observations with running statistics; never categories, masks
+            or images.
+        encoder: Your own nn.Module in place of the default encoder, as module:Name or as
+            {class_path: module:Name, init_args: {...}}. From Python, also a class or a module.
+        memory: lstm or gru. Null means none.
+        memory_size: Its number of units.
+        max_seq_len: The steps that a gradient flows back through memory.
+        use_prev_action: Give the networks the previous action.
+        use_prev_reward: Give the networks the previous reward.
+        frame_stack: Give the networks this many of the latest observations.
+        action_tree: How info["valid_action_tree"] limits a MultiDiscrete action: conditional, collapsed or
+            none. Null means conditional, if the environment's reset gives a tree.
+        allow_nop: If false, id 0 is left out of a tree's last level, unless it is the only choice.
+        actions_per_step: How many actions to draw from a tree at each step.
+        autoregressive_actions: Let each of those draws depend on the one before it.
+    """
+
+    encoder: nn.Module
+    actor: nn.Module
+    critic: nn.Module | None
+    distribution: Family
+    history: History
+    observation_codec: Codec
+    action_codec: Codec
+    has_critic = True
+
+    def __init__(
+        self,
+        hidden_sizes: Sequence[int] | None = None,
+        activation: str = "tanh",
+        log_std_init: float = -0.5,
+        normalize_observations: bool = True,
+        encoder: Any = None,
+        memory: str | None = None,
+        memory_size: int = 64,
+        max_seq_len: int = 20,
+        use_prev_action: bool = False,
+        use_prev_reward: bool = False,
+        frame_stack: int = 1,
+        action_tree: str | None = None,
+        allow_nop: bool = True,
+        actions_per_step: int = 1,
+        autoregressive_actions: bool = False,
+    ) -> None:
+        super().__init__()
+        if not isinstance(hidden_sizes, list | tuple | None):
+            raise ConfigError(f"hidden_sizes must be a list such as [64, 64], but it is {hidden_sizes!r}.")
+        self.hidden_sizes = hidden_sizes and [count("Each of hidden_sizes", size, 1, 2**20) for size in hidden_sizes]
+        self.activation = choice("activation", activation, ACTIVATIONS)
+        self.log_std_init = number("log_std_init", log_std_init, -20, 20)
+        self.normalize_observations = flag("normalize_observations", normalize_observations)
+        self.__dict__["encoder_setting"] = encoder  # a module must be registered only once, as `encoder`
+        self.memory_kind = None if memory is None else choice("memory", memory, ("lstm", "gru"))
+        self.memory_size = count("memory_size", memory_size, 1, 2**13)
+        self.max_seq_len = count("max_seq_len", max_seq_len)
+        self.use_prev_action = flag("use_prev_action", use_prev_action)
+        self.use_prev_reward = flag("use_prev_reward", use_prev_reward)
+        self.frame_stack = count("frame_stack", frame_stack, 1, 2**10)
+        self.allow_nop = flag("allow_nop", allow_nop)
+        self.actions_per_step = count("actions_per_step", actions_per_step, 1, 2**10)
+        self.autoregressive_actions = flag("autoregressive_actions", autoregressive_actions)
+        if action_tree is None and (actions_per_step > 1 or not allow_nop):
+            action_tree = "conditional"
+        self.action_tree = None if action_tree is None else choice("action_tree", action_tree, TREE_MODES)
+        if autoregressive_actions and actions_per_step == 1:
+            raise ConfigError(
+                "autoregressive_actions links the draws of one step, so actions_per_step must be above 1."
+            )
+        if action_tree == "none" and not allow_nop:
+            raise ConfigError("allow_nop=False is a mask, and action_tree='none' masks nothing. Change one of them.")
+        self.observation_space: gym.Space[Any] | None = None
+        self.action_space: gym.Space[Any] | None = None
+        self.critic = None
+        self.memory: Memory | None = None
+        self.reward_scale = RewardScale()
+
+    def set_spaces(
+        self, observation_space: gym.Space[Any], action_space: gym.Space[Any], source: str = "the environment"
+    ) -> None:
+        """Build the policy for these spaces, or, if it is built, refuse any that it does not fit."""
+        if self.observation_space is None:
+            if early := [name for name in ("encoder", "actor", "critic") if getattr(self, name, None) is not None]:
+                raise ConfigError(
+                    f"{type(self).__name__} sets self.{early[0]} before the spaces are known, and build() would "
+                    "replace it. Set it in build(), after super().build()."
+                )
+            self.observation_codec = codec_for(observation_space, "obs")
+            self.action_codec = codec_for(action_space, "actions")
+            self.observation_space, self.action_space = observation_space, action_space
+            try:
+                self._build_all()
+            except Exception:
+                self.observation_space = self.action_space = None
+                for name in ("encoder", "actor", "critic"):
+                    setattr(self, name, None)
+                raise
+            return
+        seen, acted = (
+            codec_for(narrowed_like(observation_space, self.observation_space), "obs"),
+            codec_for(action_space, "actions"),
+        )
+        for name, own, other, fits in (
+            (
+                "observation",
+                self.observation_space,
+                observation_space,
+                seen.signature() == self.observation_codec.signature(),
+            ),
+            ("action", self.action_space, action_space, acted.describe() == self.action_codec.describe()),
+        ):
+            if not fits:
+                raise ConfigError(
+                    f"The policy's {name} space is {own}, but that of {source} is {other}. "
+                    "Use the environment, env_kwargs and wrappers that the policy was trained with."
+                )
+
+    def require_spaces(self) -> None:
+        """Refuse to go on with a policy that has no networks yet."""
+        if self.observation_space is None:
+            raise ConfigError(
+                f"This {type(self).__name__} has no networks yet, because it knows no spaces. Fit it, load it "
+                "from a checkpoint, or pass observation_space and action_space."
+            )
+
+    def _build_all(self) -> None:
+        self.distribution = self._family()
+        # An environment may declare one action or a whole step's; the policy draws a whole step's either way.
+        self._repeats = self.actions_per_step if len(getattr(self.action_codec, "shape", ())) == 1 else 1
+        self.action_columns = self.action_codec.columns * self._repeats
+        memory = {None: 0, "gru": 1, "lstm": 2}[self.memory_kind] * (self.memory_size,)
+        previous = len(self.action_columns) * self.use_prev_action
+        self.history = History(memory, previous, self.use_prev_reward, self.frame_stack)
+        self.build()
+
+    def _family(self) -> Family:
+        space, draws = self.action_space, self.actions_per_step
+        if isinstance(space, gym.spaces.MultiDiscrete) and not space.start.any():
+            sizes = space.nvec.reshape(-1, space.shape[-1])
+            if space.nvec.ndim == 1 or (1 < draws == len(sizes) and (sizes == sizes[0]).all()):
+                mode = self.action_tree or "conditional"
+                return TreeCategorical(sizes[0].tolist(), mode, self.allow_nop, draws, self.autoregressive_actions)
+        if self.action_tree is not None:
+            raise ConfigError(
+                "action_tree, allow_nop and actions_per_step need a MultiDiscrete action space that starts at 0, "
+                f"with one axis or with one row for each of actions_per_step, but it is {space}."
+            )
+        return family_for(self.action_codec.columns, self.action_codec.kind == "category")
+
+    def build(self) -> None:
+        """Create `encoder`, `memory`, `actor` and `critic`, once the spaces and `distribution` are known."""
+        if self.encoder_setting is None:
+            self.encoder = encoder_for(self.observation_codec, self.normalize_observations, self.frame_stack)
+        else:
+            self.encoder = custom_encoder(self.encoder_setting, self.observation_space)  # type: ignore[arg-type]
+        width = self._output_width(self.encoder, "encoder") + self.use_prev_reward
+        if self.use_prev_action:
+            self.action_features = ColumnFeatures(self.action_columns)
+            width += self.action_features.out_features
+        if self.memory_kind is not None:
+            self.memory = Memory(self.memory_kind, width, self.memory_size)
+            width += self.memory_size
+        sizes = self.hidden_sizes
+        if sizes is None:  # an image encoder is already a deep network, which the actor and the critic share
+            sizes = [] if isinstance(self.encoder, ImageEncoder) else [64, 64]
+        last = [width, *sizes][-1]
+        head = action_head(last, self.distribution, self.log_std_init)
+        self.actor = nn.Sequential(*hidden_layers(width, sizes, self.activation), head)
+        if self.has_critic:
+            output = orthogonal(nn.Linear(last, 1), gain=1)
+            self.critic = nn.Sequential(*hidden_layers(width, sizes, self.activation), output)
+
+    def blank_observations(self, rows: int) -> Any:
+        """Stored observations of zeros, as tensors."""
+        return tree_map(torch.from_numpy, as_tree(self.observation_codec.allocate(rows)))
+
+    def _output_width(self, module: nn.Module, name: str) -> int:
+        """Run a module on blank observations, which also sizes any lazy layers."""
+        blank = self.blank_observations(2)
+        obs = self.history.recall(blank, self.history.initial(blank), None)["obs"]
+        before = dict(module.named_parameters())
+        try:
+            with self.acting():
+                output = module(obs)
+        except Exception as error:
+            shapes = tree_map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", obs)
+            raise ConfigError(
+                f"The {name} failed on a batch of two observations, {shapes}: {summarize(error)}"
+            ) from error
+        refuse_new_parameters(module, before)
+        if not isinstance(output, Tensor) or output.dim() != 2 or len(output) != 2:
+            raise ConfigError(
+                f"The {name} must return a [row, features] tensor, but for two rows it gave {output!r:.80}."
+            )
+        return output.shape[1]
+
+    def features(
+        self,
+        obs: Any,
+        state_in: Tensor | None = None,
+        prev_actions: Tensor | None = None,
+        prev_rewards: Tensor | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """What the actor and critic read, and the memory's new state. `resets` marks `[time, sequence]` inputs."""
+        if resets is None:
+            features = self.encoder(obs)
+        else:
+            features = self.encoder(tree_map(lambda leaf: leaf.flatten(0, 1), obs)).unflatten(0, resets.shape)
+        if self.history.is_empty:
+            return features, None
+        if self.use_prev_action:
+            features = torch.cat([features, self.action_features(prev_actions)], -1)
+        if self.use_prev_reward and prev_rewards is not None:  # a logarithm keeps rewards of any size in range
+            features = torch.cat([features, (prev_rewards.sign() * (prev_rewards.abs() + 1).log()).unsqueeze(-1)], -1)
+        if self.memory is None:
+            return features, None
+        if state_in is None:
+            raise ConfigError("A recurrent policy needs its state. In a loss, call action_distribution(batch).")
+        output, state_out = self.memory(features, state_in, resets)
+        return torch.cat([features, output], -1), state_out
+
+    def forward(self, obs: Any, **context: Any) -> Tensor:
+        """The distribution's inputs for stored observations. `context` is as for `features`."""
+        return self.actor(self.features(obs, **context)[0])
+
+    def value(self, obs: Any, **context: Any) -> Tensor:
+        """The critic's value of each row, in the reward's own units."""
+        return self._value_of(self.features(obs, **context)[0])
+
+    def _value_of(self, features: Tensor) -> Tensor:
+        if self.critic is None:
+            raise ConfigError(f"{type(self).__name__} has no critic.")
+        return self.reward_scale(self.critic(features)).squeeze(-1)
+
+    def action_distribution(self, batch: Mapping[str, Any]) -> Distribution:
+        """The current distribution of a batch's actions, under its masks and with its memory."""
+        obs, context = network_inputs(batch)
+        return self.distribution(self(obs, **context), batch.get(MASK), batch.get("actions"))
+
+    def distribution_and_value(self, batch: Mapping[str, Any]) -> tuple[Distribution, Tensor]:
+        """`action_distribution` and `value`, in one pass through the encoder unless one is overridden."""
+        obs, context = network_inputs(batch)
+        if not self.is_plain():
+            return self.action_distribution(batch), self.value(obs, **context)
+        features = self.features(obs, **context)[0]
+        return self.distribution(self.actor(features), batch.get(MASK), batch.get("actions")), self._value_of(features)
+
+    def step(self, inputs: Mapping[str, Any], actor: Any = None) -> tuple[Tensor, Tensor | None]:
+        """The distribution's inputs and the memory's new state; `actor` may stand in for the policy's own."""
+        obs, context = network_inputs(inputs)
+        if self.is_plain():
+            features, state_out = self.features(obs, **context)
+            return (self.actor if actor is None else actor)(features), state_out
+        return self(obs, **context), None if self.memory is None else self.features(obs, **context)[1]
+
+    def is_plain(self) -> bool:
+        """Whether `forward` and `value` are just the modules, one after another."""
+        cls = type(self)
+        return cls.forward is NetworkModule.forward and cls.value is NetworkModule.value and not is_altered(self)
+
+    def decode_actions(self, actions: np.ndarray) -> Any:
+        """Drawn actions as a batch that the environment takes."""
+        if self._repeats == 1:
+            return self.action_codec.decode(actions)
+        return self.action_codec.decode(actions.reshape(len(actions) * self._repeats, -1)).reshape(
+            len(actions), self._repeats, -1
+        )
+
+    def encode_actions(self, batch: Any) -> np.ndarray:
+        """The inverse of `decode_actions`, as float32 `[row, column]`."""
+        return self.action_codec.encode_actions(self.action_codec.join(batch)).reshape(-1, len(self.action_columns))
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        """Evaluation mode without gradients; afterwards each module has the mode that it had."""
+        training = [module for module in self.modules() if module.training]
+        for module in training:
+            module.__dict__["training"] = False  # Module.__setattr__ is slow enough to show in a rollout
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                module.__dict__["training"] = True

@@ -1,0 +1,78 @@
+"""From the columns that a user's own loop gathered to the batch that a loss takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from rlpolicy.batch import MASK, Batch, as_batch, for_training, select
+from rlpolicy.distributions.masks import MASK_KEY, checked_mask
+from rlpolicy.errors import ConfigError
+from rlpolicy.spaces.nested import as_tree
+
+
+def stored_batch(policy: Any, columns: Mapping[str, Any]) -> Batch:
+    """`columns` in the policy's units, on its device.
+
+    A `Batch`, or columns whose observations are tensors, are in those units already. Others are raw: what
+    the environment gave and took, in the order of one episode's steps.
+    """
+    policy.require_spaces()
+    if "obs" not in columns:
+        raise ConfigError(f"A batch needs the column obs, but it has only: {', '.join(columns)}.")
+    if isinstance(columns, Batch) or isinstance(tree_leaves(columns["obs"])[0], Tensor):
+        return as_batch(columns).to(policy.device)
+    raw, codec = dict(columns), policy.observation_codec
+    for name in {"obs", "new_obs"} & set(raw):
+        observations = codec.join(raw[name])
+        raw[name] = as_tree(codec.encode(observations, codec.length(observations)))
+    if (normalized := raw.pop("normalized_actions", None)) is not None or "actions" in raw:
+        raw["actions"] = policy.checked_actions(
+            raw.get("actions") if normalized is None else normalized, normalized is not None
+        )
+    mask = raw.pop(MASK_KEY, raw["obs"].get(MASK_KEY) if isinstance(raw["obs"], dict) else None)
+    if mask is not None:
+        raw.setdefault(MASK, checked_mask(mask, policy.action_columns))
+    if policy.limited_by and MASK not in raw:
+        raise ConfigError(f"This policy acts under masks, so the batch needs the column {MASK}, from extras.")
+    first_state = [raw.pop(f"state_in_{index}")[:1] for index in range(len(raw)) if f"state_in_{index}" in raw]
+    batch = as_batch(raw)
+    if not policy.history.is_empty:
+        _add_history(policy, batch, [torch.as_tensor(part) for part in first_state])
+    return batch.to(policy.device)
+
+
+def _add_history(policy: Any, batch: Batch, state: list[Tensor]) -> None:
+    """Replay the steps, from `state` or an episode's start, for what the networks saw at each."""
+    if missing := {"actions", "rewards", "new_obs"} - set(batch):
+        raise ConfigError(f"A policy with a state needs the columns {sorted(missing)} too, in the order of the steps.")
+    history, steps = policy.history, []
+    ends = (batch.get("terminateds", ~batch["valid"]).bool() | batch.get("truncateds", ~batch["valid"]).bool()).tolist()
+    reward, starts = batch.get("prev_rewards", torch.zeros(1))[:1].float(), not state
+    with policy.acting():
+        for t, ended in enumerate(ends):
+            row = batch.map(lambda column, t=t: column[t : t + 1])  # type: ignore[misc]
+            inputs = history.recall(row["obs"], history.initial(row["obs"]) if starts else state, reward)
+            state_out = policy.step(tree_map(lambda x: x.to(policy.device), inputs))[1] if history.memory else None
+            sent = torch.from_numpy(policy.encode_actions(policy.decode_actions(row["actions"].numpy())))
+            state = history.remember(
+                inputs, None if state_out is None else state_out.cpu(), sent if history.action_columns else None
+            )
+            after = history.recall(row["new_obs"], state, row["rewards"].float())
+            steps.append(inputs | {f"new_{k}": v for k, v in after.items()} | {"resets": torch.tensor([starts])})
+            reward, starts = row["rewards"].float() * (not ended), ended
+    batch.update(tree_map(lambda *rows: torch.cat(rows), *steps))
+
+
+def in_sequences(batch: Batch, max_seq_len: int) -> Batch:
+    """Consecutive rows with memory as `[time, sequence]`, so that gradients flow back through time."""
+    if not {"state_in", "new_state_in", "resets"} <= set(batch) or batch["valid"].dim() != 1:
+        return batch
+    follows = (batch["state_in"][1:] == batch["new_state_in"][:-1]).all(1) | batch["resets"][1:]
+    if not follows.all():
+        return batch
+    storage = for_training(batch.map(lambda column: column.unsqueeze(1)), max_seq_len)
+    rows = torch.arange(len(storage["valid"]), device=follows.device)
+    return select(storage, rows, rows >= 0)

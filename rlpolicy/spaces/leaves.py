@@ -1,0 +1,181 @@
+"""The codecs of spaces whose values are one array."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlpolicy.errors import EnvError, NonFiniteError
+from rlpolicy.spaces.base import Codec
+
+# Many environments write "no bound" as the largest float32.
+_UNBOUNDED = 1e30
+
+
+class LeafCodec(Codec):
+    """One array.
+
+    Attributes:
+    path: Where in the observation it is, as in `obs.position`.
+    shape: The shape of one stored observation.
+    dtype: Its stored type.
+    """
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: type
+
+    def allocate(self, *leading: int) -> np.ndarray:
+        return np.zeros((*leading, *self.shape), self.dtype)
+
+    def check(self, raw: Any, *leading: int) -> np.ndarray:
+        try:
+            array = np.asarray(raw)
+        except (TypeError, ValueError):
+            array = np.asarray(None)
+        if array.dtype.kind not in "biuf":
+            raise EnvError(f"{self._name} must be numbers in {self.space}, but it is {raw!r:.80}")
+        if array.shape != (*leading, *self.shape):
+            raise EnvError(f"{self._name} has shape {array.shape}, but {self.space} needs {(*leading, *self.shape)}")
+        if self.dtype is not np.float32 and array.dtype != self.dtype:
+            with np.errstate(invalid="ignore"):
+                if not (array.astype(self.dtype) == array).all():
+                    raise EnvError(f"{self._name} holds values that {self.space} cannot")
+        return array
+
+    @property
+    def _name(self) -> str:
+        return f"the observation ({self.path})"
+
+
+class CategoryCodec(LeafCodec):
+    """`Discrete`, and `MultiDiscrete` of any shape.
+
+    Attributes:
+        start: The first value of each category; stored ones count from 0.
+    """
+
+    def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete, path: str) -> None:
+        self.space, self.path, self.dtype = space, path, np.int64
+        self._counts = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.uint64)
+        self.kind = "category" if isinstance(space, spaces.Discrete) else "categories"
+        self.shape, self.columns = self._counts.shape, self._counts.ravel().tolist()
+        self.start = np.asarray(space.start, np.int64)
+        self._shifted = bool(self.start.any())
+
+    def admit(self, observations: np.ndarray, first: int = 0) -> None:
+        observations -= self.start
+        outside = observations.view(np.uint64) >= self._counts  # negative numbers wrap to huge ones
+        if outside.any():
+            value, index = (observations + self.start)[outside][0], first + np.argwhere(outside)[0][0]
+            raise EnvError(f"{self._name} of environment {index} is {value}, outside {self.space}")
+
+    def decode(self, actions: np.ndarray) -> np.ndarray:
+        actions = actions.reshape(len(actions), *self.shape)
+        return (actions.astype(np.int64) + self.start if self._shifted else actions).astype(self.space.dtype)
+
+    def encode_actions(self, batch: Any) -> np.ndarray:
+        return (np.asarray(batch) - self.start).reshape(-1, len(self.columns)).astype(np.float32)
+
+    def describe(self) -> dict[str, Any]:
+        name = "Discrete" if self.kind == "category" else "MultiDiscrete"
+        return {"type": name, "n": self._counts.tolist(), "start": self.start.tolist(), "dtype": str(self.space.dtype)}
+
+
+class BoxCodec(LeafCodec):
+    """`Box` of any shape and type.
+
+    Attributes:
+        low, high: Flat float64 bounds.
+        centre, radius: An action of `a` units is `centre + radius * a`.
+        whole: Whether its values are integers.
+    """
+
+    space: spaces.Box
+
+    def __init__(self, space: spaces.Box, path: str) -> None:
+        self.space, self.path, self.shape = space, path, space.shape
+        self.columns = [0] * math.prod(space.shape)
+        self.whole = np.dtype(space.dtype).kind in "biu"
+        low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
+        pixels = not low.any() and high.min() == high.max() and high[0] in (1, 255)
+        if path.endswith(".action_mask") or (self.whole and low.min() >= 0 and high.max() <= 1):
+            self.kind = "mask"
+        elif len(self.shape) == 3 and (pixels or space.dtype == np.uint8):
+            self.kind = "image"
+        else:
+            self.kind = "image" if len(self.shape) == 2 and pixels and space.dtype == np.uint8 else "values"
+        self.dtype = np.uint8 if self.kind == "image" and space.dtype == np.uint8 else np.float32
+
+        # An integer box keeps an infinite bound as its type's extreme, and past 2**53 floats skip integers.
+        limit = 2.0**53 if self.whole else _UNBOUNDED
+        bounded = (space.bounded_below & space.bounded_above).ravel() & (low > -limit) & (high < limit)
+        if self.whole:
+            low, high = low.clip(-limit, limit), high.clip(-limit, limit)
+        self.low, self.high, self.bounded = low, high, bool(bounded.all())
+        low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+        self.centre, self.radius = (high + low) / 2, (high - low) / 2
+        self._rescales = bool(self.centre.any() or (self.radius != 1).any())
+
+    def admit(self, observations: np.ndarray, first: int = 0) -> None:
+        # One dot product finds any NaN or infinity; only when it overflows is the slow test needed.
+        if self.dtype is np.float32 and not math.isfinite(np.vdot(observations, observations)):
+            bad = ~np.isfinite(observations)
+            if bad.any():
+                index = first + np.argwhere(bad)[0][0]
+                raise NonFiniteError(f"{self._name} of environment {index} holds {observations[bad][0]}")
+
+    def decode(self, actions: np.ndarray) -> np.ndarray:
+        if self._rescales:
+            actions = actions * self.radius + self.centre
+        if self.whole:
+            actions = np.rint(actions)
+        # The float64 bounds are exact in the space's own type, so the cast cannot round past them.
+        actions = np.minimum(np.maximum(actions, self.low), self.high)
+        return actions.astype(self.space.dtype).reshape(-1, *self.shape)
+
+    def encode_actions(self, batch: Any) -> np.ndarray:
+        offsets = np.asarray(batch, np.float64).reshape(-1, len(self.columns)) - self.centre
+        return (offsets / np.where(self.radius > 0, self.radius, 1)).astype(np.float32)
+
+    def describe(self) -> dict[str, Any]:
+        def bound(values: np.ndarray, finite: np.ndarray, infinity: float) -> Any:
+            items = np.where(finite, values.astype(object), infinity).ravel().tolist()
+            return items[0] if items.count(items[0]) == len(items) else items
+
+        return {
+            "type": "Box",
+            "shape": list(self.shape),
+            "dtype": str(self.space.dtype),
+            "low": bound(self.space.low, self.space.bounded_below, -math.inf),
+            "high": bound(self.space.high, self.space.bounded_above, math.inf),
+        }
+
+    def signature(self) -> Any:
+        return self.kind, self.shape, self.dtype, self.high.max() if self.kind == "image" else None
+
+
+class BinaryCodec(LeafCodec):
+    """`MultiBinary`. As an action, each bit is a choice of two."""
+
+    space: spaces.MultiBinary
+
+    def __init__(self, space: spaces.MultiBinary, path: str) -> None:
+        self.space, self.path, self.kind, self.shape, self.dtype = space, path, "mask", space.shape, np.float32
+        self.columns = [2] * math.prod(space.shape)
+
+    def admit(self, observations: np.ndarray, first: int = 0) -> None:
+        outside = (observations != 0) & (observations != 1)
+        if outside.any():
+            index = first + np.argwhere(outside)[0][0]
+            raise EnvError(f"{self._name} of environment {index} is {observations[outside][0]}, outside {self.space}")
+
+    def decode(self, actions: np.ndarray) -> np.ndarray:
+        return actions.astype(self.space.dtype).reshape(-1, *self.shape)
+
+    def encode_actions(self, batch: Any) -> np.ndarray:
+        return np.asarray(batch, np.float32).reshape(-1, len(self.columns))
+
+    def describe(self) -> dict[str, Any]:
+        return {"type": "MultiBinary", "n": self.space.n if isinstance(self.space.n, int) else list(self.shape)}

@@ -1,0 +1,39 @@
+"""A record of where a run's time goes, as a Chrome trace."""
+
+import json
+from pathlib import Path
+
+from rlpolicy.errors import ConfigError
+
+MAX_SPANS = 100_000
+
+
+class Timeline:
+    """Keeps the first `MAX_SPANS` spans, and writes them to `path`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._spans: list[tuple[str, float, float]] = []
+        self.write()  # a folder that cannot be written is found before training
+
+    @property
+    def is_full(self) -> bool:
+        """Whether further spans are dropped."""
+        return len(self._spans) >= MAX_SPANS
+
+    def add(self, name: str, start: float, end: float) -> None:
+        """Note a span between two readings of `time.perf_counter`."""
+        if not self.is_full:
+            self._spans.append((name, start, end))
+
+    def write(self) -> None:
+        """Write the file, which chrome://tracing and Perfetto open."""
+        events = [
+            {"name": name, "ph": "X", "ts": start * 1e6, "dur": (end - start) * 1e6, "pid": 0, "tid": 0}
+            for name, start, end in self._spans
+        ]
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.write_text(json.dumps({"traceEvents": events}))
+        except OSError as error:
+            raise ConfigError(f"Cannot write the timeline {self.path}: {error}. Choose another folder.") from None
