@@ -15,6 +15,7 @@ from rlpolicy.callbacks.evaluation import PeriodicEvaluation
 from rlpolicy.callbacks.progress import RunProgress
 from rlpolicy.callbacks.quiet import quiet_lightning
 from rlpolicy.callbacks.tensorboard import RunLogger, claim_run_number
+from rlpolicy.callbacks.threads import OneThreadWhenSmall
 from rlpolicy.checkpoints.files import AtomicCheckpointIO, locate, read_checkpoint
 from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
 from rlpolicy.policy.base import Policy
@@ -92,7 +93,7 @@ class Trainer(pl.Trainer):
         if "://" in str(default_root_dir):
             raise ConfigError(f"default_root_dir must be a local folder, but it is {default_root_dir}.")
         callbacks = [callbacks] if isinstance(callbacks, pl.Callback) else list(callbacks or [])
-        callbacks.append(_CountSteps())
+        callbacks += [_CountSteps(), OneThreadWhenSmall()]
         self.timeline_dir, self.evaluation = timeline_dir, None
         if eval_every_steps is not None:
             target = None if target_return is None else number("target_return", target_return)

@@ -2,9 +2,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
 import rlpolicy as rp
-from tests.toys import SILENT, Counter, python, scalars
+from tests.toys import SILENT, Counter, fit, python, scalars
 
 TWO_RANKS = """
 import lightning as L, torch, rlpolicy as rp
@@ -31,6 +32,19 @@ def test_two_ranks_keep_one_policy_with_their_own_experience():
     [folder] = Path("runs").iterdir()
     assert [step for step, _ in scalars(folder)["train/loss"]] == [64, 128, 192, 256]
     assert rp.load(folder).encoder.normalizer.moments.count == 256
+
+
+@pytest.mark.parametrize(("width", "chosen", "expected"), [(64, False, 1), (64, True, 2), (1024, False, 2)])
+def test_a_small_network_trains_on_one_thread_unless_the_user_chose(width, chosen, expected, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2") if chosen else monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    seen = []
+    watch = LambdaCallback(on_train_epoch_end=lambda *_: seen.append(torch.get_num_threads()))
+    torch.set_num_threads(2)
+    try:
+        fit(rp.PPO(hidden_sizes=[width, width]), Counter, 1, {"callbacks": [watch]})
+        assert [*seen, torch.get_num_threads()] == [expected, 2]
+    finally:
+        torch.set_num_threads(1)
 
 
 def test_a_run_needs_an_end():
