@@ -1,5 +1,6 @@
 """The base class of every algorithm."""
 
+import copy
 import inspect
 import warnings
 from collections.abc import Mapping
@@ -93,10 +94,9 @@ class Policy(LearningModule):
 
     def _note_defaults(self) -> None:
         """Lightning records only the arguments that pass through this constructor, not the networks' defaults."""
-        for name, parameter in inspect.signature(NetworkModule.__init__).parameters.items():
-            if name != "self" and name != "encoder":
-                self.hparams.setdefault(name, parameter.default)
-                self._hparams_initial.setdefault(name, parameter.default)
+        parameters = list(inspect.signature(NetworkModule.__init__).parameters.values())[1:]
+        self.hparams.update({p.name: p.default for p in parameters if p.name not in (*self.hparams, "encoder")})
+        self._hparams_initial = copy.deepcopy(self._hparams)
 
     def _take_spaces(self, observation_space: gym.Space[Any] | None, action_space: gym.Space[Any] | None) -> None:
         if observation_space is not None and action_space is not None:
