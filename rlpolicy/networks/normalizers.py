@@ -89,13 +89,17 @@ class RewardScale(_Accumulator):
     """The root mean square of discounted reward sums: the unit in which a critic learns.
 
     Rewards are never rewritten. The standard deviation would not do: it is 0 for a constant return.
+    The scale is at least a third of the largest reward, or rare rewards would be huge in its units, and
+    the critic's gradient would drown the actor's in whatever they share.
     """
 
     scale: Tensor
+    largest: Tensor
 
     def __init__(self) -> None:
         super().__init__(1)
         self.register_buffer("scale", torch.ones(()))
+        self.register_buffer("largest", torch.zeros(()))
         self._carry: Tensor | None = None
 
     def forget_episodes(self) -> None:
@@ -108,7 +112,9 @@ class RewardScale(_Accumulator):
             self._carry = torch.zeros_like(rewards[0])
         sums, self._carry = rewards_so_far(rewards, ends, gamma, self._carry)
         self.moments = self.moments.merge(Moments.of(sums, valid))
-        size = float(np.sqrt(self.moments.variance + self.moments.mean**2)[0])
+        largest = max(self.largest.item(), *from_all_ranks(rewards.abs().max().item()))
+        self.largest.fill_(largest)
+        size = max(float(np.sqrt(self.moments.variance + self.moments.mean**2)[0]), largest / 3)
         self.scale.fill_(size if size > 1e-30 else 1.0)
 
     def forward(self, values: Tensor) -> Tensor:

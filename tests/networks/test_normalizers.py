@@ -39,6 +39,13 @@ def test_the_reward_scale_is_the_root_mean_square_of_discounted_sums():
     assert scale.scale == pytest.approx(((0 + 0 + 2**2 + 3**2) / 4) ** 0.5)
 
 
+def test_a_rare_reward_is_not_huge_in_the_critics_units():
+    scale, rewards = RewardScale(), torch.zeros(1000, 1)
+    rewards[-1] = -6
+    scale.observe(rewards, rewards != 0, rewards < 1, 0.9)
+    assert scale.scale == 2
+
+
 @pytest.mark.parametrize(
     ("space", "normalized"),
     [
