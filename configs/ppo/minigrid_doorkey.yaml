@@ -1,13 +1,15 @@
-# Needs the minigrid extra. The text `mission` is left out of the observation.
+# Needs the minigrid extra. The grid's codes are flattened and normalised, as in RL Baselines3 Zoo.
+# `--data.wrappers [] --data.observation_keys [image]` uses the small CNN instead, which fails on some seeds.
 total_steps: 100_000
 model:
   class_path: PPO
   init_args:
-    gamma: 0.95
-    lr: [[0, 1e-3], [100%, 0]]
-    entropy_coeff: [[0, 0.03], [100%, 0]]
+    gamma: 0.97
+    lr: [[0, 5e-4], [100%, 1e-4]]
+    entropy_coeff: [[0, 0.01], [100%, 0]]
 data:
   env: MiniGrid-DoorKey-5x5-v0
-  observation_keys: [image]
-  epochs: 6
-  minibatch_size: 128
+  wrappers:
+    - FilterObservation: {filter_keys: [image]}
+    - FlattenObservation
+  minibatch_size: 64

@@ -227,10 +227,10 @@ class Policy(LearningModule):
         self.limited_by = section.get("limited_by")
         own, saved = self.state_dict(), checkpoint["state_dict"]
         for name in [*own, *saved] if self.strict_loading else ():
-            shapes = [list(state[name].shape) if hasattr(state.get(name), "shape") else None for state in (saved, own)]
+            shapes = [list(getattr(state[name], "shape", ())) if name in state else "missing" for state in (saved, own)]
             if shapes[0] != shapes[1]:
                 raise CheckpointError(
-                    f"The checkpoint is for other networks: {name} is {shapes[0] or 'missing'} there and "
-                    f"{shapes[1] or 'missing'} here. Leave the class and its network options as they were."
+                    f"The checkpoint is for other networks: {name} is {shapes[0]} there and "
+                    f"{shapes[1]} here. Leave the class and its network options as they were."
                 )
         end_the_iteration(checkpoint)
