@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlpolicy.strategies.products import decompositions
+from rlpolicy.strategies.products import quicker_products
 
 _OPTIONS = {
     "cpp_wrapper": True,  # one C++ call for the whole graph
@@ -36,7 +36,8 @@ def compile_graph(graph: torch.fx.GraphModule, example_inputs: list[Tensor]) -> 
 
     known = config.get_config_copy()
     options = {name: value for name, value in _OPTIONS.items() if name in known}
-    compiled: Any = compile_fx(graph, example_inputs, config_patches=options, decompositions=decompositions())
+    with quicker_products():
+        compiled: Any = compile_fx(graph, example_inputs, config_patches=options)
 
     def run(repeats: int, *inputs: Tensor) -> Any:
         for _ in range(repeats - 1):

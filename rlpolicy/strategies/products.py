@@ -1,6 +1,7 @@
 """Quicker matrix products for the compiled update. They take most of its time."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -31,18 +32,24 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
     return NotImplemented
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Inductor's own table of rewrites, with these products in it."""
+@contextmanager
+def quicker_products() -> Iterator[None]:
+    """Put these products in Inductor's table of rewrites. Passing it another table would turn its cache off."""
     from torch._inductor.decomposition import select_decomp_table
 
     table, aten = select_decomp_table(), torch.ops.aten
+    own = {operator: table[operator] for operator in (aten.mm.default, aten.addmm.default)}
 
     def mm(left: Tensor, right: Tensor) -> Any:
         result = _product(left, right)
-        return table[aten.mm.default](left, right) if result is NotImplemented else result
+        return own[aten.mm.default](left, right) if result is NotImplemented else result
 
     def addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: Any) -> Any:
         result = NotImplemented if scales else _product(left, right, bias)
-        return table[aten.addmm.default](bias, left, right, **scales) if result is NotImplemented else result
+        return own[aten.addmm.default](bias, left, right, **scales) if result is NotImplemented else result
 
-    return {**table, aten.mm.default: mm, aten.addmm.default: addmm}
+    table.update({aten.mm.default: mm, aten.addmm.default: addmm})
+    try:
+        yield
+    finally:
+        table.update(own)
