@@ -24,6 +24,8 @@ def checked_mask(rows: Any, columns: Sequence[int], live: np.ndarray | None = No
     try:
         if isinstance(rows, tuple):  # a batched Tuple space
             rows = np.concatenate(rows, 1)
+        elif live is None and isinstance(rows, list) and isinstance(rows[0], np.ndarray):
+            rows = np.array(rows)
         elif not (isinstance(rows, np.ndarray) and rows.dtype != object):
             rows = [np.ones(width) if live is not None and not live[i] else row for i, row in enumerate(rows)]
             rows = [[row[key] for key in sorted(row)] if isinstance(row, dict) else row for row in rows]

@@ -55,10 +55,12 @@ class ColumnFeatures(nn.Module):
     def __init__(self, columns: Sequence[int]) -> None:
         super().__init__()
         pairs = [(index, value) for index, size in enumerate(columns) for value in (range(size) if size else [-1])]
-        self.out_features = len(pairs)
+        self.out_features, self._lone_category = len(pairs), len(columns) == 1 and columns[0] > 0
         self.register_buffer("source", torch.tensor([index for index, _ in pairs]), persistent=False)
         self.register_buffer("category", torch.tensor([float(value) for _, value in pairs]), persistent=False)
 
     def forward(self, columns: Tensor) -> Tensor:
+        if self._lone_category:  # the common case, and often hundreds wide
+            return (columns == self.category).to(self.category.dtype)
         values = columns.index_select(-1, self.source).to(self.category.dtype)
         return torch.where(self.category < 0, values, (values == self.category).to(values.dtype))

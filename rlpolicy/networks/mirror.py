@@ -58,8 +58,15 @@ def _flat(module: FlatEncoder) -> list[Function]:
 
 
 def _one_hot(module: OneHotEncoder) -> list[Function]:
-    columns, source, category = module.columns, module.features.source.cpu().numpy(), _view(module.features.category)
-    return [lambda x: (x.reshape(-1, columns)[:, source] == category).astype(np.float32)]
+    category = _view(module.features.category)
+    offsets = np.flatnonzero(category == 0)
+
+    def one_hot(x: np.ndarray) -> np.ndarray:
+        features = np.zeros((len(x), len(category)), np.float32)
+        features[np.arange(len(x))[:, None], x.reshape(len(x), -1) + offsets] = 1
+        return features
+
+    return [one_hot]
 
 
 def _nested(module: NestedEncoder) -> list[Function]:
