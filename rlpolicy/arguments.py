@@ -38,6 +38,13 @@ def count(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
     return int(value)
 
 
+def layer_sizes(name: str, value: Any) -> list[int]:
+    """`value` as the widths of hidden layers."""
+    if not isinstance(value, list | tuple):
+        raise ConfigError(f"{name} must be a list such as [64, 64], but it is {value!r}.")
+    return [count(f"Each of {name}", size, 1, 2**20) for size in value]
+
+
 def flag(name: str, value: Any) -> bool:
     """`value`, if it is true or false: the text "false" would count as true."""
     if not isinstance(value, bool | np.bool_):

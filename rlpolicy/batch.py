@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 MASK = "invalid_action_mask"
 """The column of action masks. Despite the name, which is RLlib's and Griddly's, true means allowed."""
 
-CONTEXT = ("state_in", "prev_actions", "prev_rewards")
+CONTEXT = ("state_in", "prev_actions", "prev_rewards", "agent_ids")
 """The columns that networks may take beside `obs`. Each has a `new_` twin, for the step after."""
 
 
@@ -94,6 +94,13 @@ def for_training(rollout: Batch, max_seq_len: int) -> Batch:
     return storage
 
 
+def valid_first(rollout: Batch) -> Batch:
+    """`[time, seat]` columns with the rows that are not valid moved to the end, where they feed no memory."""
+    valid = rollout["valid"]
+    times, seats = (~valid).to(torch.uint8).argsort(dim=0, stable=True), torch.arange(valid.shape[1], device=valid.device)
+    return rollout.map(lambda column: column[times, seats])
+
+
 def select(storage: Batch, rows: Tensor, keep: Tensor) -> Batch:
     """The minibatch of `rows`, in which those that `keep` leaves out are not valid. Sequences come time first."""
     minibatch = storage.map(lambda column: column.index_select(0, rows))
@@ -120,6 +127,27 @@ class Iteration:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def minibatch(self, update: int) -> Batch:
-        """The data of one gradient update."""
+    def minibatch(self, update: int | Tensor) -> Batch:
+        """The data of one gradient update. In a compiled graph, `update` is a tensor of one element."""
+        if isinstance(update, Tensor):
+            return select(self.storage, self.rows.index_select(0, update)[0], self.keep.index_select(0, update)[0])
         return select(self.storage, self.rows[update], self.keep[update])
+
+
+@dataclass
+class JointIteration:
+    """The iterations of several named policies, all with the same number of updates."""
+
+    parts: dict[str, Iteration]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.parts.values())))
+
+    def minibatch(self, update: int | Tensor) -> Batch:
+        """Every policy's data for one gradient update."""
+        return joined({name: part.minibatch(update) for name, part in self.parts.items()})
+
+
+def joined(batches: dict[str, Batch]) -> Batch:
+    """A batch with each named policy's own under `policies`, and all their `valid` flags end to end."""
+    return Batch({"policies": batches, "valid": torch.cat([batch["valid"].flatten() for batch in batches.values()])})

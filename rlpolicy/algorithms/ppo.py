@@ -75,8 +75,12 @@ class PPO(Policy):
         self.register_buffer("advantage_mean", torch.zeros(()), persistent=False)
         self.register_buffer("advantage_std", torch.ones(()), persistent=False)
 
+    def values_of(self, rollout: Batch) -> tuple[Tensor, Tensor]:
+        """The critic's values of each step of a rollout, and of the step after it."""
+        return rollout_values(self.value, rollout)
+
     def _add_returns(self, rollout: Batch) -> Batch:
-        values, next_values = rollout_values(self.value, rollout)
+        values, next_values = self.values_of(rollout)
         ends = rollout["terminateds"].bool(), rollout["truncateds"].bool()
         targets = lambda_returns(rollout["rewards"], next_values, *ends, self.gamma, self.lambda_)
         return Batch(rollout, vf_preds=values, value_targets=targets, advantages=targets - values)

@@ -10,7 +10,7 @@ import torch
 
 from rlpolicy.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEY = "rlpolicy"
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
@@ -22,21 +22,27 @@ _FIELDS: dict[str, dict[str, type]] = {
 
 
 def section_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The checked section."""
+    """The checked section, in the current format."""
     section = checkpoint.get(KEY)
     if not isinstance(section, dict) or not isinstance(checkpoint.get("state_dict"), dict):
         raise CheckpointError("This is not an rlpolicy checkpoint. Use one that `rlpolicy fit` or a Trainer saved.")
     version = section.get("format_version")
-    if version != FORMAT_VERSION:
+    if version not in (1, FORMAT_VERSION):
         raise CheckpointError(
-            f"The checkpoint has format version {version!r}, but this rlpolicy reads version {FORMAT_VERSION}. "
+            f"The checkpoint has format version {version!r}, but this rlpolicy reads 1 to {FORMAT_VERSION}. "
             "Upgrade rlpolicy."
         )
     for part, fields in _FIELDS.items():
         for name, kind in fields.items():
             if not isinstance(section.get(part), dict) or not isinstance(section[part].get(name), kind):
                 raise CheckpointError(f"The checkpoint is damaged: it lacks {part}.{name}. Use an earlier one.")
-    return section
+    return _from_version_1(section) if version == 1 else section
+
+
+def _from_version_1(section: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 knew one agent, so it did not count agent steps."""
+    steps = dict.fromkeys(("agent_steps", "agent_steps_trained"), section["counters"]["env_steps"])
+    return section | {"format_version": 2, "counters": section["counters"] | steps}
 
 
 def loadable(value: Any, where: str = "checkpoint") -> Any:

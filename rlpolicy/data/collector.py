@@ -8,6 +8,7 @@ import torch
 
 from rlpolicy.batch import Batch
 from rlpolicy.data.episodes import EpisodeTally
+from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
 from rlpolicy.envs.limits import Limits
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import Envs, Steps
@@ -28,15 +29,17 @@ class Collector:
         policy: The policy that acts.
         seed: The run's seed.
         place: What else sets these streams apart: the rank, and the iteration that the run starts from.
+        metrics: The keys of `info` or of the observation to follow.
     """
 
-    def __init__(self, envs: Envs, policy: Policy, seed: int, *place: int) -> None:
+    def __init__(self, envs: Envs, policy: Policy, seed: int, *place: int, metrics: MetricNames = ()) -> None:
+        envs.metrics = EpisodeMetrics(metrics, envs.count) if metrics else None
         self.envs, self.policy = envs, policy
         seeds = [derive_seed(seed, Stream.ENVIRONMENTS, *place, index) for index in range(envs.count)]
         try:
             self._obs = envs.reset(seeds)
         except (EnvError, NonFiniteError) as error:
-            raise _at("the first reset", error) from None
+            raise located("the first reset", error) from None
         self._limits = Limits(envs, as_tree(self._obs), policy.action_tree is not None, policy.distribution.walks)
         if self._limits.kind == "tree" and policy.samples_by_itself:
             raise ConfigError("action_sampler_fn cannot draw from action trees. Leave it out, or give a flat mask.")
@@ -65,14 +68,17 @@ class Collector:
         if not np.isfinite(rewards).all():
             t, index = np.argwhere(~np.isfinite(rewards))[0].tolist()
             problem = f"the reward (rewards) of environment {index} is {rewards[t, index]} as a float32"
-            raise _at(self._step(t), NonFiniteError(problem))
+            raise located(self._step(t), NonFiniteError(problem))
         self._steps_taken += steps
 
         ends = {"terminateds": out.terminateds & out.valid, "truncateds": out.truncateds & out.valid}
         observations = {"obs": as_tree(out.obs[:-1]), "new_obs": as_tree(new_obs)}
         rollout = self._actor.rollout(taken, rewards=rewards, valid=out.valid, **observations, **ends)
         episodes = self._tally.add(out.raw_rewards, ends["terminateds"] | ends["truncateds"], out.valid)
-        return rollout, Experience(int(np.count_nonzero(out.valid)), *episodes)
+        experience = Experience(int(np.count_nonzero(out.valid)), *episodes)
+        if self.envs.metrics is not None:
+            experience.add_metrics(self.envs.metrics.take())
+        return rollout, experience
 
     def _play(self, out: Steps, steps: int) -> list[Step]:
         envs, actor, limits, decode = self.envs, self._actor, self._limits, self.policy.decode_actions
@@ -93,7 +99,7 @@ class Collector:
                 if t == 0:
                     limits.refuse_latecomers()
         except (EnvError, NonFiniteError) as error:
-            raise _at(self._step(t), error) from None
+            raise located(self._step(t), error) from None
         return taken
 
     def _true_next_observations(self, out: Steps) -> Any:
@@ -102,7 +108,7 @@ class Collector:
             try:
                 self.envs.observations.admit(final, index)
             except (EnvError, NonFiniteError) as error:
-                raise _at(f"{self._step(t)}, an episode's last", error) from None
+                raise located(f"{self._step(t)}, an episode's last", error) from None
             new_obs[t, index] = final[0]
         return new_obs
 
@@ -110,7 +116,8 @@ class Collector:
         return f"step {self._steps_taken + t + 1:,}"
 
 
-def _at(moment: str, error: Exception) -> Exception:
+def located(moment: str, error: Exception) -> Exception:
+    """An environment's error, with the moment of the run at which it came."""
     return type(error)(
         f"At {moment}: {error}. Steps are counted per environment, from this run's start. "
         "Fix the environment; the last checkpoint stays."

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from rlpolicy.batch import Batch, Iteration
+from rlpolicy.batch import Batch, Iteration, JointIteration, for_training
+from rlpolicy.policy.base import Policy
 
 
 class IterationLoader:
@@ -14,12 +15,12 @@ class IterationLoader:
     prefetch, and collect with stale weights.
     """
 
-    def __init__(self, make: Callable[[], Iteration], updates: int, minibatch_size: int, env_steps: int) -> None:
+    def __init__(self, make: Callable[[], Iteration | JointIteration], updates: int, minibatch_size: int, env_steps: int) -> None:
         self._make = make
         self._updates = updates
         self.minibatch_size = minibatch_size
         self.env_steps = env_steps
-        self.iteration: Iteration | None = None
+        self.iteration: Iteration | JointIteration | None = None
 
     def __len__(self) -> int:
         return self._updates
@@ -29,6 +30,14 @@ class IterationLoader:
         self.iteration = self._make()
         for update in range(self._updates):
             yield self.iteration.minibatch(update)
+
+
+def storage_for(policy: Policy, rollout: Batch) -> Batch:
+    """A postprocessed rollout as the rows that the policy's minibatches are drawn from."""
+    storage = for_training(rollout, policy.max_seq_len)
+    for name in policy.unused_columns:
+        storage.pop(name, None)
+    return storage
 
 
 def shuffled_passes(storage: Batch, minibatch_size: int, epochs: int, generator: torch.Generator) -> Iteration:
@@ -43,3 +52,15 @@ def shuffled_passes(storage: Batch, minibatch_size: int, epochs: int, generator:
         keep[:, count:] = False
         rows = torch.cat([rows, rows[:, : -count % minibatch_size]], 1)
     return Iteration(storage, rows.view(-1, minibatch_size).to(device), keep.view(-1, minibatch_size).to(device))
+
+
+def dealt_passes(storage: Batch, minibatches: int, size: int, epochs: int, generator: torch.Generator) -> Iteration:
+    """`epochs` passes over the valid rows only, dealt out like cards so that the minibatches get equal shares."""
+    valid = storage["valid"]
+    real = valid.reshape(len(valid), -1).any(1).nonzero()[:, 0].cpu()
+    rows = torch.zeros((epochs, size * minibatches), dtype=torch.int64)
+    for order in rows:
+        order[: len(real)] = real[torch.randperm(len(real), generator=generator)]
+    keep = (torch.arange(size * minibatches) < len(real)).expand_as(rows)
+    rows, keep = (x.reshape(epochs, size, -1).transpose(1, 2).reshape(-1, size).contiguous() for x in (rows, keep))
+    return Iteration(storage, rows.to(valid.device), keep.to(valid.device))

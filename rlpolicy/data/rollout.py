@@ -12,9 +12,13 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from rlpolicy.arguments import choice, count, record
-from rlpolicy.batch import Iteration, for_training
+from rlpolicy.batch import Batch, Iteration, JointIteration
+from rlpolicy.data.agent_collector import AgentCollector
+from rlpolicy.data.agent_minibatches import deal, postprocess, step_bytes
 from rlpolicy.data.collector import Collector
-from rlpolicy.data.loader import IterationLoader, shuffled_passes
+from rlpolicy.data.loader import IterationLoader, shuffled_passes, storage_for
+from rlpolicy.envs.episode_metrics import MetricNames, reductions
+from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
 from rlpolicy.envs.recipe import EnvSource, Recipe
 from rlpolicy.envs.seeding import Stream, derive_seed
@@ -22,6 +26,7 @@ from rlpolicy.envs.vector import Envs
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.base import Policy
 from rlpolicy.spaces.choose import narrowed
+from rlpolicy.spaces.roster import Roster
 
 MAX_ENVS = 2**16
 _DEFAULT_ENVS = 8
@@ -32,13 +37,13 @@ class RolloutDataModule(LightningDataModule):
     """Collects a rollout with the current policy, has the policy postprocess it, and hands out minibatches.
 
     Args:
-        env: A registered Gymnasium id (module:Id too), or your own class as my_envs.Name, my_envs:Name or
-            my_envs.py:Name. From Python, also a callable that returns an environment or a vector
+        env: A registered Gymnasium or PettingZoo id (module:Id too), or your own class as my_envs.Name,
+            my_envs:Name or my_envs.py:Name. From Python, also a callable that returns an environment or a vector
             environment, or one that is already built.
         num_envs: Environments on each rank. Null means 8, or as many as your own vector environment has.
         rollout_steps: Steps of each environment in one iteration.
-        minibatch_size: Rows in one gradient update, on each rank. Null means 256, or the whole rollout
-            if that is smaller. With memory it is rounded down to whole sequences.
+        minibatch_size: Environment steps in one gradient update, on each rank, with a row for each agent that
+            acted. Null means 256, or the whole rollout if that is smaller. With memory it is rounded down to whole sequences.
         epochs: Passes over each rollout.
         env_kwargs: Arguments of the environment; on the command line, --data.env_kwargs.NAME VALUE.
         wrappers: Applied in order. Each is a name in gymnasium.wrappers or an import path, alone or with
@@ -47,6 +52,8 @@ class RolloutDataModule(LightningDataModule):
             vector version. auto is native from 16 environments without wrappers, where there is one.
         observation_keys: The keys of a Dict observation to keep; a.b reaches inside. Null keeps all.
         max_entities: The most entities in a Sequence observation.
+        episode_metrics: Keys of info or of the observation to log for each episode: [battle_won] for the last
+            value, or {cost: sum, kpi.fill_rate: mean}.
     """
 
     def __init__(
@@ -61,6 +68,7 @@ class RolloutDataModule(LightningDataModule):
         vectorization: str = "auto",
         observation_keys: Sequence[str] | None = None,
         max_entities: int | None = None,
+        episode_metrics: MetricNames | None = None,
     ) -> None:
         super().__init__()
         self.num_envs = None if num_envs is None else count("num_envs", num_envs, 1, MAX_ENVS)
@@ -72,6 +80,7 @@ class RolloutDataModule(LightningDataModule):
             raise ConfigError(f"observation_keys must be a list of keys, but it is {observation_keys!r}.")
         max_entities = None if max_entities is None else count("max_entities", max_entities, 1, 2**16)
         self._narrow = partial(narrowed, keys=observation_keys, max_entities=max_entities)
+        self.episode_metrics = reductions(episode_metrics)
         self.recipe = Recipe(env, env_kwargs, wrappers)
         # The policy saves these, so that `rlpolicy test` and resuming can rebuild the environment.
         self.arguments = record(
@@ -86,12 +95,14 @@ class RolloutDataModule(LightningDataModule):
                 "vectorization": vectorization,
                 "observation_keys": observation_keys,
                 "max_entities": max_entities,
+                "episode_metrics": episode_metrics,
             }
         )
         self.save_hyperparameters({"env": self.recipe.name} | self.arguments["init_args"])
-        self._envs: Envs | None = None
+        self._envs: Envs | AgentEnvs | None = None
         self._spaces: tuple[gym.Space[Any], gym.Space[Any]] | None = None
-        self._collector: Collector | None = None
+        self._is_multi_agent = False
+        self._collector: Collector | AgentCollector | None = None
         self._shuffler = torch.Generator()
         if self.num_envs is not None:
             self._check_sizes(self.num_envs, 0)
@@ -101,23 +112,43 @@ class RolloutDataModule(LightningDataModule):
         return self.__dict__ | {"_envs": None, "_collector": None, "_shuffler": None}
 
     @property
-    def envs(self) -> Envs:
-        """The environments, opened on first use."""
+    def envs(self) -> Any:
+        """The environments, opened on first use: `Envs`, or for PettingZoo, `AgentEnvs`."""
         if self._envs is None:
             envs = open_envs(self.recipe, self.num_envs, _DEFAULT_ENVS, self.vectorization, self._narrow)
-            self._check_sizes(envs.count, envs.observations.allocate(1).nbytes)
-            self._envs, self._spaces = envs, (envs.observations.space, envs.actions.space)
+            if isinstance(envs, AgentEnvs):
+                self._is_multi_agent, roster = True, envs.roster
+                self._spaces = gym.spaces.Dict(dict(roster.observations)), gym.spaces.Dict(dict(roster.actions))
+            else:
+                self._check_sizes(envs.count, envs.observations.allocate(1).nbytes)
+                self._spaces = envs.observations.space, envs.actions.space
+            self._envs = envs
         return self._envs
+
+    def _known_spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
+        if self._spaces is None:
+            _ = self.envs  # opening them finds the spaces, which outlive them
+        assert self._spaces is not None
+        return self._spaces
 
     @property
     def observation_space(self) -> gym.Space[Any]:
-        """The observation space of one environment."""
-        return self._spaces[0] if self._spaces else self.envs.observations.space
+        """The observation space of one environment; with several agents, a `Dict` of each one's."""
+        return self._known_spaces()[0]
 
     @property
     def action_space(self) -> gym.Space[Any]:
-        """The action space of one environment."""
-        return self._spaces[1] if self._spaces else self.envs.actions.space
+        """The action space of one environment; with several agents, a `Dict` of each one's."""
+        return self._known_spaces()[1]
+
+    def roster(self, with_state: bool = False) -> Roster | None:
+        """The agents of a multi-agent environment; `None` for any other."""
+        self._known_spaces()
+        if not self._is_multi_agent:
+            return None
+        if with_state:
+            self.envs.find_state()
+        return self.envs.roster
 
     def _check_sizes(self, num_envs: int, observation_bytes: int) -> None:
         rows = num_envs * self.rollout_steps
@@ -140,9 +171,14 @@ class RolloutDataModule(LightningDataModule):
         policy: Any = self.trainer.lightning_module  # type: ignore[union-attr]
         steps = self.envs.count * self.rollout_steps
         size = self.minibatch_size or min(_DEFAULT_MINIBATCH, steps)
-        length = 1 if policy.memory is None else min(policy.max_seq_len, self.rollout_steps)
-        if size < length:
+        lengths = [1 if p.memory is None else min(p.max_seq_len, self.rollout_steps) for p in policy.learners().values()]
+        if size < (length := max(lengths)):
             raise ConfigError(f"minibatch_size is {size}, less than one sequence (max_seq_len is {length}). Raise it.")
+        if (roster := self.roster(policy.reads_state)) is not None:
+            self._check_sizes(self.envs.count, step_bytes(roster))
+            minibatches = -(-steps // size)
+            rows = size * (1 if roster.turn_based else len(roster.agents))
+            return IterationLoader(lambda: self._iterate(minibatches), self.epochs * minibatches, rows, steps)
         rows, size = self.envs.count * -(-self.rollout_steps // length), size // length
         if size * length % policy.batch_divisibility:
             raise ConfigError(
@@ -150,26 +186,36 @@ class RolloutDataModule(LightningDataModule):
             )
         return IterationLoader(lambda: self._iterate(size), self.epochs * -(-rows // size), size * length, steps)
 
-    def _iterate(self, minibatch_rows: int) -> Iteration:
+    def _iterate(self, size: int) -> Iteration | JointIteration:
+        """`size` is the rows of a minibatch; with several agents, whose rows vary, the minibatches of a pass."""
         trainer: Any = self.trainer
         policy: Policy = trainer.lightning_module
         started = time.perf_counter()
         if self._collector is None:
             # Drawn from torch's generator, so that `seed_everything` and `torch.manual_seed` decide it.
             seed, place = int(torch.randint(2**62, ())), (trainer.global_rank, policy.counters.iterations)
-            self._collector = Collector(self.envs, policy, seed, *place)
+            kind = AgentCollector if self._is_multi_agent else Collector
+            self._collector = kind(self.envs, policy, seed, *place, metrics=self.episode_metrics)
             self._shuffler = torch.Generator().manual_seed(derive_seed(seed, Stream.MINIBATCHES, *place))
             policy.forget_episodes()
+
+        def on_device(rollout: Batch) -> Batch:
+            return trainer.precision_plugin.convert_input(rollout.to(policy.device))
+
         with policy.lock, policy.acting():
             policy.begin_iteration(self._horizon(trainer))
-            rollout, experience = self._collector.collect(self.rollout_steps)
+            collected: Any
+            collected, experience = self._collector.collect(self.rollout_steps)
             sampled = time.perf_counter()
-            rollout = policy.postprocess_rollout(trainer.precision_plugin.convert_input(rollout.to(policy.device)))
+            if self._is_multi_agent:
+                collected = postprocess(policy, [(part, on_device(rollout)) for part, rollout in collected])
+            else:
+                collected = policy.postprocess_rollout(on_device(collected))
         postprocessed = time.perf_counter()
-        storage = for_training(rollout, policy.max_seq_len)
-        for name in policy.unused_columns:
-            storage.pop(name, None)
-        iteration = shuffled_passes(storage, minibatch_rows, self.epochs, self._shuffler)
+        if self._is_multi_agent:
+            iteration = deal(collected, self.envs.roster, size, self.epochs, self._shuffler)
+        else:
+            iteration = shuffled_passes(storage_for(policy, collected), size, self.epochs, self._shuffler)
         loaded = time.perf_counter()
         if policy.timeline is not None:
             policy.timeline.add("postprocess", sampled, postprocessed)

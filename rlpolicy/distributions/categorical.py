@@ -16,6 +16,13 @@ def masked(logits: Tensor, mask: Tensor | None) -> Tensor:
     return logits if mask is None else torch.where(mask, logits, -math.inf)
 
 
+def floored(logits: Tensor, mask: Tensor | None, epsilon: Tensor) -> Tensor:
+    """The log of `(1 − ε)·softmax + ε / n`, over the `n` actions that `mask` allows."""
+    even = masked(torch.zeros_like(logits), mask).softmax(-1)
+    probabilities = (1 - epsilon) * masked(logits, mask).softmax(-1) + epsilon * even
+    return masked(probabilities.clamp(min=1e-30).log(), mask)
+
+
 def gumbel(shape: tuple[int, ...], generator: torch.Generator | None) -> np.ndarray:
     """Finite noise. The largest logit after adding it is a sample of the softmax."""
     uniform = torch.rand(shape, generator=generator, dtype=torch.float32).numpy()

@@ -4,8 +4,10 @@ from typing import Any
 
 import gymnasium as gym
 
+from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.recipe import Recipe
 from rlpolicy.envs.vector import Envs, GymVectorEnvs, Narrow, PlainEnvs
+from rlpolicy.envs.zoo import is_multi_agent
 from rlpolicy.errors import ConfigError
 
 VECTORIZATIONS = ("auto", "sync", "native")
@@ -14,7 +16,7 @@ VECTORIZATIONS = ("auto", "sync", "native")
 _NATIVE_FROM = 16
 
 
-def open_envs(recipe: Recipe, num_envs: int | None, default_count: int, vectorization: str, narrow: Narrow) -> Envs:
+def open_envs(recipe: Recipe, num_envs: int | None, default_count: int, vectorization: str, narrow: Narrow) -> Envs | AgentEnvs:
     """`num_envs` environments; if that is `None`, as many as the user built, or else `default_count`."""
     count = num_envs or (1 if recipe.is_instance else default_count)
     if vectorization == "native" and recipe.has_native:
@@ -31,7 +33,7 @@ def open_envs(recipe: Recipe, num_envs: int | None, default_count: int, vectoriz
         first.close()
         return native
     others: list[Any] = [recipe.make() for _ in range(count - 1)]
-    return PlainEnvs([first, *others], narrow)
+    return (AgentEnvs if is_multi_agent(first) else PlainEnvs)([first, *others], narrow)
 
 
 def _adapt_vector(env: Any, num_envs: int | None, narrow: Narrow) -> Envs:

@@ -1,4 +1,4 @@
-"""From what a user writes (`env`, `env_kwargs`, `wrappers`) to Gymnasium environments."""
+"""From what a user writes (`env`, `env_kwargs`, `wrappers`) to Gymnasium and PettingZoo environments."""
 
 import copy
 import importlib.util
@@ -11,11 +11,12 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator, parse_env_id
 
+from rlpolicy.envs import zoo
 from rlpolicy.errors import ConfigError, did_you_mean, summarize
 from rlpolicy.imports import import_callable, import_module, public_names, split_path
 
 AnyEnv = gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]
-EnvSource = str | Callable[..., Any] | AnyEnv
+EnvSource = str | Callable[..., Any] | AnyEnv | zoo.MultiAgentEnv
 
 # Ids that a package registers when it is imported. A checkpoint may name these, and no other module.
 KNOWN_PACKAGES = {
@@ -23,6 +24,10 @@ KNOWN_PACKAGES = {
     "MiniGrid-": "minigrid",
     "BabyAI-": "minigrid",
     "rlpolicy/": "rlpolicy.envs.harvest",
+    "rlpolicy/TwoStep": "rlpolicy.envs.teams",
+    "rlpolicy/MultiCartPole": "rlpolicy.envs.teams",
+    "mpe/": "mpe2",
+    **dict.fromkeys(("atari/", "butterfly/", "classic/", "sisl/"), "pettingzoo"),
 }
 _OWN_WRAPPERS = ("rlpolicy.envs.partial.KeepFeatures",)
 _EXTRAS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
@@ -38,24 +43,27 @@ def _registered(env_id: str) -> EnvSpec | None:
 
 def _find(env: str) -> EnvSpec | Callable[..., Any]:
     for prefix, package in KNOWN_PACKAGES.items():
-        if env.startswith(prefix) and env not in gym.registry:
-            if importlib.util.find_spec(package) is None:
-                raise ConfigError(f"{env} needs another package: pip install {package.replace('_', '-')}")
+        if env.removeprefix(f"{package}:").startswith(prefix) and env not in gym.registry:
+            needed = "pettingzoo" if package == "rlpolicy.envs.teams" else package
+            if importlib.util.find_spec(needed) is None:
+                raise ConfigError(f"{env} needs another package: pip install {needed.replace('_', '-')}")
             import_module(package)
     if spec := _registered(env):
         return spec
     if ":" not in env and ("." not in env or re.search(r"-v\d+$", env)):
+        if maker := zoo.maker_of(env):
+            return maker
         raise ConfigError(
-            f"There is no environment {env!r}.{did_you_mean(env, gym.registry)} "
-            "Give a registered Gymnasium id, or your own class as module:Name."
+            f"There is no environment {env!r}.{did_you_mean(env, [*gym.registry, *zoo.registry()])} "
+            "Give a registered Gymnasium or PettingZoo id, or your own class as module:Name."
         )
     module_name, name = split_path(env)
     module = import_module(module_name)
     if callable(getattr(module, name, None)):
         return getattr(module, name)
-    if spec := _registered(name):
-        return spec
-    nearest = did_you_mean(name, [*public_names(module), *gym.registry])
+    if found := _registered(name) or zoo.maker_in(module, name) or zoo.maker_of(name):
+        return found
+    nearest = did_you_mean(name, [*public_names(module), *gym.registry, *zoo.registry()])
     raise ConfigError(f"{module_name} neither defines nor registers an environment {name!r}.{nearest}")
 
 
@@ -88,7 +96,9 @@ def is_known_env(env: Any) -> bool:
     if env_id.startswith(tuple(KNOWN_PACKAGES)):
         return "." not in env_id and module in ("", *KNOWN_PACKAGES.values())
     # The GymV… ids import whatever module their `env_id` argument names.
-    return not module and _registered(env) is not None and not env.startswith("GymV")
+    if module or env.startswith("GymV"):
+        return False
+    return _registered(env) is not None or str(zoo.registered_id(env)).startswith(tuple(KNOWN_PACKAGES))
 
 
 def are_known_wrappers(wrappers: Any) -> bool:
@@ -97,6 +107,10 @@ def are_known_wrappers(wrappers: Any) -> bool:
         return False
     names = [str(wrapper_entry(entry)[0]).removeprefix("gymnasium.wrappers.") for entry in wrappers or ()]
     return all(name in gym.wrappers.__all__ or name in _OWN_WRAPPERS for name in names)
+
+
+def _is_env(env: Any) -> bool:
+    return isinstance(env, gym.Env | gym.vector.VectorEnv) or zoo.is_multi_agent(env)
 
 
 def _copied(value: Any) -> Any:
@@ -119,7 +133,7 @@ class Recipe:
         self.kwargs = dict(env_kwargs or {})
         self.wrappers = [(_find_wrapper(name), args) for name, args in map(wrapper_entry, wrappers or ())]
         self.name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
-        self.is_instance = isinstance(env, gym.Env | gym.vector.VectorEnv)
+        self.is_instance = _is_env(env)
         if self.is_instance and self.kwargs:
             raise ConfigError("env_kwargs cannot reach an environment that is already built. Pass its class.")
         if not (self.is_instance or isinstance(env, str) or callable(env)):
@@ -133,7 +147,7 @@ class Recipe:
         """Whether the environment registers a vector version of itself."""
         return isinstance(self.source, EnvSpec) and self.source.vector_entry_point is not None
 
-    def make(self) -> AnyEnv:
+    def make(self) -> Any:
         """One environment, or whatever vector environment the user's callable returns."""
         if self.is_instance:
             return self._wrap(self.source)
@@ -178,9 +192,9 @@ class Recipe:
             except Exception as error:
                 name = getattr(wrapper, "__name__", wrapper)
                 raise ConfigError(f"The wrapper {name} failed on {self.name} with {summarize(error)}") from error
-        if not isinstance(env, gym.Env | gym.vector.VectorEnv):
+        if not _is_env(env):
             raise ConfigError(
-                f"{self.name} gave a {type(env).__name__}, which is not a gymnasium.Env or a "
-                "gymnasium.vector.VectorEnv. Derive the environment from one of them."
+                f"{self.name} gave a {type(env).__name__}, which is not a gymnasium.Env, a gymnasium.vector.VectorEnv, "
+                "a pettingzoo.ParallelEnv or a pettingzoo.AECEnv. Derive the environment from one of them."
             )
         return env

@@ -1,7 +1,7 @@
 """Stepping several environments as one, with the same meaning of an episode's end for all kinds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from rlpolicy.envs.episode_metrics import EpisodeMetrics
 from rlpolicy.envs.raw_rewards import RewardTap, refuse_outside_normalizers, tap_rewards
 from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.spaces.base import Codec
@@ -39,7 +40,13 @@ class Steps:
 
 
 class Envs(ABC):
-    """A fixed number of environments with equal spaces."""
+    """A fixed number of environments with equal spaces.
+
+    Attributes:
+        metrics: If set, it is shown every step.
+    """
+
+    metrics: EpisodeMetrics | None = None
 
     def __init__(self, count: int, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
         self.count = count
@@ -143,7 +150,7 @@ class PlainEnvs(Envs):
 
     def step(self, actions: Any, out: Steps, t: int, restart: bool = True) -> None:
         observations, rewards = out.obs[t + 1], out.rewards[t]
-        shape, infos = getattr(self.observations, "shape", None), self._infos
+        shape, infos, metrics = getattr(self.observations, "shape", None), self._infos, self.metrics
         each = self.actions.split(actions)
         for index, env in enumerate(self.envs):
             result = env.step(each[index])
@@ -158,7 +165,11 @@ class PlainEnvs(Envs):
                 raise _bad_step(result, error, self.observations) from None
             if type(raw) is not np.ndarray or raw.shape != shape:  # assigning may have broadcast it
                 self.observations.check(raw)
+            if metrics is not None:
+                metrics.note(index, [(infos[index], raw)])
             if ended:
+                if metrics is not None:
+                    metrics.end(index)
                 out.terminateds[t, index], out.truncateds[t, index] = terminated, truncated
                 if restart:
                     self._keep_final(out, t, index, raw)
@@ -178,6 +189,14 @@ class PlainEnvs(Envs):
     def close(self) -> None:
         for env in self.envs:
             env.close()
+
+
+def _row_of(batched: Any, row: int) -> Any:
+    """One environment's part of a vector environment's dict, in which `_key` tells who has `key`."""
+    if not isinstance(batched, Mapping):
+        return batched[row] if isinstance(batched, list) or getattr(batched, "ndim", 0) else None
+    held = [key for key in batched if f"_{key}" not in batched or batched[f"_{key}"][row]]
+    return {key: _row_of(batched[key], row) for key in held}
 
 
 class GymVectorEnvs(Envs):
@@ -212,6 +231,8 @@ class GymVectorEnvs(Envs):
         observations, self._info = out.obs[t + 1], info
         observations[...] = self.observations.check(raw, self.count)
         ended = out.terminateds[t] | out.truncateds[t]
+        if self.metrics is not None:
+            self._follow(self.metrics, info, raw, ended)
         if self.mode is AutoresetMode.NEXT_STEP:
             np.logical_not(self._ended, out=out.valid[t])
             self._ended = ended & out.valid[t]
@@ -222,6 +243,16 @@ class GymVectorEnvs(Envs):
         self.observations.admit(observations)
         if self._taps:
             out.raw_rewards[t] = self._raw_rewards()
+
+    def _follow(self, metrics: EpisodeMetrics, info: Any, raw: Any, ended: np.ndarray) -> None:
+        for row in np.flatnonzero(~self._ended).tolist():
+            if ended[row] and self.mode is AutoresetMode.SAME_STEP:  # `info` and `raw` are the next episode's
+                final = _row_of(info.get("final_obs"), row)
+                metrics.note(row, [(_row_of(info.get("final_info"), row), final)])
+            else:
+                metrics.note(row, [(_row_of(info, row), _row_of(raw, row))])
+            if ended[row]:
+                metrics.end(row)
 
     def _restart(self, ended: np.ndarray, info: dict[str, Any], out: Steps, t: int) -> None:
         same_step = self.mode is AutoresetMode.SAME_STEP

@@ -22,6 +22,18 @@ def value_error(values: Tensor, old_values: Tensor, targets: Tensor, clip: float
     return torch.maximum(error, (held - targets).square())
 
 
+def taken(values: Tensor, actions: Tensor) -> Tensor:
+    """From `[..., action]` values, that of each row's action."""
+    same_shape(rows=values[..., 0], actions=actions)
+    return values.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
+
+
+def counterfactual_advantage(q_values: Tensor, probabilities: Tensor, actions: Tensor) -> Tensor:
+    """`Q(u) − Σ π(a)·Q(a)`, over the last axis, which holds one agent's own actions."""
+    same_shape(q_values=q_values, probabilities=probabilities)
+    return taken(q_values, actions) - (probabilities * q_values).sum(-1)
+
+
 def sampled_kl(log_ratio: Tensor) -> Tensor:
     """`ρ − 1 − log ρ`: never negative, and its mean under the old policy is KL(old ‖ new)."""
     return log_ratio.expm1() - log_ratio

@@ -1,7 +1,7 @@
 """The methods with which a program asks a policy for actions. Their names are RLlib's."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -19,6 +19,7 @@ from rlpolicy.policy.networks import NetworkModule
 from rlpolicy.policy.statistics import Counters
 from rlpolicy.schedules import Schedule
 from rlpolicy.spaces.nested import as_tree
+from rlpolicy.spaces.roster import listed
 
 Result = tuple[Any, list[np.ndarray], dict[str, Any]]
 
@@ -35,6 +36,8 @@ class ActingModule(NetworkModule):
     limited_by: str | None = None
     samples_by_itself = False
     adds_outputs = False
+    always_explores = False
+    script: Callable[..., Any] | None = None
 
     def _start_acting(self) -> None:
         self.lock = threading.RLock()
@@ -104,6 +107,7 @@ class ActingModule(NetworkModule):
         explore: bool = True,
         timestep: int | None = None,
         action_mask: Any = None,
+        agent: Any = None,
     ) -> Result:
         """Act on one raw observation.
 
@@ -116,6 +120,7 @@ class ActingModule(NetworkModule):
             explore: Use the policy's exploration, with torch's global generator; else take the likeliest action.
             timestep: The point in the exploration's schedule; by default `global_timestep`.
             action_mask: True for each legal action, if it is not in `obs` or `info`.
+            agent: Whose observation it is. COMA, MAPPO and MultiAgent need to know.
 
         Returns:
             `(action, state, extras)`. The action is a member of the action space. `extras` has `action_logp`,
@@ -131,6 +136,7 @@ class ActingModule(NetworkModule):
             explore,
             timestep,
             None if action_mask is None else [action_mask],
+            None if agent is None else [agent],
         )
         extras = {name: column[0] for name, column in extras.items()}
         return self.action_codec.split(actions)[0], [part[0, ...] for part in state_out], extras
@@ -145,6 +151,7 @@ class ActingModule(NetworkModule):
         *,
         explore: bool = True,
         timestep: int | None = None,
+        agents: Sequence[Any] | None = None,
     ) -> Result:
         """`compute_single_action` for many at once, in one forward pass.
 
@@ -153,18 +160,18 @@ class ActingModule(NetworkModule):
         """
         obs_batch, rows = self._batched(obs_batch)
         return self._compute(
-            obs_batch, rows, state_batches, prev_action_batch, prev_reward_batch, info_batch, explore, timestep
+            obs_batch, rows, state_batches, prev_action_batch, prev_reward_batch, info_batch, explore, timestep, None, agents
         )
 
     def compute_actions_from_input_dict(
         self, input_dict: Mapping[str, Any], *, explore: bool = True, timestep: int | None = None
     ) -> Result:
-        """`compute_actions` on `obs`, `state_in_0`, …, `prev_actions`, `prev_rewards`, `infos` and `action_mask`."""
+        """`compute_actions` on `obs`, `state_in_0`, …, `prev_actions`, `prev_rewards`, `infos`, `action_mask`, `agents`."""
         states = [input_dict[name] for index in range(len(input_dict)) if (name := f"state_in_{index}") in input_dict]
         prev_actions, prev_rewards, infos = (input_dict.get(name) for name in ("prev_actions", "prev_rewards", "infos"))
         obs, rows = self._batched(input_dict["obs"])
         return self._compute(
-            obs, rows, states, prev_actions, prev_rewards, infos, explore, timestep, input_dict.get(MASK_KEY)
+            obs, rows, states, prev_actions, prev_rewards, infos, explore, timestep, input_dict.get(MASK_KEY), input_dict.get("agents")
         )
 
     def compute_log_likelihoods(
@@ -178,6 +185,7 @@ class ActingModule(NetworkModule):
         *,
         info_batch: Sequence[Mapping[str, Any]] | None = None,
         invalid_action_mask: Any = None,
+        agents: Sequence[Any] | None = None,
     ) -> np.ndarray:
         """The log-probability of each action under the policy's own distribution.
 
@@ -188,7 +196,7 @@ class ActingModule(NetworkModule):
         with self.lock, self.acting():
             obs_batch, rows = self._batched(obs_batch)
             obs = as_tree(self.observation_codec.encode(obs_batch, *rows))
-            actor = self._actor_at(obs, state_batches, prev_action_batch, prev_reward_batch, explore=False)
+            actor = self._actor_at(obs, state_batches, prev_action_batch, prev_reward_batch, False, agents)
             chosen, mask = self.checked_actions(actions, actions_normalized), invalid_action_mask
             if len(chosen) != rows[0]:
                 raise ConfigError(f"There are {len(chosen)} actions for {rows[0]} observations.")
@@ -251,10 +259,17 @@ class ActingModule(NetworkModule):
             if isinstance(module, Schedule):
                 module.move_to(self.counters.timestep if timestep is None else timestep, self.counters.horizon or None)
 
-    def _actor_at(self, obs: Any, states: Any, prev_actions: Any, prev_rewards: Any, explore: bool) -> Actor:
+    def _actor_at(self, obs: Any, states: Any, prev_actions: Any, prev_rewards: Any, explore: bool, agents: Any) -> Actor:
         actor = Actor(self, explore, self._exploration_state)
         if self.history.is_empty:
             return actor
+        if self.team:
+            if agents is None or len(agents) != len(torch.utils._pytree.tree_leaves(obs)[0]):
+                raise ConfigError(
+                    f"{type(self).__name__} must know whose each observation is. Pass agent= (or agents=, with one "
+                    f"for each), from: {listed(self.team)}."
+                )
+            actor.agent_ids = torch.tensor(self.ids_of(agents))
         actor.state = initial = self.history.initial(torch.utils._pytree.tree_map(torch.from_numpy, obs))
         if states is not None and len(states):
             if [np.shape(part) for part in states] != [tuple(part.shape) for part in initial]:
@@ -282,17 +297,18 @@ class ActingModule(NetworkModule):
         explore: bool,
         timestep: int | None,
         mask: Any = None,
+        agents: Any = None,
     ) -> Result:
         self.require_spaces()
         count, counters = rows[0] if rows else 1, self.counters
         with self.lock:
-            noise = None
+            noise, explore = None, explore or self.always_explores
             if explore:
                 self.move_exploration(timestep)
                 noise = self.distribution.noise((count,), None)
             try:
                 obs = as_tree(self.observation_codec.encode(raw, *rows))
-                actor = self._actor_at(obs, states, prev_actions, prev_rewards, explore)
+                actor = self._actor_at(obs, states, prev_actions, prev_rewards, explore, agents)
                 with nullcontext() if actor.is_mirrored and actor.critic_mirror else self.acting():
                     step = actor.act(obs, *self._limits(obs, infos, count, mask), noise)
                     actor.score(step)

@@ -1,6 +1,7 @@
 """A policy at work in several environments: one forward pass a step, and the state of each episode."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ class Actor:
     Attributes:
         state: The policy's `History` state; `None` before the first step.
         prev_rewards: Each environment's last reward, if the policy uses it.
+        agent_ids: Each row's place in the policy's `team`, if it has one.
         inputs: What the networks took at the last step.
     """
 
@@ -33,6 +35,7 @@ class Actor:
         self.policy, self.explore = policy, explore
         self.state: list[Tensor] | None = None
         self.prev_rewards: Tensor | None = None
+        self.agent_ids: Tensor | None = None
         self.inputs: dict[str, Any] = {}
         self._starts: np.ndarray | None = None
         self._exploration_state = {} if exploration_state is None else exploration_state
@@ -97,7 +100,7 @@ class Actor:
             self.state = history.initial(obs)
         if self.prev_rewards is None:
             self.prev_rewards = torch.zeros(len(tree_leaves(obs)[0]), dtype=torch.float32)
-        self.inputs = history.recall(obs, self.state, self.prev_rewards)
+        self.inputs = history.recall(obs, self.state, self.prev_rewards, self.agent_ids)
         step.update({name: value.numpy() for name, value in self.inputs.items() if name != "obs"})
         if history.frames > 1:
             step["obs"] = tree_map(Tensor.numpy, self.inputs["obs"])
@@ -143,6 +146,18 @@ class Actor:
             for array in self._exploration_state.values():
                 array[restarted] = 0
 
+    @contextmanager
+    def only(self, rows: np.ndarray) -> Iterator[None]:
+        """Acting within this context leaves the state of all but the marked `rows` as it was."""
+        before, noise = self.state, dict(self._exploration_state)
+        yield
+        if self.remembers and not rows.all():
+            self.state = self.state and [part.clone() for part in self.state]
+            for index, part in enumerate(self.state or ()):
+                part[~rows] = before[index][~rows] if before else 0
+            for name, array in self._exploration_state.items():
+                array[~rows] = noise[name][~rows] if name in noise else 0
+
     def score(self, step: Step) -> None:
         """Add `action_logp`, the true log-probability of each action, to columns of any number of rows."""
         if "action_dist_inputs" in step:
@@ -153,9 +168,17 @@ class Actor:
 
     def rollout(self, steps: list[Step], **columns: Any) -> Batch:
         """A `[time, env]` batch of these steps, and of the environments' `columns` (`obs` and `new_obs` too)."""
+        if stacks := [step.pop("obs") for step in steps if "obs" in step]:
+            columns["obs"] = tree_map(lambda *leaves: np.stack(leaves), *stacks)
+        return self._batch({name: np.concatenate([step[name] for step in steps]) for name in steps[0]}, columns)
+
+    def packed_rollout(self, steps: Step, **columns: Any) -> Batch:
+        """`rollout`, of steps that are `[time, env]` arrays already."""
+        columns["obs"] = steps.pop("obs", columns["obs"])
+        return self._batch({name: column.reshape(-1, *column.shape[2:]) for name, column in steps.items()}, columns)
+
+    def _batch(self, own: Step, columns: dict[str, Any]) -> Batch:
         shape = columns["valid"].shape
-        stacks = [step.pop("obs") for step in steps if "obs" in step]
-        own = {name: np.concatenate([step[name] for step in steps]) for name in steps[0]}
         self.score(own)
         columns |= {name: column.reshape(*shape, *column.shape[1:]) for name, column in own.items()}
         batch = Batch(
@@ -164,9 +187,9 @@ class Actor:
                 for k, v in columns.items()
             }
         )
-        if stacks:
-            batch["obs"] = tree_map(lambda *leaves: torch.from_numpy(np.stack(leaves)), *stacks)
+        if self.policy.frame_stack > 1:
             batch["new_obs"] = self.policy.history.next_frames(batch["obs"], batch["new_obs"])
-        if "prev_rewards" in batch:
-            batch["new_prev_rewards"] = batch["rewards"].clone()
+        for name, source in (("prev_rewards", "rewards"), ("agent_ids", "agent_ids")):
+            if name in batch:
+                batch[f"new_{name}"] = batch[source].clone()
         return batch

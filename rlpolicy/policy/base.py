@@ -3,7 +3,7 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,21 +16,24 @@ from torch import Tensor
 from rlpolicy.arguments import SPACE_ARGUMENTS, count, number, positive_or_none, record
 from rlpolicy.batch import Batch
 from rlpolicy.checkpoints.format import FORMAT_VERSION, KEY, end_the_iteration, loadable, section_of
-from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError
-from rlpolicy.networks.custom import storable
+from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError, RLPolicyError
+from rlpolicy.networks.custom import already_imported, storable
 from rlpolicy.networks.encoders import Encoder
 from rlpolicy.networks.normalizers import ObservationNormalizer
+from rlpolicy.policy.casting import Casting, Part, refuse_unequal
 from rlpolicy.policy.exploration import Exploration, exploration_from
 from rlpolicy.policy.export import DEFAULT_OPSET, export
 from rlpolicy.policy.learning import LearningModule
 from rlpolicy.policy.metrics import MetricsCallback
 from rlpolicy.policy.networks import NetworkModule
+from rlpolicy.policy.requests import act_by_agent
 from rlpolicy.policy.statistics import Counters, Experience, Statistics
-from rlpolicy.policy.trajectories import Episode, by_trajectory
+from rlpolicy.policy.trajectories import Company, Episode, by_trajectory
 from rlpolicy.policy.user_batches import stored_batch
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.schedules import Schedule, Scheduled
 from rlpolicy.spaces.choose import space_from
+from rlpolicy.spaces.roster import Roster
 from rlpolicy.timeline import Timeline
 
 
@@ -55,6 +58,8 @@ class Policy(LearningModule):
     batch_divisibility = 1
     unused_columns: set[str] | tuple[()] = ()
     timeline: Timeline | None = None
+    company: Company | None = None  # set while a multi-agent rollout is postprocessed
+    reads_state = False
 
     def __init__(
         self,
@@ -86,6 +91,7 @@ class Policy(LearningModule):
         self.experience: Experience | None = None
         self.step_rows = torch.ones(())
         self.groups, self.active, self._own_optimizers, self._exploration_state = {}, {}, [], {}
+        self.group_rows = {}
         self._start_acting()
         self._take_spaces(observation_space, action_space)
 
@@ -115,10 +121,65 @@ class Policy(LearningModule):
         """Whether actions are drawn from the policy's own distribution."""
         return type(self.exploration) is Exploration
 
-    def setup(self, stage: str) -> None:
-        data = getattr(self.trainer, "datamodule", None)
-        if data is not None and hasattr(data, "observation_space"):
+    def take_spaces_of(self, data: Any) -> None:
+        """Build the policy for a DataModule, or refuse one that it does not fit."""
+        if (roster := data.roster(self.reads_state) if hasattr(data, "roster") else None) is not None:
+            for part in self.cast(roster).parts:
+                if part.policy in self.learners().values():
+                    part.policy.check_training(roster, part.agents, part.name or type(self).__name__)
+        elif hasattr(data, "observation_space"):
             self.set_spaces(data.observation_space, data.action_space)
+
+    # In a multi-agent environment, a lone policy plays every agent. `MultiAgent` overrides these.
+
+    def cast(self, roster: Roster) -> Casting:
+        """Who plays which agent. It builds the networks, or refuses agents that they do not fit."""
+        agents = self.set_agents(roster, roster.agents, f"one {type(self).__name__}")
+        return Casting([Part("", self, agents)], [dict.fromkeys(roster.agents, 0)])
+
+    def learners(self) -> dict[str, "Policy"]:
+        """The policies that learn in this iteration, by name."""
+        return {"": self}
+
+    def policy_of(self, agent: Any) -> "Policy":
+        """The policy that plays `agent`."""
+        return self
+
+    def set_agents(self, roster: Roster, agents: Sequence[Any], who: str) -> list[Any]:
+        """`set_spaces`, for agents that share the policy that `who` names. Returns them in the policy's order."""
+        refuse_unequal(roster, agents, self.observation_space, who)
+        self.set_spaces(roster.observations[agents[0]], roster.actions[agents[0]], str(agents[0]))
+        return list(agents)
+
+    def check_training(self, roster: Roster, agents: Sequence[Any], who: str) -> None:
+        """Refuse agents that the policy could play, but not learn from."""
+
+    def compute_agent_actions(
+        self,
+        observations: Mapping[Any, Any],
+        states: Mapping[Any, Any] | None = None,
+        prev_rewards: Mapping[Any, float] | None = None,
+        infos: Mapping[Any, Any] | None = None,
+        *,
+        explore: bool = True,
+    ) -> tuple[dict[Any, Any], dict[Any, Any], dict[Any, Any]]:
+        """`compute_single_action` for each agent in `observations`, in one forward pass for each policy.
+
+        Everything is keyed by agent, as PettingZoo has it. An agent with no entry in `states` starts an episode.
+        The states that come back include those of the agents that did not act.
+        """
+        agents, states = list(observations), states or {}
+        given = [[(table or {}).get(agent) for agent in agents] for table in (states, prev_rewards, infos)]
+        results = act_by_agent(self, agents, list(observations.values()), *given, explore=explore)
+        actions, new_states, extras = (dict(zip(agents, column, strict=True)) for column in results)
+        return actions, {**states, **new_states}, extras
+
+    def schedules(self) -> dict[str, Schedule]:
+        """The scheduled settings, by the name under which they are logged."""
+        return {module.name: module for module in self.modules() if isinstance(module, Schedule)}
+
+    def setup(self, stage: str) -> None:
+        self.take_spaces_of(getattr(self.trainer, "datamodule", None))
         self.require_spaces()
         # It goes first, so that every other callback sees this iteration's metrics.
         trainer: Any = self.trainer
@@ -139,11 +200,19 @@ class Policy(LearningModule):
                 module.refresh()
         self.move_exploration()
         self.exploration.begin_rollout()
+        self.move_rates()
+
+    def scheduled_rate(self, group: Mapping[str, Any]) -> float:
+        """The learning rate that one of the optimizer's groups should have now."""
+        return self.lr.value
+
+    def move_rates(self) -> None:
+        """Give the optimizers the scheduled learning rates."""
         for optimizer in self.current_optimizers():
             for group in optimizer.param_groups:
                 # A rate that a scheduler or the user has changed is theirs from then on.
                 if group["lr"] == group.get("scheduled_lr"):
-                    group["lr"] = group["scheduled_lr"] = self.lr.value
+                    group["lr"] = group["scheduled_lr"] = self.scheduled_rate(group)
 
     def postprocess_rollout(self, rollout: Batch) -> Batch:
         """Add what the loss needs to `[time, env]` columns. It runs in evaluation mode, without gradients."""
@@ -151,7 +220,7 @@ class Policy(LearningModule):
             self.encoder.observe(rollout["obs"], rollout["valid"])
         # A built-in algorithm does the work of its own hook for all episodes at once.
         is_built_in = type(self).postprocess_trajectory.__module__.startswith((__name__, "rlpolicy.algorithms."))
-        return rollout if is_built_in else by_trajectory(rollout, self.postprocess_trajectory)
+        return rollout if is_built_in else by_trajectory(rollout, self.postprocess_trajectory, self.company)
 
     def postprocess_trajectory(
         self, batch: Mapping[str, Any], other_agent_batches: Any = None, episode: Episode | None = None
@@ -161,13 +230,9 @@ class Policy(LearningModule):
 
     def record_experience(self, experience: Experience) -> None:
         """Count an iteration's steps and episodes, on all ranks."""
-        ranks = from_all_ranks(experience)
-        self.experience = Experience(
-            sum(rank.env_steps for rank in ranks),
-            [value for rank in ranks for value in rank.returns],
-            [value for rank in ranks for value in rank.lengths],
-            experience.seconds,
-        )
+        self.experience = Experience.of_all(from_all_ranks(experience), experience.seconds)
+        self.counters.agent_steps += self.experience.agent_steps or 0
+        self.counters.agent_steps_trained += self.experience.agent_steps_trained or 0
         self.counters.env_steps += self.experience.env_steps
         self.counters.timestep += self.experience.env_steps
         self.counters.episodes += len(self.experience.returns)
@@ -192,6 +257,40 @@ class Policy(LearningModule):
 
     # Checkpoints.
 
+    def describe_call(self) -> dict[str, Any]:
+        """The class and the arguments that would build this policy again."""
+        return {"class": f"{type(self).__module__}.{type(self).__qualname__}", **record(self._init_args)}
+
+    def describe(self) -> dict[str, Any]:
+        """All that a checkpoint holds of the policy beside its tensors, as plain data."""
+        return {
+            "policy": self.describe_call(),
+            "spaces": {"observation": self.observation_codec.describe(), "action": self.action_codec.describe()},
+            "counters": asdict(self.counters),
+            "limited_by": self.limited_by,
+        }
+
+    def take_description(self, section: Mapping[str, Any]) -> None:
+        """Build the networks that `describe` wrote of, and take its counters."""
+        with warnings.catch_warnings(action="ignore"):
+            spaces = [space_from(section["spaces"][name]) for name in ("observation", "action")]
+        counters = Counters(**section["counters"])
+        self.set_spaces(spaces[0], spaces[1], "the checkpoint")
+        self.counters, self.limited_by = counters, section.get("limited_by")
+
+    @classmethod
+    def arguments_from(cls, saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+        """A checkpoint's `describe_call` with a user's `overrides`. Nothing that only the file names is imported."""
+        if missing := [name for name in saved["unsaved"] if name not in overrides]:
+            raise CheckpointError(
+                f"The policy's arguments {missing} are not plain data, so the checkpoint does not hold them. "
+                "Pass them to rp.load as keyword arguments."
+            )
+        arguments = {**saved["init_args"], **overrides}
+        if arguments.get("encoder") is not None and "encoder" not in overrides:
+            arguments["encoder"] = already_imported(arguments["encoder"])
+        return arguments
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         weights = dict(self.named_parameters())
         for name, tensor in checkpoint["state_dict"].items():
@@ -203,13 +302,7 @@ class Policy(LearningModule):
                 )
         if "hyper_parameters" in checkpoint:
             checkpoint["hyper_parameters"] = record(checkpoint["hyper_parameters"])["init_args"]
-        checkpoint.setdefault(KEY, {}).update(
-            format_version=FORMAT_VERSION,
-            policy={"class": f"{type(self).__module__}.{type(self).__qualname__}", **record(self._init_args)},
-            spaces={"observation": self.observation_codec.describe(), "action": self.action_codec.describe()},
-            counters=asdict(self.counters),
-            limited_by=self.limited_by,
-        )
+        checkpoint.setdefault(KEY, {}).update(self.describe(), format_version=FORMAT_VERSION)
         if arguments := getattr(getattr(self._trainer, "datamodule", None), "arguments", None):
             checkpoint[KEY]["data"] = arguments
         checkpoint.update(loadable(checkpoint))
@@ -217,14 +310,11 @@ class Policy(LearningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         section = section_of(checkpoint)
         try:
-            with warnings.catch_warnings(action="ignore"):
-                spaces = [space_from(section["spaces"][name]) for name in ("observation", "action")]
-            counters = Counters(**section["counters"])
+            self.take_description(section)
+        except RLPolicyError:
+            raise
         except (KeyError, TypeError, ValueError, AssertionError, AttributeError, RecursionError) as error:
             raise CheckpointError(f"The checkpoint's spaces or counters are damaged: {error!r}.") from error
-        self.set_spaces(spaces[0], spaces[1], "the checkpoint")
-        self.counters = counters
-        self.limited_by = section.get("limited_by")
         own, saved = self.state_dict(), checkpoint["state_dict"]
         for name in [*own, *saved] if self.strict_loading else ():
             shapes = [list(getattr(state[name], "shape", ())) if name in state else "missing" for state in (saved, own)]

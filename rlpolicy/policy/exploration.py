@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from rlpolicy.arguments import choice, flag, number
+from rlpolicy.distributions.categorical import floored
 from rlpolicy.distributions.gaussian import LOG_ROOT_TWO_PI
 from rlpolicy.errors import ConfigError, did_you_mean
 from rlpolicy.schedules import Schedule, Scheduled
@@ -107,6 +108,18 @@ class EpsilonGreedy(Exploration):
         probabilities[np.arange(rows), inputs.argmax(1)] += 1 - epsilon
         with np.errstate(divide="ignore"):
             return np.log(probabilities).astype(np.float32)
+
+
+class EpsilonFloor(Exploration):
+    """COMA's: a random legal action with probability ε, and otherwise a sample of the policy's softmax."""
+
+    def __init__(self, epsilon: Scheduled) -> None:
+        super().__init__()
+        self.epsilon = Schedule("epsilon", epsilon, high=1)
+
+    def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
+        logits = torch.from_numpy(inputs)
+        return floored(logits, logits > -math.inf, torch.tensor(self.epsilon.value)).numpy()
 
 
 class SoftQ(Exploration):

@@ -16,7 +16,16 @@ def should_update(active: Tensor, norm: Tensor, rows: Tensor) -> Tensor:
 
 
 def gradient_statistics(names: Sequence[str], norms: Sequence[Tensor], updated: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Each group's gradient norm before clipping, and whether it moved."""
-    return {f"grad_norm_{name}": norm for name, norm in zip(names, norms, strict=True)} | {
-        f"updated_{name}": flag for name, flag in zip(names, updated, strict=True)
+    """Each group's gradient norm before clipping, and whether it moved. `policy/group` keeps its prefix in front."""
+    parts = [name.rpartition("/") for name in names]
+    return {
+        f"{owner}{slash}{kind}_{group}": value
+        for kind, values in (("grad_norm", norms), ("updated", updated))
+        for (owner, slash, group), value in zip(parts, values, strict=True)
     }
+
+
+def is_vital(statistic: str) -> bool:
+    """Whether a NaN in this statistic means that an update was lost."""
+    name = statistic.rpartition("/")[2]
+    return name == "loss" or name.startswith("grad_norm")

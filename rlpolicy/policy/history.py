@@ -19,17 +19,19 @@ class History:
         memory: The size of each memory tensor.
         action_columns: The previous action's size; 0 if it is not used.
         frames: How many observations are stacked.
+        uses_id: Whether the networks are told which agent they play.
     """
 
     memory: tuple[int, ...]
     action_columns: int
     uses_reward: bool
     frames: int
+    uses_id: bool = False
 
     @property
     def is_empty(self) -> bool:
         """Whether the policy sees nothing but the observation."""
-        return not (self.memory or self.action_columns or self.uses_reward or self.frames > 1)
+        return not (self.memory or self.action_columns or self.uses_reward or self.frames > 1 or self.uses_id)
 
     def initial(self, obs: Any) -> list[Tensor]:
         """The state for a batch of first observations."""
@@ -41,7 +43,7 @@ class History:
             state.append(torch.zeros(rows, dtype=torch.bool))
         return state
 
-    def recall(self, obs: Any, state: list[Tensor], prev_rewards: Tensor | None) -> dict[str, Any]:
+    def recall(self, obs: Any, state: list[Tensor], prev_rewards: Tensor | None, agent_ids: Tensor | None = None) -> dict[str, Any]:
         """What the networks take for this step, under the names of a batch's columns."""
         inputs = {"obs": obs}
         if self.memory:
@@ -50,6 +52,8 @@ class History:
             inputs["prev_actions"] = state[len(self.memory)]
         if self.uses_reward:
             inputs["prev_rewards"] = prev_rewards
+        if self.uses_id:
+            inputs["agent_ids"] = agent_ids
         if self.frames > 1:
             leaves, structure = tree_flatten(obs)
             stacks = []

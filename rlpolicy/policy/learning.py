@@ -16,7 +16,7 @@ from rlpolicy.batch import Batch
 from rlpolicy.errors import ConfigError, NonFiniteError, did_you_mean
 from rlpolicy.networks.custom import refuse_new_parameters
 from rlpolicy.policy.acting import ActingModule
-from rlpolicy.policy.gradients import clip_factor, gradient_statistics, should_update
+from rlpolicy.policy.gradients import clip_factor, gradient_statistics, is_vital, should_update
 from rlpolicy.policy.statistics import Counters, Statistics, step_statistics
 from rlpolicy.policy.user_batches import in_sequences, stored_batch
 from rlpolicy.schedules import Schedule
@@ -36,6 +36,7 @@ class LearningModule(ActingModule):
     Attributes:
         groups: The trained parameters of each group.
         active: Whether each group still learns in this iteration.
+        group_rows: For a group that does not learn from the whole minibatch, the valid rows that it does.
     """
 
     lr: Schedule
@@ -44,6 +45,7 @@ class LearningModule(ActingModule):
     step_rows: Tensor
     groups: dict[str, list[nn.Parameter]]
     active: dict[str, Tensor]
+    group_rows: dict[str, Tensor]
     _own_optimizers: list[Optimizer]
     saved_optimizer_states: Sequence[dict[str, Any]] = ()
 
@@ -107,12 +109,22 @@ class LearningModule(ActingModule):
             raise ConfigError(f"parameter_groups() has no group {group!r}.{did_you_mean(group, self.active)}")
         self.active[group].copy_(self.active[group] & ~condition)
 
+    def clip_of(self, group: str) -> float | None:
+        """The largest gradient norm of a group."""
+        return self.grad_clip
+
+    def row_counts(self) -> dict[str, Tensor]:
+        """The weights of statistics that do not stand for the whole minibatch; see `Statistics`."""
+        return {}
+
     def _limit(self, gradients: dict[int, Tensor], rows: Tensor, suffix: str = "") -> dict[str, Tensor]:
         """Clip gradients, keyed by parameter id, in place, and remove those of groups that must not move."""
         if not self.active:
             self.activate_groups()
+        group_rows = self.group_rows
         if self._is_distributed():
-            rows = self.trainer.strategy.reduce(rows.clone(), reduce_op="sum")
+            counts = self.trainer.strategy.reduce(torch.stack([rows, *group_rows.values()]), reduce_op="sum")
+            rows, group_rows = counts[0], dict(zip(group_rows, counts[1:], strict=True))
             for flag in self.active.values():
                 flag.copy_(self.trainer.strategy.reduce((~flag).float(), reduce_op="sum") == 0)
         names, norms, updated = [], [], []
@@ -121,15 +133,15 @@ class LearningModule(ActingModule):
                 continue
             names.append(name + suffix)
             norms.append(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(own))))
-            updated.append(should_update(self.active[name], norms[-1], rows))
+            updated.append(should_update(self.active[name], norms[-1], group_rows.get(name, rows)))
             if not updated[-1]:
                 for parameter in parameters:
                     gradients.pop(id(parameter), None)
-            elif self.grad_clip is not None:
-                torch._foreach_mul_(own, clip_factor(norms[-1], self.grad_clip))
+            elif (limit := self.clip_of(name)) is not None:
+                torch._foreach_mul_(own, clip_factor(norms[-1], limit))
         if self._scales_gradients():  # a scaler probes with overflowing gradients on purpose
             norms = [norm.nan_to_num(0, 0) for norm in norms]
-        return gradient_statistics(names, norms, updated)
+        return gradient_statistics(names, norms, updated) | self.row_counts()
 
     def _is_distributed(self) -> bool:
         return self._trainer is not None and self._trainer.world_size > 1 and self._trainer.training
@@ -156,7 +168,7 @@ class LearningModule(ActingModule):
     def learn_on_batch(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """One gradient update on what `postprocess_trajectory` gave. Returns what `compute_gradients` does."""
         with self.lock:
-            batch, custom = stored_batch(self, batch), dict[str, Any]()
+            batch, custom = self.stored(batch), dict[str, Any]()
             self.on_learn_on_batch(batch, custom)
             gradients, info = self.compute_gradients(batch)
             self.apply_gradients(gradients)
@@ -170,14 +182,14 @@ class LearningModule(ActingModule):
         the batch's own `num_grad_updates` column, if it has one.
         """
         with self.lock:
-            batch, counters = in_sequences(stored_batch(self, batch), self.max_seq_len), self.counters
+            batch, counters = self.sequenced(self.stored(batch)), self.counters
             parameters = dict(self.named_parameters())
             self.activate_groups()
             self.fit_to_batch(batch)
             gradients, statistics = self.gradients_of(batch)
             refuse_new_parameters(self, parameters)
             numbers = {name: value.item() for name, value in statistics.items()}
-            if bad := [k for k, v in numbers.items() if k.startswith(("loss", "grad_norm")) and not np.isfinite(v)]:
+            if bad := [k for k, v in numbers.items() if is_vital(k) and not np.isfinite(v)]:
                 raise NonFiniteError(f"{', '.join(bad)} is NaN or infinite on this batch. No weight has changed.")
             sampled_at = (
                 batch["num_grad_updates"].double().mean().item()
@@ -190,6 +202,14 @@ class LearningModule(ActingModule):
                 "num_grad_updates_lifetime": counters.updates,
                 "diff_num_grad_updates_vs_sampler_policy": counters.updates - sampled_at,
             }
+
+    def stored(self, batch: Mapping[str, Any]) -> Batch:
+        """A user's columns in the policy's units."""
+        return stored_batch(self, batch)
+
+    def sequenced(self, batch: Batch) -> Batch:
+        """A lone batch in the layout of a minibatch."""
+        return in_sequences(batch, self.max_seq_len)
 
     def fit_to_batch(self, batch: Batch) -> None:
         """Take from a lone batch any statistics that the loss otherwise gets from the whole rollout."""
@@ -274,5 +294,6 @@ class LearningModule(ActingModule):
             for optimizer, saved in zip(self.current_optimizers(), state["optimizers"], strict=True):
                 optimizer.load_state_dict(copy.deepcopy(saved))
             self._exploration_state = copy.deepcopy(state["exploration"])
-            self.counters = Counters(**state["counters"] | {"timestep": state["global_timestep"]})
+            steps = dict.fromkeys(("agent_steps", "agent_steps_trained"), state["counters"]["env_steps"])
+            self.counters = Counters(**steps | state["counters"] | {"timestep": state["global_timestep"]})
             self.limited_by = state["limited_by"]

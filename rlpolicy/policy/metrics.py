@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torchmetrics import Metric
 
 from rlpolicy.errors import NonFiniteError
 from rlpolicy.networks.custom import refuse_new_parameters
+from rlpolicy.policy.gradients import is_vital
 from rlpolicy.policy.statistics import step_statistics
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.schedules import Schedule
@@ -54,7 +56,8 @@ class MetricsCallback(Callback):
     def __init__(self) -> None:
         self.recent = RecentEpisodes()
         self._episode_metrics: dict[str, float] = {}
-        self._schedules: list[Schedule] = []
+        self._series: dict[str, deque[float]] = {}
+        self._schedules: dict[str, Schedule] = {}
         self._stepped = False
         self._started = 0.0
         self._configured_rates: list[float] = []
@@ -73,7 +76,7 @@ class MetricsCallback(Callback):
         for group, rate in zip(groups, self._configured_rates, strict=True):
             if group.get("configured_lr", rate) != rate:
                 group.update({name: rate for name in ("lr", "configured_lr", "scheduled_lr") if name in group})
-        self._schedules = [module for module in policy.modules() if isinstance(module, Schedule)]
+        self._schedules = policy.schedules()
         self._parameters, self._global_step = dict(policy.named_parameters()), trainer.global_step
         if folder := getattr(trainer, "timeline_dir", None) or os.environ.get("RLPOLICY_TIMELINE_DIR"):
             policy.timeline = Timeline(Path(folder) / f"timeline-{os.getpid()}-rank{trainer.global_rank}.json")
@@ -107,9 +110,10 @@ class MetricsCallback(Callback):
         if policy.timeline is not None and experience is not None:
             policy.timeline.add("learn", self._started + sum(experience.seconds.values()), self._started + seconds)
         ranks = from_all_ranks(policy.statistics.take_means())
-        means = {name: sum(rank.get(name, value) for rank in ranks) / len(ranks) for name, value in ranks[0].items()}
+        found = {name: [other[name] for other in ranks if name in other] for rank in ranks for name in rank}
+        means = {name: sum(values) / len(values) for name, values in found.items()}
         bad = [name for name, value in means.items() if not math.isfinite(value)]
-        if any(name == "loss" or name.startswith("grad_norm") for name in bad):
+        if any(map(is_vital, bad)):
             raise NonFiniteError(
                 f"The loss or its gradient is NaN or infinite in iteration {counters.iterations:,}, at step "
                 f"{counters.env_steps:,}, in: {', '.join(bad)}. No such gradient was applied, and the last "
@@ -117,21 +121,23 @@ class MetricsCallback(Callback):
             )
         policy.end_iteration(means)
         metrics = {f"train/{name}": value for name, value in means.items()}
-        metrics |= {f"train/{schedule.name}": schedule.value for schedule in self._schedules}
-        metrics["train/lr"] = self._rate
+        metrics |= {f"train/{name}": schedule.value for name, schedule in self._schedules.items()}
+        if "lr" in self._schedules:
+            metrics["train/lr"] = self._rate
         if experience is not None:
             if experience.returns:
                 self.recent.update(experience.returns, experience.lengths)
                 self._episode_metrics = self.recent.compute()
-            metrics |= self._episode_metrics
+            self._extend(experience.series)
+            metrics |= self._episode_metrics | {tag: sum(last) / len(last) for tag, last in self._series.items()}
             metrics |= {f"time/{name}_seconds": value for name, value in experience.seconds.items()}
             metrics["time/learn_seconds"] = seconds - sum(experience.seconds.values())
             metrics["time/steps_per_second"] = experience.env_steps / seconds
         metrics |= {
             "counters/env_steps_sampled": counters.env_steps,
             "counters/env_steps_trained": counters.env_steps,
-            "counters/agent_steps_sampled": counters.env_steps,
-            "counters/agent_steps_trained": counters.env_steps,
+            "counters/agent_steps_sampled": counters.agent_steps,
+            "counters/agent_steps_trained": counters.agent_steps_trained,
             "counters/episodes": counters.episodes,
             "counters/iterations": counters.iterations,
             "counters/updates": trainer.global_step,
@@ -140,6 +146,10 @@ class MetricsCallback(Callback):
         trainer.callback_metrics.update(zip(metrics, values, strict=True))
         for logger in trainer.loggers:
             logger.log_metrics(metrics, step=counters.env_steps)
+
+    def _extend(self, series: dict[str, list[float]]) -> None:
+        for tag, values in series.items():
+            self._series.setdefault(tag, deque(maxlen=EPISODE_WINDOW)).extend(values)
 
     def on_train_end(self, trainer: Trainer, policy: Any) -> None:
         if policy.timeline is not None:
@@ -150,9 +160,10 @@ class MetricsCallback(Callback):
         self.on_train_end(trainer, policy)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"episodes": self.recent.episodes.clone()}
+        return {"episodes": self.recent.episodes.clone(), "series": {k: list(v) for k, v in self._series.items()}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._extend(state_dict.get("series", {}))
         if state_dict["episodes"].numel():
             self.recent.update(*state_dict["episodes"].tolist())
             self._episode_metrics = self.recent.compute()

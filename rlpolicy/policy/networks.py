@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from rlpolicy.arguments import KeepsArguments, choice, count, flag, number
+from rlpolicy.arguments import KeepsArguments, choice, count, flag, layer_sizes, number
 from rlpolicy.batch import MASK, network_inputs
 from rlpolicy.distributions.base import Distribution, Family
 from rlpolicy.distributions.mixed import family_for
@@ -27,6 +27,7 @@ from rlpolicy.policy.history import History
 from rlpolicy.spaces.base import Codec
 from rlpolicy.spaces.choose import codec_for, narrowed_like
 from rlpolicy.spaces.nested import as_tree
+from rlpolicy.spaces.roster import listed
 
 
 class NetworkModule(KeepsArguments, LightningModule):
@@ -62,6 +63,7 @@ class NetworkModule(KeepsArguments, LightningModule):
     observation_codec: Codec
     action_codec: Codec
     has_critic = True
+    team: Sequence[str] = ()  # the agents that the networks tell apart, if they do
 
     def __init__(
         self,
@@ -82,9 +84,7 @@ class NetworkModule(KeepsArguments, LightningModule):
         autoregressive_actions: bool = False,
     ) -> None:
         super().__init__()
-        if not isinstance(hidden_sizes, list | tuple | None):
-            raise ConfigError(f"hidden_sizes must be a list such as [64, 64], but it is {hidden_sizes!r}.")
-        self.hidden_sizes = hidden_sizes and [count("Each of hidden_sizes", size, 1, 2**20) for size in hidden_sizes]
+        self.hidden_sizes = None if hidden_sizes is None else layer_sizes("hidden_sizes", hidden_sizes)
         self.activation = choice("activation", activation, ACTIVATIONS)
         self.log_std_init = number("log_std_init", log_std_init, -20, 20)
         self.normalize_observations = flag("normalize_observations", normalize_observations)
@@ -168,7 +168,7 @@ class NetworkModule(KeepsArguments, LightningModule):
         self.action_columns = self.action_codec.columns * self._repeats
         memory = {None: 0, "gru": 1, "lstm": 2}[self.memory_kind] * (self.memory_size,)
         previous = len(self.action_columns) * self.use_prev_action
-        self.history = History(memory, previous, self.use_prev_reward, self.frame_stack)
+        self.history = History(memory, previous, self.use_prev_reward, self.frame_stack, bool(self.team))
         self.build()
 
     def _family(self) -> Family:
@@ -191,7 +191,7 @@ class NetworkModule(KeepsArguments, LightningModule):
             self.encoder = encoder_for(self.observation_codec, self.normalize_observations, self.frame_stack)
         else:
             self.encoder = custom_encoder(self.encoder_setting, self.observation_space)  # type: ignore[arg-type]
-        width = self._output_width(self.encoder, "encoder") + self.use_prev_reward
+        width = self._output_width(self.encoder, "encoder") + self.use_prev_reward + len(self.team)
         if self.use_prev_action:
             self.action_features = ColumnFeatures(self.action_columns)
             width += self.action_features.out_features
@@ -239,6 +239,7 @@ class NetworkModule(KeepsArguments, LightningModule):
         prev_actions: Tensor | None = None,
         prev_rewards: Tensor | None = None,
         resets: Tensor | None = None,
+        agent_ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """What the actor and critic read, and the memory's new state. `resets` marks `[time, sequence]` inputs."""
         if resets is None:
@@ -251,12 +252,28 @@ class NetworkModule(KeepsArguments, LightningModule):
             features = torch.cat([features, self.action_features(prev_actions)], -1)
         if self.use_prev_reward and prev_rewards is not None:  # a logarithm keeps rewards of any size in range
             features = torch.cat([features, (prev_rewards.sign() * (prev_rewards.abs() + 1).log()).unsqueeze(-1)], -1)
+        if agent_ids is not None:
+            features = torch.cat([features, self.id_features(agent_ids)], -1)
         if self.memory is None:
             return features, None
         if state_in is None:
             raise ConfigError("A recurrent policy needs its state. In a loss, call action_distribution(batch).")
         output, state_out = self.memory(features, state_in, resets)
         return torch.cat([features, output], -1), state_out
+
+    def id_features(self, agent_ids: Tensor) -> Tensor:
+        """One feature for each agent of the team, which is 1 for a row's own."""
+        places = torch.arange(len(self.team), device=agent_ids.device)
+        return (agent_ids.unsqueeze(-1) == places).to(self.reward_scale.scale.dtype)
+
+    def ids_of(self, agents: Sequence[Any]) -> list[int]:
+        """Each agent's place in `team`. A whole team under other names is taken in its order."""
+        names = [str(agent) for agent in agents]
+        if strangers := [name for name in names if name not in self.team]:
+            if len(strangers) == len(set(names)) == len(self.team) == len(names):
+                return list(range(len(names)))
+            raise ConfigError(f"The policy was built for the agents {listed(self.team)}, not for {listed(strangers)}.")
+        return [self.team.index(name) for name in names]
 
     def forward(self, obs: Any, **context: Any) -> Tensor:
         """The distribution's inputs for stored observations. `context` is as for `features`."""

@@ -1,7 +1,7 @@
 """What a policy has done, kept until the metrics callback logs it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -18,6 +18,7 @@ class Counters:
         timestep: `env_steps`, and the rows that `compute_actions` has explored on.
         updates_at_sampling: What `updates` was when the policy last explored.
         horizon: The length of the latest run, which is 100% in a schedule; 0 if unknown.
+        agent_steps_trained: The `agent_steps` of the policies that were learning.
     """
 
     env_steps: int = 0
@@ -27,16 +28,43 @@ class Counters:
     timestep: int = 0
     updates_at_sampling: int = 0
     horizon: int = 0
+    agent_steps: int = 0
+    agent_steps_trained: int = 0
 
 
 @dataclass
 class Experience:
-    """A DataModule's account of one iteration on one rank."""
+    """A DataModule's account of one iteration on one rank.
+
+    Attributes:
+        agent_steps: With `agent_steps_trained`; `None` where each environment step is one agent's.
+        series: More values of the episodes that ended, by the tag under which their mean is logged.
+    """
 
     env_steps: int
     returns: list[float]
     lengths: list[int]
     seconds: dict[str, float] = field(default_factory=dict)
+    agent_steps: int | None = None
+    agent_steps_trained: int | None = None
+    series: dict[str, list[float]] = field(default_factory=dict)
+
+    def add_metrics(self, metrics: Mapping[str, list[float]]) -> None:
+        """Take the values of the user's `episode_metrics`."""
+        self.series |= {f"episode/{name}": values for name, values in metrics.items()}
+
+    @staticmethod
+    def of_all(ranks: Sequence["Experience"], seconds: dict[str, float]) -> "Experience":
+        """The accounts of several ranks as one."""
+        total = Experience(sum(rank.env_steps for rank in ranks), [], [], seconds)
+        for name in ("agent_steps", "agent_steps_trained"):
+            setattr(total, name, sum(r.env_steps if getattr(r, name) is None else getattr(r, name) for r in ranks))
+        for rank in ranks:
+            total.returns += rank.returns
+            total.lengths += rank.lengths
+            for tag, values in rank.series.items():
+                total.series.setdefault(tag, []).extend(values)
+        return total
 
 
 def step_statistics(output: Any) -> dict[str, Tensor]:
@@ -52,7 +80,10 @@ def step_statistics(output: Any) -> dict[str, Tensor]:
 
 
 class Statistics:
-    """Weighted means over one iteration. Values stay on their device until `take_means`."""
+    """Weighted means over one iteration. Values stay on their device until `take_means`.
+
+    A statistic named `policy/name` is weighted by the one named `policy/rows`, which is not reported itself.
+    """
 
     def __init__(self) -> None:
         self._entries: list[tuple[Mapping[str, Tensor], Tensor]] = []
@@ -76,11 +107,13 @@ class Statistics:
         for names, entries in by_names.items():
             table = torch.stack([value for entry in entries for value in entry]).cpu().double().numpy()
             table = table.reshape(len(entries), 1 + len(names), -1)
-            totals = (table[:, 1:] * table[:, :1]).sum((0, 2))
-            weight = table[:, 0].sum().item()
-            for name, total in zip(names, totals.tolist(), strict=True):
-                sums[name] += total
-                weights[name] += weight
+            places = {name: place for place, name in enumerate(names, 1)}
+            counts = table[:, [places.get(f"{name.partition('/')[0]}/rows", 0) for name in names]]
+            totals = (table[:, 1:] * counts).sum((0, 2))
+            for name, total, weight in zip(names, totals.tolist(), counts.sum((0, 2)).tolist(), strict=True):
+                if not name.endswith("/rows"):
+                    sums[name] += total
+                    weights[name] += weight
         means = self._reported | {name: sums[name] / weights[name] for name in sums if weights[name]}
         self._entries, self._reported = [], {}
         return means

@@ -54,13 +54,14 @@ def _add_history(policy: Any, batch: Batch, state: list[Tensor]) -> None:
     with policy.acting():
         for t, ended in enumerate(ends):
             row = batch.map(lambda column, t=t: column[t : t + 1])  # type: ignore[misc]
-            inputs = history.recall(row["obs"], history.initial(row["obs"]) if starts else state, reward)
+            ids = row["agent_ids"] if history.uses_id else None
+            inputs = history.recall(row["obs"], history.initial(row["obs"]) if starts else state, reward, ids)
             state_out = policy.step(tree_map(lambda x: x.to(policy.device), inputs))[1] if history.memory else None
             sent = torch.from_numpy(policy.encode_actions(policy.decode_actions(row["actions"].numpy())))
             state = history.remember(
                 inputs, None if state_out is None else state_out.cpu(), sent if history.action_columns else None
             )
-            after = history.recall(row["new_obs"], state, row["rewards"].float())
+            after = history.recall(row["new_obs"], state, row["rewards"].float(), ids)
             steps.append(inputs | {f"new_{k}": v for k, v in after.items()} | {"resets": torch.tensor([starts])})
             reward, starts = row["rewards"].float() * (not ended), ended
     batch.update(tree_map(lambda *rows: torch.cat(rows), *steps))

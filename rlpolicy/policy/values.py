@@ -1,6 +1,6 @@
 """A network's outputs over a whole rollout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,13 +25,18 @@ def in_passes(function: Callable[[Batch], Tensor], rows: Batch) -> Tensor:
 
 
 def rollout_values(value: Callable[..., Tensor], rollout: Batch) -> tuple[Tensor, Tensor]:
-    """`V(obs)` and `V(new_obs)`, both `[time, env]`, each with the memory that the policy had by then.
+    """`V(obs)` and `V(new_obs)`, both `[time, env]`, each with the memory that the policy had by then."""
+    context = [name for name in CONTEXT if name in rollout]
+    return now_and_next(lambda b: value(b["obs"], **{name: b[name] for name in context}), rollout, ["obs", *context])
 
-    Within an episode `new_obs[t]` is `obs[t + 1]`, so only the ends need a second look from the critic.
+
+def now_and_next(function: Callable[[Batch], Tensor], rollout: Batch, names: Sequence[str]) -> tuple[Tensor, Tensor]:
+    """`function` of the `[time, env]` columns in `names`, and of their `new_` twins.
+
+    Within an episode `new_obs[t]` is `obs[t + 1]`, so only the ends need a second look.
     """
     edges = rollout["terminateds"] | rollout["truncateds"]
     edges[-1] = True
-    names = [name for name in ("obs", *CONTEXT) if name in rollout]
 
     def join(now: Any, then: Any) -> Any:
         if isinstance(now, Tensor):
@@ -39,8 +44,7 @@ def rollout_values(value: Callable[..., Tensor], rollout: Batch) -> tuple[Tensor
         return torch.utils._pytree.tree_map(join, now, then)
 
     rows = Batch({name: join(rollout[name], rollout[f"new_{name}"]) for name in names})
-    outputs = in_passes(lambda b: value(b["obs"], **{name: b[name] for name in names[1:]}), rows)
-    outputs = outputs.to(rollout["rewards"].dtype)
+    outputs = in_passes(function, rows).to(rollout["rewards"].dtype)
     values = outputs[: edges.numel()].view_as(edges)
     next_values = values.roll(-1, 0)
     next_values[edges] = outputs[edges.numel() :]

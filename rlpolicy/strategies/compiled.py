@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rlpolicy.batch import Batch, Iteration, select
+from rlpolicy.batch import Iteration, JointIteration
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.gradients import clip_factor, gradient_statistics, should_update
@@ -37,14 +37,12 @@ class _NoTrainer:
 def _update(
     policy: Policy,
     adam: AdamTensors,
-    storage: Batch,
-    rows: Tensor,
-    keep: Tensor,
+    iteration: Iteration | JointIteration,
     cursor: Tensor,
     table: Tensor,
 ) -> list[str]:
     """Do update number `cursor`, write its statistics into `table`, and advance `cursor`."""
-    batch = select(storage, rows.index_select(0, cursor)[0], keep.index_select(0, cursor)[0])
+    batch = iteration.minibatch(cursor)
     valid_rows = batch["valid"].sum()
     output = policy.training_step(batch, cursor[0].clone())
     loss = output if isinstance(output, Tensor) else output["loss"]  # type: ignore[index]
@@ -57,12 +55,13 @@ def _update(
                 continue
             names.append(name)
             norms.append(functools.reduce(torch.add, [gradient.square().sum() for _, gradient in used]).sqrt())
-            updated.append(should_update(policy.active[name], norms[-1], valid_rows))
-            factor = 1.0 if policy.grad_clip is None else clip_factor(norms[-1], policy.grad_clip)
+            updated.append(should_update(policy.active[name], norms[-1], policy.group_rows.get(name, valid_rows)))
+            limit = policy.clip_of(name)
+            factor = 1.0 if limit is None else clip_factor(norms[-1], limit)
             changes += [(index, gradient * factor, updated[-1]) for index, gradient in used]
         statistics = {_ROWS: valid_rows} | step_statistics(output) | gradient_statistics(names, norms, updated)
         line = torch.stack([value.float() for value in statistics.values()])
-        table.index_copy_(0, cursor, torch.nn.functional.pad(line, (0, _MAX_STATISTICS - len(line)))[None])
+        table.index_copy_(0, cursor, torch.nn.functional.pad(line, (0, table.shape[1] - len(line)))[None])
         adam.step(changes)
         policy.after_update()
         cursor.add_(1)
@@ -108,16 +107,18 @@ class CompiledUpdates:
 
         return repeat
 
-    def run(self, iteration: Iteration) -> tuple[dict[str, Tensor], Tensor]:
+    def run(self, iteration: Iteration | JointIteration) -> tuple[dict[str, Tensor], Tensor]:
         """Do every update. Returns their statistics and their numbers of valid rows, as vectors."""
-        device = iteration.rows.device
+        learners = self.policy.learners().values()
+        device, width = self.policy.device, _MAX_STATISTICS * len(learners)
         cursor = torch.zeros(1, dtype=torch.int64, device=device)
-        table = torch.zeros(len(iteration), _MAX_STATISTICS, dtype=torch.float32, device=device)
+        table = torch.zeros(len(iteration), width, dtype=torch.float32, device=device)
         self._repeats, self._started = len(iteration), False
         self.adam.load(self.policy.groups)
-        arguments = (self.policy, self.adam, iteration.storage, iteration.rows, iteration.keep, cursor, table)
+        arguments = (self.policy, self.adam, iteration, cursor, table)
         trainer = self.policy._trainer
-        self.policy.__dict__["_trainer"] = _NoTrainer()
+        for module in (self.policy, *learners):
+            module.__dict__["_trainer"] = _NoTrainer()
         try:
             with _tracing():
                 names = self._update(*arguments)
@@ -128,9 +129,10 @@ class CompiledUpdates:
                 raise cause from None
             raise NotCompiled(_reason(error)) from error
         finally:
-            self.policy.__dict__["_trainer"] = trainer
+            for module in (self.policy, *learners):
+                module.__dict__["_trainer"] = trainer
             self.adam.store()
-        if len(names) > _MAX_STATISTICS:
+        if len(names) > width:
             raise ValueError(f"training_step returns too many statistics: the limit is {_MAX_STATISTICS - 8}.")
         statistics = dict(zip(names, table.T[: len(names)].unbind(), strict=True))
         return statistics, statistics.pop(_ROWS)

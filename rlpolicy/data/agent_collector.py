@@ -1,0 +1,99 @@
+"""Acting in multi-agent environments for a fixed number of steps."""
+
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlpolicy.batch import Batch
+from rlpolicy.data.collector import located
+from rlpolicy.data.ledger import Ledger
+from rlpolicy.data.match import Match
+from rlpolicy.data.team_view import GlobalState, TeamView
+from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
+from rlpolicy.envs.games import AgentEnvs
+from rlpolicy.envs.seeding import Stream, derive_seed
+from rlpolicy.errors import EnvError, NonFiniteError
+from rlpolicy.policy.base import Policy
+from rlpolicy.policy.casting import Part
+from rlpolicy.policy.statistics import Experience
+
+
+class AgentCollector:
+    """`Collector` for PettingZoo environments: it gives a rollout for each part of the policy's casting.
+
+    Beside the single-agent columns, a rollout has `eps_id`, the number of the environment's episode; `t`,
+    the episode's step at which the agent acted; `arrival`, which is equal for outcomes that came together;
+    and, with masks, `new_invalid_action_mask`.
+    """
+
+    def __init__(self, envs: AgentEnvs, policy: Policy, seed: int, *place: int, metrics: MetricNames = ()) -> None:
+        self.envs, self.policy = envs, policy
+        self._match = Match(envs, policy.cast(envs.roster), True, EpisodeMetrics(metrics, envs.count))
+        self._ledgers = [Ledger(seats) for seats in self._match.seats]
+        self._generator = torch.Generator().manual_seed(derive_seed(seed, Stream.ACTIONS, *place))
+        self._steps_taken = 0
+        try:
+            for env in range(envs.count):
+                self._match.start(env, 0, derive_seed(seed, Stream.ENVIRONMENTS, *place, env))
+            self._match.settle()
+            self._state = GlobalState(envs) if policy.reads_state else None
+        except (EnvError, NonFiniteError) as error:
+            raise located("the first reset", error) from None
+        self._views = [
+            TeamView(seats, self._state) if self._state and seats.policy.reads_state else None
+            for seats in self._match.seats
+        ]
+
+    def collect(self, steps: int) -> tuple[list[tuple[Part, Batch]], Experience]:
+        """`steps` steps of every environment, as `[time, seat]` columns on the CPU. Call it within `acting()`."""
+        match = self._match
+        for seats in match.seats:
+            seats.actor.refresh()
+        try:
+            for t in range(steps):
+                self._steps_taken += 1
+                self._step(is_first=t == 0)
+        except (EnvError, NonFiniteError) as error:
+            raise located(f"step {self._steps_taken:,}", error) from None
+        rollouts = [(ledger.seats.part, ledger.rollout()) for ledger in self._ledgers]
+        learners = self.policy.learners().values()
+        outcomes, match.outcomes = match.outcomes, []
+        experience = Experience(steps * self.envs.count, [o.total for o in outcomes], [o.length for o in outcomes])
+        experience.agent_steps = experience.agent_steps_trained = 0
+        for seats, (part, rollout) in zip(match.seats, rollouts, strict=True):
+            experience.agent_steps += int(rollout["valid"].sum())
+            if part.policy in learners:
+                experience.agent_steps_trained += int(rollout["valid"].sum())
+                part.policy.limited_by = seats.limit or part.policy.limited_by
+        for outcome in outcomes:
+            for kind, returns in (("agents", outcome.agents), ("policies", outcome.policies)):
+                for name, value in returns.items():
+                    experience.series.setdefault(f"{kind}/{name}/return_mean", []).append(value)
+        experience.add_metrics(match.metrics.take())
+        return rollouts, experience
+
+    def _step(self, is_first: bool) -> None:
+        match, state, timeline = self._match, self._state, self.policy.timeline
+        # At a rollout's first step every policy runs, so that one with no agent still gets its columns.
+        moves = match.act(self._generator, timeline, everyone=is_first)
+        for ledger, view, move in zip(self._ledgers, self._views, moves, strict=True):
+            if move is not None:
+                times = self._for_seats(ledger, eps_id=match.episodes, t=match.lengths)
+                ledger.open(move, **times, **view.of_move(move["actions"]) if view else {})
+        began = perf_counter()
+        if state is not None:
+            state.restarted = []
+        match.step(state and state.note)
+        if state is not None:
+            state.settle()
+        arrivals = np.arange(self.envs.count) + self._steps_taken * self.envs.count
+        for ledger, view in zip(self._ledgers, self._views, strict=True):
+            ledger.close(**self._for_seats(ledger, arrival=arrivals), **view.of_outcome() if view else {})
+        if timeline is not None:
+            timeline.add("step environments", began, perf_counter())
+
+    @staticmethod
+    def _for_seats(ledger: Ledger, **by_env: Any) -> dict[str, np.ndarray]:
+        return {name: np.asarray(values).repeat(len(ledger.seats.part.agents)) for name, values in by_env.items()}

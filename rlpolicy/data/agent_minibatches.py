@@ -1,0 +1,48 @@
+"""From the rollouts of a multi-agent environment to an iteration's minibatches."""
+
+import torch
+
+from rlpolicy.batch import Batch, Iteration, JointIteration, valid_first
+from rlpolicy.data.loader import dealt_passes, storage_for
+from rlpolicy.policy.base import Policy
+from rlpolicy.policy.casting import Part
+from rlpolicy.policy.trajectories import Company
+from rlpolicy.spaces.choose import codec_for
+from rlpolicy.spaces.roster import Roster
+
+
+def step_bytes(roster: Roster) -> int:
+    """The observations of one environment step. Each agent's row has its own copy of the global state."""
+    spaces = [*roster.observations.values(), *[roster.state] * len(roster.agents)]
+    return sum(codec_for(space, "obs").allocate(1).nbytes for space in spaces if space is not None)
+
+
+def postprocess(policy: Policy, rollouts: list[tuple[Part, Batch]]) -> list[tuple[Part, Batch]]:
+    """The rollouts of the policies that learn, each postprocessed with the others' at hand."""
+    everyone, learners, result = [(part.agents, rollout) for part, rollout in rollouts], policy.learners().values(), []
+    for index, (part, rollout) in enumerate(rollouts):
+        if part.policy in learners:
+            part.policy.company = Company(everyone, index)
+            try:
+                result.append((part, part.policy.postprocess_rollout(Batch(rollout))))
+            finally:
+                part.policy.company = None
+    return result
+
+
+def deal(
+    rollouts: list[tuple[Part, Batch]], roster: Roster, minibatches: int, epochs: int, generator: torch.Generator
+) -> Iteration | JointIteration:
+    """Every update takes an equal share of each policy's rows, in room for the most that it can have."""
+    iterations = {}
+    for part, rollout in rollouts:
+        (steps, seats), agents = rollout["valid"].shape, len(part.agents)
+        length = min(part.policy.max_seq_len, steps) if "state_in" in rollout else 1
+        most = agents * -(-steps // length)
+        if roster.turn_based:  # one move a step, those left open by the last rollout, and each agent's short tail
+            most = min(most, (steps + agents) // length + agents)
+        unit = part.policy.batch_divisibility
+        size = -(-most * (seats // agents) // (minibatches * unit)) * unit
+        storage = storage_for(part.policy, valid_first(rollout) if length > 1 else rollout)
+        iterations[part.name] = dealt_passes(storage, minibatches, size, epochs, generator)
+    return iterations[""] if "" in iterations else JointIteration(iterations)

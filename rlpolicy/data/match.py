@@ -1,0 +1,155 @@
+"""Several policies playing in several multi-agent environments, one step at a time."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlpolicy.data.seats import Seats
+from rlpolicy.envs.episode_metrics import EpisodeMetrics
+from rlpolicy.envs.games import AgentEnvs, Turn
+from rlpolicy.errors import EnvError, NonFiniteError
+from rlpolicy.policy.actor import Step
+from rlpolicy.policy.casting import Casting
+from rlpolicy.timeline import Timeline
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One episode.
+
+    Attributes:
+        agents: The return of each agent that took part.
+        policies: For each named policy that played, the mean of its agents' returns.
+    """
+
+    length: int
+    agents: dict[str, float]
+    policies: dict[str, float]
+
+    @property
+    def total(self) -> float:
+        """The sum over the agents."""
+        return sum(self.agents.values())
+
+
+class Match:
+    """Collecting and evaluating both play through one of these. A step is `act`, `step`, and each `Seats.close`.
+
+    Attributes:
+        seats: One for each part of the casting.
+        outcomes: The episodes that have ended.
+        episodes: The number of each environment's episode, which picks its line-up.
+        lengths: The steps of that episode so far.
+    """
+
+    def __init__(self, envs: AgentEnvs, casting: Casting, explore: bool, metrics: EpisodeMetrics) -> None:
+        self.envs, self.metrics = envs, metrics
+        self.seats = [Seats(part, envs.count, explore) for part in casting.parts]
+        self.outcomes: list[Outcome] = []
+        self.episodes, self.lengths = [0] * envs.count, [0] * envs.count
+        self._lineups = casting.lineups
+        self._places: list[dict[Any, tuple[Seats, int]]] = [{} for _ in range(envs.count)]
+        self._returns: list[dict[Any, float]] = [{} for _ in range(envs.count)]
+        self._actions: list[dict[Any, Any]] = [{} for _ in range(envs.count)]
+
+    def start(self, env: int, episode: int, seed: int | None = None) -> None:
+        """Reset one environment. Call `settle` once all are started."""
+        places = self._places[env] = {}
+        for agent, index in self._lineups[(env + episode) % len(self._lineups)].items():
+            agents = self.seats[index].part.agents
+            places[agent] = self.seats[index], env * len(agents) + agents.index(agent)
+        self.episodes[env], self.lengths[env], self._returns[env] = episode, 0, {}
+        self._deliver(env, self.envs.reset(env, seed))
+
+    def settle(self) -> None:
+        """Check all that the environments have shown."""
+        for seats in self.seats:
+            seats.settle()
+
+    def act(
+        self, generator: torch.Generator | None, timeline: Timeline | None = None, everyone: bool = False
+    ) -> list[Step | None]:
+        """One forward pass for each policy with an agent that is due, or for `everyone`."""
+        steps: list[Step | None] = []
+        for seats in self.seats:
+            began = perf_counter()
+            steps.append(seats.act(generator, self._actions) if everyone or seats.due.any() else None)
+            if timeline is not None and steps[-1] is not None:
+                timeline.add(f"act: {seats.part.name or type(seats.policy).__name__}", began, perf_counter())
+        return steps
+
+    def step(self, after: Callable[[int, Turn], None] | None = None, restart: bool = True) -> None:
+        """Step every environment. `after` sees each one's turn before any reset."""
+        for env in range(self.envs.count):
+            actions, self._actions[env] = self._actions[env], {}
+            turn = self.envs.step(env, actions)
+            self.lengths[env] += 1
+            self._deliver(env, turn)
+            if self.metrics.reductions:
+                self.metrics.note(env, _reports(turn))
+            if after is not None:
+                after(env, turn)
+            if turn.is_over:
+                self.finish(env)
+                if restart:
+                    self.start(env, self.episodes[env] + 1)
+        self.settle()
+
+    def _deliver(self, env: int, turn: Turn) -> None:
+        places, returns, infos = self._places[env], self._returns[env], turn.infos
+        for agent in (*turn.rewards, *turn.due):
+            if agent not in places:
+                raise EnvError(f"environment {env} has the agent {agent!r}, which is not in its possible_agents")
+        for agent, raw in turn.rewards.items():
+            seats, seat = places[agent]
+            reward = _as_reward(raw, seats, seat)
+            if reward or agent in returns:  # zeros for an agent that is not there do not make it take part
+                returns[agent] = returns.get(agent, 0.0) + reward
+                if self.lengths[env]:  # what a reset pays must not reach the last episode's transition
+                    seats.paid[seat] += reward
+        ends = turn.ends
+        if turn.is_over:  # an agent that left without a word ends as the episode does
+            terminated = all(flag for _, flag in ends.values())
+            ends = dict.fromkeys(returns, (None, terminated)) | ends
+        for agent, (obs, terminated) in ends.items():
+            if agent in places:
+                seats, seat = places[agent]
+                seats.end(seat, obs, terminated, infos.get(agent))
+        for agent, obs in turn.due.items():
+            seats, seat = places[agent]
+            seats.show(seat, obs, infos.get(agent))
+            returns.setdefault(agent, 0.0)
+
+    def finish(self, env: int) -> None:
+        """Add the environment's episode, as far as it has gone, to `outcomes`."""
+        by_policy: dict[str, list[float]] = {}
+        for agent, value in self._returns[env].items():
+            by_policy.setdefault(self._places[env][agent][0].part.name, []).append(value)
+        agents = {str(agent): self._returns[env][agent] for agent in self._places[env] if agent in self._returns[env]}
+        policies = {name: sum(values) / len(values) for name, values in by_policy.items() if name}
+        self.outcomes.append(Outcome(self.lengths[env], agents, policies))
+        self.metrics.end(env)
+
+
+def _as_reward(raw: Any, seats: Seats, seat: int) -> float:
+    try:
+        reward = float(raw.item() if type(raw) is np.ndarray else math.nan if raw is None else raw + 0)
+    except (TypeError, ValueError, OverflowError):
+        raise EnvError(f"the reward of {seats.name(seat)} must be one number, but it is {raw!r:.80}") from None
+    if not abs(reward) <= _FLOAT32_MAX:
+        raise NonFiniteError(f"the reward (rewards) of {seats.name(seat)} is {raw}")
+    return reward
+
+
+def _reports(turn: Turn) -> list[tuple[Any, ...]]:
+    """Where each agent's metrics may be. Some environments put the team's beside the agents' infos."""
+    shown = turn.due | {agent: obs for agent, (obs, _) in turn.ends.items()}
+    agents = [*shown, *(key for key, info in turn.infos.items() if key not in shown and isinstance(info, Mapping))]
+    return [(turn.infos.get(agent), shown.get(agent), turn.infos) for agent in agents]

@@ -1,0 +1,90 @@
+"""The numbers in `info` or in an observation that a user wants logged for each episode."""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlpolicy.arguments import choice
+from rlpolicy.errors import ConfigError, EnvError, did_you_mean
+
+MetricNames = Sequence[str] | Mapping[str, str]
+"""Keys whose last value in an episode counts, or keys with `last`, `sum` or `mean`. `a.b` reaches inside."""
+
+_TAKEN = ("return_mean", "return_min", "return_max", "length_mean")
+
+
+def reductions(names: MetricNames | None) -> dict[str, str]:
+    """Each key with its checked reduction."""
+    if isinstance(names, str):
+        names = [names]
+    if not isinstance(names, list | tuple | Mapping | None) or not all(isinstance(key, str) for key in names or ()):
+        raise ConfigError(f"episode_metrics must be like [battle_won] or {{cost: sum}}, but it is {names!r}.")
+    table = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names or (), "last")
+    if clash := [key for key in table if key in _TAKEN]:
+        raise ConfigError(f"episode/{clash[0]} is one of rlpolicy's own metrics. Rename that key in the environment.")
+    return {key: choice(f"episode_metrics.{key}", how, ("last", "sum", "mean")) for key, how in table.items()}
+
+
+def _look_up(source: Any, key: str) -> Any:
+    if not isinstance(source, Mapping):
+        return None
+    outer, dot, inner = key.partition(".")
+    return source[key] if key in source else _look_up(source.get(outer), inner) if dot else None
+
+
+class EpisodeMetrics:
+    """Follows the named keys through the episodes of several environments."""
+
+    def __init__(self, names: MetricNames | None, num_envs: int) -> None:
+        self.reductions = reductions(names)
+        self._running: list[dict[str, list[float]]] = [{} for _ in range(num_envs)]
+        self._finished: dict[str, list[float]] = defaultdict(list)
+        self._reports: list[Sequence[Any]] = []
+        self._unseen = set(self.reductions)
+
+    def note(self, env: int, reports: Iterable[Sequence[Any]]) -> None:
+        """Read one step: for each agent, the places to look in. A step's value is the mean over those that have it."""
+        self._reports = list(reports)
+        for key in self.reductions:
+            found = []
+            for sources in self._reports:
+                values = (_look_up(source, key) for source in sources)
+                if (value := next((value for value in values if value is not None), None)) is not None:
+                    found.append(_as_number(key, value))
+            if found:
+                self._unseen.discard(key)
+                last, (_, total, steps) = sum(found) / len(found), self._running[env].get(key, (0, 0, 0))
+                self._running[env][key] = [last, total + last, steps + 1]
+
+    def end(self, env: int) -> None:
+        """The environment's episode is over. One that never gave a key is left out of that key's figures."""
+        for key, (last, total, steps) in self._running[env].items():
+            self._finished[key].append({"last": last, "sum": total, "mean": total / steps}[self.reductions[key]])
+        self._running[env] = {}
+        while self._unseen:
+            sources = [source for report in self._reports for source in report if isinstance(source, Mapping)]
+            key, known = self._unseen.pop(), {str(name) for source in sources for name in source}
+            warnings.warn(
+                f"episode_metrics names {key!r}, but the first episode had it in no info or observation."
+                f"{did_you_mean(key, known)} It is logged if it turns up.",
+                stacklevel=1,
+            )
+
+    def take(self) -> dict[str, list[float]]:
+        """Each key's values in the episodes that have ended since the last call."""
+        finished, self._finished = dict(self._finished), defaultdict(list)
+        return finished
+
+
+def _as_number(key: str, value: Any) -> float:
+    try:
+        number = math.nan if isinstance(value, str | bytes) else float(np.asarray(value).item())
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise EnvError(f"{key!r}, which episode_metrics names, must be one finite number, but it is {value!r:.80}")
+    return number

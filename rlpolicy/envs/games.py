@@ -1,0 +1,153 @@
+"""PettingZoo's parallel and turn-based environments behind one interface."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlpolicy.envs.vector import Narrow
+from rlpolicy.errors import ConfigError, EnvError
+from rlpolicy.spaces.roster import Roster, blank_member
+
+
+@dataclass(slots=True)
+class Turn:
+    """What a reset or a step brought. Observations are the environment's own objects, good until it next moves.
+
+    Attributes:
+        due: The observation of each agent that must act now.
+        rewards: What each agent has been paid since it was last told.
+        ends: `(last observation or None, terminated)` of each agent whose episode has ended.
+        infos: By agent.
+        is_over: Whether no agent is left.
+    """
+
+    due: dict[Any, Any]
+    rewards: Mapping[Any, Any]
+    ends: dict[Any, tuple[Any, bool]]
+    infos: Mapping[Any, Any]
+    is_over: bool
+
+
+def _parallel_reset(env: Any, seed: int | None) -> Turn:
+    result = env.reset(seed=seed)
+    if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(part, Mapping) for part in result)):
+        raise EnvError(f"reset() must return (observations, infos), both by agent, but it returned {result!r:.80}")
+    observations, infos = result
+    return Turn({a: observations[a] for a in env.agents if a in observations}, {}, {}, infos, not env.agents)
+
+
+def _parallel_step(env: Any, actions: dict[Any, Any]) -> Turn:
+    result = env.step(actions)
+    try:
+        observations, rewards, terminations, truncations, infos = result
+        ends = {a: (observations.get(a), False) for a, flag in truncations.items() if flag}
+        ends |= {a: (observations.get(a), True) for a, flag in terminations.items() if flag}
+        rewards, infos = dict(rewards.items()), infos or {}
+    except (TypeError, ValueError, AttributeError):
+        raise EnvError(
+            "step() must return (observations, rewards, terminations, truncations, infos), each a dict by agent, "
+            f"but it returned {result!r:.200}"
+        ) from None
+    live = [agent for agent in env.agents if agent not in ends]
+    # A live agent that is shown nothing skips this step.
+    return Turn({a: observations[a] for a in live if observations.get(a) is not None}, rewards, ends, infos, not live)
+
+
+def _next_mover(env: Any) -> Turn:
+    """Step a turn-based environment past the agents that have ended, each of which it shows one last time."""
+    rewards, ends, infos = {}, dict[Any, tuple[Any, bool]](), {}
+    while env.agents:
+        agent = env.agent_selection
+        if agent in ends:
+            raise EnvError(f"step(None) must remove {agent}, whose episode has ended; call self._was_dead_step")
+        obs, rewards[agent], terminated, truncated, infos[agent] = env.last()
+        if not (terminated or truncated):
+            return Turn({agent: obs}, rewards, ends, infos, False)
+        ends[agent] = copy.deepcopy(obs), bool(terminated)  # the next agent's may come in the same buffer
+        env.step(None)
+    return Turn({}, rewards, ends, infos, True)
+
+
+class AgentEnvs:
+    """Several copies of a PettingZoo environment. In a turn-based one, a step is one agent's move."""
+
+    def __init__(self, envs: Sequence[Any], narrow: Narrow) -> None:
+        if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
+            raise ConfigError("The env callable returned the same environment twice. It must build a new one.")
+        first, *others = (_roster_of(env, narrow) for env in envs)
+        if any(other != first for other in others):
+            raise ConfigError("Every copy of the environment must have the same possible_agents and spaces.")
+        self.envs, self.count, self.roster = envs, len(envs), first
+        self._views: list[dict[Any, Any]] = []
+
+    def find_state(self) -> None:
+        """Set `roster.state`: the space of `env.state()`, or without one, of every agent's latest observation."""
+        if self.roster.state is not None:
+            return
+        env = self.envs[0]
+        self.reset(0, 0)
+        try:
+            state = env.state() if callable(getattr(env, "state", None)) else None
+        except NotImplementedError:
+            state = None
+        space = getattr(env, "state_space", None)
+        if state is None:
+            self._blank = {agent: blank_member(space) for agent, space in self.roster.observations.items()}
+            self._views = [{} for _ in self.envs]
+            space = spaces.Tuple(self.roster.observations.values())
+        elif space is None:
+            if isinstance(state, Mapping):
+                raise ConfigError("state() returns a dict, so the environment must set self.state_space.")
+            space = spaces.Box(-np.inf, np.inf, np.shape(state))
+        self.roster = replace(self.roster, state=space)
+
+    def reset(self, index: int, seed: int | None = None) -> Turn:
+        """Start a new episode in one environment."""
+        env = self.envs[index]
+        if self.roster.turn_based:
+            env.reset(seed=seed)
+        turn = _next_mover(env) if self.roster.turn_based else _parallel_reset(env, seed)
+        if turn.is_over:
+            raise EnvError("after reset(), env.agents must list the agents that take part, but it is empty")
+        if self._views:
+            self._views[index] = self._blank | copy.deepcopy(turn.due)
+        return turn
+
+    def step(self, index: int, actions: dict[Any, Any]) -> Turn:
+        """Send one environment the actions of the agents that were due."""
+        env = self.envs[index]
+        if self.roster.turn_based:
+            env.step(*actions.values())
+        turn = _next_mover(env) if self.roster.turn_based else _parallel_step(env, actions)
+        if self._views:
+            finals = {agent: obs for agent, (obs, _) in turn.ends.items() if obs is not None}
+            self._views[index] |= copy.deepcopy(turn.due | finals)
+        return turn
+
+    def state(self, index: int) -> Any:
+        """One environment's global state, a member of `roster.state`."""
+        return tuple(self._views[index].values()) if self._views else self.envs[index].state()
+
+    def close(self) -> None:
+        """Close the environments."""
+        for env in self.envs:
+            env.close()
+
+
+def _roster_of(env: Any, narrow: Narrow) -> Roster:
+    name, agents = type(getattr(env, "unwrapped", env)).__name__, list(getattr(env, "possible_agents", None) or ())
+    if not agents or len({str(agent) for agent in agents}) < len(agents):
+        raise ConfigError(f"{name} must set self.possible_agents in its __init__, to every agent's id, once each.")
+    try:
+        observations = {agent: env.observation_space(agent) for agent in agents}
+        actions = {agent: env.action_space(agent) for agent in agents}
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ConfigError(
+            f"{name} must have the methods observation_space(agent) and action_space(agent), for each of its "
+            f"possible_agents: {error!r}."
+        ) from error
+    return Roster({agent: narrow(space) for agent, space in observations.items()}, actions, hasattr(env, "agent_iter"))

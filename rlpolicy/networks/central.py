@@ -1,0 +1,46 @@
+"""The critic of a team, which is used in training only."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from rlpolicy.networks.encoders import encoder_for
+from rlpolicy.networks.layers import hidden_layers, orthogonal
+
+
+class CentralCritic(nn.Module):
+    """An MLP over the global state, one agent's observation, and `extra_features` more. It has no memory."""
+
+    def __init__(
+        self,
+        state_codec: Any,
+        observation_codec: Any,
+        extra_features: int,
+        sizes: Sequence[int],
+        outputs: int,
+        normalize: bool,
+        frames: int,
+        activation: str,
+    ) -> None:
+        super().__init__()
+        self.state_encoder = encoder_for(state_codec, normalize)
+        self.observation_encoder = encoder_for(observation_codec, normalize, frames)
+        width = self.state_encoder.out_features + self.observation_encoder.out_features + extra_features
+        output = orthogonal(nn.Linear([width, *sizes][-1], outputs), gain=0.1)
+        self.layers = nn.Sequential(*hidden_layers(width, sizes, activation), output)
+
+    def observe(self, state: Any, obs: Any, valid: Tensor) -> None:
+        """Show a rollout to the normalisers."""
+        self.state_encoder.observe(state, valid)
+        self.observation_encoder.observe(obs, valid)
+
+    def forward(self, state: Any, obs: Any, extra: Tensor) -> Tensor:
+        """`[..., outputs]`, where the leading axes are those of `extra`."""
+        leading = extra.shape[:-1]
+        if len(leading) > 1:
+            state, obs = tree_map(lambda leaf: leaf.flatten(0, len(leading) - 1), (state, obs))
+        parts = [self.state_encoder(state), self.observation_encoder(obs), extra.flatten(0, -2)]
+        return self.layers(torch.cat(parts, -1)).unflatten(0, leading)

@@ -1,0 +1,54 @@
+"""Which policy plays which agent."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlpolicy.errors import ConfigError
+from rlpolicy.spaces.choose import codec_for, narrowed_like
+from rlpolicy.spaces.roster import Roster
+
+
+@dataclass(frozen=True)
+class Part:
+    """A policy and the agents that it may play, all with the same spaces. `name` is empty for a lone policy."""
+
+    name: str
+    policy: Any
+    agents: list[Any]
+
+
+@dataclass(frozen=True)
+class Casting:
+    """The parts, and the line-ups that episodes take in turn: for each agent, the index of its part."""
+
+    parts: list[Part]
+    lineups: list[dict[Any, int]]
+
+
+def alike(roster: Roster, agents: Sequence[Any], model: Any = None) -> list[list[Any]]:
+    """`agents` in groups that one network can serve. With a `model` space, only its keys are compared."""
+    groups: list[tuple[Any, list[Any]]] = []
+    for agent in agents:
+        seen = roster.observations[agent] if model is None else narrowed_like(roster.observations[agent], model)
+        try:
+            form = codec_for(seen, "obs").signature(), codec_for(roster.actions[agent], "actions").describe()
+        except ConfigError as error:
+            raise ConfigError(f"For {agent}: {error}") from None
+        if (group := next((members for other, members in groups if other == form), None)) is None:
+            groups.append((form, group := []))
+        group.append(agent)
+    return [members for _, members in groups]
+
+
+def refuse_unequal(roster: Roster, agents: Sequence[Any], model: Any, who: str) -> None:
+    """Stop unless `agents` can share the policy that `who` names."""
+    first, *others = (group[0] for group in alike(roster, agents, model))
+    if others:
+        kind, table = "action", roster.actions
+        if table[first] == table[others[0]]:
+            kind, table = "observation", roster.observations
+        raise ConfigError(
+            f"{first} and {others[0]} cannot share {who}, because their {kind} spaces differ: {table[first]} and "
+            f"{table[others[0]]}. Map them to separate policies of a MultiAgent."
+        )

@@ -1,0 +1,80 @@
+"""The base of algorithms that train one actor for a team, with a critic that sees more than any agent does."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+from torch import nn
+
+from rlpolicy.batch import Batch
+from rlpolicy.errors import ConfigError
+from rlpolicy.networks.central import CentralCritic
+from rlpolicy.policy.base import Policy
+from rlpolicy.spaces.choose import codec_for, space_from
+from rlpolicy.spaces.roster import Roster, listed
+
+
+class TeamPolicy(Policy):
+    """Its actor sees which agent it plays. Its rollouts have these columns too, each but the last with a `new_` twin.
+
+    - `agent_ids`: the agent's place in `team`.
+    - `state`: `env.state()`, or else every agent's latest observation.
+    - `prev_joint_actions`: `[agent, column]`, each teammate's latest action before this step.
+    - `joint_actions`: the teammates' actions of this step.
+
+    In the last two, an agent with no action has -1 in a discrete column and 0 in a continuous one.
+    """
+
+    central_critic: CentralCritic
+    state_space: gym.Space[Any]
+    has_critic = False  # none that could judge one agent's observation alone
+    reads_state = True
+    turn_based = False
+
+    def set_agents(self, roster: Roster, agents: Sequence[Any], who: str) -> list[Any]:
+        if self.observation_space is None and roster.state is not None:
+            self.team, self.state_space = [str(agent) for agent in agents], roster.state
+        self.turn_based = roster.turn_based
+        super().set_agents(roster, agents, who)
+        places = dict(zip(agents, self.ids_of(agents), strict=True))
+        return sorted(agents, key=places.__getitem__)
+
+    def check_training(self, roster: Roster, agents: Sequence[Any], who: str) -> None:
+        if len(agents) != len(self.team):
+            raise ConfigError(f"{who} can learn only with its whole team, {listed(self.team)}, not {listed(agents)}.")
+        given, own = (codec_for(space, "obs").signature() for space in (roster.state or self.state_space, self.state_space))
+        if given != own:
+            raise ConfigError(f"The critic of {who} reads the state {self.state_space}, but it is now {roster.state}.")
+
+    def _build_all(self) -> None:
+        if not self.team:
+            raise ConfigError(
+                f"{type(self).__name__} trains a team, so it takes its agents and spaces from a PettingZoo "
+                "environment. For one agent, use PPO."
+            )
+        self.state_codec = codec_for(self.state_space, "obs: state()")
+        super()._build_all()
+
+    def make_central_critic(self, sizes: Sequence[int], outputs: int, extra_features: int = 0) -> CentralCritic:
+        """A critic of the state and of an agent's observation and id, and of as many more features."""
+        codecs, inputs = (self.state_codec, self.observation_codec), len(self.team) + extra_features
+        options = self.normalize_observations, self.frame_stack, self.activation
+        return CentralCritic(*codecs, inputs, sizes, outputs, *options)
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        critic = list(self.central_critic.parameters())
+        owned = {id(parameter) for parameter in critic}
+        return {"actor": [p for p in self.parameters() if p.requires_grad and id(p) not in owned], "critic": critic}
+
+    def postprocess_rollout(self, rollout: Batch) -> Batch:
+        self.central_critic.observe(rollout["state"], rollout["obs"], rollout["valid"])
+        return super().postprocess_rollout(rollout)
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"team": {"agents": list(self.team), "state": self.state_codec.describe()}}
+
+    def take_description(self, section: Mapping[str, Any]) -> None:
+        if self.observation_space is None:
+            self.team, self.state_space = list(section["team"]["agents"]), space_from(section["team"]["state"])
+        super().take_description(section)
+        self.move_exploration()  # it may be part of the distribution that log-likelihoods are asked of
