@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from rlpolicy.algorithms.coma import COMA as COMA
+    from rlpolicy.algorithms.mappo import MAPPO as MAPPO
     from rlpolicy.algorithms.ppo import PPO as PPO
     from rlpolicy.batch import Batch as Batch
     from rlpolicy.data.rollout import RolloutDataModule as RolloutDataModule
@@ -14,11 +16,13 @@ if TYPE_CHECKING:
     from rlpolicy.errors import EnvError as EnvError
     from rlpolicy.errors import NonFiniteError as NonFiniteError
     from rlpolicy.errors import RLPolicyError as RLPolicyError
-    from rlpolicy.evaluation.evaluate import Evaluation as Evaluation
     from rlpolicy.evaluation.evaluate import evaluate as evaluate
+    from rlpolicy.evaluation.result import Evaluation as Evaluation
     from rlpolicy.functional.masked import masked_mean as masked_mean
     from rlpolicy.functional.returns import lambda_returns as lambda_returns
     from rlpolicy.loading import load as load
+    from rlpolicy.multiagent.container import MultiAgent as MultiAgent
+    from rlpolicy.multiagent.opponents import PastVersions as PastVersions
     from rlpolicy.policy.base import Policy as Policy
     from rlpolicy.policy.builder import build_policy as build_policy
     from rlpolicy.policy.exploration import Exploration as Exploration
@@ -28,13 +32,17 @@ if TYPE_CHECKING:
 # Names load on first use: importing Lightning takes seconds, which `rlpolicy --help` should not pay.
 _HOMES = {
     "Batch": "batch",
+    "COMA": "algorithms.coma",
     "CheckpointError": "errors",
     "ConfigError": "errors",
     "EnvError": "errors",
-    "Evaluation": "evaluation.evaluate",
+    "Evaluation": "evaluation.result",
     "FusedStrategy": "strategies.fused",
+    "MAPPO": "algorithms.mappo",
+    "MultiAgent": "multiagent.container",
     "NonFiniteError": "errors",
     "PPO": "algorithms.ppo",
+    "PastVersions": "multiagent.opponents",
     "Policy": "policy.base",
     "RLPolicyError": "errors",
     "RolloutDataModule": "data.rollout",

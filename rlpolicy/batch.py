@@ -97,7 +97,10 @@ def for_training(rollout: Batch, max_seq_len: int) -> Batch:
 def valid_first(rollout: Batch) -> Batch:
     """`[time, seat]` columns with the rows that are not valid moved to the end, where they feed no memory."""
     valid = rollout["valid"]
-    times, seats = (~valid).to(torch.uint8).argsort(dim=0, stable=True), torch.arange(valid.shape[1], device=valid.device)
+    times, seats = (
+        (~valid).to(torch.uint8).argsort(dim=0, stable=True),
+        torch.arange(valid.shape[1], device=valid.device),
+    )
     return rollout.map(lambda column: column[times, seats])
 
 

@@ -60,7 +60,15 @@ class COMA(TeamPolicy):
         use_prev_action: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(gamma=gamma, lambda_=lambda_, lr=lr, hidden_sizes=hidden_sizes, memory=memory, use_prev_action=use_prev_action, **kwargs)
+        super().__init__(
+            gamma=gamma,
+            lambda_=lambda_,
+            lr=lr,
+            hidden_sizes=hidden_sizes,
+            memory=memory,
+            use_prev_action=use_prev_action,
+            **kwargs,
+        )
         if not self.is_on_policy:
             raise ConfigError("COMA explores through its own epsilon. Set that, and leave exploration out.")
         self.exploration = EpsilonFloor(epsilon)

@@ -42,7 +42,9 @@ class PeriodicEvaluation(Callback):
         self._last_steps, data = policy.counters.env_steps, trainer.datamodule
         vectorization = "native" if data.vectorization == "native" else "sync"
         own = (
-            evaluate(policy, data.recipe, self.episodes, vectorization=vectorization)
+            evaluate(
+                policy, data.recipe, self.episodes, vectorization=vectorization, episode_metrics=data.episode_metrics
+            )
             if trainer.is_global_zero
             else None
         )
@@ -53,6 +55,9 @@ class PeriodicEvaluation(Callback):
             "eval/return_std": result.std_return,
             "eval/length_mean": result.mean_length,
         }
+        metrics |= {f"eval/agents/{name}/return_mean": mean for name, mean in result.mean_agent_returns.items()}
+        metrics |= {f"eval/policies/{name}/return_mean": mean for name, mean in result.mean_policy_returns.items()}
+        metrics |= {f"eval/{name}": mean for name, mean in result.mean_metrics.items()}
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
         for logger in trainer.loggers:
             logger.log_metrics(metrics, step=self._last_steps)

@@ -6,6 +6,7 @@ from rlpolicy.arguments import count
 from rlpolicy.cli import yaml_text
 from rlpolicy.cli.trained import Trained, checkpoint_parser
 from rlpolicy.errors import ConfigError
+from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.policy.export import DEFAULT_OPSET, export
 
 
@@ -22,5 +23,9 @@ def run(arguments: list[str]) -> None:
     if path.suffix not in (".onnx", ".pt2"):
         raise ConfigError(f"--output must end in .onnx, or in .pt2 for torch.export, but it is {path}.")
     opset = count("opset", yaml_text.scalar(str(trained.options.opset))) if path.suffix == ".onnx" else None
-    names = export(trained.policy(), path, opset)
-    print(f"Wrote {path}. Inputs: {', '.join(names['inputs'])}. Outputs: {', '.join(names['outputs'])}.")
+    policy = trained.policy()
+    members = policy.built() if isinstance(policy, MultiAgent) else {"": policy}
+    for name, member in members.items():
+        file = path if len(members) == 1 else path.with_suffix(f".{name}{path.suffix}")
+        names = export(member, file, opset)
+        print(f"Wrote {file}. Inputs: {', '.join(names['inputs'])}. Outputs: {', '.join(names['outputs'])}.")

@@ -13,7 +13,6 @@ from lightning.pytorch import Callback
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from rlpolicy.algorithms import ALGORITHMS
 from rlpolicy.arguments import SPACE_ARGUMENTS, count, record
 from rlpolicy.callbacks.quiet import quiet_lightning
 from rlpolicy.checkpoints.files import locate, read_checkpoint
@@ -26,15 +25,29 @@ from rlpolicy.cli.settings import SECTIONS, merged, read_command_line
 from rlpolicy.data.rollout import RolloutDataModule
 from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
 from rlpolicy.errors import ConfigError, RLPolicyError
-from rlpolicy.loading import class_name, saved_class
+from rlpolicy.loading import MODELS, class_name
+from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.policy.base import Policy
+from rlpolicy.restoring import saved_class
 from rlpolicy.trainer import Trainer
 
 _ENV_OPTIONS = {
-    "env": "A registered Gymnasium id, or your own class as my_envs:Name or my_envs.py:Name. Short: --env.",
+    "env": "A Gymnasium or PettingZoo id, or your own class as my_envs:Name or my_envs.py:Name. Short: --env.",
     "env_kwargs": "Arguments of the environment: --data.env_kwargs.NAME VALUE, or all as '{NAME: VALUE}'.",
     "wrappers": "Names in gymnasium.wrappers or import paths, alone or with arguments, applied in order: "
     "'[FlattenObservation, {TimeLimit: {max_episode_steps: 200}}]'.",
+    "episode_metrics": "Keys of info or of the observation to log for each episode: '[battle_won]' for the last "
+    "value, or '{cost: sum, kpi.fill_rate: mean}'.",
+}
+_ENCODER = {
+    "encoder": "Your own nn.Module as the encoder: module:Name, or '{class_path: module:Name, init_args: {...}}'."
+}
+_MEMBERS = {
+    "policies": "Names, each with PPO, '{class_path: PPO, init_args: {...}}', '{checkpoint: PATH}', random, "
+    "'{script: module:function}' or '{past: NAME}'. One at a time: --model.policies.NAME PPO.",
+    "mapping": "Agents or patterns, each with a policy's name: '{\"adversary_*\": hunter}'. With a list of these, "
+    "episodes take each in turn. Null gives agent adversary_0 the policy adversary_0 or adversary.",
+    "policies_to_train": "The names of the policies that learn. Null means all that can.",
 }
 
 
@@ -49,7 +62,9 @@ class FitCLI(LightningCLI):
     def __init__(self, model_class: type[Policy], model_name: str, settings: dict[str, Any], rest: list[str]) -> None:
         self._model_name, self._settings, self._rest = model_name, settings, rest
         takes = inspect.signature(model_class.__init__).parameters
-        self._takes_encoder = "encoder" in takes or any(p.kind is p.VAR_KEYWORD for p in takes.values())
+        is_open = any(p.kind is p.VAR_KEYWORD for p in takes.values())
+        untyped = _MEMBERS if issubclass(model_class, MultiAgent) else _ENCODER
+        self._untyped = {name: text for name, text in untyped.items() if name in takes or is_open}
         super().__init__(
             model_class,
             RolloutDataModule,
@@ -83,12 +98,12 @@ class FitCLI(LightningCLI):
         for name, text in _ENV_OPTIONS.items():
             # Untyped, so that the parser hands them on as they are and imports nothing that they name.
             parser.groups["data"].add_argument(f"--data.{name}", metavar=name.upper(), help=text)  # type: ignore[index]
-        parser.add_class_arguments(self.model_class, "model", skip={*SPACE_ARGUMENTS, "encoder"}, fail_untyped=False)
-        if self._takes_encoder:  # untyped, so that the policy gets the class's name, which a checkpoint can hold
-            text = "Your own nn.Module as the encoder: module:Name, or '{class_path: module:Name, init_args: {...}}'."
-            parser.groups["model"].add_argument("--model.encoder", metavar="CLASS", help=text)  # type: ignore[index]
+        skipped = {*SPACE_ARGUMENTS, "encoder", *self._untyped}
+        parser.add_class_arguments(self.model_class, "model", skip=skipped, fail_untyped=False)
+        for name, text in self._untyped.items():  # so that the policy gets names, which a checkpoint can hold
+            parser.groups["model"].add_argument(f"--model.{name}", metavar=name.upper(), help=text)  # type: ignore[index]
         parser.groups["model"].description = (  # type: ignore[index]
-            "--model chooses the algorithm: PPO, or your own class as module:Name. These are its options."
+            f"--model chooses the algorithm: {', '.join(MODELS)}, or your own class as module:Name. Its options:"
         )
         parser.add_class_arguments(Trainer, "trainer", skip={"total_steps"}, instantiate=False, fail_untyped=False)
 
@@ -103,7 +118,7 @@ class FitCLI(LightningCLI):
         self.environment = {name: data.pop(name, None) for name in _ENV_OPTIONS}
         rest = [flag for flag in self._rest if flag.partition("=")[0] != "--print_config"]
         model = dict(self._settings.get("model", {}))
-        self.encoder = {"encoder": model.pop("encoder")} if "encoder" in model else {}
+        self.objects = {name: model.pop(name) for name in self._untyped if name in model}
         typed = parser.parse_object(self._settings | {"data": data, "model": model})
         self.config = parser.parse_args(rest, namespace=typed)
         if self.config.seed_everything is not None:
@@ -113,13 +128,15 @@ class FitCLI(LightningCLI):
             raise SystemExit(0)
         if self.environment["env"] is None:
             raise ConfigError("Which environment? Add --env CartPole-v1, say, or --config ppo/cartpole.")
+        if "policies" in self._untyped and "policies" not in self.objects and self.model_class is MultiAgent:
+            raise ConfigError("Which policies? Add --model.policies '{hunter: PPO, prey: random}', say.")
         if self.config.seed_everything is None:  # the variable hands the first rank's seed to the others
             self.config.seed_everything = int(os.environ.get("PL_GLOBAL_SEED") or secrets.randbelow(2**31))
 
     def before_instantiate_classes(self) -> None:
         self.run_config = self.full_config()
         self.config.data = Namespace(**vars(self.config.data) | self.environment)
-        self.config.model = Namespace(**vars(self.config.model) | self.encoder)
+        self.config.model = Namespace(**vars(self.config.model) | self.objects)
         # A parent's default is not passed, because a subclass may choose another for what it was not given.
         own = inspect.signature(self.model_class.__init__).parameters  # type: ignore[misc]
         self._inherited = [
@@ -149,10 +166,17 @@ class FitCLI(LightningCLI):
         return {
             "seed_everything": dumped["seed_everything"],
             "total_steps": dumped["total_steps"],
-            "model": {"class_path": self._model_name, "init_args": dumped.get("model", {}) | self.encoder},
+            "model": {"class_path": self._model_name, "init_args": dumped.get("model", {}) | _with_paths(self.objects)},
             "data": self.environment | {k: v for k, v in dumped["data"].items() if k not in _ENV_OPTIONS},
             "trainer": dumped["trainer"],
         }
+
+
+def _with_paths(value: Any) -> Any:
+    """Settings with each class, which a checkpoint's members may have brought, as its import path."""
+    if isinstance(value, dict):
+        return {key: _with_paths(item) for key, item in value.items()}
+    return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else value
 
 
 class _KeepConfig(Callback):
@@ -177,7 +201,8 @@ def _what_next(cli: FitCLI, command: str) -> None:
         return
     folder = Path(path).parents[1]
     words = ["rlpolicy", command, "--ckpt_path", path]
-    built_in = type(cli.model) in ALGORITHMS.values() and not cli.encoder.get("encoder")
+    policies = [module for module in cli.model.modules() if isinstance(module, Policy)]
+    built_in = all(type(p).__module__.startswith("rlpolicy.") and not (p.encoder_setting or p.script) for p in policies)
     if not (built_in and is_known_env(data["env"]) and are_known_wrappers(data["wrappers"])):
         words += ["--config", str(folder / "config.yaml")]  # a checkpoint alone may not name code to import
     print(f"{'Test' if command == 'test' else 'Resume'} it: {shlex.join(words)}")

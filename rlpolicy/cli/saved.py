@@ -5,12 +5,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rlpolicy.algorithms import ALGORITHMS
 from rlpolicy.checkpoints.format import section_of
 from rlpolicy.cli.settings import OBJECT_OPTIONS
 from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
 from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
 from rlpolicy.imports import import_callable
+from rlpolicy.loading import MODELS
+from rlpolicy.multiagent.specs import specs_from
 from rlpolicy.policy.base import Policy
 
 _LIGHTNING_CLASSES = {
@@ -22,6 +23,8 @@ _LIGHTNING_CLASSES = {
     "lightning.pytorch.loggers.TensorBoardLogger",
 }
 _NAMES_AND_FOLDERS = ("monitor", "filename", "dirpath", "save_dir", "name")
+# Names of keys, agents and policies, which are handed on untyped and so are never taken for code.
+_NAMES = ("episode_metrics", "mapping", "policies_to_train")
 _REPEAT = "A file may not choose code to import. If you trust it, give"
 
 
@@ -32,12 +35,12 @@ def policy_class(name: Any) -> type[Policy]:
         if not (isinstance(cls, type) and issubclass(cls, Policy)):
             raise ConfigError(f"{name} is not a policy. Derive it from rlpolicy.PPO or rlpolicy.Policy.")
         return cls
-    if not isinstance(name, str) or name not in ALGORITHMS:
+    if not isinstance(name, str) or name not in MODELS:
         raise ConfigError(
-            f"There is no model {name!r}.{did_you_mean(name, ALGORITHMS)} "
-            f"Choose from {', '.join(ALGORITHMS)}, or give your own class as module:Name."
+            f"There is no model {name!r}.{did_you_mean(name, MODELS)} "
+            f"Choose from {', '.join(MODELS)}, or give your own class as module:Name."
         )
-    return ALGORITHMS[name]
+    return MODELS[name]
 
 
 def _inert(value: Any, key: Any = None) -> bool:
@@ -63,7 +66,7 @@ def _options(section: str, saved: dict[str, Any], given: dict[str, Any], unsaved
             raise ConfigError(f"The checkpoint could not hold {section}.{name}. Give --{section}.{name} again.")
     options = {name: value for name, value in saved.items() if name not in given or _inert(value)}
     for name, value in options.items():
-        if (
+        if name not in _NAMES and (
             not isinstance(name, str)
             or not name.isidentifier()
             or not _inert(value, name if name == "observation_keys" else None)
@@ -96,6 +99,15 @@ def saved_data(checkpoint: dict[str, Any], given: dict[str, Any]) -> dict[str, A
     return _options("data", saved, given, unsaved) | {"env": env, "env_kwargs": kwargs, "wrappers": wrappers}
 
 
+def _saved_model(policy: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The policy's arguments. Those of a `MultiAgent`'s members come merged with the `given` ones."""
+    saved = dict(policy["init_args"])
+    members = (
+        {"policies": specs_from(saved.pop("policies"), given.pop("policies", None))} if "policies" in saved else {}
+    )
+    return _options("model", saved, given, policy["unsaved"]) | members
+
+
 def saved_settings(checkpoint: dict[str, Any], path: Path, given: dict[str, Any], rest: list[str]) -> dict[str, Any]:
     """The settings of the run that wrote `checkpoint`, to go under the `given` ones and the flags in `rest`."""
     section = section_of(checkpoint)
@@ -115,7 +127,7 @@ def saved_settings(checkpoint: dict[str, Any], path: Path, given: dict[str, Any]
         trainer["default_root_dir"] = str(path.parents[2] if path.match("version_*/*/*") else path.resolve().parents[2])
     own = {name: config.get(name) for name in ("total_steps", "seed_everything")}
     return _options("config", own, given, []) | {
-        "model": _options("model", policy["init_args"], given.get("model", {}), policy["unsaved"]),
+        "model": _saved_model(policy, given.get("model", {})),
         "data": saved_data(checkpoint, given.get("data", {})),
         "trainer": trainer,
     }

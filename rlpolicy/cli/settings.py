@@ -48,9 +48,20 @@ def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     for key, value in over.items():
         if key == "exploration" and isinstance(value, dict) and isinstance(base.get(key), str):
             base = base | {key: {"type": base[key]}}  # a name, and then options for it
+        if key == "policies" and isinstance(value, dict) and isinstance(base.get(key), dict):
+            base = base | {key: {name: _under(spec, value.get(name)) for name, spec in base[key].items()}}
         both = isinstance(value, dict) and isinstance(base.get(key), dict)
         result[key] = merged(base[key], value) if both and (key == "model" or "class_path" not in value) else value
     return result
+
+
+def _under(member: Any, change: Any) -> Any:
+    """What stays of a `MultiAgent`'s member under a change: nothing if it is replaced, its class if it gets options."""
+    if not isinstance(change, dict):
+        return member
+    if {"checkpoint", "script", "past"} & set(change) - set(member if isinstance(member, dict) else ()):
+        return None
+    return {"class_path": member} if isinstance(member, str) else member
 
 
 def _canonical(key: str) -> str:

@@ -5,7 +5,8 @@ import sys
 from contextlib import redirect_stdout
 
 from rlpolicy.cli.trained import Trained, checkpoint_parser
-from rlpolicy.evaluation.evaluate import Evaluation, evaluate
+from rlpolicy.evaluation.evaluate import evaluate
+from rlpolicy.evaluation.result import Evaluation
 
 
 def summary(result: Evaluation) -> str:
@@ -15,7 +16,14 @@ def summary(result: Evaluation) -> str:
         f"{len(result.returns):,} episodes, from {min(result.returns):,.6g} to {max(result.returns):,.6g}. "
         f"Mean length {result.mean_length:,.6g}."
     )
-    return f"{text} {result.capped:,} were cut off at {max(result.lengths):,} steps." if result.capped else text
+    lines = [f"{text} {result.capped:,} were cut off at {max(result.lengths):,} steps." if result.capped else text]
+    tables = {"Mean return by agent": result.mean_agent_returns, "By policy, for one agent": result.mean_policy_returns}
+    for title, means in (tables | {"Episode metrics": result.mean_metrics}).items():
+        if means:
+            lines.append(f"{title}: {', '.join(f'{name} {mean:,.6g}' for name, mean in means.items())}.")
+    if result.win_rate is not None:
+        lines.append(f"The policy earned more than its opponent in {result.win_rate:.1%} of the episodes.")
+    return "\n".join(lines)
 
 
 def run(arguments: list[str]) -> None:

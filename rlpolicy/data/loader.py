@@ -15,7 +15,9 @@ class IterationLoader:
     prefetch, and collect with stale weights.
     """
 
-    def __init__(self, make: Callable[[], Iteration | JointIteration], updates: int, minibatch_size: int, env_steps: int) -> None:
+    def __init__(
+        self, make: Callable[[], Iteration | JointIteration], updates: int, minibatch_size: int, env_steps: int
+    ) -> None:
         self._make = make
         self._updates = updates
         self.minibatch_size = minibatch_size

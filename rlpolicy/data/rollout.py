@@ -43,7 +43,8 @@ class RolloutDataModule(LightningDataModule):
         num_envs: Environments on each rank. Null means 8, or as many as your own vector environment has.
         rollout_steps: Steps of each environment in one iteration.
         minibatch_size: Environment steps in one gradient update, on each rank, with a row for each agent that
-            acted. Null means 256, or the whole rollout if that is smaller. With memory it is rounded down to whole sequences.
+            acted. Null means 256, or the whole rollout if that is smaller. With memory it is rounded
+            down to whole sequences.
         epochs: Passes over each rollout.
         env_kwargs: Arguments of the environment; on the command line, --data.env_kwargs.NAME VALUE.
         wrappers: Applied in order. Each is a name in gymnasium.wrappers or an import path, alone or with
@@ -171,7 +172,9 @@ class RolloutDataModule(LightningDataModule):
         policy: Any = self.trainer.lightning_module  # type: ignore[union-attr]
         steps = self.envs.count * self.rollout_steps
         size = self.minibatch_size or min(_DEFAULT_MINIBATCH, steps)
-        lengths = [1 if p.memory is None else min(p.max_seq_len, self.rollout_steps) for p in policy.learners().values()]
+        lengths = [
+            1 if p.memory is None else min(p.max_seq_len, self.rollout_steps) for p in policy.learners().values()
+        ]
         if size < (length := max(lengths)):
             raise ConfigError(f"minibatch_size is {size}, less than one sequence (max_seq_len is {length}). Raise it.")
         if (roster := self.roster(policy.reads_state)) is not None:

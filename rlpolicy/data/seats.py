@@ -190,7 +190,9 @@ class Seats:
         if actor.remembers:
             actor.observe(self._last_paid, self._is_new.copy())
         with actor.only(self.due):
-            return actor.act(as_tree(self.obs.values.copy()), None if self.mask is None else self.mask.copy(), trees, noise)
+            return actor.act(
+                as_tree(self.obs.values.copy()), None if self.mask is None else self.mask.copy(), trees, noise
+            )
 
 
 def _raw_mask(obs: Any, info: Any) -> Any:

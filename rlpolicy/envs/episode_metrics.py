@@ -37,12 +37,17 @@ def _look_up(source: Any, key: str) -> Any:
 
 
 class EpisodeMetrics:
-    """Follows the named keys through the episodes of several environments."""
+    """Follows the named keys through the episodes of several environments.
+
+    Attributes:
+        counts: Whether each environment's present episode is wanted.
+    """
 
     def __init__(self, names: MetricNames | None, num_envs: int) -> None:
         self.reductions = reductions(names)
         self._running: list[dict[str, list[float]]] = [{} for _ in range(num_envs)]
         self._finished: dict[str, list[float]] = defaultdict(list)
+        self.counts = np.ones(num_envs, bool)
         self._reports: list[Sequence[Any]] = []
         self._unseen = set(self.reductions)
 
@@ -62,7 +67,7 @@ class EpisodeMetrics:
 
     def end(self, env: int) -> None:
         """The environment's episode is over. One that never gave a key is left out of that key's figures."""
-        for key, (last, total, steps) in self._running[env].items():
+        for key, (last, total, steps) in self._running[env].items() if self.counts[env] else ():
             self._finished[key].append({"last": last, "sum": total, "mean": total / steps}[self.reductions[key]])
         self._running[env] = {}
         while self._unseen:

@@ -16,7 +16,9 @@ VECTORIZATIONS = ("auto", "sync", "native")
 _NATIVE_FROM = 16
 
 
-def open_envs(recipe: Recipe, num_envs: int | None, default_count: int, vectorization: str, narrow: Narrow) -> Envs | AgentEnvs:
+def open_envs(
+    recipe: Recipe, num_envs: int | None, default_count: int, vectorization: str, narrow: Narrow
+) -> Envs | AgentEnvs:
     """`num_envs` environments; if that is `None`, as many as the user built, or else `default_count`."""
     count = num_envs or (1 if recipe.is_instance else default_count)
     if vectorization == "native" and recipe.has_native:

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,51 +10,22 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from rlpolicy.arguments import choice, count
+from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
+from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.limits import Limits
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
 from rlpolicy.envs.recipe import EnvSource, Recipe
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import Envs
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
+from rlpolicy.evaluation.matches import play_matches
+from rlpolicy.evaluation.result import Evaluation
 from rlpolicy.policy.actor import Actor
 from rlpolicy.policy.base import Policy
 from rlpolicy.spaces.choose import narrowed_like
 from rlpolicy.spaces.nested import as_tree
 
 MAX_EPISODE_STEPS = 100_000
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """The environment's raw returns, episode by episode.
-
-    Attributes:
-        capped: How many of the episodes were cut off at `max_episode_steps`.
-    """
-
-    returns: list[float]
-    lengths: list[int]
-    capped: int
-
-    @property
-    def mean_return(self) -> float:
-        """The mean of `returns`."""
-        return float(np.mean(self.returns))
-
-    @property
-    def std_return(self) -> float:
-        """The standard deviation of `returns` (not the error of their mean)."""
-        return float(np.std(self.returns))
-
-    @property
-    def mean_length(self) -> float:
-        """The mean of `lengths`."""
-        return float(np.mean(self.lengths))
-
-    def as_dict(self) -> dict[str, Any]:
-        """Every figure, as plain data."""
-        names = ("mean_return", "std_return", "mean_length", "capped", "returns", "lengths")
-        return {"episodes": len(self.returns)} | {name: getattr(self, name) for name in names}
 
 
 def evaluate(
@@ -69,7 +39,9 @@ def evaluate(
     wrappers: Sequence[Any] | None = None,
     vectorization: str = "sync",
     max_episode_steps: int = MAX_EPISODE_STEPS,
-    watch: Callable[[int, Envs], None] | None = None,
+    watch: Callable[[int, Any], None] | None = None,
+    opponent: Any = None,
+    episode_metrics: MetricNames | None = None,
 ) -> Evaluation:
     """Play `episodes` episodes. Neither the policy nor any global random stream changes.
 
@@ -84,17 +56,18 @@ def evaluate(
         explore: Use the policy's exploration, instead of taking the most likely action.
         max_episode_steps: An episode is cut off here, and counted in `capped`.
         watch: Called with the episode's number and the environments, after the reset and after every step.
+        opponent: In a multi-agent environment, the policy takes each agent's place in turn, and this plays the
+            others: "random", a policy, a function of the observation, or any other member of a `MultiAgent`.
+        episode_metrics: As for `RolloutDataModule`.
     """
     episodes, seed = count("episodes", episodes), count("seed", seed, 0)
     cap = count("max_episode_steps", max_episode_steps)
     if not isinstance(policy, Policy):
         raise ConfigError(f"evaluate takes a policy, but got {policy!r:.80}. Open a checkpoint with rp.load first.")
     policy.require_spaces()
-    if explore:
-        policy.move_exploration()
-    returns: list[float] = []
-    lengths: list[int] = []
-    capped = 0
+    for player in policy.modules() if explore else ():
+        if isinstance(player, Policy):
+            player.move_exploration()
     with isolate_rng(include_cuda=policy.device.type == "cuda"), policy.lock, policy.acting():
         # For environments that draw from the global generators.
         shared_seed = derive_seed(seed, Stream.EVALUATION)
@@ -102,25 +75,47 @@ def evaluate(
         np.random.seed(shared_seed)
         torch.default_generator.manual_seed(shared_seed)
         recipe = env if isinstance(env, Recipe) else Recipe(env, env_kwargs, wrappers)
-        narrow = partial(narrowed_like, model=policy.observation_codec.space)
+        narrow = partial(narrowed_like, model=policy.observation_space)
         envs = open_envs(recipe, None, 1, choice("vectorization", vectorization, VECTORIZATIONS), narrow)
+        metrics, watch = EpisodeMetrics(episode_metrics, envs.count), watch or (lambda *_: None)
         try:
+            if isinstance(envs, AgentEnvs):
+                return play_matches(policy, opponent, envs, episodes, seed, explore, cap, metrics, watch)
+            if opponent is not None:
+                raise ConfigError(f"An opponent needs a multi-agent environment, which {recipe.name} is not.")
             policy.set_spaces(envs.observations.space, envs.actions.space)
-            while (first := len(returns)) < episodes:
-                seeds = [derive_seed(seed, Stream.EVALUATION, first + index) for index in range(envs.count)]
-                playing = np.arange(envs.count) < episodes - first
-                show = partial(watch or (lambda *_: None), first, envs)
-                try:
-                    sums, steps = _play(Actor(policy, explore), envs, seeds, playing, cap, show)
-                except (EnvError, NonFiniteError) as error:
-                    raise type(error)(f"In evaluation episode {first + 1}: {error}.") from None
-                returns += sums[: episodes - first].tolist()
-                lengths += steps[: episodes - first].tolist()
-                capped += int(playing.sum())
+            return _play_rounds(policy, envs, episodes, seed, explore, cap, metrics, watch)
         finally:
             if not recipe.is_instance:
                 envs.close()
-    return Evaluation(returns, lengths, capped)
+
+
+def _play_rounds(
+    policy: Policy,
+    envs: Envs,
+    episodes: int,
+    seed: int,
+    explore: bool,
+    cap: int,
+    metrics: EpisodeMetrics,
+    watch: Callable[[int, Any], None],
+) -> Evaluation:
+    returns: list[float] = []
+    lengths: list[int] = []
+    capped, envs.metrics = 0, metrics if metrics.reductions else None
+    while (first := len(returns)) < episodes:
+        seeds = [derive_seed(seed, Stream.EVALUATION, first + index) for index in range(envs.count)]
+        metrics.counts = playing = np.arange(envs.count) < episodes - first
+        try:
+            sums, steps = _play(Actor(policy, explore), envs, seeds, playing, cap, partial(watch, first, envs))
+        except (EnvError, NonFiniteError) as error:
+            raise type(error)(f"In evaluation episode {first + 1}: {error}.") from None
+        returns += sums[: episodes - first].tolist()
+        lengths += steps[: episodes - first].tolist()
+        capped += int(playing.sum())
+        for env in range(envs.count):
+            metrics.end(env)
+    return Evaluation(returns, lengths, capped, metrics=metrics.take())
 
 
 def _play(

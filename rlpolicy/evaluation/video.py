@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.vector import Envs, PlainEnvs
 from rlpolicy.errors import ConfigError
 
@@ -30,8 +31,8 @@ class Video:
     def __enter__(self) -> "Video":
         return self
 
-    def __call__(self, episode: int, envs: Envs) -> None:
-        if not isinstance(envs, PlainEnvs):
+    def __call__(self, episode: int, envs: Envs | AgentEnvs) -> None:
+        if not isinstance(envs, PlainEnvs | AgentEnvs):
             raise ConfigError("A video needs an ordinary environment, not a vector one.")
         try:
             frame: Any = envs.envs[0].render()
@@ -44,7 +45,7 @@ class Video:
                 "A video needs an environment whose render() gives an image with render_mode='rgb_array'."
             )
         if self._writer is None:
-            self._open(envs.envs[0].metadata.get("render_fps") or 30)
+            self._open(getattr(envs.envs[0], "metadata", {}).get("render_fps") or 30)
         self.frames += 1
         if self.path.suffix == ".gif" and self.frames * np.size(frame) > _MAX_GIF_BYTES:
             raise ConfigError("This GIF would need over 2 GB of memory. Record an .mp4, or fewer steps.")

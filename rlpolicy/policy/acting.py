@@ -160,18 +160,39 @@ class ActingModule(NetworkModule):
         """
         obs_batch, rows = self._batched(obs_batch)
         return self._compute(
-            obs_batch, rows, state_batches, prev_action_batch, prev_reward_batch, info_batch, explore, timestep, None, agents
+            obs_batch,
+            rows,
+            state_batches,
+            prev_action_batch,
+            prev_reward_batch,
+            info_batch,
+            explore,
+            timestep,
+            None,
+            agents,
         )
 
     def compute_actions_from_input_dict(
         self, input_dict: Mapping[str, Any], *, explore: bool = True, timestep: int | None = None
     ) -> Result:
-        """`compute_actions` on `obs`, `state_in_0`, …, `prev_actions`, `prev_rewards`, `infos`, `action_mask`, `agents`."""
+        """`compute_actions` on a dict.
+
+        It reads `obs`, `state_in_0`, …, `prev_actions`, `prev_rewards`, `infos`, `action_mask` and `agents`.
+        """
         states = [input_dict[name] for index in range(len(input_dict)) if (name := f"state_in_{index}") in input_dict]
         prev_actions, prev_rewards, infos = (input_dict.get(name) for name in ("prev_actions", "prev_rewards", "infos"))
         obs, rows = self._batched(input_dict["obs"])
         return self._compute(
-            obs, rows, states, prev_actions, prev_rewards, infos, explore, timestep, input_dict.get(MASK_KEY), input_dict.get("agents")
+            obs,
+            rows,
+            states,
+            prev_actions,
+            prev_rewards,
+            infos,
+            explore,
+            timestep,
+            input_dict.get(MASK_KEY),
+            input_dict.get("agents"),
         )
 
     def compute_log_likelihoods(
@@ -259,7 +280,9 @@ class ActingModule(NetworkModule):
             if isinstance(module, Schedule):
                 module.move_to(self.counters.timestep if timestep is None else timestep, self.counters.horizon or None)
 
-    def _actor_at(self, obs: Any, states: Any, prev_actions: Any, prev_rewards: Any, explore: bool, agents: Any) -> Actor:
+    def _actor_at(
+        self, obs: Any, states: Any, prev_actions: Any, prev_rewards: Any, explore: bool, agents: Any
+    ) -> Actor:
         actor = Actor(self, explore, self._exploration_state)
         if self.history.is_empty:
             return actor

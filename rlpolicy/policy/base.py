@@ -145,6 +145,14 @@ class Policy(LearningModule):
         """The policy that plays `agent`."""
         return self
 
+    def only_policy(self, name: str | None = None) -> "Policy":
+        """The member of this name; without a name, the one policy that was trained."""
+        if name is not None:
+            raise ConfigError(
+                f"policy={name} picks a member of a MultiAgent, but this is a lone {type(self).__name__}."
+            )
+        return self
+
     def set_agents(self, roster: Roster, agents: Sequence[Any], who: str) -> list[Any]:
         """`set_spaces`, for agents that share the policy that `who` names. Returns them in the policy's order."""
         refuse_unequal(roster, agents, self.observation_space, who)
@@ -272,6 +280,8 @@ class Policy(LearningModule):
 
     def take_description(self, section: Mapping[str, Any]) -> None:
         """Build the networks that `describe` wrote of, and take its counters."""
+        if "members" in section:
+            raise CheckpointError("The checkpoint holds a MultiAgent. Leave the model's class as it was.")
         with warnings.catch_warnings(action="ignore"):
             spaces = [space_from(section["spaces"][name]) for name in ("observation", "action")]
         counters = Counters(**section["counters"])

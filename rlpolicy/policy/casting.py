@@ -30,7 +30,7 @@ def alike(roster: Roster, agents: Sequence[Any], model: Any = None) -> list[list
     """`agents` in groups that one network can serve. With a `model` space, only its keys are compared."""
     groups: list[tuple[Any, list[Any]]] = []
     for agent in agents:
-        seen = roster.observations[agent] if model is None else narrowed_like(roster.observations[agent], model)
+        seen = narrowed_like(roster.observations[agent], model)
         try:
             form = codec_for(seen, "obs").signature(), codec_for(roster.actions[agent], "actions").describe()
         except ConfigError as error:
@@ -52,3 +52,12 @@ def refuse_unequal(roster: Roster, agents: Sequence[Any], model: Any, who: str) 
             f"{first} and {others[0]} cannot share {who}, because their {kind} spaces differ: {table[first]} and "
             f"{table[others[0]]}. Map them to separate policies of a MultiAgent."
         )
+
+
+def fits(policy: Any, roster: Roster, agent: Any) -> bool:
+    """Whether a built policy can play `agent`."""
+    try:
+        policy.set_agents(roster, [agent], "the policy")
+    except ConfigError:
+        return False
+    return True

@@ -43,7 +43,9 @@ class History:
             state.append(torch.zeros(rows, dtype=torch.bool))
         return state
 
-    def recall(self, obs: Any, state: list[Tensor], prev_rewards: Tensor | None, agent_ids: Tensor | None = None) -> dict[str, Any]:
+    def recall(
+        self, obs: Any, state: list[Tensor], prev_rewards: Tensor | None, agent_ids: Tensor | None = None
+    ) -> dict[str, Any]:
         """What the networks take for this step, under the names of a batch's columns."""
         inputs = {"obs": obs}
         if self.memory:

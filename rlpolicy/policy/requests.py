@@ -22,13 +22,29 @@ def act_by_agent(
     """Each request's action, state and extras. Any entry of `states`, `prev_rewards` and `infos` may be `None`."""
     if any(len(given) != len(agents) for given in (observations, states, prev_rewards, infos)):
         raise ConfigError(f"There are {len(agents)} agents, so there must be as many of everything else that is given.")
+    with policy.lock:
+        return _act(policy, agents, observations, states, prev_rewards, infos, explore, timestep)
+
+
+def _act(
+    policy: Any,
+    agents: Any,
+    observations: Any,
+    states: Any,
+    prev_rewards: Any,
+    infos: Any,
+    explore: bool,
+    timestep: Any,
+) -> tuple[list[Any], list[Any], list[dict[str, Any]]]:
     groups: dict[Any, list[int]] = {}
     for row, agent in enumerate(agents):
         groups.setdefault(policy.policy_of(agent), []).append(row)
     results: dict[int, tuple[Any, ...]] = {}
     for player, rows in groups.items():
         if player.script is not None:
-            results |= {row: (player.follow_script(observations[row], infos[row] or {}, agents[row]), [], {}) for row in rows}
+            results |= {
+                row: (player.follow_script(observations[row], infos[row] or {}, agents[row]), [], {}) for row in rows
+            }
             continue
         first = player.get_initial_state()
         if any(states[row] and len(states[row]) != len(first) for row in rows):

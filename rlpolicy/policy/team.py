@@ -42,7 +42,9 @@ class TeamPolicy(Policy):
     def check_training(self, roster: Roster, agents: Sequence[Any], who: str) -> None:
         if len(agents) != len(self.team):
             raise ConfigError(f"{who} can learn only with its whole team, {listed(self.team)}, not {listed(agents)}.")
-        given, own = (codec_for(space, "obs").signature() for space in (roster.state or self.state_space, self.state_space))
+        given, own = (
+            codec_for(space, "obs").signature() for space in (roster.state or self.state_space, self.state_space)
+        )
         if given != own:
             raise ConfigError(f"The critic of {who} reads the state {self.state_space}, but it is now {roster.state}.")
 

@@ -48,7 +48,9 @@ class Company:
         return others, Episode(env, is_done, agents[index])
 
 
-def by_trajectory(rollout: Batch, hook: Callable[[Batch, Others, Episode], Mapping[str, Any]], company: Company | None = None) -> Batch:
+def by_trajectory(
+    rollout: Batch, hook: Callable[[Batch, Others, Episode], Mapping[str, Any]], company: Company | None = None
+) -> Batch:
     """`rollout` with what `hook` makes of each run of valid steps within one episode."""
     result, valid = rollout.map(torch.clone), rollout["valid"].T.tolist()
     for env, ends in enumerate((rollout["terminateds"] | rollout["truncateds"]).T.tolist()):

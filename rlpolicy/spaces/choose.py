@@ -72,7 +72,7 @@ def narrowed(space: spaces.Space[Any], keys: Collection[str] | None, max_entitie
     return _rebuilt(space, {key: narrowed(child, None, max_entities) for key, child in _children(space).items()})
 
 
-def narrowed_like(space: spaces.Space[Any], model: spaces.Space[Any]) -> spaces.Space[Any]:
+def narrowed_like(space: spaces.Space[Any], model: Any) -> spaces.Space[Any]:
     """`space` with the keys and maximum lengths of `model`, as far as the two have one structure."""
     if isinstance(space, spaces.Sequence) and isinstance(model, spaces.Sequence):
         return _sequence(narrowed_like(space.feature_space, model.feature_space), model.max_length, space.stack)  # type: ignore[attr-defined]

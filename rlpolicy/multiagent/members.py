@@ -1,0 +1,216 @@
+"""The members of a `MultiAgent`: who they are, whom they play, and how they are saved."""
+
+import re
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import gymnasium as gym
+from torch import nn
+
+from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
+from rlpolicy.multiagent.mapping import AgentMapping, Lineup
+from rlpolicy.multiagent.opponents import Opponent, PastVersions, Scripted, required_arguments
+from rlpolicy.multiagent.specs import Member, member_from, saved_form, specs_from
+from rlpolicy.policy.base import Policy
+from rlpolicy.policy.casting import Casting, Part, alike
+from rlpolicy.policy.statistics import Counters
+from rlpolicy.spaces.roster import Roster, listed
+
+
+class MembersModule(Policy):
+    """The half of `MultiAgent` that does not train.
+
+    Attributes:
+        policies: The members, by name.
+        learning: The names of those that learn in this iteration.
+    """
+
+    def __init__(
+        self,
+        policies: Mapping[str, Any],
+        mapping: Lineup | Sequence[Lineup] | None,
+        policies_to_train: Collection[str] | Callable[..., bool] | None,
+        max_retraces: int | None,
+    ) -> None:
+        Policy.__init__(self, max_retraces=max_retraces)  # without super(), Lightning does not copy the members
+        if not (isinstance(policies, Mapping) and policies):
+            raise ConfigError(f"policies must be like {{hunter: PPO, prey: random}}, but it is {policies!r:.100}.")
+        self.policies: Any = nn.ModuleDict()
+        for name, spec in sorted(((str(key), spec) for key, spec in policies.items()), key=lambda pair: pair[0]):
+            if not re.fullmatch(r"[\w-]+", name):
+                raise ConfigError(f"A policy's name may have letters, digits, _ and - only, but one is {name!r}.")
+            self.policies._modules[name] = self._checked(name, member_from(name, spec))  # `train` is a fair name too
+        for name, pool in self._of_kind(PastVersions).items():
+            if pool.of not in self.networks():
+                raise ConfigError(f"{name} holds past versions of {pool.of!r}, not one of: {listed(self.networks())}.")
+        self.mapping = AgentMapping(mapping, list(self.policies))
+        self.__dict__["policies_to_train"] = self._checked_names(policies_to_train)
+        self._playing: set[str] | None = None
+        self._stand_ins: dict[tuple[str, str], Opponent] = {}
+        self.learning = self.choose_learners()
+        self.hparams.clear()
+        self.hparams.update(self.describe_call()["init_args"])
+        self._hparams_initial = dict(self.hparams)
+
+    def _checked(self, name: str, member: Member) -> Member:
+        if isinstance(member, MembersModule):
+            raise ConfigError(f"{name} is a MultiAgent itself. Give one of its policies.")
+        if twins := [other for other, known in self.policies.items() if known is member]:
+            raise ConfigError(f"{twins[0]} and {name} are one object. To share it, map both agents to one name.")
+        return member
+
+    def _checked_names(self, names: Any) -> Any:
+        if names is None or callable(names):
+            return names
+        if not isinstance(names, list | tuple | set | frozenset | str):
+            raise ConfigError(f"policies_to_train must be a list of names or a function, but it is {names!r}.")
+        names = [names] if isinstance(names, str) else sorted(map(str, names))
+        for name in names:
+            if name not in self.policies:
+                raise ConfigError(
+                    f"policies_to_train names {name!r}, which is not one of: {listed(self.policies)}."
+                    f"{did_you_mean(name, self.policies)}"
+                )
+            if name not in self.networks():
+                raise ConfigError(f"policies_to_train names {name!r}, which is an opponent with nothing to learn.")
+        return names
+
+    def _of_kind(self, kind: type) -> dict[str, Any]:
+        return {name: member for name, member in self.policies.items() if isinstance(member, kind)}
+
+    def networks(self) -> dict[str, Policy]:
+        """The members that have weights of their own."""
+        return {name: member for name, member in self._of_kind(Policy).items() if not isinstance(member, Opponent)}
+
+    def built(self) -> dict[str, Policy]:
+        """Those of `networks` that know their spaces."""
+        return {name: policy for name, policy in self.networks().items() if policy.observation_space is not None}
+
+    def choose_learners(self) -> list[str]:
+        """Those that play and that `policies_to_train` picks now."""
+        rule = self.__dict__["policies_to_train"]
+        names = [name for name in self.networks() if self._playing is None or name in self._playing]
+        if callable(rule):  # RLlib's takes a batch as well
+            return [name for name in names if rule(name, *[None] * (required_arguments(rule) - 1))]
+        return [name for name in names if rule is None or name in rule]
+
+    def learners(self) -> dict[str, Policy]:
+        return {name: self.policies[name] for name in self.learning}
+
+    def only_policy(self, name: str | None = None) -> Policy:
+        choices = self.built()
+        if name is None and len(candidates := self.learning or list(choices)) == 1:
+            name = candidates[0]
+        if name not in choices:
+            start = "There are several policies" if name is None else f"There is no trained policy {name!r}"
+            raise ConfigError(f"{start}. Name one as policy, from: {listed(choices)}.")
+        return choices[str(name)]
+
+    @property
+    def reads_state(self) -> bool:  # type: ignore[override]
+        """Whether any member's critic reads the global state."""
+        return any(policy.reads_state for policy in self.networks().values())
+
+    def set_spaces(self, observation_space: gym.Space[Any], action_space: gym.Space[Any], source: str = "") -> None:
+        raise ConfigError("A MultiAgent needs a PettingZoo environment. For one agent, use one of its policies.")
+
+    def require_spaces(self) -> None:
+        if self._playing is None and (unbuilt := set(self.networks()) - set(self.built())):
+            raise ConfigError(f"{listed(sorted(unbuilt))} has no networks yet. Fit it, or load it from a checkpoint.")
+
+    def cast(self, roster: Roster) -> Casting:
+        lineups = self.mapping.resolve(roster.agents)
+        playing = {name for lineup in lineups for name in lineup.values()}
+        parts: list[Part] = []
+        for name in sorted(playing, key=lambda name: (isinstance(self.policies[name], PastVersions), name)):
+            agents = [agent for agent in roster.agents if any(lineup[agent] == name for lineup in lineups)]
+            parts += self._parts_of(name, roster, agents)
+        if self._playing is None and (idle := sorted(set(self.policies) - playing)):
+            warnings.warn(f"mapping gives no agent to {listed(idle)}, which will not act or learn.", stacklevel=1)
+        self._playing = playing
+        self.learning = [name for name in self.learning if name in playing]
+        places = {(part.name, agent): index for index, part in enumerate(parts) for agent in part.agents}
+        return Casting(parts, [{agent: places[name, agent] for agent, name in one.items()} for one in lineups])
+
+    def _parts_of(self, name: str, roster: Roster, agents: list[Any]) -> list[Part]:
+        member = self.policies[name]
+        if isinstance(member, Scripted) and member.is_missing:
+            raise ConfigError(
+                f"A checkpoint cannot hold the function of the scripted policy {name!r}. Give it again: to rp.load as "
+                f"policies={{{name!r}: function}}, or as --model.policies.{name}.script module:function."
+            )
+        if isinstance(member, Opponent):
+            parts = [Part(name, member.blank_copy(), group) for group in alike(roster, agents)]
+            for part in parts:
+                part.policy.set_agents(roster, part.agents, name)
+                self._stand_ins |= {(name, str(agent)): part.policy for agent in part.agents}
+            return parts
+        if isinstance(member, PastVersions):
+            if member.of not in self.built():
+                raise ConfigError(f"{name} holds past versions of {member.of}, but mapping gives that no agent.")
+            member.bind(self.policies[member.of])
+            member = member.player
+        try:
+            return [Part(name, member, member.set_agents(roster, agents, "one policy"))]
+        except ConfigError as error:
+            raise ConfigError(f"In the policy {name!r}: {error}") from error
+
+    def policy_of(self, agent: Any) -> Policy:
+        """The policy that plays `agent`; with several line-ups, one that learns if there is such."""
+        names = self.mapping.names_of(agent)
+        name = next((name for name in names if name in self.learning), names[0])
+        member = self.policies[name]
+        if isinstance(member, PastVersions):
+            self.policies[member.of].require_spaces()
+            member.bind(self.policies[member.of])
+            return member.player
+        stand_in = self._stand_ins.get((name, str(agent)), member)
+        return member if isinstance(member, Scripted) and stand_in.script is not member.script else stand_in
+
+    def describe_call(self) -> dict[str, Any]:
+        call = super().describe_call()
+        rule = self.__dict__["policies_to_train"]
+        own = {
+            "policies": {name: saved_form(member) for name, member in self.policies.items()},
+            "mapping": self.mapping.as_plain(),
+            "policies_to_train": list(self.learning) if callable(rule) else rule,
+        }
+        return call | {"init_args": call["init_args"] | own, "unsaved": [n for n in call["unsaved"] if n not in own]}
+
+    def describe(self) -> dict[str, Any]:
+        opponents: dict[int, dict[str, Any]] = {}
+        for (name, agent), player in self._stand_ins.items():
+            opponents.setdefault(id(player), player.describe() | {"name": name, "agents": []})["agents"].append(agent)
+        return {
+            "policy": self.describe_call(),
+            "spaces": {"observation": {}, "action": {}},
+            "counters": asdict(self.counters),
+            "members": {name: policy.describe() for name, policy in self.built().items()},
+            "opponents": list(opponents.values()),
+            "playing": sorted(self._playing or ()),
+        }
+
+    def take_description(self, section: Mapping[str, Any]) -> None:
+        if "members" not in section:
+            raise CheckpointError("The checkpoint holds one policy. Make it a member, as {checkpoint: PATH}.")
+        for name, description in section["members"].items():
+            if name not in self.networks():
+                raise CheckpointError(f"The checkpoint has weights for {name!r}. Leave that policy as it was.")
+            self.policies[name].take_description(description)
+        for pool in self._of_kind(PastVersions).values():
+            if pool.of in self.built():
+                pool.bind(self.policies[pool.of])
+        for description in section["opponents"]:
+            if isinstance(member := dict(self.policies).get(description["name"]), Opponent):
+                (player := member.blank_copy()).take_description(description)
+                self._stand_ins |= {(description["name"], agent): player for agent in description["agents"]}
+        self.counters = Counters(**section["counters"])
+        if self._playing is None:
+            self._playing = set(section["playing"])
+
+    @classmethod
+    def arguments_from(cls, saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+        policies = specs_from(saved["init_args"].get("policies"), overrides.get("policies"))
+        return super().arguments_from(saved, overrides) | {"policies": policies}

@@ -1,0 +1,126 @@
+"""The ways to name a member of a `MultiAgent`: in Python, in YAML, and in a checkpoint."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from rlpolicy.algorithms import ALGORITHMS
+from rlpolicy.checkpoints.files import read_checkpoint
+from rlpolicy.errors import CheckpointError, ConfigError, RLPolicyError, did_you_mean
+from rlpolicy.imports import import_callable
+from rlpolicy.multiagent.opponents import PastVersions, RandomPlayer, Scripted
+from rlpolicy.networks.custom import already_imported
+from rlpolicy.policy.base import Policy
+from rlpolicy.restoring import class_at, restore, saved_class
+
+Member = Policy | PastVersions
+_KINDS = {"class_path", "checkpoint", "script", "past"}
+
+
+def member_from(name: str, spec: Any) -> Member:
+    """The policy that `spec` is or describes."""
+    try:
+        return _member_from(spec)
+    except RLPolicyError as error:
+        raise type(error)(f"In the policy {name!r}: {error}") from error
+
+
+def _member_from(spec: Any) -> Member:
+    if isinstance(spec, Policy | PastVersions):
+        return spec
+    if isinstance(spec, str) and spec == "random":
+        return RandomPlayer()
+    if isinstance(spec, str | type):
+        return _construct(spec, {})
+    if callable(spec):
+        return Scripted(spec)
+    if not isinstance(spec, Mapping) or len(_KINDS & set(spec)) > 1:
+        raise ConfigError(
+            f"Cannot read {spec!r:.100}. Write PPO, random, {{class_path: PPO, init_args: {{lr: 1e-3}}}}, "
+            "{checkpoint: PATH}, {script: module:function} or {past: NAME}."
+        )
+    options = dict(spec)
+    if "checkpoint" in options:
+        checkpoint = read_checkpoint(os.fspath(options.pop("checkpoint")))
+        chosen = options.pop("policy", None)
+        loaded = restore(checkpoint, saved_class(checkpoint), options.pop("init_args", None) or options)
+        return loaded.only_policy(chosen)
+    if "script" in options:
+        return _call(Scripted, options)
+    if "past" in options:
+        return _call(PastVersions, {"of": str(options.pop("past")), **options})
+    nested = options.pop("init_args", None) or {}
+    if not isinstance(nested, Mapping):
+        raise ConfigError(f"init_args must hold options, such as {{lr: 1e-3}}, but it is {nested!r}.")
+    return _construct(options.pop("class_path", "PPO"), {**nested, **options})
+
+
+def _construct(source: Any, options: dict[str, Any]) -> Policy:
+    cls = source
+    if isinstance(source, str):
+        if source not in ALGORITHMS and not {".", ":"} & set(source):
+            known = [*ALGORITHMS, "random"]
+            raise ConfigError(f"There is no model {source!r}.{did_you_mean(source, known)} Try: {', '.join(known)}.")
+        cls = ALGORITHMS.get(source) or import_callable(source)
+    if not (isinstance(cls, type) and issubclass(cls, Policy)):
+        raise ConfigError(f"{source!r} is not a policy class. For a function that picks actions, write {{script: …}}.")
+    return _call(cls, options)
+
+
+def _call(cls: type, options: dict[str, Any]) -> Any:
+    signatures = [inspect.signature(vars(base)["__init__"]) for base in cls.__mro__ if "__init__" in vars(base)]
+    open_ended = any(p.kind is p.VAR_KEYWORD for p in signatures[0].parameters.values())
+    known = {name for signature in (signatures if open_ended else signatures[:1]) for name in signature.parameters}
+    try:
+        return cls(**options)
+    except TypeError as error:
+        if not (unknown := [option for option in options if option not in known]):
+            raise
+        raise ConfigError(f"{cls.__name__} has no option {unknown[0]!r}.{did_you_mean(unknown[0], known)}") from error
+
+
+def saved_form(member: Member) -> Any:
+    """What a checkpoint holds of a member's construction."""
+    if isinstance(member, PastVersions):
+        return {"past": member.of, "size": member.size, "every": member.every}
+    if isinstance(member, Scripted):
+        return {"script": None}
+    return "random" if isinstance(member, RandomPlayer) else member.describe_call()
+
+
+def specs_from(saved: Any, given: Any) -> dict[str, Any]:
+    """A checkpoint's members under a user's changes. Of what only the file names, nothing is imported or opened."""
+    if not isinstance(given, Mapping | None):
+        raise ConfigError(f"policies must be a mapping of names to policies, but it is {given!r:.100}.")
+    specs = dict(given or {})
+    try:
+        for name, form in saved.items():
+            own = specs.get(name, {})
+            if isinstance(own, Mapping) and "checkpoint" in own:  # the run's checkpoint has those weights too
+                own = {key: value for key, value in own.items() if key not in ("checkpoint", "policy")}
+            if isinstance(own, Mapping) and not _KINDS & set(own):
+                specs[name] = _spec_from(name, form, {**own.get("init_args", {}), **own})
+    except (KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"The checkpoint's record of its policies is damaged: {error!r}.") from error
+    return specs
+
+
+def _spec_from(name: str, form: Any, changes: dict[str, Any]) -> Any:
+    changes.pop("init_args", None)
+    if form == "random" or "script" in form:
+        return "random" if form == "random" else {"script": None}
+    if "past" in form:
+        return {key: form[key] for key in ("past", "size", "every")} | changes
+    again = f"Give the policy {name!r} again: to rp.load as policies={{{name!r}: …}}, or in a --config."
+    if missing := [option for option in form["unsaved"] if option not in changes]:
+        raise CheckpointError(f"The checkpoint could not hold the arguments {missing}. {again}")
+    try:
+        cls, options = class_at(form["class"]), dict(form["init_args"])
+        if options.get("encoder") is not None and "encoder" not in changes:
+            options["encoder"] = already_imported(options["encoder"])
+    except CheckpointError as error:
+        raise CheckpointError(f"{error} {again}") from error
+    if cls is Scripted or "policies" in options:
+        raise CheckpointError(f"The checkpoint's record of the policy {name!r} is damaged.")
+    return {"class_path": cls.__name__ if cls in ALGORITHMS.values() else cls, "init_args": options | changes}
