@@ -1,10 +1,10 @@
 # Three agents with continuous actions cover three landmarks. Needs the pettingzoo extra.
-total_steps: 1000000
+total_steps: 1_000_000
 model:
   class_path: MAPPO
   init_args:
     gamma: 0.9  # an episode lasts 25 steps
-    lr: [[0, 7.0e-4], ["100%", 0]]
+    lr: [[0, 7e-4], [100%, 0]]
 data:
   env: mpe/simple_spread-v4
   env_kwargs: {continuous_actions: true}

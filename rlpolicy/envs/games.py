@@ -92,7 +92,9 @@ class AgentEnvs:
         self.reset(0, 0)
         try:
             state = env.state() if callable(getattr(env, "state", None)) else None
-        except NotImplementedError:
+        except (NotImplementedError, AttributeError) as error:
+            if getattr(error, "name", "metadata") != "metadata":  # PettingZoo's own refusal reads `metadata`
+                raise
             state = None
         space = getattr(env, "state_space", None)
         if state is None:
