@@ -4,6 +4,7 @@ model:
   class_path: COMA
   init_args:
     gamma: 0.9  # an episode lasts 25 steps
+    lambda_: 0.5
     lr: [[0, 1e-3], [100%, 1e-4]]
     epsilon: 0.05
     entropy_coeff: [[0, 2e-3], [100%, 2e-4]]  # without it the actor settles before the critic knows better

@@ -85,7 +85,7 @@ class AgentCollector:
         began = perf_counter()
         if state is not None:
             state.restarted = []
-        match.step(state and state.note)
+        match.step(None if state is None else state.note)
         if state is not None:
             state.settle()
         arrivals = np.arange(self.envs.count) + self._steps_taken * self.envs.count

@@ -77,7 +77,8 @@ class Seats:
         if part.policy.team:
             self.actor.agent_ids = torch.tensor(part.policy.ids_of(part.agents)).repeat(num_envs)
         self.due, self.is_open = np.zeros((2, self.size), bool)
-        self.paid, self.mask = [0.0] * self.size, None
+        self.paid = [0.0] * self.size
+        self.mask: np.ndarray | None = None
         self.ends: list[tuple[int, bool, Any]] = []
         self.infos: list[Any] = [{}] * self.size
         self._raw: list[Any] = [None] * self.size

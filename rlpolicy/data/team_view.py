@@ -45,7 +45,7 @@ class TeamView:
 
     def __init__(self, seats: Seats, state: GlobalState) -> None:
         self._seats, self._state, self._team_size = seats, state, len(seats.part.agents)
-        self._no_action = np.float32([-1 if size else 0 for size in seats.policy.action_columns])
+        self._no_action = np.array([-1 if size else 0 for size in seats.policy.action_columns], np.float32)
         self._latest = np.tile(self._no_action, (seats.size // self._team_size, self._team_size, 1))
 
     def _for_each_seat(self, by_env: Any) -> Any:

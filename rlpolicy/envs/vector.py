@@ -194,7 +194,7 @@ class PlainEnvs(Envs):
 def _row_of(batched: Any, row: int) -> Any:
     """One environment's part of a vector environment's dict, in which `_key` tells who has `key`."""
     if not isinstance(batched, Mapping):
-        return batched[row] if isinstance(batched, list) or getattr(batched, "ndim", 0) else None
+        return batched[row] if isinstance(batched, list) or getattr(batched, "ndim", 0) > 0 else None
     held = [key for key in batched if f"_{key}" not in batched or batched[f"_{key}"][row]]
     return {key: _row_of(batched[key], row) for key in held}
 

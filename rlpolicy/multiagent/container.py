@@ -155,7 +155,7 @@ class MultiAgent(MembersModule):
             policy.counters = replace(self.counters)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
-        losses, statistics = [], {}
+        losses, statistics = [], dict[str, Tensor]()
         for name, own in batch["policies"].items():
             output = self.policies[name].training_step(own, batch_idx)
             losses.append(output if isinstance(output, Tensor) else output["loss"])
@@ -216,7 +216,7 @@ class MultiAgent(MembersModule):
                 return policy.follow_script(obs, kwargs.get("info") or (args[3:] or [{}])[0], agent), [], {}
             return policy.compute_single_action(obs, *args, agent=agent, **kwargs)
 
-    def compute_actions(  # type: ignore[override]
+    def compute_actions(
         self,
         obs_batch: Any,
         state_batches: Any = None,

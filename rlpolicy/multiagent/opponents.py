@@ -75,7 +75,8 @@ class Scripted(Opponent):
     def follow_script(self, obs: Any, info: Mapping[str, Any], who: Any) -> Any:
         """The script's action, which must be in the action space."""
         assert self.script is not None
-        action, space = self.script(obs, info) if self._takes_info else self.script(obs), self.action_space
+        action = self.script(obs, info) if self._takes_info else self.script(obs)
+        space: Any = self.action_space
         if space is None:
             return action
         try:

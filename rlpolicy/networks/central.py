@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from rlpolicy.networks.encoders import encoder_for
+from rlpolicy.networks.encoders import Encoder
 from rlpolicy.networks.layers import hidden_layers, orthogonal
 
 
@@ -16,18 +16,15 @@ class CentralCritic(nn.Module):
 
     def __init__(
         self,
-        state_codec: Any,
-        observation_codec: Any,
+        state_encoder: Encoder,
+        observation_encoder: Encoder,
         extra_features: int,
         sizes: Sequence[int],
         outputs: int,
-        normalize: bool,
-        frames: int,
         activation: str,
     ) -> None:
         super().__init__()
-        self.state_encoder = encoder_for(state_codec, normalize)
-        self.observation_encoder = encoder_for(observation_codec, normalize, frames)
+        self.state_encoder, self.observation_encoder = state_encoder, observation_encoder
         width = self.state_encoder.out_features + self.observation_encoder.out_features + extra_features
         output = orthogonal(nn.Linear([width, *sizes][-1], outputs), gain=0.1)
         self.layers = nn.Sequential(*hidden_layers(width, sizes, activation), output)

@@ -9,6 +9,7 @@ from torch import nn
 from rlpolicy.batch import Batch
 from rlpolicy.errors import ConfigError
 from rlpolicy.networks.central import CentralCritic
+from rlpolicy.networks.encoders import encoder_for
 from rlpolicy.policy.base import Policy
 from rlpolicy.spaces.choose import codec_for, space_from
 from rlpolicy.spaces.roster import Roster, listed
@@ -59,9 +60,9 @@ class TeamPolicy(Policy):
 
     def make_central_critic(self, sizes: Sequence[int], outputs: int, extra_features: int = 0) -> CentralCritic:
         """A critic of the state and of an agent's observation and id, and of as many more features."""
-        codecs, inputs = (self.state_codec, self.observation_codec), len(self.team) + extra_features
-        options = self.normalize_observations, self.frame_stack, self.activation
-        return CentralCritic(*codecs, inputs, sizes, outputs, *options)
+        state = encoder_for(self.state_codec, self.normalize_observations)
+        own = encoder_for(self.observation_codec, self.normalize_observations, self.frame_stack)
+        return CentralCritic(state, own, len(self.team) + extra_features, sizes, outputs, self.activation)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         critic = list(self.central_critic.parameters())

@@ -33,7 +33,7 @@ Others = dict[Any, Batch]
 class Company:
     """The `[time, seat]` rollouts of every policy in a multi-agent environment, each with its agents."""
 
-    rollouts: list[tuple[Sequence[Any], Batch]]
+    rollouts: Sequence[tuple[Sequence[Any], Batch]]
     own: int
 
     def around(self, seat: int, t: int, is_done: bool) -> tuple[Others, Episode]:
