@@ -7,19 +7,17 @@ Needs the `bench` extra, and an otherwise idle machine. docs/speed.md has the re
 
 import argparse
 import json
-import os
 import platform
-import resource
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 import timeit
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+import bench_agents
+from bench_harness import Clock, header, in_fresh_process, marker, ratio, report, row
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,6 @@ WORKLOADS = {
     "recurrent": Workload("CartPole-v1", 8, 128, 256, 4, kind="recurrent"),
     "pong": Workload("ALE/Pong-v5", 8, 128, 256, 4, kind="atari"),
 }
-WARM_UP_ITERATIONS = 2
 
 
 def make_env(load: Workload) -> Any:
@@ -65,31 +62,10 @@ def make_env(load: Workload) -> Any:
     return env
 
 
-class Clock:
-    """Notes when each iteration ends, and says when enough have been timed."""
-
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self.marks: list[tuple[float, int]] = []
-
-    def mark(self, steps: int) -> bool:
-        self.marks.append((time.time(), steps))
-        timed = self.marks[WARM_UP_ITERATIONS - 1 :]
-        return len(timed) > 2 and timed[-1][0] - timed[0][0] > self.seconds
-
-    def result(self) -> dict[str, float]:
-        (start, first), (end, last) = self.marks[WARM_UP_ITERATIONS - 1], self.marks[-1]
-        return {"rate": (last - first) / (end - start), "first_iteration_at": self.marks[0][0]}
-
-
 def train_rlpolicy(load: Workload, strategy: str, steps: int, clock: Clock) -> Any:
     import lightning
 
     import rlpolicy as rp
-
-    class Marker(lightning.Callback):
-        def on_train_epoch_end(self, trainer: Any, policy: Any) -> None:
-            trainer.should_stop |= clock.mark(policy.counters.env_steps)
 
     lightning.seed_everything(0, verbose=False)
     data = rp.RolloutDataModule(
@@ -100,7 +76,7 @@ def train_rlpolicy(load: Workload, strategy: str, steps: int, clock: Clock) -> A
         load.epochs,
         vectorization=load.vectorization,
     )
-    trainer = rp.Trainer(steps, strategy=strategy, accelerator="cpu", callbacks=[Marker()])
+    trainer = rp.Trainer(steps, strategy=strategy, accelerator="cpu", callbacks=[marker(clock)])
     trainer.fit(rp.PPO(memory="lstm" if load.kind == "recurrent" else None), datamodule=data)
     return trainer
 
@@ -183,44 +159,12 @@ def work(job: dict[str, Any]) -> None:
         train_sb3(load, job["steps"], clock)
     else:
         result["fused"] = train_rlpolicy(load, runner, job["steps"], clock).strategy.fused
-    if clock.marks:
-        result |= clock.result()
-    megabyte = 1e6 if sys.platform == "darwin" else 1e6 / 1024
-    result["memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / megabyte
-    Path("result.json").write_text(json.dumps(result))
+    report(result, clock)
 
 
-def measure(
-    workload: str,
-    runner: str,
-    seconds: float = 1e9,
-    steps: int = 10**9,
-    **environ: str,
-) -> dict[str, Any]:
-    """One measurement, in a fresh process with one thread."""
-    job = {
-        "workload": workload,
-        "runner": runner,
-        "seconds": seconds,
-        "steps": steps,
-    }
-    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    with tempfile.TemporaryDirectory() as folder:
-        start = time.time()
-        command = [sys.executable, str(Path(__file__).resolve()), "--job", json.dumps(job)]
-        subprocess.run(command, cwd=folder, env=os.environ | threads | environ, check=True, stdout=subprocess.DEVNULL)
-        result = json.loads(Path(folder, "result.json").read_text())
-    return result | {"wall": time.time() - start, "start_up": result.get("first_iteration_at", start) - start}
-
-
-def row(*cells: Any) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def header(*names: str) -> None:
-    print()
-    row(*names)
-    row(*["---"] * len(names))
+def measure(workload: str, runner: str, seconds: float = 1e9, steps: int = 10**9, **environ: str) -> dict[str, Any]:
+    job = {"workload": workload, "runner": runner, "seconds": seconds, "steps": steps}
+    return in_fresh_process(__file__, job, **environ)
 
 
 def steady_state(workloads: list[str], rounds: int, seconds: float) -> None:
@@ -235,10 +179,9 @@ def steady_state(workloads: list[str], rounds: int, seconds: float) -> None:
         for path, results in runs.items():
             assert all(result.get("fused", False) == (path == "fused") for result in results)
             rate, start_up = (statistics.median(r[key] for r in results) for key in ("rate", "start_up"))
-            ratios = [ours["rate"] / theirs["rate"] for ours, theirs in zip(results, runs["SB3"], strict=True)]
-            ratio = f"{statistics.median(ratios):.1f} ({min(ratios):.1f}–{max(ratios):.1f})" if path != "SB3" else ""
+            times = ratio(results, runs["SB3"]) if path != "SB3" else ""
             memory = max(result["memory"] for result in results)
-            row(name, path, f"{rate:,.0f}", ratio, f"{rate / limit:.0%}", f"{start_up:.1f}", f"{memory:.0f}")
+            row(name, path, f"{rate:,.0f}", times, f"{rate / limit:.0%}", f"{start_up:.1f}", f"{memory:.0f}")
         row(name, "env alone", f"{limit:,.0f}", "", "", "", "")
 
 
@@ -270,12 +213,13 @@ def single_actions() -> None:
 
 
 def main() -> None:
-    parts = ["steady", "whole", "action"]
+    parts = ["steady", "whole", "action", "agents"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3, help="turns that each library takes; medians are shown")
     parser.add_argument("--seconds", type=float, default=5, help="timed in each steady-state turn")
+    parser.add_argument("--rllib", metavar="PYTHON", help="an interpreter with ray[rllib], torch and mpe2")
     parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.job:
@@ -293,6 +237,8 @@ def main() -> None:
         whole_runs(args.rounds)
     if "action" in args.parts:
         single_actions()
+    if "agents" in args.parts:
+        bench_agents.run(args.rounds, args.seconds, args.rllib)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ def main() -> int:
     parser.add_argument("--bar", type=float, default=float("-inf"))
     parser.add_argument("--seeds", type=int, default=5, help="how many, counted from 0")
     parser.add_argument("--episodes", default="100", help="greedy evaluation episodes for each seed")
+    parser.add_argument("--opponent", help="score the share of episodes won against this, as in `rlpolicy test`")
     args, fit_options = parser.parse_known_args()
     scores = []
     for seed in range(args.seeds):
@@ -36,7 +37,9 @@ def main() -> int:
             output = rlpolicy("fit", *fit_options, "--seed", str(seed), "--trainer.default_root_dir", root)
             seconds, run = time.time() - start, Path(root, "version_0")
             where = ["--ckpt_path", str(run), "--config", str(run / "config.yaml")]
-            scores.append(json.loads(rlpolicy("test", *where, "--episodes", args.episodes, "--json"))["mean_return"])
+            where += ["--opponent", args.opponent] if args.opponent else []
+            result = json.loads(rlpolicy("test", *where, "--episodes", args.episodes, "--json"))
+            scores.append(result["win_rate" if args.opponent else "mean_return"])
         path = "stock" if "Stock path" in output else "fused"
         print(f"seed {seed}: {scores[-1]:.4g} ({path} path, {seconds:.0f} s with start-up)", flush=True)
     print(f"mean {statistics.mean(scores):.4g}, standard deviation {statistics.pstdev(scores):.3g}")

@@ -95,7 +95,7 @@ def test_a_shipped_config_prints_as_one_that_reads_the_same(cli, name):
     assert cli("fit --config printed.yaml --print_config") == printed
     config = yaml_text.parse(printed, "")
     assert config["trainer"]["max_steps"] == 1000
-    rp.PPO(**config["model"]["init_args"])
+    getattr(rp, config["model"]["class_path"])(**config["model"]["init_args"])
     assert is_known_env(config["data"]["env"])
     assert are_known_wrappers(config["data"]["wrappers"])
 

@@ -1,0 +1,120 @@
+"""The multi-agent part of bench_speed.py: independent PPO on simple_spread, and acting for 3 and 30 agents.
+
+RLlib pins other versions of Gymnasium, so it runs under an interpreter of its own.
+"""
+
+import json
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+from bench_harness import Clock, header, in_fresh_process, marker, ratio, report, row
+
+AGENTS = ("agent_0", "agent_1", "agent_2")
+NUM_ENVS, ROLLOUT_STEPS, MINIBATCH, EPOCHS = 8, 128, 256, 4
+
+
+def make_env(agents: int = 3) -> Any:
+    from mpe2 import simple_spread_v4
+
+    return simple_spread_v4.parallel_env(N=agents)
+
+
+def train_rlpolicy(strategy: str, clock: Clock) -> None:
+    import rlpolicy as rp
+
+    data = rp.RolloutDataModule(make_env, NUM_ENVS, ROLLOUT_STEPS, MINIBATCH, EPOCHS)
+    trainer = rp.Trainer(10**9, strategy=strategy, accelerator="cpu", callbacks=[marker(clock)])
+    trainer.fit(rp.MultiAgent(dict.fromkeys(AGENTS, "PPO")), datamodule=data)
+
+
+def train_rllib(clock: Clock) -> None:
+    import ray
+    from ray.rllib.algorithms.ppo import PPOConfig
+    from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+    from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
+    from ray.tune.registry import register_env
+
+    ray.init(address="local", num_cpus=1, include_dashboard=False, log_to_driver=False)
+    register_env("spread", lambda _: ParallelPettingZooEnv(make_env()))
+    sizes = {"train_batch_size_per_learner": NUM_ENVS * ROLLOUT_STEPS, "minibatch_size": MINIBATCH}
+    algorithm = (
+        PPOConfig()
+        .environment("spread")
+        .env_runners(num_env_runners=0, num_envs_per_env_runner=NUM_ENVS)
+        .training(**sizes, num_epochs=EPOCHS, lr=3e-4, lambda_=0.95, use_kl_loss=False, grad_clip=0.5)
+        .rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[64, 64], vf_share_layers=False))
+        .multi_agent(policies=set(AGENTS), policy_mapping_fn=lambda agent, *_, **__: agent)
+        .build_algo()
+    )
+    while not clock.mark(int(algorithm.train()["num_env_steps_sampled_lifetime"])):
+        pass
+    ray.shutdown()
+
+
+def step_environment(clock: Clock) -> None:
+    """The environments alone, with random actions drawn beforehand."""
+    envs = [make_env() for _ in range(NUM_ENVS)]
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed)
+    actions = [{agent: envs[0].action_space(agent).sample() for agent in AGENTS} for _ in range(ROLLOUT_STEPS)]
+    while not clock.mark(len(clock.marks) * NUM_ENVS * ROLLOUT_STEPS):
+        for joint in actions:
+            for env in envs:
+                env.step(joint)
+                if not env.agents:
+                    env.reset()
+
+
+def time_acting(model: str, agents: int) -> float:
+    """The median microseconds of the collector's `act` span: noise, the forward pass, and handing out the actions."""
+    import rlpolicy as rp
+
+    sizes = {"num_envs": NUM_ENVS, "rollout_steps": 100, "epochs": 1, "env_kwargs": {"num_agents": agents}}
+    trainer = rp.Trainer(max_epochs=3, timeline_dir="timeline", accelerator="cpu")
+    trainer.fit(getattr(rp, model)(), datamodule=rp.RolloutDataModule("rlpolicy/MultiCartPole-v0", **sizes))
+    [file] = Path("timeline").iterdir()
+    spans = json.loads(file.read_text())["traceEvents"]
+    return statistics.median(span["dur"] for span in spans if span["name"].startswith("act"))
+
+
+def work(job: dict[str, Any]) -> None:
+    clock, runner, result = Clock(job.get("seconds", 0)), job["runner"], {}
+    if runner == "act":
+        result["microseconds"] = time_acting(job["model"], job["agents"])
+    elif runner == "env":
+        step_environment(clock)
+    elif runner == "rllib":
+        train_rllib(clock)
+    else:
+        train_rlpolicy(runner, clock)
+    report(result, clock)
+
+
+def run(rounds: int, seconds: float, rllib: str | None) -> None:
+    runners = {"env alone": "env", "fused": "fused", "stock": "stock"} | ({"RLlib": "rllib"} if rllib else {})
+    runs: dict[str, list[dict[str, Any]]] = {label: [] for label in runners}
+    for _ in range(rounds):
+        for label, runner in runners.items():
+            python = rllib if rllib and runner == "rllib" else sys.executable
+            job = {"runner": runner, "seconds": seconds}
+            runs[label].append(in_fresh_process(__file__, job, python, RAY_USAGE_STATS_ENABLED="0"))
+    header("simple_spread", "steps/s", "× RLlib (range)", "of the env's limit (range)", "start-up s", "peak MB")
+    for label, results in runs.items():
+        rate, start_up, memory = (statistics.median(r[key] for r in results) for key in ("rate", "start_up", "memory"))
+        times = ratio(results, runs["RLlib"]) if rllib and label in ("fused", "stock") else ""
+        share = ratio(results, runs["env alone"], ".0%") if label != "env alone" else ""
+        row(label, f"{rate:,.0f}", times, share, f"{start_up:.1f}", f"{memory:.0f}")
+
+    header(f"acting in {NUM_ENVS} environments", "3 agents µs", "30 agents µs", "ratio")
+    for model in ("PPO", "COMA"):
+        few, many = (
+            in_fresh_process(__file__, {"runner": "act", "model": model, "agents": agents})["microseconds"]
+            for agents in (3, 30)
+        )
+        row(model, f"{few:.0f}", f"{many:.0f}", f"{many / few:.1f}")
+
+
+if __name__ == "__main__":
+    work(json.loads(sys.argv[-1]))

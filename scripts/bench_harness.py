@@ -1,0 +1,78 @@
+"""What the parts of the speed benchmark share: a clock, fresh processes, and tables."""
+
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+WARM_UP_ITERATIONS = 2
+
+
+class Clock:
+    """Notes when each iteration ends, and says when enough have been timed."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.marks: list[tuple[float, int]] = []
+
+    def mark(self, steps: int) -> bool:
+        self.marks.append((time.time(), steps))
+        timed = self.marks[WARM_UP_ITERATIONS - 1 :]
+        return len(timed) > 2 and timed[-1][0] - timed[0][0] > self.seconds
+
+    def result(self) -> dict[str, float]:
+        (start, first), (end, last) = self.marks[WARM_UP_ITERATIONS - 1], self.marks[-1]
+        return {"rate": (last - first) / (end - start), "first_iteration_at": self.marks[0][0]}
+
+
+def marker(clock: Clock) -> Any:
+    """A Lightning callback that marks `clock` after each iteration, and stops the run when it has enough."""
+    import lightning
+
+    class Marker(lightning.Callback):
+        def on_train_epoch_end(self, trainer: Any, policy: Any) -> None:
+            trainer.should_stop |= clock.mark(policy.counters.env_steps)
+
+    return Marker()
+
+
+def report(result: dict[str, Any], clock: Clock) -> None:
+    """Hand a measurement to the `in_fresh_process` that started this one."""
+    if clock.marks:
+        result |= clock.result()
+    megabyte = 1e6 if sys.platform == "darwin" else 1e6 / 1024
+    result["memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / megabyte
+    Path("result.json").write_text(json.dumps(result))
+
+
+def in_fresh_process(script: str, job: dict[str, Any], python: str = sys.executable, **environ: str) -> dict[str, Any]:
+    """What `script` reports for a job, which it gets as JSON after `--job`. It has one thread."""
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.time()
+        command = [os.path.abspath(python), str(Path(script).resolve()), "--job", json.dumps(job)]
+        subprocess.run(command, cwd=folder, env=os.environ | threads | environ, check=True, stdout=subprocess.DEVNULL)
+        result = json.loads(Path(folder, "result.json").read_text())
+    return result | {"wall": time.time() - start, "start_up": result.get("first_iteration_at", start) - start}
+
+
+def ratio(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], form: str = ".1f") -> str:
+    """The median and the range of the ratios of rates, turn by turn."""
+    ratios = [a["rate"] / b["rate"] for a, b in zip(ours, theirs, strict=True)]
+    return f"{statistics.median(ratios):{form}} ({min(ratios):{form}}–{max(ratios):{form}})"
+
+
+def row(*cells: Any) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*names: str) -> None:
+    print()
+    row(*names)
+    row(*["---"] * len(names))
