@@ -7,9 +7,13 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from rlpolicy.algorithms.coma import COMA as COMA
+    from rlpolicy.algorithms.dqn import DQN as DQN
     from rlpolicy.algorithms.mappo import MAPPO as MAPPO
     from rlpolicy.algorithms.ppo import PPO as PPO
+    from rlpolicy.algorithms.sac import SAC as SAC
+    from rlpolicy.algorithms.td3 import TD3 as TD3
     from rlpolicy.batch import Batch as Batch
+    from rlpolicy.data.replay import ReplayDataModule as ReplayDataModule
     from rlpolicy.data.rollout import RolloutDataModule as RolloutDataModule
     from rlpolicy.errors import CheckpointError as CheckpointError
     from rlpolicy.errors import ConfigError as ConfigError
@@ -35,6 +39,7 @@ _HOMES = {
     "COMA": "algorithms.coma",
     "CheckpointError": "errors",
     "ConfigError": "errors",
+    "DQN": "algorithms.dqn",
     "EnvError": "errors",
     "Evaluation": "evaluation.result",
     "FusedStrategy": "strategies.fused",
@@ -45,7 +50,10 @@ _HOMES = {
     "PastVersions": "multiagent.opponents",
     "Policy": "policy.base",
     "RLPolicyError": "errors",
+    "ReplayDataModule": "data.replay",
     "RolloutDataModule": "data.rollout",
+    "SAC": "algorithms.sac",
+    "TD3": "algorithms.td3",
     "Trainer": "trainer",
     "build_policy": "policy.builder",
     "Exploration": "policy.exploration",

@@ -78,6 +78,11 @@ def network_inputs(batch: Mapping[str, Any]) -> tuple[Any, dict[str, Tensor]]:
     return batch["obs"], context
 
 
+def following(batch: Mapping[str, Any]) -> Batch:
+    """The `new_` columns under their twins' names: what the agent had at the step after."""
+    return Batch({name: batch[f"new_{name}"] for name in ("obs", MASK, *CONTEXT) if name in batch})
+
+
 def for_training(rollout: Batch, max_seq_len: int) -> Batch:
     """`[time, env]` columns as `[row]`; or, with memory, as `[sequence, time]` slices of equal length."""
     if "state_in" not in rollout:
@@ -113,8 +118,21 @@ def select(storage: Batch, rows: Tensor, keep: Tensor) -> Batch:
     return minibatch
 
 
+class _OneBurst:
+    """The updates of an iteration come in bursts, between which it may collect. A rollout's are all one."""
+
+    @property
+    def burst(self) -> int:
+        """The updates in a burst."""
+        return len(self)  # type: ignore[arg-type]
+
+    def advance(self) -> bool:
+        """Prepare the next burst, if there is one. It changes tensors in place, and nothing else."""
+        return False
+
+
 @dataclass
-class Iteration:
+class Iteration(_OneBurst):
     """One Lightning epoch of training data, which the stock and the fused path both consume.
 
     Attributes:
@@ -138,7 +156,7 @@ class Iteration:
 
 
 @dataclass
-class JointIteration:
+class JointIteration(_OneBurst):
     """The iterations of several named policies, all with the same number of updates."""
 
     parts: dict[str, Iteration]

@@ -1,6 +1,5 @@
 """Counterfactual multi-agent policy gradients (Foerster et al., 2018)."""
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,13 +8,14 @@ import torch
 from torch import Tensor
 
 from rlpolicy.arguments import count, layer_sizes, positive_or_none
-from rlpolicy.batch import CONTEXT, MASK, Batch, network_inputs
+from rlpolicy.batch import MASK, Batch, following, network_inputs
 from rlpolicy.distributions.categorical import Softmax, floored
 from rlpolicy.errors import ConfigError
 from rlpolicy.functional.losses import clipped_surrogate, counterfactual_advantage, sampled_kl, taken
 from rlpolicy.functional.masked import masked_mean
 from rlpolicy.functional.returns import lambda_returns
 from rlpolicy.networks.central import CentralCritic
+from rlpolicy.networks.targets import follow, target_of
 from rlpolicy.policy.exploration import EpsilonFloor
 from rlpolicy.policy.team import TeamPolicy
 from rlpolicy.policy.values import in_passes, now_and_next
@@ -88,7 +88,7 @@ class COMA(TeamPolicy):
         super().build()
         choices = self.distribution.logits
         self.central_critic = self.make_central_critic(self.critic_hidden_sizes, choices, 2 * len(self.team) * choices)
-        self.target_critic = copy.deepcopy(self.central_critic).requires_grad_(False)
+        self.target_critic = target_of(self.central_critic)
 
     def action_distribution(self, batch: Mapping[str, Any]) -> Softmax:
         obs, context = network_inputs(batch)
@@ -105,8 +105,7 @@ class COMA(TeamPolicy):
 
     def _next_actions(self, rollout: Batch) -> dict[str, Tensor]:
         """A joint action drawn at each step's true next observations, for where the rollout holds no next step."""
-        names = [name for name in ("obs", MASK, *CONTEXT) if name in rollout]
-        rows = Batch({name: rollout[f"new_{name}"] for name in names}).map(lambda column: column.flatten(0, 1))
+        rows = following(rollout).map(lambda column: column.flatten(0, 1))
         probabilities = in_passes(lambda batch: self.action_distribution(batch).log_probs.float().exp(), rows)
         actions = torch.multinomial(probabilities, 1).view_as(rollout["valid"])
         # Teammates whose next observations came at the same moment of the same environment act together.
@@ -153,7 +152,4 @@ class COMA(TeamPolicy):
 
     def after_update(self) -> None:
         self.updates_since_copy.copy_((self.updates_since_copy + 1) % self.target_update_every)
-        is_due = self.updates_since_copy == 0
-        target, source = ([*net.parameters(), *net.buffers()] for net in (self.target_critic, self.central_critic))
-        for old, new in zip(target, source, strict=True):
-            old.copy_(torch.where(is_due, new, old))
+        follow(self.target_critic, self.central_critic, when=self.updates_since_copy == 0)

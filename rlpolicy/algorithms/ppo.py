@@ -39,6 +39,7 @@ class PPO(Policy):
         normalize_rewards: Let the critic learn in units of the typical discounted reward sum.
     """
 
+    learns_from = "rollout"
     kl_adaptation: Tensor
     advantage_mean: Tensor
     advantage_std: Tensor

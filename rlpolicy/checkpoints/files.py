@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from rlpolicy.checkpoints.format import loadable
+from rlpolicy.checkpoints.replay import rejoined, side_file_of, side_files, split_off
 from rlpolicy.errors import CheckpointError
 
 
@@ -47,7 +48,7 @@ def locate(path: str | Path) -> Path:
     raise CheckpointError(f"There is no checkpoint at {path}. {hint}")
 
 
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
+def read_checkpoint(path: str | Path, mmap: bool = False) -> dict[str, Any]:
     """The tensors (on the CPU) and plain data in the file."""
     path = locate(path)
     damaged = f"{path} is cut short, damaged or not a checkpoint. Copy it again, or use an earlier one."
@@ -57,7 +58,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
             unpacked = sum(entry.file_size for entry in archive.infolist())
             if unpacked > 2 * path.stat().st_size + 2**20 or archive.testzip() is not None:
                 raise zipfile.BadZipFile
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError:
         raise CheckpointError(
             f"{path} holds objects other than tensors and plain data. Loading them could run code, so "
@@ -78,10 +79,18 @@ class AtomicCheckpointIO(CheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
             raise CheckpointError("storage_options are not supported: checkpoints go to a local folder.")
+        checkpoint, sides = split_off(checkpoint, Path(path))
+        for side, content in sides.items() if "://" not in str(path) else ():
+            write_checkpoint(content, side)
         write_checkpoint(checkpoint, path)
+        for side in set(side_files(Path(path))) - set(sides):
+            side.unlink(missing_ok=True)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
-        return read_checkpoint(path)
+        checkpoint = read_checkpoint(path)
+        side = side_file_of(checkpoint, locate(path))
+        return checkpoint if side is None else rejoined(checkpoint, read_checkpoint(side, mmap=True))
 
     def remove_checkpoint(self, path: Any) -> None:
-        Path(path).unlink(missing_ok=True)
+        for file in (Path(path), *side_files(Path(path))):
+            file.unlink(missing_ok=True)

@@ -22,6 +22,7 @@ from rlpolicy.cli.config_files import shipped_configs
 from rlpolicy.cli.parser import Parser, option_keys
 from rlpolicy.cli.saved import policy_class, saved_settings
 from rlpolicy.cli.settings import SECTIONS, merged, read_command_line
+from rlpolicy.data.replay import ReplayDataModule
 from rlpolicy.data.rollout import RolloutDataModule
 from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
 from rlpolicy.errors import ConfigError, RLPolicyError
@@ -51,6 +52,14 @@ _MEMBERS = {
 }
 
 
+def _data_class(model_class: type[Policy], settings: dict[str, Any]) -> Any:
+    """The DataModule that the model declares; for a `MultiAgent`, that which its policies do."""
+    declared, model = model_class.learns_from, settings.get("model", {})
+    if issubclass(model_class, MultiAgent) and "policies" in model:
+        declared = MultiAgent(**{name: model[name] for name in _MEMBERS if name in model}).learns_from
+    return ReplayDataModule if declared == "replay" else RolloutDataModule
+
+
 class FitCLI(LightningCLI):
     """Builds the policy, DataModule and Trainer from merged settings and the flags that are left.
 
@@ -61,13 +70,14 @@ class FitCLI(LightningCLI):
 
     def __init__(self, model_class: type[Policy], model_name: str, settings: dict[str, Any], rest: list[str]) -> None:
         self._model_name, self._settings, self._rest = model_name, settings, rest
+        self._data_class = _data_class(model_class, settings)
         takes = inspect.signature(model_class.__init__).parameters
         is_open = any(p.kind is p.VAR_KEYWORD for p in takes.values())
         untyped = _MEMBERS if issubclass(model_class, MultiAgent) else _ENCODER
         self._untyped = {name: text for name, text in untyped.items() if name in takes or is_open}
         super().__init__(
             model_class,
-            RolloutDataModule,
+            self._data_class,
             trainer_class=Trainer,
             save_config_callback=None,
             run=False,
@@ -94,7 +104,7 @@ class FitCLI(LightningCLI):
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         assert self.model_class is not None
-        parser.add_class_arguments(RolloutDataModule, "data", skip=set(_ENV_OPTIONS), sub_configs=False)
+        parser.add_class_arguments(self._data_class, "data", skip=set(_ENV_OPTIONS), sub_configs=False)
         for name, text in _ENV_OPTIONS.items():
             # Untyped, so that the parser hands them on as they are and imports nothing that they name.
             parser.groups["data"].add_argument(f"--data.{name}", metavar=name.upper(), help=text)  # type: ignore[index]

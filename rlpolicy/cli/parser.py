@@ -15,11 +15,14 @@ _OTHER_NAMES = {
     "clip_range": "clip_param",
     "gae_lambda": "lambda_",
     "learning_rate": "lr",
+    "learning_starts": "warmup_steps",
     "max_grad_norm": "grad_clip",
     "n_steps": "rollout_steps",
     "net_arch": "hidden_sizes",
     "rollout_fragment_length": "rollout_steps",
     "target_kl": "kl_stop",
+    "target_update_interval": "target_update_every",
+    "train_freq": "rollout_steps",
 }
 
 

@@ -46,10 +46,15 @@ class AgentCollector:
             for seats in self._match.seats
         ]
 
-    def collect(self, steps: int) -> tuple[list[tuple[Part, Batch]], Experience]:
+    @property
+    def follows_weights(self) -> bool:
+        """As for `Collector`."""
+        return all(seats.actor.follows_weights for seats in self._match.seats)
+
+    def collect(self, steps: int, refresh: bool = True) -> tuple[list[tuple[Part, Batch]], Experience]:
         """`steps` steps of every environment, as `[time, seat]` columns on the CPU. Call it within `acting()`."""
         match = self._match
-        for seats in match.seats:
+        for seats in match.seats if refresh else ():
             seats.actor.refresh()
         try:
             for t in range(steps):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlpolicy.batch import Batch
+from rlpolicy.batch import MASK, Batch
 from rlpolicy.data.episodes import EpisodeTally
 from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
 from rlpolicy.envs.limits import Limits
@@ -30,9 +30,12 @@ class Collector:
         seed: The run's seed.
         place: What else sets these streams apart: the rank, and the iteration that the run starts from.
         metrics: The keys of `info` or of the observation to follow.
+        next_masks: Add `new_invalid_action_mask`, where there are masks.
     """
 
-    def __init__(self, envs: Envs, policy: Policy, seed: int, *place: int, metrics: MetricNames = ()) -> None:
+    def __init__(
+        self, envs: Envs, policy: Policy, seed: int, *place: int, metrics: MetricNames = (), next_masks: bool = False
+    ) -> None:
         envs.metrics = EpisodeMetrics(metrics, envs.count) if metrics else None
         self.envs, self.policy = envs, policy
         seeds = [derive_seed(seed, Stream.ENVIRONMENTS, *place, index) for index in range(envs.count)]
@@ -44,13 +47,22 @@ class Collector:
         if self._limits.kind == "tree" and policy.samples_by_itself:
             raise ConfigError("action_sampler_fn cannot draw from action trees. Leave it out, or give a flat mask.")
         policy.limited_by = self._limits.kind
+        self._next_masks = next_masks and self._limits.kind == "mask"
+        envs.on_end = self._limits.note_end if self._next_masks else None
         self._actor = Actor(policy, explore=True)
         self._generator = torch.Generator().manual_seed(derive_seed(seed, Stream.ACTIONS, *place))
         self._tally = EpisodeTally(envs.count)
         self._steps_taken = 0
 
-    def collect(self, steps: int) -> tuple[Batch, Experience]:
+    @property
+    def follows_weights(self) -> bool:
+        """Whether it acts through views of the weights, and so needs neither `refresh` nor `acting()`."""
+        return self._actor.follows_weights
+
+    def collect(self, steps: int, refresh: bool = True) -> tuple[Batch, Experience]:
         """`steps` steps of every environment, as `[time, env]` columns on the CPU. Call it within `acting()`."""
+        if refresh:
+            self._actor.refresh()
         out = self.envs.allocate(steps)
         out.obs[0] = self._obs
         taken = self._play(out, steps)
@@ -73,6 +85,12 @@ class Collector:
 
         ends = {"terminateds": out.terminateds & out.valid, "truncateds": out.truncateds & out.valid}
         observations = {"obs": as_tree(out.obs[:-1]), "new_obs": as_tree(new_obs)}
+        if self._next_masks:
+            try:
+                masks = [step[MASK] for step in taken[1:]] + [self._limits.read(as_tree(self._obs))[0]]
+            except EnvError as error:
+                raise located(self._step(-1), error) from None
+            observations[f"new_{MASK}"] = self._limits.with_last_masks(np.stack(masks))
         rollout = self._actor.rollout(taken, rewards=rewards, valid=out.valid, **observations, **ends)
         episodes = self._tally.add(out.raw_rewards, ends["terminateds"] | ends["truncateds"], out.valid)
         experience = Experience(int(np.count_nonzero(out.valid)), *episodes)
@@ -82,7 +100,6 @@ class Collector:
 
     def _play(self, out: Steps, steps: int) -> list[Step]:
         envs, actor, limits, decode = self.envs, self._actor, self._limits, self.policy.decode_actions
-        actor.refresh()
         noise = self.policy.distribution.noise((steps, envs.count), self._generator)
         timeline, taken = self.policy.timeline, []
         try:

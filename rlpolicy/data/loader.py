@@ -1,11 +1,40 @@
 """The loader that makes one Lightning epoch of one iteration."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from rlpolicy.batch import Batch, Iteration, JointIteration, for_training
+from rlpolicy.batch import Batch, Iteration, JointIteration, for_training, joined
 from rlpolicy.policy.base import Policy
+
+
+@dataclass
+class ReplayIteration:
+    """An iteration that collects between its bursts of updates. It has `Iteration`'s methods.
+
+    Attributes:
+        samplers: By policy name, which is empty for a lone policy.
+        bursts: Each `next` makes the samplers ready for `burst` more updates.
+        finish: Counts the iteration's steps and episodes.
+    """
+
+    samplers: dict[str, Any]
+    updates: int
+    burst: int
+    bursts: Iterator[None]
+    finish: Callable[[], None]
+
+    def __len__(self) -> int:
+        return self.updates
+
+    def advance(self) -> bool:
+        return next(self.bursts, False) is None
+
+    def minibatch(self, update: int | torch.Tensor) -> Batch:
+        batches = {name: sampler.minibatch(update) for name, sampler in self.samplers.items()}
+        return batches[""] if "" in batches else joined(batches)
 
 
 class IterationLoader:
@@ -15,14 +44,12 @@ class IterationLoader:
     prefetch, and collect with stale weights.
     """
 
-    def __init__(
-        self, make: Callable[[], Iteration | JointIteration], updates: int, minibatch_size: int, env_steps: int
-    ) -> None:
+    def __init__(self, make: Callable[[], Any], updates: int, minibatch_size: int, env_steps: int) -> None:
         self._make = make
         self._updates = updates
         self.minibatch_size = minibatch_size
         self.env_steps = env_steps
-        self.iteration: Iteration | JointIteration | None = None
+        self.iteration: Iteration | JointIteration | ReplayIteration | None = None
 
     def __len__(self) -> int:
         return self._updates
@@ -31,7 +58,14 @@ class IterationLoader:
         self.iteration = None  # frees the last rollout before the next is allocated
         self.iteration = self._make()
         for update in range(self._updates):
+            if update and update % self.iteration.burst == 0 and not self.iteration.advance():
+                return
             yield self.iteration.minibatch(update)
+
+    def end_iteration(self) -> None:
+        """The epoch is over, perhaps early. The metrics callback calls this, before it logs."""
+        if isinstance(self.iteration, ReplayIteration):
+            self.iteration.finish()
 
 
 def storage_for(policy: Policy, rollout: Batch) -> Batch:

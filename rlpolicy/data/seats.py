@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlpolicy.distributions.masks import MASK_KEY, TREE_KEY, checked_mask
+from rlpolicy.distributions.masks import MASK_KEY, TREE_KEY, checked_mask, last_mask
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
 from rlpolicy.policy.actor import Actor, Step
 from rlpolicy.policy.casting import Part
@@ -103,13 +103,7 @@ class Seats:
             else:
                 self.finals.put(seat, obs)
             mask = None if self.mask is None else _raw_mask(obs, info)
-            self.ends.append((seat, terminated, None if mask is None else self._last_mask(mask)))
-
-    def _last_mask(self, raw: Any) -> np.ndarray | None:
-        try:
-            return checked_mask([raw], self.policy.action_columns)[0]
-        except EnvError:  # an episode that is over need allow nothing
-            return None
+            self.ends.append((seat, terminated, last_mask(mask, self.policy.action_columns)))
 
     def settle(self) -> None:
         """Check what the environments have shown in this step, and find who is due."""

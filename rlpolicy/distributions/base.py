@@ -30,12 +30,14 @@ class Family(nn.Module, ABC):
         means: Then come this many means, and as many log standard deviations.
         context: Then this many features for autoregressive draws.
         walks: Whether it can draw from action trees.
+        squashes: Whether samples pass through tanh.
     """
 
     logits = 0
     means = 0
     context = 0
     walks = False
+    squashes = False
 
     @property
     def input_size(self) -> int:

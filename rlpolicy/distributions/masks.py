@@ -45,3 +45,11 @@ def checked_mask(rows: Any, columns: Sequence[int], live: np.ndarray | None = No
         part = f" for component {choice}" if len(sizes) > 1 else ""
         raise EnvError(f"the action mask of environment {row} allows nothing{part}, but its episode goes on")
     return mask
+
+
+def last_mask(raw: Any, columns: Sequence[int]) -> np.ndarray | None:
+    """The mask of an episode's last observation, if it has one that allows something, which it need not."""
+    try:
+        return None if raw is None else checked_mask([raw], columns)[0]
+    except EnvError:
+        return None

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rlpolicy.distributions.masks import MASK_KEY, TREE_KEY, checked_mask
+from rlpolicy.distributions.masks import MASK_KEY, TREE_KEY, checked_mask, last_mask
 from rlpolicy.envs.vector import Envs, PlainEnvs
 from rlpolicy.errors import ConfigError, EnvError
 
@@ -37,6 +37,7 @@ class Limits:
                     "Leave out action_tree, allow_nop and actions_per_step."
                 )
             self._source = "tree"
+        self._last_masks: list[tuple[int, int, np.ndarray | None]] = []
         self.kind = self._source and ("tree" if self._source == "tree" else "mask")
 
     def read(self, obs: Any) -> tuple[np.ndarray | None, Any]:
@@ -58,6 +59,21 @@ class Limits:
         if raw is None:
             raise EnvError(f"info has no {MASK_KEY!r}, though that of the first reset had")
         return checked_mask(raw, envs.actions.columns, envs.live()), None
+
+    def note_end(self, t: int, index: int, obs: Any, info: Any, can_ask: bool) -> None:
+        """Keep the mask of an episode's last observation, which a target at a time limit must obey."""
+        if self._source == "method":
+            raw = self._envs.action_masks()[index] if can_ask else None
+        else:
+            raw = ((obs if self._source == "obs" else info) or {}).get(MASK_KEY)
+        self._last_masks.append((t, index, last_mask(raw, self._envs.actions.columns)))
+
+    def with_last_masks(self, masks: np.ndarray) -> np.ndarray:
+        """The `[time, env]` masks of the next steps, with those that were noted in place of the resets'."""
+        for t, index, mask in self._last_masks:
+            masks[t, index] = True if mask is None else mask
+        self._last_masks = []
+        return masks
 
     def refuse_latecomers(self) -> None:
         """A mask that only `step` gives would otherwise be ignored without a word."""

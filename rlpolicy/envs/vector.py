@@ -44,9 +44,12 @@ class Envs(ABC):
 
     Attributes:
         metrics: If set, it is shown every step.
+        on_end: If set, it gets the step, the environment, the last observation and info of each episode that ends,
+            and whether the environment is still in that state.
     """
 
     metrics: EpisodeMetrics | None = None
+    on_end: Callable[[int, int, Any, Any, bool], None] | None = None
 
     def __init__(self, count: int, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
         self.count = count
@@ -170,6 +173,8 @@ class PlainEnvs(Envs):
             if ended:
                 if metrics is not None:
                     metrics.end(index)
+                if self.on_end is not None:
+                    self.on_end(t, index, raw, infos[index], True)
                 out.terminateds[t, index], out.truncateds[t, index] = terminated, truncated
                 if restart:
                     self._keep_final(out, t, index, raw)
@@ -231,8 +236,8 @@ class GymVectorEnvs(Envs):
         observations, self._info = out.obs[t + 1], info
         observations[...] = self.observations.check(raw, self.count)
         ended = out.terminateds[t] | out.truncateds[t]
-        if self.metrics is not None:
-            self._follow(self.metrics, info, raw, ended)
+        if self.metrics is not None or (self.on_end is not None and ended.any()):
+            self._follow(t, info, raw, ended)
         if self.mode is AutoresetMode.NEXT_STEP:
             np.logical_not(self._ended, out=out.valid[t])
             self._ended = ended & out.valid[t]
@@ -244,15 +249,17 @@ class GymVectorEnvs(Envs):
         if self._taps:
             out.raw_rewards[t] = self._raw_rewards()
 
-    def _follow(self, metrics: EpisodeMetrics, info: Any, raw: Any, ended: np.ndarray) -> None:
+    def _follow(self, t: int, infos: Any, raw: Any, ended: np.ndarray) -> None:
         for row in np.flatnonzero(~self._ended).tolist():
-            if ended[row] and self.mode is AutoresetMode.SAME_STEP:  # `info` and `raw` are the next episode's
-                final = _row_of(info.get("final_obs"), row)
-                metrics.note(row, [(_row_of(info.get("final_info"), row), final)])
-            else:
-                metrics.note(row, [(_row_of(info, row), _row_of(raw, row))])
-            if ended[row]:
-                metrics.end(row)
+            is_reset = ended[row] and self.mode is AutoresetMode.SAME_STEP  # `infos` and `raw` are the next episode's
+            sources = (infos.get("final_info"), infos.get("final_obs")) if is_reset else (infos, raw)
+            info, obs = (_row_of(source, row) for source in sources)
+            if self.metrics is not None:
+                self.metrics.note(row, [(info, obs)])
+                if ended[row]:
+                    self.metrics.end(row)
+            if self.on_end is not None and ended[row]:
+                self.on_end(t, row, obs, info, not is_reset)
 
     def _restart(self, ended: np.ndarray, info: dict[str, Any], out: Steps, t: int) -> None:
         same_step = self.mode is AutoresetMode.SAME_STEP

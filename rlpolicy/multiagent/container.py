@@ -51,14 +51,18 @@ class MultiAgent(MembersModule):
         MembersModule.__init__(self, policies, mapping, policies_to_train, max_retraces)
         self._rows: dict[str, Tensor] = {}
 
-    def _candidates(self) -> dict[str, Policy]:
-        """The policies that may learn at some point of this run."""
+    def candidates(self) -> dict[str, Policy]:
         return self.built() if callable(self.__dict__["policies_to_train"]) else self.learners()
+
+    @property
+    def learns_from(self) -> str | None:  # type: ignore[override]
+        """What the first of the policies that learn declares."""
+        return next(filter(None, (policy.learns_from for policy in self.learners().values())), None)
 
     def take_spaces_of(self, data: Any) -> None:
         super().take_spaces_of(data)
         self._choose()
-        for name, policy in self._candidates().items():
+        for name, policy in self.candidates().items():
             own = [hook for hook in _LOOP_HOOKS if getattr(type(policy), hook) is not getattr(Policy, hook)]
             if own or not policy.automatic_optimization:
                 what = f"overrides {own[0]}" if own else "optimizes manually"
@@ -90,10 +94,10 @@ class MultiAgent(MembersModule):
                     group | {"policy": name, "name": f"{name}/{group.get('name', index)}"}
                     for index, group in enumerate(optimizers[0].param_groups)
                 ]
-        wanted = {kinds.get(name) for name in self._candidates()} or {torch.optim.Adam}
+        wanted = {kinds.get(name) for name in self.candidates()} or {torch.optim.Adam}
         if len(wanted) > 1 or (kind := wanted.pop()) is None:
             raise ConfigError(
-                f"The policies that learn ({listed(self._candidates())}) share one optimizer step, so each needs "
+                f"The policies that learn ({listed(self.candidates())}) share one optimizer step, so each needs "
                 "one optimizer, all of one class, and no scheduler. For a changing rate, give lr as a schedule."
             )
         return kind([group for name in groups if kinds[name] is kind for group in groups[name]])
@@ -126,7 +130,7 @@ class MultiAgent(MembersModule):
         return self.policies[group["policy"]].scheduled_rate(group)
 
     def schedules(self) -> dict[str, Schedule]:
-        members = self._candidates().items()
+        members = self.candidates().items()
         return {f"{name}/{key}": value for name, policy in members for key, value in policy.schedules().items()}
 
     def begin_iteration(self, horizon: int | None) -> None:

@@ -41,7 +41,7 @@ def hidden_layers(in_features: int, sizes: Sequence[int], activation: str) -> li
 class GaussianHead(nn.Module):
     """Logits and means from the features, then learned log standard deviations that do not depend on them."""
 
-    def __init__(self, mean: nn.Linear, log_std: Tensor) -> None:
+    def __init__(self, mean: nn.Module, log_std: Tensor) -> None:
         super().__init__()
         self.mean = mean
         self.log_std = nn.Parameter(log_std)

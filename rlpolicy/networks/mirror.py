@@ -16,6 +16,7 @@ from torch.nn.modules import module as torch_module
 from rlpolicy.networks.encoders import FlatEncoder, NestedEncoder, OneHotEncoder
 from rlpolicy.networks.layers import GaussianHead
 from rlpolicy.networks.normalizers import OBSERVATION_CLIP, ObservationNormalizer, RewardScale
+from rlpolicy.networks.q_functions import DuelingHead
 
 Function = Callable[[Any], np.ndarray]
 
@@ -79,6 +80,16 @@ def _gaussian(module: GaussianHead) -> list[Function]:
     return [*_steps(module.mean), lambda mean: np.concatenate((mean, log_std.repeat(len(mean), 0)), 1)]
 
 
+def _dueling(module: DuelingHead) -> list[Function]:
+    value, advantage = _chain(_steps(module.value)), _chain(_steps(module.advantage))
+
+    def dueling(x: np.ndarray) -> np.ndarray:
+        advantages = advantage(x)
+        return advantages + (value(x) - np.add.reduce(advantages, 1, keepdims=True) / advantages.shape[1])
+
+    return [dueling]
+
+
 def _reward_scale(module: RewardScale) -> list[Function]:
     scale = _view(module.scale)
     return [lambda x: x * scale]
@@ -94,6 +105,7 @@ _BUILDERS: dict[type, Callable[[Any], list[Function]]] = {
     OneHotEncoder: _one_hot,
     NestedEncoder: _nested,
     GaussianHead: _gaussian,
+    DuelingHead: _dueling,
     RewardScale: _reward_scale,
 }
 

@@ -14,7 +14,7 @@ from rlpolicy.distributions.masks import MASK_KEY, TREE_KEY, checked_mask
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
 from rlpolicy.networks.mirror import Function, fingerprint, mirror
 from rlpolicy.policy.actor import Actor
-from rlpolicy.policy.exploration import Exploration
+from rlpolicy.policy.exploration import Exploration, Random
 from rlpolicy.policy.networks import NetworkModule
 from rlpolicy.policy.statistics import Counters
 from rlpolicy.schedules import Schedule
@@ -37,6 +37,8 @@ class ActingModule(NetworkModule):
     samples_by_itself = False
     adds_outputs = False
     always_explores = False
+    has_own_distribution = True  # else only its exploration gives actions probabilities
+    _at_random: Exploration | None = None
     script: Callable[..., Any] | None = None
 
     def _start_acting(self) -> None:
@@ -90,6 +92,13 @@ class ActingModule(NetworkModule):
         """The state at the start of one episode."""
         self.require_spaces()
         return [part[0, ...] for part in map(Tensor.numpy, self.history.initial(self.blank_observations(1)))]
+
+    def act_at_random(self, is_on: bool) -> None:
+        """Have new `Actor`s explore evenly over the legal actions, where that can be done, or stop that."""
+        self.__dict__["_at_random"] = None  # it is no part of the policy, so it must not be registered
+        if is_on and self.action_codec.bounded and not (self.samples_by_itself or self.autoregressive_actions):
+            self.__dict__["_at_random"] = exploration = Random()
+            exploration.bind(self)
 
     def reset_exploration(self) -> None:
         """Start a new episode for the exploration of `compute_actions`, and draw new parameter noise."""
@@ -208,7 +217,7 @@ class ActingModule(NetworkModule):
         invalid_action_mask: Any = None,
         agents: Sequence[Any] | None = None,
     ) -> np.ndarray:
-        """The log-probability of each action under the policy's own distribution.
+        """The log-probability of each action under the policy's own distribution; for DQN and TD3, its exploration's.
 
         Actions are in the environment's units, as `compute_actions` returns them, or with `actions_normalized`
         in the policy's, as a rollout and `extras["normalized_actions"]` hold them. Only those can tell what a
@@ -225,6 +234,10 @@ class ActingModule(NetworkModule):
                 mask, trees = self._limits(obs, info_batch, *rows)
                 if trees is not None:
                     raise ConfigError("With action trees, pass the invalid_action_mask that came with the actions.")
+            if not self.has_own_distribution:
+                explorer = self._actor_at(obs, state_batches, prev_action_batch, prev_reward_batch, True, agents)
+                allowed = None if mask is None else np.asarray(mask, bool)
+                return explorer.log_likelihoods(obs, allowed, chosen)
             actor.recall(obs, {})
             batch = actor.inputs | {"actions": torch.from_numpy(chosen)}
             if mask is not None:
@@ -347,6 +360,8 @@ class ActingModule(NetworkModule):
                 counters.timestep += count
                 counters.updates_at_sampling = counters.updates
         actions = step["normalized_actions"] = step.pop("actions")
+        if self._modules["distribution"].squashes:  # type: ignore[union-attr]
+            step["unsquashed_actions"] = self.distribution.unsquashed(actions)  # type: ignore[operator]
         if "action_logp" in step:
             step["action_prob"] = np.exp(step["action_logp"])
         if actor.state is not None:

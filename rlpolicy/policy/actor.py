@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rlpolicy.batch import MASK, Batch
+from rlpolicy.distributions.gaussian import DiagGaussian
 from rlpolicy.policy.exploration import Exploration, State
 
 Step = dict[str, Any]
@@ -44,13 +45,17 @@ class Actor:
     def refresh(self) -> None:
         """Take up the policy's current weights."""
         modules = self.policy._modules  # a module's attributes are slow to look up
-        self._family, exploration = modules["distribution"], modules["exploration"]
+        self._family, exploration = modules["distribution"], self.policy._at_random or modules["exploration"]
         self._exploration = exploration if self.explore and type(exploration) is not Exploration else None
+        self._recentre = None
+        if self._family.squashes and self._exploration is not None and exploration.in_action_units:
+            self._recentre, self._family = self._family.around_mode, DiagGaussian(self._family.means)
         self._mirror, self.critic_mirror = self.policy.mirrors()
         self._stand_in = None
         if self._exploration is not None and (actor := exploration.actor(modules["actor"])) is not modules["actor"]:
             self._mirror, self._stand_in = None, actor
         self.is_mirrored = self._mirror is not None
+        self.follows_weights = self.is_mirrored and self.policy.device.type == "cpu"
         self.remembers = not self.policy.history.is_empty or self._exploration is not None
 
     def act(self, obs: Any, mask: np.ndarray | None, trees: Sequence[Any] | None, noise: np.ndarray | None) -> Step:
@@ -66,6 +71,7 @@ class Actor:
             inputs[:, : mask.shape[1]][~mask] = -np.inf
         step["action_dist_inputs"] = behaviour = inputs
         if self._exploration is not None:
+            inputs = inputs if self._recentre is None else self._recentre(inputs)
             step[_BEHAVIOUR] = behaviour = self._exploration.behaviour(inputs, self._exploration_state)
         if trees is None:
             actions = self._family.draw(behaviour, noise)
@@ -165,6 +171,13 @@ class Actor:
             step["action_logp"] = self._family.score(behaviour, step["actions"], step.get(MASK) if walked else None)
             if self._exploration is not None:
                 step["action_logp"] += self._exploration.log_correction(step["actions"])
+
+    def log_likelihoods(self, obs: Any, mask: np.ndarray | None, actions: np.ndarray) -> np.ndarray:
+        """What `action_logp` would be, had these actions been drawn. The exploration's state stays as it is."""
+        self._exploration_state = dict(self._exploration_state)
+        step = self.act(obs, mask, None, None) | {"actions": actions}
+        self.score(step)
+        return step["action_logp"]
 
     def rollout(self, steps: list[Step], **columns: Any) -> Batch:
         """A `[time, env]` batch of these steps, and of the environments' `columns` (`obs` and `new_obs` too)."""

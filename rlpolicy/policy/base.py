@@ -4,6 +4,7 @@ import copy
 import inspect
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from rlpolicy.arguments import SPACE_ARGUMENTS, count, number, positive_or_none,
 from rlpolicy.batch import Batch
 from rlpolicy.checkpoints.format import FORMAT_VERSION, KEY, end_the_iteration, loadable, section_of
 from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError, RLPolicyError
+from rlpolicy.functional.masked import masked_mean
 from rlpolicy.networks.custom import already_imported, storable
 from rlpolicy.networks.encoders import Encoder
 from rlpolicy.networks.normalizers import ObservationNormalizer
@@ -60,6 +62,8 @@ class Policy(LearningModule):
     timeline: Timeline | None = None
     company: Company | None = None  # set while a multi-agent rollout is postprocessed
     reads_state = False
+    learns_from: str | None = None  # "rollout" or "replay", if only one will do
+    noise_size = 0  # the standard normal numbers that a replay minibatch brings for each row, as `noise`
 
     def __init__(
         self,
@@ -130,6 +134,12 @@ class Policy(LearningModule):
         elif hasattr(data, "observation_space"):
             self.set_spaces(data.observation_space, data.action_space)
 
+    def meet(self, data: Any, trainer: Any) -> None:
+        """`take_spaces_of`, and then let the DataModule refuse the policy."""
+        self.take_spaces_of(data)
+        if hasattr(data, "check_policy"):
+            data.check_policy(self, getattr(trainer, "total_steps", None))
+
     # In a multi-agent environment, a lone policy plays every agent. `MultiAgent` overrides these.
 
     def cast(self, roster: Roster) -> Casting:
@@ -140,6 +150,10 @@ class Policy(LearningModule):
     def learners(self) -> dict[str, "Policy"]:
         """The policies that learn in this iteration, by name."""
         return {"": self}
+
+    def candidates(self) -> dict[str, "Policy"]:
+        """The policies that may learn at some point of this run."""
+        return self.learners()
 
     def policy_of(self, agent: Any) -> "Policy":
         """The policy that plays `agent`."""
@@ -187,7 +201,7 @@ class Policy(LearningModule):
         return {module.name: module for module in self.modules() if isinstance(module, Schedule)}
 
     def setup(self, stage: str) -> None:
-        self.take_spaces_of(getattr(self.trainer, "datamodule", None))
+        self.meet(getattr(self.trainer, "datamodule", None), self.trainer)
         self.require_spaces()
         # It goes first, so that every other callback sees this iteration's metrics.
         trainer: Any = self.trainer
@@ -222,10 +236,29 @@ class Policy(LearningModule):
                 if group["lr"] == group.get("scheduled_lr"):
                     group["lr"] = group["scheduled_lr"] = self.scheduled_rate(group)
 
+    def feed_normalizers(self, rollout: Batch) -> None:
+        """Show a rollout to the normalisers."""
+        if isinstance(encoder := self._modules["encoder"], Encoder):
+            encoder.observe(rollout["obs"], rollout["valid"])
+
+    @property
+    def postprocesses_plainly(self) -> bool:
+        """Whether postprocessing does nothing but `feed_normalizers`."""
+        return all(
+            getattr(type(self), f"postprocess_{x}") is getattr(Policy, f"postprocess_{x}")
+            for x in ("rollout", "trajectory")
+        )
+
+    def report_errors(self, batch: Batch, errors: Tensor) -> Tensor:
+        """Hand each row's error to prioritised replay, if that is where the batch is from. Returns their mean size."""
+        sizes = errors.detach().abs()
+        if "errors" in batch:
+            batch["errors"].copy_(torch.where(batch["valid"], sizes, -1))
+        return masked_mean(sizes, batch["valid"])
+
     def postprocess_rollout(self, rollout: Batch) -> Batch:
         """Add what the loss needs to `[time, env]` columns. It runs in evaluation mode, without gradients."""
-        if isinstance(self.encoder, Encoder):
-            self.encoder.observe(rollout["obs"], rollout["valid"])
+        self.feed_normalizers(rollout)
         # A built-in algorithm does the work of its own hook for all episodes at once.
         is_built_in = type(self).postprocess_trajectory.__module__.startswith((__name__, "rlpolicy.algorithms."))
         return rollout if is_built_in else by_trajectory(rollout, self.postprocess_trajectory, self.company)
@@ -238,7 +271,9 @@ class Policy(LearningModule):
 
     def record_experience(self, experience: Experience) -> None:
         """Count an iteration's steps and episodes, on all ranks."""
-        self.experience = Experience.of_all(from_all_ranks(experience), experience.seconds)
+        self.experience = Experience(0, [], [], experience.seconds)
+        for rank in from_all_ranks(experience):
+            self.experience.add(rank)
         self.counters.agent_steps += self.experience.agent_steps or 0
         self.counters.agent_steps_trained += self.experience.agent_steps_trained or 0
         self.counters.env_steps += self.experience.env_steps
@@ -287,6 +322,8 @@ class Policy(LearningModule):
         counters = Counters(**section["counters"])
         self.set_spaces(spaces[0], spaces[1], "the checkpoint")
         self.counters, self.limited_by = counters, section.get("limited_by")
+        with suppress(ConfigError):  # a share of a run that has not begun
+            self.move_exploration()  # log-likelihoods may depend on it
 
     @classmethod
     def arguments_from(cls, saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,13 @@ State = dict[str, np.ndarray]
 
 
 class Exploration(nn.Module):
-    """`stochastic`: sample from the policy's own distribution."""
+    """`stochastic`: sample from the policy's own distribution.
+
+    Attributes:
+        in_action_units: Its noise is added to the action, so a squashed policy does not squash it.
+    """
+
+    in_action_units = False
 
     def bind(self, policy: Any) -> None:
         """Learn what is needed of a built policy, and refuse one that this cannot serve."""
@@ -57,6 +63,8 @@ class Exploration(nn.Module):
 
 class Random(Exploration):
     """`random`: every legal action is equally likely."""
+
+    in_action_units = True
 
     def bind(self, policy: Any) -> None:
         self.needs(policy.action_codec.bounded, "bounded actions")
@@ -139,6 +147,8 @@ class SoftQ(Exploration):
 
 class GaussianNoise(Exploration):
     """`gaussian_noise`: the mean action plus noise of deviation `std`, in units of half the action's range."""
+
+    in_action_units = True
 
     def __init__(self, std: Scheduled = 0.1) -> None:
         super().__init__()

@@ -103,11 +103,18 @@ class LearningModule(ActingModule):
 
     def deactivate(self, group: str, condition: Tensor) -> None:
         """Where `condition` holds, freeze a group's weights and moments for the rest of this iteration."""
+        self._flag_of(group).copy_(self._flag_of(group) & ~condition)
+
+    def set_active(self, group: str, condition: Tensor) -> None:
+        """Let a group move in this update only where `condition` holds. Call it at every update."""
+        self._flag_of(group).copy_(condition)
+
+    def _flag_of(self, group: str) -> Tensor:
         if not self.active:
             self.activate_groups()
         if group not in self.active:
             raise ConfigError(f"parameter_groups() has no group {group!r}.{did_you_mean(group, self.active)}")
-        self.active[group].copy_(self.active[group] & ~condition)
+        return self.active[group]
 
     def clip_of(self, group: str) -> float | None:
         """The largest gradient norm of a group."""

@@ -201,12 +201,15 @@ class NetworkModule(KeepsArguments, LightningModule):
         sizes = self.hidden_sizes
         if sizes is None:  # an image encoder is already a deep network, which the actor and the critic share
             sizes = [] if isinstance(self.encoder, ImageEncoder) else [64, 64]
-        last = [width, *sizes][-1]
-        head = action_head(last, self.distribution, self.log_std_init)
-        self.actor = nn.Sequential(*hidden_layers(width, sizes, self.activation), head)
+        self.actor = self.make_actor(width, sizes)
         if self.has_critic:
-            output = orthogonal(nn.Linear(last, 1), gain=1)
+            output = orthogonal(nn.Linear([width, *sizes][-1], 1), gain=1)
             self.critic = nn.Sequential(*hidden_layers(width, sizes, self.activation), output)
+
+    def make_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
+        """The network from features to the distribution's inputs."""
+        head = action_head([in_features, *sizes][-1], self.distribution, self.log_std_init)
+        return nn.Sequential(*hidden_layers(in_features, sizes, self.activation), head)
 
     def blank_observations(self, rows: int) -> Any:
         """Stored observations of zeros, as tensors."""

@@ -1,7 +1,7 @@
 """What a policy has done, kept until the metrics callback logs it."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -53,18 +53,18 @@ class Experience:
         """Take the values of the user's `episode_metrics`."""
         self.series |= {f"episode/{name}": values for name, values in metrics.items()}
 
-    @staticmethod
-    def of_all(ranks: Sequence["Experience"], seconds: dict[str, float]) -> "Experience":
-        """The accounts of several ranks as one."""
-        total = Experience(sum(rank.env_steps for rank in ranks), [], [], seconds)
-        for name in ("agent_steps", "agent_steps_trained"):
-            setattr(total, name, sum(r.env_steps if getattr(r, name) is None else getattr(r, name) for r in ranks))
-        for rank in ranks:
-            total.returns += rank.returns
-            total.lengths += rank.lengths
-            for tag, values in rank.series.items():
-                total.series.setdefault(tag, []).extend(values)
-        return total
+    def add(self, other: "Experience") -> None:
+        """Take in the steps and episodes of another rank, or of a later rollout."""
+        self.env_steps += other.env_steps
+        self.agent_steps = (self.agent_steps or 0) + (
+            other.env_steps if other.agent_steps is None else other.agent_steps
+        )
+        trained = other.env_steps if other.agent_steps_trained is None else other.agent_steps_trained
+        self.agent_steps_trained = (self.agent_steps_trained or 0) + trained
+        self.returns += other.returns
+        self.lengths += other.lengths
+        for tag, values in other.series.items():
+            self.series.setdefault(tag, []).extend(values)
 
 
 def step_statistics(output: Any) -> dict[str, Tensor]:

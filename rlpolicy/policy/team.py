@@ -29,6 +29,7 @@ class TeamPolicy(Policy):
     central_critic: CentralCritic
     state_space: gym.Space[Any]
     has_critic = False  # none that could judge one agent's observation alone
+    learns_from = "rollout"
     reads_state = True
     turn_based = False
 
@@ -69,9 +70,9 @@ class TeamPolicy(Policy):
         owned = {id(parameter) for parameter in critic}
         return {"actor": [p for p in self.parameters() if p.requires_grad and id(p) not in owned], "critic": critic}
 
-    def postprocess_rollout(self, rollout: Batch) -> Batch:
+    def feed_normalizers(self, rollout: Batch) -> None:
+        super().feed_normalizers(rollout)
         self.central_critic.observe(rollout["state"], rollout["obs"], rollout["valid"])
-        return super().postprocess_rollout(rollout)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"team": {"agents": list(self.team), "state": self.state_codec.describe()}}
@@ -80,4 +81,3 @@ class TeamPolicy(Policy):
         if self.observation_space is None:
             self.team, self.state_space = list(section["team"]["agents"]), space_from(section["team"]["state"])
         super().take_description(section)
-        self.move_exploration()  # it may be part of the distribution that log-likelihoods are asked of

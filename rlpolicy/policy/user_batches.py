@@ -35,6 +35,9 @@ def stored_batch(policy: Any, columns: Mapping[str, Any]) -> Batch:
     mask = raw.pop(MASK_KEY, raw["obs"].get(MASK_KEY) if isinstance(raw["obs"], dict) else None)
     if mask is not None:
         raw.setdefault(MASK, checked_mask(mask, policy.action_columns))
+    if isinstance(raw.get("new_obs"), dict) and hasattr(raw["new_obs"].get(MASK_KEY), "reshape"):
+        allowed = raw["new_obs"][MASK_KEY].reshape(len(raw[MASK]), -1) > 0
+        raw.setdefault(f"new_{MASK}", allowed)
     if policy.limited_by and MASK not in raw:
         raise ConfigError(f"This policy acts under masks, so the batch needs the column {MASK}, from extras.")
     first_state = [raw.pop(f"state_in_{index}")[:1] for index in range(len(raw)) if f"state_in_{index}" in raw]

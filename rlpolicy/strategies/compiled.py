@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rlpolicy.batch import Iteration, JointIteration
+from rlpolicy.data.loader import ReplayIteration
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.gradients import clip_factor, gradient_statistics, should_update
@@ -20,6 +21,7 @@ from rlpolicy.strategies.adam import AdamTensors
 from rlpolicy.strategies.inductor import compile_graph
 
 _MAX_STATISTICS = 64
+AnyIteration = Iteration | JointIteration | ReplayIteration
 _ROWS = "valid rows"
 
 
@@ -37,7 +39,7 @@ class _NoTrainer:
 def _update(
     policy: Policy,
     adam: AdamTensors,
-    iteration: Iteration | JointIteration,
+    iteration: AnyIteration,
     cursor: Tensor,
     table: Tensor,
 ) -> list[str]:
@@ -80,7 +82,7 @@ class CompiledUpdates:
         self.adam = AdamTensors(optimizer)
         self.compilations = 0
         self._repeats = 0
-        self._started = False
+        self._again: Callable[[], Any] | None = None
         # Dynamo keeps compiled graphs with the code object; a copy keeps this run's apart from any other's.
         update = types.FunctionType(_update.__code__.replace(), _update.__globals__)
         self._changes: list[str] = []
@@ -102,40 +104,50 @@ class CompiledUpdates:
         compiled = compile_graph(graph, example_inputs)
 
         def repeat(*inputs: Tensor) -> Any:
-            self._started = True
-            return compiled(self._repeats, *inputs)
+            self._again = functools.partial(compiled, self._repeats, *inputs)
+            return self._again()
 
         return repeat
 
-    def run(self, iteration: Iteration | JointIteration) -> tuple[dict[str, Tensor], Tensor]:
+    def run(self, iteration: AnyIteration) -> tuple[dict[str, Tensor], Tensor]:
         """Do every update. Returns their statistics and their numbers of valid rows, as vectors."""
         learners = self.policy.learners().values()
         device, width = self.policy.device, _MAX_STATISTICS * len(learners)
         cursor = torch.zeros(1, dtype=torch.int64, device=device)
         table = torch.zeros(len(iteration), width, dtype=torch.float32, device=device)
-        self._repeats, self._started = len(iteration), False
+        self._repeats, self._again = iteration.burst, None
         self.adam.load(self.policy.groups)
         arguments = (self.policy, self.adam, iteration, cursor, table)
+        try:
+            names, done = self._first_burst(arguments, (self.policy, *learners)), iteration.burst
+            while done < len(iteration) and iteration.advance():
+                self._again()  # type: ignore[misc]
+                done += iteration.burst
+        finally:
+            self._again = None
+            self.adam.store()
+        if len(names) > width:
+            raise ValueError(f"training_step returns too many statistics: the limit is {_MAX_STATISTICS - 8}.")
+        statistics = dict(zip(names, table[:done].T[: len(names)].unbind(), strict=True))
+        return statistics, statistics.pop(_ROWS)
+
+    def _first_burst(self, arguments: tuple[Any, ...], modules: tuple[Policy, ...]) -> list[str]:
+        """This one goes through Dynamo, which checks that the graph still holds, or compiles it."""
         trainer = self.policy._trainer
-        for module in (self.policy, *learners):
+        for module in modules:
             module.__dict__["_trainer"] = _NoTrainer()
         try:
             with _tracing():
-                names = self._update(*arguments)
+                return self._update(*arguments)
         except Exception as error:
-            if self._started:
+            if self._again is not None:
                 raise
             if isinstance(cause := getattr(error, "inner_exception", None), ConfigError):
                 raise cause from None
             raise NotCompiled(_reason(error)) from error
         finally:
-            for module in (self.policy, *learners):
+            for module in modules:
                 module.__dict__["_trainer"] = trainer
-            self.adam.store()
-        if len(names) > width:
-            raise ValueError(f"training_step returns too many statistics: the limit is {_MAX_STATISTICS - 8}.")
-        statistics = dict(zip(names, table.T[: len(names)].unbind(), strict=True))
-        return statistics, statistics.pop(_ROWS)
 
 
 @contextmanager

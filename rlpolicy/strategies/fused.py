@@ -95,7 +95,7 @@ class FusedStrategy(SingleDeviceStrategy):
         policy.step_rows.zero_()  # Lightning's own step then adds nothing to the statistics
         self.optimizers[0]._opt_called = True  # type: ignore[attr-defined]  # LR schedulers look for this
 
-        loop, others = trainer.fit_loop.epoch_loop, len(iteration) - 1
+        loop, others = trainer.fit_loop.epoch_loop, len(rows) - 1
         optimizer = loop.automatic_optimization.optim_progress.optimizer
         for progress in (loop.batch_progress, optimizer.step, optimizer.zero_grad):
             progress.total.increment_by(others)

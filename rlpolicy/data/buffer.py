@@ -1,0 +1,185 @@
+"""The storage of a replay buffer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from rlpolicy.batch import CONTEXT, MASK, Batch
+from rlpolicy.data.priorities import Priorities
+from rlpolicy.errors import CheckpointError, EnvError
+
+SEEN = ("obs", MASK, *CONTEXT)
+"""What an agent has before it acts. The next slot holds the `new_` twins, so nothing is stored twice."""
+
+NO_STEP, STEP, HEAD = 0, 1, 2
+_NOT_KEPT = ("valid", "resets", "action_dist_inputs", "eps_id", "t", "arrival")
+_SLOTS_PER_COPY = 4096
+
+
+class ReplayBuffer:
+    """A ring of slots for each seat, which is an environment or an agent in one. Slot `time × seats + seat`.
+
+    A seat's steps lie in order. An episode's last observation takes a slot of its own, which is no step.
+
+    Args:
+        length: The slots of each seat.
+        frames: Observations are stacks of this many frames, of which only the newest is stored.
+        lookback: How many slots before a step are read with it. The oldest steps lack them, and are not drawn.
+
+    Attributes:
+        columns: `[slot, ...]` tensors. `kind` is `STEP`, `HEAD` for the slot that a seat writes next, or `NO_STEP`;
+            `resets` marks the first step of an episode.
+        steps: How many steps can be drawn.
+    """
+
+    def __init__(
+        self, seats: int, length: int, frames: int, lookback: int, device: torch.device, priorities: Priorities | None
+    ) -> None:
+        self.seats, self.length, self.size, self.frames = seats, length, seats * length, frames
+        self.device, self.priorities, self.steps = device, priorities, 0
+        self._written = np.zeros(seats, np.int64)
+        self._ahead = np.arange(lookback + 1)[:, None]
+        self._all = np.arange(seats)
+        self._kind = np.zeros(self.size, np.int8)
+        self.columns = Batch(kind=torch.from_numpy(self._kind).to(device))
+        self._arrays: dict[str, list[Any]] = {}
+        self._write("resets", self._all, torch.ones(seats, dtype=torch.bool))
+
+    def _slots(self, times: np.ndarray, seats: Any) -> np.ndarray:
+        return times % self.length * self.seats + seats
+
+    def _allocate(self, name: str, rows: Any) -> None:
+        def zeros(leaf: Tensor) -> Tensor:  # numpy's take no memory until they are written
+            dtype = leaf[:0].cpu().float().numpy().dtype if leaf.is_floating_point() else leaf[:0].cpu().numpy().dtype
+            return torch.from_numpy(np.zeros((self.size, *leaf.shape[1:]), dtype)).to(self.device)
+
+        self.columns[name] = tree_map(zeros, rows)
+        if name == MASK:  # a slot that was never written may be read, though it is never learned from
+            self.columns[name].fill_(True)
+        self._arrays[name] = [leaf.numpy() if leaf.is_cpu else leaf for leaf in tree_leaves(self.columns[name])]
+
+    def _write(self, name: str, slots: np.ndarray, rows: Any) -> None:
+        if name not in self._arrays:
+            self._allocate(name, rows)
+        leaves = [rows] if isinstance(rows, Tensor | np.ndarray) else tree_leaves(rows)
+        for array, leaf in zip(self._arrays[name], leaves, strict=True):
+            if isinstance(array, Tensor):
+                array[slots] = torch.as_tensor(leaf).to(array)
+            else:  # numpy is several times quicker for a few rows
+                array[slots] = leaf if isinstance(leaf, np.ndarray) else _as_array(leaf)
+
+    def _mark(self, slots: np.ndarray, kind: Any) -> None:
+        """`slots` must all differ."""
+        self.steps -= np.count_nonzero(self._kind[slots] == STEP)
+        self._kind[slots] = kind
+        are_steps = self._kind[slots] == STEP
+        self.steps += np.count_nonzero(are_steps)
+        if self.device.type != "cpu":
+            self.columns["kind"][slots] = torch.from_numpy(self._kind[slots]).to(self.device)
+        if self.priorities is not None:
+            self.priorities.admit(slots, are_steps)
+
+    def _mark_heads(self) -> None:
+        self._mark(self._slots(self._written + self._ahead, self._all), np.where(self._ahead, NO_STEP, HEAD))
+
+    def add(self, rollout: Batch) -> None:
+        """Append the valid rows of `[time, seat]` columns, which go on from the last ones added."""
+        valid = _as_array(rollout["valid"])
+        ended = (_as_array(rollout["terminateds"]) | _as_array(rollout["truncateds"])) & valid
+        room = valid + ended.astype(np.int64)
+        after = room.cumsum(0) + self._written
+        self._written = after[-1]
+        rows, seats = valid.nonzero()
+        own = self._slots((after - room)[rows, seats], seats)
+        following, ended = (own + self.seats) % self.size, ended[rows, seats]
+        whole = len(rows) == valid.size
+
+        def picked(column: Any) -> Any:
+            if not isinstance(column, Tensor):
+                return tree_map(picked, column)
+            return column.flatten(0, 1) if whole else column[rows, seats]
+
+        self._write("resets", following, np.zeros(len(rows), bool))
+        if ended.any():
+            self._write("resets", (following[ended] + self.seats) % self.size, np.ones(ended.sum(), bool))
+            self._mark(following[ended], NO_STEP)
+        for name, column in rollout.items():
+            if name in SEEN:
+                now, then = picked(column), picked(rollout[f"new_{name}"])
+                if name == "obs" and self.frames > 1:
+                    now, then = self._newest(now, then, own)
+                self._write(name, following, then)
+                self._write(name, own, now)
+            elif name not in _NOT_KEPT and name.removeprefix("new_") not in SEEN:
+                self._write(name, own, picked(column))
+        self._mark(own, STEP)
+        self._mark_heads()
+
+    def _newest(self, stacks: Any, new_stacks: Any, slots: np.ndarray) -> Any:
+        starts = self.columns["resets"][slots].cpu()
+        for now, then in zip(tree_leaves(stacks), tree_leaves(new_stacks), strict=True):
+            if not (torch.equal(now[:, 1:], then[:, :-1]) and (now[starts] == now[starts, :1]).all()):
+                raise EnvError(
+                    "The observations are not plain stacks of frames, so the buffer could not rebuild them. "
+                    "Stack with the policy's frame_stack, in place of the wrapper."
+                )
+        return tree_map(lambda leaf: leaf[:, -1], (stacks, new_stacks))
+
+    def end_episodes(self) -> None:
+        """The next steps will start new episodes, so the unfinished ones count as cut off."""
+        heads = self._slots(self._written, self._all)
+        unfinished = ~_as_array(self.columns["resets"][heads])
+        self._mark(heads, NO_STEP)
+        self._written = self._written + unfinished
+        self._write("resets", self._slots(self._written, self._all), np.ones(self.seats, bool))
+        self._mark_heads()
+
+    def draw(self, count: int, generator: np.random.Generator) -> np.ndarray:
+        """The slots of `count` steps, each as likely as any other. There must be at least one."""
+        used, found = min(int(self._written.max()), self.length) * self.seats, np.zeros(0, np.int64)
+        while len(found) < count:
+            slots = (generator.random(int(count * 1.25 * used / self.steps) + 4) * used).astype(np.int64)
+            found = np.concatenate([found, slots[self._kind[slots] == STEP]])
+        return found[:count]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Views of the slots that are in use."""
+        used = min(int(self._written.max()) + 1, self.length) * self.seats
+
+        def start(leaf: Tensor) -> Tensor:  # through numpy, because torch would save the whole storage of a slice
+            return torch.from_numpy(leaf[:used].cpu().numpy())
+
+        state = {"length": self.length, "frames": self.frames, "written": self._written.tolist()}
+        if self.priorities is not None:
+            state["priorities"] = torch.from_numpy(self.priorities.values[:used])
+        return state | {"columns": dict(self.columns.map(start))}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Append saved steps, whatever the size and the seats of their buffer. The newest that fit are kept."""
+        if state["frames"] != self.frames:
+            raise CheckpointError(f"The saved buffer stacks {state['frames']} frames, not {self.frames}.")
+        columns, seats, length = Batch(state["columns"]), len(state["written"]), state["length"]
+        stride = min(_SLOTS_PER_COPY, self.length)
+        for seat, written in enumerate(state["written"]):
+            for first in range(max(written + 1 - length, 0), written + 1, stride):
+                saved = np.arange(first, min(first + stride, written + 1)) % length * seats + seat
+                own = seat % self.seats
+                slots = self._slots(self._written[own] + np.arange(len(saved)), own)
+                self._written[own] += len(saved)
+                rows = columns.map(lambda column, saved=saved: column[saved])  # type: ignore[misc]
+                are_steps = rows.pop("kind").numpy() == STEP
+                for name, column in rows.items():
+                    self._write(name, slots, column)
+                self._mark(slots, np.where(are_steps, STEP, NO_STEP))
+                if self.priorities is not None and "priorities" in state:
+                    self.priorities.set(slots, state["priorities"][saved].numpy())
+        self._write("resets", self._slots(self._written, self._all), np.ones(self.seats, bool))
+        self._mark_heads()
+
+
+def _as_array(tensor: Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)

@@ -1,0 +1,149 @@
+"""What the DataModules that play in environments share."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import torch
+from lightning.pytorch import LightningDataModule
+
+from rlpolicy.arguments import choice, count, record
+from rlpolicy.batch import Batch
+from rlpolicy.data.agent_collector import AgentCollector
+from rlpolicy.data.agent_minibatches import postprocess
+from rlpolicy.data.collector import Collector
+from rlpolicy.envs.episode_metrics import reductions
+from rlpolicy.envs.games import AgentEnvs
+from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
+from rlpolicy.envs.recipe import Recipe
+from rlpolicy.envs.seeding import Stream, derive_seed
+from rlpolicy.envs.vector import Envs
+from rlpolicy.errors import ConfigError
+from rlpolicy.policy.base import Policy
+from rlpolicy.policy.casting import Part
+from rlpolicy.spaces.choose import narrowed
+from rlpolicy.spaces.roster import Roster
+
+MAX_ENVS = 2**16
+
+
+class OnlineDataModule(LightningDataModule):
+    """Opens the environments and their collector. A subclass passes all its `arguments`, which are saved.
+
+    Attributes:
+        kind: What a policy's `learns_from` must be, if it is set.
+    """
+
+    kind: str
+    default_envs: int
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        super().__init__()
+        num_envs, keys, max_entities = (arguments[name] for name in ("num_envs", "observation_keys", "max_entities"))
+        self.num_envs = None if num_envs is None else count("num_envs", num_envs, 1, MAX_ENVS)
+        self.vectorization = choice("vectorization", arguments["vectorization"], VECTORIZATIONS)
+        if keys is not None and not (isinstance(keys, list | tuple) and keys):
+            raise ConfigError(f"observation_keys must be a list of keys, but it is {keys!r}.")
+        max_entities = None if max_entities is None else count("max_entities", max_entities, 1, 2**16)
+        self._narrow = partial(narrowed, keys=keys, max_entities=max_entities)
+        self.episode_metrics = reductions(arguments["episode_metrics"])
+        self.recipe = Recipe(arguments["env"], arguments["env_kwargs"], arguments["wrappers"])
+        # The policy saves these, so that `rlpolicy test` and resuming can rebuild the environment.
+        self.arguments = record({**arguments, "num_envs": self.num_envs, "max_entities": max_entities})
+        self.save_hyperparameters({"env": self.recipe.name} | self.arguments["init_args"])
+        self._envs: Envs | AgentEnvs | None = None
+        self._spaces: tuple[gym.Space[Any], gym.Space[Any]] | None = None
+        self._is_multi_agent = False
+        self._collector: Any = None
+        self._shuffler = torch.Generator()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned process opens its own environments.
+        return self.__dict__ | {"_envs": None, "_collector": None, "_shuffler": None}
+
+    @property
+    def envs(self) -> Any:
+        """The environments, opened on first use: `Envs`, or for PettingZoo, `AgentEnvs`."""
+        if self._envs is None:
+            envs = open_envs(self.recipe, self.num_envs, self.default_envs, self.vectorization, self._narrow)
+            if isinstance(envs, AgentEnvs):
+                self._is_multi_agent, roster = True, envs.roster
+                self._spaces = gym.spaces.Dict(dict(roster.observations)), gym.spaces.Dict(dict(roster.actions))
+            else:
+                self._check_envs(envs)
+                self._spaces = envs.observations.space, envs.actions.space
+            self._envs = envs
+        return self._envs
+
+    def _check_envs(self, envs: Envs) -> None:
+        """Refuse single-agent environments that the other settings cannot work with."""
+
+    def _known_spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
+        if self._spaces is None:
+            _ = self.envs  # opening them finds the spaces, which outlive them
+        assert self._spaces is not None
+        return self._spaces
+
+    @property
+    def observation_space(self) -> gym.Space[Any]:
+        """The observation space of one environment; with several agents, a `Dict` of each one's."""
+        return self._known_spaces()[0]
+
+    @property
+    def action_space(self) -> gym.Space[Any]:
+        """The action space of one environment; with several agents, a `Dict` of each one's."""
+        return self._known_spaces()[1]
+
+    def roster(self, with_state: bool = False) -> Roster | None:
+        """The agents of a multi-agent environment; `None` for any other."""
+        self._known_spaces()
+        if not self._is_multi_agent:
+            return None
+        if with_state:
+            self.envs.find_state()
+        return self.envs.roster
+
+    def check_policy(self, policy: Policy, total_steps: int | None) -> None:
+        """Refuse a built policy that cannot learn from this data."""
+        for name, learner in policy.candidates().items():
+            if learner.learns_from not in (None, self.kind):
+                who = f"{type(learner).__name__} ({name})" if name else type(learner).__name__
+                raise ConfigError(
+                    f"{who} learns from a {str(learner.learns_from).title()}DataModule, not from a "
+                    f"{type(self).__name__}.{' The policies that learn must all use one kind.' * bool(name)}"
+                )
+
+    def _start_collector(self, policy: Policy, **options: Any) -> None:
+        # Drawn from torch's generator, so that `seed_everything` and `torch.manual_seed` decide it.
+        seed, place = int(torch.randint(2**62, ())), (policy.trainer.global_rank, policy.counters.iterations)
+        kind: Any = partial(Collector, **options) if self.roster() is None else AgentCollector
+        self._collector = kind(self.envs, policy, seed, *place, metrics=self.episode_metrics)
+        self._shuffler = torch.Generator().manual_seed(derive_seed(seed, Stream.MINIBATCHES, *place))
+        policy.forget_episodes()
+
+    def _postprocess(self, policy: Policy, collected: Any) -> list[tuple[Part, Batch]]:
+        """What the collector gave, as the postprocessed rollout of each policy that learns."""
+        convert = self.trainer.precision_plugin.convert_input  # type: ignore[union-attr]
+        if self._is_multi_agent:
+            return postprocess(policy, [(part, convert(rollout.to(policy.device))) for part, rollout in collected])
+        return [(Part("", policy, []), policy.postprocess_rollout(convert(collected.to(policy.device))))]
+
+    def _horizon(self, steps_per_iteration: int) -> int | None:
+        """The run's length in environment steps, which is what 100% means in a schedule."""
+        trainer: Any = self.trainer
+        if getattr(trainer, "total_steps", None) is not None:
+            return trainer.total_steps
+        if trainer.max_epochs is not None and trainer.max_epochs > 0:
+            left = (trainer.max_epochs - trainer.current_epoch) * steps_per_iteration
+            return trainer.lightning_module.counters.env_steps + left * trainer.world_size
+        return None
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
+    def teardown(self, stage: str) -> None:
+        """Close the environments, unless the user built them."""
+        envs, self._envs, self._collector = self._envs, None, None
+        if envs is not None and not self.recipe.is_instance:
+            envs.close()

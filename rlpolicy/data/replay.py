@@ -1,0 +1,288 @@
+"""Off-policy data: steps go into a buffer, and minibatches are drawn from it."""
+
+import math
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlpolicy.arguments import count, flag, number
+from rlpolicy.batch import MASK, Batch
+from rlpolicy.checkpoints.replay import BUFFERS
+from rlpolicy.data.buffer import ReplayBuffer
+from rlpolicy.data.capacity import host_memory, place_for, slot_bytes, wrapper_frames
+from rlpolicy.data.loader import IterationLoader, ReplayIteration
+from rlpolicy.data.online import OnlineDataModule
+from rlpolicy.data.priorities import Priorities
+from rlpolicy.data.sampler import Sampler
+from rlpolicy.envs.episode_metrics import MetricNames
+from rlpolicy.envs.recipe import EnvSource
+from rlpolicy.errors import CheckpointError, ConfigError
+from rlpolicy.policy.base import Policy
+from rlpolicy.policy.statistics import Experience
+from rlpolicy.schedules import Schedule, Scheduled
+
+_DEFAULT_WARMUP = 1000
+_WARMUP_STRIDE = 64
+
+
+class ReplayDataModule(OnlineDataModule):
+    """Takes turns between collecting a few steps into a buffer and handing out minibatches from it.
+
+    Args:
+        env: As for RolloutDataModule, and so are env_kwargs, wrappers and episode_metrics.
+        num_envs: Environments on each rank. Null means 1, or as many as your own vector environment has.
+        rollout_steps: Steps of each environment between one burst of updates and the next.
+        minibatch_size: Steps in one gradient update, for each policy and rank. With memory it is rounded down to
+            whole sequences.
+        updates_per_step: Gradient updates for each environment step of a rank, such as 1 or 0.25.
+        buffer_size: The environment steps that a rank keeps. An episode's last observation counts as one.
+        warmup_steps: Steps of a rank before the first update; an untrained policy takes them at random. Null
+            means 1000, or a tenth of a shorter run.
+        n_step: How many rewards are summed before a target bootstraps.
+        prioritized: Draw steps in proportion to their last error, and correct for it by importance weights.
+        priority_alpha: The power of the error: 0 draws evenly.
+        priority_beta: How much of the bias the weights undo, from 0 to 1, or a schedule.
+        burn_in: With memory, the steps that only warm the state up before each sequence.
+        iteration_steps: The steps of a rank in one iteration, which is a Lightning epoch and a line of the logs.
+        save_buffer: Save the buffer with checkpoints, so that a resumed run has it.
+        vectorization: sync, native or auto, as for RolloutDataModule.
+        observation_keys: The keys of a Dict observation to keep; a.b reaches inside. Null keeps all.
+        max_entities: The most entities in a Sequence observation.
+
+    Attributes:
+        buffers: By policy name, which is empty for a lone policy.
+    """
+
+    kind, default_envs = "replay", 1
+
+    def __init__(
+        self,
+        env: EnvSource,
+        num_envs: int | None = None,
+        rollout_steps: int = 1,
+        minibatch_size: int = 256,
+        updates_per_step: float = 1.0,
+        *,
+        buffer_size: int = 1_000_000,
+        warmup_steps: int | None = None,
+        n_step: int = 1,
+        prioritized: bool = False,
+        priority_alpha: float = 0.6,
+        priority_beta: Scheduled = ((0, 0.4), ("100%", 1.0)),
+        burn_in: int = 0,
+        iteration_steps: int = 1000,
+        save_buffer: bool = True,
+        env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Any] | None = None,
+        vectorization: str = "auto",
+        observation_keys: Sequence[str] | None = None,
+        max_entities: int | None = None,
+        episode_metrics: MetricNames | None = None,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        self.rollout_steps = count("rollout_steps", rollout_steps, 1, 2**20)
+        self.minibatch_size = count("minibatch_size", minibatch_size, 1, 2**20)
+        self.updates_per_step = number("updates_per_step", updates_per_step, 1e-3, 1e3)
+        self.buffer_size = count("buffer_size", buffer_size)
+        self.warmup_steps = None if warmup_steps is None else count("warmup_steps", warmup_steps, 0)
+        self.n_step, self.burn_in = count("n_step", n_step, 1, 100), count("burn_in", burn_in, 0, 1000)
+        self.prioritized, self.save_buffer = flag("prioritized", prioritized), flag("save_buffer", save_buffer)
+        self.priority_alpha = number("priority_alpha", priority_alpha, 0, 1)
+        self.iteration_steps = count("iteration_steps", iteration_steps, 1, 10**6)
+        super().__init__(given | {name: value for name, value in vars(self).items() if name in given})
+        self.priority_beta = Schedule("priority_beta", priority_beta, high=1)
+        self.buffers: dict[str, ReplayBuffer] = {}
+        self._samplers: dict[str, Sampler] = {}
+        self._saved: Mapping[str, Any] | None = None
+        self._steps_in_buffers = 0
+        self._filled_by: Policy | None = None
+        self._draws = np.random.default_rng()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"buffers": {}, "_samplers": {}, "_steps_in_buffers": 0, "_filled_by": None}
+
+    # Sizes.
+
+    def _round(self) -> tuple[int, int]:
+        """The steps of each environment and the updates that take turns: the fewest that give the ratio."""
+        updates = Fraction(self.updates_per_step).limit_denominator(1000) * self.rollout_steps * self.envs.count
+        return self.rollout_steps * updates.denominator, updates.numerator
+
+    def _warmup(self, total_steps: int | None) -> int:
+        return min(_DEFAULT_WARMUP, (total_steps or 10**9) // 10) if self.warmup_steps is None else self.warmup_steps
+
+    def _seats(self, policy: Policy) -> dict[str, tuple[Policy, int]]:
+        """Each policy that may learn, with its number of seats."""
+        if (roster := self.roster()) is None:
+            return {"": (policy, self.envs.count)}
+        parts = [part for part in policy.cast(roster).parts if part.name in policy.candidates()]
+        return {part.name: (part.policy, len(part.agents) * self.envs.count) for part in parts}
+
+    def _frames(self, policy: Policy) -> tuple[int, int]:
+        """The frames in a stack that the buffer takes apart, and how many of those come from a wrapper."""
+        wrapped = wrapper_frames(self.envs) if policy.frame_stack == 1 else 1
+        return policy.frame_stack * wrapped, wrapped
+
+    def needed_bytes(self, policy: Policy) -> int:
+        """The size of the full buffers."""
+        length = self.buffer_size // self.envs.count
+        members = self._seats(policy).values()
+        return sum(length * seats * slot_bytes(p, self._frames(p)[1], self.prioritized) for p, seats in members)
+
+    def check_policy(self, policy: Policy, total_steps: int | None) -> None:
+        super().check_policy(policy, total_steps)
+        members = [member for member, _ in self._seats(policy).values()]
+        longest = max(1 if member.memory is None else member.max_seq_len for member in members)
+        if self.burn_in and all(member.memory is None for member in members):
+            raise ConfigError("burn_in warms up a memory, but the policy has none. Set memory, or leave burn_in out.")
+        if self.minibatch_size < longest:
+            raise ConfigError(f"minibatch_size is {self.minibatch_size}, less than one sequence ({longest} steps).")
+        if any(member.action_tree or member.reads_state for member in members):
+            raise ConfigError("Action trees and central critics cannot learn from replay. Use a RolloutDataModule.")
+        window = longest + self.n_step + self.burn_in + max(self._frames(member)[0] for member in members)
+        if self.buffer_size < (least := 2 * (self._round()[0] + window) * self.envs.count):
+            raise ConfigError(f"buffer_size is {self.buffer_size:,}, but these settings need at least {least:,}.")
+        if (needed := self.needed_bytes(policy)) > host_memory():
+            raise ConfigError(
+                f"A replay buffer of {self.buffer_size:,} steps needs {needed / 1e9:,.1f} GB, but this machine has "
+                f"{host_memory() / 1e9:,.1f} GB. Lower buffer_size."
+            )
+        if total_steps is not None and self._warmup(total_steps) >= total_steps:
+            raise ConfigError(f"warmup_steps ({self.warmup_steps:,}) leaves none of total_steps to learn in. Lower it.")
+
+    def train_dataloader(self) -> IterationLoader:
+        policy: Any = self.trainer.lightning_module  # type: ignore[union-attr]
+        steps, updates = self._round()
+        rounds = max(round(self.iteration_steps / (steps * self.envs.count)), 1)
+        burst = 1 if self.prioritized else updates  # each draw by priority sees the last update's errors
+
+        def iterate() -> ReplayIteration:
+            if self._collector is None:
+                self._start_collector(policy, next_masks=True)
+                self._open_buffers(policy, burst)
+            account = Experience(0, [], [], {"sample": 0.0, "load": 0.0})
+            bursts = self._bursts(policy, account, rounds, updates // burst)
+            next(bursts)
+            samplers = {name: self._samplers[name] for name in policy.learners()}
+            return ReplayIteration(samplers, rounds * updates, burst, bursts, lambda: self._finish(policy, account))
+
+        return IterationLoader(iterate, rounds * updates, self.minibatch_size, rounds * steps * self.envs.count)
+
+    def _open_buffers(self, policy: Policy, burst: int) -> None:
+        if self._filled_by is not policy or self._saved is not None:
+            self.buffers, self._steps_in_buffers, self._filled_by = {}, 0, policy
+        length, device = self.buffer_size // self.envs.count, place_for(self.needed_bytes(policy), policy.device)
+        saved, self._saved, self._samplers = self._saved or {}, None, {}
+        for name, (member, seats) in self._seats(policy).items():
+            if name not in self.buffers:
+                frames = self._frames(member)[0]
+                priorities = Priorities(seats * length, self.priority_alpha) if self.prioritized else None
+                self.buffers[name] = ReplayBuffer(seats, length, frames, frames - 1 + self.burn_in, device, priorities)
+            buffer = self.buffers[name]
+            try:
+                if name in saved.get(BUFFERS, ()):
+                    buffer.load_state_dict(saved[BUFFERS][name])
+                    self._steps_in_buffers = int(saved["steps"])
+            except (KeyError, TypeError, IndexError, AttributeError, ZeroDivisionError) as error:
+                raise CheckpointError(f"The saved replay buffer is damaged: {error!r}.") from error
+            buffer.end_episodes()
+            self._samplers[name] = Sampler(buffer, member, burst, self.minibatch_size, self.n_step, self.burn_in)
+        self._draws = np.random.default_rng(self._shuffler.initial_seed())
+
+    # An iteration.
+
+    def _bursts(self, policy: Policy, account: Experience, rounds: int, per_round: int) -> Iterator[None]:
+        """Collects, and stops whenever the samplers are ready for a burst of updates."""
+        trainer, envs, steps = policy.trainer, self.envs.count, self._round()[0]
+        horizon, total = self._horizon(rounds * steps * envs), getattr(trainer, "total_steps", None)
+        # Counted in calls of `step`, which are the same on every rank, so that all ranks end together.
+        left = math.inf if total is None else (total - policy.counters.env_steps) / trainer.world_size / envs
+        with policy.lock:
+            policy.begin_iteration(horizon)
+            warmup = min(math.ceil((self._warmup(horizon) - self._steps_in_buffers) / envs), left - steps)
+            if warmup > 0:
+                self._warm_up(policy, account, math.ceil(warmup))
+                left -= math.ceil(warmup)
+                policy.begin_iteration(horizon)  # the normalisers have seen something now
+        if horizon is not None or not self.priority_beta.relative:
+            self.priority_beta.move_to(policy.counters.env_steps, horizon)
+        samplers = [self._samplers[name] for name in policy.learners()]
+        for index in range(max(math.ceil(min(rounds, left / steps)), 1)):
+            self._collect(policy, account, steps, is_first=index == 0)
+            for _ in range(per_round):
+                started = time.perf_counter()
+                for sampler in samplers:
+                    sampler.refill(self.priority_beta.value, self._draws, self._shuffler)
+                account.seconds["load"] += time.perf_counter() - started
+                yield
+                for sampler in samplers:
+                    sampler.take_errors()
+
+    def _warm_up(self, policy: Policy, account: Experience, steps: int) -> None:
+        learners = policy.learners().values()
+        stride = max(min(_WARMUP_STRIDE, self.buffer_size // self.envs.count // 8), 1)
+        try:
+            for learner in learners:
+                learner.act_at_random(not policy.counters.updates)
+            for done in range(0, steps, stride):
+                self._collect(policy, account, min(stride, steps - done), is_first=done == 0)
+        finally:
+            for learner in learners:
+                learner.act_at_random(False)
+
+    def _collect(self, policy: Policy, account: Experience, steps: int, is_first: bool) -> None:
+        started, learners = time.perf_counter(), policy.learners().values()
+        # Entering evaluation mode and checking the mirrors cost more than a step, and mirrors need neither.
+        is_plain = not is_first and self._collector.follows_weights and all(p.postprocesses_plainly for p in learners)
+        with policy.lock, nullcontext() if is_plain else policy.acting():
+            for learner in learners:
+                learner.move_exploration(learner.counters.timestep + account.env_steps * policy.trainer.world_size)
+            collected, experience = self._collector.collect(steps, refresh=not is_plain)
+            sampled = time.perf_counter()
+            rollouts = self._postprocess(policy, collected)
+        for part, rollout in rollouts:
+            self.buffers[part.name].add(_with_masks(rollout, part.policy) if part.agents else rollout)
+        for name in self.buffers.keys() - {part.name for part, _ in rollouts}:
+            self.buffers[name].end_episodes()  # its policy is not learning now, so it misses these steps
+        self._steps_in_buffers += steps * self.envs.count
+        account.add(experience)
+        account.seconds["sample"] += sampled - started
+        account.seconds["load"] += time.perf_counter() - sampled
+
+    def _finish(self, policy: Policy, account: Experience) -> None:
+        for name, learner in policy.learners().items():
+            self._samplers[name].take_errors(insist=False)
+            learner.statistics.report("buffer_steps", self.buffers[name].steps)
+            if self.prioritized:
+                learner.statistics.report("priority_beta", self.priority_beta.value)
+        policy.record_experience(account)
+
+    # Checkpoints.
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self.save_buffer:
+            return {}
+        if self._saved is not None:
+            return dict(self._saved)
+        return {"steps": self._steps_in_buffers, BUFFERS: {name: b.state_dict() for name, b in self.buffers.items()}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if BUFFERS not in state_dict:
+            warnings.warn(
+                "The checkpoint's replay file is not beside it, so the run goes on with an empty buffer.", stacklevel=1
+            )
+        self._saved = state_dict
+
+
+def _with_masks(rollout: Batch, policy: Policy) -> Batch:
+    """An agent's masks are unknown until it first appears, and the buffer's columns must not change then."""
+    if MASK not in rollout and policy.distribution.logits:
+        shape = (*rollout["valid"].shape, policy.distribution.logits)
+        rollout[MASK] = rollout[f"new_{MASK}"] = torch.ones(shape, dtype=torch.bool, device=rollout["valid"].device)
+    return rollout

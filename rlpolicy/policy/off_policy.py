@@ -1,0 +1,92 @@
+"""The bases of algorithms that learn from replay."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlpolicy.batch import MASK, Batch
+from rlpolicy.errors import ConfigError
+from rlpolicy.functional.masked import masked_mean
+from rlpolicy.networks.encoders import Encoder
+from rlpolicy.networks.q_functions import TwinCritic
+from rlpolicy.networks.targets import target_of
+from rlpolicy.policy.base import Policy
+
+
+class OffPolicy(Policy):
+    """Its loss reads the minibatches of a `ReplayDataModule`, which docs/replay.md describes."""
+
+    learns_from = "replay"
+    has_critic = False  # none that values an observation alone
+
+    def _build_all(self) -> None:
+        if not self.is_plain():
+            raise ConfigError(
+                f"The target networks of {type(self).__name__} would not follow `forward`. Override build."
+            )
+        super()._build_all()
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        return {name: [p for p in group if p.requires_grad] for name, group in super().parameter_groups().items()}
+
+    def sequenced(self, batch: Batch) -> Batch:
+        """A lone batch of single steps gets the columns that a buffer would add."""
+        valid, batch = batch["valid"], Batch(batch)
+        batch["rewards"] = batch["rewards"].to(self.dtype)
+        if "discounts" not in batch:
+            batch["discounts"] = self.gamma * (~batch["terminateds"].bool()).to(self.dtype)
+        if "noise" not in batch:
+            batch["noise"] = torch.randn(*valid.shape, self.noise_size, device=valid.device)
+        if MASK in batch and not {f"new_{MASK}", "ahead"} & set(batch):
+            raise ConfigError(f"A target must obey the next step's mask, so the batch needs the column new_{MASK}.")
+        return batch
+
+    def weighted_mean(self, losses: Tensor, batch: Batch) -> Tensor:
+        """The mean over the valid rows, under the importance weights of prioritised replay."""
+        return masked_mean(losses * batch["weights"] if "weights" in batch else losses, batch["valid"])
+
+
+class TwinCriticPolicy(OffPolicy):
+    """An actor for bounded continuous actions, and `critics` with `target_critics`."""
+
+    def build(self) -> None:
+        name = type(self).__name__
+        if any(self.action_columns):
+            raise ConfigError(f"{name} needs continuous actions, but the space is {self.action_space}. Use DQN or PPO.")
+        if not self.action_codec.bounded:
+            raise ConfigError(
+                f"{name} squashes its actions between their bounds, but {self.action_space} has an infinite one. "
+                "Give it finite bounds, or use PPO."
+            )
+        if self.memory_kind or self.use_prev_action or self.use_prev_reward:
+            raise ConfigError(f"{name} has no memory, use_prev_action or use_prev_reward. Use frame_stack.")
+        super().build()
+        width = self._output_width(self.encoder, "encoder") + len(self.action_columns)
+        self.critics = TwinCritic(copy.deepcopy(self.encoder), width, self.hidden_sizes or (256,), self.activation)
+        self.target_critics = target_of(self.critics)
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        actor = [p for module in (self.encoder, self.actor) for p in module.parameters() if p.requires_grad]
+        return {"actor": actor, "critic": [p for p in self.critics.parameters() if p.requires_grad]}
+
+    def feed_normalizers(self, rollout: Batch) -> None:
+        super().feed_normalizers(rollout)
+        if isinstance(self.critics.encoder, Encoder):
+            self.critics.encoder.observe(rollout["obs"], rollout["valid"])
+
+    def next_value(self, batch: Batch, actions: Tensor) -> Tensor:
+        """The lower of the target critics' values of `actions` at the next observations."""
+        return torch.minimum(*self.target_critics(self.target_critics.encoder(batch["new_obs"]), actions))
+
+    def critic_loss(self, batch: Batch, features: Tensor, targets: Tensor) -> dict[str, Any]:
+        """Half the sum of both critics' squared errors, under `critic_loss`, and statistics."""
+        # Noise may have carried an action past its bounds, but the environment got the clipped one.
+        first, second = self.critics(features, batch["actions"].clamp(-1, 1))
+        errors = self.report_errors(batch, ((first - targets).abs() + (second - targets).abs()) / 2)
+        return {
+            "critic_loss": self.weighted_mean(((first - targets).square() + (second - targets).square()) / 2, batch),
+            "q_mean": masked_mean(first, batch["valid"]),
+            "td_error": errors,
+        }
