@@ -49,7 +49,5 @@ def restore(checkpoint: dict[str, Any], cls: type[Policy], overrides: dict[str, 
             policy = cls(**arguments)
         except TypeError as error:
             raise CheckpointError(f"{cls.__name__} does not take the checkpoint's arguments: {error}.") from error
-        policy.on_load_checkpoint(checkpoint)
-    policy.load_state_dict(checkpoint["state_dict"], strict=policy.strict_loading)
-    policy.saved_optimizer_states = checkpoint.get("optimizer_states", ())
+        policy.restore_from(checkpoint)
     return policy

@@ -10,7 +10,7 @@ import torch
 
 import rlpolicy as rp
 from rlpolicy.strategies.inductor import has_compiler
-from tests.toys import SILENT, Masked, assert_same_state, collect, fit
+from tests.toys import SILENT, Masked, assert_same_state, collect, data_for, fit
 
 
 def reinforce(policy, batch):
@@ -24,6 +24,10 @@ ALGORITHMS = {
     "ppo continuous": (rp.PPO, {}, "Pendulum-v1"),
     "ppo masked dict": (rp.PPO, {}, lambda: Masked("obs")),
     "ppo recurrent masked": (rp.PPO, {"memory": "lstm", "max_seq_len": 3, "use_prev_action": True}, Masked),
+    "dqn masked": (rp.DQN, {"target_update_every": 3}, lambda: Masked("obs")),
+    "dqn recurrent": (rp.DQN, {"memory": "gru", "max_seq_len": 2, "dueling": False}, "CartPole-v1"),
+    "sac": (rp.SAC, {"hidden_sizes": [16]}, "Pendulum-v1"),
+    "td3": (rp.TD3, {"hidden_sizes": [16]}, "Pendulum-v1"),
     "built": (Built, {}, "Pendulum-v1"),
 }
 
@@ -80,6 +84,7 @@ def test_learns_with_no_trainer_and_its_state_carries_everything(case):
     policy = case[0]()
     rollout, _ = collect(case[1], 3, policy=policy, num_envs=1)
     batch = policy.postprocess_trajectory(rollout.map(lambda column: column[:, 0].numpy()))
+    batch["noise"] = torch.randn(3, policy.noise_size)
     untouched, first = policy.get_weights(), policy.learn_on_batch(batch)
     state, twin = policy.get_state(), case[0]()
     second = policy.learn_on_batch(batch)
@@ -112,6 +117,6 @@ def test_a_plain_trainer_and_the_fused_path_reach_the_same_weights(case):
     for trainer in (L.Trainer(max_epochs=2, **SILENT), rp.Trainer(max_epochs=2, strategy="fused", **SILENT)):
         torch.manual_seed(0)
         policies.append(case[0]())
-        trainer.fit(policies[-1], datamodule=rp.RolloutDataModule(case[1], 2, 16, 12, 2))
+        trainer.fit(policies[-1], datamodule=data_for(policies[-1], case[1], minibatch_size=12))
     assert_same_state(*policies, 1e-4)
     assert_same_state(copy.deepcopy(policies[1]), policies[1])

@@ -101,11 +101,18 @@ class Masked(gym.Env):
         return obs, float(action), self.time == 3, False, info
 
 
+def data_for(policy, env, **data):
+    """A small DataModule of the kind that the policy learns from."""
+    if policy.learns_from == "replay":
+        sizes = {"minibatch_size": 12, "updates_per_step": 0.25, "iteration_steps": 32, "warmup_steps": 16}
+        return rp.ReplayDataModule(env, **{"num_envs": 2, "buffer_size": 1000} | sizes | data)
+    return rp.RolloutDataModule(env, **{"num_envs": 2, "rollout_steps": 16, "epochs": 2} | data)
+
+
 def fit(policy, env, iterations=1, trainer=None, **data):
     """Train silently on the stock path, and return the Trainer."""
-    data = {"num_envs": 2, "rollout_steps": 16, "epochs": 2} | data
     trainer = rp.Trainer(**SILENT | {"max_epochs": iterations, "strategy": "stock"} | (trainer or {}))
-    trainer.fit(policy, datamodule=rp.RolloutDataModule(env, **data))
+    trainer.fit(policy, datamodule=data_for(policy, env, **data))
     return trainer
 
 
@@ -114,7 +121,7 @@ def collect(env, steps, seed=0, policy=None, rollouts=1, **data):
     envs = rp.RolloutDataModule(env, **data).envs
     policy = policy or rp.PPO()
     policy.set_spaces(envs.observations.space, envs.actions.space)
-    collector = Collector(envs, policy, seed, 0)
+    collector = Collector(envs, policy, seed, 0, next_masks=policy.learns_from == "replay")
     with policy.acting():
         results = [collector.collect(steps) for _ in range(rollouts)]
     return results[-1][0], [experience for _, experience in results]

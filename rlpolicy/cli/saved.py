@@ -105,6 +105,12 @@ def _saved_model(policy: dict[str, Any], given: dict[str, Any]) -> dict[str, Any
     members = (
         {"policies": specs_from(saved.pop("policies"), given.pop("policies", None))} if "policies" in saved else {}
     )
+    for name, spec in members.get("policies", {}).items():
+        if isinstance(spec, dict) and "checkpoint" in spec:
+            raise ConfigError(
+                f"A resumed run keeps the weights that it has for {name!r}. To change that policy, start a new run "
+                "and give each of the others as {checkpoint: THIS_RUN, policy: NAME}."
+            )
     return _options("model", saved, given, policy["unsaved"]) | members
 
 

@@ -74,10 +74,10 @@ class ReplayBuffer:
 
     def _mark(self, slots: np.ndarray, kind: Any) -> None:
         """`slots` must all differ."""
-        self.steps -= np.count_nonzero(self._kind[slots] == STEP)
+        self.steps -= int(np.count_nonzero(self._kind[slots] == STEP))
         self._kind[slots] = kind
         are_steps = self._kind[slots] == STEP
-        self.steps += np.count_nonzero(are_steps)
+        self.steps += int(np.count_nonzero(are_steps))
         if self.device.type != "cpu":
             self.columns["kind"][slots] = torch.from_numpy(self._kind[slots]).to(self.device)
         if self.priorities is not None:

@@ -149,7 +149,7 @@ def _as_reward(raw: Any, seats: Seats, seat: int) -> float:
 
 
 def _reports(turn: Turn) -> list[tuple[Any, ...]]:
-    """Where each agent's metrics may be. Some environments put the team's beside the agents' infos."""
+    """Where each agent's metrics may be. Some environments put the team's beside the agents' infos, which wins."""
     shown = turn.due | {agent: obs for agent, (obs, _) in turn.ends.items()}
     agents = [*shown, *(key for key, info in turn.infos.items() if key not in shown and isinstance(info, Mapping))]
-    return [(turn.infos.get(agent), shown.get(agent), turn.infos) for agent in agents]
+    return [(turn.infos, turn.infos.get(agent), shown.get(agent)) for agent in agents]

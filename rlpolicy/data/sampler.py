@@ -29,7 +29,7 @@ class Sampler:
     def __init__(self, buffer: ReplayBuffer, policy: Any, burst: int, rows: int, n_step: int, burn_in: int) -> None:
         self.buffer, self.n_step, self.gamma, self.device = buffer, n_step, policy.gamma, policy.device
         self.in_sequences = policy.memory is not None
-        self.length, self.burn_in = (policy.max_seq_len, burn_in) if self.in_sequences else (1, 0)
+        self.length, self.burn_in = (int(policy.max_seq_len), burn_in) if self.in_sequences else (1, 0)
         count, self._name = rows // self.length, type(policy).__name__
         shape = (self.length, count) if self.in_sequences else (count,)
         self.slots = torch.zeros((burst, count), dtype=torch.int64, device=buffer.device)

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_map
 
 from rlpolicy.data.seats import Inbox, Seats
 from rlpolicy.envs.games import AgentEnvs, Turn
+from rlpolicy.errors import EnvError, summarize
 from rlpolicy.spaces.choose import codec_for
 from rlpolicy.spaces.nested import as_tree
 
@@ -27,7 +28,16 @@ class GlobalState:
 
     def note(self, env: int, turn: Turn) -> None:
         """Read one environment after its step."""
-        self.after_step.put(env, self._envs.state(env))
+        try:
+            self.after_step.put(env, self._envs.state(env))
+        except Exception as error:
+            if not turn.is_over:
+                raise
+            if not all(terminated for _, terminated in turn.ends.values()):  # else no target reads this state
+                raise EnvError(
+                    "state() must also work after an episode's last step, when env.agents is empty, because a "
+                    f"truncation bootstraps from it; it failed with {summarize(error)}"
+                ) from error
         if turn.is_over:
             self.restarted.append(env)
 

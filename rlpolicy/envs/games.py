@@ -36,11 +36,14 @@ def _parallel_reset(env: Any, seed: int | None) -> Turn:
     result = env.reset(seed=seed)
     if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(part, Mapping) for part in result)):
         raise EnvError(f"reset() must return (observations, infos), both by agent, but it returned {result!r:.80}")
+    if not hasattr(env, "agents"):
+        raise EnvError("reset() must set self.agents, to the agents that take part")
     observations, infos = result
     return Turn({a: observations[a] for a in env.agents if a in observations}, {}, {}, infos, not env.agents)
 
 
-def _parallel_step(env: Any, actions: dict[Any, Any]) -> Turn:
+def _parallel_step(env: Any, actions: dict[Any, Any], gone: set[Any]) -> Turn:
+    """`gone` keeps the agents that have ended, which some environments leave in `agents`."""
     result = env.step(actions)
     try:
         observations, rewards, terminations, truncations, infos = result
@@ -52,7 +55,13 @@ def _parallel_step(env: Any, actions: dict[Any, Any]) -> Turn:
             "step() must return (observations, rewards, terminations, truncations, infos), each a dict by agent, "
             f"but it returned {result!r:.200}"
         ) from None
-    live = [agent for agent in env.agents if agent not in ends]
+    if "__all__" in ends:  # as RLlib's environments say it
+        ends = {a: (observations.get(a), ends["__all__"][1]) for a in env.agents} | ends
+        del ends["__all__"]
+    if gone:
+        gone -= {agent for agent in gone if observations.get(agent) is not None or agent not in env.agents}
+    gone.update(ends)
+    live = [agent for agent in env.agents if agent not in gone]
     # A live agent that is shown nothing skips this step.
     return Turn({a: observations[a] for a in live if observations.get(a) is not None}, rewards, ends, infos, not live)
 
@@ -83,6 +92,7 @@ class AgentEnvs:
             raise ConfigError("Every copy of the environment must have the same possible_agents and spaces.")
         self.envs, self.count, self.roster = envs, len(envs), first
         self._views: list[dict[Any, Any]] = []
+        self._gone: list[set[Any]] = [set() for _ in envs]
 
     def find_state(self) -> None:
         """Set `roster.state`: the space of `env.state()`, or without one, of every agent's latest observation."""
@@ -91,7 +101,8 @@ class AgentEnvs:
         env = self.envs[0]
         self.reset(0, 0)
         try:
-            state = env.state() if callable(getattr(env, "state", None)) else None
+            # An environment may keep something else under the name of that method.
+            state = env.state() if callable(env.unwrapped.state) else None
         except (NotImplementedError, AttributeError) as error:
             if getattr(error, "name", "metadata") != "metadata":  # PettingZoo's own refusal reads `metadata`
                 raise
@@ -110,6 +121,7 @@ class AgentEnvs:
     def reset(self, index: int, seed: int | None = None) -> Turn:
         """Start a new episode in one environment."""
         env = self.envs[index]
+        self._gone[index].clear()
         if self.roster.turn_based:
             env.reset(seed=seed)
         turn = _next_mover(env) if self.roster.turn_based else _parallel_reset(env, seed)
@@ -124,7 +136,7 @@ class AgentEnvs:
         env = self.envs[index]
         if self.roster.turn_based:
             env.step(*actions.values())
-        turn = _next_mover(env) if self.roster.turn_based else _parallel_step(env, actions)
+        turn = _next_mover(env) if self.roster.turn_based else _parallel_step(env, actions, self._gone[index])
         if self._views:
             finals = {agent: obs for agent, (obs, _) in turn.ends.items() if obs is not None}
             self._views[index] |= copy.deepcopy(turn.due | finals)

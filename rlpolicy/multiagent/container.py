@@ -145,7 +145,7 @@ class MultiAgent(MembersModule):
                 policy.move_exploration()
         for pool in self._of_kind(PastVersions).values():
             if pool.versions:
-                pool.begin_iteration(self.policies[pool.of])
+                pool.begin_iteration(self.policies[pool.of], self.counters.iterations)
         self.activate_groups()
         self.move_rates()
 
@@ -159,7 +159,8 @@ class MultiAgent(MembersModule):
             policy.counters = replace(self.counters)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
-        losses, statistics = [], dict[str, Tensor]()
+        losses: list[Tensor] = []
+        statistics: dict[str, Tensor] = {}
         for name, own in batch["policies"].items():
             output = self.policies[name].training_step(own, batch_idx)
             losses.append(output if isinstance(output, Tensor) else output["loss"])

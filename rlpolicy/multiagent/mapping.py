@@ -22,7 +22,7 @@ class AgentMapping:
                 self.lineups[index] = {str(key): self._known(name, key) for key, name in lineup.items()}
             elif lineup is not None and not callable(lineup):
                 raise ConfigError(
-                    f"mapping must be like {{'adversary_*': hunter}}, or a function, but it is {lineup!r}."
+                    f"mapping must be like {{'adversary_*': hunter}}, or from Python a function, but it is {lineup!r}."
                 )
             elif lineup is not None and required_arguments(lineup) > 1:
                 raise ConfigError(

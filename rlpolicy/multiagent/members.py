@@ -9,6 +9,8 @@ from typing import Any
 import gymnasium as gym
 from torch import nn
 
+from rlpolicy.checkpoints.files import read_checkpoint
+from rlpolicy.checkpoints.format import KEY, section_of
 from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
 from rlpolicy.multiagent.mapping import AgentMapping, Lineup
 from rlpolicy.multiagent.opponents import Opponent, PastVersions, Scripted, required_arguments
@@ -16,6 +18,7 @@ from rlpolicy.multiagent.specs import Member, member_from, saved_form, specs_fro
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.casting import Casting, Part, alike
 from rlpolicy.policy.statistics import Counters
+from rlpolicy.restoring import restore
 from rlpolicy.spaces.roster import Roster, listed
 
 
@@ -117,7 +120,9 @@ class MembersModule(Policy):
         raise ConfigError("A MultiAgent needs a PettingZoo environment. For one agent, use one of its policies.")
 
     def require_spaces(self) -> None:
-        if self._playing is None and (unbuilt := set(self.networks()) - set(self.built())):
+        named = {name for lineup in self.mapping.lineups if isinstance(lineup, dict) for name in lineup.values()}
+        needed = set(self.networks()) & (set(self.policies) if self._playing is None else self._playing | named)
+        if unbuilt := needed - set(self.built()):
             raise ConfigError(f"{listed(sorted(unbuilt))} has no networks yet. Fit it, or load it from a checkpoint.")
 
     def cast(self, roster: Roster) -> Casting:
@@ -127,12 +132,16 @@ class MembersModule(Policy):
         for name in sorted(playing, key=lambda name: (isinstance(self.policies[name], PastVersions), name)):
             agents = [agent for agent in roster.agents if any(lineup[agent] == name for lineup in lineups)]
             parts += self._parts_of(name, roster, agents)
-        if self._playing is None and (idle := sorted(set(self.policies) - playing)):
-            warnings.warn(f"mapping gives no agent to {listed(idle)}, which will not act or learn.", stacklevel=1)
-        self._playing = playing
-        self.learning = [name for name in self.learning if name in playing]
         places = {(part.name, agent): index for index, part in enumerate(parts) for agent in part.agents}
         return Casting(parts, [{agent: places[name, agent] for agent, name in one.items()} for one in lineups])
+
+    def take_casting(self, casting: Casting, roster: Roster) -> None:
+        playing = {part.name for part in casting.parts}
+        if playing != self._playing and (idle := sorted(set(self.policies) - playing)):
+            warnings.warn(f"mapping gives no agent to {listed(idle)}, which will not act or learn.", stacklevel=1)
+        self._playing = playing
+        self.learning = self.choose_learners()
+        super().take_casting(casting, roster)
 
     def _parts_of(self, name: str, roster: Roster, agents: list[Any]) -> list[Part]:
         member = self.policies[name]
@@ -209,6 +218,28 @@ class MembersModule(Policy):
         self.counters = Counters(**section["counters"])
         if self._playing is None:
             self._playing = set(section["playing"])
+
+    def restore_from(self, checkpoint: dict[str, Any]) -> None:
+        """A member that has its networks already, or needs none, was put in by the user, and stays as it is."""
+        section, pools = section_of(checkpoint), self._of_kind(PastVersions)
+        kept = {*self.built(), *self._of_kind(Opponent)}
+        kept |= {name for name, pool in pools.items() if pool.of in kept}
+        forms = section["policy"]["init_args"].get("policies", {})
+        if not self.built() and all(saved_form(self.policies[name]) == forms.get(name) for name in kept):
+            return super().restore_from(checkpoint)
+        for name in kept & set(pools):
+            pools[name].bind(self.policies[pools[name].of])
+        prefixes = tuple(f"policies.{name}." for name in kept)
+        state = {key: value for key, value in checkpoint["state_dict"].items() if not key.startswith(prefixes)}
+        state |= {key: value for key, value in self.state_dict().items() if key.startswith(prefixes)}
+        members = {name: value for name, value in section.get("members", {}).items() if name not in kept}
+        return super().restore_from({KEY: section | {"members": members}, "state_dict": state})
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, **overrides: Any) -> Any:  # type: ignore[override]
+        """`rp.load`. Lightning's own would pass the file's words to the constructor, which imports what they name."""
+        policy = restore(read_checkpoint(checkpoint_path), cls, overrides)
+        return policy if map_location is None else policy.to(map_location)
 
     @classmethod
     def arguments_from(cls, saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

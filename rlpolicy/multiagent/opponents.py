@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves
 
 from rlpolicy.arguments import count
 from rlpolicy.errors import ConfigError
-from rlpolicy.imports import import_callable
 from rlpolicy.policy.actor import Step
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.exploration import Random
@@ -57,17 +56,17 @@ class Scripted(Opponent):
     """Plays by a function of an agent's raw observation; one with two arguments gets the agent's info too.
 
     Args:
-        script: The function, or its import path. Null stands for one that a checkpoint could not hold.
+        script: The function, and never its name, which a checkpoint could then choose. Null stands for
+            one that a checkpoint could not hold.
     """
 
-    def __init__(self, script: Callable[..., Any] | str | None = None) -> None:
+    def __init__(self, script: Callable[..., Any] | None = None) -> None:
         Policy.__init__(self)  # without super(), Lightning does not copy the function into the hyperparameters
-        function = import_callable(script) if isinstance(script, str) else script
-        if not (function is None or callable(function)):
-            raise ConfigError(f"A script must be a function or its import path, but it is {script!r}.")
-        self.is_missing = function is None
-        self.__dict__["script"] = function or _missing_script  # it may be a module, which must not be registered
-        self._takes_info = required_arguments(function or _missing_script) > 1
+        if not (script is None or callable(script)):
+            raise ConfigError(f"A script must be a function, but it is {script!r}.")
+        self.is_missing = script is None
+        self.__dict__["script"] = script or _missing_script  # it may be a module, which must not be registered
+        self._takes_info = required_arguments(script or _missing_script) > 1
 
     def blank_copy(self) -> "Scripted":
         return Scripted(self.script)
@@ -137,9 +136,9 @@ class PastVersions(nn.Module):
             self.player = copy.deepcopy(source).requires_grad_(False)
             self.versions.extend(copy.deepcopy(self.player) for _ in range(self.size))
 
-    def begin_iteration(self, source: Policy) -> None:
+    def begin_iteration(self, source: Policy, iteration: int) -> None:
         """Keep the policy as it is now, if that is due, and draw this iteration's opponent."""
-        if source.counters.iterations % self.every == 0 or not self.taken:
+        if iteration % self.every == 0 or not self.taken:
             self.versions[int(self.taken) % self.size].load_state_dict(source.state_dict())
             self.taken += 1
         drawn = int(torch.randint(min(int(self.taken), self.size), ()))

@@ -1,7 +1,6 @@
 """The ways to name a member of a `MultiAgent`: in Python, in YAML, and in a checkpoint."""
 
 import inspect
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,18 +41,28 @@ def _member_from(spec: Any) -> Member:
         )
     options = dict(spec)
     if "checkpoint" in options:
-        checkpoint = read_checkpoint(os.fspath(options.pop("checkpoint")))
+        checkpoint = read_checkpoint(str(options.pop("checkpoint")))
         chosen = options.pop("policy", None)
         loaded = restore(checkpoint, saved_class(checkpoint), options.pop("init_args", None) or options)
-        return loaded.only_policy(chosen)
+        member = loaded.only_policy(chosen)
+        member.__dict__["loaded_from"] = _source(spec)
+        return member
     if "script" in options:
-        return _call(Scripted, options)
+        script = options["script"]
+        return _call(Scripted, options | {"script": import_callable(script) if isinstance(script, str) else script})
     if "past" in options:
         return _call(PastVersions, {"of": str(options.pop("past")), **options})
     nested = options.pop("init_args", None) or {}
     if not isinstance(nested, Mapping):
         raise ConfigError(f"init_args must hold options, such as {{lr: 1e-3}}, but it is {nested!r}.")
-    return _construct(options.pop("class_path", "PPO"), {**nested, **options})
+    source = options.pop("loaded_from", None)
+    member = _construct(options.pop("class_path", "PPO"), {**nested, **options})
+    member.__dict__["loaded_from"] = source
+    return member
+
+
+def _source(spec: Mapping[str, Any]) -> list[str]:
+    return [str(spec["checkpoint"]), str(spec.get("policy") or "")]
 
 
 def _construct(source: Any, options: dict[str, Any]) -> Policy:
@@ -86,7 +95,9 @@ def saved_form(member: Member) -> Any:
         return {"past": member.of, "size": member.size, "every": member.every}
     if isinstance(member, Scripted):
         return {"script": None}
-    return "random" if isinstance(member, RandomPlayer) else member.describe_call()
+    if isinstance(member, RandomPlayer):
+        return "random"
+    return member.describe_call() | ({"loaded_from": source} if (source := vars(member).get("loaded_from")) else {})
 
 
 def specs_from(saved: Any, given: Any) -> dict[str, Any]:
@@ -97,7 +108,13 @@ def specs_from(saved: Any, given: Any) -> dict[str, Any]:
     try:
         for name, form in saved.items():
             own = specs.get(name, {})
-            if isinstance(own, Mapping) and "checkpoint" in own:  # the run's checkpoint has those weights too
+            # The file that the run began with, as its config names it. The run's checkpoint has the newer weights.
+            if (
+                isinstance(own, Mapping)
+                and "checkpoint" in own
+                and form != "random"
+                and form.get("loaded_from") == _source(own)
+            ):
                 own = {key: value for key, value in own.items() if key not in ("checkpoint", "policy")}
             if isinstance(own, Mapping) and not _KINDS & set(own):
                 specs[name] = _spec_from(name, form, {**own.get("init_args", {}), **own})
@@ -108,8 +125,8 @@ def specs_from(saved: Any, given: Any) -> dict[str, Any]:
 
 def _spec_from(name: str, form: Any, changes: dict[str, Any]) -> Any:
     changes.pop("init_args", None)
-    if form == "random" or "script" in form:
-        return "random" if form == "random" else {"script": None}
+    if form in ("random", {"script": None}):
+        return form
     if "past" in form:
         return {key: form[key] for key in ("past", "size", "every")} | changes
     again = f"Give the policy {name!r} again: to rp.load as policies={{{name!r}: …}}, or in a --config."
@@ -121,6 +138,7 @@ def _spec_from(name: str, form: Any, changes: dict[str, Any]) -> Any:
             options["encoder"] = already_imported(options["encoder"])
     except CheckpointError as error:
         raise CheckpointError(f"{error} {again}") from error
-    if cls is Scripted or "policies" in options:
+    if "policies" in options or "script" in form:
         raise CheckpointError(f"The checkpoint's record of the policy {name!r} is damaged.")
-    return {"class_path": cls.__name__ if cls in ALGORITHMS.values() else cls, "init_args": options | changes}
+    spec = {"class_path": cls.__name__ if cls in ALGORITHMS.values() else cls, "init_args": options | changes}
+    return spec | ({"loaded_from": list(map(str, form["loaded_from"]))} if "loaded_from" in form else {})

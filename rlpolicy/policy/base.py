@@ -128,9 +128,7 @@ class Policy(LearningModule):
     def take_spaces_of(self, data: Any) -> None:
         """Build the policy for a DataModule, or refuse one that it does not fit."""
         if (roster := data.roster(self.reads_state) if hasattr(data, "roster") else None) is not None:
-            for part in self.cast(roster).parts:
-                if part.policy in self.learners().values():
-                    part.policy.check_training(roster, part.agents, part.name or type(self).__name__)
+            self.take_casting(self.cast(roster), roster)
         elif hasattr(data, "observation_space"):
             self.set_spaces(data.observation_space, data.action_space)
 
@@ -146,6 +144,12 @@ class Policy(LearningModule):
         """Who plays which agent. It builds the networks, or refuses agents that they do not fit."""
         agents = self.set_agents(roster, roster.agents, f"one {type(self).__name__}")
         return Casting([Part("", self, agents)], [dict.fromkeys(roster.agents, 0)])
+
+    def take_casting(self, casting: Casting, roster: Roster) -> None:
+        """This is the casting to train with. That of an evaluation is never taken."""
+        for part in casting.parts:
+            if part.policy in self.candidates().values():
+                part.policy.train_with(roster, part.agents, part.name or type(self).__name__)
 
     def learners(self) -> dict[str, "Policy"]:
         """The policies that learn in this iteration, by name."""
@@ -173,8 +177,8 @@ class Policy(LearningModule):
         self.set_spaces(roster.observations[agents[0]], roster.actions[agents[0]], str(agents[0]))
         return list(agents)
 
-    def check_training(self, roster: Roster, agents: Sequence[Any], who: str) -> None:
-        """Refuse agents that the policy could play, but not learn from."""
+    def train_with(self, roster: Roster, agents: Sequence[Any], who: str) -> None:
+        """The policy is to learn from these agents. It may refuse some that it could play."""
 
     def compute_agent_actions(
         self,
@@ -337,6 +341,12 @@ class Policy(LearningModule):
         if arguments.get("encoder") is not None and "encoder" not in overrides:
             arguments["encoder"] = already_imported(arguments["encoder"])
         return arguments
+
+    def restore_from(self, checkpoint: dict[str, Any]) -> None:
+        """Take a checkpoint's networks, weights and optimizer state, with no Trainer."""
+        self.on_load_checkpoint(checkpoint)
+        self.load_state_dict(checkpoint["state_dict"], strict=self.strict_loading)
+        self.saved_optimizer_states = checkpoint.get("optimizer_states", ())
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         weights = dict(self.named_parameters())

@@ -50,7 +50,7 @@ def refuse_unequal(roster: Roster, agents: Sequence[Any], model: Any, who: str) 
             kind, table = "observation", roster.observations
         raise ConfigError(
             f"{first} and {others[0]} cannot share {who}, because their {kind} spaces differ: {table[first]} and "
-            f"{table[others[0]]}. Map them to separate policies of a MultiAgent."
+            f"{table[others[0]]}. Map them to separate policies of a MultiAgent; to test one alone, give an opponent."
         )
 
 

@@ -102,8 +102,8 @@ class MetricsCallback(Callback):
                 policy.after_update()
 
     def on_train_epoch_end(self, trainer: Trainer, policy: Any) -> None:
-        if hasattr(trainer.train_dataloader, "end_iteration"):
-            trainer.train_dataloader.end_iteration()
+        if end_iteration := getattr(trainer.train_dataloader, "end_iteration", None):
+            end_iteration()
         seconds = time.perf_counter() - self._started
         counters, experience = policy.counters, policy.experience
         counters.updates += trainer.global_step - self._global_step

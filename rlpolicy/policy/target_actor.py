@@ -13,6 +13,7 @@ _PARTS = ("encoder", "action_features", "memory", "actor")
 class TargetActor(nn.Module):
     """It has `features` and `actor` as the policy has."""
 
+    encoder: nn.Module
     actor: nn.Module
 
     def __init__(self, policy: NetworkModule) -> None:

@@ -36,12 +36,12 @@ class TeamPolicy(Policy):
     def set_agents(self, roster: Roster, agents: Sequence[Any], who: str) -> list[Any]:
         if self.observation_space is None and roster.state is not None:
             self.team, self.state_space = [str(agent) for agent in agents], roster.state
-        self.turn_based = roster.turn_based
         super().set_agents(roster, agents, who)
         places = dict(zip(agents, self.ids_of(agents), strict=True))
         return sorted(agents, key=places.__getitem__)
 
-    def check_training(self, roster: Roster, agents: Sequence[Any], who: str) -> None:
+    def train_with(self, roster: Roster, agents: Sequence[Any], who: str) -> None:
+        self.turn_based = roster.turn_based
         if len(agents) != len(self.team):
             raise ConfigError(f"{who} can learn only with its whole team, {listed(self.team)}, not {listed(agents)}.")
         given, own = (

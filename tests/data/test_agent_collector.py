@@ -219,3 +219,30 @@ def broken(change):
 def test_a_faulty_environment_is_named_with_the_agent(change, message):
     with pytest.raises(rp.RLPolicyError, match=message):
         gather(broken(change), 2, masked=True)
+
+
+@pytest.mark.parametrize("says_all", [False, True])
+def test_an_episode_ends_even_if_the_environment_keeps_its_agents_listed(says_all):
+    class Untidy(Timetable):
+        def step(self, actions):
+            observations, rewards, terminations, truncations, infos = super().step(actions)
+            self.agents = self.possible_agents
+            if says_all and self.time == self.length:
+                truncations = {"__all__": True}
+            return observations, rewards, terminations, truncations, infos
+
+    rollouts, [account] = gather(Untidy, 6, turns={"a": [0], "b": [0, 1, 2]})
+    assert account.lengths == [3, 3]
+    assert transitions(rollouts, 1)[2] == (2, 100, 3, False, True)
+
+
+def test_a_state_that_is_no_method_or_fails_at_the_end():
+    gather("rps_v2", 2, policy := rp.COMA())
+    assert len(policy.state_space) == 2
+
+    class Listed(Timetable):
+        def state(self):
+            return np.concatenate([self.buffers[agent] for agent in self.agents])
+
+    with pytest.raises(rp.EnvError, match=r"state\(\) must also work after an episode's last step"):
+        gather(Listed, 3, rp.MAPPO())

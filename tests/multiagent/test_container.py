@@ -267,3 +267,42 @@ def test_two_ranks_stay_equal_when_only_one_has_data_for_a_policy(tmp_path):
     first, second = (torch.load(f"{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert first[1:] == [2, 49]
+
+
+def test_no_way_of_loading_imports_what_only_the_file_names(tmp_path):
+    (tmp_path / "planted.py").write_text("open('ran', 'w')")
+    team = rp.MultiAgent({"a": "PPO", "b": "PPO"})
+    fit(team, Timetable).save_checkpoint("a.ckpt")
+    checkpoint = torch.load("a.ckpt")
+    checkpoint["hyper_parameters"]["policies"] = {"a": {"script": "planted:x"}}
+    torch.save(checkpoint, "b.ckpt")
+    assert_same_state(rp.MultiAgent.load_from_checkpoint("b.ckpt"), team)
+    script = {"class": "rlpolicy.multiagent.opponents.Scripted", "init_args": {"script": "planted:x"}}
+    checkpoint["rlpolicy"]["policy"] |= script
+    torch.save(checkpoint, "c.ckpt")
+    with pytest.raises(rp.RLPolicyError):
+        rp.load("c.ckpt")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("saved", ["PPO", "random", {"past": "a"}, {"checkpoint": "other.ckpt"}])
+def test_a_member_that_is_put_in_at_loading_keeps_its_own_weights(saved):
+    other, rival = rp.PPO(), rp.PPO(hidden_sizes=[3])
+    fit(other, Timetable).save_checkpoint("other.ckpt")
+    fit(rival, Timetable).save_checkpoint("rival.ckpt")
+    team = rp.MultiAgent({"a": "PPO", "b": saved})
+    fit(team, Timetable).save_checkpoint("a.ckpt")
+    for given in ({"checkpoint": "rival.ckpt"}, rp.load("rival.ckpt")):
+        loaded = rp.load("a.ckpt", policies={"b": given})
+        assert_same_state(loaded.policies["b"], rival)
+        assert_same_state(loaded.policies["a"], team.policies["a"])
+    assert rp.evaluate(rp.load("a.ckpt", policies={"b": "random"}), Timetable, 1).mean_return == 222
+    assert_same_state(rp.load("a.ckpt", policies={"b": saved}), team)  # as the run's own config gives it
+
+
+def test_evaluating_with_other_agents_does_not_change_who_learns():
+    team = rp.MultiAgent({"a": "PPO", "b": "PPO"})
+    fit(team, Timetable)
+    before = team.describe()
+    rp.evaluate(team, Timetable, 1, env_kwargs={"turns": {"a": [0]}})
+    assert (team.learning, team.describe()) == (["a", "b"], before)
