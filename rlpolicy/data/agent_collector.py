@@ -33,7 +33,7 @@ class AgentCollector:
         self._match = Match(envs, policy.cast(envs.roster), True, EpisodeMetrics(metrics, envs.count))
         self._ledgers = [Ledger(seats) for seats in self._match.seats]
         self._generator = torch.Generator().manual_seed(derive_seed(seed, Stream.ACTIONS, *place))
-        self._steps_taken = 0
+        self._steps_taken = self._played = 0
         try:
             for env in range(envs.count):
                 self._match.start(env, 0, derive_seed(seed, Stream.ENVIRONMENTS, *place, env))
@@ -51,17 +51,30 @@ class AgentCollector:
         """As for `Collector`."""
         return all(seats.actor.follows_weights for seats in self._match.seats)
 
-    def collect(self, steps: int, refresh: bool = True) -> tuple[list[tuple[Part, Batch]], Experience]:
-        """`steps` steps of every environment, as `[time, seat]` columns on the CPU. Call it within `acting()`."""
-        match = self._match
-        for seats in match.seats if refresh else ():
+    def refresh(self) -> None:
+        """Take up the policies' current weights."""
+        for seats in self._match.seats:
             seats.actor.refresh()
+
+    def collect(self, steps: int) -> tuple[list[tuple[Part, Batch]], Experience]:
+        """`steps` steps of every environment, as `[time, seat]` columns on the CPU. Call it within `acting()`."""
+        self.refresh()
+        self.play(steps, room=steps)
+        return self.take()
+
+    def play(self, steps: int, room: int) -> None:
+        """Take more steps toward the rollouts."""
         try:
-            for t in range(steps):
+            for _ in range(steps):
                 self._steps_taken += 1
-                self._step(is_first=t == 0)
+                self._step(is_first=not self._played)
+                self._played += 1
         except (EnvError, NonFiniteError) as error:
             raise located(f"step {self._steps_taken:,}", error) from None
+
+    def take(self) -> tuple[list[tuple[Part, Batch]], Experience]:
+        """The rollouts of the steps that were played since the last ones."""
+        match, steps, self._played = self._match, self._played, 0
         rollouts = [(ledger.seats.part, ledger.rollout()) for ledger in self._ledgers]
         learners = self.policy.learners().values()
         outcomes, match.outcomes = match.outcomes, []

@@ -52,6 +52,7 @@ class Collector:
         self._actor = Actor(policy, explore=True)
         self._generator = torch.Generator().manual_seed(derive_seed(seed, Stream.ACTIONS, *place))
         self._tally = EpisodeTally(envs.count)
+        self._taken: list[Step] = []
         self._steps_taken = 0
 
     @property
@@ -59,13 +60,47 @@ class Collector:
         """Whether it acts through views of the weights, and so needs neither `refresh` nor `acting()`."""
         return self._actor.follows_weights
 
-    def collect(self, steps: int, refresh: bool = True) -> tuple[Batch, Experience]:
+    def refresh(self) -> None:
+        """Take up the policy's current weights."""
+        self._actor.refresh()
+
+    def collect(self, steps: int) -> tuple[Batch, Experience]:
         """`steps` steps of every environment, as `[time, env]` columns on the CPU. Call it within `acting()`."""
-        if refresh:
-            self._actor.refresh()
-        out = self.envs.allocate(steps)
-        out.obs[0] = self._obs
-        taken = self._play(out, steps)
+        self.refresh()
+        self.play(steps, room=steps)
+        return self.take()
+
+    def play(self, steps: int, room: int) -> None:
+        """Take more steps toward a rollout, which may grow to `room` steps before it is taken."""
+        envs, actor, limits, decode = self.envs, self._actor, self._limits, self.policy.decode_actions
+        timeline, taken = self.policy.timeline, self._taken
+        if not taken:
+            self._out = envs.allocate(room)
+            self._out.obs[0] = self._obs
+            self._noise = self.policy.distribution.noise((room, envs.count), self._generator)
+        out, noise = self._out, self._noise
+        try:
+            for t in range(len(taken), len(taken) + steps):
+                began, obs = perf_counter(), as_tree(out.obs[t])
+                step = actor.act(obs, *limits.read(obs), noise[t])
+                acted = perf_counter()
+                envs.step(decode(step["actions"]), out, t)
+                taken.append(step)
+                if actor.remembers:
+                    actor.observe(out.rewards[t], out.terminateds[t] | out.truncateds[t] | ~out.valid[t])
+                if timeline is not None:
+                    timeline.add(f"act: {type(self.policy).__name__}", began, acted)
+                    timeline.add("step environments", acted, perf_counter())
+                if t == 0:
+                    limits.refuse_latecomers()
+        except (EnvError, NonFiniteError) as error:
+            raise located(self._step(t), error) from None
+
+    def take(self) -> tuple[Batch, Experience]:
+        """The rollout of the steps that were played since the last one."""
+        taken, self._taken = self._taken, []
+        steps, out = len(taken), self._out.first(len(taken))
+        del self._out
         self._obs = out.obs[-1].copy()
         if self._limits.kind == "tree" and self.policy.action_tree != "none" and not self._limits.has_seen_a_tree:
             raise ConfigError(
@@ -97,27 +132,6 @@ class Collector:
         if self.envs.metrics is not None:
             experience.add_metrics(self.envs.metrics.take())
         return rollout, experience
-
-    def _play(self, out: Steps, steps: int) -> list[Step]:
-        envs, actor, limits, decode = self.envs, self._actor, self._limits, self.policy.decode_actions
-        noise = self.policy.distribution.noise((steps, envs.count), self._generator)
-        timeline, taken = self.policy.timeline, []
-        try:
-            for t in range(steps):
-                began, obs = perf_counter(), as_tree(out.obs[t])
-                taken.append(actor.act(obs, *limits.read(obs), noise[t]))
-                acted = perf_counter()
-                envs.step(decode(taken[-1]["actions"]), out, t)
-                if actor.remembers:
-                    actor.observe(out.rewards[t], out.terminateds[t] | out.truncateds[t] | ~out.valid[t])
-                if timeline is not None:
-                    timeline.add(f"act: {type(self.policy).__name__}", began, acted)
-                    timeline.add("step environments", acted, perf_counter())
-                if t == 0:
-                    limits.refuse_latecomers()
-        except (EnvError, NonFiniteError) as error:
-            raise located(self._step(t), error) from None
-        return taken
 
     def _true_next_observations(self, out: Steps) -> Any:
         new_obs = out.obs[1:].copy()

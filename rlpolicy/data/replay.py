@@ -28,7 +28,9 @@ from rlpolicy.policy.statistics import Experience
 from rlpolicy.schedules import Schedule, Scheduled
 
 _DEFAULT_WARMUP = 1000
-_WARMUP_STRIDE = 64
+# Filing a rollout costs several steps' time however short it is. So steps wait to be filed together, but
+# never more than this many, nor more than one for every so many that the buffer has.
+_MAX_WAITING, _WAITING_SHARE = 64, 16
 
 
 class ReplayDataModule(OnlineDataModule):
@@ -100,7 +102,7 @@ class ReplayDataModule(OnlineDataModule):
         self.buffers: dict[str, ReplayBuffer] = {}
         self._samplers: dict[str, Sampler] = {}
         self._saved: Mapping[str, Any] | None = None
-        self._steps_in_buffers = 0
+        self._steps_in_buffers = self._waiting = 0
         self._filled_by: Policy | None = None
         self._draws = np.random.default_rng()
 
@@ -113,6 +115,11 @@ class ReplayDataModule(OnlineDataModule):
         """The steps of each environment and the updates that take turns: the fewest that give the ratio."""
         updates = Fraction(self.updates_per_step).limit_denominator(1000) * self.rollout_steps * self.envs.count
         return self.rollout_steps * updates.denominator, updates.numerator
+
+    def _room(self) -> int:
+        """The most steps of each environment that wait to be filed: whole rounds, and a small part of the buffer."""
+        steps, wanted = self._round()[0], min(_MAX_WAITING, self.buffer_size // _WAITING_SHARE) // self.envs.count
+        return max(wanted // steps, 1) * steps
 
     def _warmup(self, total_steps: int | None) -> int:
         return min(_DEFAULT_WARMUP, (total_steps or 10**9) // 10) if self.warmup_steps is None else self.warmup_steps
@@ -165,7 +172,7 @@ class ReplayDataModule(OnlineDataModule):
         def iterate() -> ReplayIteration:
             if self._collector is None:
                 self._start_collector(policy, next_masks=True)
-                self._open_buffers(policy, burst)
+                self._open_buffers(policy, 1 if self.prioritized else updates * self._room() // steps)
             account = Experience(0, [], [], {"sample": 0.0, "load": 0.0})
             bursts = self._bursts(policy, account, rounds, updates // burst)
             next(bursts)
@@ -174,7 +181,7 @@ class ReplayDataModule(OnlineDataModule):
 
         return IterationLoader(iterate, rounds * updates, self.minibatch_size, rounds * steps * self.envs.count)
 
-    def _open_buffers(self, policy: Policy, burst: int) -> None:
+    def _open_buffers(self, policy: Policy, draws: int) -> None:
         if self._filled_by is not policy or self._saved is not None:
             self.buffers, self._steps_in_buffers, self._filled_by = {}, 0, policy
         length, device = self.buffer_size // self.envs.count, place_for(self.needed_bytes(policy), policy.device)
@@ -192,7 +199,8 @@ class ReplayDataModule(OnlineDataModule):
             except (KeyError, TypeError, IndexError, AttributeError, ZeroDivisionError) as error:
                 raise CheckpointError(f"The saved replay buffer is damaged: {error!r}.") from error
             buffer.end_episodes()
-            self._samplers[name] = Sampler(buffer, member, burst, self.minibatch_size, self.n_step, self.burn_in)
+            self._samplers[name] = Sampler(buffer, member, draws, self.minibatch_size, self.n_step, self.burn_in)
+        self._waiting = 0
         self._draws = np.random.default_rng(self._shuffler.initial_seed())
 
     # An iteration.
@@ -212,52 +220,68 @@ class ReplayDataModule(OnlineDataModule):
                 policy.begin_iteration(horizon)  # the normalisers have seen something now
         if horizon is not None or not self.priority_beta.relative:
             self.priority_beta.move_to(policy.counters.env_steps, horizon)
-        samplers = [self._samplers[name] for name in policy.learners()]
+        samplers, room = [self._samplers[name] for name in policy.learners()], self._room()
         for index in range(max(math.ceil(min(rounds, left / steps)), 1)):
-            self._collect(policy, account, steps, is_first=index == 0)
-            for _ in range(per_round):
-                started = time.perf_counter()
-                for sampler in samplers:
-                    sampler.refill(self.priority_beta.value, self._draws, self._shuffler)
-                account.seconds["load"] += time.perf_counter() - started
+            self._play(policy, account, steps, room, is_first=index == 0)
+            is_due = index == 0 or self._waiting >= min(room, self._steps_in_buffers / envs / _WAITING_SHARE)
+            if is_due:
+                self._file(policy, account)
+            for burst in range(per_round):
+                if self.prioritized or (is_due and not burst):
+                    started = time.perf_counter()
+                    for sampler in samplers:
+                        sampler.refill(self.priority_beta.value, self._draws, self._shuffler)
+                    account.seconds["load"] += time.perf_counter() - started
                 yield
                 for sampler in samplers:
                     sampler.take_errors()
 
     def _warm_up(self, policy: Policy, account: Experience, steps: int) -> None:
-        learners = policy.learners().values()
-        stride = max(min(_WARMUP_STRIDE, self.buffer_size // self.envs.count // 8), 1)
+        learners, room = policy.learners().values(), self._room()
         try:
             for learner in learners:
                 learner.act_at_random(not policy.counters.updates)
-            for done in range(0, steps, stride):
-                self._collect(policy, account, min(stride, steps - done), is_first=done == 0)
+            for done in range(0, steps, room):
+                self._play(policy, account, min(room, steps - done), room, is_first=done == 0)
+                self._file(policy, account)
         finally:
             for learner in learners:
                 learner.act_at_random(False)
 
-    def _collect(self, policy: Policy, account: Experience, steps: int, is_first: bool) -> None:
-        started, learners = time.perf_counter(), policy.learners().values()
+    def _play(self, policy: Policy, account: Experience, steps: int, room: int, is_first: bool) -> None:
+        started = time.perf_counter()
         # Entering evaluation mode and checking the mirrors cost more than a step, and mirrors need neither.
-        is_plain = not is_first and self._collector.follows_weights and all(p.postprocesses_plainly for p in learners)
+        is_plain = not is_first and self._collector.follows_weights
         with policy.lock, nullcontext() if is_plain else policy.acting():
-            for learner in learners:
-                learner.move_exploration(learner.counters.timestep + account.env_steps * policy.trainer.world_size)
-            collected, experience = self._collector.collect(steps, refresh=not is_plain)
-            sampled = time.perf_counter()
+            if not is_plain:
+                self._collector.refresh()
+            self._collector.play(steps, room)
+        self._waiting += steps
+        account.seconds["sample"] += time.perf_counter() - started
+
+    def _file(self, policy: Policy, account: Experience) -> None:
+        """Postprocess the steps that wait, and put them in the buffers."""
+        started = time.perf_counter()
+        with policy.lock, policy.acting():
+            collected, experience = self._collector.take()
             rollouts = self._postprocess(policy, collected)
+            account.add(experience)
+            for learner in policy.learners().values():
+                learner.move_exploration(learner.counters.timestep + account.env_steps * policy.trainer.world_size)
         for part, rollout in rollouts:
             self.buffers[part.name].add(_with_masks(rollout, part.policy) if part.agents else rollout)
         for name in self.buffers.keys() - {part.name for part, _ in rollouts}:
             self.buffers[name].end_episodes()  # its policy is not learning now, so it misses these steps
-        self._steps_in_buffers += steps * self.envs.count
-        account.add(experience)
-        account.seconds["sample"] += sampled - started
-        account.seconds["load"] += time.perf_counter() - sampled
+        self._steps_in_buffers += self._waiting * self.envs.count
+        self._waiting = 0
+        account.seconds["load"] += time.perf_counter() - started
 
     def _finish(self, policy: Policy, account: Experience) -> None:
-        for name, learner in policy.learners().items():
+        for name in policy.learners():
             self._samplers[name].take_errors(insist=False)
+        if self._waiting:
+            self._file(policy, account)
+        for name, learner in policy.learners().items():
             learner.statistics.report("buffer_steps", self.buffers[name].steps)
             if self.prioritized:
                 learner.statistics.report("priority_beta", self.priority_beta.value)

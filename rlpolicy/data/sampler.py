@@ -17,29 +17,30 @@ _UNWRITTEN = -2.0
 
 
 class Sampler:
-    """Holds the draws for a burst of updates, in tensors that are filled again for the next.
+    """Holds the draws for some updates, which take them in turn, in tensors that `refill` changes in place.
 
     docs/replay.md lists a minibatch's columns.
 
     Args:
         policy: Gives `gamma`, `noise_size`, and with memory, `max_seq_len`.
+        draws: How many minibatches are drawn at a time; with priorities, one.
         rows: The steps in a minibatch.
     """
 
-    def __init__(self, buffer: ReplayBuffer, policy: Any, burst: int, rows: int, n_step: int, burn_in: int) -> None:
+    def __init__(self, buffer: ReplayBuffer, policy: Any, draws: int, rows: int, n_step: int, burn_in: int) -> None:
         self.buffer, self.n_step, self.gamma, self.device = buffer, n_step, policy.gamma, policy.device
         self.in_sequences = policy.memory is not None
         self.length, self.burn_in = (int(policy.max_seq_len), burn_in) if self.in_sequences else (1, 0)
         count, self._name = rows // self.length, type(policy).__name__
         shape = (self.length, count) if self.in_sequences else (count,)
-        self.slots = torch.zeros((burst, count), dtype=torch.int64, device=buffer.device)
+        self.slots = torch.zeros((draws, count), dtype=torch.int64, device=buffer.device)
         self.weights = torch.ones(count, device=buffer.device)
-        self.noise = torch.zeros((burst, *shape, policy.noise_size), device=buffer.device)
+        self.noise = torch.zeros((draws, *shape, policy.noise_size), device=buffer.device)
         self.errors = torch.zeros(shape, device=policy.device)
         self._awaited: np.ndarray | None = None
 
     def refill(self, beta: float, generator: np.random.Generator, noise_generator: torch.Generator) -> None:
-        """Draw for the next burst. While the buffer has no step, the minibatches have no valid row."""
+        """Draw anew. While the buffer has no step, the minibatches have no valid row."""
         buffer = self.buffer
         if self.noise.numel():
             self.noise.copy_(torch.randn(self.noise.shape, generator=noise_generator, dtype=torch.float32))

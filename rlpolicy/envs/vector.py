@@ -38,6 +38,11 @@ class Steps:
     raw_rewards: np.ndarray
     finals: list[tuple[int, int, Any]] = field(default_factory=list)
 
+    def first(self, steps: int) -> "Steps":
+        """Views of the first rows."""
+        rows = (self.rewards, self.terminateds, self.truncateds, self.valid, self.raw_rewards)
+        return Steps(self.obs[: steps + 1], *(column[:steps] for column in rows), finals=self.finals)  # type: ignore[misc]
+
 
 class Envs(ABC):
     """A fixed number of environments with equal spaces.

@@ -245,14 +245,6 @@ class Policy(LearningModule):
         if isinstance(encoder := self._modules["encoder"], Encoder):
             encoder.observe(rollout["obs"], rollout["valid"])
 
-    @property
-    def postprocesses_plainly(self) -> bool:
-        """Whether postprocessing does nothing but `feed_normalizers`."""
-        return all(
-            getattr(type(self), f"postprocess_{x}") is getattr(Policy, f"postprocess_{x}")
-            for x in ("rollout", "trajectory")
-        )
-
     def report_errors(self, batch: Batch, errors: Tensor) -> Tensor:
         """Hand each row's error to prioritised replay, if that is where the batch is from. Returns their mean size."""
         sizes = errors.detach().abs()

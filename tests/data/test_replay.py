@@ -92,8 +92,8 @@ def test_every_drawn_step_equals_a_plain_list_of_steps(seed, seats, n_step, fram
 
 def test_uniform_draws_are_even_over_the_steps():
     buffer = filled(rp.DQN(), Counter)
-    counts = np.bincount(buffer.draw(48_000, np.random.default_rng(0)))
-    assert counts[counts > 0] == pytest.approx([1000] * 48, abs=120)
+    counts = np.bincount(buffer.draw(480_000, np.random.default_rng(0)))
+    assert counts[counts > 0] == pytest.approx([10_000] * 48, abs=450)
 
 
 def test_priorities_give_their_shares_and_the_weights_that_undo_them():

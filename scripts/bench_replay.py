@@ -1,0 +1,91 @@
+"""The replay part of bench_speed.py: DQN and SAC beside Stable-Baselines3, and SAC beside bare matrix products."""
+
+import json
+import statistics
+import sys
+import timeit
+from typing import Any
+
+from bench_harness import Clock, header, in_fresh_process, marker, ratio, report, row
+
+# The algorithm, the environment, the hidden size, the minibatch, and the steps for each update.
+WORKLOADS = {
+    "dqn": ("DQN", "CartPole-v1", 64, 32, 4),
+    "dqn-every-step": ("DQN", "CartPole-v1", 64, 32, 1),
+    "sac": ("SAC", "Pendulum-v1", 256, 256, 1),
+}
+WARM_UP_STEPS, STEPS_PER_MARK, BUFFER = 100, 200, 10**6
+# SAC's passes through a 256 × 256 layer: eight forward, five back to an input, and three to a weight.
+FORWARD, TO_INPUT, TO_WEIGHT = 8, 5, 3
+
+
+def train_rlpolicy(name: str, strategy: str, clock: Clock) -> None:
+    import rlpolicy as rp
+
+    algorithm, env, hidden, minibatch, every = WORKLOADS[name]
+    plain = {"double_q": False, "dueling": False} if algorithm == "DQN" else {}  # as SB3's is
+    sizes = {"buffer_size": BUFFER, "warmup_steps": WARM_UP_STEPS} | (
+        {} if plain else {"iteration_steps": STEPS_PER_MARK}
+    )
+    data = rp.ReplayDataModule(env, 1, every, minibatch, 1 / every, **sizes)
+    trainer = rp.Trainer(10**9, strategy=strategy, accelerator="cpu", callbacks=[marker(clock)])
+    trainer.fit(getattr(rp, algorithm)(hidden_sizes=[hidden] * 2, **plain), datamodule=data)
+
+
+def train_sb3(name: str, clock: Clock) -> None:
+    import gymnasium as gym
+    import stable_baselines3
+
+    algorithm, env, hidden, minibatch, every = WORKLOADS[name]
+    sizes = {"buffer_size": BUFFER, "learning_starts": WARM_UP_STEPS, "batch_size": minibatch, "train_freq": every}
+    # Its ε falls over a share of the run. This share makes that 10,000 steps, as rlpolicy's is.
+    sizes |= {"exploration_fraction": 1e-5} if algorithm == "DQN" else {}
+    model = getattr(stable_baselines3, algorithm)(
+        "MlpPolicy",
+        gym.make(env, disable_env_checker=True),
+        device="cpu",
+        policy_kwargs={"net_arch": [hidden] * 2},
+        **sizes,
+    )
+    model.learn(
+        10**9, callback=lambda *_: bool(model.num_timesteps % STEPS_PER_MARK) or not clock.mark(model.num_timesteps)
+    )
+
+
+def product_limit() -> float:
+    """Updates per second if SAC did only its large products, each as fast as the quicker of MKL and oneDNN can."""
+    import torch
+
+    a, b = torch.randn(2, 256, 256)
+    ways = [lambda: a @ b, lambda: a @ b.T, lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")]
+    seconds = min(statistics.median(timeit.repeat(way, number=50, repeat=21)) / 50 for way in ways)
+    return 1 / (seconds * (FORWARD + TO_INPUT + TO_WEIGHT))
+
+
+def work(job: dict[str, Any]) -> None:
+    clock, runner, result = Clock(job["seconds"]), job["runner"], {}
+    if runner == "products":
+        result["rate"] = product_limit()
+    elif runner == "SB3":
+        train_sb3(job["workload"], clock)
+    else:
+        train_rlpolicy(job["workload"], runner, clock)
+    report(result, clock)
+
+
+def run(rounds: int, seconds: float) -> None:
+    header("workload", "path", "steps/s", "× SB3 (range)", "start-up s", "peak MB")
+    for name in WORKLOADS:
+        runs: dict[str, list[dict[str, Any]]] = {"SB3": [], "fused": [], "stock": []}
+        runs |= {"products": []} if name == "sac" else {}
+        for _ in range(rounds):
+            for runner, results in runs.items():
+                results.append(in_fresh_process(__file__, {"workload": name, "runner": runner, "seconds": seconds}))
+        for runner, results in runs.items():
+            rate, start_up, memory = (statistics.median(r[k] for r in results) for k in ("rate", "start_up", "memory"))
+            process = ("", "") if runner == "products" else (f"{start_up:.1f}", f"{memory:.0f}")
+            row(name, runner, f"{rate:,.0f}", "" if runner == "SB3" else ratio(results, runs["SB3"]), *process)
+
+
+if __name__ == "__main__":
+    work(json.loads(sys.argv[-1]))
