@@ -55,10 +55,11 @@ def value_iteration(terminates):
 )
 def test_q_values_match_value_iteration_under_termination_and_under_a_time_limit(terminates, options, data):
     rate = [[0, 0.02], ["100%", 0]]
-    policy = rp.DQN(GAMMA, lr=rate, hidden_sizes=[16], target_update_every=10, exploration="random", **options)
+    options = options | {"hidden_sizes": [16], "activation": "tanh"}  # at this rate a few ReLUs can all die
+    policy = rp.DQN(GAMMA, lr=rate, target_update_every=10, exploration="random", **options)
     fit(policy, Chain, 25, minibatch_size=48, updates_per_step=1, env_kwargs={"terminates": terminates}, **data)
     q = policy.compute_actions([0, 1, 2], explore=False)[2]["action_dist_inputs"]
-    assert q == pytest.approx(value_iteration(terminates), abs=0.03)
+    assert q == pytest.approx(value_iteration(terminates), abs=0.02)
 
 
 @pytest.mark.parametrize("double_q", [False, True])

@@ -1,0 +1,10 @@
+# docs/sac.md has the results.
+total_steps: 20_000
+model:
+  class_path: SAC
+  init_args:
+    gamma: 0.98
+    lr: [[0, 2e-3], [100%, 0]]
+    hidden_sizes: [64, 64]
+data:
+  env: Pendulum-v1
