@@ -37,6 +37,7 @@ class DQN(OffPolicy):
 
     updates_since_copy: Tensor
     has_own_distribution = False
+    usual_exploration = "epsilon_greedy"
 
     def __init__(
         self,

@@ -35,6 +35,7 @@ class TD3(TwinCriticPolicy):
 
     updates_since_actor: Tensor
     has_own_distribution = False
+    usual_exploration = "gaussian_noise"
 
     def __init__(
         self,

@@ -40,8 +40,8 @@ class Steps:
 
     def first(self, steps: int) -> "Steps":
         """Views of the first rows."""
-        rows = (self.rewards, self.terminateds, self.truncateds, self.valid, self.raw_rewards)
-        return Steps(self.obs[: steps + 1], *(column[:steps] for column in rows), finals=self.finals)  # type: ignore[misc]
+        names = ("rewards", "terminateds", "truncateds", "valid", "raw_rewards")
+        return Steps(self.obs[: steps + 1], **{name: getattr(self, name)[:steps] for name in names}, finals=self.finals)
 
 
 class Envs(ABC):

@@ -62,6 +62,7 @@ class Policy(LearningModule):
     timeline: Timeline | None = None
     company: Company | None = None  # set while a multi-agent rollout is postprocessed
     reads_state = False
+    usual_exploration: str | None = None  # the type that options alone, such as {std: 0.3}, are for
     learns_from: str | None = None  # "rollout" or "replay", if only one will do
     noise_size = 0  # the standard normal numbers that a replay minibatch brings for each row, as `noise`
 
@@ -88,7 +89,7 @@ class Policy(LearningModule):
         self.lambda_ = number("lambda_", lambda_, 0, 1)
         self.lr = Schedule("lr", lr)
         self.grad_clip = positive_or_none("grad_clip", grad_clip)
-        self.exploration = exploration_from(exploration)
+        self.exploration = exploration_from(exploration, self.usual_exploration)
         self.max_retraces = None if max_retraces is None else count("max_retraces", max_retraces, 0)
         self.counters = Counters()
         self.statistics = Statistics()

@@ -228,12 +228,15 @@ EXPLORATIONS: dict[str, type[Exploration]] = {
 }
 
 
-def exploration_from(setting: Any) -> Exploration:
-    """The exploration that a name, a `{"type": name, option: value}` mapping, or an instance stands for."""
+def exploration_from(setting: Any, usual: str | None = None) -> Exploration:
+    """The exploration that a name, a `{"type": name, option: value}` mapping, or an instance stands for.
+
+    Options without a type are for the `usual` one.
+    """
     if isinstance(setting, Exploration):
         return copy.deepcopy(setting)
     options = dict(setting) if isinstance(setting, Mapping) else {"type": setting}
-    name = choice("The exploration's type", options.pop("type", None), EXPLORATIONS)
+    name = choice("The exploration's type", options.pop("type", usual), EXPLORATIONS)
     cls = EXPLORATIONS[name]
     known = list(inspect.signature(cls).parameters) if "__init__" in vars(cls) else []
     for option in options:
