@@ -185,7 +185,7 @@ class Trainer(pl.Trainer):
                     f"{ckpt_path} holds weights only, so its run cannot resume. To train them further with a "
                     "new optimizer, fit the policy that rp.load returns."
                 )
-        model.meet(data, self)
+        model.meet_data(data, self)
         if self.total_steps is not None and model.counters.env_steps >= self.total_steps:
             self.print(
                 f"Nothing to train: the policy has {model.counters.env_steps:,} steps already, and total_steps "

@@ -84,7 +84,7 @@ def test_learns_with_no_trainer_and_its_state_carries_everything(case):
     policy = case[0]()
     rollout, _ = collect(case[1], 3, policy=policy, num_envs=1)
     batch = policy.postprocess_trajectory(rollout.map(lambda column: column[:, 0].numpy()))
-    batch["noise"] = torch.randn(3, policy.noise_size)
+    batch["noise"] = torch.randn(3, policy.replay_noise_size)
     untouched, first = policy.get_weights(), policy.learn_on_batch(batch)
     state, twin = policy.get_state(), case[0]()
     second = policy.learn_on_batch(batch)

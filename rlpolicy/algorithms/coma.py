@@ -87,7 +87,9 @@ class COMA(TeamPolicy):
             )
         super().build()
         choices = self.distribution.logits
-        self.central_critic = self.make_central_critic(self.critic_hidden_sizes, choices, 2 * len(self.team) * choices)
+        self.central_critic = self.make_central_critic(
+            self.critic_hidden_sizes, choices, 2 * len(self.team_agents) * choices
+        )
         self.target_critic = target_of(self.central_critic)
 
     def action_distribution(self, batch: Mapping[str, Any]) -> Softmax:
@@ -110,7 +112,7 @@ class COMA(TeamPolicy):
         actions = torch.multinomial(probabilities, 1).view_as(rollout["valid"])
         # Teammates whose next observations came at the same moment of the same environment act together.
         moments = rollout["arrival"].unique(return_inverse=True)[1]
-        table = actions.new_full((actions.numel(), len(self.team)), -1)
+        table = actions.new_full((actions.numel(), len(self.team_agents)), -1)
         acts = rollout["valid"] & ~rollout["terminateds"] & (not self.turn_based)
         table[moments[acts], rollout["agent_ids"][acts]] = actions[acts]
         return {"new_actions": actions, "new_joint_actions": table[moments].unsqueeze(-1).to(rollout["joint_actions"])}

@@ -65,7 +65,7 @@ class DQN(OffPolicy):
         super().build()
         self.target = TargetActor(self)
 
-    def make_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
+    def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         if not self.dueling:
             return value_layers(in_features, sizes, self.activation, self.distribution.logits)
         head = DuelingHead([in_features, *sizes[:-1]][-1], sizes[-1:], self.activation, self.distribution.logits)
@@ -100,7 +100,7 @@ class DQN(OffPolicy):
         return {
             "loss": self.weighted_mean(huber_loss(q, targets.to(q.dtype), reduction="none"), batch),
             "q_mean": masked_mean(q, batch["valid"]),
-            "td_error": self.report_errors(batch, q - targets),
+            "td_error": self.report_td_errors(batch, q - targets),
         }
 
     def after_update(self) -> None:

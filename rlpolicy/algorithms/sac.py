@@ -58,10 +58,10 @@ class SAC(TwinCriticPolicy):
 
     def build(self) -> None:
         self.distribution = SquashedGaussian(len(self.action_columns))
-        self.noise_size = 2 * len(self.action_columns)
+        self.replay_noise_size = 2 * len(self.action_columns)
         super().build()
 
-    def make_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
+    def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         head = orthogonal(nn.Linear([in_features, *sizes][-1], self.distribution.input_size), gain=0.01)
         nn.init.constant_(head.bias[self.distribution.means :], self.log_std_init)
         return nn.Sequential(*hidden_layers(in_features, sizes, self.activation), head)

@@ -67,14 +67,16 @@ class TD3(TwinCriticPolicy):
         self.register_buffer("updates_since_actor", torch.zeros((), dtype=torch.int64))
 
     def build(self) -> None:
-        self.noise_size = len(self.action_columns)
+        self.replay_noise_size = len(self.action_columns)
         super().build()
         self.target = TargetActor(self)
 
-    def make_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
+    def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         """The action, and then a fixed log deviation, which most explorations replace with their own."""
-        action = nn.Sequential(orthogonal(nn.Linear([in_features, *sizes][-1], self.noise_size), gain=0.01), nn.Tanh())
-        head = GaussianHead(action, torch.full((self.noise_size,), self.log_std_init))
+        action = nn.Sequential(
+            orthogonal(nn.Linear([in_features, *sizes][-1], self.replay_noise_size), gain=0.01), nn.Tanh()
+        )
+        head = GaussianHead(action, torch.full((self.replay_noise_size,), self.log_std_init))
         head.log_std.requires_grad_(False)
         return nn.Sequential(*hidden_layers(in_features, sizes, self.activation), head)
 
@@ -89,7 +91,7 @@ class TD3(TwinCriticPolicy):
 
         actions = self.distribution.greedy(self(batch["obs"]))
         actor_loss = -masked_mean(self.critics.frozen(features, actions, 0), batch["valid"])
-        self.set_active("actor", self.updates_since_actor + 1 >= self.policy_delay)
+        self.set_group_active("actor", self.updates_since_actor + 1 >= self.policy_delay)
         return {"loss": critic["critic_loss"] + actor_loss, **critic, "actor_loss": actor_loss}
 
     def after_update(self) -> None:

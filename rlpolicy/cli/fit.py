@@ -212,7 +212,9 @@ def _what_next(cli: FitCLI, command: str) -> None:
     folder = Path(path).parents[1]
     words = ["rlpolicy", command, "--ckpt_path", path]
     policies = [module for module in cli.model.modules() if isinstance(module, Policy)]
-    built_in = all(type(p).__module__.startswith("rlpolicy.") and not (p.encoder_setting or p.script) for p in policies)
+    built_in = all(
+        type(p).__module__.startswith("rlpolicy.") and not (p.encoder_setting or p.scripted_by) for p in policies
+    )
     if not (built_in and is_known_env(data["env"]) and are_known_wrappers(data["wrappers"])):
         words += ["--config", str(folder / "config.yaml")]  # a checkpoint alone may not name code to import
     print(f"{'Test' if command == 'test' else 'Resume'} it: {shlex.join(words)}")

@@ -30,7 +30,7 @@ class AgentCollector:
 
     def __init__(self, envs: AgentEnvs, policy: Policy, seed: int, *place: int, metrics: MetricNames = ()) -> None:
         self.envs, self.policy = envs, policy
-        self._match = Match(envs, policy.cast(envs.roster), True, EpisodeMetrics(metrics, envs.count))
+        self._match = Match(envs, policy.cast_agents(envs.roster), True, EpisodeMetrics(metrics, envs.count))
         self._ledgers = [Ledger(seats) for seats in self._match.seats]
         self._generator = torch.Generator().manual_seed(derive_seed(seed, Stream.ACTIONS, *place))
         self._steps_taken = self._played = 0
@@ -76,7 +76,7 @@ class AgentCollector:
         """The rollouts of the steps that were played since the last ones."""
         match, steps, self._played = self._match, self._played, 0
         rollouts = [(ledger.seats.part, ledger.rollout()) for ledger in self._ledgers]
-        learners = self.policy.learners().values()
+        learners = self.policy.current_learners().values()
         outcomes, match.outcomes = match.outcomes, []
         experience = Experience(steps * self.envs.count, [o.total for o in outcomes], [o.length for o in outcomes])
         experience.agent_steps = experience.agent_steps_trained = 0

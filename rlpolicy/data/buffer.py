@@ -17,6 +17,7 @@ SEEN = ("obs", MASK, *CONTEXT)
 
 NO_STEP, STEP, HEAD = 0, 1, 2
 _NOT_KEPT = ("valid", "resets", "action_dist_inputs", "eps_id", "t", "arrival")
+_ALWAYS = ("kind", "resets", "obs", "rewards", "terminateds", "truncateds", "actions")
 _SLOTS_PER_COPY = 4096
 
 
@@ -31,7 +32,7 @@ class ReplayBuffer:
         lookback: How many slots before a step are read with it. The oldest steps lack them, and are not drawn.
 
     Attributes:
-        columns: `[slot, ...]` tensors. `kind` is `STEP`, `HEAD` for the slot that a seat writes next, or `NO_STEP`;
+        columns: `[slot, ...]` tensors. `kind` is `STEP`, `NO_STEP`, or `HEAD` where a seat's run of slots breaks off;
             `resets` marks the first step of an episode.
         steps: How many steps can be drawn.
     """
@@ -92,6 +93,9 @@ class ReplayBuffer:
         ended = (_as_array(rollout["terminateds"]) | _as_array(rollout["truncateds"])) & valid
         room = valid + ended.astype(np.int64)
         after = room.cumsum(0) + self._written
+        # What is about to be overwritten stops being a step first, so that a signal here leaves a sound buffer.
+        times = self._written + np.arange(int((after[-1] - self._written).max()) + len(self._ahead))[:, None]
+        self._mark(self._slots(times, self._all)[times < after[-1] + len(self._ahead)], NO_STEP)
         self._written = after[-1]
         rows, seats = valid.nonzero()
         own = self._slots((after - room)[rows, seats], seats)
@@ -106,7 +110,6 @@ class ReplayBuffer:
         self._write("resets", following, np.zeros(len(rows), bool))
         if ended.any():
             self._write("resets", (following[ended] + self.seats) % self.size, np.ones(ended.sum(), bool))
-            self._mark(following[ended], NO_STEP)
         for name, column in rollout.items():
             if name in SEEN:
                 now, then = picked(column), picked(rollout[f"new_{name}"])
@@ -133,7 +136,6 @@ class ReplayBuffer:
         """The next steps will start new episodes, so the unfinished ones count as cut off."""
         heads = self._slots(self._written, self._all)
         unfinished = ~_as_array(self.columns["resets"][heads])
-        self._mark(heads, NO_STEP)
         self._written = self._written + unfinished
         self._write("resets", self._slots(self._written, self._all), np.ones(self.seats, bool))
         self._mark_heads()
@@ -163,20 +165,29 @@ class ReplayBuffer:
         if state["frames"] != self.frames:
             raise CheckpointError(f"The saved buffer stacks {state['frames']} frames, not {self.frames}.")
         columns, seats, length = Batch(state["columns"]), len(state["written"]), state["length"]
-        stride = min(_SLOTS_PER_COPY, self.length)
+        if length < 1 or min(state["written"]) < 0 or not set(_ALWAYS) <= set(columns):
+            raise KeyError("its sizes or its columns are wrong")
+        lookback, pieces = len(self._ahead) - 1, []
+        stride = max(min(_SLOTS_PER_COPY, (self.length - lookback) // 4), 1)
         for seat, written in enumerate(state["written"]):
-            for first in range(max(written + 1 - length, 0), written + 1, stride):
-                saved = np.arange(first, min(first + stride, written + 1)) % length * seats + seat
-                own = seat % self.seats
-                slots = self._slots(self._written[own] + np.arange(len(saved)), own)
-                self._written[own] += len(saved)
-                rows = columns.map(lambda column, saved=saved: column[saved])  # type: ignore[misc]
-                are_steps = rows.pop("kind").numpy() == STEP
-                for name, column in rows.items():
-                    self._write(name, slots, column)
-                self._mark(slots, np.where(are_steps, STEP, NO_STEP))
-                if self.priorities is not None and "priorities" in state:
-                    self.priorities.set(slots, state["priorities"][saved].numpy())
+            oldest = max(written + 1 - length, 0)
+            pieces += [(t - written, seat, oldest, t, min(t + stride, written)) for t in range(oldest, written, stride)]
+        latest: dict[int, tuple[int, int]] = {}
+        for _, seat, oldest, start, stop in sorted(pieces):
+            own = seat if seats == self.seats else int(self._written.argmin())
+            # A piece brings the slots that its steps read: the one after them, and those before, unless they are there.
+            goes_on, latest[own] = latest.get(own) == (seat, start), (seat, stop)
+            times = np.arange(start if goes_on else max(start - lookback, oldest), stop + 1)
+            saved, self._written[own] = times % length * seats + seat, self._written[own] - goes_on
+            slots = self._slots(self._written[own] + np.arange(len(saved)), own)
+            self._written[own] += len(saved)
+            rows = columns.map(lambda column, saved=saved: column[saved])  # type: ignore[misc]
+            kind = np.where(times == stop, HEAD, np.where(times < start, NO_STEP, rows.pop("kind").numpy()))
+            for name, column in rows.items():
+                self._write(name, slots, column)
+            self._mark(slots, kind)
+            if self.priorities is not None and "priorities" in state:
+                self.priorities.set(slots, state["priorities"][saved].numpy() * (kind == STEP))
         self._write("resets", self._slots(self._written, self._all), np.ones(self.seats, bool))
         self._mark_heads()
 

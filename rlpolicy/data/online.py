@@ -106,7 +106,7 @@ class OnlineDataModule(LightningDataModule):
 
     def check_policy(self, policy: Policy, total_steps: int | None) -> None:
         """Refuse a built policy that cannot learn from this data."""
-        for name, learner in policy.candidates().items():
+        for name, learner in policy.possible_learners().items():
             if learner.learns_from not in (None, self.kind):
                 who = f"{type(learner).__name__} ({name})" if name else type(learner).__name__
                 raise ConfigError(

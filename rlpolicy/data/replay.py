@@ -1,15 +1,16 @@
 """Off-policy data: steps go into a buffer, and minibatches are drawn from it."""
 
+import itertools
 import math
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from rlpolicy.arguments import count, flag, number
 from rlpolicy.batch import MASK, Batch
@@ -59,6 +60,7 @@ class ReplayDataModule(OnlineDataModule):
 
     Attributes:
         buffers: By policy name, which is empty for a lone policy.
+        uncounted: The steps that this iteration has filed so far, which a checkpoint must count.
     """
 
     kind, default_envs = "replay", 1
@@ -100,6 +102,7 @@ class ReplayDataModule(OnlineDataModule):
         super().__init__(given | {name: value for name, value in vars(self).items() if name in given})
         self.priority_beta = Schedule("priority_beta", priority_beta, high=1)
         self.buffers: dict[str, ReplayBuffer] = {}
+        self.uncounted: Experience | None = None
         self._samplers: dict[str, Sampler] = {}
         self._saved: Mapping[str, Any] | None = None
         self._steps_in_buffers = self._waiting = 0
@@ -112,9 +115,10 @@ class ReplayDataModule(OnlineDataModule):
     # Sizes.
 
     def _round(self) -> tuple[int, int]:
-        """The steps of each environment and the updates that take turns: the fewest that give the ratio."""
-        updates = Fraction(self.updates_per_step).limit_denominator(1000) * self.rollout_steps * self.envs.count
-        return self.rollout_steps * updates.denominator, updates.numerator
+        """The steps of each environment and the updates that take turns: the fewest that give the ratio to 1%."""
+        updates = self.updates_per_step * self.rollout_steps * self.envs.count
+        times = next(n for n in itertools.count(1) if abs(round(n * updates) / (n * updates) - 1) <= 0.01)
+        return self.rollout_steps * times, round(times * updates)
 
     def _room(self) -> int:
         """The most steps of each environment that wait to be filed: whole rounds, and a small part of the buffer."""
@@ -128,7 +132,7 @@ class ReplayDataModule(OnlineDataModule):
         """Each policy that may learn, with its number of seats."""
         if (roster := self.roster()) is None:
             return {"": (policy, self.envs.count)}
-        parts = [part for part in policy.cast(roster).parts if part.name in policy.candidates()]
+        parts = [part for part in policy.cast_agents(roster).parts if part.name in policy.possible_learners()]
         return {part.name: (part.policy, len(part.agents) * self.envs.count) for part in parts}
 
     def _frames(self, policy: Policy) -> tuple[int, int]:
@@ -165,6 +169,10 @@ class ReplayDataModule(OnlineDataModule):
 
     def train_dataloader(self) -> IterationLoader:
         policy: Any = self.trainer.lightning_module  # type: ignore[union-attr]
+        if self.prioritized and policy.trainer.precision in ("64-true", "16-true", "bf16-true"):
+            raise ConfigError(
+                f"prioritized does not work with precision={policy.trainer.precision}. Use 32, or a mixed one."
+            )
         steps, updates = self._round()
         rounds = max(round(self.iteration_steps / (steps * self.envs.count)), 1)
         burst = 1 if self.prioritized else updates  # each draw by priority sees the last update's errors
@@ -173,10 +181,10 @@ class ReplayDataModule(OnlineDataModule):
             if self._collector is None:
                 self._start_collector(policy, next_masks=True)
                 self._open_buffers(policy, 1 if self.prioritized else updates * self._room() // steps)
-            account = Experience(0, [], [], {"sample": 0.0, "load": 0.0})
+            self.uncounted = account = Experience(0, [], [], {"sample": 0.0, "load": 0.0})
             bursts = self._bursts(policy, account, rounds, updates // burst)
             next(bursts)
-            samplers = {name: self._samplers[name] for name in policy.learners()}
+            samplers = {name: self._samplers[name] for name in policy.current_learners()}
             return ReplayIteration(samplers, rounds * updates, burst, bursts, lambda: self._finish(policy, account))
 
         return IterationLoader(iterate, rounds * updates, self.minibatch_size, rounds * steps * self.envs.count)
@@ -196,10 +204,19 @@ class ReplayDataModule(OnlineDataModule):
                 if name in saved.get(BUFFERS, ()):
                     buffer.load_state_dict(saved[BUFFERS][name])
                     self._steps_in_buffers = int(saved["steps"])
-            except (KeyError, TypeError, IndexError, AttributeError, ZeroDivisionError) as error:
+                    _check_observations(buffer, member, self._frames(member)[1])
+            except CheckpointError:
+                raise
+            except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
                 raise CheckpointError(f"The saved replay buffer is damaged: {error!r}.") from error
             buffer.end_episodes()
             self._samplers[name] = Sampler(buffer, member, draws, self.minibatch_size, self.n_step, self.burn_in)
+        if policy.trainer.ckpt_path and not self._steps_in_buffers:
+            warnings.warn(
+                "The run goes on with an empty buffer. To get one back, the checkpoint needs save_buffer on, its "
+                ".replay file beside it, and the same classes of Trainer and DataModule.",
+                stacklevel=1,
+            )
         self._waiting = 0
         self._draws = np.random.default_rng(self._shuffler.initial_seed())
 
@@ -220,7 +237,7 @@ class ReplayDataModule(OnlineDataModule):
                 policy.begin_iteration(horizon)  # the normalisers have seen something now
         if horizon is not None or not self.priority_beta.relative:
             self.priority_beta.move_to(policy.counters.env_steps, horizon)
-        samplers, room = [self._samplers[name] for name in policy.learners()], self._room()
+        samplers, room = [self._samplers[name] for name in policy.current_learners()], self._room()
         for index in range(max(math.ceil(min(rounds, left / steps)), 1)):
             self._play(policy, account, steps, room, is_first=index == 0)
             is_due = index == 0 or self._waiting >= min(room, self._steps_in_buffers / envs / _WAITING_SHARE)
@@ -237,7 +254,7 @@ class ReplayDataModule(OnlineDataModule):
                     sampler.take_errors()
 
     def _warm_up(self, policy: Policy, account: Experience, steps: int) -> None:
-        learners, room = policy.learners().values(), self._room()
+        learners, room = policy.current_learners().values(), self._room()
         try:
             for learner in learners:
                 learner.act_at_random(not policy.counters.updates)
@@ -266,7 +283,7 @@ class ReplayDataModule(OnlineDataModule):
             collected, experience = self._collector.take()
             rollouts = self._postprocess(policy, collected)
             account.add(experience)
-            for learner in policy.learners().values():
+            for learner in policy.current_learners().values():
                 learner.move_exploration(learner.counters.timestep + account.env_steps * policy.trainer.world_size)
         for part, rollout in rollouts:
             self.buffers[part.name].add(_with_masks(rollout, part.policy) if part.agents else rollout)
@@ -277,14 +294,15 @@ class ReplayDataModule(OnlineDataModule):
         account.seconds["load"] += time.perf_counter() - started
 
     def _finish(self, policy: Policy, account: Experience) -> None:
-        for name in policy.learners():
+        for name in policy.current_learners():
             self._samplers[name].take_errors(insist=False)
         if self._waiting:
             self._file(policy, account)
-        for name, learner in policy.learners().items():
+        for name, learner in policy.current_learners().items():
             learner.statistics.report("buffer_steps", self.buffers[name].steps)
             if self.prioritized:
                 learner.statistics.report("priority_beta", self.priority_beta.value)
+        self.uncounted = None
         policy.record_experience(account)
 
     # Checkpoints.
@@ -297,11 +315,17 @@ class ReplayDataModule(OnlineDataModule):
         return {"steps": self._steps_in_buffers, BUFFERS: {name: b.state_dict() for name, b in self.buffers.items()}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if BUFFERS not in state_dict:
-            warnings.warn(
-                "The checkpoint's replay file is not beside it, so the run goes on with an empty buffer.", stacklevel=1
-            )
         self._saved = state_dict
+
+
+def _check_observations(buffer: ReplayBuffer, policy: Policy, wrapped_frames: int) -> None:
+    if "obs" in buffer.columns:
+        saved, own = (
+            [leaf[0].numel() for leaf in tree_leaves(obs)]
+            for obs in (buffer.columns["obs"], policy.blank_observations(1))
+        )
+        if [size * wrapped_frames for size in saved] != own:
+            raise ValueError("its observations are of another space")
 
 
 def _with_masks(rollout: Batch, policy: Policy) -> Batch:

@@ -91,7 +91,8 @@ class RolloutDataModule(OnlineDataModule):
         steps = self.envs.count * self.rollout_steps
         size = self.minibatch_size or min(_DEFAULT_MINIBATCH, steps)
         lengths = [
-            1 if p.memory is None else min(p.max_seq_len, self.rollout_steps) for p in policy.learners().values()
+            1 if p.memory is None else min(p.max_seq_len, self.rollout_steps)
+            for p in policy.current_learners().values()
         ]
         if size < (length := max(lengths)):
             raise ConfigError(f"minibatch_size is {size}, less than one sequence (max_seq_len is {length}). Raise it.")

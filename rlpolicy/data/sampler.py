@@ -22,7 +22,7 @@ class Sampler:
     docs/replay.md lists a minibatch's columns.
 
     Args:
-        policy: Gives `gamma`, `noise_size`, and with memory, `max_seq_len`.
+        policy: Gives `gamma`, `replay_noise_size`, and with memory, `max_seq_len`.
         draws: How many minibatches are drawn at a time; with priorities, one.
         rows: The steps in a minibatch.
     """
@@ -35,7 +35,7 @@ class Sampler:
         shape = (self.length, count) if self.in_sequences else (count,)
         self.slots = torch.zeros((draws, count), dtype=torch.int64, device=buffer.device)
         self.weights = torch.ones(count, device=buffer.device)
-        self.noise = torch.zeros((draws, *shape, policy.noise_size), device=buffer.device)
+        self.noise = torch.zeros((draws, *shape, policy.replay_noise_size), device=buffer.device)
         self.errors = torch.zeros(shape, device=policy.device)
         self._awaited: np.ndarray | None = None
 
@@ -64,8 +64,7 @@ class Sampler:
         if errors.flat[0] == _UNWRITTEN:
             if insist:
                 raise ConfigError(
-                    f"prioritized needs a loss that calls report_errors, in 32 bits or mixed precision, but that of "
-                    f"{self._name} reported none."
+                    f"prioritized needs a loss that calls report_td_errors, but that of {self._name} does not."
                 )
             return
         if self.in_sequences:  # as in R2D2; a row that is not valid has -1

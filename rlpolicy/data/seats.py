@@ -74,7 +74,7 @@ class Seats:
         self.part, self.policy, self.size = part, part.policy, num_envs * len(part.agents)
         self.obs, self.finals = (Inbox(part.policy.observation_codec, self.size, self.name) for _ in range(2))
         self.actor = Actor(part.policy, explore or part.policy.always_explores)
-        if part.policy.team:
+        if part.policy.team_agents:
             self.actor.agent_ids = torch.tensor(part.policy.ids_of(part.agents)).repeat(num_envs)
         self.due, self.is_open = np.zeros((2, self.size), bool)
         self.paid = [0.0] * self.size
@@ -164,7 +164,7 @@ class Seats:
     def act(self, generator: torch.Generator | None, actions: list[dict[Any, Any]]) -> Step:
         """Put the action of each seat that is due into its environment's dict."""
         due, agents = np.flatnonzero(self.due).tolist(), self.part.agents
-        if self.policy.script is None:
+        if self.policy.scripted_by is None:
             step = self._choose(generator)
             each = self.policy.action_codec.split(self.policy.decode_actions(step["actions"]))
         else:

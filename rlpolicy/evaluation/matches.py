@@ -43,7 +43,7 @@ def play_matches(
 ) -> Evaluation:
     """The work of `evaluate`, in one environment."""
     table = policy if opponent is None else _against(policy, opponent, envs.roster)
-    casting, outcomes, capped = table.cast(envs.roster), [], 0
+    casting, outcomes, capped = table.cast_agents(envs.roster), [], 0
     with table.acting():
         for episode in range(episodes):
             match = Match(envs, casting, explore, metrics)

@@ -51,18 +51,18 @@ class MultiAgent(MembersModule):
         MembersModule.__init__(self, policies, mapping, policies_to_train, max_retraces)
         self._rows: dict[str, Tensor] = {}
 
-    def candidates(self) -> dict[str, Policy]:
-        return self.built() if callable(self.__dict__["policies_to_train"]) else self.learners()
+    def possible_learners(self) -> dict[str, Policy]:
+        return self.built() if callable(self.__dict__["policies_to_train"]) else self.current_learners()
 
     @property
     def learns_from(self) -> str | None:  # type: ignore[override]
         """What the first of the policies that learn declares."""
-        return next(filter(None, (policy.learns_from for policy in self.learners().values())), None)
+        return next(filter(None, (policy.learns_from for policy in self.current_learners().values())), None)
 
     def take_spaces_of(self, data: Any) -> None:
         super().take_spaces_of(data)
         self._choose()
-        for name, policy in self.candidates().items():
+        for name, policy in self.possible_learners().items():
             own = [hook for hook in _LOOP_HOOKS if getattr(type(policy), hook) is not getattr(Policy, hook)]
             if own or not policy.automatic_optimization:
                 what = f"overrides {own[0]}" if own else "optimizes manually"
@@ -94,10 +94,10 @@ class MultiAgent(MembersModule):
                     group | {"policy": name, "name": f"{name}/{group.get('name', index)}"}
                     for index, group in enumerate(optimizers[0].param_groups)
                 ]
-        wanted = {kinds.get(name) for name in self.candidates()} or {torch.optim.Adam}
+        wanted = {kinds.get(name) for name in self.possible_learners()} or {torch.optim.Adam}
         if len(wanted) > 1 or (kind := wanted.pop()) is None:
             raise ConfigError(
-                f"The policies that learn ({listed(self.candidates())}) share one optimizer step, so each needs "
+                f"The policies that learn ({listed(self.possible_learners())}) share one optimizer step, so each needs "
                 "one optimizer, all of one class, and no scheduler. For a changing rate, give lr as a schedule."
             )
         return kind([group for name in groups if kinds[name] is kind for group in groups[name]])
@@ -114,7 +114,7 @@ class MultiAgent(MembersModule):
         self.active = {group: ~flag for group, flag in self.active.items()}
         self._rows = {name: torch.zeros((), dtype=torch.int64, device=self.device) for name in self.learning}
         self.group_rows = {}
-        for name, policy in self.learners().items():
+        for name, policy in self.current_learners().items():
             policy.activate_groups()
             self.active |= {f"{name}/{group}": flag for group, flag in policy.active.items()}
             self.group_rows |= {f"{name}/{group}": self._rows[name] for group in policy.active}
@@ -129,9 +129,9 @@ class MultiAgent(MembersModule):
     def scheduled_rate(self, group: Mapping[str, Any]) -> float:
         return self.policies[group["policy"]].scheduled_rate(group)
 
-    def schedules(self) -> dict[str, Schedule]:
-        members = self.candidates().items()
-        return {f"{name}/{key}": value for name, policy in members for key, value in policy.schedules().items()}
+    def logged_schedules(self) -> dict[str, Schedule]:
+        members = self.possible_learners().items()
+        return {f"{name}/{key}": value for name, policy in members for key, value in policy.logged_schedules().items()}
 
     def begin_iteration(self, horizon: int | None) -> None:
         self._choose()
@@ -155,7 +155,7 @@ class MultiAgent(MembersModule):
 
     def record_experience(self, experience: Experience) -> None:
         super().record_experience(experience)
-        for policy in self.learners().values():
+        for policy in self.current_learners().values():
             policy.counters = replace(self.counters)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
@@ -172,11 +172,11 @@ class MultiAgent(MembersModule):
         return {"loss": torch.stack(losses).sum(), **statistics, **self.row_counts()}
 
     def after_update(self) -> None:
-        for policy in self.learners().values():
+        for policy in self.current_learners().values():
             policy.after_update()
 
     def end_iteration(self, statistics: dict[str, float]) -> None:
-        for name, policy in self.learners().items():
+        for name, policy in self.current_learners().items():
             policy.counters.updates = self.counters.updates
             own = {key.partition("/")[2]: value for key, value in statistics.items() if key.startswith(f"{name}/")}
             own = policy.statistics.take_means() | own
@@ -185,17 +185,21 @@ class MultiAgent(MembersModule):
 
     # With no Trainer, a batch is a mapping from policies' names to their own.
 
-    def stored(self, batch: Mapping[str, Any]) -> Batch:
+    def as_stored_batch(self, batch: Mapping[str, Any]) -> Batch:
         batches = batch["policies"] if isinstance(batch, Batch) and "policies" in batch else batch
         if strangers := [name for name in batches if name not in self.policies]:
             raise ConfigError(f"A MultiAgent's batch is keyed by {listed(self.policies)}, not by {strangers[0]!r}.")
         self._choose()
-        if not (own := {name: p.stored(batches[name]) for name, p in self.learners().items() if name in batches}):
+        if not (
+            own := {
+                name: p.as_stored_batch(batches[name]) for name, p in self.current_learners().items() if name in batches
+            }
+        ):
             raise ConfigError(f"The batch has nothing for the policies that learn: {listed(self.learning)}.")
         return joined(own)
 
-    def sequenced(self, batch: Batch) -> Batch:
-        return joined({name: self.policies[name].sequenced(own) for name, own in batch["policies"].items()})
+    def as_minibatch(self, batch: Batch) -> Batch:
+        return joined({name: self.policies[name].as_minibatch(own) for name, own in batch["policies"].items()})
 
     def fit_to_batch(self, batch: Batch) -> None:
         for name, own in batch["policies"].items():
@@ -217,7 +221,7 @@ class MultiAgent(MembersModule):
             raise ConfigError("A MultiAgent must know whose observation it is. Pass agent=.")
         with self.lock:
             policy: Any = self.policy_of(agent)
-            if policy.script is not None:
+            if policy.scripted_by is not None:
                 return policy.follow_script(obs, kwargs.get("info") or (args[3:] or [{}])[0], agent), [], {}
             return policy.compute_single_action(obs, *args, agent=agent, **kwargs)
 

@@ -99,7 +99,7 @@ class MembersModule(Policy):
             return [name for name in names if rule(name, *[None] * (required_arguments(rule) - 1))]
         return [name for name in names if rule is None or name in rule]
 
-    def learners(self) -> dict[str, Policy]:
+    def current_learners(self) -> dict[str, Policy]:
         return {name: self.policies[name] for name in self.learning}
 
     def only_policy(self, name: str | None = None) -> Policy:
@@ -125,7 +125,7 @@ class MembersModule(Policy):
         if unbuilt := needed - set(self.built()):
             raise ConfigError(f"{listed(sorted(unbuilt))} has no networks yet. Fit it, or load it from a checkpoint.")
 
-    def cast(self, roster: Roster) -> Casting:
+    def cast_agents(self, roster: Roster) -> Casting:
         lineups = self.mapping.resolve(roster.agents)
         playing = {name for lineup in lineups for name in lineup.values()}
         parts: list[Part] = []
@@ -176,7 +176,7 @@ class MembersModule(Policy):
             member.bind(self.policies[member.of])
             return member.player
         stand_in = self._stand_ins.get((name, str(agent)), member)
-        return member if isinstance(member, Scripted) and stand_in.script is not member.script else stand_in
+        return member if isinstance(member, Scripted) and stand_in.scripted_by is not member.scripted_by else stand_in
 
     def describe_call(self) -> dict[str, Any]:
         call = super().describe_call()
@@ -188,15 +188,17 @@ class MembersModule(Policy):
         }
         return call | {"init_args": call["init_args"] | own, "unsaved": [n for n in call["unsaved"] if n not in own]}
 
-    def describe(self) -> dict[str, Any]:
+    def checkpoint_section(self) -> dict[str, Any]:
         opponents: dict[int, dict[str, Any]] = {}
         for (name, agent), player in self._stand_ins.items():
-            opponents.setdefault(id(player), player.describe() | {"name": name, "agents": []})["agents"].append(agent)
+            opponents.setdefault(id(player), player.checkpoint_section() | {"name": name, "agents": []})[
+                "agents"
+            ].append(agent)
         return {
             "policy": self.describe_call(),
             "spaces": {"observation": {}, "action": {}},
             "counters": asdict(self.counters),
-            "members": {name: policy.describe() for name, policy in self.built().items()},
+            "members": {name: policy.checkpoint_section() for name, policy in self.built().items()},
             "opponents": list(opponents.values()),
             "playing": sorted(self._playing or ()),
         }

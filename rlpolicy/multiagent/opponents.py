@@ -65,16 +65,16 @@ class Scripted(Opponent):
         if not (script is None or callable(script)):
             raise ConfigError(f"A script must be a function, but it is {script!r}.")
         self.is_missing = script is None
-        self.__dict__["script"] = script or _missing_script  # it may be a module, which must not be registered
+        self.__dict__["scripted_by"] = script or _missing_script  # it may be a module, which must not be registered
         self._takes_info = required_arguments(script or _missing_script) > 1
 
     def blank_copy(self) -> "Scripted":
-        return Scripted(self.script)
+        return Scripted(self.scripted_by)
 
     def follow_script(self, obs: Any, info: Mapping[str, Any], who: Any) -> Any:
         """The script's action, which must be in the action space."""
-        assert self.script is not None
-        action = self.script(obs, info) if self._takes_info else self.script(obs)
+        assert self.scripted_by is not None
+        action = self.scripted_by(obs, info) if self._takes_info else self.scripted_by(obs)
         space: Any = self.action_space
         if space is None:
             return action

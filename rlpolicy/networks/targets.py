@@ -10,8 +10,10 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def target_of(module: Module) -> Module:
-    """A copy that no gradient reaches."""
-    return copy.deepcopy(module).requires_grad_(False)
+    """A copy that no gradient reaches, and that its policy keeps in evaluation mode."""
+    target = copy.deepcopy(module).requires_grad_(False).eval()
+    target.__dict__["_is_target"] = True
+    return target
 
 
 def follow(target: nn.Module, source: nn.Module, tau: float = 1.0, when: Tensor | None = None) -> None:

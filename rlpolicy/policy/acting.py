@@ -39,7 +39,7 @@ class ActingModule(NetworkModule):
     always_explores = False
     has_own_distribution = True  # else only its exploration gives actions probabilities
     _at_random: Exploration | None = None
-    script: Callable[..., Any] | None = None
+    scripted_by: Callable[..., Any] | None = None
 
     def _start_acting(self) -> None:
         self.lock = threading.RLock()
@@ -299,11 +299,11 @@ class ActingModule(NetworkModule):
         actor = Actor(self, explore, self._exploration_state)
         if self.history.is_empty:
             return actor
-        if self.team:
+        if self.team_agents:
             if agents is None or len(agents) != len(torch.utils._pytree.tree_leaves(obs)[0]):
                 raise ConfigError(
                     f"{type(self).__name__} must know whose each observation is. Pass agent= (or agents=, with one "
-                    f"for each), from: {listed(self.team)}."
+                    f"for each), from: {listed(self.team_agents)}."
                 )
             actor.agent_ids = torch.tensor(self.ids_of(agents))
         actor.state = initial = self.history.initial(torch.utils._pytree.tree_map(torch.from_numpy, obs))

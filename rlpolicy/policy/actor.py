@@ -28,7 +28,7 @@ class Actor:
     Attributes:
         state: The policy's `History` state; `None` before the first step.
         prev_rewards: Each environment's last reward, if the policy uses it.
-        agent_ids: Each row's place in the policy's `team`, if it has one.
+        agent_ids: Each row's place in the policy's `team_agents`, if it has one.
         inputs: What the networks took at the last step.
     """
 

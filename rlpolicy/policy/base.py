@@ -5,7 +5,7 @@ import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,11 +60,11 @@ class Policy(LearningModule):
     batch_divisibility = 1
     unused_columns: set[str] | tuple[()] = ()
     timeline: Timeline | None = None
-    company: Company | None = None  # set while a multi-agent rollout is postprocessed
+    postprocessing_company: Company | None = None  # set while a multi-agent rollout is postprocessed
     reads_state = False
     usual_exploration: str | None = None  # the type that options alone, such as {std: 0.3}, are for
     learns_from: str | None = None  # "rollout" or "replay", if only one will do
-    noise_size = 0  # the standard normal numbers that a replay minibatch brings for each row, as `noise`
+    replay_noise_size = 0  # the standard normal numbers that a replay minibatch brings for each row, as `noise`
 
     def __init__(
         self,
@@ -129,11 +129,11 @@ class Policy(LearningModule):
     def take_spaces_of(self, data: Any) -> None:
         """Build the policy for a DataModule, or refuse one that it does not fit."""
         if (roster := data.roster(self.reads_state) if hasattr(data, "roster") else None) is not None:
-            self.take_casting(self.cast(roster), roster)
+            self.take_casting(self.cast_agents(roster), roster)
         elif hasattr(data, "observation_space"):
             self.set_spaces(data.observation_space, data.action_space)
 
-    def meet(self, data: Any, trainer: Any) -> None:
+    def meet_data(self, data: Any, trainer: Any) -> None:
         """`take_spaces_of`, and then let the DataModule refuse the policy."""
         self.take_spaces_of(data)
         if hasattr(data, "check_policy"):
@@ -141,7 +141,7 @@ class Policy(LearningModule):
 
     # In a multi-agent environment, a lone policy plays every agent. `MultiAgent` overrides these.
 
-    def cast(self, roster: Roster) -> Casting:
+    def cast_agents(self, roster: Roster) -> Casting:
         """Who plays which agent. It builds the networks, or refuses agents that they do not fit."""
         agents = self.set_agents(roster, roster.agents, f"one {type(self).__name__}")
         return Casting([Part("", self, agents)], [dict.fromkeys(roster.agents, 0)])
@@ -149,16 +149,16 @@ class Policy(LearningModule):
     def take_casting(self, casting: Casting, roster: Roster) -> None:
         """This is the casting to train with. That of an evaluation is never taken."""
         for part in casting.parts:
-            if part.policy in self.candidates().values():
+            if part.policy in self.possible_learners().values():
                 part.policy.train_with(roster, part.agents, part.name or type(self).__name__)
 
-    def learners(self) -> dict[str, "Policy"]:
+    def current_learners(self) -> dict[str, "Policy"]:
         """The policies that learn in this iteration, by name."""
         return {"": self}
 
-    def candidates(self) -> dict[str, "Policy"]:
+    def possible_learners(self) -> dict[str, "Policy"]:
         """The policies that may learn at some point of this run."""
-        return self.learners()
+        return self.current_learners()
 
     def policy_of(self, agent: Any) -> "Policy":
         """The policy that plays `agent`."""
@@ -201,12 +201,12 @@ class Policy(LearningModule):
         actions, new_states, extras = (dict(zip(agents, column, strict=True)) for column in results)
         return actions, {**states, **new_states}, extras
 
-    def schedules(self) -> dict[str, Schedule]:
+    def logged_schedules(self) -> dict[str, Schedule]:
         """The scheduled settings, by the name under which they are logged."""
         return {module.name: module for module in self.modules() if isinstance(module, Schedule)}
 
     def setup(self, stage: str) -> None:
-        self.meet(getattr(self.trainer, "datamodule", None), self.trainer)
+        self.meet_data(getattr(self.trainer, "datamodule", None), self.trainer)
         self.require_spaces()
         # It goes first, so that every other callback sees this iteration's metrics.
         trainer: Any = self.trainer
@@ -246,7 +246,7 @@ class Policy(LearningModule):
         if isinstance(encoder := self._modules["encoder"], Encoder):
             encoder.observe(rollout["obs"], rollout["valid"])
 
-    def report_errors(self, batch: Batch, errors: Tensor) -> Tensor:
+    def report_td_errors(self, batch: Batch, errors: Tensor) -> Tensor:
         """Hand each row's error to prioritised replay, if that is where the batch is from. Returns their mean size."""
         sizes = errors.detach().abs()
         if "errors" in batch:
@@ -258,7 +258,9 @@ class Policy(LearningModule):
         self.feed_normalizers(rollout)
         # A built-in algorithm does the work of its own hook for all episodes at once.
         is_built_in = type(self).postprocess_trajectory.__module__.startswith((__name__, "rlpolicy.algorithms."))
-        return rollout if is_built_in else by_trajectory(rollout, self.postprocess_trajectory, self.company)
+        return (
+            rollout if is_built_in else by_trajectory(rollout, self.postprocess_trajectory, self.postprocessing_company)
+        )
 
     def postprocess_trajectory(
         self, batch: Mapping[str, Any], other_agent_batches: Any = None, episode: Episode | None = None
@@ -271,11 +273,7 @@ class Policy(LearningModule):
         self.experience = Experience(0, [], [], experience.seconds)
         for rank in from_all_ranks(experience):
             self.experience.add(rank)
-        self.counters.agent_steps += self.experience.agent_steps or 0
-        self.counters.agent_steps_trained += self.experience.agent_steps_trained or 0
-        self.counters.env_steps += self.experience.env_steps
-        self.counters.timestep += self.experience.env_steps
-        self.counters.episodes += len(self.experience.returns)
+        self.counters.add(self.experience)
         self.counters.iterations += 1
 
     def forget_episodes(self) -> None:
@@ -301,7 +299,7 @@ class Policy(LearningModule):
         """The class and the arguments that would build this policy again."""
         return {"class": f"{type(self).__module__}.{type(self).__qualname__}", **record(self._init_args)}
 
-    def describe(self) -> dict[str, Any]:
+    def checkpoint_section(self) -> dict[str, Any]:
         """All that a checkpoint holds of the policy beside its tensors, as plain data."""
         return {
             "policy": self.describe_call(),
@@ -311,7 +309,7 @@ class Policy(LearningModule):
         }
 
     def take_description(self, section: Mapping[str, Any]) -> None:
-        """Build the networks that `describe` wrote of, and take its counters."""
+        """Build the networks that `checkpoint_section` wrote of, and take its counters."""
         if "members" in section:
             raise CheckpointError("The checkpoint holds a MultiAgent. Leave the model's class as it was.")
         with warnings.catch_warnings(action="ignore"):
@@ -352,8 +350,14 @@ class Policy(LearningModule):
                 )
         if "hyper_parameters" in checkpoint:
             checkpoint["hyper_parameters"] = record(checkpoint["hyper_parameters"])["init_args"]
-        checkpoint.setdefault(KEY, {}).update(self.describe(), format_version=FORMAT_VERSION)
-        if arguments := getattr(getattr(self._trainer, "datamodule", None), "arguments", None):
+        checkpoint.setdefault(KEY, {}).update(self.checkpoint_section(), format_version=FORMAT_VERSION)
+        data = getattr(self._trainer, "datamodule", None)
+        if (uncounted := getattr(data, "uncounted", None)) is not None:  # as many on every rank, or near enough
+            counters = replace(self.counters)
+            for _ in range(self.trainer.world_size):
+                counters.add(uncounted)
+            checkpoint[KEY]["counters"] = asdict(counters)
+        if arguments := getattr(data, "arguments", None):
             checkpoint[KEY]["data"] = arguments
         checkpoint.update(loadable(checkpoint))
 

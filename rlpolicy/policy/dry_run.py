@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from rlpolicy.batch import MASK, Batch, for_training, select
+from rlpolicy.batch import CONTEXT, MASK, Batch, for_training, select
 from rlpolicy.errors import ConfigError, RLPolicyError, summarize
 from rlpolicy.networks.custom import refuse_new_parameters
 from rlpolicy.policy.actor import Actor
@@ -59,6 +59,18 @@ def _blank_rollout(policy: Any, envs: int) -> Batch:
     return actor.rollout(steps, obs=as_tree(obs), new_obs=as_tree(obs.copy()), rewards=rewards, **ends)
 
 
+def _as_replayed(policy: Any, batch: Batch) -> Batch:
+    """`batch` with blank stand-ins for the columns that a replay buffer adds."""
+    ones = torch.ones(batch["valid"].shape)
+    batch.update(discounts=ones, weights=ones, noise=torch.zeros(*ones.shape, policy.replay_noise_size))
+    if MASK in batch:
+        batch[f"new_{MASK}"] = batch[MASK]
+    if "state_in" in batch:
+        seen = Batch({name: batch[name] for name in ("obs", "resets", MASK, *CONTEXT) if name in batch})
+        batch.update(ahead=seen.map(lambda column: torch.cat([column, column[-1:]])), new_rows=ones.long().cumsum(0))
+    return batch
+
+
 def dry_run(policy: Any) -> set[str]:
     """Act, postprocess and compute the loss, leaving no trace. Returns the columns that the loss did not read."""
     saved, parameters = copy.deepcopy((policy.state_dict(), policy.counters)), dict(policy.named_parameters())
@@ -69,7 +81,8 @@ def dry_run(policy: Any) -> set[str]:
                 rollout = policy.postprocess_rollout(_blank_rollout(policy, _ENVS * policy.batch_divisibility))
             storage = for_training(rollout, policy.max_seq_len)
             rows = torch.arange(len(storage["valid"]))
-            batch = _Watched(select(storage, rows, rows >= 0))
+            minibatch = select(storage, rows, rows >= 0)
+            batch = _Watched(_as_replayed(policy, minibatch) if policy.learns_from == "replay" else minibatch)
             policy.losses_of(batch)
         except RLPolicyError:
             raise

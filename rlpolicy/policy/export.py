@@ -85,11 +85,11 @@ class _Served(nn.Module):
             self.examples[MASK_KEY] = torch.ones(_ROWS, policy.distribution.logits, dtype=torch.bool)
         if policy.use_prev_reward:
             self.examples["prev_reward"] = torch.zeros(_ROWS)
-        if policy.team:
+        if policy.team_agents:
             self.examples["agent_id"] = torch.zeros(_ROWS, dtype=torch.int64)
         state = policy.history.initial(policy.blank_observations(_ROWS))
         self.examples |= {f"state_in_{index}": part for index, part in enumerate(state)}
-        others = ["prev_reward"] * policy.use_prev_reward + ["agent_id"] * bool(policy.team)
+        others = ["prev_reward"] * policy.use_prev_reward + ["agent_id"] * bool(policy.team_agents)
         others += [f"state_in_{index}" for index in range(len(state))]
         _refuse_repeats(observed + others)
 
@@ -98,7 +98,7 @@ class _Served(nn.Module):
         obs = _stored(policy.observation_codec, queue)
         mask = next(queue) if self.takes_mask else obs.get(MASK_KEY) if isinstance(obs, dict) else None
         prev_rewards = next(queue) if policy.use_prev_reward else None
-        agent_ids = next(queue) if policy.team else None
+        agent_ids = next(queue) if policy.team_agents else None
         seen = policy.history.recall(obs, list(queue), prev_rewards, agent_ids)
         outputs, state_out = policy.step(seen)
         if mask is not None:
@@ -147,7 +147,7 @@ def export(policy: Any, path: Path, opset: int | None) -> dict[str, list[str]]:
     names = {"inputs": list(served.examples), "outputs": list(served.named_outputs(*examples))}
     _refuse_repeats(names["inputs"] + names["outputs"])
     spaces = {"observation": policy.observation_codec.describe(), "action": policy.action_codec.describe()}
-    team = {"agents": list(policy.team)} if policy.team else {}
+    team = {"agents": list(policy.team_agents)} if policy.team_agents else {}
     about = json.dumps({"format_version": EXPORT_VERSION, **names, "spaces": _finite(spaces), **team})
     rows = torch.export.Dim("batch")
     shapes = (tuple({0: rows} for _ in examples),)

@@ -105,7 +105,7 @@ class LearningModule(ActingModule):
         """Where `condition` holds, freeze a group's weights and moments for the rest of this iteration."""
         self._flag_of(group).copy_(self._flag_of(group) & ~condition)
 
-    def set_active(self, group: str, condition: Tensor) -> None:
+    def set_group_active(self, group: str, condition: Tensor) -> None:
         """Let a group move in this update only where `condition` holds. Call it at every update."""
         self._flag_of(group).copy_(condition)
 
@@ -175,7 +175,7 @@ class LearningModule(ActingModule):
     def learn_on_batch(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """One gradient update on what `postprocess_trajectory` gave. Returns what `compute_gradients` does."""
         with self.lock:
-            batch, custom = self.stored(batch), dict[str, Any]()
+            batch, custom = self.as_stored_batch(batch), dict[str, Any]()
             self.on_learn_on_batch(batch, custom)
             gradients, info = self.compute_gradients(batch)
             self.apply_gradients(gradients)
@@ -189,7 +189,7 @@ class LearningModule(ActingModule):
         the batch's own `num_grad_updates` column, if it has one.
         """
         with self.lock:
-            batch, counters = self.sequenced(self.stored(batch)), self.counters
+            batch, counters = self.as_minibatch(self.as_stored_batch(batch)), self.counters
             parameters = dict(self.named_parameters())
             self.activate_groups()
             self.fit_to_batch(batch)
@@ -210,11 +210,11 @@ class LearningModule(ActingModule):
                 "diff_num_grad_updates_vs_sampler_policy": counters.updates - sampled_at,
             }
 
-    def stored(self, batch: Mapping[str, Any]) -> Batch:
+    def as_stored_batch(self, batch: Mapping[str, Any]) -> Batch:
         """A user's columns in the policy's units."""
         return stored_batch(self, batch)
 
-    def sequenced(self, batch: Batch) -> Batch:
+    def as_minibatch(self, batch: Batch) -> Batch:
         """A lone batch in the layout of a minibatch."""
         return in_sequences(batch, self.max_seq_len)
 

@@ -76,7 +76,7 @@ class MetricsCallback(Callback):
         for group, rate in zip(groups, self._configured_rates, strict=True):
             if group.get("configured_lr", rate) != rate:
                 group.update({name: rate for name in ("lr", "configured_lr", "scheduled_lr") if name in group})
-        self._schedules = policy.schedules()
+        self._schedules = policy.logged_schedules()
         self._parameters, self._global_step = dict(policy.named_parameters()), trainer.global_step
         if folder := getattr(trainer, "timeline_dir", None) or os.environ.get("RLPOLICY_TIMELINE_DIR"):
             policy.timeline = Timeline(Path(folder) / f"timeline-{os.getpid()}-rank{trainer.global_rank}.json")
@@ -106,8 +106,7 @@ class MetricsCallback(Callback):
             end_iteration()
         seconds = time.perf_counter() - self._started
         counters, experience = policy.counters, policy.experience
-        counters.updates += trainer.global_step - self._global_step
-        self._global_step = trainer.global_step
+        self._count_updates(trainer, policy)
         refuse_new_parameters(policy, self._parameters)
         if policy.timeline is not None and experience is not None:
             policy.timeline.add("learn", self._started + sum(experience.seconds.values()), self._started + seconds)
@@ -148,6 +147,14 @@ class MetricsCallback(Callback):
         trainer.callback_metrics.update(zip(metrics, values, strict=True))
         for logger in trainer.loggers:
             logger.log_metrics(metrics, step=counters.env_steps)
+
+    def _count_updates(self, trainer: Trainer, policy: Any) -> None:
+        policy.counters.updates += trainer.global_step - self._global_step
+        self._global_step = trainer.global_step
+
+    def on_save_checkpoint(self, trainer: Trainer, policy: Any, checkpoint: dict[str, Any]) -> None:
+        if self._parameters:  # once training has started; an iteration may be under way
+            self._count_updates(trainer, policy)
 
     def _extend(self, series: dict[str, list[float]]) -> None:
         for tag, values in series.items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
@@ -63,7 +63,7 @@ class NetworkModule(KeepsArguments, LightningModule):
     observation_codec: Codec
     action_codec: Codec
     has_critic = True
-    team: Sequence[str] = ()  # the agents that the networks tell apart, if they do
+    team_agents: Sequence[str] = ()  # the agents that the networks tell apart, if they do
 
     def __init__(
         self,
@@ -168,7 +168,7 @@ class NetworkModule(KeepsArguments, LightningModule):
         self.action_columns = self.action_codec.columns * self._repeats
         memory = {None: 0, "gru": 1, "lstm": 2}[self.memory_kind] * (self.memory_size,)
         previous = len(self.action_columns) * self.use_prev_action
-        self.history = History(memory, previous, self.use_prev_reward, self.frame_stack, bool(self.team))
+        self.history = History(memory, previous, self.use_prev_reward, self.frame_stack, bool(self.team_agents))
         self.build()
 
     def _family(self) -> Family:
@@ -191,7 +191,7 @@ class NetworkModule(KeepsArguments, LightningModule):
             self.encoder = encoder_for(self.observation_codec, self.normalize_observations, self.frame_stack)
         else:
             self.encoder = custom_encoder(self.encoder_setting, self.observation_space)  # type: ignore[arg-type]
-        width = self._output_width(self.encoder, "encoder") + self.use_prev_reward + len(self.team)
+        width = self._output_width(self.encoder, "encoder") + self.use_prev_reward + len(self.team_agents)
         if self.use_prev_action:
             self.action_features = ColumnFeatures(self.action_columns)
             width += self.action_features.out_features
@@ -201,12 +201,12 @@ class NetworkModule(KeepsArguments, LightningModule):
         sizes = self.hidden_sizes
         if sizes is None:  # an image encoder is already a deep network, which the actor and the critic share
             sizes = [] if isinstance(self.encoder, ImageEncoder) else [64, 64]
-        self.actor = self.make_actor(width, sizes)
+        self.actor = self.default_actor(width, sizes)
         if self.has_critic:
             output = orthogonal(nn.Linear([width, *sizes][-1], 1), gain=1)
             self.critic = nn.Sequential(*hidden_layers(width, sizes, self.activation), output)
 
-    def make_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
+    def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         """The network from features to the distribution's inputs."""
         head = action_head([in_features, *sizes][-1], self.distribution, self.log_std_init)
         return nn.Sequential(*hidden_layers(in_features, sizes, self.activation), head)
@@ -266,17 +266,19 @@ class NetworkModule(KeepsArguments, LightningModule):
 
     def id_features(self, agent_ids: Tensor) -> Tensor:
         """One feature for each agent of the team, which is 1 for a row's own."""
-        places = torch.arange(len(self.team), device=agent_ids.device)
+        places = torch.arange(len(self.team_agents), device=agent_ids.device)
         return (agent_ids.unsqueeze(-1) == places).to(self.reward_scale.scale.dtype)
 
     def ids_of(self, agents: Sequence[Any]) -> list[int]:
-        """Each agent's place in `team`. A whole team under other names is taken in its order."""
+        """Each agent's place in `team_agents`. A whole team under other names is taken in its order."""
         names = [str(agent) for agent in agents]
-        if strangers := [name for name in names if name not in self.team]:
-            if len(strangers) == len(set(names)) == len(self.team) == len(names):
+        if strangers := [name for name in names if name not in self.team_agents]:
+            if len(strangers) == len(set(names)) == len(self.team_agents) == len(names):
                 return list(range(len(names)))
-            raise ConfigError(f"The policy was built for the agents {listed(self.team)}, not for {listed(strangers)}.")
-        return [self.team.index(name) for name in names]
+            raise ConfigError(
+                f"The policy was built for the agents {listed(self.team_agents)}, not for {listed(strangers)}."
+            )
+        return [self.team_agents.index(name) for name in names]
 
     def forward(self, obs: Any, **context: Any) -> Tensor:
         """The distribution's inputs for stored observations. `context` is as for `features`."""
@@ -328,6 +330,14 @@ class NetworkModule(KeepsArguments, LightningModule):
     def encode_actions(self, batch: Any) -> np.ndarray:
         """The inverse of `decode_actions`, as float32 `[row, column]`."""
         return self.action_codec.encode_actions(self.action_codec.join(batch)).reshape(-1, len(self.action_columns))
+
+    def train(self, mode: bool = True) -> Self:
+        """Target networks stay in evaluation mode, so that dropout and batch statistics leave targets alone."""
+        super().train(mode)
+        for module in self.modules():
+            if "_is_target" in vars(module):
+                module.eval()
+        return self
 
     @contextmanager
     def acting(self) -> Iterator[None]:

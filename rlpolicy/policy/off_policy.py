@@ -31,14 +31,14 @@ class OffPolicy(Policy):
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         return {name: [p for p in group if p.requires_grad] for name, group in super().parameter_groups().items()}
 
-    def sequenced(self, batch: Batch) -> Batch:
+    def as_minibatch(self, batch: Batch) -> Batch:
         """A lone batch of single steps gets the columns that a buffer would add."""
         valid, batch = batch["valid"], Batch(batch)
         batch["rewards"] = batch["rewards"].to(self.dtype)
         if "discounts" not in batch:
             batch["discounts"] = self.gamma * (~batch["terminateds"].bool()).to(self.dtype)
         if "noise" not in batch:
-            batch["noise"] = torch.randn(*valid.shape, self.noise_size, device=valid.device)
+            batch["noise"] = torch.randn(*valid.shape, self.replay_noise_size, device=valid.device)
         if MASK in batch and not {f"new_{MASK}", "ahead"} & set(batch):
             raise ConfigError(f"A target must obey the next step's mask, so the batch needs the column new_{MASK}.")
         return batch
@@ -84,7 +84,7 @@ class TwinCriticPolicy(OffPolicy):
         """Half the sum of both critics' squared errors, under `critic_loss`, and statistics."""
         # Noise may have carried an action past its bounds, but the environment got the clipped one.
         first, second = self.critics(features, batch["actions"].clamp(-1, 1))
-        errors = self.report_errors(batch, ((first - targets).abs() + (second - targets).abs()) / 2)
+        errors = self.report_td_errors(batch, ((first - targets).abs() + (second - targets).abs()) / 2)
         return {
             "critic_loss": self.weighted_mean(((first - targets).square() + (second - targets).square()) / 2, batch),
             "q_mean": masked_mean(first, batch["valid"]),

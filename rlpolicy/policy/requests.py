@@ -41,7 +41,7 @@ def _act(
         groups.setdefault(policy.policy_of(agent), []).append(row)
     results: dict[int, tuple[Any, ...]] = {}
     for player, rows in groups.items():
-        if player.script is not None:
+        if player.scripted_by is not None:
             results |= {
                 row: (player.follow_script(observations[row], infos[row] or {}, agents[row]), [], {}) for row in rows
             }

@@ -31,6 +31,14 @@ class Counters:
     agent_steps: int = 0
     agent_steps_trained: int = 0
 
+    def add(self, experience: "Experience") -> None:
+        """Count the steps and episodes of an account that `Experience.add` has summed."""
+        self.env_steps += experience.env_steps
+        self.timestep += experience.env_steps
+        self.agent_steps += experience.agent_steps or 0
+        self.agent_steps_trained += experience.agent_steps_trained or 0
+        self.episodes += len(experience.returns)
+
 
 @dataclass
 class Experience:

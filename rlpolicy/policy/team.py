@@ -18,7 +18,7 @@ from rlpolicy.spaces.roster import Roster, listed
 class TeamPolicy(Policy):
     """Its actor sees which agent it plays. Its rollouts have these columns too, each but the last with a `new_` twin.
 
-    - `agent_ids`: the agent's place in `team`.
+    - `agent_ids`: the agent's place in `team_agents`.
     - `state`: `env.state()`, or else every agent's latest observation.
     - `prev_joint_actions`: `[agent, column]`, each teammate's latest action before this step.
     - `joint_actions`: the teammates' actions of this step.
@@ -35,15 +35,17 @@ class TeamPolicy(Policy):
 
     def set_agents(self, roster: Roster, agents: Sequence[Any], who: str) -> list[Any]:
         if self.observation_space is None and roster.state is not None:
-            self.team, self.state_space = [str(agent) for agent in agents], roster.state
+            self.team_agents, self.state_space = [str(agent) for agent in agents], roster.state
         super().set_agents(roster, agents, who)
         places = dict(zip(agents, self.ids_of(agents), strict=True))
         return sorted(agents, key=places.__getitem__)
 
     def train_with(self, roster: Roster, agents: Sequence[Any], who: str) -> None:
         self.turn_based = roster.turn_based
-        if len(agents) != len(self.team):
-            raise ConfigError(f"{who} can learn only with its whole team, {listed(self.team)}, not {listed(agents)}.")
+        if len(agents) != len(self.team_agents):
+            raise ConfigError(
+                f"{who} can learn only with its whole team, {listed(self.team_agents)}, not {listed(agents)}."
+            )
         given, own = (
             codec_for(space, "obs").signature() for space in (roster.state or self.state_space, self.state_space)
         )
@@ -51,7 +53,7 @@ class TeamPolicy(Policy):
             raise ConfigError(f"The critic of {who} reads the state {self.state_space}, but it is now {roster.state}.")
 
     def _build_all(self) -> None:
-        if not self.team:
+        if not self.team_agents:
             raise ConfigError(
                 f"{type(self).__name__} trains a team, so it takes its agents and spaces from a PettingZoo "
                 "environment. For one agent, use PPO."
@@ -63,7 +65,7 @@ class TeamPolicy(Policy):
         """A critic of the state and of an agent's observation and id, and of as many more features."""
         state = encoder_for(self.state_codec, self.normalize_observations)
         own = encoder_for(self.observation_codec, self.normalize_observations, self.frame_stack)
-        return CentralCritic(state, own, len(self.team) + extra_features, sizes, outputs, self.activation)
+        return CentralCritic(state, own, len(self.team_agents) + extra_features, sizes, outputs, self.activation)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         critic = list(self.central_critic.parameters())
@@ -74,10 +76,12 @@ class TeamPolicy(Policy):
         super().feed_normalizers(rollout)
         self.central_critic.observe(rollout["state"], rollout["obs"], rollout["valid"])
 
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"team": {"agents": list(self.team), "state": self.state_codec.describe()}}
+    def checkpoint_section(self) -> dict[str, Any]:
+        return super().checkpoint_section() | {
+            "team": {"agents": list(self.team_agents), "state": self.state_codec.describe()}
+        }
 
     def take_description(self, section: Mapping[str, Any]) -> None:
         if self.observation_space is None:
-            self.team, self.state_space = list(section["team"]["agents"]), space_from(section["team"]["state"])
+            self.team_agents, self.state_space = list(section["team"]["agents"]), space_from(section["team"]["state"])
         super().take_description(section)

@@ -42,6 +42,7 @@ def stored_batch(policy: Any, columns: Mapping[str, Any]) -> Batch:
         raise ConfigError(f"This policy acts under masks, so the batch needs the column {MASK}, from extras.")
     first_state = [raw.pop(f"state_in_{index}")[:1] for index in range(len(raw)) if f"state_in_{index}" in raw]
     batch = as_batch(raw)
+    batch.update({name: batch[name].bool() for name in (MASK, f"new_{MASK}") if name in batch})
     if not policy.history.is_empty:
         _add_history(policy, batch, [torch.as_tensor(part) for part in first_state])
     return batch.to(policy.device)

@@ -111,7 +111,7 @@ class CompiledUpdates:
 
     def run(self, iteration: AnyIteration) -> tuple[dict[str, Tensor], Tensor]:
         """Do every update. Returns their statistics and their numbers of valid rows, as vectors."""
-        learners = self.policy.learners().values()
+        learners = self.policy.current_learners().values()
         device, width = self.policy.device, _MAX_STATISTICS * len(learners)
         cursor = torch.zeros(1, dtype=torch.int64, device=device)
         table = torch.zeros(len(iteration), width, dtype=torch.float32, device=device)

@@ -105,5 +105,7 @@ def repays_compiling(trainer: Trainer) -> bool:
         return False
     saved = iterations * len(loader) * (_SAVED_PER_UPDATE + _SAVED_PER_ROW * loader.minibatch_size)
     # Unrolled memory multiplies both the time that an update saves and, by less, the time to compile it.
-    unrolled = max(0 if learner.memory is None else learner.max_seq_len for learner in policy.learners().values())
+    unrolled = max(
+        0 if learner.memory is None else learner.max_seq_len for learner in policy.current_learners().values()
+    )
     return saved * (1 + unrolled / 4) > _COMPILE_SECONDS * (1 + unrolled / 7)

@@ -18,6 +18,11 @@ _LIBRARY.impl(
 _LIBRARY.impl("onednn_product", lambda left, right, bias: left.new_empty(len(left), right.shape[1]), "Meta")
 
 
+def _onednn_is_quicker() -> bool:
+    """MKL leaves AVX-512 unused on AMD processors. oneDNN uses it, but without it is a seventh slower than MKL."""
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() != "AVX2"
+
+
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
     """A quicker way to `left @ right + bias` than MKL's, for the shapes that have one."""
     (rows, inner), columns = left.shape, right.shape[1]
@@ -26,8 +31,7 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
     if not left.is_contiguous():
         # A first layer's weight gradient: a thin result is up to five times slower than its transpose.
         return (right.T @ left.T).T if bias is None and columns <= 24 < rows else NotImplemented
-    if rows * inner * columns >= 2**21 and torch.backends.mkldnn.is_available():
-        # MKL leaves AVX-512 unused on AMD processors. oneDNN uses it, but costs more for each call.
+    if rows * inner * columns >= 2**21 and _onednn_is_quicker():
         return torch.ops.rlpolicy.onednn_product(left, right, bias)
     return NotImplemented
 

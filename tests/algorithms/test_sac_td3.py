@@ -23,8 +23,8 @@ def scrambled(cls, **options):
     return policy
 
 
-def random_batch(noise_size):
-    columns = {"obs": (3,), "new_obs": (3,), "actions": (2,), "rewards": (), "noise": (noise_size,)}
+def random_batch(replay_noise_size):
+    columns = {"obs": (3,), "new_obs": (3,), "actions": (2,), "rewards": (), "noise": (replay_noise_size,)}
     return rp.Batch({name: torch.randn(7, *shape) for name, shape in columns.items()}, terminateds=torch.rand(7) < 0.3)
 
 

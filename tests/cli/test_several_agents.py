@@ -43,7 +43,7 @@ def test_several_policies_from_yaml_with_flags_over_them(cli):
     Path("tag.yaml").write_text(TAG)
     assert "--config" not in cli(f"fit -c tag.yaml --model.policies.prey.init_args.gamma 0.5 {SMALL}")
     first = rp.load(CKPT).policies
-    assert (first["hunter"].team, first["prey"].gamma) == (["adversary_1", "adversary_2"], 0.5)
+    assert (first["hunter"].team_agents, first["prey"].gamma) == (["adversary_1", "adversary_2"], 0.5)
     changes = "--model.policies.hunter.init_args.lr 0.25 --model.policies_to_train [hunter]"
     cli(f"fit --ckpt_path {CKPT} --total_steps 96 {changes} --trainer.eval_every_steps 96 --trainer.eval_episodes 1")
     resumed = rp.load("runs/version_1")

@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -42,7 +43,9 @@ def filled(policy, env, iterations=1, **data):
 def test_n_step_answers(end, discounts):
     buffer, never = ReplayBuffer(1, 20, 1, 0, CPU, None), torch.zeros(4, 1, dtype=torch.bool)
     obs = torch.arange(4.0)[:, None]
-    rollout = rp.Batch(obs=obs, new_obs=obs + 1, rewards=obs + 1, valid=~never, terminateds=never, truncateds=never)
+    rollout = rp.Batch(
+        obs=obs, new_obs=obs + 1, rewards=obs + 1, valid=~never, actions=obs, terminateds=never, truncateds=never
+    )
     for _ in range(2):  # the second episode must not leak into the first
         buffer.add(rp.Batch(rollout, **{end: obs == 3}))
     batch = everything(buffer, n_step=3)
@@ -65,13 +68,13 @@ def test_every_drawn_step_equals_a_plain_list_of_steps(seed, seats, n_step, fram
             new_obs[t, seat] = stack = [*stack[1:], 1000 * seat + t + 1]
             stack = None if terminated[t, seat] or truncated[t, seat] else stack
         for index, t in enumerate(times):
-            total, discount = 0, 1
+            total, discount, windows = 0, 1, truth.setdefault(1000 * seat + t, [])
             for last in times[index : index + n_step]:
                 total, discount = total + discount * rewards[last, seat], discount / 2
+                bootstrap = discount * (not terminated[last, seat])
+                windows.append((obs[t, seat].tolist(), total, bootstrap, new_obs[last, seat].tolist()))
                 if terminated[last, seat] or truncated[last, seat]:
                     break
-            discount *= not terminated[last, seat]
-            truth[1000 * seat + t] = (obs[t, seat].tolist(), total, discount, new_obs[last, seat].tolist())
     columns = {"obs": obs, "new_obs": new_obs, "rewards": rewards, "valid": valid, "terminateds": terminated}
     columns |= {"truncateds": truncated, "actions": np.arange(steps)[:, None] + 1000 * np.arange(seats)}
     rollout = rp.Batch({name: torch.from_numpy(column) for name, column in columns.items()})
@@ -87,7 +90,8 @@ def test_every_drawn_step_equals_a_plain_list_of_steps(seed, seats, n_step, fram
     assert ((buffer.priorities.values > 0)[: buffer.size] == (buffer.columns["kind"] == STEP).numpy()).all()
     assert set(buffer.columns["kind"][buffer.draw(50, rng)].tolist()) == {STEP}
     for row, key in enumerate(batch["actions"].tolist()):
-        assert tuple(batch[name][row].tolist() for name in ("obs", "rewards", "discounts", "new_obs")) == truth[key]
+        drawn = tuple(batch[name][row].tolist() for name in ("obs", "rewards", "discounts", "new_obs"))
+        assert drawn in truth[key][0 if reloads and seats != 2 else -1 :]  # dealing to other seats cuts some windows
 
 
 def test_uniform_draws_are_even_over_the_steps():
@@ -291,3 +295,78 @@ def test_bad_settings_are_refused_before_a_run_exists(make, env, data, message):
 def test_a_replay_policy_refuses_rollouts():
     with pytest.raises(rp.ConfigError, match="DQN learns from a ReplayDataModule"):
         rp.Trainer(100, **SILENT).fit(rp.DQN(), rp.RolloutDataModule("CartPole-v1"))
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 4), (4, 1)])
+def test_a_resumed_buffer_with_other_seats_keeps_every_step_that_fits(before, after):
+    policy = rp.DQN(memory="gru", max_seq_len=3, lr=0.0, normalize_observations=False)
+    old = filled(policy, Counter, 2, num_envs=before, burn_in=2, env_kwargs={"length": 50})
+    new = ReplayBuffer(after, 160 // after, 1, 2, CPU, None)
+    new.load_state_dict(old.state_dict())
+    assert new.steps == old.steps == 80
+    batch = everything(new, policy, burn_in=2)
+    follows = (batch["obs"][1:] == batch["obs"][:-1] + 1)[..., 0] | batch["resets"][1:]
+    assert follows[batch["valid"][1:]].all()  # no sequence runs on into another seat's steps
+
+
+@pytest.mark.parametrize("write", range(2, 9))
+def test_a_signal_within_add_leaves_only_sound_steps(write, monkeypatch):
+    def rollout(start):
+        stacks = (torch.arange(start, start + 6.0)[:, None, None] + torch.tensor([-1, 0])).clamp(min=0)
+        never = torch.zeros(5, 1, dtype=torch.bool)
+        columns = {"actions": stacks[:5, :, 1], "rewards": stacks[:5, :, 1], "terminateds": never, "truncateds": never}
+        return rp.Batch(obs=stacks[:5], new_obs=stacks[1:], valid=~never, **columns)
+
+    buffer, calls = ReplayBuffer(1, 16, 2, 1, CPU, None), iter(range(write - 1))
+    for start in range(0, 30, 5):
+        buffer.add(rollout(start))
+    monkeypatch.setattr(buffer, "_write", lambda *args, real=buffer._write: (next(calls), real(*args)))
+    with contextlib.suppress(StopIteration):
+        buffer.add(rollout(30))
+    loaded = ReplayBuffer(1, 32, 2, 1, CPU, None)
+    loaded.load_state_dict(buffer.state_dict())
+    batch = everything(loaded)
+    assert len(batch["obs"]) >= 9
+    assert torch.equal(batch["obs"], batch["actions"][:, None] + torch.tensor([-1, 0]))
+    assert torch.equal(batch["new_obs"], batch["obs"] + 1)
+
+
+def test_a_checkpoint_within_an_iteration_counts_what_its_buffer_holds():
+    class Save(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 11:
+                trainer.save_checkpoint("a.ckpt")
+
+    policy = rp.DQN()
+    fit(policy, Counter, 2, {"callbacks": [Save()]})
+    saved = rp.load("a.ckpt").counters
+    assert (saved.env_steps, saved.updates) == (torch.load("a.ckpt")["ReplayDataModule"]["steps"], 11)
+    assert (policy.counters.env_steps, policy.counters.updates) == (80, 16)
+
+
+def test_a_built_policy_can_learn_from_replay():
+    class Replayed:
+        learns_from, replay_noise_size = "replay", 2
+
+    def loss(policy, batch):
+        q = policy(batch["obs"]).gather(-1, batch["actions"][:, None])[:, 0] + 0 * batch["noise"][:, 1]
+        target = batch["rewards"] + batch["discounts"] * policy(batch["new_obs"]).amax(-1).detach()
+        policy.report_td_errors(batch, q - target)
+        return rp.masked_mean(batch["weights"] * (q - target) ** 2, batch["valid"])
+
+    policy = rp.build_policy("Q", loss, mixins=[Replayed])(gamma=0.5, lr=[[0, 0.01], ["100%", 0]])
+    fit(policy, Counter, 6, prioritized=True, updates_per_step=1, env_kwargs={"length": 2})
+    assert policy(torch.tensor([[0.0], [1]])).flatten().tolist() == pytest.approx([1.5, 1.5, 1, 1], abs=0.03)
+
+
+def test_a_ratio_that_was_typed_to_three_places_makes_short_rounds():
+    trainer = rp.Trainer(46, **SILENT)
+    trainer.fit(policy := rp.DQN(), data_for(policy, Counter, num_envs=1, updates_per_step=0.333))
+    assert (policy.counters.env_steps, trainer.global_step) == (46, 10)
+
+
+def test_targets_stay_in_evaluation_mode():
+    policy = rp.TD3(encoder=torch.nn.Dropout(), hidden_sizes=[4])
+    fit(policy, "Pendulum-v1")
+    policy.train()
+    assert [part.encoder.training for part in (policy.critics, policy.target, policy.target_critics)] == [1, 0, 0]

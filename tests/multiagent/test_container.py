@@ -303,6 +303,6 @@ def test_a_member_that_is_put_in_at_loading_keeps_its_own_weights(saved):
 def test_evaluating_with_other_agents_does_not_change_who_learns():
     team = rp.MultiAgent({"a": "PPO", "b": "PPO"})
     fit(team, Timetable)
-    before = team.describe()
+    before = team.checkpoint_section()
     rp.evaluate(team, Timetable, 1, env_kwargs={"turns": {"a": [0]}})
-    assert (team.learning, team.describe()) == (["a", "b"], before)
+    assert (team.learning, team.checkpoint_section()) == (["a", "b"], before)

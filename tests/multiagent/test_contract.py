@@ -42,7 +42,7 @@ def test_loads_whole_and_evaluation_changes_nothing(case):
     assert rp.evaluate(policy, case[1], 4, explore=True) == rp.evaluate(loaded, case[1], 4, explore=True)
     assert torch.equal(random_state, torch.get_rng_state())
     assert_same_state(loaded, policy)
-    assert loaded.describe() == policy.describe()
+    assert loaded.checkpoint_section() == policy.checkpoint_section()
 
 
 @pytest.mark.parametrize("name", ["coma", "mappo"])
