@@ -3,12 +3,13 @@ total_steps: 50_000
 model:
   class_path: DQN
   init_args:
-    lr: [[0, 1e-3], [100%, 0]]
+    lr: [[0, 2e-3], [100%, 0]]
     hidden_sizes: [128, 128]
-    target_update_every: 100
-    exploration: {type: epsilon_greedy, epsilon: [[0, 1], [16%, 0.04]]}
+    target_update_every: 50
+    # Much noise and long windows keep falls in the data. Without them about one run in five ends up drifting away.
+    exploration: {type: epsilon_greedy, epsilon: [[0, 1], [10%, 0.5]]}
 data:
   env: CartPole-v1
-  minibatch_size: 64
-  updates_per_step: 0.5
-  n_step: 5
+  minibatch_size: 128
+  updates_per_step: 0.25
+  n_step: 20

@@ -95,10 +95,10 @@ class Sampler:
         kind, terminateds = self._at("kind", slots), self._at("terminateds", slots[:-1])
         # A slot that is no step follows an episode's end, and the newest step.
         sums, discounts, last = n_step_returns(
-            self._at("rewards", slots[:-1]), terminateds, kind[1:] != STEP, self.gamma, self.n_step
+            self._at("rewards", slots[:-1]), terminateds, kind[1:] != STEP, self.gamma, self.n_step, length
         )
         pick = slice(length) if self.in_sequences else 0
-        last, seen = last[:length], [name for name in SEEN if name in buffer.columns]
+        seen = [name for name in SEEN if name in buffer.columns]
         batch = Batch({name: self._at(name, slots[pick]) for name in buffer.columns if name not in ("kind", "resets")})
         batch["rewards"], batch["discounts"] = sums[pick], discounts[pick]
         for name in ("terminateds", "truncateds"):

@@ -43,9 +43,9 @@ def lambda_returns(
 
 
 def n_step_returns(
-    rewards: Tensor, terminateds: Tensor, truncateds: Tensor, gamma: float, n: int
+    rewards: Tensor, terminateds: Tensor, truncateds: Tensor, gamma: float, n: int, rows: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Sum up to `n` rewards from each step, stopping at an episode's end and at the last step.
+    """Sum up to `n` rewards from each step (of the first `rows`), stopping at an episode's end and at the last step.
 
     Returns:
         `(sums, discounts, last)`: the target is `sums[t] + discounts[t] * V'[last[t]]`.
@@ -55,7 +55,7 @@ def n_step_returns(
     ends = terminateds | truncateds
     ends[-1] = True
     last = torch.arange(steps, device=rewards.device).view(-1, *[1] * (rewards.dim() - 1)).expand_as(rewards)
-    sums, discounts = rewards.clone(), torch.full_like(rewards, gamma)
+    last, sums, discounts = last[:rows], rewards[:rows].clone(), torch.full_like(rewards[:rows], gamma)
     for _ in range(min(n, steps) - 1):
         grows = ~ends.gather(0, last)
         last = last + grows
