@@ -48,6 +48,8 @@ def quiet_lightning() -> Iterator[None]:
             warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")
             # Metrics are logged every iteration, however few updates it has.
             warnings.filterwarnings("ignore", r"The number of training batches \(\d+\) is smaller")
+            # Target networks are, on purpose.
+            warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")
             yield
     finally:
         for name in _LOGGERS:
