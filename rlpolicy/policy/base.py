@@ -2,10 +2,7 @@
 
 import copy
 import inspect
-import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict, replace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,32 +11,27 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
-from rlpolicy.arguments import SPACE_ARGUMENTS, count, number, positive_or_none, record
+from rlpolicy.arguments import SPACE_ARGUMENTS, count, number, positive_or_none
 from rlpolicy.batch import Batch
-from rlpolicy.checkpoints.format import FORMAT_VERSION, KEY, end_the_iteration, loadable, section_of
-from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError, RLPolicyError
+from rlpolicy.errors import ConfigError
 from rlpolicy.functional.masked import masked_mean
-from rlpolicy.networks.custom import already_imported, storable
+from rlpolicy.networks.custom import storable
 from rlpolicy.networks.encoders import Encoder
 from rlpolicy.networks.normalizers import ObservationNormalizer
-from rlpolicy.policy.casting import Casting, Part, refuse_unequal
 from rlpolicy.policy.exploration import Exploration, exploration_from
 from rlpolicy.policy.export import DEFAULT_OPSET, export
-from rlpolicy.policy.learning import LearningModule
 from rlpolicy.policy.metrics import MetricsCallback
 from rlpolicy.policy.networks import NetworkModule
-from rlpolicy.policy.requests import act_by_agent
+from rlpolicy.policy.saving import SavingModule
 from rlpolicy.policy.statistics import Counters, Experience, Statistics
 from rlpolicy.policy.trajectories import Company, Episode, by_trajectory
 from rlpolicy.policy.user_batches import stored_batch
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.schedules import Schedule, Scheduled
-from rlpolicy.spaces.choose import space_from
-from rlpolicy.spaces.roster import Roster
 from rlpolicy.timeline import Timeline
 
 
-class Policy(LearningModule):
+class Policy(SavingModule):
     """Acts, postprocesses rollouts, and holds a loss in `training_step`.
 
     A subclass defines `training_step`, and usually `postprocess_rollout` or `postprocess_trajectory`. Its
@@ -61,7 +53,6 @@ class Policy(LearningModule):
     unused_columns: set[str] | tuple[()] = ()
     timeline: Timeline | None = None
     postprocessing_company: Company | None = None  # set while a multi-agent rollout is postprocessed
-    reads_state = False
     usual_exploration: str | None = None  # the type that options alone, such as {std: 0.3}, are for
     learns_from: str | None = None  # "rollout" or "replay", if only one will do
     replay_noise_size = 0  # the standard normal numbers that a replay minibatch brings for each row, as `noise`
@@ -125,81 +116,6 @@ class Policy(LearningModule):
     def is_on_policy(self) -> bool:
         """Whether actions are drawn from the policy's own distribution."""
         return type(self.exploration) is Exploration
-
-    def take_spaces_of(self, data: Any) -> None:
-        """Build the policy for a DataModule, or refuse one that it does not fit."""
-        if (roster := data.roster(self.reads_state) if hasattr(data, "roster") else None) is not None:
-            self.take_casting(self.cast_agents(roster), roster)
-        elif hasattr(data, "observation_space"):
-            self.set_spaces(data.observation_space, data.action_space)
-
-    def meet_data(self, data: Any, trainer: Any) -> None:
-        """`take_spaces_of`, and then let the DataModule refuse the policy."""
-        self.take_spaces_of(data)
-        if hasattr(data, "check_policy"):
-            data.check_policy(self, getattr(trainer, "total_steps", None))
-
-    # In a multi-agent environment, a lone policy plays every agent. `MultiAgent` overrides these.
-
-    def cast_agents(self, roster: Roster) -> Casting:
-        """Who plays which agent. It builds the networks, or refuses agents that they do not fit."""
-        agents = self.set_agents(roster, roster.agents, f"one {type(self).__name__}")
-        return Casting([Part("", self, agents)], [dict.fromkeys(roster.agents, 0)])
-
-    def take_casting(self, casting: Casting, roster: Roster) -> None:
-        """This is the casting to train with. That of an evaluation is never taken."""
-        for part in casting.parts:
-            if part.policy in self.possible_learners().values():
-                part.policy.train_with(roster, part.agents, part.name or type(self).__name__)
-
-    def current_learners(self) -> dict[str, "Policy"]:
-        """The policies that learn in this iteration, by name."""
-        return {"": self}
-
-    def possible_learners(self) -> dict[str, "Policy"]:
-        """The policies that may learn at some point of this run."""
-        return self.current_learners()
-
-    def policy_of(self, agent: Any) -> "Policy":
-        """The policy that plays `agent`."""
-        return self
-
-    def only_policy(self, name: str | None = None) -> "Policy":
-        """The member of this name; without a name, the one policy that was trained."""
-        if name is not None:
-            raise ConfigError(
-                f"policy={name} picks a member of a MultiAgent, but this is a lone {type(self).__name__}."
-            )
-        return self
-
-    def set_agents(self, roster: Roster, agents: Sequence[Any], who: str) -> list[Any]:
-        """`set_spaces`, for agents that share the policy that `who` names. Returns them in the policy's order."""
-        refuse_unequal(roster, agents, self.observation_space, who)
-        self.set_spaces(roster.observations[agents[0]], roster.actions[agents[0]], str(agents[0]))
-        return list(agents)
-
-    def train_with(self, roster: Roster, agents: Sequence[Any], who: str) -> None:
-        """The policy is to learn from these agents. It may refuse some that it could play."""
-
-    def compute_agent_actions(
-        self,
-        observations: Mapping[Any, Any],
-        states: Mapping[Any, Any] | None = None,
-        prev_rewards: Mapping[Any, float] | None = None,
-        infos: Mapping[Any, Any] | None = None,
-        *,
-        explore: bool = True,
-    ) -> tuple[dict[Any, Any], dict[Any, Any], dict[Any, Any]]:
-        """`compute_single_action` for each agent in `observations`, in one forward pass for each policy.
-
-        Everything is keyed by agent, as PettingZoo has it. An agent with no entry in `states` starts an episode.
-        The states that come back include those of the agents that did not act.
-        """
-        agents, states = list(observations), states or {}
-        given = [[(table or {}).get(agent) for agent in agents] for table in (states, prev_rewards, infos)]
-        results = act_by_agent(self, agents, list(observations.values()), *given, explore=explore)
-        actions, new_states, extras = (dict(zip(agents, column, strict=True)) for column in results)
-        return actions, {**states, **new_states}, extras
 
     def logged_schedules(self) -> dict[str, Schedule]:
         """The scheduled settings, by the name under which they are logged."""
@@ -292,89 +208,3 @@ class Policy(LearningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         return [MetricsCallback()]
-
-    # Checkpoints.
-
-    def describe_call(self) -> dict[str, Any]:
-        """The class and the arguments that would build this policy again."""
-        return {"class": f"{type(self).__module__}.{type(self).__qualname__}", **record(self._init_args)}
-
-    def checkpoint_section(self) -> dict[str, Any]:
-        """All that a checkpoint holds of the policy beside its tensors, as plain data."""
-        return {
-            "policy": self.describe_call(),
-            "spaces": {"observation": self.observation_codec.describe(), "action": self.action_codec.describe()},
-            "counters": asdict(self.counters),
-            "limited_by": self.limited_by,
-        }
-
-    def take_description(self, section: Mapping[str, Any]) -> None:
-        """Build the networks that `checkpoint_section` wrote of, and take its counters."""
-        if "members" in section:
-            raise CheckpointError("The checkpoint holds a MultiAgent. Leave the model's class as it was.")
-        with warnings.catch_warnings(action="ignore"):
-            spaces = [space_from(section["spaces"][name]) for name in ("observation", "action")]
-        counters = Counters(**section["counters"])
-        self.set_spaces(spaces[0], spaces[1], "the checkpoint")
-        self.counters, self.limited_by = counters, section.get("limited_by")
-        with suppress(ConfigError):  # a share of a run that has not begun
-            self.move_exploration()  # log-likelihoods may depend on it
-
-    @classmethod
-    def arguments_from(cls, saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-        """A checkpoint's `describe_call` with a user's `overrides`. Nothing that only the file names is imported."""
-        if missing := [name for name in saved["unsaved"] if name not in overrides]:
-            raise CheckpointError(
-                f"The policy's arguments {missing} are not plain data, so the checkpoint does not hold them. "
-                "Pass them to rp.load as keyword arguments."
-            )
-        arguments = {**saved["init_args"], **overrides}
-        if arguments.get("encoder") is not None and "encoder" not in overrides:
-            arguments["encoder"] = already_imported(arguments["encoder"])
-        return arguments
-
-    def restore_from(self, checkpoint: dict[str, Any]) -> None:
-        """Take a checkpoint's networks, weights and optimizer state, with no Trainer."""
-        self.on_load_checkpoint(checkpoint)
-        self.load_state_dict(checkpoint["state_dict"], strict=self.strict_loading)
-        self.saved_optimizer_states = checkpoint.get("optimizer_states", ())
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        weights = dict(self.named_parameters())
-        for name, tensor in checkpoint["state_dict"].items():
-            # A buffer may be infinite on purpose, as a best return so far is at first.
-            if isinstance(tensor, Tensor) and (~tensor.isfinite() if name in weights else tensor.isnan()).any():
-                raise NonFiniteError(
-                    f"{name} is NaN or infinite at step {self.counters.env_steps:,}, so no checkpoint was "
-                    "written. The last one stays. Try a lower lr."
-                )
-        if "hyper_parameters" in checkpoint:
-            checkpoint["hyper_parameters"] = record(checkpoint["hyper_parameters"])["init_args"]
-        checkpoint.setdefault(KEY, {}).update(self.checkpoint_section(), format_version=FORMAT_VERSION)
-        data = getattr(self._trainer, "datamodule", None)
-        if (uncounted := getattr(data, "uncounted", None)) is not None:  # as many on every rank, or near enough
-            counters = replace(self.counters)
-            for _ in range(self.trainer.world_size):
-                counters.add(uncounted)
-            checkpoint[KEY]["counters"] = asdict(counters)
-        if arguments := getattr(data, "arguments", None):
-            checkpoint[KEY]["data"] = arguments
-        checkpoint.update(loadable(checkpoint))
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        section = section_of(checkpoint)
-        try:
-            self.take_description(section)
-        except RLPolicyError:
-            raise
-        except (KeyError, TypeError, ValueError, AssertionError, AttributeError, RecursionError) as error:
-            raise CheckpointError(f"The checkpoint's spaces or counters are damaged: {error!r}.") from error
-        own, saved = self.state_dict(), checkpoint["state_dict"]
-        for name in [*own, *saved] if self.strict_loading else ():
-            shapes = [list(getattr(state[name], "shape", ())) if name in state else "missing" for state in (saved, own)]
-            if shapes[0] != shapes[1]:
-                raise CheckpointError(
-                    f"The checkpoint is for other networks: {name} is {shapes[0]} there and "
-                    f"{shapes[1]} here. Leave the class and its network options as they were."
-                )
-        end_the_iteration(checkpoint)
