@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import huber_loss
 
-from rlpolicy.arguments import count, flag
+from rlpolicy.arguments import count, flag, positive_or_none
 from rlpolicy.batch import MASK, Batch, following, network_inputs
 from rlpolicy.distributions.categorical import masked
 from rlpolicy.errors import ConfigError
-from rlpolicy.functional.losses import taken
+from rlpolicy.functional.losses import huber, taken
 from rlpolicy.functional.masked import masked_mean
 from rlpolicy.networks.layers import hidden_layers
 from rlpolicy.networks.q_functions import DuelingHead, value_layers
@@ -29,6 +28,8 @@ class DQN(OffPolicy):
         double_q: Let the online network choose the next action, which the target network values.
         dueling: Split the last hidden layer into a stream for the state's value and one for the advantages.
         target_update_every: The updates between copies into the target network.
+        huber_delta: The error past which the loss is linear, so that large errors count for less.
+            Null squares them all.
         exploration: epsilon_greedy, soft_q, random or parameter_noise; with options, as
             {type: epsilon_greedy, epsilon: [[0, 1], ["10%", 0.05]]}.
         grad_clip: The largest gradient norm. Null turns it off.
@@ -47,6 +48,7 @@ class DQN(OffPolicy):
         double_q: bool = True,
         dueling: bool = True,
         target_update_every: int = 250,
+        huber_delta: float | None = 1.0,
         exploration: str | dict = "epsilon_greedy",
         grad_clip: float | None = 10.0,
         activation: str = "relu",
@@ -54,6 +56,7 @@ class DQN(OffPolicy):
     ) -> None:
         self.double_q, self.dueling = flag("double_q", double_q), flag("dueling", dueling)
         self.target_update_every = count("target_update_every", target_update_every)
+        self.huber_delta = positive_or_none("huber_delta", huber_delta)
         super().__init__(
             gamma=gamma, lr=lr, exploration=exploration, grad_clip=grad_clip, activation=activation, **kwargs
         )
@@ -98,7 +101,7 @@ class DQN(OffPolicy):
             )
         q = taken(q_values[: len(targets)], batch["actions"])
         return {
-            "loss": self.weighted_mean(huber_loss(q, targets.to(q.dtype), reduction="none"), batch),
+            "loss": self.weighted_mean(huber(q - targets, self.huber_delta), batch),
             "q_mean": masked_mean(q, batch["valid"]),
             "td_error": self.report_td_errors(batch, q - targets),
         }

@@ -22,6 +22,13 @@ def value_error(values: Tensor, old_values: Tensor, targets: Tensor, clip: float
     return torch.maximum(error, (held - targets).square())
 
 
+def huber(errors: Tensor, delta: float | None) -> Tensor:
+    """`e² / 2` up to `|e| = delta`, and linear from there; with no `delta`, everywhere."""
+    sizes = errors.abs()
+    inner = sizes if delta is None else sizes.clamp(max=delta)
+    return inner * (sizes - inner / 2)
+
+
 def taken(values: Tensor, actions: Tensor) -> Tensor:
     """From `[..., action]` values, that of each row's action."""
     same_shape(rows=values[..., 0], actions=actions)

@@ -100,3 +100,13 @@ def test_learns_a_masked_turn_based_game_inside_a_multi_agent():
     seen = [{"observation": stones, "action_mask": [1, stones > 1]} for stones in (5, 3, 2, 1)]
     q = learner.compute_actions(seen, explore=False)[2]["action_dist_inputs"]
     assert q == pytest.approx(np.array([[1, 1], [1, -1], [-1, 1], [1, -np.inf]]), abs=0.05)
+
+
+@pytest.mark.parametrize(("huber_delta", "expected"), [(None, 2.5), (1.0, 1 / 3)])
+def test_the_squared_loss_finds_the_mean_of_a_rare_reward_and_huber_does_not(huber_delta, expected):
+    policy = rp.DQN(lr=0.02, huber_delta=huber_delta, hidden_sizes=[])
+    policy.set_spaces(spaces.Discrete(1), spaces.Discrete(1))
+    columns = {name: [0] * 4 for name in ("obs", "new_obs", "actions")}
+    for _ in range(250):
+        result = policy.learn_on_batch(columns | {"rewards": [0, 0, 0, 10], "terminateds": [True] * 4})
+    assert result["learner_stats"]["q_mean"] == pytest.approx(expected, abs=0.01)
