@@ -7,9 +7,8 @@ model:
     lambda_: 0.5
     lr: [[0, 1e-3], [100%, 1e-4]]
     epsilon: 0.05
-    entropy_coeff: [[0, 2e-3], [100%, 2e-4]]  # without it the actor settles before the critic knows better
+    entropy_coeff: [[0, 2e-3], [100%, 2e-4]]
     target_update_every: 50
-    activation: relu
     max_seq_len: 5
 data:
   env: mpe/simple_spread-v4

@@ -37,6 +37,7 @@ class COMA(TeamPolicy):
         entropy_coeff: The weight of the entropy bonus, or a schedule.
         critic_hidden_sizes: The hidden layers of the central critic.
         hidden_sizes: The actor's hidden layers, after its memory.
+        activation: tanh, relu, elu or silu.
         memory: gru or lstm. Null means none.
         use_prev_action: Give the actor its previous action.
     """
@@ -46,16 +47,17 @@ class COMA(TeamPolicy):
 
     def __init__(
         self,
-        gamma: float = 0.99,
+        gamma: float = 0.95,
         lambda_: float = 0.8,
         *,
         lr: Scheduled = 5e-4,
         epsilon: Scheduled = ((0, 0.5), (50_000, 0.02)),
         target_update_every: int = 200,
         clip_param: float | None = 0.2,
-        entropy_coeff: Scheduled = 0.0,
+        entropy_coeff: Scheduled = 1e-3,
         critic_hidden_sizes: Sequence[int] = (128, 128),
         hidden_sizes: Sequence[int] | None = (64,),
+        activation: str = "relu",
         memory: str | None = "gru",
         use_prev_action: bool = True,
         **kwargs: Any,
@@ -65,6 +67,7 @@ class COMA(TeamPolicy):
             lambda_=lambda_,
             lr=lr,
             hidden_sizes=hidden_sizes,
+            activation=activation,
             memory=memory,
             use_prev_action=use_prev_action,
             **kwargs,

@@ -34,7 +34,7 @@ def test_the_critic_sees_the_others_actions_but_not_the_agents_own():
 
 
 def test_the_loss_has_the_sampled_distribution_and_the_papers_gradient():
-    policy = rp.COMA(epsilon=0.3, grad_clip=None, memory=None)
+    policy = rp.COMA(epsilon=0.3, entropy_coeff=0.0, grad_clip=None, memory=None)
     policy.take_spaces_of(rp.RolloutDataModule(Squad, env_kwargs={"masked": True}))
     torch.nn.init.normal_(policy.actor[-1].weight)
     rows = rows_of(policy, Squad, 5, masked=True)
