@@ -77,7 +77,9 @@ def test_threads_lose_no_timestep(trained):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: policy.compute_actions(observations, info_batch=infos), range(40)))
     assert policy.global_timestep == before + 200
-    assert all(module.training for module in policy.modules())
+    assert all(
+        module.training != name.startswith("target") for name, module in policy.named_modules() if name != "target"
+    )
 
 
 def test_learns_with_no_trainer_and_its_state_carries_everything(case):
