@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rlpolicy.data.rollout import RolloutDataModule as RolloutDataModule
     from rlpolicy.errors import CheckpointError as CheckpointError
     from rlpolicy.errors import ConfigError as ConfigError
+    from rlpolicy.errors import DataError as DataError
     from rlpolicy.errors import EnvError as EnvError
     from rlpolicy.errors import NonFiniteError as NonFiniteError
     from rlpolicy.errors import RLPolicyError as RLPolicyError
@@ -40,6 +41,7 @@ _HOMES = {
     "CheckpointError": "errors",
     "ConfigError": "errors",
     "DQN": "algorithms.dqn",
+    "DataError": "errors",
     "EnvError": "errors",
     "Evaluation": "evaluation.result",
     "FusedStrategy": "strategies.fused",

@@ -21,6 +21,10 @@ class EnvError(RLPolicyError, ValueError):
     """An environment returned something that its spaces or Gymnasium's API rule out."""
 
 
+class DataError(RLPolicyError, ValueError):
+    """Recorded data cannot be read, written or learned from."""
+
+
 class NonFiniteError(RLPolicyError, FloatingPointError):
     """An observation, reward, loss or weight is NaN or infinite."""
 

@@ -28,7 +28,7 @@ class _CountSteps(pl.Callback):
             trainer.logger.counters = policy.counters
 
     def on_train_epoch_end(self, trainer: Any, policy: Any) -> None:
-        if trainer.total_steps is not None and policy.counters.env_steps >= trainer.total_steps:
+        if trainer.total_steps is not None and policy.counters.steps >= trainer.total_steps:
             trainer.should_stop = True
 
 
@@ -186,9 +186,9 @@ class Trainer(pl.Trainer):
                     "new optimizer, fit the policy that rp.load returns."
                 )
         model.meet_data(data, self)
-        if self.total_steps is not None and model.counters.env_steps >= self.total_steps:
+        if self.total_steps is not None and model.counters.steps >= self.total_steps:
             self.print(
-                f"Nothing to train: the policy has {model.counters.env_steps:,} steps already, and total_steps "
+                f"Nothing to train: the policy has {model.counters.steps:,} steps already, and total_steps "
                 f"({self.total_steps:,}) counts from its first. Raise total_steps to go on."
             )
             self.strategy.connect(model)  # so that save_checkpoint works

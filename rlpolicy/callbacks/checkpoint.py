@@ -39,7 +39,7 @@ class LastCheckpoint(Checkpoint):
     def on_train_epoch_end(self, trainer: Trainer, policy: Any) -> None:
         due = self._saved is None or time.monotonic() - self._saved[0] >= self.every_seconds
         if self._saved is not None and self.every_steps:
-            due = due or policy.counters.env_steps // self.every_steps > self._saved[1] // self.every_steps
+            due = due or policy.counters.steps // self.every_steps > self._saved[1] // self.every_steps
         if from_all_ranks(due)[0]:  # clocks differ, and every rank must take part in a save
             self._save(trainer, policy)
 
@@ -56,4 +56,4 @@ class LastCheckpoint(Checkpoint):
         if not trainer.fast_dev_run:  # type: ignore[attr-defined]
             trainer.save_checkpoint(self._path, weights_only=False)
             self.last_model_path = str(self._path)
-        self._saved = (time.monotonic(), policy.counters.env_steps)
+        self._saved = (time.monotonic(), policy.counters.steps)

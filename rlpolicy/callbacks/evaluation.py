@@ -28,18 +28,18 @@ class PeriodicEvaluation(Callback):
     def on_train_start(self, trainer: Any, policy: Any) -> None:
         if trainer.datamodule.recipe.is_instance:
             raise ConfigError("eval_every_steps needs a second environment. Pass its id or class, not a built one.")
-        self.best_return, self.best_model_path, self._last_steps = -math.inf, "", policy.counters.env_steps
+        self.best_return, self.best_model_path, self._last_steps = -math.inf, "", policy.counters.steps
 
     def on_train_epoch_end(self, trainer: Trainer, policy: Any) -> None:
-        if policy.counters.env_steps // self.every_steps > self._last_steps // self.every_steps:
+        if policy.counters.steps // self.every_steps > self._last_steps // self.every_steps:
             self._evaluate(trainer, policy)
 
     def on_train_end(self, trainer: Trainer, policy: Any) -> None:
-        if policy.counters.env_steps != self._last_steps:
+        if policy.counters.steps != self._last_steps:
             self._evaluate(trainer, policy)
 
     def _evaluate(self, trainer: Any, policy: Any) -> None:
-        self._last_steps, data = policy.counters.env_steps, trainer.datamodule
+        self._last_steps, data = policy.counters.steps, trainer.datamodule
         vectorization = "native" if data.vectorization == "native" else "sync"
         own = (
             evaluate(

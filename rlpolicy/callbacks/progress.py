@@ -39,10 +39,10 @@ class RunProgress(ProgressBar):
 
     def on_train_start(self, trainer: Trainer, policy: Any) -> None:
         self._total, self._since = getattr(trainer, "total_steps", None), None
-        self._shown = (time.monotonic(), policy.counters.env_steps)
+        self._shown = (time.monotonic(), policy.counters.steps)
 
     def on_train_epoch_end(self, trainer: Trainer, policy: Any) -> None:
-        now, steps = time.monotonic(), policy.counters.env_steps
+        now, steps = time.monotonic(), policy.counters.steps
         # The rate leaves out the first iteration, which may include compiling, once there is another.
         then, steps_then = self._since or self._shown
         self._rate = (steps - steps_then) / max(now - then, 1e-9)
@@ -53,8 +53,8 @@ class RunProgress(ProgressBar):
             self._show(trainer, steps)
 
     def on_train_end(self, trainer: Trainer, policy: Any) -> None:
-        if policy.counters.env_steps != self._shown[1]:
-            self._show(trainer, policy.counters.env_steps)
+        if policy.counters.steps != self._shown[1]:
+            self._show(trainer, policy.counters.steps)
         self._close()
 
     def on_exception(self, trainer: Trainer, policy: Any, exception: BaseException) -> None:

@@ -44,7 +44,7 @@ class RunLogger(TensorBoardLogger):
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if self.counters is not None:  # so that self.log shares the axis of environment steps
-            step = self.counters.env_steps
+            step = self.counters.steps
         if not all(isinstance(value, int | float) for value in metrics.values()):
             return super().log_metrics(metrics, step)
         summary = Summary()

@@ -8,17 +8,20 @@ from importlib import import_module
 from rlpolicy import __version__
 from rlpolicy.errors import ConfigError, RLPolicyError, did_you_mean
 
-_COMMANDS = ("fit", "test", "export", "record")
+_COMMANDS = ("fit", "test", "export", "record", "inspect", "estimate", "check")
 _HELP = """\
-usage: rlpolicy {fit,test,export,record} [options]
+usage: rlpolicy COMMAND [options]
 
 Reinforcement learning in pure PyTorch on Lightning.
 
 commands:
-  fit     train a policy, or resume from a checkpoint
-  test    play episodes with a checkpoint, and report the returns
-  export  write a checkpoint's policy as ONNX or torch.export
-  record  film a checkpoint's policy
+  check     try an environment with random actions, and report its faults
+  fit       train a policy, or resume from a checkpoint
+  test      play episodes with a checkpoint, and report the returns
+  export    write a checkpoint's policy as ONNX or torch.export
+  record    write a policy's episodes to files, or film them
+  inspect   describe recorded data
+  estimate  estimate a policy's return from recorded data, without running it
 
 examples:
   rlpolicy fit --model PPO --env CartPole-v1 --total_steps 100000

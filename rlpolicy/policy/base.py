@@ -138,7 +138,7 @@ class Policy(SavingModule):
         counters.horizon, counters.updates_at_sampling = horizon or 0, counters.updates
         for module in self.modules():
             if isinstance(module, Schedule):
-                module.move_to(counters.env_steps, horizon)
+                module.move_to(counters.steps, horizon)
             elif isinstance(module, ObservationNormalizer):
                 module.refresh()
         self.move_exploration()

@@ -117,7 +117,7 @@ class MetricsCallback(Callback):
         if any(map(is_vital, bad)):
             raise NonFiniteError(
                 f"The loss or its gradient is NaN or infinite in iteration {counters.iterations:,}, at step "
-                f"{counters.env_steps:,}, in: {', '.join(bad)}. No such gradient was applied, and the last "
+                f"{counters.steps:,}, in: {', '.join(bad)}. No such gradient was applied, and the last "
                 "checkpoint stays. Try a lower lr, or check the terms named."
             )
         policy.end_iteration(means)
@@ -146,10 +146,11 @@ class MetricsCallback(Callback):
         values = torch.tensor(list(metrics.values()), dtype=torch.float64).unbind()
         trainer.callback_metrics.update(zip(metrics, values, strict=True))
         for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=counters.env_steps)
+            logger.log_metrics(metrics, step=counters.steps)
 
     def _count_updates(self, trainer: Trainer, policy: Any) -> None:
         policy.counters.updates += trainer.global_step - self._global_step
+        policy.counters.offline_updates += (trainer.global_step - self._global_step) * policy.counters.offline
         self._global_step = trainer.global_step
 
     def on_save_checkpoint(self, trainer: Trainer, policy: Any, checkpoint: dict[str, Any]) -> None:

@@ -70,7 +70,7 @@ class SavingModule(AgentsModule):
             # A buffer may be infinite on purpose, as a best return so far is at first.
             if isinstance(tensor, Tensor) and (~tensor.isfinite() if name in weights else tensor.isnan()).any():
                 raise NonFiniteError(
-                    f"{name} is NaN or infinite at step {self.counters.env_steps:,}, so no checkpoint was "
+                    f"{name} is NaN or infinite at step {self.counters.steps:,}, so no checkpoint was "
                     "written. The last one stays. Try a lower lr."
                 )
         if "hyper_parameters" in checkpoint:

@@ -19,6 +19,8 @@ class Counters:
         updates_at_sampling: What `updates` was when the policy last explored.
         horizon: The length of the latest run, which is 100% in a schedule; 0 if unknown.
         agent_steps_trained: The `agent_steps` of the policies that were learning.
+        offline_updates: The `updates` that were made on recorded data.
+        offline: Whether the latest run was on recorded data.
     """
 
     env_steps: int = 0
@@ -30,6 +32,13 @@ class Counters:
     horizon: int = 0
     agent_steps: int = 0
     agent_steps_trained: int = 0
+    offline_updates: int = 0
+    offline: bool = False
+
+    @property
+    def steps(self) -> int:
+        """What `total_steps`, schedules and curves count: environment steps, or on recorded data, updates."""
+        return self.offline_updates if self.offline else self.env_steps
 
     def add(self, experience: "Experience") -> None:
         """Count the steps and episodes of an account that `Experience.add` has summed."""

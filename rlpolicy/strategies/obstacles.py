@@ -95,7 +95,7 @@ def repays_compiling(trainer: Trainer) -> bool:
         return False
     iterations = math.inf
     if (total_steps := getattr(trainer, "total_steps", None)) is not None:
-        iterations = (total_steps - policy.counters.env_steps) / loader.env_steps
+        iterations = (total_steps - policy.counters.steps) / loader.env_steps
     if trainer.max_epochs is not None and trainer.max_epochs >= 0:
         iterations = min(iterations, trainer.max_epochs - trainer.current_epoch)
     if trainer.max_steps != -1:
