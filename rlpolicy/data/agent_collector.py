@@ -8,6 +8,7 @@ import torch
 
 from rlpolicy.batch import Batch
 from rlpolicy.data.collector import located
+from rlpolicy.data.hooks import EpisodeResult
 from rlpolicy.data.ledger import Ledger
 from rlpolicy.data.match import Match
 from rlpolicy.data.team_view import GlobalState, TeamView
@@ -28,9 +29,22 @@ class AgentCollector:
     and, with masks, `new_invalid_action_mask`.
     """
 
-    def __init__(self, envs: AgentEnvs, policy: Policy, seed: int, *place: int, metrics: MetricNames = ()) -> None:
+    def __init__(
+        self,
+        envs: AgentEnvs,
+        policy: Policy,
+        seed: int,
+        *place: int,
+        metrics: MetricNames = (),
+        next_masks: bool = False,
+        reports: bool = False,
+    ) -> None:
         self.envs, self.policy = envs, policy
         self._match = Match(envs, policy.cast_agents(envs.roster), True, EpisodeMetrics(metrics, envs.count))
+        self._match.results = [] if reports else None
+        self.episodes: list[EpisodeResult] = []
+        for seats in self._match.seats:
+            seats.is_replayed = next_masks and seats.policy in policy.possible_learners().values()
         self._ledgers = [Ledger(seats) for seats in self._match.seats]
         self._generator = torch.Generator().manual_seed(derive_seed(seed, Stream.ACTIONS, *place))
         self._steps_taken = self._played = 0
@@ -78,6 +92,8 @@ class AgentCollector:
         rollouts = [(ledger.seats.part, ledger.rollout()) for ledger in self._ledgers]
         learners = self.policy.current_learners().values()
         outcomes, match.outcomes = match.outcomes, []
+        if match.results is not None:
+            self.episodes, match.results = match.results, []
         experience = Experience(steps * self.envs.count, [o.total for o in outcomes], [o.length for o in outcomes])
         experience.agent_steps = experience.agent_steps_trained = 0
         for seats, (part, rollout) in zip(match.seats, rollouts, strict=True):

@@ -8,8 +8,9 @@ import torch
 
 from rlpolicy.batch import MASK, Batch
 from rlpolicy.data.episodes import EpisodeTally
+from rlpolicy.data.hooks import EpisodeResult, kept
 from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
-from rlpolicy.envs.limits import Limits
+from rlpolicy.envs.limits import NO_REPLAYED_TREES, Limits
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import Envs, Steps
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
@@ -30,11 +31,22 @@ class Collector:
         seed: The run's seed.
         place: What else sets these streams apart: the rank, and the iteration that the run starts from.
         metrics: The keys of `info` or of the observation to follow.
-        next_masks: Add `new_invalid_action_mask`, where there are masks.
+        next_masks: Add `new_invalid_action_mask`, where there are masks, as replay needs. Trees are then refused.
+        reports: Fill `episodes`.
+
+    Attributes:
+        episodes: Those that ended in the rollout that was last taken.
     """
 
     def __init__(
-        self, envs: Envs, policy: Policy, seed: int, *place: int, metrics: MetricNames = (), next_masks: bool = False
+        self,
+        envs: Envs,
+        policy: Policy,
+        seed: int,
+        *place: int,
+        metrics: MetricNames = (),
+        next_masks: bool = False,
+        reports: bool = False,
     ) -> None:
         envs.metrics = EpisodeMetrics(metrics, envs.count) if metrics else None
         self.envs, self.policy = envs, policy
@@ -46,9 +58,14 @@ class Collector:
         self._limits = Limits(envs, as_tree(self._obs), policy.action_tree is not None, policy.distribution.walks)
         if self._limits.kind == "tree" and policy.samples_by_itself:
             raise ConfigError("action_sampler_fn cannot draw from action trees. Leave it out, or give a flat mask.")
+        if self._limits.kind == "tree" and next_masks:
+            raise ConfigError(NO_REPLAYED_TREES)
         policy.limited_by = self._limits.kind
         self._next_masks = next_masks and self._limits.kind == "mask"
-        envs.on_end = self._limits.note_end if self._next_masks else None
+        self._reports = reports
+        envs.on_end = self._note_end if self._next_masks or reports else None
+        self.episodes: list[EpisodeResult] = []
+        self._ends: list[tuple[int, int, Any]] = []
         self._actor = Actor(policy, explore=True)
         self._generator = torch.Generator().manual_seed(derive_seed(seed, Stream.ACTIONS, *place))
         self._tally = EpisodeTally(envs.count)
@@ -129,9 +146,21 @@ class Collector:
         rollout = self._actor.rollout(taken, rewards=rewards, valid=out.valid, **observations, **ends)
         episodes = self._tally.add(out.raw_rewards, ends["terminateds"] | ends["truncateds"], out.valid)
         experience = Experience(int(np.count_nonzero(out.valid)), *episodes)
+        if self._reports:
+            noted, self._ends = self._ends, []
+            self.episodes = [
+                EpisodeResult(index, total, length, bool(out.terminateds[t, index]), info)
+                for (t, index, info), total, length in zip(noted, *episodes, strict=True)
+            ]
         if self.envs.metrics is not None:
             experience.add_metrics(self.envs.metrics.take())
         return rollout, experience
+
+    def _note_end(self, t: int, index: int, obs: Any, info: Any, can_ask: bool) -> None:
+        if self._next_masks:
+            self._limits.note_end(t, index, obs, info, can_ask)
+        if self._reports:
+            self._ends.append((t, index, kept(info)))
 
     def _true_next_observations(self, out: Steps) -> Any:
         new_obs = out.obs[1:].copy()

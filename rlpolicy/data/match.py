@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlpolicy.data.hooks import EpisodeResult, kept
 from rlpolicy.data.seats import Seats
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
 from rlpolicy.envs.games import AgentEnvs, Turn
@@ -45,6 +46,7 @@ class Match:
     Attributes:
         seats: One for each part of the casting.
         outcomes: The episodes that have ended.
+        results: If it is set to a list, those episodes go there too, as callbacks are given them.
         episodes: The number of each environment's episode, which picks its line-up.
         lengths: The steps of that episode so far.
     """
@@ -53,6 +55,8 @@ class Match:
         self.envs, self.metrics = envs, metrics
         self.seats = [Seats(part, envs.count, explore) for part in casting.parts]
         self.outcomes: list[Outcome] = []
+        self.results: list[EpisodeResult] | None = None
+        self._last_infos: list[dict[Any, Any]] = [{} for _ in range(envs.count)]
         self.episodes, self.lengths = [0] * envs.count, [0] * envs.count
         self._lineups = casting.lineups
         self._places: list[dict[Any, tuple[Seats, int]]] = [{} for _ in range(envs.count)]
@@ -98,9 +102,19 @@ class Match:
                 after(env, turn)
             if turn.is_over:
                 self.finish(env)
-                if restart:
-                    self.start(env, self.episodes[env] + 1)
+            if self.results is not None and (turn.ends or turn.is_over):
+                self._report(env, turn, self.results)
+            if turn.is_over and restart:
+                self.start(env, self.episodes[env] + 1)
         self.settle()
+
+    def _report(self, env: int, turn: Turn, results: list[EpisodeResult]) -> None:
+        infos = self._last_infos[env]
+        infos |= {key: kept(info) for key, info in turn.infos.items() if turn.is_over or key in turn.ends}
+        if turn.is_over:
+            last, terminated = self.outcomes[-1], all(flag for _, flag in turn.ends.values())
+            results.append(EpisodeResult(env, last.total, last.length, terminated, infos, last.agents, last.policies))
+            self._last_infos[env] = {}
 
     def _deliver(self, env: int, turn: Turn) -> None:
         places, returns, infos = self._places[env], self._returns[env], turn.infos

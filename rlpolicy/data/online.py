@@ -13,6 +13,7 @@ from rlpolicy.batch import Batch
 from rlpolicy.data.agent_collector import AgentCollector
 from rlpolicy.data.agent_minibatches import postprocess
 from rlpolicy.data.collector import Collector
+from rlpolicy.data.hooks import Listeners, Rollout
 from rlpolicy.envs.episode_metrics import reductions
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
@@ -56,11 +57,12 @@ class OnlineDataModule(LightningDataModule):
         self._spaces: tuple[gym.Space[Any], gym.Space[Any]] | None = None
         self._is_multi_agent = False
         self._collector: Any = None
+        self._listeners: Listeners | None = None
         self._shuffler = torch.Generator()
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned process opens its own environments.
-        return self.__dict__ | {"_envs": None, "_collector": None, "_shuffler": None}
+        return self.__dict__ | {"_envs": None, "_collector": None, "_listeners": None, "_shuffler": None}
 
     @property
     def envs(self) -> Any:
@@ -117,13 +119,19 @@ class OnlineDataModule(LightningDataModule):
     def _start_collector(self, policy: Policy, **options: Any) -> None:
         # Drawn from torch's generator, so that `seed_everything` and `torch.manual_seed` decide it.
         seed, place = int(torch.randint(2**62, ())), (policy.trainer.global_rank, policy.counters.iterations)
-        kind: Any = partial(Collector, **options) if self.roster() is None else AgentCollector
-        self._collector = kind(self.envs, policy, seed, *place, metrics=self.episode_metrics)
+        kind: Any = Collector if self.roster() is None else AgentCollector
+        self._listeners = Listeners(policy.trainer)
+        options |= {"metrics": self.episode_metrics, "reports": bool(self._listeners)}
+        self._collector = kind(self.envs, policy, seed, *place, **options)
         self._shuffler = torch.Generator().manual_seed(derive_seed(seed, Stream.MINIBATCHES, *place))
         policy.forget_episodes()
 
-    def _postprocess(self, policy: Policy, collected: Any) -> list[tuple[Part, Batch]]:
-        """What the collector gave, as the postprocessed rollout of each policy that learns."""
+    def _postprocess(self, policy: Policy, collected: Any, env_steps: int) -> list[tuple[Part, Batch]]:
+        """What the collector gave, as the postprocessed rollout of each policy that learns. Callbacks see it first."""
+        if self._listeners:
+            parts = collected if self._is_multi_agent else [(Part("", policy, []), collected)]
+            batches, agents = {p.name: batch for p, batch in parts}, {p.name: p.agents for p, _ in parts}
+            self._listeners.tell(Rollout(batches, agents, self._collector.episodes, env_steps))
         convert = self.trainer.precision_plugin.convert_input  # type: ignore[union-attr]
         if self._is_multi_agent:
             return postprocess(policy, [(part, convert(rollout.to(policy.device))) for part, rollout in collected])

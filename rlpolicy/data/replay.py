@@ -1,6 +1,5 @@
 """Off-policy data: steps go into a buffer, and minibatches are drawn from it."""
 
-import itertools
 import math
 import time
 import warnings
@@ -16,10 +15,10 @@ from rlpolicy.arguments import count, flag, number
 from rlpolicy.batch import MASK, Batch
 from rlpolicy.checkpoints.replay import BUFFERS
 from rlpolicy.data.buffer import ReplayBuffer
-from rlpolicy.data.capacity import host_memory, place_for, slot_bytes, wrapper_frames
+from rlpolicy.data.capacity import place_for
 from rlpolicy.data.loader import IterationLoader, ReplayIteration
-from rlpolicy.data.online import OnlineDataModule
 from rlpolicy.data.priorities import Priorities
+from rlpolicy.data.replay_sizes import WAITING_SHARE, ReplaySizes
 from rlpolicy.data.sampler import Sampler
 from rlpolicy.envs.episode_metrics import MetricNames
 from rlpolicy.envs.recipe import EnvSource
@@ -28,13 +27,8 @@ from rlpolicy.policy.base import Policy
 from rlpolicy.policy.statistics import Experience
 from rlpolicy.schedules import Schedule, Scheduled
 
-_DEFAULT_WARMUP = 1000
-# Filing a rollout costs several steps' time however short it is. So steps wait to be filed together, but
-# never more than this many, nor more than one for every so many that the buffer has.
-_MAX_WAITING, _WAITING_SHARE = 64, 16
 
-
-class ReplayDataModule(OnlineDataModule):
+class ReplayDataModule(ReplaySizes):
     """Takes turns between collecting a few steps into a buffer and handing out minibatches from it.
 
     Args:
@@ -112,61 +106,6 @@ class ReplayDataModule(OnlineDataModule):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"buffers": {}, "_samplers": {}, "_steps_in_buffers": 0, "_filled_by": None}
 
-    # Sizes.
-
-    def _round(self) -> tuple[int, int]:
-        """The steps of each environment and the updates that take turns: the fewest that give the ratio to 1%."""
-        updates = self.updates_per_step * self.rollout_steps * self.envs.count
-        times = next(n for n in itertools.count(1) if abs(round(n * updates) / (n * updates) - 1) <= 0.01)
-        return self.rollout_steps * times, round(times * updates)
-
-    def _room(self) -> int:
-        """The most steps of each environment that wait to be filed: whole rounds, and a small part of the buffer."""
-        steps, wanted = self._round()[0], min(_MAX_WAITING, self.buffer_size // _WAITING_SHARE) // self.envs.count
-        return max(wanted // steps, 1) * steps
-
-    def _warmup(self, total_steps: int | None) -> int:
-        return min(_DEFAULT_WARMUP, (total_steps or 10**9) // 10) if self.warmup_steps is None else self.warmup_steps
-
-    def _seats(self, policy: Policy) -> dict[str, tuple[Policy, int]]:
-        """Each policy that may learn, with its number of seats."""
-        if (roster := self.roster()) is None:
-            return {"": (policy, self.envs.count)}
-        parts = [part for part in policy.cast_agents(roster).parts if part.name in policy.possible_learners()]
-        return {part.name: (part.policy, len(part.agents) * self.envs.count) for part in parts}
-
-    def _frames(self, policy: Policy) -> tuple[int, int]:
-        """The frames in a stack that the buffer takes apart, and how many of those come from a wrapper."""
-        wrapped = wrapper_frames(self.envs) if policy.frame_stack == 1 else 1
-        return policy.frame_stack * wrapped, wrapped
-
-    def needed_bytes(self, policy: Policy) -> int:
-        """The size of the full buffers."""
-        length = self.buffer_size // self.envs.count
-        members = self._seats(policy).values()
-        return sum(length * seats * slot_bytes(p, self._frames(p)[1], self.prioritized) for p, seats in members)
-
-    def check_policy(self, policy: Policy, total_steps: int | None) -> None:
-        super().check_policy(policy, total_steps)
-        members = [member for member, _ in self._seats(policy).values()]
-        longest = max(1 if member.memory is None else member.max_seq_len for member in members)
-        if self.burn_in and all(member.memory is None for member in members):
-            raise ConfigError("burn_in warms up a memory, but the policy has none. Set memory, or leave burn_in out.")
-        if self.minibatch_size < longest:
-            raise ConfigError(f"minibatch_size is {self.minibatch_size}, less than one sequence ({longest} steps).")
-        if any(member.action_tree or member.reads_state for member in members):
-            raise ConfigError("Action trees and central critics cannot learn from replay. Use a RolloutDataModule.")
-        window = longest + self.n_step + self.burn_in + max(self._frames(member)[0] for member in members)
-        if self.buffer_size < (least := 2 * (self._round()[0] + window) * self.envs.count):
-            raise ConfigError(f"buffer_size is {self.buffer_size:,}, but these settings need at least {least:,}.")
-        if (needed := self.needed_bytes(policy)) > host_memory():
-            raise ConfigError(
-                f"A replay buffer of {self.buffer_size:,} steps needs {needed / 1e9:,.1f} GB, but this machine has "
-                f"{host_memory() / 1e9:,.1f} GB. Lower buffer_size."
-            )
-        if total_steps is not None and self._warmup(total_steps) >= total_steps:
-            raise ConfigError(f"warmup_steps ({self.warmup_steps:,}) leaves none of total_steps to learn in. Lower it.")
-
     def train_dataloader(self) -> IterationLoader:
         policy: Any = self.trainer.lightning_module  # type: ignore[union-attr]
         if self.prioritized and policy.trainer.precision in ("64-true", "16-true", "bf16-true"):
@@ -240,7 +179,7 @@ class ReplayDataModule(OnlineDataModule):
         samplers, room = [self._samplers[name] for name in policy.current_learners()], self._room()
         for index in range(max(math.ceil(min(rounds, left / steps)), 1)):
             self._play(policy, account, steps, room, is_first=index == 0)
-            is_due = index == 0 or self._waiting >= min(room, self._steps_in_buffers / envs / _WAITING_SHARE)
+            is_due = index == 0 or self._waiting >= min(room, self._steps_in_buffers / envs / WAITING_SHARE)
             if is_due:
                 self._file(policy, account)
             for burst in range(per_round):
@@ -281,7 +220,7 @@ class ReplayDataModule(OnlineDataModule):
         started = time.perf_counter()
         with policy.lock, policy.acting():
             collected, experience = self._collector.take()
-            rollouts = self._postprocess(policy, collected)
+            rollouts = self._postprocess(policy, collected, experience.env_steps)
             account.add(experience)
             for learner in policy.current_learners().values():
                 learner.move_exploration(learner.counters.timestep + account.env_steps * policy.trainer.world_size)

@@ -1,11 +1,12 @@
 """On-policy data: a fresh rollout for every iteration."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from rlpolicy.arguments import count
-from rlpolicy.batch import Iteration, JointIteration
+from rlpolicy.batch import Batch, Iteration, JointIteration
 from rlpolicy.data.agent_minibatches import deal, step_bytes
 from rlpolicy.data.capacity import host_memory
 from rlpolicy.data.loader import IterationLoader, shuffled_passes, storage_for
@@ -15,8 +16,10 @@ from rlpolicy.envs.recipe import EnvSource
 from rlpolicy.envs.vector import Envs
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.base import Policy
+from rlpolicy.policy.casting import Part
 
 _DEFAULT_MINIBATCH = 256
+_Rollouts = list[tuple[Part, Batch]]
 
 
 class RolloutDataModule(OnlineDataModule):
@@ -100,16 +103,24 @@ class RolloutDataModule(OnlineDataModule):
             self._check_sizes(self.envs.count, step_bytes(roster))
             minibatches = -(-steps // size)
             rows = size * (1 if roster.turn_based else len(roster.agents))
-            return IterationLoader(lambda: self._iterate(minibatches), self.epochs * minibatches, rows, steps)
+            dealer = partial(self._deal_by_policy, minibatches=minibatches)
+            return IterationLoader(partial(self._iterate, dealer), self.epochs * minibatches, rows, steps)
         rows, size = self.envs.count * -(-self.rollout_steps // length), size // length
         if size * length % policy.batch_divisibility:
             raise ConfigError(
                 f"{type(policy).__name__} needs a minibatch_size that {policy.batch_divisibility} divides."
             )
-        return IterationLoader(lambda: self._iterate(size), self.epochs * -(-rows // size), size * length, steps)
+        iterate = partial(self._iterate, partial(self._shuffle, minibatch_rows=size))
+        return IterationLoader(iterate, self.epochs * -(-rows // size), size * length, steps)
 
-    def _iterate(self, size: int) -> Iteration | JointIteration:
-        """`size` is the rows of a minibatch; with several agents, whose rows vary, the minibatches of a pass."""
+    def _shuffle(self, rollouts: _Rollouts, minibatch_rows: int) -> Iteration:
+        [(part, rollout)] = rollouts
+        return shuffled_passes(storage_for(part.policy, rollout), minibatch_rows, self.epochs, self._shuffler)
+
+    def _deal_by_policy(self, rollouts: _Rollouts, minibatches: int) -> Iteration | JointIteration:
+        return deal(rollouts, self.envs.roster, minibatches, self.epochs, self._shuffler)
+
+    def _iterate(self, dealer: Callable[[_Rollouts], Iteration | JointIteration]) -> Iteration | JointIteration:
         trainer: Any = self.trainer
         policy: Policy = trainer.lightning_module
         started = time.perf_counter()
@@ -119,12 +130,9 @@ class RolloutDataModule(OnlineDataModule):
             policy.begin_iteration(self._horizon(self.envs.count * self.rollout_steps))
             collected, experience = self._collector.collect(self.rollout_steps)
             sampled = time.perf_counter()
-            collected = self._postprocess(policy, collected)
+            collected = self._postprocess(policy, collected, experience.env_steps)
         postprocessed = time.perf_counter()
-        if self._is_multi_agent:
-            iteration = deal(collected, self.envs.roster, size, self.epochs, self._shuffler)
-        else:
-            iteration = shuffled_passes(storage_for(policy, collected[0][1]), size, self.epochs, self._shuffler)
+        iteration = dealer(collected)
         loaded = time.perf_counter()
         if policy.timeline is not None:
             policy.timeline.add("postprocess", sampled, postprocessed)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from rlpolicy.distributions.masks import MASK_KEY, TREE_KEY, checked_mask, last_mask
+from rlpolicy.envs.limits import NO_REPLAYED_TREES
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
 from rlpolicy.policy.actor import Actor, Step
 from rlpolicy.policy.casting import Part
@@ -68,6 +69,7 @@ class Seats:
         is_open: Who has acted, and has not yet seen the outcome.
         paid: What each seat has earned since it last acted.
         ends: `(seat, terminated, last mask)` for each episode that has ended in this step.
+        is_replayed: Whether their steps go into a replay buffer.
     """
 
     def __init__(self, part: Part, num_envs: int, explore: bool) -> None:
@@ -84,6 +86,7 @@ class Seats:
         self._raw: list[Any] = [None] * self.size
         self._is_new, self._last_paid = np.ones(self.size, bool), np.zeros(self.size)
         self._limit: str | None = "unknown"
+        self.is_replayed = False
 
     def name(self, seat: int) -> str:
         """A seat, for a message."""
@@ -138,6 +141,8 @@ class Seats:
         if policy.action_tree or policy.limited_by == "tree" or TREE_KEY in self.infos[row]:
             if not policy.distribution.walks or policy.samples_by_itself:
                 raise ConfigError(f"{TREE_KEY} needs a MultiDiscrete action space, and a policy that draws from it.")
+            if self.is_replayed:
+                raise ConfigError(NO_REPLAYED_TREES)
             return "tree"
         if _raw_mask(self._raw[row], self.infos[row]) is not None:
             return "mask"

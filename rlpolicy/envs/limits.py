@@ -8,6 +8,10 @@ from rlpolicy.distributions.masks import MASK_KEY, TREE_KEY, checked_mask, last_
 from rlpolicy.envs.vector import Envs, PlainEnvs
 from rlpolicy.errors import ConfigError, EnvError
 
+NO_REPLAYED_TREES = (
+    f"Action trees (info[{TREE_KEY!r}]) cannot learn from replay. Use a RolloutDataModule, with PPO, say."
+)
+
 
 class Limits:
     """Reads masks or trees from wherever environments that were just reset turn out to give them.

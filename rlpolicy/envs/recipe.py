@@ -29,6 +29,8 @@ KNOWN_PACKAGES = {
     "mpe/": "mpe2",
     **dict.fromkeys(("atari/", "butterfly/", "classic/", "sisl/"), "pettingzoo"),
 }
+# What to install for one of those modules, where that is not the module itself.
+_NEEDS = {"rlpolicy.envs.teams": "pettingzoo"}
 _OWN_WRAPPERS = ("rlpolicy.envs.partial.KeepFeatures",)
 _EXTRAS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
 
@@ -44,7 +46,7 @@ def _registered(env_id: str) -> EnvSpec | None:
 def _find(env: str) -> EnvSpec | Callable[..., Any]:
     for prefix, package in KNOWN_PACKAGES.items():
         if env.removeprefix(f"{package}:").startswith(prefix) and env not in gym.registry:
-            needed = "pettingzoo" if package == "rlpolicy.envs.teams" else package
+            needed = _NEEDS.get(package, package)
             if importlib.util.find_spec(needed) is None:
                 raise ConfigError(f"{env} needs another package: pip install {needed.replace('_', '-')}")
             import_module(package)

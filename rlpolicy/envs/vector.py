@@ -205,7 +205,8 @@ def _row_of(batched: Any, row: int) -> Any:
     """One environment's part of a vector environment's dict, in which `_key` tells who has `key`."""
     if not isinstance(batched, Mapping):
         return batched[row] if isinstance(batched, list) or getattr(batched, "ndim", 0) > 0 else None
-    held = [key for key in batched if f"_{key}" not in batched or batched[f"_{key}"][row]]
+    flags = {f"_{key}" for key in batched}
+    held = [key for key in batched if key not in flags and (f"_{key}" not in batched or batched[f"_{key}"][row])]
     return {key: _row_of(batched[key], row) for key in held}
 
 
@@ -255,7 +256,7 @@ class GymVectorEnvs(Envs):
             out.raw_rewards[t] = self._raw_rewards()
 
     def _follow(self, t: int, infos: Any, raw: Any, ended: np.ndarray) -> None:
-        for row in np.flatnonzero(~self._ended).tolist():
+        for row in np.flatnonzero(~self._ended & (ended | (self.metrics is not None))).tolist():
             is_reset = ended[row] and self.mode is AutoresetMode.SAME_STEP  # `infos` and `raw` are the next episode's
             sources = (infos.get("final_info"), infos.get("final_obs")) if is_reset else (infos, raw)
             info, obs = (_row_of(source, row) for source in sources)
