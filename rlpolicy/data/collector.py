@@ -103,6 +103,8 @@ class Collector:
                 acted = perf_counter()
                 envs.step(decode(step["actions"]), out, t)
                 taken.append(step)
+                if envs.on_step is not None:
+                    envs.on_step(actor, step, out, t)
                 if actor.remembers:
                     actor.observe(out.rewards[t], out.terminateds[t] | out.truncateds[t] | ~out.valid[t])
                 if timeline is not None:

@@ -63,14 +63,14 @@ class Match:
         self._returns: list[dict[Any, float]] = [{} for _ in range(envs.count)]
         self._actions: list[dict[Any, Any]] = [{} for _ in range(envs.count)]
 
-    def start(self, env: int, episode: int, seed: int | None = None) -> None:
+    def start(self, env: int, episode: int, seed: int | None = None, **how: Any) -> None:
         """Reset one environment. Call `settle` once all are started."""
         places = self._places[env] = {}
         for agent, index in self._lineups[(env + episode) % len(self._lineups)].items():
             agents = self.seats[index].part.agents
             places[agent] = self.seats[index], env * len(agents) + agents.index(agent)
         self.episodes[env], self.lengths[env], self._returns[env] = episode, 0, {}
-        self._deliver(env, self.envs.reset(env, seed))
+        self._deliver(env, self.envs.reset(env, seed, **how))
 
     def settle(self) -> None:
         """Check all that the environments have shown."""
@@ -85,6 +85,8 @@ class Match:
         for seats in self.seats:
             began = perf_counter()
             steps.append(seats.act(generator, self._actions) if everyone or seats.due.any() else None)
+            if self.envs.witness is not None and steps[-1] is not None:
+                self.envs.witness.chose(seats, steps[-1], self._actions)
             if timeline is not None and steps[-1] is not None:
                 timeline.add(f"act: {seats.part.name or type(seats.policy).__name__}", began, perf_counter())
         return steps
@@ -140,6 +142,8 @@ class Match:
             seats, seat = places[agent]
             seats.show(seat, obs, infos.get(agent))
             returns.setdefault(agent, 0.0)
+        if self.envs.witness is not None:
+            self.envs.witness.turn(env, turn, ends, self.lengths[env])
 
     def finish(self, env: int) -> None:
         """Add the environment's episode, as far as it has gone, to `outcomes`."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlpolicy.data.question import Question
 from rlpolicy.distributions.masks import MASK_KEY, TREE_KEY, checked_mask, last_mask
 from rlpolicy.envs.limits import NO_REPLAYED_TREES
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
@@ -173,14 +174,17 @@ class Seats:
             step = self._choose(generator)
             each = self.policy.action_codec.split(self.policy.decode_actions(step["actions"]))
         else:
-            each = {seat: self.policy.follow_script(self._raw[seat], self.infos[seat], self.name(seat)) for seat in due}
-            step = self.policy.scripted_step(each, self.size)
+            each, step = self.policy.scripted_moves({seat: self._question(seat) for seat in due}, self.size)
         for seat in due:
             env, index = divmod(seat, len(agents))
             actions[env][agents[index]], self.paid[seat] = each[seat], 0.0
         self.is_open |= self.due
         self._is_new &= ~self.due
         return step
+
+    def _question(self, seat: int) -> Question:
+        agents, mask = self.part.agents, None if self.mask is None else self.mask[seat].copy()
+        return Question(self._raw[seat], self.infos[seat], mask, agents[seat % len(agents)], self.name(seat))
 
     def _choose(self, generator: torch.Generator | None) -> Step:
         actor, trees = self.actor, None

@@ -32,8 +32,8 @@ class Turn:
     is_over: bool
 
 
-def _parallel_reset(env: Any, seed: int | None) -> Turn:
-    result = env.reset(seed=seed)
+def _parallel_reset(env: Any, seed: int | None, **how: Any) -> Turn:
+    result = env.reset(seed=seed, **how)
     if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(part, Mapping) for part in result)):
         raise EnvError(f"reset() must return (observations, infos), both by agent, but it returned {result!r:.80}")
     if not hasattr(env, "agents"):
@@ -82,7 +82,13 @@ def _next_mover(env: Any) -> Turn:
 
 
 class AgentEnvs:
-    """Several copies of a PettingZoo environment. In a turn-based one, a step is one agent's move."""
+    """Several copies of a PettingZoo environment. In a turn-based one, a step is one agent's move.
+
+    Attributes:
+        witness: If set, a `Match` tells it what the seats `chose`, and what each `turn` brought.
+    """
+
+    witness: Any = None
 
     def __init__(self, envs: Sequence[Any], narrow: Narrow) -> None:
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
@@ -118,13 +124,13 @@ class AgentEnvs:
             space = spaces.Box(-np.inf, np.inf, np.shape(state))
         self.roster = replace(self.roster, state=space)
 
-    def reset(self, index: int, seed: int | None = None) -> Turn:
-        """Start a new episode in one environment."""
+    def reset(self, index: int, seed: int | None = None, **how: Any) -> Turn:
+        """Start a new episode in one environment. `how` may hold `options`."""
         env = self.envs[index]
         self._gone[index].clear()
         if self.roster.turn_based:
-            env.reset(seed=seed)
-        turn = _next_mover(env) if self.roster.turn_based else _parallel_reset(env, seed)
+            env.reset(seed=seed, **how)
+        turn = _next_mover(env) if self.roster.turn_based else _parallel_reset(env, seed, **how)
         if turn.is_over:
             raise EnvError("after reset(), env.agents must list the agents that take part, but it is empty")
         if self._views:

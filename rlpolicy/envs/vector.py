@@ -51,10 +51,12 @@ class Envs(ABC):
         metrics: If set, it is shown every step.
         on_end: If set, it gets the step, the environment, the last observation and info of each episode that ends,
             and whether the environment is still in that state.
+        on_step: If set, whoever acts calls it after each step, with the actor, its columns, the `Steps` and their row.
     """
 
     metrics: EpisodeMetrics | None = None
     on_end: Callable[[int, int, Any, Any, bool], None] | None = None
+    on_step: Callable[[Any, dict[str, Any], Steps, int], None] | None = None
 
     def __init__(self, count: int, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
         self.count = count
@@ -77,8 +79,8 @@ class Envs(ABC):
         return Steps(self.observations.allocate(steps + 1, self.count), rewards, ends, ends.copy(), ~ends, raw_rewards)
 
     @abstractmethod
-    def reset(self, seeds: Sequence[int]) -> Any:
-        """Start every environment anew, and return the stored form of the observations."""
+    def reset(self, seeds: Sequence[int], **how: Any) -> Any:
+        """Start every environment anew, and return the stored form of the observations. `how` may hold `options`."""
 
     @abstractmethod
     def step(self, actions: Any, out: Steps, t: int, restart: bool = True) -> None:
@@ -140,13 +142,13 @@ class PlainEnvs(Envs):
         ]
         self._inspect(envs)
 
-    def reset(self, seeds: Sequence[int]) -> Any:
+    def reset(self, seeds: Sequence[int], **how: Any) -> Any:
         observations = self.observations.allocate(self.count)
         for index, (env, seed) in enumerate(zip(self.envs, seeds, strict=True)):
             try:
-                result = env.reset(seed=seed)
+                result = env.reset(seed=seed, **how)
             except TypeError as error:
-                if "argument 'seed'" not in str(error):
+                if not any(f"argument {name!r}" in str(error) for name in ("seed", "options")):
                     raise
                 raise EnvError("reset() must be declared as reset(self, *, seed=None, options=None)") from error
             raw, self._infos[index] = _checked_reset(result)
@@ -224,13 +226,13 @@ class GymVectorEnvs(Envs):
         self._info: dict[str, Any] = {}
         self._has_copies = isinstance(env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
 
-    def reset(self, seeds: Sequence[int]) -> Any:
+    def reset(self, seeds: Sequence[int], **how: Any) -> Any:
         # Given one seed, Gymnasium's would use seed + i, and runs with different seeds could share streams.
         seed: Any = list(seeds) if self._has_copies else seeds[0]
         self._ended[:] = False
         for tap in self._taps:
             tap.take()
-        raw, self._info = _checked_reset(self.env.reset(seed=seed))
+        raw, self._info = _checked_reset(self.env.reset(seed=seed, **how))
         return self.observations.encode(raw, self.count)
 
     def step(self, actions: Any, out: Steps, t: int, restart: bool = True) -> None:
