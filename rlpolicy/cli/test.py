@@ -2,14 +2,21 @@
 
 import json
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any, TextIO
 
+from rlpolicy.checkpoints.whole_file import whole_file
 from rlpolicy.cli.trained import Trained, checkpoint_parser
+from rlpolicy.errors import ConfigError
+from rlpolicy.evaluation.comparison import Comparison, Difference, compare
 from rlpolicy.evaluation.evaluate import evaluate
 from rlpolicy.evaluation.result import Evaluation
+from rlpolicy.evaluation.tables import printable
 
 
-def summary(result: Evaluation) -> str:
+def summary(result: Evaluation, who: str = "policy") -> str:
     """The result in a sentence or two."""
     text = (
         f"Mean return {result.mean_return:,.6g} ± {result.std_return:,.3g} (standard deviation) over "
@@ -22,16 +29,62 @@ def summary(result: Evaluation) -> str:
         if means:
             lines.append(f"{title}: {', '.join(f'{name} {mean:,.6g}' for name, mean in means.items())}.")
     if result.win_rate is not None:
-        lines.append(f"The policy earned more than its opponent in {result.win_rate:.1%} of the episodes.")
-    return "\n".join(lines)
+        lines.append(f"The {who} earned more than its opponent in {result.win_rate:.1%} of the episodes.")
+    return "\n".join(map(printable, lines))
+
+
+def _interval(name: str, difference: Difference) -> str:
+    text = f"  {printable(name)}: {difference.mean:+,.6g}"
+    if difference.low is None or difference.high is None:
+        return f"{text} (one episode gives no interval)"
+    verdict = "higher" if difference.low > 0 else "lower" if difference.high < 0 else "no clear difference"
+    return f"{text} ({difference.low:+,.6g} to {difference.high:+,.6g}, {difference.episodes:,} episodes): {verdict}"
+
+
+def _side_by_side(result: Comparison) -> str:
+    lines = [
+        f"Policy: {summary(result.policy)}",
+        f"Baseline: {summary(result.baseline, 'baseline')}",
+        f"Policy minus baseline on the same seeds, with a {result.confidence:.0%} confidence interval:",
+        _interval("return" if result.policy.win_rate is None else "own return", result.difference),
+    ]
+    return "\n".join(lines + [_interval(name, difference) for name, difference in result.metrics.items()])
+
+
+@contextmanager
+def _trace_stream(where: str | None, beside_json: bool) -> Iterator[TextIO | None]:
+    if where in (None, "-"):
+        yield None if where is None else sys.stderr if beside_json else sys.stdout
+        return
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(whole_file(Path(str(where)).expanduser())).open("w", encoding="utf-8")
+        except OSError as error:
+            raise ConfigError(f"Cannot write {where}: {error.strerror}. Choose another place.") from None
+        yield stack.enter_context(file)
 
 
 def run(arguments: list[str]) -> None:
-    """Evaluate a checkpoint."""
-    description = "Play episodes with a checkpoint's policy, in the environment that it was trained in."
-    parser = checkpoint_parser("test", "[--episodes 10] [--json] [options]", description, episodes=10)
+    """Evaluate a checkpoint, a baseline, or both."""
+    description = (
+        "Play episodes with a checkpoint's policy, in the environment that it was trained in. With --baseline too, "
+        "both play the same episodes; with --baseline and --env, no checkpoint is needed."
+    )
+    parser = checkpoint_parser("test", "[--episodes 10] [--baseline WHO] [--json] [options]", description, episodes=10)
     parser.add_argument("--json", action="store_true", help="Print one JSON object, with every episode's return.")
+    parser.add_argument("--csv", metavar="FILE", help="Write a table with one episode a row.")
+    parser.add_argument("--trace", nargs="?", const="-", metavar="FILE", help="List every decision, here or in a file.")
     trained = Trained(parser, arguments)
-    with redirect_stdout(sys.stderr):  # what an environment prints must not spoil the JSON
-        result = evaluate(trained.policy(), **trained.evaluation_arguments())
-    print(json.dumps(result.as_dict()) if trained.options.json else summary(result))
+    options = trained.options
+    with _trace_stream(options.trace, options.json) as trace, redirect_stdout(sys.stderr):
+        # What an environment prints must not spoil the JSON.
+        first, *second = trained.players()
+        settings: dict[str, Any] = trained.evaluation_arguments() | {"trace": trace}
+        result = compare(first, second[0], **settings) if second else evaluate(first, **settings)
+    if options.json:
+        print(json.dumps(result.as_dict()))
+    else:
+        who = "policy" if options.baseline is None else "baseline"
+        print(_side_by_side(result) if isinstance(result, Comparison) else summary(result, who))
+    if options.csv is not None:
+        result.write_csv(str(options.csv))

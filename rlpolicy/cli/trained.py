@@ -1,5 +1,6 @@
 """What the commands that use a checkpoint share: its policy, and the environment that it was trained in."""
 
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +11,13 @@ from rlpolicy.checkpoints.format import section_of
 from rlpolicy.cli import yaml_text
 from rlpolicy.cli.parser import Parser, option_keys
 from rlpolicy.cli.saved import policy_class, saved_data
+from rlpolicy.cli.scenario_files import read_scenarios
 from rlpolicy.cli.settings import SECTIONS, merged, read_command_line
 from rlpolicy.errors import ConfigError
-from rlpolicy.evaluation.evaluate import MAX_EPISODE_STEPS
+from rlpolicy.evaluation.baselines import Player
+from rlpolicy.evaluation.evaluate import MAX_EPISODE_STEPS, vectorization_like
+from rlpolicy.imports import import_callable
+from rlpolicy.loading import load
 from rlpolicy.policy.base import Policy
 from rlpolicy.restoring import restore, saved_class
 
@@ -22,6 +27,7 @@ def checkpoint_parser(command: str, usage: str, description: str, episodes: int 
     parser = Parser(
         prog=f"rlpolicy {command}", usage=f"rlpolicy {command} --ckpt_path CKPT {usage}", description=description
     )
+    parser.usual_episodes = episodes  # type: ignore[attr-defined]
     add = parser.add_argument
     add("--ckpt_path", help="A checkpoint, or a run's folder.")
     add("--model.class_path", "--model", metavar="CLASS", help="The policy's class, if it is your own code.")
@@ -30,7 +36,9 @@ def checkpoint_parser(command: str, usage: str, description: str, episodes: int 
     add("--policy", metavar="NAME", help="Use only this one of a MultiAgent's policies.")
     add("-c", "--config", metavar="FILE", help="A config of `fit`, to take those and the environment from.")
     if episodes is not None:
-        add("--episodes", default=episodes, help="How many to play.")
+        add("--baseline", metavar="WHO", help="random, your own rule as module:function, or another checkpoint.")
+        add("--episodes", help=f"How many to play: {episodes}, or one for each scenario.")
+        add("--scenarios", metavar="FILE", help="The episodes' seeds and reset options: YAML, JSON, CSV, or [1,2,3].")
         add("--seed_everything", "--seed", default=0, help="The same seed gives the same episodes.")
         add("--explore", action="store_true", help="Explore, instead of taking the most likely action.")
         add("--max_episode_steps", default=MAX_EPISODE_STEPS, help="Cut an episode off here.")
@@ -47,8 +55,18 @@ def checkpoint_parser(command: str, usage: str, description: str, episodes: int 
     return parser
 
 
+def _baseline(who: str) -> Player:
+    if who == "random":
+        return who
+    if (os.path.exists(os.path.expanduser(who)) and not who.endswith(".py")) or who.endswith(".ckpt"):
+        return load(who)
+    if not re.search("[.:]", who.removesuffix(".py")):
+        raise ConfigError(f"--baseline takes random, module:function or a checkpoint, but it is {who!r}.")
+    return import_callable(who)
+
+
 class Trained:
-    """A command line that names a checkpoint.
+    """A command line that names a checkpoint, or where the command plays episodes, a baseline.
 
     Attributes:
         options: The command's own options.
@@ -59,9 +77,12 @@ class Trained:
         self.options = parser.parse_args(self._line.rest)
         parser.refuse_unknown(option_keys(self._line.flags, SECTIONS))
         self._settings = self._line.settings
-        if self._settings.get("ckpt_path") is None:
-            raise ConfigError("Which policy? Add --ckpt_path runs/version_0/checkpoints/last.ckpt, say.")
-        self._checkpoint = read_checkpoint(str(self._settings["ckpt_path"]))
+        self._usual_episodes, path = getattr(parser, "usual_episodes", None), self._settings.get("ckpt_path")
+        if path is None and self.options.get("baseline") is None:
+            other = ", or --baseline random --env CartPole-v1" if "baseline" in self.options else ""
+            raise ConfigError(f"Which policy? Add --ckpt_path runs/version_0/checkpoints/last.ckpt{other}, say.")
+        self._has_checkpoint = path is not None
+        self._checkpoint = read_checkpoint(str(path)) if self._has_checkpoint else {}
 
     def policy(self) -> Policy:
         """The checkpoint's policy. What the file could not hold, or may not import, comes from the user."""
@@ -88,6 +109,11 @@ class Trained:
         policy = restore(self._checkpoint, cls, overrides)
         return policy if self.options.policy is None else policy.only_policy(str(self.options.policy))
 
+    def players(self) -> list[Player]:
+        """The checkpoint's policy and the baseline, as far as they are given."""
+        players: list[Player] = [self.policy()] if self._has_checkpoint else []
+        return players if self.options.baseline is None else [*players, _baseline(str(self.options.baseline))]
+
     def _opponent(self) -> Any:
         who = self.options.opponent
         if who is None or who == "random":
@@ -97,11 +123,20 @@ class Trained:
     def evaluation_arguments(self) -> dict[str, Any]:
         """The keyword arguments of `evaluate`."""
         given = self._settings.get("data", {})
-        data = merged(saved_data(self._checkpoint, given), given)
+        data = merged(saved_data(self._checkpoint, given), given) if self._has_checkpoint else given
+        if data.get("env") is None:
+            raise ConfigError("Which environment? Add --env CartPole-v1 or --env my_env:Shop, say.")
+        episodes, scenarios = self.options.episodes, self.options.scenarios
+        if isinstance(scenarios, str) and scenarios.startswith("["):
+            scenarios = yaml_text.parse(scenarios, "the value of --scenarios")
+        if episodes is None and scenarios is None:
+            episodes = self._usual_episodes
         return {
-            **{name: data[name] for name in ("env", "env_kwargs", "wrappers")},
-            **{name: yaml_text.scalar(str(self.options[name])) for name in ("episodes", "max_episode_steps")},
-            "vectorization": "native" if data.get("vectorization") == "native" else "sync",
+            **{name: data.get(name) for name in ("env", "env_kwargs", "wrappers")},
+            "episodes": yaml_text.scalar(str(episodes)),
+            "scenarios": read_scenarios(scenarios),
+            "max_episode_steps": yaml_text.scalar(str(self.options.max_episode_steps)),
+            "vectorization": vectorization_like(data.get("vectorization")),
             "seed": self._line.flags.get("seed_everything", 0),
             "opponent": self._opponent(),
             "episode_metrics": data.get("episode_metrics"),

@@ -47,6 +47,7 @@ class EpisodeMetrics:
         self.reductions = reductions(names)
         self._running: list[dict[str, list[float]]] = [{} for _ in range(num_envs)]
         self._finished: dict[str, list[float]] = defaultdict(list)
+        self._latest: list[dict[str, float]] = [{} for _ in range(num_envs)]
         self.counts = np.ones(num_envs, bool)
         self._reports: list[Sequence[Any]] = []
         self._unseen = set(self.reductions)
@@ -69,6 +70,7 @@ class EpisodeMetrics:
         """The environment's episode is over. One that never gave a key is left out of that key's figures."""
         for key, (last, total, steps) in self._running[env].items() if self.counts[env] else ():
             self._finished[key].append({"last": last, "sum": total, "mean": total / steps}[self.reductions[key]])
+            self._latest[env][key] = self._finished[key][-1]
         self._running[env] = {}
         while self._unseen:
             sources = [source for report in self._reports for source in report if isinstance(source, Mapping)]
@@ -83,6 +85,11 @@ class EpisodeMetrics:
         """Each key's values in the episodes that have ended since the last call."""
         finished, self._finished = dict(self._finished), defaultdict(list)
         return finished
+
+    def take_latest(self) -> list[dict[str, float]]:
+        """Each environment's values, where it has ended at most one episode that counts since the last call."""
+        latest, self._latest = self._latest, [{} for _ in self._latest]
+        return latest
 
 
 def _as_number(key: str, value: Any) -> float:

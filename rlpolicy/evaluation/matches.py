@@ -1,24 +1,23 @@
 """Playing whole episodes of a multi-agent environment."""
 
-from collections.abc import Callable
 from typing import Any
 
 from rlpolicy.data.match import Match
-from rlpolicy.envs.episode_metrics import EpisodeMetrics
 from rlpolicy.envs.games import AgentEnvs
-from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
-from rlpolicy.evaluation.result import Evaluation
+from rlpolicy.evaluation.plan import Plan
+from rlpolicy.evaluation.result import Evaluation, Played
 from rlpolicy.multiagent.container import MultiAgent
+from rlpolicy.multiagent.opponents import Opponent
 from rlpolicy.policy.base import Policy
-from rlpolicy.policy.casting import fits
+from rlpolicy.policy.casting import Casting, Part, alike, fits
 from rlpolicy.spaces.roster import Roster
 
 
-def _against(policy: Policy, opponent: Any, roster: Roster) -> MultiAgent:
-    """`policy` in the place of each agent that it fits in turn, and `opponent` in all the others."""
-    own = policy.only_policy()
-    places = [agent for agent in roster.agents if fits(own, roster, agent)]
+def _against(policy: Policy, opponent: Any, roster: Roster, model: Policy) -> MultiAgent:
+    """`policy` in the place of each agent that `model` fits in turn, and `opponent` in all the others."""
+    own, model = policy.only_policy(), model.only_policy()
+    places = [agent for agent in roster.agents if isinstance(model, Opponent) or fits(model, roster, agent)]
     if not places or len(roster.agents) < 2:
         raise ConfigError("An opponent needs an environment with an agent that the policy fits, and another agent.")
     lineups = [{agent: "policy" if agent == place else "opponent" for agent in roster.agents} for place in places]
@@ -30,46 +29,42 @@ def _against(policy: Policy, opponent: Any, roster: Roster) -> MultiAgent:
     return table
 
 
-def play_matches(
-    policy: Policy,
-    opponent: Any,
-    envs: AgentEnvs,
-    episodes: int,
-    seed: int,
-    explore: bool,
-    cap: int,
-    metrics: EpisodeMetrics,
-    watch: Callable[[int, Any], None],
-) -> Evaluation:
-    """The work of `evaluate`, in one environment."""
-    table = policy if opponent is None else _against(policy, opponent, envs.roster)
-    casting, outcomes, capped = table.cast_agents(envs.roster), [], 0
+def _everyone(baseline: Opponent, roster: Roster) -> Casting:
+    """A baseline plays every agent, whatever their spaces."""
+    parts = [Part("", baseline.blank_copy(), group) for group in alike(roster, roster.agents)]
+    for part in parts:
+        part.policy.set_agents(roster, part.agents, "the baseline")
+    places = {agent: index for index, part in enumerate(parts) for agent in part.agents}
+    return Casting(parts, [{agent: places[agent] for agent in roster.agents}])
+
+
+def play_matches(policy: Policy, opponent: Any, envs: AgentEnvs, plan: Plan, model: Policy) -> Evaluation:
+    """The work of `evaluate`. Against an `opponent`, `policy` takes the places that `model` would."""
+    table = policy if opponent is None else _against(policy, opponent, envs.roster, model)
+    casting = _everyone(table, envs.roster) if isinstance(table, Opponent) else table.cast_agents(envs.roster)
+    played = []
     with table.acting():
-        for episode in range(episodes):
-            match = Match(envs, casting, explore, metrics)
+        for episode, scenario in enumerate(plan.scenarios):
+            match = Match(envs, casting, plan.explore, plan.metrics)
             try:
-                match.start(0, episode, derive_seed(seed, Stream.EVALUATION, episode))
+                match.start(0, episode, scenario.seed, **scenario.begin())
                 match.settle()
-                watch(episode, envs)
-                while not match.outcomes and match.lengths[0] < cap:
-                    match.act(None)
+                plan.watch(episode, envs)
+                while not match.outcomes and match.lengths[0] < plan.cap:
+                    match.act(plan.generator)
                     match.step(restart=False)
                     for seats in match.seats:
                         seats.close()
-                    watch(episode, envs)
+                    plan.watch(episode, envs)
             except (EnvError, NonFiniteError) as error:
-                raise type(error)(f"In evaluation episode {episode + 1}: {error}.") from None
-            if not match.outcomes:
-                capped += 1
+                raise type(error)(f"In evaluation {scenario.title(episode)}: {error}.") from None
+            if capped := not match.outcomes:
                 match.finish(0)
-            outcomes += match.outcomes
-    agents: dict[str, list[float]] = {}
-    policies: dict[str, list[float]] = {}
-    for outcome in outcomes:
-        for collected, returns in ((agents, outcome.agents), (policies, outcome.policies)):
-            for name, value in returns.items():
-                collected.setdefault(name, []).append(value)
-    wins = [o.policies.get("policy", 0) > o.policies.get("opponent", 0) for o in outcomes]
-    totals, lengths = [o.total for o in outcomes], [o.length for o in outcomes]
-    win_rate = None if opponent is None else sum(wins) / len(wins)
-    return Evaluation(totals, lengths, capped, agents, policies, metrics.take(), win_rate)
+            if plan.tracker:
+                plan.tracker.stop(truncated=True)
+            [outcome], [metrics] = match.outcomes, plan.metrics.take_latest()
+            played.append(
+                Played(scenario, outcome.total, outcome.length, capped, metrics, outcome.agents, outcome.policies)
+            )
+    wins = [e.policies.get("policy", 0) > e.policies.get("opponent", 0) for e in played]
+    return Evaluation.of(played, None if opponent is None else sum(wins) / len(wins))

@@ -1,13 +1,14 @@
 """Episodes as a video or a GIF."""
 
 import importlib.util
-import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from rlpolicy.checkpoints.whole_file import whole_file
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.vector import Envs, PlainEnvs
 from rlpolicy.errors import ConfigError
@@ -25,7 +26,7 @@ class Video:
         if not all(map(importlib.util.find_spec, ["imageio", *["imageio_ffmpeg"] * (path.suffix == ".mp4")])):
             raise ConfigError(f"Recording a video needs {_INSTALL}")
         self.path, self.frames = path, 0
-        self._temporary = path.with_name(f".{path.stem}.{os.getpid()}{path.suffix}")
+        self._closing = ExitStack()
         self._writer: Any = None
 
     def __enter__(self) -> "Video":
@@ -57,17 +58,10 @@ class Video:
         gif = self.path.suffix == ".gif"
         options: Any = {"duration": 1000 / rate, "loop": 0} if gif else {"fps": rate, "macro_block_size": 2}
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._temporary.touch()
+            temporary = self._closing.enter_context(whole_file(self.path))
         except OSError as error:
             raise ConfigError(f"Cannot write {self.path}: {error}. Choose another place.") from None
-        self._writer = imageio.get_writer(self._temporary, **options)
+        self._writer = self._closing.enter_context(imageio.get_writer(temporary, **options))
 
-    def __exit__(self, kind: Any, *details: Any) -> None:
-        if self._writer is not None:
-            try:
-                self._writer.close()
-                if kind is None:
-                    os.replace(self._temporary, self.path)
-            finally:
-                self._temporary.unlink(missing_ok=True)
+    def __exit__(self, *error: Any) -> None:
+        self._closing.__exit__(*error)

@@ -1,0 +1,49 @@
+"""Writing tables and lines in which a user's text stays text."""
+
+import csv
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlpolicy.checkpoints.whole_file import whole_file
+from rlpolicy.errors import ConfigError
+
+
+def flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """The leaves of nested mappings, under dotted names."""
+    leaves: dict[str, Any] = {}
+    for key, value in tree.items():
+        leaves |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return leaves
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelt out, so that a terminal does not obey them."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | tuple | np.ndarray):
+        return json.dumps(value, default=lambda part: part.tolist() if hasattr(part, "tolist") else str(part))
+    if value is None or isinstance(value, int | float | np.number):
+        return value
+    text = printable(str(value))
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text  # a spreadsheet would run it
+
+
+def write_csv(rows: Sequence[Mapping[str, Any]], path: str | Path) -> None:
+    """Replace `path` with the rows. A cell that a row lacks is empty."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    try:
+        with (
+            whole_file(Path(path).expanduser()) as temporary,
+            temporary.open("w", encoding="utf-8", newline="") as file,
+        ):
+            writer = csv.writer(file)
+            writer.writerow(map(_cell, names))
+            writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None

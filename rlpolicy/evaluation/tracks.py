@@ -1,0 +1,154 @@
+"""Following each agent through its episode: what it saw, chose and earned. Recordings and traces are made of this."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rlpolicy.batch import MASK
+from rlpolicy.data.seats import Seats
+from rlpolicy.envs.games import AgentEnvs, Turn
+from rlpolicy.envs.vector import Envs, Steps
+from rlpolicy.evaluation.raw import RawView
+from rlpolicy.policy.actor import Actor, Step
+
+
+@dataclass
+class Track:
+    """One agent's steps in one episode, as raw values.
+
+    Attributes:
+        episode: The episodes of all environments are numbered as they begin, from 0.
+        spaces: The agent's whole observation space, and its action space.
+        module: The name of the agent's policy, if it has one.
+        steps: Each has `time`, `obs`, `actions` and `rewards`, and where they apply `action_logp`,
+            `policy_actions` and `invalid_action_mask`.
+        final_obs: What the agent saw after its last step, if anything.
+    """
+
+    episode: int
+    spaces: tuple[gym.Space[Any], gym.Space[Any]]
+    agent: Any = None
+    module: str | None = None
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    final_obs: Any = None
+    terminated: bool = False
+    truncated: bool = False
+
+
+Sink = Callable[[list[Track]], None]
+"""Gets all the tracks of one episode."""
+
+
+def _choices(actor: Actor, step: Step) -> Step:
+    """The columns that say how a step's actions were chosen."""
+    policy, step = actor.policy, dict(step)
+    is_discrete = all(policy.action_columns)
+    if policy.scripted_by is None and actor.explore:
+        actor.score(step)
+    elif policy.scripted_by is None:  # the likeliest action is certain, and a certain number has no density
+        step.pop("action_logp", None)
+        if is_discrete:
+            step["action_logp"] = np.zeros(len(step["actions"]), np.float32)
+    if policy.scripted_by is None and not is_discrete:
+        step["policy_actions"] = step["actions"]
+    return {name: np.array(step[name]) for name in ("action_logp", "policy_actions", MASK) if name in step}
+
+
+class Tracker:
+    """Follows single-agent environments, from their next reset on."""
+
+    def __init__(self, envs: Envs, sink: Sink) -> None:
+        self.view, self._sink = RawView(envs), sink
+        self._spaces = self.view.space, envs.actions.space
+        self._tracks: dict[int, Track] = {}
+        self._episodes = 0
+        envs.on_step = self.stepped
+
+    def stepped(self, actor: Actor, step: Step, out: Steps, t: int, wanted: np.ndarray | None = None) -> None:
+        """Note row `t`, of the environments that are `wanted` and took a real step."""
+        choices = _choices(actor, step)
+        for env in np.flatnonzero(out.valid[t] if wanted is None else wanted).tolist():
+            if env not in self._tracks:
+                self._tracks[env], self._episodes = Track(self._episodes, self._spaces), self._episodes + 1
+            track = self._tracks[env]
+            obs, action, track.final_obs = self.view.moves[env]
+            own = {"time": len(track.steps), "obs": obs, "actions": action, "rewards": float(out.raw_rewards[t, env])}
+            track.steps.append(own | {name: column[env] for name, column in choices.items()})
+            track.terminated, track.truncated = bool(out.terminateds[t, env]), bool(out.truncateds[t, env])
+            if track.terminated or track.truncated:
+                self._sink([self._tracks.pop(env)])
+
+    def stop(self, truncated: bool) -> None:
+        """Hand on the episodes that have not ended: as `truncated`, or as merely stopping."""
+        while self._tracks:
+            track = self._tracks.pop(next(iter(self._tracks)))
+            track.truncated = truncated
+            self._sink([track])
+
+
+class AgentTracker:
+    """`Tracker` for PettingZoo environments. A step runs from an agent's move to its next turn, as in training."""
+
+    def __init__(self, envs: AgentEnvs, sink: Sink) -> None:
+        envs.witness, self._sink = self, sink
+        first, actions = envs.envs[0], envs.roster.actions
+        self._spaces = {agent: (first.observation_space(agent), space) for agent, space in actions.items()}
+        self._tracks: list[list[Track]] = [[] for _ in range(envs.count)]
+        self._open: list[dict[Any, Track]] = [{} for _ in range(envs.count)]
+        self._shown: list[dict[Any, Any]] = [{} for _ in range(envs.count)]
+        self._numbers, self._times, self._episodes = [0] * envs.count, [0] * envs.count, 0
+
+    def chose(self, seats: Seats, step: Step, actions: list[dict[Any, Any]]) -> None:
+        """The seats that are due are about to send their `actions`."""
+        choices = _choices(seats.actor, step if seats.mask is None else {MASK: seats.mask} | step)
+        for seat in np.flatnonzero(seats.due).tolist():
+            env, index = divmod(seat, len(seats.part.agents))
+            agent = seats.part.agents[index]
+            if agent not in self._open[env]:
+                self._open[env][agent] = Track(self._numbers[env], self._spaces[agent], agent, seats.part.name or None)
+                self._tracks[env].append(self._open[env][agent])
+            track, action = self._open[env][agent], copy.deepcopy(actions[env][agent])
+            own = {"time": self._times[env], "obs": self._shown[env][agent], "actions": action, "rewards": 0.0}
+            track.steps.append(own | {name: column[seat] for name, column in choices.items()})
+            track.final_obs = None
+
+    def turn(self, env: int, turn: Turn, ends: Mapping[Any, tuple[Any, bool]], time: int) -> None:
+        """What a step has brought; at `time` 0, a reset."""
+        tracks, self._times[env], self._shown[env] = self._open[env], time, copy.deepcopy(turn.due)
+        if not time:
+            self._numbers[env], self._episodes = self._episodes, self._episodes + 1
+        for agent, track in list(tracks.items()):
+            track.steps[-1]["rewards"] += np.asarray(turn.rewards.get(agent, 0.0), float).item()
+            if agent in ends:
+                track.final_obs, track.terminated = copy.deepcopy(ends[agent])
+                tracks.pop(agent).truncated = not track.terminated
+            elif agent in turn.due:
+                track.final_obs = self._shown[env][agent]
+        if turn.is_over:
+            self._hand_on(env)
+
+    def _hand_on(self, env: int) -> None:
+        tracks, self._tracks[env], self._open[env] = self._tracks[env], [], {}
+        if tracks:
+            self._sink(tracks)
+
+    def stop(self, truncated: bool) -> None:
+        """Hand on the episodes that have not ended: as `truncated`, or as merely stopping."""
+        for env, tracks in enumerate(self._open):
+            for track in tracks.values():
+                track.truncated = truncated
+            self._hand_on(env)
+
+
+def tracker_for(envs: Envs | AgentEnvs, sinks: Sequence[Sink]) -> Tracker | AgentTracker:
+    """Start to follow environments that are yet to be reset."""
+
+    def to_all(tracks: list[Track]) -> None:
+        for sink in sinks:
+            sink(tracks)
+
+    return AgentTracker(envs, to_all) if isinstance(envs, AgentEnvs) else Tracker(envs, to_all)
