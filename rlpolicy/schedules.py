@@ -1,8 +1,11 @@
 """Settings that change with the number of environment steps."""
 
 import math
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from numbers import Real
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +27,7 @@ class Schedule(nn.Module):
         super().__init__()
         self.name = name
         points = setting if isinstance(setting, list | tuple) else [(0, setting)]
-        if not points or not all(isinstance(point, list | tuple) and len(point) == 2 for point in points):
+        if not points or not all(map(_is_point, points)):
             raise ConfigError(
                 f"{name} must be a number or a list of [step, value] points, such as "
                 f"[[0, 3e-4], ['100%', 0]], but it is {setting!r}."
@@ -50,8 +53,12 @@ class Schedule(nn.Module):
 
     def move_to(self, env_steps: int, horizon: int | None) -> None:
         """Take the value for `env_steps`, in a run of `horizon` steps."""
-        if not self.varies:
-            return
+        if self.varies:
+            self.value = float(np.interp(env_steps, self.steps_in(horizon), self._values))
+            self.current.fill_(self.value)
+
+    def steps_in(self, horizon: int | None) -> list[float]:
+        """The step of each point, in a run of `horizon` steps."""
         if self.relative and horizon is None:
             raise ConfigError(
                 f"The {self.name} schedule uses percentages, but the run's length is unknown. "
@@ -59,8 +66,48 @@ class Schedule(nn.Module):
             )
         steps = [step * (horizon or 0) if is_share else step for step, is_share in self._steps]
         self._check_order(steps)
-        self.value = float(np.interp(env_steps, steps, self._values))
-        self.current.fill_(self.value)
+        return steps
 
     def forward(self) -> Tensor:
         return self.current
+
+
+class SettingSchedule:
+    """A setting of an environment: a constant, or `[step, value]` points.
+
+    Numbers are joined by straight lines. Any other value holds until the next point, and so do numbers that
+    are written as `{"hold": points}`.
+
+    Attributes:
+        rounds: Whether a line between points that are all ints gives ints.
+    """
+
+    rounds = False
+
+    def __init__(self, name: str, setting: Any) -> None:
+        holds = isinstance(setting, Mapping) and set(setting) == {"hold"}
+        points = (
+            setting["hold"] if holds else setting if isinstance(setting, list | tuple | Mapping) else [(0, setting)]
+        )
+        if not (isinstance(points, list | tuple) and points and all(map(_is_point, points))):
+            raise ConfigError(
+                f"{name} must be one value, [step, value] points such as [[0, 0.1], ['50%', 0.5]], or "
+                f"{{hold: points}}, but it is {setting!r:.200}."
+            )
+        self._values = [value for _, value in points]
+        are_numbers = all(isinstance(value, Real) and not isinstance(value, bool) for value in self._values)
+        self._holds = holds or not are_numbers or len(points) == 1
+        line = [(step, value if are_numbers else 0) for step, value in points]
+        self._line = Schedule(name, line, low=-math.inf)
+
+    def at(self, env_steps: int, horizon: int | None) -> Any:
+        """The value for `env_steps`, in a run of `horizon` steps."""
+        steps = self._line.steps_in(horizon)
+        if self._holds:
+            return self._values[max(bisect_right(steps, env_steps) - 1, 0)]
+        value = float(np.interp(env_steps, steps, self._values))
+        return round(value) if self.rounds and all(isinstance(point, int) for point in self._values) else value
+
+
+def _is_point(point: Any) -> bool:
+    return isinstance(point, list | tuple) and len(point) == 2

@@ -13,9 +13,11 @@ from rlpolicy.batch import Batch
 from rlpolicy.data.agent_collector import AgentCollector
 from rlpolicy.data.agent_minibatches import postprocess
 from rlpolicy.data.collector import Collector
+from rlpolicy.data.curriculum import Curriculum
 from rlpolicy.data.hooks import Listeners, Rollout
 from rlpolicy.envs.episode_metrics import reductions
 from rlpolicy.envs.games import AgentEnvs
+from rlpolicy.envs.layers import Member, changing_wrappers
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
 from rlpolicy.envs.recipe import Recipe
 from rlpolicy.envs.seeding import Stream, derive_seed
@@ -50,6 +52,8 @@ class OnlineDataModule(LightningDataModule):
         self._narrow = partial(narrowed, keys=keys, max_entities=max_entities)
         self.episode_metrics = reductions(arguments["episode_metrics"])
         self.recipe = Recipe(arguments["env"], arguments["env_kwargs"], arguments["wrappers"])
+        self._curriculum = Curriculum(arguments.get("curriculum"), self.recipe.kwargs)
+        self._outside_wrappers: list[str] = []
         # The policy saves these, so that `rlpolicy test` and resuming can rebuild the environment.
         self.arguments = record({**arguments, "num_envs": self.num_envs, "max_entities": max_entities})
         self.save_hyperparameters({"env": self.recipe.name} | self.arguments["init_args"])
@@ -75,8 +79,37 @@ class OnlineDataModule(LightningDataModule):
             else:
                 self._check_envs(envs)
                 self._spaces = envs.observations.space, envs.actions.space
+            self._outside_wrappers = changing_wrappers(envs.built()[0])
+            self._curriculum.repeat_in(envs.built())
             self._envs = envs
         return self._envs
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Set an attribute of each real environment of this rank, beneath its wrappers. It must exist.
+
+        The value is logged, and set again whenever the environments are opened, after a resume too.
+        """
+        self._curriculum.set_attr(self.envs.built(), name, value)
+
+    def get_attr(self, name: str) -> list[Any]:
+        """Each environment's value of an attribute. A native vector environment counts as one."""
+        return Member(self.envs.built(), name).get()
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of each environment, and return the results. One named `set_…` is kept as `set_attr` is."""
+        return self._curriculum.call(self.envs.built(), name, args, kwargs)
+
+    def _follow_curriculum(self, policy: Policy, horizon: int | None) -> None:
+        """Call this before each iteration, and so before the first reset too."""
+        self._curriculum.move_to(self.envs.built(), policy.counters.env_steps, horizon)
+        self._curriculum.log(policy.trainer, policy.counters.env_steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"curriculum": state} if (state := self._curriculum.state_dict()) else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "curriculum" in state_dict:
+            self._curriculum.restore(self.envs.built(), state_dict["curriculum"])
 
     def _check_envs(self, envs: Envs) -> None:
         """Refuse single-agent environments that the other settings cannot work with."""
@@ -125,6 +158,8 @@ class OnlineDataModule(LightningDataModule):
         self._collector = kind(self.envs, policy, seed, *place, **options)
         self._shuffler = torch.Generator().manual_seed(derive_seed(seed, Stream.MINIBATCHES, *place))
         policy.forget_episodes()
+        for learner in policy.possible_learners().values():
+            learner.outside_wrappers = tuple(self._outside_wrappers)
 
     def _postprocess(self, policy: Policy, collected: Any, env_steps: int) -> list[tuple[Part, Batch]]:
         """What the collector gave, as the postprocessed rollout of each policy that learns. Callbacks see it first."""

@@ -32,7 +32,7 @@ class ReplayDataModule(ReplaySizes):
     """Takes turns between collecting a few steps into a buffer and handing out minibatches from it.
 
     Args:
-        env: As for RolloutDataModule, and so are env_kwargs, wrappers and episode_metrics.
+        env: As for RolloutDataModule, and so are env_kwargs, wrappers, episode_metrics and curriculum.
         num_envs: Environments on each rank. Null means 1, or as many as your own vector environment has.
         rollout_steps: Steps of each environment between one burst of updates and the next.
         minibatch_size: Steps in one gradient update, for each policy and rank. With memory it is rounded down to
@@ -82,6 +82,7 @@ class ReplayDataModule(ReplaySizes):
         observation_keys: Sequence[str] | None = None,
         max_entities: int | None = None,
         episode_metrics: MetricNames | None = None,
+        curriculum: Mapping[str, Any] | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         self.rollout_steps = count("rollout_steps", rollout_steps, 1, 2**20)
@@ -117,6 +118,7 @@ class ReplayDataModule(ReplaySizes):
         burst = 1 if self.prioritized else updates  # each draw by priority sees the last update's errors
 
         def iterate() -> ReplayIteration:
+            self._follow_curriculum(policy, self._horizon(rounds * steps * self.envs.count))
             if self._collector is None:
                 self._start_collector(policy, next_masks=True)
                 self._open_buffers(policy, 1 if self.prioritized else updates * self._room() // steps)
@@ -248,12 +250,14 @@ class ReplayDataModule(ReplaySizes):
 
     def state_dict(self) -> dict[str, Any]:
         if not self.save_buffer:
-            return {}
+            return super().state_dict()
         if self._saved is not None:
-            return dict(self._saved)
-        return {"steps": self._steps_in_buffers, BUFFERS: {name: b.state_dict() for name, b in self.buffers.items()}}
+            return dict(self._saved) | super().state_dict()
+        buffers = {name: buffer.state_dict() for name, buffer in self.buffers.items()}
+        return {"steps": self._steps_in_buffers, BUFFERS: buffers} | super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
         self._saved = state_dict
 
 

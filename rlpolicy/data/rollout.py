@@ -44,6 +44,8 @@ class RolloutDataModule(OnlineDataModule):
         max_entities: The most entities in a Sequence observation.
         episode_metrics: Keys of info or of the observation to log for each episode: [battle_won] for the last
             value, or {cost: sum, kpi.fill_rate: mean}.
+        curriculum: Attributes of the environment, each with a schedule: {noise: [[0, 0.1], ["50%", 0.5]]}.
+            Numbers are joined by straight lines; other values, and {hold: points}, change in steps.
     """
 
     kind, default_envs = "rollout", 8
@@ -61,6 +63,7 @@ class RolloutDataModule(OnlineDataModule):
         observation_keys: Sequence[str] | None = None,
         max_entities: int | None = None,
         episode_metrics: MetricNames | None = None,
+        curriculum: Mapping[str, Any] | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         self.rollout_steps = count("rollout_steps", rollout_steps)
@@ -124,10 +127,12 @@ class RolloutDataModule(OnlineDataModule):
         trainer: Any = self.trainer
         policy: Policy = trainer.lightning_module
         started = time.perf_counter()
+        horizon = self._horizon(self.envs.count * self.rollout_steps)
+        self._follow_curriculum(policy, horizon)
         if self._collector is None:
             self._start_collector(policy)
         with policy.lock, policy.acting():
-            policy.begin_iteration(self._horizon(self.envs.count * self.rollout_steps))
+            policy.begin_iteration(horizon)
             collected, experience = self._collector.collect(self.rollout_steps)
             sampled = time.perf_counter()
             collected = self._postprocess(policy, collected, experience.env_steps)

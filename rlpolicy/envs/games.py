@@ -152,6 +152,10 @@ class AgentEnvs:
         """One environment's global state, a member of `roster.state`."""
         return tuple(self._views[index].values()) if self._views else self.envs[index].state()
 
+    def built(self) -> list[Any]:
+        """Each environment, with its wrappers."""
+        return list(self.envs)
+
     def close(self) -> None:
         """Close the environments."""
         for env in self.envs:

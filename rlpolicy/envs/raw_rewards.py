@@ -1,11 +1,11 @@
 """Wrappers that would make a reported number wrong."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.wrappers import vector
 
+from rlpolicy.envs.layers import layers
 from rlpolicy.errors import ConfigError
 
 _CHANGE_REWARDS = (
@@ -17,16 +17,10 @@ _CHANGE_REWARDS = (
 _KEEP_STATISTICS = (gym.wrappers.NormalizeObservation, vector.NormalizeObservation)
 
 
-def _layers(env: Any) -> Iterator[Any]:
-    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
-        yield env
-        env = env.env
-
-
 def refuse_outside_normalizers(env: Any) -> None:
     """Their statistics are not saved with the policy, so every later evaluation would be silently wrong."""
     copies = env.unwrapped.envs if isinstance(env.unwrapped, gym.vector.SyncVectorEnv) else []
-    if any(isinstance(layer, _KEEP_STATISTICS) for each in (env, *copies) for layer in _layers(each)):
+    if any(isinstance(layer, _KEEP_STATISTICS) for each in (env, *copies) for layer in layers(each)):
         raise ConfigError(
             "The wrapper NormalizeObservation keeps statistics that a checkpoint would lose. Remove it: "
             "the policy normalises observations itself (normalize_observations)."
@@ -53,7 +47,7 @@ class RewardTap:
 
 def tap_rewards(env: Any) -> RewardTap | None:
     """A tap beneath the innermost reward wrapper, if there is one."""
-    wrappers = [layer for layer in _layers(env) if isinstance(layer, _CHANGE_REWARDS)]
+    wrappers = [layer for layer in layers(env) if isinstance(layer, _CHANGE_REWARDS)]
     if not wrappers:
         return None
     beneath = wrappers[-1].env

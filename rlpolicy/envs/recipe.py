@@ -1,6 +1,5 @@
 """From what a user writes (`env`, `env_kwargs`, `wrappers`) to Gymnasium and PettingZoo environments."""
 
-import copy
 import importlib.util
 import inspect
 import re
@@ -12,6 +11,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator, parse_env_id
 
 from rlpolicy.envs import zoo
+from rlpolicy.envs.layers import copied
 from rlpolicy.errors import ConfigError, did_you_mean, summarize
 from rlpolicy.imports import import_callable, import_module, public_names, split_path
 
@@ -115,15 +115,6 @@ def _is_env(env: Any) -> bool:
     return isinstance(env, gym.Env | gym.vector.VectorEnv) or zoo.is_multi_agent(env)
 
 
-def _copied(value: Any) -> Any:
-    """Fresh lists and dicts, so that environments which change their arguments do not change each other."""
-    if type(value) in (list, dict):
-        value = copy.copy(value)
-        for key in range(len(value)) if isinstance(value, list) else value:
-            value[key] = _copied(value[key])
-    return value
-
-
 class Recipe:
     """How to build an environment. The arguments are those of `RolloutDataModule`."""
 
@@ -165,7 +156,7 @@ class Recipe:
 
     def _build(self, make: Callable[..., Any]) -> Any:
         try:
-            return make(**_copied(self.kwargs))
+            return make(**copied(self.kwargs))
         except ConfigError:
             raise
         except gym.error.DependencyNotInstalled as error:
@@ -190,7 +181,7 @@ class Recipe:
     def _wrap(self, env: Any) -> AnyEnv:
         for wrapper, kwargs in self.wrappers:
             try:
-                env = wrapper(env, **_copied(kwargs))
+                env = wrapper(env, **copied(kwargs))
             except Exception as error:
                 name = getattr(wrapper, "__name__", wrapper)
                 raise ConfigError(f"The wrapper {name} failed on {self.name} with {summarize(error)}") from error

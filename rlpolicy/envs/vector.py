@@ -94,6 +94,10 @@ class Envs(ABC):
     def action_masks(self) -> Any:
         """What each environment's `action_masks()` method gives; `None` if there is no such method."""
 
+    @abstractmethod
+    def built(self) -> list[Any]:
+        """The Gymnasium objects, with their wrappers: each environment, or one vector environment."""
+
     def live(self) -> np.ndarray | None:
         """Whose next action counts; `None` if everyone's does."""
         return None
@@ -198,6 +202,9 @@ class PlainEnvs(Envs):
     def action_masks(self) -> Any:
         return [method() for method in self._mask_methods] or None
 
+    def built(self) -> list[Any]:
+        return list(self.envs)
+
     def close(self) -> None:
         for env in self.envs:
             env.close()
@@ -299,6 +306,9 @@ class GymVectorEnvs(Envs):
         if self._has_copies and all(inner.call("has_wrapper_attr", "action_masks")):
             return list(inner.call("action_masks"))
         return None
+
+    def built(self) -> list[Any]:
+        return [self.env]
 
     def live(self) -> np.ndarray | None:
         return ~self._ended

@@ -29,11 +29,13 @@ class ActingModule(NetworkModule):
 
     Attributes:
         limited_by: `"mask"` or `"tree"`, if the policy was trained with one. It then refuses to act without.
+        outside_wrappers: The wrappers that changed observations or actions, or may have, when it was last trained.
     """
 
     exploration: Exploration
     counters: Counters
     limited_by: str | None = None
+    outside_wrappers: tuple[str, ...] = ()
     samples_by_itself = False
     adds_outputs = False
     always_explores = False

@@ -148,7 +148,14 @@ def export(policy: Any, path: Path, opset: int | None) -> dict[str, list[str]]:
     _refuse_repeats(names["inputs"] + names["outputs"])
     spaces = {"observation": policy.observation_codec.describe(), "action": policy.action_codec.describe()}
     team = {"agents": list(policy.team_agents)} if policy.team_agents else {}
-    about = json.dumps({"format_version": EXPORT_VERSION, **names, "spaces": _finite(spaces), **team})
+    wrappers = {"wrappers": list(policy.outside_wrappers)} if policy.outside_wrappers else {}
+    about = json.dumps({"format_version": EXPORT_VERSION, **names, "spaces": _finite(spaces), **team, **wrappers})
+    if wrappers:
+        warnings.warn(
+            f"The policy was trained behind the wrappers {wrappers['wrappers']!r:.300}, which are not in the export. "
+            "Whatever they do to observations and actions, do it around the exported policy too.",
+            stacklevel=3,
+        )
     rows = torch.export.Dim("batch")
     shapes = (tuple({0: rows} for _ in examples),)
     temporary = path.with_name(f".{path.stem}.{os.getpid()}{path.suffix}")

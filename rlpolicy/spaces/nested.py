@@ -119,7 +119,8 @@ class SequenceCodec(Codec):
         shape = (*leading, self.max_length)
         return NestedArray(self, {"items": self.item.allocate(*shape), "mask": np.zeros(shape, bool)})
 
-    def _entities(self, raw: Any) -> list[Any]:
+    def entities(self, raw: Any) -> list[Any]:
+        """The raw entities of one raw sequence."""
         try:
             stacked = self.space.stack and isinstance(self.item, NestedCodec) and isinstance(raw, Mapping | tuple)
             entities = self.item.split(raw) if stacked else list(raw)
@@ -135,7 +136,7 @@ class SequenceCodec(Codec):
     def write(self, store: NestedArray, index: Any, raw: Any) -> None:
         """Assign one raw sequence to `store[index]`, or, if `index` is `...`, one to each row."""
         for place, sequence in enumerate(raw) if index is ... else [(index, raw)]:
-            entities, row = self._entities(sequence), store[place]
+            entities, row = self.entities(sequence), store[place]
             row.parts["mask"][:] = np.arange(self.max_length) < len(entities)
             row.parts["items"][...] = self.item.allocate(self.max_length)
             for number, entity in enumerate(entities):

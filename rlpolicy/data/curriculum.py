@@ -1,0 +1,195 @@
+"""Settings of the environments that change during a run, and that outlive both the environments and the run."""
+
+import inspect
+import warnings
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlpolicy.arguments import record, to_plain
+from rlpolicy.envs.layers import Member
+from rlpolicy.errors import CheckpointError, ConfigError
+from rlpolicy.schedules import SettingSchedule
+
+CURRICULUM_VERSION = 1
+# Gymnasium's own, which reach any attribute or the simulator's state.
+_NOT_SETTERS = ("set_attr", "set_wrapper_attr", "set_state")
+
+
+def _is_setter(name: str) -> bool:
+    """The only methods that are ever called again, and so the only ones that a checkpoint can reach."""
+    return name.startswith("set_") and name not in _NOT_SETTERS
+
+
+class Curriculum:
+    """Remembers what was set, so that it can set it again in environments that are newly opened.
+
+    Args:
+        schedules: As the `curriculum` of a DataModule.
+        env_kwargs: Those of the environments. One that differs on a resume wins over what was saved.
+    """
+
+    def __init__(self, schedules: Mapping[str, Any] | None, env_kwargs: Mapping[str, Any]) -> None:
+        if not isinstance(schedules, Mapping | None):
+            raise ConfigError(f"curriculum must be like {{noise: [[0, 0.1], ['50%', 0.5]]}}, but it is {schedules!r}.")
+        self._schedules = {name: SettingSchedule(f"curriculum.{name}", s) for name, s in (schedules or {}).items()}
+        self._env_kwargs = record(env_kwargs)["init_args"]
+        # Oldest first: a `name` with a `value`, or with `args` and `kwargs`.
+        self._changes: dict[Any, dict[str, Any]] = {}
+        self._unrepeated: set[str] = set()
+        self._logged_texts: dict[str, str] = {}
+
+    def set_attr(self, envs: list[Any], name: str, value: Any) -> None:
+        """As the DataModule's."""
+        self._refuse_scheduled(name)
+        self._change(envs, {"name": name, "value": value})
+
+    def call(self, envs: list[Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """As the DataModule's."""
+        self._refuse_scheduled(name)
+        if isinstance(name, str) and _is_setter(name):
+            return self._change(envs, {"name": name, "args": list(args), "kwargs": kwargs})
+        results = Member(envs, name).call(*args, **kwargs)
+        if all(result is None for result in results):  # it was not a question, so it changed something
+            self._unrepeated.add(name)
+        return results
+
+    def _refuse_scheduled(self, name: str) -> None:
+        if name in self._schedules:
+            raise ConfigError(f"{name} is in the curriculum, whose schedule would overwrite it. Use one or the other.")
+
+    def _change(self, envs: list[Any], change: dict[str, Any]) -> list[Any]:
+        member = Member(envs, change["name"])
+        results = []
+        if "value" in change:
+            member.set(change["value"])
+        else:
+            results = member.call(*change["args"], **change["kwargs"])
+        try:
+            change = _unpacked(_packed(change))  # a copy, which the caller cannot change later
+        except TypeError as error:
+            warnings.warn(f"{member.name} will not be restored on resume, because its {error}.", stacklevel=4)
+        # `set_price("tea", 2)` replaces the last call for tea, but not the one for coffee.
+        names, values = zip(*_arguments(change) or [(None, None)], strict=True)
+        key = member.name, names, repr(values[:-1])
+        self._changes.pop(key, None)
+        self._changes[key] = change
+        return results
+
+    def repeat_in(self, envs: list[Any]) -> None:
+        """Check the schedules' names in environments that were just opened, and bring those up to date."""
+        for name, schedule in self._schedules.items():
+            present = Member(envs, name).get()[0]
+            if inspect.isroutine(present) and not _is_setter(name):
+                raise ConfigError(f"curriculum.{name} must name an attribute, or a method of your own named set_….")
+            schedule.rounds = isinstance(present, int | np.integer) or inspect.isroutine(present)
+        for change in list(self._changes.values()):
+            self._change(envs, change)
+        self._logged_texts = {}
+        self._warn_of_unrepeated()
+
+    def _warn_of_unrepeated(self) -> None:
+        if lost := sorted(self._unrepeated):
+            warnings.warn(
+                f"These environments are new, so what was done to the last ones by {lost!r:.200} is not in force. "
+                "Plain data is restored if it was given to set_attr, or to a method named set_….",
+                stacklevel=1,
+            )
+        self._unrepeated = set()
+
+    def move_to(self, envs: list[Any], env_steps: int, horizon: int | None) -> None:
+        """Give the environments the scheduled values that have changed."""
+        current = {change["name"]: _shown(change) for change in self._changes.values()}
+        for name, schedule in self._schedules.items():
+            value = schedule.at(env_steps, horizon)
+            if name not in current or repr(current[name]) != repr(value):
+                is_method = inspect.isroutine(Member(envs, name).get()[0])
+                self._change(
+                    envs, {"name": name} | ({"args": [value], "kwargs": {}} if is_method else {"value": value})
+                )
+
+    def log(self, trainer: Any, step: int) -> None:
+        """Log the values that are in force from `step` on: numbers as curves, and the rest as text."""
+        values = {}
+        for change in self._changes.values():
+            name = change["name"] if "value" in change else change["name"].removeprefix("set_")
+            values[f"curriculum/{name}"] = _shown(change)
+        numbers = {tag: float(value) for tag, value in values.items() if isinstance(value, Real)}
+        texts = {tag: f"{value!r:.1000}" for tag, value in values.items() if tag not in numbers}
+        trainer.callback_metrics.update({tag: torch.tensor(x, dtype=torch.float64) for tag, x in numbers.items()})
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            if numbers:
+                logger.log_metrics(numbers, step=step)
+            for tag, text in texts.items() - self._logged_texts.items():
+                if hasattr(getattr(logger, "experiment", None), "add_text"):
+                    logger.experiment.add_text(tag, "    " + " ".join(text.split()), step)  # so it is not Markdown
+        self._logged_texts = texts
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data; empty if nothing was ever set."""
+        changes, lost = [], set(self._unrepeated)
+        for change in self._changes.values():
+            try:
+                changes.append(_packed(change))
+            except TypeError:
+                lost.add(change["name"])
+        if not (changes or lost):
+            return {}
+        kwargs = {c["name"]: self._env_kwargs.get(c["name"]) for c in changes}
+        return {"format_version": CURRICULUM_VERSION, "changes": changes, "lost": sorted(lost), "env_kwargs": kwargs}
+
+    def restore(self, envs: list[Any], state: Any) -> None:
+        """Set what a checkpoint holds. It wins over what was set before the resume, but not over a schedule."""
+        try:
+            if (version := state["format_version"]) != CURRICULUM_VERSION:
+                raise CheckpointError(f"The checkpoint's curriculum has format version {version!r}. Upgrade rlpolicy.")
+            changes, kwargs = [_checked(_unpacked(change)) for change in state["changes"]], dict(state["env_kwargs"])
+            self._unrepeated = set(map(str, state["lost"]))
+        except CheckpointError:
+            raise
+        except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+            raise CheckpointError(f"The checkpoint's curriculum is damaged: {error!r}. Use an earlier one.") from error
+        self._warn_of_unrepeated()
+        for change in changes:
+            name = change["name"]
+            if name in self._schedules or self._env_kwargs.get(name, kwargs.get(name)) != kwargs.get(name):
+                continue
+            try:
+                if "value" in change:
+                    _packed(Member(envs, name).get()[0])  # a file may not replace an object, such as `spec`
+                self._change(envs, change)
+            except (ConfigError, TypeError) as error:
+                warnings.warn(f"The checkpoint's setting {name!r:.80} was not restored: {error}", stacklevel=1)
+
+
+def _arguments(change: dict[str, Any]) -> list[tuple[Any, Any]]:
+    return [(0, change["value"])] if "value" in change else [*enumerate(change["args"]), *change["kwargs"].items()]
+
+
+def _shown(change: dict[str, Any]) -> Any:
+    values = [value for _, value in _arguments(change)]
+    return values[0] if len(values) == 1 else values
+
+
+def _checked(change: Any) -> dict[str, Any]:
+    kinds = {key: type(value) for key, value in change.items()}
+    is_call = kinds == {"name": str, "args": list, "kwargs": dict} and _is_setter(change["name"])
+    if not (is_call or (kinds.keys() == {"name", "value"} and kinds["name"] is str)):
+        raise CheckpointError(f"The checkpoint asks the environment for {change!r:.200}, which a file may not do.")
+    return change
+
+
+def _packed(value: Any) -> Any:
+    """`to_plain`, with numpy's arrays of numbers as tensors."""
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value.copy())
+    if type(value) in (list, tuple):
+        return type(value)(map(_packed, value))
+    return {to_plain(k): _packed(v) for k, v in value.items()} if type(value) is dict else to_plain(value)
+
+
+def _unpacked(value: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.numpy, value)
