@@ -1,5 +1,7 @@
 """`rlpolicy export`."""
 
+import sys
+import warnings
 from pathlib import Path
 
 from rlpolicy.arguments import count
@@ -27,5 +29,8 @@ def run(arguments: list[str]) -> None:
     members = policy.built() if isinstance(policy, MultiAgent) else {"": policy}
     for name, member in members.items():
         file = path if len(members) == 1 else path.with_suffix(f".{name}{path.suffix}")
-        names = export(member, file, opset)
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+            names = export(member, file, opset)
+        for warning in caught:
+            print(f"warning: {warning.message}", file=sys.stderr)
         print(f"Wrote {file}. Inputs: {', '.join(names['inputs'])}. Outputs: {', '.join(names['outputs'])}.")

@@ -112,7 +112,8 @@ class Envs(ABC):
         out.finals.append((t, index, final))
 
 
-def _checked_reset(result: Any) -> tuple[Any, dict[str, Any]]:
+def checked_reset(result: Any) -> tuple[Any, dict[str, Any]]:
+    """What a Gymnasium `reset` returned, if it is an observation and an info."""
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise EnvError(f"reset() must return (observation, info), but it returned {result!r:.80}")
     return result
@@ -155,7 +156,7 @@ class PlainEnvs(Envs):
                 if not any(f"argument {name!r}" in str(error) for name in ("seed", "options")):
                     raise
                 raise EnvError("reset() must be declared as reset(self, *, seed=None, options=None)") from error
-            raw, self._infos[index] = _checked_reset(result)
+            raw, self._infos[index] = checked_reset(result)
             observations[index] = self.observations.check(raw)
         self.observations.admit(observations)
         for tap in self._taps:
@@ -189,7 +190,7 @@ class PlainEnvs(Envs):
                 out.terminateds[t, index], out.truncateds[t, index] = terminated, truncated
                 if restart:
                     self._keep_final(out, t, index, raw)
-                    raw, infos[index] = _checked_reset(env.reset())
+                    raw, infos[index] = checked_reset(env.reset())
                     observations[index] = self.observations.check(raw)
         self.observations.admit(observations)
         if self._taps:
@@ -239,7 +240,7 @@ class GymVectorEnvs(Envs):
         self._ended[:] = False
         for tap in self._taps:
             tap.take()
-        raw, self._info = _checked_reset(self.env.reset(seed=seed, **how))
+        raw, self._info = checked_reset(self.env.reset(seed=seed, **how))
         return self.observations.encode(raw, self.count)
 
     def step(self, actions: Any, out: Steps, t: int, restart: bool = True) -> None:
@@ -287,7 +288,7 @@ class GymVectorEnvs(Envs):
             else:
                 out.finals.append((t, index, observations[index : index + 1].copy()))
         if not same_step:
-            raw, fresh_info = _checked_reset(self.env.reset(options={"reset_mask": ended}))
+            raw, fresh_info = checked_reset(self.env.reset(options={"reset_mask": ended}))
             fresh = self.observations.allocate(self.count)
             fresh[...] = self.observations.check(raw, self.count)
             observations[ended] = fresh[ended]

@@ -1,0 +1,50 @@
+"""`rlpolicy check`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+
+from rlpolicy.cli import yaml_text
+from rlpolicy.cli.parser import Parser, option_keys
+from rlpolicy.cli.settings import SECTIONS, read_command_line
+from rlpolicy.envs.checking import MAX_EPISODE_STEPS, STEPS, check_env
+from rlpolicy.errors import ConfigError, EnvError
+
+_DATA_OPTIONS = {
+    "env_kwargs": "Arguments of the environment: --data.env_kwargs.NAME VALUE.",
+    "wrappers": "Wrappers, as for fit.",
+    "observation_keys": "The keys of a Dict observation to keep.",
+    "max_entities": "The most entities in a Sequence observation.",
+}
+
+
+def run(arguments: list[str]) -> None:
+    """Try an environment. A fault gives the exit status 1."""
+    parser = Parser(
+        prog="rlpolicy check",
+        usage="rlpolicy check ENV [--json] [options]",
+        description="Take random legal actions in an environment, and report its spaces, values, speed and faults.",
+    )
+    add = parser.add_argument
+    add("name", nargs="?", metavar="ENV", help="A Gymnasium or PettingZoo id, or your own class as my_env.py:Name.")
+    add("--data.env", "--env", metavar="ENV", help="The same, as fit spells it.")
+    add("-c", "--config", metavar="FILE", help="A config of fit, to take the environment from.")
+    for name, text in _DATA_OPTIONS.items():
+        add(f"--data.{name}", metavar=name.upper(), help=text)
+    add("--steps", default=STEPS, help="The least number of steps; the last episode is played to its end.")
+    add("--max_episode_steps", default=MAX_EPISODE_STEPS, help="A longer episode shows that a time limit is missing.")
+    add("--seed_everything", "--seed", default=0, help="The seed of the environment and of the actions.")
+    add("--json", action="store_true", help="Print one JSON object.")
+    line = read_command_line(arguments)
+    options = parser.parse_args(line.rest)
+    parser.refuse_unknown(option_keys(line.flags, SECTIONS))
+    data = line.settings.get("data", {})
+    if (env := options.name or data.get("env")) is None:
+        raise ConfigError("Which environment? Write rlpolicy check CartPole-v1, say, or my_env.py:Name.")
+    settings = {name: data.get(name) for name in _DATA_OPTIONS}
+    settings |= {name: yaml_text.scalar(str(options[name])) for name in ("steps", "max_episode_steps")}
+    with redirect_stdout(sys.stderr):  # what an environment prints must not spoil the JSON
+        report = check_env(env, seed=line.flags.get("seed_everything", 0), **settings)
+    print(json.dumps(report.as_dict(), allow_nan=False) if options.json else report, flush=True)
+    if not report.ok:
+        raise EnvError(f"{report.env} has {len(report.faults)} fault{'s' * (len(report.faults) > 1)}.")
