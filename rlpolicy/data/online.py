@@ -144,9 +144,13 @@ class OnlineDataModule(LightningDataModule):
         for name, learner in policy.possible_learners().items():
             if learner.learns_from not in (None, self.kind):
                 who = f"{type(learner).__name__} ({name})" if name else type(learner).__name__
+                article, fix = "a", " The policies that learn must all use one kind." * bool(name)
+                if learner.learns_from == "offline":
+                    article = "an"
+                    fix += " To go on in an environment, start PPO, SAC or DQN from its checkpoint with init_from."
                 raise ConfigError(
-                    f"{who} learns from a {str(learner.learns_from).title()}DataModule, not from a "
-                    f"{type(self).__name__}.{' The policies that learn must all use one kind.' * bool(name)}"
+                    f"{who} learns from {article} {str(learner.learns_from).title()}DataModule, not from a "
+                    f"{type(self).__name__}.{fix}"
                 )
 
     def _start_collector(self, policy: Policy, **options: Any) -> None:

@@ -60,7 +60,7 @@ def check_env(
         if check.explore(seed, steps, cap) and (difference := check.replay(check.play, seed)):
             is_leak = not recipe.is_instance and not check.replay(opened(), seed)
             fix = (
-                "A new environment does reproduce, so reset() leaves some state from earlier episodes, or ignores the seed."
+                "A new environment does reproduce, so reset() keeps state from earlier episodes, or ignores the seed."
                 if is_leak
                 else "Seed a generator of the environment's own in reset(), as super().reset(seed=seed) does for "
                 "self.np_random, and draw only from that."
@@ -166,7 +166,7 @@ class _Check:
                 raise Halt("outside_space", f"{self._prefixes[agent]}{error}.") from None
         for agent, raw in moment.turn.rewards.items():
             try:
-                values.append((agent, None, np.float64(raw.item() if type(raw) is np.ndarray else raw + 0).reshape(())))
+                values.append((agent, None, np.array(float(raw.item() if type(raw) is np.ndarray else raw + 0))))
             except (TypeError, ValueError, OverflowError):
                 raise Halt("interface", f"the reward must be one number, but it is {raw!r:.80}.") from None
         return values

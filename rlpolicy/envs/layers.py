@@ -29,8 +29,9 @@ def layers(env: Any) -> list[Any]:
 
 def _may_change(wrapper: Any) -> bool:
     kind = type(wrapper)
-    if kind.__module__.startswith(("gymnasium.", "pettingzoo.")):
-        return kind.__module__.startswith("gymnasium.") and kind.__name__ not in _HARMLESS
+    package = kind.__module__.partition(".")[0]
+    if package == "pettingzoo" or (package == "gymnasium" and kind.__name__ in _HARMLESS):
+        return False
     owners = [next(base for base in kind.__mro__ if name in vars(base)) for name in ("reset", "step")]
     return not all(owner in _PASS_THROUGH for owner in owners)
 

@@ -53,7 +53,7 @@ class _Lone:
             ends = {None: (obs, bool(terminated))} if terminated or truncated else {}
         except (TypeError, ValueError):
             raise EnvError(
-                f"step() must return (observation, reward, terminated, truncated, info), but it returned {result!r:.200}"
+                f"step() must return (observation, reward, terminated, truncated, info), not {result!r:.200}"
             ) from None
         return Turn({} if ends else {None: obs}, {None: reward}, ends, {None: info}, bool(ends))
 

@@ -123,7 +123,7 @@ class ActingModule(NetworkModule):
         """Act on one raw observation.
 
         Args:
-            obs: What the environment returned. The policy applies its own normaliser.
+            obs: What the environment returned, or the same as JSON's lists and dicts. The policy normalises it.
             state: What the last call returned; `None` at the start of an episode.
             prev_action: The action that was really taken, if it is not the one that the last call returned.
             prev_reward: The last reward, for a policy with `use_prev_reward`.

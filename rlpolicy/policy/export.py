@@ -5,7 +5,6 @@ import importlib.util
 import json
 import logging
 import math
-import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlpolicy.checkpoints.whole_file import whole_file
 from rlpolicy.distributions.categorical import masked
 from rlpolicy.distributions.masks import MASK_KEY
 from rlpolicy.errors import ConfigError
@@ -158,11 +158,9 @@ def export(policy: Any, path: Path, opset: int | None) -> dict[str, list[str]]:
         )
     rows = torch.export.Dim("batch")
     shapes = (tuple({0: rows} for _ in examples),)
-    temporary = path.with_name(f".{path.stem}.{os.getpid()}{path.suffix}")
     logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)  # it misses torchvision
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with warnings.catch_warnings(action="ignore"):
+        with whole_file(path) as temporary, warnings.catch_warnings(action="ignore"):
             program = torch.export.export(served, examples, dynamic_shapes=shapes)
             if opset is None:
                 torch.export.save(program, temporary, extra_files={"rlpolicy": about})
@@ -172,7 +170,6 @@ def export(policy: Any, path: Path, opset: int | None) -> dict[str, list[str]]:
                 _rename(onnx.model.graph, names)
                 onnx.model.metadata_props["rlpolicy"] = about
                 onnx.save(temporary, external_data=False)
-        os.replace(temporary, path)
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error}. Choose another place.") from None
     except Exception as error:
@@ -180,7 +177,4 @@ def export(policy: Any, path: Path, opset: int | None) -> dict[str, list[str]]:
         raise ConfigError(
             f"The policy cannot be exported as one graph: {reason} Keep its networks to tensor code."
         ) from error
-    finally:
-        if os.path.exists(temporary):
-            temporary.unlink()
     return names

@@ -56,10 +56,13 @@ class NestedCodec(Codec):
         """A member or a batch of this space, from one value for each child."""
         return dict(zip(self.children, values, strict=True)) if isinstance(self.space, spaces.Dict) else tuple(values)
 
-    def _part(self, raw: Any, key: Any) -> Any:
+    def part(self, raw: Any, key: Any) -> Any:
+        """One entry of a raw value."""
         try:
             return raw[key]
         except (KeyError, IndexError, TypeError):
+            if isinstance(raw, Mapping) and str(key) in raw:  # JSON's keys are always text
+                return raw[str(key)]
             raise EnvError(f"the observation ({self.path}) has no entry {key!r}: it is {raw!r:.80}") from None
 
     def allocate(self, *leading: int) -> NestedArray:
@@ -68,10 +71,10 @@ class NestedCodec(Codec):
     def write(self, store: NestedArray, index: Any, raw: Any) -> None:
         """Assign raw observations to `store[index]`."""
         for key, part in store.parts.items():
-            part[index] = self._part(raw, key)
+            part[index] = self.part(raw, key)
 
     def check(self, raw: Any, *leading: int) -> Any:
-        return self.build([child.check(self._part(raw, key), *leading) for key, child in self.children.items()])
+        return self.build([child.check(self.part(raw, key), *leading) for key, child in self.children.items()])
 
     def admit(self, observations: NestedArray, first: int = 0) -> None:
         for key, child in self.children.items():
@@ -91,12 +94,12 @@ class NestedCodec(Codec):
 
     def length(self, batch: Any) -> int:
         key, child = next(iter(self.children.items()))
-        return child.length(self._part(batch, key))
+        return child.length(self.part(batch, key))
 
     def join(self, members: Any) -> Any:
         if isinstance(members, Mapping | tuple):
             return members
-        return self.build([child.join([self._part(m, key) for m in members]) for key, child in self.children.items()])
+        return self.build([child.join([self.part(m, key) for m in members]) for key, child in self.children.items()])
 
     def describe(self) -> dict[str, Any]:
         name = "Dict" if isinstance(self.space, spaces.Dict) else "Tuple"
@@ -104,6 +107,14 @@ class NestedCodec(Codec):
 
     def signature(self) -> Any:
         return {key: child.signature() for key, child in self.children.items()}
+
+
+def _unstacked(codec: Codec, raw: Any) -> list[Any]:
+    """The members of a batch whose leaves are arrays, or JSON's lists. A list of members passes through."""
+    if not (isinstance(codec, NestedCodec) and isinstance(raw, Mapping | tuple)):
+        return list(raw)
+    parts = [_unstacked(child, codec.part(raw, key)) for key, child in codec.children.items()]
+    return [codec.build(values) for values in zip(*parts, strict=True)]
 
 
 class SequenceCodec(Codec):
@@ -122,9 +133,8 @@ class SequenceCodec(Codec):
     def entities(self, raw: Any) -> list[Any]:
         """The raw entities of one raw sequence."""
         try:
-            stacked = self.space.stack and isinstance(self.item, NestedCodec) and isinstance(raw, Mapping | tuple)
-            entities = self.item.split(raw) if stacked else list(raw)
-        except (TypeError, KeyError, IndexError, AttributeError):
+            entities = _unstacked(self.item, raw) if self.space.stack else list(raw)
+        except (TypeError, ValueError, EnvError):
             raise EnvError(f"the observation ({self.path}) must be a sequence, but it is {raw!r:.80}") from None
         if len(entities) > self.max_length:
             raise EnvError(
