@@ -1,11 +1,13 @@
 """Recorded episodes, held as columns."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
 import gymnasium as gym
 import numpy as np
+
+from rlpolicy.errors import DataError
 
 Tree = Any
 """An array, or dicts and tuples of arrays that share their first axis."""
@@ -18,6 +20,38 @@ def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     if isinstance(tree, tuple):
         return tuple(map_tree(function, *parts) for parts in zip(tree, *others, strict=True))
     return function(tree, *others)
+
+
+def leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each array of `tree`, with a name such as `obs.cart` if `path` is `obs`. Keys come sorted."""
+    if isinstance(tree, dict | tuple):
+        for key in sorted(tree, key=str) if isinstance(tree, dict) else range(len(tree)):
+            yield from leaves(tree[key], f"{path}.{key}")
+    else:
+        yield path, tree
+
+
+def layout(tree: Tree) -> str:
+    """The nesting of `tree` and the shape of one row of each array, as text. Trees of one layout can be joined."""
+    if isinstance(tree, dict):
+        return "{" + ", ".join(f"{key}: {layout(tree[key])}" for key in sorted(tree, key=str)) + "}"
+    return "(" + ", ".join(map(layout, tree)) + ")" if isinstance(tree, tuple) else str(list(tree.shape[1:]))
+
+
+def take(tree: Tree, rows: Any) -> Tree:
+    """These rows of each array."""
+    return map_tree(lambda leaf: leaf[rows], tree)
+
+
+def join(trees: Sequence[Tree]) -> Tree:
+    """Trees of one layout, end to end."""
+    return trees[0] if len(trees) == 1 else map_tree(lambda *parts: np.concatenate(parts), *trees)
+
+
+def shared_columns(tables: Sequence[dict[str, Tree]]) -> list[str]:
+    """The columns that all `tables` have, in one layout."""
+    layouts = [{name: layout(column) for name, column in table.items()} for table in tables]
+    return [name for name, own in layouts[0].items() if all(other.get(name) == own for other in layouts)]
 
 
 @dataclass
@@ -40,6 +74,21 @@ class Origin:
     agent_spaces: dict[str, tuple[gym.Space[Any], gym.Space[Any]]] = field(default_factory=dict)
     env_id: str | None = None
     notes: list[str] = field(default_factory=list)
+    _counted: dict[str, tuple[int, str, str]] = field(default_factory=dict, repr=False, compare=False)
+
+    def note(self, sentence: str, count: int = 1, first: str = "") -> None:
+        """Add `count` cases to the note `sentence`, in which `{count}` stands for their total so far."""
+        total, earlier, old = self._counted.get(sentence, (0, "", ""))
+        total, first = total + count, earlier or first
+        text = sentence.replace("{count}", f"{total:,}") + (f" The first: {first}." if first else "")
+        self._counted[sentence] = total, first, text
+        if total:
+            at = self.notes.index(old) if old in self.notes else len(self.notes)
+            self.notes[at : at + 1] = [text]
+
+    def copy(self) -> "Origin":
+        """A copy with notes of its own."""
+        return replace(self, notes=list(self.notes), _counted=dict(self._counted))
 
 
 @dataclass
@@ -86,6 +135,7 @@ class Episodes(Sequence[Episode]):
         offsets: Episode `i` is the rows `offsets[i]` to `offsets[i + 1]`.
         final_obs: Zeros where `has_final_obs` is false.
         eps_ids: Text, like `agent_ids` and `module_ids`, which are `None` in single-agent data.
+        places: Numbers that sort episodes as the files do, if they were read from files.
     """
 
     columns: dict[str, Tree]
@@ -98,6 +148,33 @@ class Episodes(Sequence[Episode]):
     starts: np.ndarray
     agent_ids: np.ndarray | None = None
     module_ids: np.ndarray | None = None
+    places: np.ndarray | None = None
+
+    @classmethod
+    def from_list(cls, episodes: Iterable[Episode]) -> "Episodes":
+        """`episodes` in shared columns. One without an `eps_id` is given its index."""
+        return cls.concatenate([_alone(episode, index) for index, episode in enumerate(episodes)])
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Episodes"]) -> "Episodes":
+        """The episodes of all `parts`, with the columns that they all have."""
+        if not parts:
+            raise DataError("There are no episodes to join.")
+        names = shared_columns([part.columns for part in parts])
+        for name in {"obs", "actions", "rewards"}.difference(names):
+            found = sorted({layout(part.columns[name]) if name in part.columns else "none" for part in parts})
+            raise DataError(f"Episodes need {name} of one shape to be joined, but they have {' and '.join(found)}.")
+        columns = join([{name: part.columns[name] for name in names} for part in parts])
+        offsets = np.concatenate([[0], *(part.lengths for part in parts)]).cumsum()
+        each = {name: [vars(part)[name] for part in parts] for name in vars(parts[0])}
+        del each["columns"], each["offsets"]
+        joined: Any = {name: None if any(v is None for v in values) else join(values) for name, values in each.items()}
+        return cls(columns, offsets, **joined)
+
+    @property
+    def returns(self) -> np.ndarray:
+        """The sum of each episode's rewards."""
+        return np.bincount(np.repeat(np.arange(len(self)), self.lengths), self.columns["rewards"], len(self))
 
     @property
     def lengths(self) -> np.ndarray:
@@ -136,3 +213,32 @@ class Episodes(Sequence[Episode]):
         own = {name: value for name, value in vars(self).items() if name not in ("columns", "offsets")}
         picked = map_tree(lambda leaf: None if leaf is None else leaf[chosen], own)
         return Episodes(map_tree(lambda leaf: leaf[rows], self.columns), offsets, **picked)
+
+
+def _alone(episode: Episode, index: int) -> Episodes:
+    if missing := [name for name in ("obs", "actions", "rewards") if name not in episode.columns]:
+        raise DataError(f"Episode {index} has no column {missing[0]!r}.")
+    columns = map_tree(np.asarray, episode.columns) | {"rewards": np.asarray(episode["rewards"], np.float64)}
+    for path, leaf in leaves(columns):
+        if leaf.shape[:1] != (len(episode),) or not len(episode):
+            raise DataError(f"Episode {index} has {len(episode)} rewards, but {path[1:]} has the shape {leaf.shape}.")
+    has_final = episode.final_obs is not None
+    final = map_tree(lambda leaf: np.zeros_like(leaf[:1]), columns["obs"])
+    if has_final:
+        final = map_tree(lambda leaf, value: np.reshape(value, leaf.shape), final, episode.final_obs)
+    facts = has_final, episode.terminated, episode.truncated, str(episode.eps_id) or str(index), episode.start
+    arrays: Any = [None if fact is None else np.array([fact]) for fact in (*facts, episode.agent_id, episode.module_id)]
+    return Episodes(columns, np.array([0, len(episode)]), final, *arrays)
+
+
+def grouped(episodes: Iterable[Episode]) -> dict[str, Episodes]:
+    """`episodes` by module, or by agent where there is no module or its agents differ in shape; `""` for one agent."""
+    alone = [(episode, _alone(episode, index)) for index, episode in enumerate(episodes)]
+    shapes: dict[str | None, set[str]] = {}
+    for episode, own in alone:
+        shapes.setdefault(episode.module_id, set()).add(layout((own.columns["obs"], own.columns["actions"])))
+    groups: dict[str, list[Episodes]] = {}
+    for episode, own in alone:
+        by_module = episode.module_id and len(shapes[episode.module_id]) == 1
+        groups.setdefault((episode.module_id if by_module else episode.agent_id) or "", []).append(own)
+    return {name: Episodes.concatenate(parts) for name, parts in groups.items()}

@@ -1,0 +1,253 @@
+"""From rows to episodes: check, group, order, drop duplicates, and cut at gaps. No step loops over rows or episodes."""
+
+from typing import Any
+
+import numpy as np
+
+from rlpolicy.errors import DataError
+from rlpolicy.formats.census import ends, rows_by, seats
+from rlpolicy.formats.checks import bad_rows
+from rlpolicy.formats.episodes import Episodes, Origin, layout, leaves, map_tree, take
+from rlpolicy.formats.hashes import batches, mix, row_hashes
+from rlpolicy.formats.rows import PLACE_BITS, SKIP_HINT, SKIPPED, Rows, Rules, Steps
+from rlpolicy.formats.schema import FLAGS, IDS
+
+_DUPLICATES = "Dropped {count} rows that repeat others."
+_GAPS = "Cut episodes at {count} gaps, where a step is missing or new_obs is not the next obs."
+_REUSED = "{count} episodes reuse the id of an earlier one, and have #2, #3 and so on added to it."
+_LIMIT = (
+    "The data has only dones. {count} episodes end at the greatest length, %d steps, so that is taken for a time "
+    'limit: they are truncated, without a final observation. If they really end there, set dones="terminated".'
+)
+_TERMINAL = 'The data has only dones. {count} of them are taken for terminal states; if not, set dones="truncated".'
+_STOPS = "{count} episodes stop without an end flag, and count as truncated."
+_STALE = "{count} final observations are the first of another episode, and are not used."
+
+
+def assemble(rows: Rows, origin: Origin) -> dict[str, Episodes]:
+    """The episodes in `rows`: under `""` for one agent, or else by module, or by agent where that is needed.
+
+    What was dropped, cut or assumed is added to `origin.notes`, whose counts grow with each call.
+    """
+    for note in rows.notes:
+        origin.note(*note)
+    groups: dict[str, list[Steps]] = {}
+    for part in rows.parts:
+        for name, steps in _by_group(part, rows.rules):
+            groups.setdefault(name, []).append(steps)
+    found = {}
+    for name, parts in groups.items():
+        if (episodes := _Assembly(_one_layout(parts, rows.rules, origin), rows.rules, origin).episodes()) is not None:
+            found[name] = episodes
+    return found
+
+
+def _by_group(steps: Steps, rules: Rules) -> list[tuple[str, Steps]]:
+    if not len(steps) or not rules.several_agents:
+        return [("", steps)] if len(steps) else []
+    module = str(steps.text("module_id", 0))
+    if module and module not in rules.mixed_modules:
+        return [(module, steps)]
+    each = [steps.select(rows) for rows in rows_by(steps.columns["agent_id"])]
+    return [(str(own.text("agent_id", 0)) or module, own) for own in each]
+
+
+def _one_layout(parts: list[Steps], rules: Rules, origin: Origin) -> Steps:
+    """The parts of one group together. Rows of an unusual shape are bad ones."""
+    if len(parts) == 1:
+        return parts[0]
+    usual = max(parts, key=lambda part: int((~part.columns["_bad"]).sum()))
+    for part in parts:
+        if part.layout != usual.layout:
+            good = np.flatnonzero(~part.columns["_bad"])
+            if len(good):
+                place, other = rules.place(part.columns["_place"][good[0]]), rules.place(usual.columns["_place"][0])
+                fault = f"{place}: it has {part.layout}, but {other} has {usual.layout}"
+                if not rules.skip_bad_rows:
+                    raise DataError(f"{fault}. {SKIP_HINT}")
+                origin.note(SKIPPED, 0, fault)
+            filler = take(usual.columns, np.zeros(len(part), int))
+            own = {n: c for n, c in part.columns.items() if n in filler and layout(c) == layout(filler[n])}
+            part.columns = filler | own | {"_bad": np.ones(len(part), bool)}
+    steps = Steps.concatenate([Steps(dict(part.columns), part.labels) for part in parts])
+    return steps.select(np.argsort(steps.columns["_place"], kind="stable"))
+
+
+def _firsts(begins: np.ndarray) -> np.ndarray:
+    """For each entry, the index of the latest one at which `begins` is true."""
+    return np.flatnonzero(begins)[np.cumsum(begins) - 1]
+
+
+def _changes(values: np.ndarray) -> np.ndarray:
+    return np.r_[True, values[1:] != values[:-1]]
+
+
+class _Assembly:
+    """The work on one group.
+
+    Attributes:
+        order: The rows that are kept, each trajectory's together and in the order of time.
+        key: For each row, a number for its episode, module and agent.
+        cut: For each row, whether the row before it was skipped.
+    """
+
+    def __init__(self, steps: Steps, rules: Rules, origin: Origin) -> None:
+        self.steps, self.columns, self.rules, self.origin = steps, steps.columns, rules, origin
+        seat = seats(steps)
+        self.key = self.columns["eps_id"] * (seat.max() + 1) + seat
+        self.order = np.argsort(self.key, kind="stable")
+        self.ended, self.t = ends(self.columns), self.columns.get("t")
+        self.cut = np.zeros(len(steps), bool)
+        # In these, `t` counts an agent's steps from 0. Elsewhere it may count from 1, or count something else.
+        own_count = origin.format.startswith(("rlpolicy", "minari", "rllib-episodes"))
+        self.counts_steps = own_count or (origin.format.startswith("rllib") and not rules.several_agents)
+
+    def _note(self, sentence: str, rows: np.ndarray) -> None:
+        if len(rows):
+            self.origin.note(sentence, len(rows), self.rules.place(self.columns["_place"][rows].min()))
+
+    def episodes(self) -> Episodes | None:
+        bad = bad_rows(self.steps, self.rules, self.origin)[self.order]
+        self.cut[self.order[1:]] = bad[:-1]
+        self.order = self.order[~bad]
+        if not len(self.order):
+            return None
+        if self.t is not None:
+            self._sort_by_time(self.t)
+        begins, gaps = self._breaks()
+        if (repeated := self._repeated(begins | gaps)).any():
+            self.origin.note(_DUPLICATES, int(repeated.sum()))
+            self.order = self.order[~repeated]
+            begins, gaps = self._breaks()
+        return self._build(begins, gaps)
+
+    def _content(self, rows: np.ndarray) -> np.ndarray:
+        return row_hashes({name: self.columns[name] for name in ("obs", "actions", "rewards")}, rows)
+
+    def _sort_by_time(self, t: np.ndarray) -> None:
+        """Order by `t`, and keep one of equal rows. An id with unlike rows at one `t` is reused, and stays as it is."""
+        key = self.key[self.order]
+        if (_changes(key)[1:] | (np.diff(t[self.order]) > 0)).all():
+            return
+        order = self.order[np.lexsort((t[self.order], key))]
+        twins = np.flatnonzero(~_changes(key) & ~_changes(t[order]))
+        unlike = self._content(order[twins]) != self._content(order[twins - 1])
+        reused = np.isin(key, np.r_[key[twins[unlike]], key[1:][self.ended[order[:-1]] & _later(key, t[order])]])
+        keep = np.ones(len(order), bool)
+        keep[twins] = False
+        self.origin.note(_DUPLICATES, int((~keep & ~reused).sum()))
+        self.order = np.where(reused, self.order, order)[keep | reused]
+
+    def _breaks(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each entry of `order`: whether an episode begins there, and whether steps are missing before it."""
+        before, after = self.order[:-1], self.order[1:]
+        begins = _changes(self.key[self.order])
+        begins[1:] |= self.ended[before]
+        known = self.columns["_has_new_obs"][before] & ~begins[1:]
+        linked = np.zeros(len(before), bool)
+        if known.any():
+            linked[known] = self._leads_to(before[known], after[known])
+        gaps = np.r_[False, (known & ~linked) | self.cut[after]]
+        if self.t is not None:
+            step = self.t[after] - self.t[before]
+            begins[1:] |= step <= 0
+            jumps = step > 1
+            if not self.counts_steps:
+                episode = np.cumsum(begins)[1:]
+                jumps &= ~linked & np.isin(episode, episode[(step == 1) & ~begins[1:]])
+            gaps[1:] |= jumps
+        return begins, gaps & ~begins
+
+    def _leads_to(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Whether `new_obs` of each row is `obs` of the other, but for the rounding of float32 or of printing."""
+        same = np.ones(len(before), bool)
+        for (_, new), (_, old) in zip(leaves(self.columns["new_obs"]), leaves(self.columns["obs"]), strict=True):
+            for part in batches(old, len(before)):
+                a, b = new.take(before[part], 0), old.take(after[part], 0)
+                if not (equal := a == b).all():
+                    equal = np.isclose(a, b, 1e-6, 1e-9) if "f" in (a.dtype.kind, b.dtype.kind) else equal
+                    same[part] &= equal.reshape(len(a), -1).all(1)
+        return same
+
+    def _repeated(self, breaks: np.ndarray) -> np.ndarray:
+        """The runs of steps with which a run of the same episode in another file also begins.
+
+        Single rows cannot be compared: an agent that walks into a wall twice writes the same row twice.
+        """
+        begins = breaks | _changes(self.columns["_copy"][self.order])
+        key, file = self.key[self.order], self.columns["_place"][self.order] >> PLACE_BITS
+        repeated = np.zeros(len(key), bool)
+        elsewhere = ~_changes(key[begins]) & _changes(file[begins])
+        if not elsewhere.any():
+            return repeated
+        suspects = np.flatnonzero(np.isin(key, key[begins][elsewhere]))
+        begins, key, file, rows = begins[suspects], key[suspects], file[suspects], self.order[suspects]
+        run, first = np.cumsum(begins) - 1, _firsts(begins)
+        content = mix(self._content(rows) + mix(np.arange(len(rows)) - first))
+        if self.t is not None:
+            content = mix(content + row_hashes(self.t, rows))
+        sums = np.cumsum(content)
+        so_far = sums - sums[first] + content[first] + mix(key)  # of each run, up to each row
+        lengths = np.bincount(run)
+        ranked = np.lexsort((run, -lengths[run], so_far))  # among equals, the longest run first, then the earliest
+        best = np.empty(len(rows), int)
+        best[ranked] = ranked[_firsts(_changes(so_far[ranked]))]
+        lasts = np.cumsum(lengths) - 1
+        repeated[suspects] = (file[first[best[lasts]]] != file[first[lasts]])[run]
+        return repeated
+
+    def _build(self, begins: np.ndarray, gaps: np.ndarray) -> Episodes:
+        order, columns, rules = self.order, self.columns, self.rules
+        made_up = columns["_made_up"][order]
+        self._note(_GAPS, order[gaps & ~self.cut[order]])
+        begins = begins | (gaps & made_up & ~self.cut[order])  # without ids, nothing says that it is the same episode
+        at = np.flatnonzero(begins | gaps)
+        offsets = np.r_[at, len(order)]
+        first, last, opening = order[at], order[offsets[1:] - 1], _firsts(begins)[at]
+
+        eps_ids = self.steps.text("eps_id", first)
+        count = np.cumsum(begins[at])
+        use = count - count[_firsts(_changes(self.key[first]))] + 1
+        if (use > 1).any():
+            eps_ids = np.char.add(
+                eps_ids, np.where(use > 1, np.char.add("#", use.astype(f"U{len(str(use.max()))}")), "")
+            )
+            self._note(_REUSED, first[(use > 1) & begins[at] & ~made_up[at]])
+        starts = at - opening
+        if self.t is not None and self.counts_steps:
+            starts = self.t[first].clip(0, 2**62).astype(np.int64)
+
+        has_final = columns["_has_new_obs"][last] & (not rules.ignore_final_observation)
+        following = take(columns.get("new_obs", columns["obs"]), last)
+        for _, leaf in leaves(following):
+            has_final &= np.isfinite(leaf).reshape(len(last), -1).all(1)
+        terminated, truncated, done = (columns[name][last] for name in FLAGS)
+        limited = done & (rules.dones == "truncated")
+        if rules.dones == "auto":
+            limited = done & (offsets[1:] - opening == rules.time_limit)
+            has_final &= ~limited
+            self.origin.note(_LIMIT % (rules.time_limit or 0), int(limited.sum()))
+            self.origin.note(_TERMINAL, int((done & ~limited).sum()))
+        if "_stale" in columns:
+            self.origin.note(_STALE, int((has_final & columns["_stale"][last]).sum()))
+            has_final &= ~columns["_stale"][last]
+        self.origin.note(_STOPS, int((~self.ended[last] & np.r_[begins[at[1:]], True]).sum()))
+        for _, leaf in leaves(following):
+            leaf[~has_final] = 0
+
+        names = [name for name in columns if name not in (*IDS, *FLAGS, "t", "new_obs") and not name.startswith("_")]
+        kept = {name: columns[name] for name in names}
+        unmoved = len(order) == len(self.key) and bool((np.diff(order) == 1).all())
+        # Arrow's memory is read-only, and so is that of a cell that was unpickled.
+        kept = map_tree(lambda leaf: np.require(leaf, requirements="W") if unmoved else leaf[order], kept)
+        named: Any = [self.steps.text(name, first) if rules.several_agents else None for name in IDS[1:]]
+        named = [ids if ids is not None and (ids != "").any() else None for ids in named]
+        places = columns["_place"][order[opening]]
+        flags = terminated | (done & ~limited), truncated | limited
+        episodes = Episodes(kept, offsets, following, has_final, *flags, eps_ids, starts, named[0], named[1], places)
+        return episodes if (np.diff(places) >= 0).all() else episodes.select(np.argsort(places, kind="stable"))
+
+
+def _later(key: np.ndarray, t: np.ndarray) -> np.ndarray:
+    """Whether each row is followed by a later one of its trajectory."""
+    return np.asarray(~_changes(key)[1:] & _changes(t)[1:])

@@ -1,0 +1,131 @@
+"""What only a pass over all the data can tell: ids for episodes without, a time limit, and where each episode lies."""
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from rlpolicy.formats.arrow import pa
+from rlpolicy.formats.blocks import Source
+from rlpolicy.formats.hashes import mix, text_hashes
+from rlpolicy.formats.rows import Rules, Steps
+
+MIN_TIME_LIMIT = 5
+
+
+def ends(columns: dict[str, Any]) -> np.ndarray:
+    """The rows that an end flag marks."""
+    return np.asarray(columns["terminateds"] | columns["truncateds"] | columns["dones"])
+
+
+def seats(steps: Steps) -> np.ndarray:
+    """For each row, a number for its module and agent."""
+    return np.asarray(steps.columns["module_id"] * np.int64(len(steps.labels["agent_id"])) + steps.columns["agent_id"])
+
+
+def rows_by(keys: np.ndarray) -> list[np.ndarray]:
+    """The rows with each value of `keys`."""
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
+
+
+@dataclass
+class Numbering:
+    """Goes through the blocks in order. A copy, made before a block, numbers that block the same way again.
+
+    Attributes:
+        latest: For each agent, its episode's number, whether that ended, its last `t`, and its file.
+        flagged: The last file in which an end flag was seen.
+        folder: The current folder, and its first `eps_id`.
+        copy: Counts the folders that begin with the same episode as the one before, as RLlib's recorder writes them.
+    """
+
+    latest: dict[tuple[str, str], tuple[int, bool, float, str]] = field(default_factory=dict)
+    flagged: str = ""
+    folder: tuple[str, str] = ("", "")
+    copy: int = 0
+
+    def clone(self) -> "Numbering":
+        """A copy that later blocks leave as it is."""
+        return replace(self, latest=dict(self.latest))
+
+    def label(self, steps: Steps, source: Source, has_new_obs: bool) -> None:
+        """Give `steps` an `eps_id` if they have none, and the columns `_made_up` and `_copy`."""
+        made_up = "eps_id" not in steps.columns
+        if made_up:
+            self._number(steps, source, has_new_obs)
+        elif (folder := os.path.dirname(source.path) + "/") != self.folder[0]:
+            first = steps.labels["eps_id"][0].as_py()
+            self.copy += first == self.folder[1]
+            self.folder = folder, first
+        steps.columns["_made_up"] = np.full(len(steps), made_up)
+        steps.columns["_copy"] = np.full(len(steps), self.copy % 256, np.uint8)
+
+    def _number(self, steps: Steps, source: Source, has_new_obs: bool) -> None:
+        ended, t = ends(steps.columns), steps.columns.get("t", np.full(len(steps), np.nan))
+        numbers = np.zeros(len(steps), np.int64)
+        for rows in rows_by(seats(steps)):
+            module, agent = (steps.labels[n][steps.columns[n][rows[0]]].as_py() for n in ("module_id", "agent_id"))
+            number, was_over, before, file = self.latest.get((module, agent), (-1, True, np.nan, ""))
+            if file != source.name:
+                # Joining two episodes does more harm than cutting one, so going on in a new file takes evidence.
+                checked = has_new_obs and self.flagged == file
+                was_over |= not (t[rows[0]] == before + 1 or checked or source.origin.format == "rllib-json")
+            begins = np.r_[was_over, ended[rows[:-1]]] | (t[rows] <= np.r_[before, t[rows[:-1]]])
+            numbers[rows] = number + np.cumsum(begins)
+            self.latest[module, agent] = int(numbers[rows[-1]]), bool(ended[rows[-1]]), t[rows[-1]], source.name
+        self.flagged = source.name if ended.any() else self.flagged
+        coded = pa.array(numbers).dictionary_encode()
+        steps.columns["eps_id"], steps.labels["eps_id"] = coded.indices.to_numpy(), coded.dictionary.cast(pa.string())
+
+
+class Census:
+    """Gathers the facts in `Rules` from every block."""
+
+    def __init__(self) -> None:
+        self.agents: set[tuple[str, str]] = set()
+        self._layouts: dict[str, dict[str, set[str]]] = {}
+        self._columns: dict[str, set[frozenset[str]]] = {}
+        self._runs: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+
+    def add(self, steps: Steps, names: set[str], only_dones: bool) -> None:
+        """Count a block whose file has the columns `names`."""
+        modules, agents = (steps.labels[name].to_pylist() for name in ("module_id", "agent_id"))
+        good = ~steps.columns["_bad"] if "obs" in steps.columns else slice(0)
+        with_shape = set(np.unique(seats(steps)[good]).tolist())
+        for seat in np.unique(seats(steps)).tolist():
+            module, agent = modules[seat // len(agents)], agents[seat % len(agents)]
+            self.agents.add((module, agent))
+            self._columns.setdefault(module, set()).add(frozenset(names))
+            if seat in with_shape:
+                self._layouts.setdefault(module, {}).setdefault(steps.layout, set()).add(agent)
+        if only_dones:
+            keys = np.zeros(len(steps), np.uint64)
+            for name, labels in steps.labels.items():
+                keys = mix(keys + text_hashes(labels)[steps.columns[name]])
+            self._runs.append(_merged(keys, np.ones(len(steps), np.int64), steps.columns["dones"]))
+
+    def conclude(self, rules: Rules, names_agents: bool) -> Rules:
+        """`rules` with the facts. With `names_agents`, even one agent with a name makes the data multi-agent."""
+        several = len(self.agents) > 1 or (names_agents and self.agents != {("", "")})
+        mixed = frozenset(module for module, layouts in self._layouts.items() if len(layouts) > 1)
+        partial = {m: set(frozenset.union(*each) - frozenset.intersection(*each)) for m, each in self._columns.items()}
+        limit = self._time_limit() if self._runs else None
+        return replace(rules, several_agents=several, mixed_modules=mixed, partial=partial, time_limit=limit)
+
+    def _time_limit(self) -> int | None:
+        """The greatest length, if episodes pile up there as they would not by chance."""
+        _, lengths, done = _merged(*(np.concatenate(column) for column in zip(*self._runs, strict=True)))
+        longest = int(lengths.max())
+        at_limit, just_below = (int((done & (lengths == length)).sum()) for length in (longest, longest - 1))
+        piled = at_limit >= (2 if longest >= 50 else 3) and at_limit > 2 * just_below
+        return longest if piled and longest >= MIN_TIME_LIMIT else None
+
+
+def _merged(keys: np.ndarray, lengths: np.ndarray, done: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Runs of steps, with those of one key joined up to each `done`."""
+    order = np.argsort(keys, kind="stable")
+    keys, done = keys[order], done[order]
+    firsts = np.flatnonzero(np.r_[True, (keys[1:] != keys[:-1]) | done[:-1]])
+    return keys[firsts], np.add.reduceat(lengths[order], firsts), np.logical_or.reduceat(done, firsts)

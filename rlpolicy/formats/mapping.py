@@ -1,0 +1,267 @@
+"""From a block of a file's own columns to steps in ours."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlpolicy.errors import DataError
+from rlpolicy.formats import written
+from rlpolicy.formats.arrow import pa, pc
+from rlpolicy.formats.blocks import Block, Cells, Reject, Source, reading
+from rlpolicy.formats.cells import EMPTY, flags_of, is_text, plain, tree_of
+from rlpolicy.formats.episodes import Tree, layout, leaves, map_tree, take
+from rlpolicy.formats.rows import PLACE_BITS, SKIP_HINT, Steps
+from rlpolicy.formats.schema import FLAGS, IDS, NAMES, Schema, mentioned
+
+MAX_ID_LENGTH = 256
+SCANNED = (*IDS, *FLAGS, "t")
+
+
+class _NotNumbers(Exception):
+    """A column that nobody asked for holds something else."""
+
+
+class Mapper:
+    """Converts one block.
+
+    Attributes:
+        chosen: For our names, the block's columns.
+        first_fault: The place and cause of the first row that was skipped.
+    """
+
+    def __init__(self, block: Block, source: Source, number: int, schema: Schema, skip_bad_rows: bool) -> None:
+        self.block, self.source, self.number, self.schema, self.skip = block, source, number, schema, skip_bad_rows
+        self.size = len(block.places)
+        self.bad, self.first_fault = np.zeros(self.size, bool), ""
+        if block.broken:
+            self._rejecter("")(np.isin(np.arange(self.size), list(block.broken)), block.broken.__getitem__)
+        self.chosen = {} if self.bad.all() else schema.resolve(list(block.columns), source.name)
+
+    def _rejecter(self, column: str, hint: Callable[[str], str] = lambda _: SKIP_HINT) -> Reject:
+        def reject(bad: np.ndarray, why: Callable[[int], str]) -> None:
+            if bad.any() and not self.first_fault:
+                row = int(bad.argmax())
+                place = f"{self.source.name}, {self.source.unit} {self.block.places[row]}"
+                self.first_fault = f"{place}{f', column {column!r:.60}' if column else ''}: {why(row)}"
+                if not self.skip:
+                    raise DataError(f"{self.first_fault}. {hint(why(row))}")
+            self.bad |= bad
+
+        return reject
+
+    def _raw(self, name: str) -> Any:
+        top, *path = (name,) if name in self.block.columns else name.split(".")
+        if callable(column := self.block.columns[top]):
+            column = self.block.columns[top] = column()
+        for key in path:
+            inside = column if isinstance(column, dict) else {}
+            if isinstance(column, Cells) and pa.types.is_struct((array := plain(column).array).type):
+                inside = {f.name: Cells(part, f.metadata) for f, part in zip(array.type, array.flatten(), strict=True)}
+            if key not in inside:
+                raise DataError(f"{self.source.name} has no {key!r} in the column {top!r}, only {list(inside)}.")
+            column = inside[key]
+        return column
+
+    def _arrow(self, name: str) -> Any:
+        """A column of single values in Arrow, with null for empty text."""
+        column = self._raw(name)
+        if isinstance(column, list):
+            column = Cells(pa.array([None if value is None else str(value) for value in column], pa.string()))
+        elif isinstance(column, np.ndarray) and column.size == self.size:
+            column = Cells(pa.array(column.ravel().astype(column.dtype.newbyteorder("="))))
+        if not isinstance(column, Cells) or pa.types.is_nested((array := plain(column).array).type):
+            raise DataError(f"{self.source.name}: the column {name!r} must hold one value a row.")
+        return written.trimmed(array) if is_text(array.type) else array
+
+    def _tree(self, choice: Any, rejecter: Callable[[str], Reject]) -> Tree:
+        if isinstance(choice, dict):
+            return {key: self._tree(part, rejecter) for key, part in choice.items()}
+        if isinstance(choice, list):
+            parts = [leaf for name in choice for _, leaf in leaves(self._tree(name, rejecter))]
+            return np.concatenate([part.reshape(self.size, -1) for part in parts], 1)
+        with reading(f"{self.source.name}, column {choice!r:.60},"):
+            if (values := self.schema.categories_of(choice)) is None:
+                return tree_of(self._raw(choice), rejecter(choice), self.source.decimal)
+            text = self._arrow(choice).cast(pa.string())
+            codes = pc.index_in(text, pa.array(values))
+            unknown = flags_of(codes.is_null())
+            rejecter(choice)(unknown, lambda row: f"{text[row].as_py() or ''!r:.60} is not among its categories")
+            return codes.fill_null(0).to_numpy().astype(np.int64)
+
+    def _required(self, column: str) -> Reject:
+        def hint(cause: str) -> str:
+            """For a column that is all text, the schema that numbers its values."""
+            raw = self._raw(column)
+            if cause.endswith("is not a number") and (isinstance(raw, Cells) or np.ndim(raw[0]) == 0):
+                values: Any = pc.unique(self._arrow(column).drop_null()) if _flat(raw) else []
+                if 0 < len(values) <= 50 and written.numbers(values, "")[1].mean() > 0.5:
+                    example = json.dumps({"categories": {column: sorted(values.to_pylist())}})
+                    return f"To number its values from 0, list them in the schema: {example:.600}."
+            return SKIP_HINT
+
+        return self._rejecter(column, hint)
+
+    def _single(self, name: str, rejecter: Callable[[str], Reject]) -> np.ndarray:
+        """A column with one number a row."""
+        values = self._tree(self.chosen[name], rejecter)
+        if not isinstance(values, np.ndarray) or values.size != self.size:
+            found = f"{self.chosen[name]!r:.80} has the shape {layout(values)}"
+            raise DataError(f"{self.source.name}: {name} must be one number a row, but {found}.")
+        return values.reshape(-1)
+
+    def _optional(self, name: str) -> Callable[[str], Reject]:
+        hint = f'{SKIP_HINT} The schema {{"{name}": null}} leaves the column out.'
+        return lambda column: self._rejecter(column, lambda _: hint)
+
+    def _flag(self, name: str) -> np.ndarray:
+        choice = self.chosen.get(name)
+        if choice is None or choice is True:
+            return np.full(self.size, choice is True)
+
+        def rejecter(column: str) -> Reject:  # people leave a flag empty where it is false
+            reject = self._optional(name)(column)
+            return lambda bad, why: reject(bad, why) if bad.any() and why(int(bad.argmax())) != EMPTY else None
+
+        values = self._single(name, rejecter)
+        rejecter(str(choice))((values != 0) & (values != 1), lambda row: f"{values[row]} is neither true nor false")
+        return values == 1
+
+    def _time(self) -> np.ndarray:
+        """Step numbers, or dates and times in microseconds, which only order the steps. NaN where unreadable."""
+        if isinstance(name := self.chosen["t"], str) and isinstance(raw := self._raw(name), Cells) and _flat(raw):
+            array = self._arrow(name)
+            dated = is_text(array.type) and pc.all(pc.match_substring_regex(array, r"^\d{4}-\d\d-\d\d")).as_py()
+            if (dated or pa.types.is_temporal(array.type)) and not array.null_count:
+                zoned = dated and pc.any(pc.match_substring_regex(array, r":.*[-+Z]")).as_py()
+                with reading(f"{self.source.name}, column {name!r:.60},"):
+                    moments = array.cast(pa.timestamp("ns", "UTC" if zoned else None)).cast(pa.int64())
+                return np.asarray(moments.to_numpy() / 1000)
+        others, self.bad = self.bad, np.zeros(self.size, bool)
+        values = self._single("t", self._optional("t")).astype(np.float64)
+        self._optional("t")(str(name))(~np.isfinite(values), lambda row: f"it holds {values[row]}")
+        values[self.bad] = np.nan
+        self.bad |= others
+        return values
+
+    def _id_text(self, name: str, needed: bool) -> Any:
+        array, reject = self._arrow(name), self._rejecter(name)
+        if pa.types.is_floating(array.type):
+            array = pc.if_else(pc.is_nan(array), None, array)
+            exact = 2.0 ** (np.finfo(array.type.to_pandas_dtype()).nmant + 1)
+            rounded = flags_of(pc.greater(pc.abs(array), exact))
+            if not rounded.any() and pc.all(pc.equal(pc.floor(array), array)).as_py():
+                array = array.cast(pa.int64())
+        elif is_text(array.type):
+            rounded = flags_of(pc.match_substring_regex(array, r"^\d[.,]\d+[eE]\+\d\d$"))
+            long = flags_of(pc.greater(pc.binary_length(array), MAX_ID_LENGTH))
+            reject(long, lambda _: f"the id is past the limit of {MAX_ID_LENGTH} characters")
+            array = pc.if_else(long, None, array)
+        else:
+            rounded = np.zeros(self.size, bool)
+        reject(rounded, lambda row: f"the id {array[row]} was rounded as a float, so episodes may have merged")
+        if needed and array.null_count:
+            reject(flags_of(array.is_null()), lambda _: EMPTY)
+        with reading(f"{self.source.name}, column {name!r:.60},"):
+            array = array.cast(pa.string())
+        # A row that is skipped cuts an episode: for want of an id, that of the row before.
+        if array.null_count and (needed or self.block.broken):
+            array = pc.fill_null_backward(pc.fill_null_forward(array))
+        return array.fill_null("")
+
+    def scan(self) -> Steps:
+        """Only ids, end flags and step numbers. There is no `eps_id` if the file has none."""
+        steps = Steps({"_place": self.block.places.astype(np.int64) + (self.number << PLACE_BITS)}, {})
+        for name in IDS:
+            parts = [self._id_text(column, name == "eps_id") for column in mentioned(self.chosen.get(name))]
+            if parts:
+                coded = (pc.binary_join_element_wise(*parts, "/") if parts[1:] else parts[0]).dictionary_encode()
+                steps.columns[name], steps.labels[name] = coded.indices.to_numpy(), coded.dictionary
+            elif name != "eps_id":
+                steps.columns[name], steps.labels[name] = np.zeros(self.size, np.int32), pa.array([""])
+        terminated, truncated, done = map(self._flag, FLAGS)
+        if "terminateds" in self.chosen:
+            truncated, done = truncated | (done & ~terminated), np.zeros_like(done)
+        elif "truncateds" in self.chosen or self.chosen.get("dones") is True:
+            terminated, done = done & ~truncated, np.zeros_like(done)
+        steps.columns |= {"terminateds": terminated, "truncateds": truncated, "dones": done}
+        if "t" in self.chosen:
+            steps.columns["t"] = self._time()
+        return steps
+
+    def complete(self, steps: Steps) -> Steps:
+        """`steps` from `scan`, with all other columns."""
+        columns = {name: self._tree(self.chosen[name], self._required) for name in ("obs", "actions")}
+        columns["rewards"] = self._single("rewards", self._rejecter).astype(np.float64)
+        columns |= self._next(columns["obs"])
+        for name in ("action_prob", "action_logp"):
+            if name in self.chosen:
+                columns[name] = self._single(name, self._optional(name))
+        if "action_prob" in columns and "action_logp" not in columns:
+            given = columns["action_prob"]
+            reject = self._optional("action_prob")(str(self.chosen["action_prob"]))
+            reject(~(given > 0), lambda row: f"{given[row]} cannot be the probability of an action that was taken")
+            columns["action_logp"] = np.log(np.where(given > 0, given, 1.0))
+        if choice := self.chosen.get(name := "invalid_action_mask"):
+            columns[name] = map_tree(lambda leaf: leaf > 0, self._tree(choice, self._optional(name)))
+        for name in self.chosen:
+            if name not in NAMES and (carried := self._carried(name)) is not None:
+                columns[name] = carried
+        return Steps(columns | steps.columns | {"_bad": self.bad}, steps.labels)
+
+    def _next(self, obs: Tree) -> dict[str, Tree]:
+        """`new_obs`, which may be empty or NaN, as it often is in an episode's last row."""
+        present = np.full(self.size, "new_obs" in self.chosen)
+
+        def rejecter(column: str) -> Reject:
+            def reject(bad: np.ndarray, why: Callable[[int], str]) -> None:
+                present[bad] = False
+                if bad.any() and not why(int(bad.argmax())).endswith((EMPTY, "missing value")):
+                    self._optional("new_obs")(column)(bad, why)
+
+            return reject
+
+        following = self._tree(self.chosen["new_obs"], rejecter) if present.any() else None
+        if not (present & ~self.bad).any():
+            return {"_has_new_obs": np.zeros(self.size, bool)}
+        if layout(following) != layout(obs):
+            raise DataError(
+                f"{self.source.name}: obs has the shape {layout(obs)}, but new_obs has {layout(following)}. "
+                'Give both in the schema, or leave the second out with {"new_obs": null}.'
+            )
+        return {"new_obs": following, "_has_new_obs": present}
+
+    def _carried(self, name: str) -> Tree | None:
+        """Another column, with NaN where it is empty, if it holds numbers of one shape."""
+        empty = np.zeros(self.size, bool)
+
+        def reject(bad: np.ndarray, why: Callable[[int], str]) -> None:
+            if (bad & ~self.bad).any() and why(int((bad & ~self.bad).argmax())) != EMPTY:
+                raise _NotNumbers
+            empty[bad] = True
+
+        try:
+            tree = self._tree(name, lambda _: reject)
+        except DataError:
+            return None
+        if (empty & ~self.bad).any():
+            tree = map_tree(lambda leaf: np.where(empty.reshape(-1, *[1] * (leaf.ndim - 1)), np.nan, leaf), tree)
+        return None if empty.all() else tree
+
+    def of_rows(self, rows: np.ndarray) -> "Mapper":
+        """A mapper for these rows of the block."""
+
+        def part(column: Any) -> Any:
+            if isinstance(column, Cells):
+                return Cells(column.array.take(rows), column.metadata)
+            return [column[row] for row in rows] if isinstance(column, list) else take(column, rows)
+
+        columns = {name: lambda name=name: part(self._raw(name)) for name in self.block.columns}
+        mapper = Mapper(Block(columns, self.block.places[rows]), self.source, self.number, self.schema, self.skip)
+        mapper.bad, mapper.first_fault = self.bad[rows], self.first_fault
+        return mapper
+
+
+def _flat(column: Any) -> bool:
+    return not isinstance(column, Cells) or not pa.types.is_nested(plain(column).array.type)

@@ -1,0 +1,105 @@
+"""Parquet and Arrow files: our own recordings, RLlib's rows, batches and episodes, and people's logs."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlpolicy.errors import DataError
+from rlpolicy.formats import blocks
+from rlpolicy.formats.arrow import pa, pq
+from rlpolicy.formats.blocks import MAX_CELL_BYTES, Block, Cells, Chunk, Source, reading
+from rlpolicy.formats.episodes import Origin
+from rlpolicy.formats.recording import METADATA_KEY, origin_from
+
+_ONLY_RLLIB = {"agent_index", "unroll_id", "weights_seq_no", "action_dist_inputs", "prev_actions", "vf_preds"}
+
+
+def written_by_rllib(names: Sequence[str], has_ray_cells: bool) -> bool:
+    """Whether rows are RLlib's. Its column names alone do not tell: people use them for their own logs too."""
+    marked = has_ray_cells or bool(_ONLY_RLLIB.intersection(names)) or {"agent_id", "module_id"} <= set(names)
+    return marked and {"obs", "actions", "rewards"} <= set(names)
+
+
+def columns_of(batch: Any, names: Sequence[str], file: str) -> dict[str, Any]:
+    """The columns of an Arrow table, and `None` for those of `names` that were not read."""
+    if twice := [name for name in set(names) if name and names.count(name) > 1] if len(set(names)) < len(names) else []:
+        raise DataError(f"{file} has two columns called {twice[0]!r:.60}. Rename one of them.")
+    batch.validate(full=True)
+    return dict.fromkeys(names) | {f.name: Cells(batch.column(i), f.metadata) for i, f in enumerate(batch.schema)}
+
+
+def open_parquet(path: str) -> Any:
+    """A Parquet file that is read a megabyte at a time, and whose checksums are verified if it has any."""
+    return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+
+
+class Parquet(Source):
+    """One step a row."""
+
+    def __init__(self, path: str, file: Any) -> None:
+        self.path = self.name = path
+        self.weight, schema = file.metadata.num_rows, file.schema_arrow
+        ray_cells = any(b"ray.data" in (f.metadata or {}).get(b"ARROW:extension:name", b"") for f in schema)
+        if stored := (schema.metadata or {}).get(METADATA_KEY):
+            self.origin = origin_from(json.loads(stored), path)
+        elif written_by_rllib(schema.names, ray_cells):
+            self.origin = Origin("rllib-rows", "policy")
+        else:
+            self.origin = Origin("parquet")
+
+    def _batch_rows(self, group: Any) -> int:
+        """How many rows make a block."""
+        columns = [group.column(index) for index in range(group.num_columns)]
+        size = sum(max(column.total_uncompressed_size, 4 * column.num_values) for column in columns)
+        if size / group.num_rows > 4 * MAX_CELL_BYTES:
+            raise DataError(f"{self.name} has rows past the limit of {MAX_CELL_BYTES >> 20} MB.")
+        packed = any(c.physical_type == "BYTE_ARRAY" and c.path_in_schema == "obs" for c in columns)
+        return max(1, min(int(blocks.BLOCK_BYTES * group.num_rows / max(size, 1)), 4096 if packed else 1 << 18))
+
+    def _blocks(self, batch: Any, names: list[str], places: np.ndarray) -> list[Block]:
+        return [Block(columns_of(batch, names, self.name), places)]
+
+    def chunks(self, keys: Sequence[Any] | None = None, needed: Callable[[list[str]], Any] = list) -> Iterator[Chunk]:
+        wanted: dict[int, set[int]] = {}
+        for group, start in keys or ():
+            wanted.setdefault(group, set()).add(start)
+        with open_parquet(self.path) as file:
+            names, metadata, end = file.schema_arrow.names, file.metadata, 0
+            for group in range(metadata.num_row_groups):
+                start, end = end, end + metadata.row_group(group).num_rows
+                if start == end or (keys is not None and group not in wanted):
+                    continue
+                with reading(f"{self.name}, in rows {start + 1} to {end},"):
+                    size, columns = self._batch_rows(metadata.row_group(group)), needed(names) or names[:1]
+                    for batch in file.iter_batches(size, [group], None if columns == names else columns, False):
+                        if keys is None or start in wanted[group]:
+                            places = np.arange(start, start + len(batch)) + 1
+                            yield Chunk((group, start), self._blocks(batch, names, places), len(batch) / self.weight)
+                        start += len(batch)
+                        if keys is not None and start > max(wanted[group]):
+                            break
+                    else:
+                        if start != end:
+                            raise ValueError(f"row {start + 1} is not there")
+
+
+class Feather(Source):
+    """An Arrow file with one step a row."""
+
+    def __init__(self, path: str) -> None:
+        self.path = self.name = path
+        self.origin = Origin("arrow")
+        with pa.OSFile(path) as file:
+            self.weight = file.size()
+
+    def chunks(self, keys: Sequence[Any] | None = None, needed: Callable[[list[str]], Any] = list) -> Iterator[Chunk]:
+        with pa.OSFile(self.path) as stream:
+            file, row = pa.ipc.open_file(stream), 1
+            for index, start in keys or ((index, None) for index in range(file.num_record_batches)):
+                batch, row = file.get_batch(index), start or row
+                if len(batch):
+                    block = Block(columns_of(batch, batch.schema.names, self.name), np.arange(len(batch)) + row)
+                    yield Chunk((index, row), [block], 1 / file.num_record_batches)
+                row += len(batch)

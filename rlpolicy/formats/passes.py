@@ -1,0 +1,231 @@
+"""Passes over the files: one that reads everything, one that plans shards, and one that reads a shard."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from rlpolicy.errors import DataError
+from rlpolicy.formats.blocks import Block, Chunk, Source, reading
+from rlpolicy.formats.census import Census, Numbering, ends, rows_by, seats
+from rlpolicy.formats.hashes import row_hashes, text_hashes
+from rlpolicy.formats.mapping import SCANNED, Mapper
+from rlpolicy.formats.rows import SKIPPED, Rows, Rules, Steps
+from rlpolicy.formats.schema import FLAGS, IDS, Schema, mentioned
+
+_UNREAD = "Skipped {count} lines or rows that could not be read at all; each may have held many steps."
+_NO_ENDS = (
+    "The data has no episode ids, end flags or step numbers, so each file is read as one episode. "
+    'If each row is an episode, use the schema {"dones": true}.'
+)
+_TRUSTED = ("rlpolicy", "minari", "rllib-episodes")
+
+
+def _mark_stale(steps: Steps) -> None:
+    """Mark final observations that are another episode's first, as an environment that resets itself gives them."""
+    key = steps.columns["eps_id"] * (seats(steps).max() + 1) + seats(steps)
+    order = np.argsort(key, kind="stable")
+    begins = np.r_[True, (np.diff(key[order]) != 0) | ends(steps.columns)[order[:-1]]]
+    firsts, lasts = order[begins], order[np.r_[begins[1:], True]]
+    stale = steps.columns["_stale"] = np.zeros(len(steps), bool)
+    if "new_obs" in steps.columns and len(firsts) > 1:
+        openings, finals = row_hashes(steps.columns["obs"], firsts), row_hashes(steps.columns["new_obs"], lasts)
+        found = np.isin(finals, openings)
+        # Where observations repeat, a match can be chance; so it counts only if nearly all episodes have one.
+        usual = found.sum() >= 0.9 * (len(found) - 1)
+        stale[lasts] = True if usual else found & (len(np.unique(openings)) == len(openings)) & (finals != openings)
+
+
+@dataclass
+class _Pass:
+    """One pass over some of the chunks."""
+
+    schema: Schema
+    rules: Rules
+    numbering: Numbering = field(default_factory=Numbering)
+    census: Census = field(default_factory=Census)
+    notes: list[tuple[str, int, str]] = field(default_factory=list)
+
+    def chunks(self, source: Source, keys: Sequence[Any] | None = None, light: bool = False) -> Iterator[Chunk]:
+        def needed(names: list[str]) -> list[str]:
+            chosen = self.schema.resolve(names, source.name)
+            used = {column for name in SCANNED for column in mentioned(chosen.get(name))}
+            return [name for name in names if name in used or any(c.startswith(f"{name}.") for c in used)]
+
+        with reading(source.name):
+            yield from source.chunks(keys, needed if light else list)
+
+    def steps(self, block: Block, source: Source, number: int, light: bool = False) -> list[Steps]:
+        """The rows of a block, each part of one module and layout; with `light`, only their ids and flags."""
+        mapper = Mapper(block, source, number, self.schema, self.rules.skip_bad_rows)
+        if not mapper.chosen:
+            self.notes.append((_UNREAD, mapper.size, mapper.first_fault))
+            return []
+        chosen, scanned = mapper.chosen.keys(), mapper.scan()
+        self.numbering.label(scanned, source, "new_obs" in chosen)
+        if not chosen & {"eps_id", "t", *FLAGS}:
+            self.notes.append((_NO_ENDS, 1, ""))
+        parts = [scanned] if light else self._complete(mapper, scanned)
+        names = {"action_logp" if name == "action_prob" else name for name in chosen} - {*IDS, *FLAGS, "new_obs"}
+        for part in parts:
+            self.census.add(part, names, chosen & set(FLAGS) == {"dones"} and mapper.chosen["dones"] is not True)
+            if not light and not source.origin.format.startswith(_TRUSTED):
+                _mark_stale(part)
+        return parts
+
+    def _complete(self, mapper: Mapper, scanned: Steps) -> list[Steps]:
+        each = rows_by(seats(scanned))
+        if len(each) > 1 and len(scanned.labels["module_id"]) == 1:
+            try:  # agents that are alike need not be taken apart
+                together = mapper.of_rows(np.arange(mapper.size))
+                together.skip, together.first_fault = False, ""
+                return [together.complete(scanned)]
+            except DataError:
+                pass
+        parts = []
+        for rows in each:
+            own, steps = (mapper.of_rows(rows), scanned.select(rows)) if len(each) > 1 else (mapper, scanned)
+            parts.append(own.complete(steps))
+            if own.first_fault:
+                self.notes.append((SKIPPED, 0, own.first_fault))
+        return parts
+
+    def conclude(self, sources: list[Source]) -> Rules:
+        if not self.census.agents:
+            why = f": {self.notes[0][2]}" if self.notes else ""
+            raise DataError(f"{sources[0].name} holds no steps{why}.")
+        rules = self.census.conclude(self.rules, sources[0].origin.format == "rlpolicy")
+        for name in sorted(set().union(*rules.partial.values())):
+            self.notes.append((f"Left out the column {name!r:.60}, which only some of the data has.", 1, ""))
+        return rules
+
+
+def _joined(parts: list[Steps], rules: Rules) -> list[Steps]:
+    alike: dict[tuple[str, str], list[Steps]] = {}
+    for part in parts:
+        module = part.labels["module_id"][part.columns["module_id"][0]].as_py()
+        for name in rules.partial.get(module, ()):
+            part.columns.pop(name, None)
+        alike.setdefault((module, part.layout), []).append(part)
+    joined = [Steps.concatenate(each) for each in alike.values()]
+    places = [steps.columns["_place"] for steps in joined]
+    return [
+        steps if (np.diff(place) >= 0).all() else steps.select(np.argsort(place, kind="stable"))
+        for steps, place in zip(joined, places, strict=True)
+    ]
+
+
+@dataclass(repr=False)
+class Shard:
+    """Some whole episodes of a recording, not yet read. It can be pickled.
+
+    Attributes:
+        steps: Its rows, with any duplicates and bad rows.
+        size: An estimate of their bytes in memory.
+    """
+
+    steps: int
+    size: int
+    _episodes: np.ndarray
+    _chunks: dict[int, tuple[Source, dict[Any, Numbering]]]
+    _schema: Schema
+    _rules: Rules
+    _notes: list[tuple[str, int, str]]
+
+    def rows(self) -> Rows:
+        """The steps of its episodes, for `assemble`. Other episodes' steps are dropped chunk by chunk."""
+        parts, scan = [], _Pass(self._schema, self._rules)
+        for number, (source, numberings) in self._chunks.items():
+            for chunk in scan.chunks(source, list(numberings)):
+                scan.numbering = numberings[chunk.key].clone()
+                for steps in (part for block in chunk.blocks for part in scan.steps(block, source, number)):
+                    own = np.isin(text_hashes(steps.labels["eps_id"]), self._episodes)[steps.columns["eps_id"]]
+                    if own.any():
+                        parts.append(steps if own.all() else steps.select(own))
+        if sum(map(len, parts)) != self.steps:
+            raise DataError(f"{source.name} or a file before it changed after it was scanned. Start again.")
+        examples = [note for note in scan.notes if not note[1]]
+        return Rows(_joined(parts, self._rules), self._rules, self._notes + examples)
+
+
+@dataclass
+class Reader:
+    """The files of a recording, and how to read them."""
+
+    sources: list[Source]
+    schema: Schema
+    rules: Rules
+
+    def rows(self) -> Rows:
+        """Everything."""
+        scan, parts = _Pass(self.schema, self.rules), []
+        for number, source in enumerate(self.sources):
+            for chunk in scan.chunks(source):
+                parts += [part for block in chunk.blocks for part in scan.steps(block, source, number)]
+        rules = scan.conclude(self.sources)
+        return Rows(_joined(parts, rules), rules, scan.notes)
+
+    def _sample(self, source: Source) -> tuple[list[Steps], float]:
+        """The first steps of a file, and their share of it."""
+        scan = _Pass(self.schema, self.rules)
+        for chunk in scan.chunks(source):
+            if parts := [part for block in chunk.blocks for part in scan.steps(block, source, 0)]:
+                return parts, chunk.share
+        return [], 1.0
+
+    def _largest(self) -> dict[type, Source]:
+        return {type(source): source for source in sorted(self.sources, key=lambda source: source.weight)}
+
+    def size(self) -> int:
+        """The bytes of all rows, if they are like the first of the largest file."""
+        total = 0.0
+        for kind, largest in self._largest().items():
+            parts, share = self._sample(largest)
+            weight = sum(source.weight for source in self.sources if type(source) is kind)
+            total += sum(part.nbytes for part in parts) / share * weight / max(largest.weight, 1)
+        return int(total)
+
+    def shards(self, max_bytes: int) -> Iterator[Shard]:
+        """Episodes in the order of their first rows, dealt into shards."""
+        samples = [part for source in self._largest().values() for part in self._sample(source)[0]]
+        row_bytes = max((part.nbytes / len(part) for part in samples), default=1)
+        scan = _Pass(self.schema, self.rules)
+        while (found := self._scan(scan, light=len(scan.census.agents) < 2)) is None:
+            # Agents' shapes decide their groups, and only a full read shows them.
+            agents, scan = scan.census.agents, _Pass(self.schema, self.rules)
+            scan.census.agents = agents
+        rules = scan.conclude(self.sources)
+        chunks, hashes, counts = found
+        episodes, first, which = np.unique(np.concatenate(hashes), return_index=True, return_inverse=True)
+        lengths = np.bincount(which, np.concatenate(counts))
+        order = np.argsort(first)
+        reached = np.cumsum(lengths[order])
+        edges = [0]
+        while edges[-1] < len(order):
+            budget = (reached[edges[-1] - 1] if edges[-1] else 0) + max_bytes / row_bytes
+            edges.append(max(edges[-1] + 1, int(np.searchsorted(reached, budget, "right"))))
+        shard_of = np.empty(len(order), np.int32)
+        shard_of[order] = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
+        visits: list[dict[int, tuple[Source, dict[Any, Numbering]]]] = [{} for _ in edges[1:]]
+        within = np.split(shard_of[which], np.cumsum([len(part) for part in hashes]))
+        for (number, key, numbering), shards in zip(chunks, within, strict=False):
+            for shard in np.unique(shards):
+                visits[shard].setdefault(number, (self.sources[number], {}))[1][key] = numbering
+        for shard, own in enumerate(np.split(order, edges[1:-1])):
+            steps, notes = int(lengths[own].sum()), [] if shard else [note for note in scan.notes if note[1]]
+            yield Shard(steps, int(steps * row_bytes), episodes[own], visits[shard], self.schema, replace(rules), notes)
+
+    def _scan(self, scan: _Pass, light: bool) -> tuple[list[Any], list[np.ndarray], list[np.ndarray]] | None:
+        """Each chunk, with the hash and the rows of each episode in it; `None` if a light scan meets several agents."""
+        chunks, hashes, counts = [], [], []
+        for number, source in enumerate(self.sources):
+            for chunk in scan.chunks(source, light=light):
+                before = scan.numbering.clone()
+                for steps in (part for block in chunk.blocks for part in scan.steps(block, source, number, light)):
+                    chunks.append((number, chunk.key, before))
+                    hashes.append(text_hashes(steps.labels["eps_id"]))
+                    counts.append(np.bincount(steps.columns["eps_id"]).astype(np.int32))
+                if light and len(scan.census.agents) > 1:
+                    return None
+        return chunks, hashes, counts

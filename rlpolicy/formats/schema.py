@@ -1,0 +1,194 @@
+"""Which of a file's columns are the observation, the action and so on: by the user's schema, or by their names."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rlpolicy.errors import ConfigError, DataError, did_you_mean
+
+# The usual names for each column, the likeliest first. They match in any letter case, with or without separators.
+NAMES = {
+    "obs": "obs observations observation state states",
+    "actions": "actions action act",
+    "rewards": "rewards reward rew",
+    "new_obs": "new_obs next_obs next_observations next_observation next_state next_states new_state obs_next",
+    "terminateds": "terminateds terminated terminations termination terminals terminal is_terminal is_terminated",
+    "truncateds": "truncateds truncated truncations truncation timeouts timeout is_truncated",
+    "dones": "dones done is_done",
+    "eps_id": "eps_id episode_id episode episode_ids episodes episode_index episode_number ep_id trajectory_id traj_id",
+    "t": "t timestep step step_id step_index",
+    "agent_id": "agent_id agent_index agent",
+    "module_id": "module_id",
+    "action_logp": "action_logp action_log_prob log_prob logp",
+    "action_prob": "action_prob action_probability propensity pscore",
+    "invalid_action_mask": "invalid_action_mask action_mask action_masks",
+}
+IDS = ("eps_id", "agent_id", "module_id")
+FLAGS = ("terminateds", "truncateds", "dones")
+REQUIRED = ("obs", "actions", "rewards")
+_NOT_CARRIED = ("infos", "unroll_id", "agent_index", "seq_lens", "type")
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\s_\-.\ufeff]", "", name).lower()
+
+
+_STANDARD = {_bare(name): column for column, names in NAMES.items() for name in names.split()}
+
+
+def _numbered(name: str) -> tuple[str, int] | None:
+    match = re.fullmatch(r"(.*[^\d\[])\[?(\d{1,6})\]?", _bare(name)[:200])
+    return (match[1], int(match[2])) if match else None
+
+
+def mentioned(choice: Any) -> Iterator[str]:
+    """The file's columns in one entry of a schema."""
+    if isinstance(choice, str):
+        yield choice
+    elif isinstance(choice, dict | list):
+        for part in choice.values() if isinstance(choice, dict) else choice:
+            yield from mentioned(part)
+
+
+def _checked(name: str, choice: Any, depth: int = 0) -> Any:
+    if isinstance(choice, str) or (not depth and (choice is None or (choice is True and name in FLAGS))):
+        return choice
+    if name not in (*FLAGS, "t", "rewards") and choice and depth < 16:
+        if isinstance(choice, Mapping) and name not in IDS:
+            return {str(key): _checked(name, part, depth + 1) for key, part in choice.items()}
+        if isinstance(choice, list | tuple) and all(isinstance(part, str) for part in choice):
+            return list(choice)
+    raise ConfigError(
+        f"The schema gives {choice!r:.80} for {name}. It takes a column's name; obs, new_obs and actions also take "
+        "a list of names (a vector) or a mapping to names (a Dict)."
+    )
+
+
+class Schema:
+    """The user's schema, checked.
+
+    Attributes:
+        given: For our column names, the file's: a name, a list or a mapping of names, or `None` for no column.
+        categories: For columns of text, the values that become 0, 1, 2 and so on.
+    """
+
+    def __init__(self, schema: Mapping[str, Any] | None) -> None:
+        if not isinstance(schema, Mapping | None):
+            raise ConfigError(f'The schema must be a mapping such as {{"rewards": "profit"}}, not {schema!r:.80}.')
+        self.given: dict[str, Any] = {}
+        self.categories: dict[str, list[str]] = {}
+        self._resolved: dict[tuple[str, ...], dict[str, Any]] = {}
+        for key, choice in (schema or {}).items():
+            name = _STANDARD.get(_bare(str(key)))
+            if key == "categories":
+                self._set_categories(choice)
+            elif name is not None:
+                self.given[name] = _checked(name, choice)
+            elif key not in _NOT_CARRIED:
+                turned = isinstance(choice, str) and _bare(choice) in _STANDARD
+                hint = f" Our name comes first: {{{choice!r}: {key!r}}}." if turned else did_you_mean(key, NAMES)
+                raise ConfigError(f"A schema has no key {key!r}.{hint} Its keys are {', '.join(NAMES)} and categories.")
+
+    def _set_categories(self, choice: Any) -> None:
+        if not isinstance(choice, Mapping) or not all(isinstance(v, list | tuple) and v for v in choice.values()):
+            raise ConfigError('The schema\'s categories list the values of columns, as in {"action": ["buy", "sell"]}.')
+        for column, values in choice.items():
+            if len(set(map(str, values))) < len(values):
+                raise ConfigError(f"The schema's categories list a value of {column!r} twice.")
+            self.categories[_bare(str(column))] = [str(value) for value in values]
+
+    def categories_of(self, column: str) -> list[str] | None:
+        """The values that the schema lists for one of the file's columns."""
+        return self.categories.get(_bare(column))
+
+    def knows(self, name: str) -> bool:
+        """Whether a cell looks like a column's name, by which a header is told from a title."""
+        stems = {_bare(name), (_numbered(name) or ("",))[0]}
+        return any(stem in _STANDARD or stem in map(_bare, mentioned(self.given)) for stem in stems)
+
+    def resolve(self, found: Sequence[str], file: str) -> dict[str, Any]:
+        """For each of our columns that the file has, the file's names. Other columns stand for themselves."""
+        if tuple(found) not in self._resolved:
+            self._resolved[tuple(found)] = self._resolve(_Header(found, file))
+        return self._resolved[tuple(found)]
+
+    def _resolve(self, header: "_Header") -> dict[str, Any]:
+        chosen = {name: header.named(choice, name) for name, choice in self.given.items() if choice is not None}
+        if "new_obs" not in self.given and isinstance(chosen.get("obs"), dict | list):
+            chosen |= header.following(chosen["obs"])
+        taken = set(mentioned(chosen))
+        for name, usual in NAMES.items():
+            if name not in chosen and name not in self.given:
+                options = (header.find(other) for other in usual.split())
+                if choice := next((c for c in options if c and not taken.intersection(mentioned(c))), None):
+                    chosen[name] = choice
+        taken = set(mentioned(chosen))
+        spare = [name for name in header.found if name not in taken and name not in (*_NOT_CARRIED, *NAMES)]
+        if missing := [name for name in REQUIRED if name not in chosen]:
+            example = {name: (spare[:4] or ["COLUMN"]) if name == "obs" else "COLUMN" for name in missing}
+            raise DataError(
+                f"{header.file} has no column for {' or '.join(missing)}. {header.listing} Say which to use with a "
+                f"schema, such as {json.dumps(example)}."
+            )
+        return chosen | {name: name for name in spare if name and not name.startswith("_")}
+
+
+class _Header:
+    """The names of one file's columns."""
+
+    def __init__(self, found: Sequence[str], file: str) -> None:
+        self.found, self.file = list(found), file
+        self._by_bare: dict[str, list[str]] = {}
+        self._by_stem: dict[str, list[tuple[int, str]]] = {}
+        for name in found:
+            self._by_bare.setdefault(_bare(name), []).append(name)
+            if numbered := _numbered(name):
+                self._by_stem.setdefault(numbered[0], []).append((numbered[1], name))
+        more = f" and {len(found) - 40} more" if len(found) > 40 else ""
+        self.listing = f"Its columns are {', '.join(f'{name!r:.40}' for name in found[:40])}{more}."
+
+    def find(self, name: str) -> Any:
+        """The column of that name, its numbered columns in order, or a mapping to those called `name.key`."""
+        if same := self._by_bare.get(_bare(name)):
+            if len(same) > 1 and name not in same:
+                raise DataError(f"{self.file} has both {same[0]!r} and {same[1]!r}. Name one of them in the schema.")
+            return name if name in same else same[0]
+        if parts := sorted(self._by_stem.get(_bare(name), [])):
+            for expected, (number, column) in enumerate(parts, min(parts[0][0], 1)):
+                if number != expected:
+                    raise DataError(
+                        f"{self.file} has the column {column!r} where number {expected} should come. If that is "
+                        "meant, list the columns in the schema."
+                    )
+            return [column for _, column in parts]
+        inside = [column for column in self.found if column.lower().startswith((f"{name}.", f"{name}/"))]
+        return {column[len(name) + 1 :]: column for column in inside} or None
+
+    def named(self, choice: Any, purpose: str) -> Any:
+        """An entry of the user's schema, spelled as the file spells it."""
+        if isinstance(choice, dict):
+            return {key: self.named(part, purpose) for key, part in choice.items()}
+        if isinstance(choice, list):
+            return [column for part in choice for column in mentioned(self.named(part, purpose))]
+        if choice is True or (found := self.find(choice)):
+            return choice is True or found
+        if choice.partition(".")[0] in self.found:  # a key inside a column
+            return choice
+        raise DataError(
+            f"{self.file} has no column {choice!r}, which the schema gives for {purpose}."
+            f"{did_you_mean(choice, self.found)} {self.listing}"
+        )
+
+    def following(self, obs: Any) -> dict[str, Any]:
+        """`new_obs`, if each column of the observation has a twin such as `next_price`."""
+
+        def twin(choice: Any, form: str) -> Any:
+            if isinstance(choice, dict):
+                return {key: twin(part, form) for key, part in choice.items()}
+            return [form.format(name) for name in choice] if isinstance(choice, list) else form.format(choice)
+
+        for form in ("next_{}", "{}_next", "new_{}"):
+            if all(_bare(name) in self._by_bare for name in mentioned(twin(obs, form))):
+                return {"new_obs": self.named(twin(obs, form), "new_obs")}
+        return {}
