@@ -1,6 +1,7 @@
 """Lightning's Trainer, with what a reinforcement learning run needs by default."""
 
 import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy, StrategyRegistry
 
-from rlpolicy.arguments import count, number
+from rlpolicy.arguments import count, flag, number
 from rlpolicy.callbacks.checkpoint import LastCheckpoint
 from rlpolicy.callbacks.evaluation import PeriodicEvaluation
 from rlpolicy.callbacks.progress import RunProgress
@@ -17,7 +18,9 @@ from rlpolicy.callbacks.quiet import quiet_lightning
 from rlpolicy.callbacks.tensorboard import RunLogger, claim_run_number
 from rlpolicy.callbacks.threads import OneThreadWhenSmall
 from rlpolicy.checkpoints.files import AtomicCheckpointIO, locate, read_checkpoint
+from rlpolicy.envs.recipe import EnvSource
 from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
+from rlpolicy.evaluation.scenarios import Scenarios
 from rlpolicy.policy.base import Policy
 from rlpolicy.strategies.fused import FusedStrategy
 
@@ -36,14 +39,22 @@ class Trainer(pl.Trainer):
     """Adds `total_steps`, the fused strategy, one progress bar, TensorBoard logs and `last.ckpt`.
 
     It takes every `lightning.Trainer` argument. One epoch is one iteration: a rollout and its updates.
+    Steps are environment steps; on recorded data, they are gradient updates.
 
     Args:
-        total_steps: Stop once the policy has this many environment steps, over all ranks and earlier runs.
+        total_steps: Stop once the policy has this many steps, over all ranks and earlier runs.
             The last iteration may overshoot by less than one rollout.
         checkpoint_every_seconds: The time between updates of checkpoints/last.ckpt.
-        checkpoint_every_steps: Also update it every so many environment steps.
-        eval_every_steps: Evaluate every so many environment steps and at the end, and keep checkpoints/best.ckpt.
-        eval_episodes: The episodes of each evaluation.
+        checkpoint_every_steps: Also update it every so many steps.
+        eval_every_steps: Evaluate every so many steps and at the end, and keep checkpoints/best.ckpt.
+        eval_episodes: The episodes of each evaluation, unless there are eval_scenarios.
+        eval_env: Evaluate in this environment, in place of the training one and its env_kwargs.
+        eval_env_kwargs: Arguments of eval_env; without one, changes to those of the training environment.
+        eval_wrappers: Wrappers in place of the training environment's.
+        eval_scenarios: The episodes of each evaluation: seeds, or mappings with seed, options (for reset) and name.
+        eval_csv: Write evaluations.csv in the run's folder, with one episode a row.
+        best_metric: What chooses best.ckpt: return, length or a key of episode_metrics. Null means return.
+        best_mode: max or min.
         target_return: Stop once an evaluation's mean return reaches this.
         timeline_dir: Write a Chrome trace of the run here. RLPOLICY_TIMELINE_DIR does the same.
         strategy: auto compiles the update where that is possible and repays the time; fused insists on it;
@@ -66,6 +77,13 @@ class Trainer(pl.Trainer):
         checkpoint_every_steps: int | None = None,
         eval_every_steps: int | None = None,
         eval_episodes: int = 10,
+        eval_env: EnvSource | None = None,
+        eval_env_kwargs: Mapping[str, Any] | None = None,
+        eval_wrappers: Sequence[Any] | None = None,
+        eval_scenarios: Scenarios | None = None,
+        eval_csv: bool = False,
+        best_metric: str | None = None,
+        best_mode: str = "max",
         target_return: float | None = None,
         timeline_dir: str | Path | None = None,
         strategy: str | Strategy = "auto",
@@ -95,13 +113,18 @@ class Trainer(pl.Trainer):
         callbacks = [callbacks] if isinstance(callbacks, pl.Callback) else list(callbacks or [])
         callbacks += [_CountSteps(), OneThreadWhenSmall()]
         self.timeline_dir, self.evaluation = timeline_dir, None
+        how: dict[str, Any] = {"env": eval_env, "env_kwargs": eval_env_kwargs, "wrappers": eval_wrappers}
+        how |= {"scenarios": eval_scenarios, "csv": flag("eval_csv", eval_csv)}
         if eval_every_steps is not None:
             target = None if target_return is None else number("target_return", target_return)
             sizes = count("eval_every_steps", eval_every_steps), count("eval_episodes", eval_episodes)
-            self.evaluation = PeriodicEvaluation(*sizes, target)
+            self.evaluation = PeriodicEvaluation(*sizes, target, **how, best_metric=best_metric, best_mode=best_mode)
             callbacks.insert(0, self.evaluation)  # before any callback that monitors its metrics
-        elif target_return is not None:
-            raise ConfigError("target_return is checked in evaluations, so set eval_every_steps too.")
+        else:
+            given = {f"eval_{name}": value for name, value in how.items()}
+            given |= {"target_return": target_return, "best_metric": best_metric, "best_mode": best_mode != "max"}
+            if unused := [name for name, value in given.items() if value is not None and value is not False]:
+                raise ConfigError(f"{unused[0]} is for periodic evaluations, so set eval_every_steps too.")
         self.last_checkpoint = LastCheckpoint(
             number("checkpoint_every_seconds", checkpoint_every_seconds, 0),
             None if checkpoint_every_steps is None else count("checkpoint_every_steps", checkpoint_every_steps),
@@ -195,6 +218,8 @@ class Trainer(pl.Trainer):
             model.trainer = self
             data.teardown("fit")
             return
+        if self.evaluation is not None:
+            self.evaluation.prepare(model, data)
         # Lightning would keep the last fit's loader, which may belong to another DataModule.
         self.fit_loop._combined_loader = None
         iterations = model.counters.iterations
@@ -205,7 +230,7 @@ class Trainer(pl.Trainer):
         elif (path := self.last_checkpoint.last_model_path) and (bar := self.progress_bar_callback):
             bar.print(f"Checkpoint: {path}")
             if self.evaluation is not None and (best := self.evaluation.best_model_path):
-                bar.print(f"Best checkpoint: {best} (evaluation return {self.evaluation.best_return:,.6g})")
+                bar.print(f"Best checkpoint: {best} ({self.evaluation.best.describe()})")
             if isinstance(self.logger, RunLogger):
                 bar.print(f"See the curves: {shlex.join(['tensorboard', '--logdir', self.default_root_dir])}")
             bar.print(f"Use it in Python: rlpolicy.load({path!r})")

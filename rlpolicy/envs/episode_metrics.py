@@ -36,6 +36,12 @@ def _look_up(source: Any, key: str) -> Any:
     return source[key] if key in source else _look_up(source.get(outer), inner) if dot else None
 
 
+def _names(source: Any, depth: int = 4) -> list[str]:
+    """The keys that `_look_up` would find, down to a few levels."""
+    inner = source.items() if isinstance(source, Mapping) and depth else ()
+    return [name for key, part in inner for name in (str(key), *(f"{key}.{n}" for n in _names(part, depth - 1)))]
+
+
 class EpisodeMetrics:
     """Follows the named keys through the episodes of several environments.
 
@@ -73,8 +79,8 @@ class EpisodeMetrics:
             self._latest[env][key] = self._finished[key][-1]
         self._running[env] = {}
         while self._unseen:
-            sources = [source for report in self._reports for source in report if isinstance(source, Mapping)]
-            key, known = self._unseen.pop(), {str(name) for source in sources for name in source}
+            key = self._unseen.pop()
+            known = {name for report in self._reports for source in report for name in _names(source)}
             warnings.warn(
                 f"episode_metrics names {key!r}, but the first episode had it in no info or observation."
                 f"{did_you_mean(key, known)} It is logged if it turns up.",

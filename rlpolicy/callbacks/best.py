@@ -1,0 +1,112 @@
+"""Keeping a run's `checkpoints/best.ckpt`, across resumes too."""
+
+import hashlib
+import math
+import pprint
+import shutil
+import uuid
+import warnings
+from pathlib import Path
+from typing import Any
+
+from rlpolicy.arguments import choice
+from rlpolicy.checkpoints.files import read_checkpoint
+from rlpolicy.checkpoints.format import KEY
+from rlpolicy.checkpoints.replay import side_files
+from rlpolicy.checkpoints.whole_file import whole_file
+from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
+from rlpolicy.ranks import from_all_ranks
+
+_OWN_METRICS = {"return": "return_mean", "length": "length_mean"}
+_SECTION = "best"
+
+
+class Best:
+    """Which evaluation has been the best so far.
+
+    Attributes:
+        metric: What decides, as it is logged under `eval/`.
+        value: Its best value, or `None` before the first.
+        mean_return: That evaluation's.
+        path: Its checkpoint, once there is one.
+    """
+
+    def __init__(self, metric: str | None, mode: str) -> None:
+        if not isinstance(metric, str | None):
+            raise ConfigError(f"best_metric must be a name such as kpi.fill_rate, but it is {metric!r}.")
+        self._name = (metric or "return").removeprefix("eval/")
+        self._sign = 1 if choice("best_mode", mode, ("max", "min")) == "max" else -1
+        self.prepare({self._name: ""}, None)
+
+    def prepare(self, episode_metrics: dict[str, str], conditions: Any) -> None:
+        """Start afresh. Values are comparable only between runs whose evaluations have equal `conditions`."""
+        name = self._name
+        self.metric = name if name in episode_metrics else _OWN_METRICS.get(name, name)
+        known = (*episode_metrics, *_OWN_METRICS.values())
+        if self.metric not in known and not name.startswith(("agents/", "policies/")):
+            raise ConfigError(
+                f"best_metric is {name!r}, which episode_metrics does not name.{did_you_mean(name, known)} "
+                f"Add it there, as in episode_metrics={{{name}: last}}, or choose return or length."
+            )
+        yardstick = pprint.pformat((self.metric, episode_metrics.get(name), self._sign, conditions))
+        self._yardstick, self._run = hashlib.sha256(yardstick.encode()).hexdigest(), uuid.uuid4().hex
+        self.value: float | None = None
+        self.mean_return, self.path = -math.inf, ""
+
+    def consider(self, trainer: Any, metrics: dict[str, float]) -> None:
+        """Save the policy if this evaluation is the best; on a tie, the policy with more training is."""
+        if (value := metrics.get(self.metric)) is None:
+            hint = did_you_mean(self.metric, metrics)
+            warnings.warn(
+                f"No episode of an evaluation gave {self.metric!r}, so it cannot be the best.{hint}", stacklevel=1
+            )
+        elif self.value is None or self._sign * value >= self._sign * self.value:
+            self.value, self.mean_return = value, metrics["return_mean"]
+            if trainer.checkpoint_callbacks:
+                self.path = str(Path(trainer.log_dir) / "checkpoints" / "best.ckpt")
+                trainer.save_checkpoint(self.path, weights_only=False)
+
+    def describe(self) -> str:
+        """The best value, for people."""
+        return f"evaluation {'return' if self.metric == 'return_mean' else self.metric} {self.value:,.6g}"
+
+    def save_in(self, checkpoint: dict[str, Any]) -> None:
+        """Note the best value so far, and what it was measured by."""
+        state = {"run": self._run, "yardstick": self._yardstick, "value": self.value, "mean_return": self.mean_return}
+        checkpoint.setdefault(KEY, {})[_SECTION] = state
+
+    def resume_from(self, checkpoint: dict[str, Any]) -> None:
+        """This run goes on from that of `checkpoint`."""
+        self._run = str(_state(checkpoint).get("run", self._run))
+
+    def inherit(self, trainer: Any) -> None:
+        """Take over the best.ckpt beside the checkpoint that is resumed, which this run then has to beat."""
+        if trainer.ckpt_path is None or not trainer.checkpoint_callbacks:
+            return
+        old, new = Path(trainer.ckpt_path).with_name("best.ckpt"), Path(trainer.log_dir) / "checkpoints" / "best.ckpt"
+        if state := from_all_ranks(self._copy(trainer, old, new) if trainer.is_global_zero else None)[0]:
+            self.value, self.mean_return, self.path = state["value"], state["mean_return"], str(new)
+
+    def _copy(self, trainer: Any, old: Path, new: Path) -> dict[str, Any] | None:
+        if not old.is_file():
+            return None
+        try:
+            # Its value is read from the file itself, which may be newer than the checkpoint that is resumed.
+            state = _state(read_checkpoint(old))
+            is_sound = all(isinstance(state.get(name), float) for name in ("value", "mean_return"))
+            if is_sound and (state.get("run"), state.get("yardstick")) == (self._run, self._yardstick):
+                for file in (*side_files(old), old) if old.resolve() != new.resolve() else ():
+                    with whole_file(new.with_name(file.name)) as temporary:
+                        shutil.copyfile(file, temporary)
+                return state
+            reason = "it was chosen in another run, or by another evaluation"
+        except (CheckpointError, OSError) as error:
+            reason = str(error).rstrip(".")
+        trainer.print(f"This run's best checkpoint is chosen without {old}: {reason}.")
+        return None
+
+
+def _state(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    section = checkpoint.get(KEY)
+    state = section.get(_SECTION) if isinstance(section, dict) else None
+    return state if isinstance(state, dict) else {}
