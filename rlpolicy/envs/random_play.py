@@ -10,6 +10,7 @@ import numpy as np
 from rlpolicy.distributions.masks import MASK_KEY, TREE_KEY, checked_mask
 from rlpolicy.distributions.trees import tree_paths
 from rlpolicy.envs.games import AgentEnvs, Turn
+from rlpolicy.envs.raw_rewards import tap_rewards
 from rlpolicy.envs.vector import Narrow, PlainEnvs, checked_reset
 from rlpolicy.envs.zoo import is_multi_agent
 from rlpolicy.errors import ConfigError, EnvError, summarize
@@ -37,13 +38,15 @@ class Moment:
 
 
 class _Lone:
-    """A Gymnasium environment with the interface of `AgentEnvs`."""
+    """A Gymnasium environment with the interface of `AgentEnvs`. Its rewards are those beneath any reward wrappers."""
 
     def __init__(self, env: Any) -> None:
-        self.env = env
+        self.env, self._tap = env, tap_rewards(env)
 
     def reset(self, index: int, seed: int | None) -> Turn:
         obs, info = checked_reset(self.env.reset(seed=seed))
+        if self._tap is not None:
+            self._tap.take()
         return Turn({None: obs}, {}, {}, {None: info}, False)
 
     def step(self, index: int, actions: dict[Any, Any]) -> Turn:
@@ -55,6 +58,7 @@ class _Lone:
             raise EnvError(
                 f"step() must return (observation, reward, terminated, truncated, info), not {result!r:.200}"
             ) from None
+        reward = reward if self._tap is None else self._tap.take()
         return Turn({} if ends else {None: obs}, {None: reward}, ends, {None: info}, bool(ends))
 
 

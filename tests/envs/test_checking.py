@@ -64,6 +64,11 @@ def test_actions_are_even_among_the_legal_ones(source, name):
     assert report.mean_return == pytest.approx(4.5, abs=0.35)  # three standard errors
 
 
+def test_the_return_is_that_beneath_reward_wrappers():
+    report = check_env(Counter, 6, wrappers=["NormalizeReward"])
+    assert (report.faults, report.returns) == ([], [3, 3])
+
+
 def test_healthy_environments_pass():
     class Seeded(Strict):
         def reset(self, *, seed=None, options=None):
