@@ -15,6 +15,7 @@ from rlpolicy.callbacks.checkpoint import LastCheckpoint
 from rlpolicy.callbacks.evaluation import PeriodicEvaluation
 from rlpolicy.callbacks.progress import RunProgress
 from rlpolicy.callbacks.quiet import quiet_lightning
+from rlpolicy.callbacks.recording import RecordSteps
 from rlpolicy.callbacks.tensorboard import RunLogger, claim_run_number
 from rlpolicy.callbacks.threads import OneThreadWhenSmall
 from rlpolicy.checkpoints.files import AtomicCheckpointIO, locate, read_checkpoint
@@ -56,6 +57,7 @@ class Trainer(pl.Trainer):
         best_metric: What chooses best.ckpt: return, length or a key of episode_metrics. Null means return.
         best_mode: max or min.
         target_return: Stop once an evaluation's mean return reaches this.
+        record_dir: Write every step of the environments here, with its action's probability, as `rlpolicy record` does.
         timeline_dir: Write a Chrome trace of the run here. RLPOLICY_TIMELINE_DIR does the same.
         strategy: auto compiles the update where that is possible and repays the time; fused insists on it;
             stock never does. Lightning's own names, such as ddp, work too.
@@ -85,6 +87,7 @@ class Trainer(pl.Trainer):
         best_metric: str | None = None,
         best_mode: str = "max",
         target_return: float | None = None,
+        record_dir: str | Path | None = None,
         timeline_dir: str | Path | None = None,
         strategy: str | Strategy = "auto",
         default_root_dir: str | Path | None = None,
@@ -129,6 +132,9 @@ class Trainer(pl.Trainer):
             number("checkpoint_every_seconds", checkpoint_every_seconds, 0),
             None if checkpoint_every_steps is None else count("checkpoint_every_steps", checkpoint_every_steps),
         )
+        self.recording = None if record_dir is None else RecordSteps(record_dir, self.last_checkpoint.every_seconds)
+        if self.recording is not None:
+            callbacks.append(self.recording)
         if not barebones:
             if enable_checkpointing is not False:
                 callbacks.append(self.last_checkpoint)
@@ -220,6 +226,8 @@ class Trainer(pl.Trainer):
             return
         if self.evaluation is not None:
             self.evaluation.prepare(model, data)
+        if self.recording is not None:
+            self.recording.prepare(data)
         # Lightning would keep the last fit's loader, which may belong to another DataModule.
         self.fit_loop._combined_loader = None
         iterations = model.counters.iterations
@@ -231,6 +239,8 @@ class Trainer(pl.Trainer):
             bar.print(f"Checkpoint: {path}")
             if self.evaluation is not None and (best := self.evaluation.best_model_path):
                 bar.print(f"Best checkpoint: {best} ({self.evaluation.best.describe()})")
+            if self.recording is not None:
+                bar.print(f"Recorded steps: {self.recording.folder}")
             if isinstance(self.logger, RunLogger):
                 bar.print(f"See the curves: {shlex.join(['tensorboard', '--logdir', self.default_root_dir])}")
             bar.print(f"Use it in Python: rlpolicy.load({path!r})")

@@ -1,28 +1,76 @@
 """`rlpolicy record`."""
 
+import shlex
 from pathlib import Path
+from typing import Any
 
 from rlpolicy.cli.test import summary
 from rlpolicy.cli.trained import Trained, checkpoint_parser
 from rlpolicy.errors import ConfigError
+from rlpolicy.evaluation.baselines import Player
 from rlpolicy.evaluation.evaluate import evaluate
+from rlpolicy.evaluation.recording import record
 from rlpolicy.evaluation.video import Video
+from rlpolicy.policy.base import Policy
+
+
+def _film(player: Player, settings: dict[str, Any], path: Path) -> None:
+    settings["env_kwargs"] = (settings["env_kwargs"] or {}) | {"render_mode": "rgb_array"}
+    settings["vectorization"] = "sync"
+    with Video(path) as video:
+        result = evaluate(player, **settings, watch=video)
+    print(f"{summary(result)}\nWrote {video.path}, {video.frames:,} frames.")
+
+
+def _write(player: Player, settings: dict[str, Any], folder: Path) -> None:
+    written = record(player, output=folder, **settings)
+    if not isinstance(player, Policy):
+        how = "The baseline chose the actions."
+    elif settings["explore"]:
+        how = "The policy explored, as in training; --greedy takes its likeliest actions."
+    else:
+        how = "The policy took its likeliest actions, so the data shows no others."
+    lacking = "None of them has" if written.unscored == written.steps else f"{written.unscored:,} of them lack"
+    scored = f"{lacking} a probability, which importance sampling needs." if written.unscored else ""
+    print(summary(written.evaluation), how, sep="\n")
+    print(f"Wrote {written.steps:,} steps to {folder}. {scored or 'Each has the probability of its action.'}")
+    if others := len(list(folder.glob("*.parquet"))) - len(written.files):
+        print(f"The folder has {others:,} earlier files too. Give each recording its own --seed, or episodes repeat.")
+    print(f"Look at it: {shlex.join(['rlpolicy', 'inspect', str(folder)])}")
 
 
 def run(arguments: list[str]) -> None:
-    """Film a checkpoint's policy."""
-    description = "Film episodes of a checkpoint's policy, one after another in one file."
-    parser = checkpoint_parser("record", "--video [FILE] [options]", description, episodes=1)
-    parser.add_argument(
-        "--video", nargs="?", const="video.mp4", metavar="FILE", help="An .mp4 or .gif; video.mp4 if left bare."
+    """Write or film the episodes of a checkpoint's policy, or of a baseline."""
+    description = (
+        "Write episodes of a checkpoint's policy or of a baseline to Parquet files, with the probability of each "
+        "action. The policy explores. With --video, film them instead, one after another in one file."
     )
-    parser.add_argument("--output", default=".", metavar="DIR", help="The folder to write into.")
+    usage = "(--output DIR | --video [FILE]) [options]"
+    parser = checkpoint_parser("record", usage, description, episodes=10)
+    parser.add_argument("--output", metavar="DIR", help="The folder to write into.")
+    parser.add_argument("--greedy", action="store_true", help="Write the likeliest actions, without exploring.")
+    parser.add_argument(
+        "--video",
+        nargs="?",
+        const="video.mp4",
+        metavar="FILE",
+        help="An .mp4 or .gif; video.mp4 if left bare. By default it shows one episode, without exploring.",
+    )
     trained = Trained(parser, arguments)
-    if trained.options.video is None:
-        raise ConfigError("What should be recorded? Add --video, or --video FILE for an .mp4 or a .gif of that name.")
-    policy, settings = trained.policy(), trained.evaluation_arguments()
-    settings["env_kwargs"] = (settings["env_kwargs"] or {}) | {"render_mode": "rgb_array"}
-    settings["vectorization"] = "sync"
-    with Video(Path(str(trained.options.output)).expanduser() / Path(trained.options.video).expanduser()) as video:
-        result = evaluate(policy, **settings, watch=video)
-    print(f"{summary(result)}\nWrote {video.path}, {video.frames:,} frames.")
+    options = trained.options
+    if options.video is None and options.output is None:
+        raise ConfigError(
+            "What should be recorded? Add --output DIR for the steps; or --video, or --video FILE for an .mp4 or "
+            "a .gif of that name."
+        )
+    if options.greedy and options.explore:
+        raise ConfigError("--greedy is the opposite of --explore. Give one of them.")
+    (player, *others), settings = trained.players(), trained.evaluation_arguments()
+    if others:
+        raise ConfigError("A recording has one player. Give --ckpt_path, or --baseline with --env or --config.")
+    folder = Path(str(options.output or ".")).expanduser()
+    if options.video is None:
+        _write(player, settings | {"explore": not options.greedy}, folder)
+    else:
+        one = {"episodes": 1} if options.episodes is None and options.scenarios is None else {}
+        _film(player, settings | one, folder / Path(options.video).expanduser())

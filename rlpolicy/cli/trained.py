@@ -23,11 +23,10 @@ from rlpolicy.restoring import restore, saved_class
 
 
 def checkpoint_parser(command: str, usage: str, description: str, episodes: int | None = None) -> Parser:
-    """The options that find a policy; with a default number of `episodes`, also those that play it."""
+    """The options that find a policy; given the number of `episodes` that is usual, also those that play it."""
     parser = Parser(
         prog=f"rlpolicy {command}", usage=f"rlpolicy {command} --ckpt_path CKPT {usage}", description=description
     )
-    parser.usual_episodes = episodes  # type: ignore[attr-defined]
     add = parser.add_argument
     add("--ckpt_path", help="A checkpoint, or a run's folder.")
     add("--model.class_path", "--model", metavar="CLASS", help="The policy's class, if it is your own code.")
@@ -77,7 +76,7 @@ class Trained:
         self.options = parser.parse_args(self._line.rest)
         parser.refuse_unknown(option_keys(self._line.flags, SECTIONS))
         self._settings = self._line.settings
-        self._usual_episodes, path = getattr(parser, "usual_episodes", None), self._settings.get("ckpt_path")
+        path = self._settings.get("ckpt_path")
         if path is None and self.options.get("baseline") is None:
             other = ", or --baseline random --env CartPole-v1" if "baseline" in self.options else ""
             raise ConfigError(f"Which policy? Add --ckpt_path runs/version_0/checkpoints/last.ckpt{other}, say.")
@@ -129,8 +128,6 @@ class Trained:
         episodes, scenarios = self.options.episodes, self.options.scenarios
         if isinstance(scenarios, str) and scenarios.startswith("["):
             scenarios = yaml_text.parse(scenarios, "the value of --scenarios")
-        if episodes is None and scenarios is None:
-            episodes = self._usual_episodes
         return {
             **{name: data.get(name) for name in ("env", "env_kwargs", "wrappers")},
             "episodes": yaml_text.scalar(str(episodes)),

@@ -1,8 +1,9 @@
 """Following each agent through its episode: what it saw, chose and earned. Recordings and traces are made of this."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium as gym
@@ -12,6 +13,7 @@ from rlpolicy.batch import MASK
 from rlpolicy.data.seats import Seats
 from rlpolicy.envs.games import AgentEnvs, Turn
 from rlpolicy.envs.vector import Envs, Steps
+from rlpolicy.evaluation.baselines import storable
 from rlpolicy.evaluation.raw import RawView
 from rlpolicy.policy.actor import Actor, Step
 
@@ -22,25 +24,49 @@ class Track:
 
     Attributes:
         episode: The episodes of all environments are numbered as they begin, from 0.
-        spaces: The agent's whole observation space, and its action space.
+        spaces: The observation and action space of every agent, or of the agent `None`.
         module: The name of the agent's policy, if it has one.
+        life: How often the agent has ended and come back in this episode.
+        start: The number of its steps that earlier pieces hold.
         steps: Each has `time`, `obs`, `actions` and `rewards`, and where they apply `action_logp`,
             `policy_actions` and `invalid_action_mask`.
         final_obs: What the agent saw after its last step, if anything.
     """
 
     episode: int
-    spaces: tuple[gym.Space[Any], gym.Space[Any]]
+    spaces: dict[Any, tuple[gym.Space[Any], gym.Space[Any]]]
     agent: Any = None
     module: str | None = None
+    life: int = 0
+    start: int = 0
     steps: list[dict[str, Any]] = field(default_factory=list)
     final_obs: Any = None
     terminated: bool = False
     truncated: bool = False
 
+    def cut(self) -> "Track":
+        """Give up, as a piece of their own, all steps but the last, which may not be complete."""
+        piece = replace(self, steps=self.steps[:-1], final_obs=self.steps[-1]["obs"])
+        self.start, self.steps = self.start + len(piece.steps), self.steps[-1:]
+        return piece
+
 
 Sink = Callable[[list[Track]], None]
-"""Gets all the tracks of one episode."""
+"""Gets all the tracks of one episode; or, where the tracker is asked to `cut`, pieces of them."""
+
+
+def _whole(space: gym.Space[Any], seen: Any) -> gym.Space[Any]:
+    """The part that a policy has `seen` of an observation space, with all the other keys that arrays can hold."""
+    if not isinstance(space, gym.spaces.Dict):
+        return seen
+    kept: Any = storable(space)
+    return gym.spaces.Dict(kept.spaces | {key: _whole(space[key], part) for key, part in seen.items()})
+
+
+def _sent_by(policy: Any, space: Any) -> gym.Space[Any]:
+    """The space of a whole step's actions, where the environment declares that of one of `actions_per_step`."""
+    is_repeated = policy.actions_per_step > 1 and len(space.shape) == 1
+    return gym.spaces.MultiDiscrete(np.tile(space.nvec, (policy.actions_per_step, 1))) if is_repeated else space
 
 
 def _choices(actor: Actor, step: Step) -> Step:
@@ -58,12 +84,17 @@ def _choices(actor: Actor, step: Step) -> Step:
     return {name: np.array(step[name]) for name in ("action_logp", "policy_actions", MASK) if name in step}
 
 
+def _row(choices: Step, row: int) -> Step:
+    """A script's rows that came without a probability have NaN."""
+    return {name: column[row] for name, column in choices.items() if name != "action_logp" or not np.isnan(column[row])}
+
+
 class Tracker:
     """Follows single-agent environments, from their next reset on."""
 
     def __init__(self, envs: Envs, sink: Sink) -> None:
         self.view, self._sink = RawView(envs), sink
-        self._spaces = self.view.space, envs.actions.space
+        self._spaces = _whole(self.view.space, envs.observations.space), envs.actions.space
         self._tracks: dict[int, Track] = {}
         self._episodes = 0
         envs.on_step = self.stepped
@@ -73,14 +104,26 @@ class Tracker:
         choices = _choices(actor, step)
         for env in np.flatnonzero(out.valid[t] if wanted is None else wanted).tolist():
             if env not in self._tracks:
-                self._tracks[env], self._episodes = Track(self._episodes, self._spaces), self._episodes + 1
+                spaces = {None: (self._spaces[0], _sent_by(actor.policy, self._spaces[1]))}
+                self._tracks[env], self._episodes = Track(self._episodes, spaces), self._episodes + 1
             track = self._tracks[env]
             obs, action, track.final_obs = self.view.moves[env]
-            own = {"time": len(track.steps), "obs": obs, "actions": action, "rewards": float(out.raw_rewards[t, env])}
-            track.steps.append(own | {name: column[env] for name, column in choices.items()})
+            own = {
+                "time": track.start + len(track.steps),
+                "obs": obs,
+                "actions": action,
+                "rewards": float(out.raw_rewards[t, env]),
+            }
+            track.steps.append(own | _row(choices, env))
             track.terminated, track.truncated = bool(out.terminateds[t, env]), bool(out.truncateds[t, env])
             if track.terminated or track.truncated:
                 self._sink([self._tracks.pop(env)])
+
+    def cut(self, longest: int) -> None:
+        """Hand on what is complete of the episodes that hold more steps than this."""
+        for track in self._tracks.values():
+            if len(track.steps) > longest:
+                self._sink([track.cut()])
 
     def stop(self, truncated: bool) -> None:
         """Hand on the episodes that have not ended: as `truncated`, or as merely stopping."""
@@ -95,8 +138,11 @@ class AgentTracker:
 
     def __init__(self, envs: AgentEnvs, sink: Sink) -> None:
         envs.witness, self._sink = self, sink
-        first, actions = envs.envs[0], envs.roster.actions
-        self._spaces = {agent: (first.observation_space(agent), space) for agent, space in actions.items()}
+        self._spaces = {
+            agent: (_whole(envs.envs[0].observation_space(agent), seen), envs.roster.actions[agent])
+            for agent, seen in envs.roster.observations.items()
+        }
+        self._lives: list[Counter[Any]] = [Counter() for _ in range(envs.count)]
         self._tracks: list[list[Track]] = [[] for _ in range(envs.count)]
         self._open: list[dict[Any, Track]] = [{} for _ in range(envs.count)]
         self._shown: list[dict[Any, Any]] = [{} for _ in range(envs.count)]
@@ -109,11 +155,14 @@ class AgentTracker:
             env, index = divmod(seat, len(seats.part.agents))
             agent = seats.part.agents[index]
             if agent not in self._open[env]:
-                self._open[env][agent] = Track(self._numbers[env], self._spaces[agent], agent, seats.part.name or None)
+                self._spaces[agent] = self._spaces[agent][0], _sent_by(seats.policy, self._spaces[agent][1])
+                name, life = seats.part.name or None, self._lives[env][agent]
+                self._open[env][agent] = Track(self._numbers[env], self._spaces, agent, name, life)
+                self._lives[env][agent] += 1
                 self._tracks[env].append(self._open[env][agent])
             track, action = self._open[env][agent], copy.deepcopy(actions[env][agent])
             own = {"time": self._times[env], "obs": self._shown[env][agent], "actions": action, "rewards": 0.0}
-            track.steps.append(own | {name: column[seat] for name, column in choices.items()})
+            track.steps.append(own | _row(choices, seat))
             track.final_obs = None
 
     def turn(self, env: int, turn: Turn, ends: Mapping[Any, tuple[Any, bool]], time: int) -> None:
@@ -121,6 +170,7 @@ class AgentTracker:
         tracks, self._times[env], self._shown[env] = self._open[env], time, copy.deepcopy(turn.due)
         if not time:
             self._numbers[env], self._episodes = self._episodes, self._episodes + 1
+            self._lives[env].clear()
         for agent, track in list(tracks.items()):
             track.steps[-1]["rewards"] += np.asarray(turn.rewards.get(agent, 0.0), float).item()
             if agent in ends:
@@ -130,6 +180,14 @@ class AgentTracker:
                 track.final_obs = self._shown[env][agent]
         if turn.is_over:
             self._hand_on(env)
+
+    def cut(self, longest: int) -> None:
+        """Hand on what is complete of the episodes whose agents together hold more steps than this."""
+        for env, tracks in enumerate(self._tracks):
+            if sum(len(track.steps) for track in tracks) > max(longest, len(tracks)):
+                ended = [track for track in tracks if track.terminated or track.truncated]
+                self._tracks[env] = going = list(self._open[env].values())
+                self._sink(ended + [track.cut() for track in going if len(track.steps) > 1])
 
     def _hand_on(self, env: int) -> None:
         tracks, self._tracks[env], self._open[env] = self._tracks[env], [], {}
