@@ -6,63 +6,105 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from rlpolicy.algorithms.bc import BC as BC
     from rlpolicy.algorithms.coma import COMA as COMA
+    from rlpolicy.algorithms.cql import CQL as CQL
     from rlpolicy.algorithms.dqn import DQN as DQN
+    from rlpolicy.algorithms.iql import IQL as IQL
     from rlpolicy.algorithms.mappo import MAPPO as MAPPO
+    from rlpolicy.algorithms.marwil import MARWIL as MARWIL
     from rlpolicy.algorithms.ppo import PPO as PPO
     from rlpolicy.algorithms.sac import SAC as SAC
     from rlpolicy.algorithms.td3 import TD3 as TD3
     from rlpolicy.batch import Batch as Batch
+    from rlpolicy.callbacks.estimation import OffPolicyEstimation as OffPolicyEstimation
+    from rlpolicy.data.hooks import Callback as Callback
+    from rlpolicy.data.hooks import EpisodeResult as EpisodeResult
+    from rlpolicy.data.hooks import Rollout as Rollout
+    from rlpolicy.data.offline.module import OfflineDataModule as OfflineDataModule
+    from rlpolicy.data.offline.prelearner import PreLearner as PreLearner
     from rlpolicy.data.replay import ReplayDataModule as ReplayDataModule
     from rlpolicy.data.rollout import RolloutDataModule as RolloutDataModule
+    from rlpolicy.envs.checking import check_env as check_env
     from rlpolicy.errors import CheckpointError as CheckpointError
     from rlpolicy.errors import ConfigError as ConfigError
     from rlpolicy.errors import DataError as DataError
     from rlpolicy.errors import EnvError as EnvError
     from rlpolicy.errors import NonFiniteError as NonFiniteError
     from rlpolicy.errors import RLPolicyError as RLPolicyError
+    from rlpolicy.evaluation.comparison import Comparison as Comparison
+    from rlpolicy.evaluation.comparison import compare as compare
+    from rlpolicy.evaluation.estimates import Estimate as Estimate
+    from rlpolicy.evaluation.estimates import Estimates as Estimates
+    from rlpolicy.evaluation.estimation import estimate as estimate
     from rlpolicy.evaluation.evaluate import evaluate as evaluate
     from rlpolicy.evaluation.result import Evaluation as Evaluation
+    from rlpolicy.formats.episodes import Episode as Episode
+    from rlpolicy.formats.episodes import Episodes as Episodes
+    from rlpolicy.formats.reading import read_episodes as read_episodes
     from rlpolicy.functional.masked import masked_mean as masked_mean
     from rlpolicy.functional.returns import lambda_returns as lambda_returns
     from rlpolicy.loading import load as load
     from rlpolicy.multiagent.container import MultiAgent as MultiAgent
+    from rlpolicy.multiagent.opponents import Decision as Decision
     from rlpolicy.multiagent.opponents import PastVersions as PastVersions
     from rlpolicy.policy.base import Policy as Policy
     from rlpolicy.policy.builder import build_policy as build_policy
     from rlpolicy.policy.exploration import Exploration as Exploration
     from rlpolicy.strategies.fused import FusedStrategy as FusedStrategy
     from rlpolicy.trainer import Trainer as Trainer
+    from rlpolicy.warm_starts import warm_start as warm_start
 
 # Names load on first use: importing Lightning takes seconds, which `rlpolicy --help` should not pay.
 _HOMES = {
+    "BC": "algorithms.bc",
     "Batch": "batch",
     "COMA": "algorithms.coma",
+    "CQL": "algorithms.cql",
+    "Callback": "data.hooks",
     "CheckpointError": "errors",
+    "Comparison": "evaluation.comparison",
     "ConfigError": "errors",
     "DQN": "algorithms.dqn",
     "DataError": "errors",
+    "Decision": "multiagent.opponents",
     "EnvError": "errors",
+    "Episode": "formats.episodes",
+    "EpisodeResult": "data.hooks",
+    "Episodes": "formats.episodes",
+    "Estimate": "evaluation.estimates",
+    "Estimates": "evaluation.estimates",
     "Evaluation": "evaluation.result",
+    "Exploration": "policy.exploration",
     "FusedStrategy": "strategies.fused",
+    "IQL": "algorithms.iql",
     "MAPPO": "algorithms.mappo",
+    "MARWIL": "algorithms.marwil",
     "MultiAgent": "multiagent.container",
     "NonFiniteError": "errors",
+    "OffPolicyEstimation": "callbacks.estimation",
+    "OfflineDataModule": "data.offline.module",
     "PPO": "algorithms.ppo",
     "PastVersions": "multiagent.opponents",
     "Policy": "policy.base",
+    "PreLearner": "data.offline.prelearner",
     "RLPolicyError": "errors",
     "ReplayDataModule": "data.replay",
+    "Rollout": "data.hooks",
     "RolloutDataModule": "data.rollout",
     "SAC": "algorithms.sac",
     "TD3": "algorithms.td3",
     "Trainer": "trainer",
     "build_policy": "policy.builder",
-    "Exploration": "policy.exploration",
-    "lambda_returns": "functional.returns",
+    "check_env": "envs.checking",
+    "compare": "evaluation.comparison",
+    "estimate": "evaluation.estimation",
     "evaluate": "evaluation.evaluate",
+    "lambda_returns": "functional.returns",
     "load": "loading",
     "masked_mean": "functional.masked",
+    "read_episodes": "formats.reading",
+    "warm_start": "warm_starts",
 }
 __all__ = list(_HOMES)
 

@@ -36,6 +36,11 @@ def did_you_mean(name: object, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
 
 
+def printable(text: str) -> str:
+    """`text` with its control characters spelt out, so that a terminal does not obey them."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 def summarize(error: BaseException) -> str:
     """An error from someone else's code in one line, with the place where it was raised."""
     text = f"{type(error).__name__}: {error}"

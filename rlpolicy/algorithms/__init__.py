@@ -1,11 +1,17 @@
 """One file for each algorithm."""
 
+from rlpolicy.algorithms.bc import BC
 from rlpolicy.algorithms.coma import COMA
+from rlpolicy.algorithms.cql import CQL
 from rlpolicy.algorithms.dqn import DQN
+from rlpolicy.algorithms.iql import IQL
 from rlpolicy.algorithms.mappo import MAPPO
+from rlpolicy.algorithms.marwil import MARWIL
 from rlpolicy.algorithms.ppo import PPO
 from rlpolicy.algorithms.sac import SAC
 from rlpolicy.algorithms.td3 import TD3
 from rlpolicy.policy.base import Policy
 
-ALGORITHMS: dict[str, type[Policy]] = {"PPO": PPO, "DQN": DQN, "SAC": SAC, "TD3": TD3, "MAPPO": MAPPO, "COMA": COMA}
+ALGORITHMS: dict[str, type[Policy]] = {
+    cls.__name__: cls for cls in (PPO, DQN, SAC, TD3, MAPPO, COMA, BC, MARWIL, IQL, CQL)
+}

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from rlpolicy.arguments import count, flag, positive_or_none
-from rlpolicy.batch import MASK, Batch, following, network_inputs
-from rlpolicy.distributions.categorical import masked
+from rlpolicy.batch import Batch
 from rlpolicy.errors import ConfigError
 from rlpolicy.functional.losses import huber, taken
 from rlpolicy.functional.masked import masked_mean
-from rlpolicy.networks.layers import hidden_layers
-from rlpolicy.networks.q_functions import DuelingHead, value_layers
 from rlpolicy.policy.off_policy import OffPolicy
+from rlpolicy.policy.q_learning import q_network, values_and_targets
 from rlpolicy.policy.target_actor import TargetActor
 from rlpolicy.schedules import Scheduled
 
@@ -69,37 +67,14 @@ class DQN(OffPolicy):
         self.target = TargetActor(self)
 
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
-        if not self.dueling:
-            return value_layers(in_features, sizes, self.activation, self.distribution.logits)
-        head = DuelingHead([in_features, *sizes[:-1]][-1], sizes[-1:], self.activation, self.distribution.logits)
-        return nn.Sequential(*hidden_layers(in_features, sizes[:-1], self.activation), head)
+        return q_network(in_features, sizes, self.activation, self.distribution.logits, self.dueling)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         return {"q": super().parameter_groups()["actor"]}
 
-    @staticmethod
-    def _q(network: Any, steps: Batch, burn_in: Batch | None = None) -> Tensor:
-        """The Q-values of `steps`. A memory starts from its recorded state, before `burn_in` if there is one."""
-        obs, context = network_inputs(steps)
-        if burn_in is not None:
-            with torch.no_grad():
-                earlier, earlier_context = network_inputs(burn_in)
-                context["state_in"] = network.features(earlier, **earlier_context)[1].unsqueeze(0)
-        return network.actor(network.features(obs, **context)[0])
-
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
-        # A sequence runs on past its end, as far as its targets look. Single steps have `new_` columns.
-        after, burn_in, rows = batch.get("ahead") or following(batch), batch.get("burn_in"), batch.get("new_rows")
-        q_values = self._q(self, batch if rows is None else after, burn_in)
-        with torch.no_grad():
-            choosing = valuing = self._q(self.target, after, burn_in)
-            if self.double_q:
-                choosing = self._q(self, after) if rows is None else q_values
-            next_values = taken(valuing, masked(choosing, after.get(MASK)).argmax(-1))
-            targets = batch["rewards"] + batch["discounts"] * (
-                next_values if rows is None else next_values.gather(0, rows)
-            )
-        q = taken(q_values[: len(targets)], batch["actions"])
+        q_values, targets = values_and_targets(self, batch, self.double_q)
+        q = taken(q_values, batch["actions"])
         return {
             "loss": self.weighted_mean(huber(q - targets, self.huber_delta), batch),
             "q_mean": masked_mean(q, batch["valid"]),

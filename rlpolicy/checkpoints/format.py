@@ -10,7 +10,7 @@ import torch
 
 from rlpolicy.errors import CheckpointError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 KEY = "rlpolicy"
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
@@ -27,7 +27,7 @@ def section_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(section, dict) or not isinstance(checkpoint.get("state_dict"), dict):
         raise CheckpointError("This is not an rlpolicy checkpoint. Use one that `rlpolicy fit` or a Trainer saved.")
     version = section.get("format_version")
-    if version not in (1, FORMAT_VERSION):
+    if version not in (1, 2, FORMAT_VERSION):
         raise CheckpointError(
             f"The checkpoint has format version {version!r}, but this rlpolicy reads 1 to {FORMAT_VERSION}. "
             "Upgrade rlpolicy."
@@ -36,13 +36,14 @@ def section_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
         for name, kind in fields.items():
             if not isinstance(section.get(part), dict) or not isinstance(section[part].get(name), kind):
                 raise CheckpointError(f"The checkpoint is damaged: it lacks {part}.{name}. Use an earlier one.")
-    return _from_version_1(section) if version == 1 else section
+    # What version 3 adds to 2 has defaults: the counters of recorded data, and `networks`.
+    return (_from_version_1(section) if version == 1 else section) | {"format_version": FORMAT_VERSION}
 
 
 def _from_version_1(section: dict[str, Any]) -> dict[str, Any]:
     """Version 1 knew one agent, so it did not count agent steps."""
     steps = dict.fromkeys(("agent_steps", "agent_steps_trained"), section["counters"]["env_steps"])
-    return section | {"format_version": 2, "counters": section["counters"] | steps}
+    return section | {"counters": section["counters"] | steps}
 
 
 def loadable(value: Any, where: str = "checkpoint") -> Any:

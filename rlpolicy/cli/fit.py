@@ -19,11 +19,10 @@ from rlpolicy.checkpoints.files import locate, read_checkpoint
 from rlpolicy.checkpoints.format import KEY
 from rlpolicy.cli import yaml_text
 from rlpolicy.cli.config_files import shipped_configs
+from rlpolicy.cli.data_options import checked_options, data_class, untyped_options
 from rlpolicy.cli.parser import Parser, option_keys
-from rlpolicy.cli.saved import policy_class, saved_settings
+from rlpolicy.cli.saved import policy_class, saved_settings, starting_settings
 from rlpolicy.cli.settings import SECTIONS, merged, read_command_line
-from rlpolicy.data.replay import ReplayDataModule
-from rlpolicy.data.rollout import RolloutDataModule
 from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
 from rlpolicy.errors import ConfigError, RLPolicyError
 from rlpolicy.loading import MODELS, class_name
@@ -32,14 +31,6 @@ from rlpolicy.policy.base import Policy
 from rlpolicy.restoring import saved_class
 from rlpolicy.trainer import Trainer
 
-_ENV_OPTIONS = {
-    "env": "A Gymnasium or PettingZoo id, or your own class as my_envs:Name or my_envs.py:Name. Short: --env.",
-    "env_kwargs": "Arguments of the environment: --data.env_kwargs.NAME VALUE, or all as '{NAME: VALUE}'.",
-    "wrappers": "Names in gymnasium.wrappers or import paths, alone or with arguments, applied in order: "
-    "'[FlattenObservation, {TimeLimit: {max_episode_steps: 200}}]'.",
-    "episode_metrics": "Keys of info or of the observation to log for each episode: '[battle_won]' for the last "
-    "value, or '{cost: sum, kpi.fill_rate: mean}'.",
-}
 _ENCODER = {
     "encoder": "Your own nn.Module as the encoder: module:Name, or '{class_path: module:Name, init_args: {...}}'."
 }
@@ -57,7 +48,7 @@ def _data_class(model_class: type[Policy], settings: dict[str, Any]) -> Any:
     declared, model = model_class.learns_from, settings.get("model", {})
     if issubclass(model_class, MultiAgent) and "policies" in model:
         declared = MultiAgent(**{name: model[name] for name in _MEMBERS if name in model}).learns_from
-    return ReplayDataModule if declared == "replay" else RolloutDataModule
+    return data_class(declared, settings.get("data", {}))
 
 
 class FitCLI(LightningCLI):
@@ -71,6 +62,7 @@ class FitCLI(LightningCLI):
     def __init__(self, model_class: type[Policy], model_name: str, settings: dict[str, Any], rest: list[str]) -> None:
         self._model_name, self._settings, self._rest = model_name, settings, rest
         self._data_class = _data_class(model_class, settings)
+        self._untyped_data = untyped_options(self._data_class)
         takes = inspect.signature(model_class.__init__).parameters
         is_open = any(p.kind is p.VAR_KEYWORD for p in takes.values())
         untyped = _MEMBERS if issubclass(model_class, MultiAgent) else _ENCODER
@@ -90,6 +82,7 @@ class FitCLI(LightningCLI):
             prog="rlpolicy fit",
             usage="rlpolicy fit --model PPO --env CartPole-v1 --total_steps 100000 [options]\n"
             "       rlpolicy fit --config ppo/cartpole [options]\n"
+            "       rlpolicy fit --model BC --data.path logs/ --total_steps 20000 [options]\n"
             "       rlpolicy fit --ckpt_path CKPT --total_steps 200000 [options]",
             description="Train a policy. Flags win over config files, and both over a checkpoint's settings.",
         )
@@ -98,14 +91,16 @@ class FitCLI(LightningCLI):
         shipped = ", ".join(shipped_configs())
         parser.add_argument("-c", "--config", metavar="FILE", help=f"A YAML file, or one of: {shipped}. Repeatable.")
         parser.add_argument("--print_config", action="store_true", help="Print every setting as YAML, and stop.")
-        parser.add_argument("--total_steps", type=int | None, help="Environment steps, those before a resume too.")
+        steps = "Environment steps, or on recorded data gradient updates; those before a resume too."
+        parser.add_argument("--total_steps", type=int | None, help=steps)
         parser.add_argument("--seed_everything", "--seed", type=int | None, help="Null draws one, and records it.")
         parser.add_argument("--ckpt_path", type=str | None, help="Resume from this checkpoint or run folder.")
+        parser.add_argument("--init_from", type=str | None, help="Begin a new run from this checkpoint's weights.")
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         assert self.model_class is not None
-        parser.add_class_arguments(self._data_class, "data", skip=set(_ENV_OPTIONS), sub_configs=False)
-        for name, text in _ENV_OPTIONS.items():
+        parser.add_class_arguments(self._data_class, "data", skip=set(self._untyped_data), sub_configs=False)
+        for name, text in self._untyped_data.items():
             # Untyped, so that the parser hands them on as they are and imports nothing that they name.
             parser.groups["data"].add_argument(f"--data.{name}", metavar=name.upper(), help=text)  # type: ignore[index]
         skipped = {*SPACE_ARGUMENTS, "encoder", *self._untyped}
@@ -125,7 +120,7 @@ class FitCLI(LightningCLI):
             parser.parse_args(["--help"])
         parser.refuse_unknown(option_keys(self._settings, SECTIONS))
         data = dict(self._settings.get("data", {}))
-        self.environment = {name: data.pop(name, None) for name in _ENV_OPTIONS}
+        self.environment = {name: data.pop(name, None) for name in self._untyped_data}
         rest = [flag for flag in self._rest if flag.partition("=")[0] != "--print_config"]
         model = dict(self._settings.get("model", {}))
         self.objects = {name: model.pop(name) for name in self._untyped if name in model}
@@ -136,8 +131,7 @@ class FitCLI(LightningCLI):
         if rest != self._rest:
             print(yaml_text.dump(self.full_config()), end="")
             raise SystemExit(0)
-        if self.environment["env"] is None:
-            raise ConfigError("Which environment? Add --env CartPole-v1, say, or --config ppo/cartpole.")
+        self.environment = checked_options(self.environment)
         if "policies" in self._untyped and "policies" not in self.objects and self.model_class is MultiAgent:
             raise ConfigError("Which policies? Add --model.policies '{hunter: PPO, prey: random}', say.")
         if self.config.seed_everything is None:  # the variable hands the first rank's seed to the others
@@ -176,8 +170,9 @@ class FitCLI(LightningCLI):
         return {
             "seed_everything": dumped["seed_everything"],
             "total_steps": dumped["total_steps"],
+            **({} if dumped.get("init_from") is None else {"init_from": dumped["init_from"]}),
             "model": {"class_path": self._model_name, "init_args": dumped.get("model", {}) | _with_paths(self.objects)},
-            "data": self.environment | {k: v for k, v in dumped["data"].items() if k not in _ENV_OPTIONS},
+            "data": self.environment | {k: v for k, v in dumped["data"].items() if k not in self._untyped_data},
             "trainer": dumped["trainer"],
         }
 
@@ -215,7 +210,11 @@ def _what_next(cli: FitCLI, command: str) -> None:
     built_in = all(
         type(p).__module__.startswith("rlpolicy.") and not (p.encoder_setting or p.scripted_by) for p in policies
     )
-    if not (built_in and is_known_env(data["env"]) and are_known_wrappers(data["wrappers"])):
+    if data["env"] is None and command == "test":
+        print(f"Estimate its return: rlpolicy estimate --ckpt_path {shlex.quote(path)} --path MORE_DATA")
+        return
+    is_known = (data["env"] is None or is_known_env(data["env"])) and are_known_wrappers(data["wrappers"])
+    if not (built_in and is_known) or (command == "fit" and data.get("prelearner")):
         words += ["--config", str(folder / "config.yaml")]  # a checkpoint alone may not name code to import
     print(f"{'Test' if command == 'test' else 'Resume'} it: {shlex.join(words)}")
 
@@ -230,13 +229,25 @@ def run(arguments: list[str]) -> None:
         path = locate(str(settings["ckpt_path"]))
         checkpoint = read_checkpoint(path)
         cls = cls or saved_class(checkpoint)
+        if line.flags.get("init_from") is not None:
+            raise ConfigError("--ckpt_path resumes a run, and --init_from begins a new one. Give one of them.")
+        settings.pop("init_from", None)  # the run's own config tells how it began
         settings = merged(saved_settings(checkpoint, path, settings, line.rest), settings)
+    elif settings.get("init_from") is not None:
+        checkpoint = read_checkpoint(str(settings["init_from"]))
+        if cls is None:  # the same algorithm again, unless that needs files and none are given
+            cls = saved_class(checkpoint)
+            if cls.learns_from == "offline" and settings.get("data", {}).get("path") is None:
+                cls = policy_class("PPO")
+        settings = merged(starting_settings(checkpoint, cls, settings), settings)
     cls = cls or policy_class("PPO")
     with quiet_lightning():
         cli = FitCLI(cls, name or class_name(cls), settings, line.rest)
     cli.trainer.callbacks.insert(0, _KeepConfig(cli.run_config))  # type: ignore[attr-defined]
     try:
-        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path)
+        cli.trainer.fit(
+            cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path, init_from=cli.config.init_from
+        )
     except MisconfigurationException as error:
         raise ConfigError(str(error)) from error
     except RuntimeError as error:

@@ -1,5 +1,6 @@
 """The settings that a checkpoint may supply. A file never chooses code to import: the user must repeat those."""
 
+import inspect
 import re
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from rlpolicy.imports import import_callable
 from rlpolicy.loading import MODELS
 from rlpolicy.multiagent.specs import specs_from
 from rlpolicy.policy.base import Policy
+from rlpolicy.warm_starts import members_of, network_options_of
 
 _LIGHTNING_CLASSES = {
     "lightning.pytorch.callbacks.EarlyStopping",
@@ -24,7 +26,8 @@ _LIGHTNING_CLASSES = {
 }
 _NAMES_AND_FOLDERS = ("monitor", "filename", "dirpath", "save_dir", "name")
 # Names of keys, agents and policies, which are handed on untyped and so are never taken for code.
-_NAMES = ("episode_metrics", "mapping", "policies_to_train")
+_NAMES = ("episode_metrics", "curriculum", "mapping", "policies_to_train")
+_ABOUT_FILES = ("path", "schema", "observation_space", "action_space", "prelearner")  # likewise untyped
 _REPEAT = "A file may not choose code to import. If you trust it, give"
 
 
@@ -78,17 +81,31 @@ def _options(section: str, saved: dict[str, Any], given: dict[str, Any], unsaved
     return options
 
 
-def saved_data(checkpoint: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """The DataModule's arguments, to go under the `given` ones."""
+def _data_record(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     state = section_of(checkpoint).get("data", {"init_args": {}, "unsaved": []})
     if not (isinstance(state, dict) and isinstance(state.get("init_args"), dict) and "unsaved" in state):
         raise CheckpointError("The checkpoint's record of its environment is damaged. Use an earlier one.")
-    saved, unsaved = dict(state["init_args"]), state["unsaved"]
+    return dict(state["init_args"]), state["unsaved"]
+
+
+def saved_data(checkpoint: dict[str, Any], given: dict[str, Any], to_resume: bool = False) -> dict[str, Any]:
+    """The DataModule's arguments, to go under the `given` ones. Those about files come only `to_resume`."""
+    saved, unsaved = _data_record(checkpoint)
+    files = {name: saved.pop(name) for name in _ABOUT_FILES if name in saved} if "path" in saved else {}
+    if not to_resume:
+        files, unsaved = {}, [name for name in unsaved if name not in _ABOUT_FILES]
+    elif not files and given.get("path") is not None:
+        raise ConfigError("The checkpoint's run was in an environment. To go on from recorded data, use --init_from.")
+    elif files.get("prelearner") is not None and "prelearner" not in given:
+        raise ConfigError(f"The checkpoint's prelearner is {files['prelearner']!r:.200}. {_REPEAT} --data.prelearner.")
+    elif not isinstance(files.get("schema"), dict | None):
+        raise CheckpointError("The checkpoint's schema is damaged. Use an earlier one.")
+    files = {name: value for name, value in files.items() if name not in given}
     env, kwargs, wrappers = (saved.pop(name, None) for name in ("env", "env_kwargs", "wrappers"))
     if given.get("env") is None:
-        if env is None:
+        if env is None and ("env" in unsaved or not to_resume or not (files or given.get("path"))):
             raise ConfigError("The checkpoint does not name its environment. Give it as --env.")
-        if not is_known_env(env):
+        if env is not None and not is_known_env(env):
             raise ConfigError(f"The checkpoint's environment is {env!r:.200}. {_REPEAT} it again as --env.")
     elif isinstance(env, str) and re.split("[.:]", env)[-1] != re.split("[.:]", str(given["env"]))[-1]:
         if kwargs or wrappers:
@@ -96,7 +113,7 @@ def saved_data(checkpoint: dict[str, Any], given: dict[str, Any]) -> dict[str, A
         kwargs, wrappers, unsaved = None, None, []
     if "wrappers" not in given and not are_known_wrappers(wrappers):
         raise ConfigError(f"The checkpoint's wrappers are {wrappers!r:.200}. {_REPEAT} them again as --data.wrappers.")
-    return _options("data", saved, given, unsaved) | {"env": env, "env_kwargs": kwargs, "wrappers": wrappers}
+    return _options("data", saved, given, unsaved) | files | {"env": env, "env_kwargs": kwargs, "wrappers": wrappers}
 
 
 def _saved_model(policy: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -134,6 +151,31 @@ def saved_settings(checkpoint: dict[str, Any], path: Path, given: dict[str, Any]
     own = {name: config.get(name) for name in ("total_steps", "seed_everything")}
     return _options("config", own, given, []) | {
         "model": _saved_model(policy, given.get("model", {})),
-        "data": saved_data(checkpoint, given.get("data", {})),
+        "data": saved_data(checkpoint, given.get("data", {}), to_resume=True),
         "trainer": trainer,
     }
+
+
+def starting_settings(checkpoint: dict[str, Any], cls: type[Policy], given: dict[str, Any]) -> dict[str, Any]:
+    """What a new run of `cls` takes from the checkpoint that it begins from: its networks' layout and environment."""
+    section, model, data = section_of(checkpoint), given.get("model", {}), given.get("data", {})
+    members, takes = members_of(section), inspect.signature(cls.__init__).parameters
+    if "policies" in takes:
+        layout = {} if "policies" in model or "" in members else _saved_model(section["policy"], dict(model))
+    else:
+        is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values())
+        saved = network_options_of(next(iter(members.values()))) if len(members) == 1 else {}
+        layout = _options("model", {k: v for k, v in saved.items() if is_open or k in takes}, model, [])
+    is_offline = data.get("path") is not None
+    recorded = _data_record(checkpoint)[0]
+    seen = {
+        k: recorded[k] for k in ("observation_keys", "max_entities")[: 2 - is_offline] if recorded.get(k) is not None
+    }
+    place = {}
+    if (
+        data.get("env") is None
+        and recorded.get("env") is not None
+        and (not is_offline or is_known_env(recorded["env"]))
+    ):
+        place = {k: v for k, v in saved_data(checkpoint, data).items() if k in ("env", "env_kwargs", "wrappers")}
+    return {"model": layout, "data": _options("data", seen, data, []) | place}

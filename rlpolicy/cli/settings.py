@@ -18,8 +18,8 @@ _ALIASES = {
     "trainer.total_steps": "total_steps",
     "model": "model.class_path",
 }
-_TEXT = ("config", "ckpt_path", "data.env", "model.class_path", "trainer.default_root_dir")
-_OWN = ("config", "ckpt_path", "total_steps", "seed_everything")
+_TEXT = ("config", "ckpt_path", "init_from", "data.path", "data.env", "model.class_path", "trainer.default_root_dir")
+_OWN = ("config", "ckpt_path", "init_from", "total_steps", "seed_everything")
 
 
 @dataclass
@@ -128,7 +128,7 @@ def read_command_line(arguments: Sequence[str]) -> CommandLine:
             if not queue or queue[0].startswith("--"):
                 raise ConfigError(f"{flag} needs a value after it.")
             text = queue.pop(0)
-        value = text if key in ("config", "ckpt_path") else _value(key, text)
+        value = text if key in ("config", "ckpt_path", "init_from") else _value(key, text)
         if key == "config":
             line.files = merged(line.files, _from_file(text))
         elif key == "data.wrappers+":

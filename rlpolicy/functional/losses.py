@@ -1,5 +1,7 @@
 """Per-row loss terms. Reduce them with `masked_mean`."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -27,6 +29,16 @@ def huber(errors: Tensor, delta: float | None) -> Tensor:
     sizes = errors.abs()
     inner = sizes if delta is None else sizes.clamp(max=delta)
     return inner * (sizes - inner / 2)
+
+
+def expectile_error(errors: Tensor, expectile: float) -> Tensor:
+    """`|τ − [e < 0]|·e²` for `e = target − prediction`. It is least where the prediction is the τ-expectile."""
+    return torch.where(errors < 0, 1 - expectile, expectile) * errors.square()
+
+
+def advantage_weights(advantages: Tensor, beta: float, limit: float) -> Tensor:
+    """`min(exp(β·A), limit)`."""
+    return (beta * advantages).clamp(max=math.log(limit)).exp()
 
 
 def taken(values: Tensor, actions: Tensor) -> Tensor:

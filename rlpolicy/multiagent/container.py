@@ -17,7 +17,7 @@ from rlpolicy.multiagent.members import MembersModule
 from rlpolicy.multiagent.opponents import PastVersions
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.requests import act_by_agent
-from rlpolicy.policy.statistics import Experience, step_statistics
+from rlpolicy.policy.statistics import Experience, Statistics, step_statistics
 from rlpolicy.schedules import Schedule
 from rlpolicy.spaces.roster import listed
 
@@ -50,6 +50,7 @@ class MultiAgent(MembersModule):
     ) -> None:
         MembersModule.__init__(self, policies, mapping, policies_to_train, max_retraces)
         self._rows: dict[str, Tensor] = {}
+        self.statistics = Statistics(by_policy=True)
 
     def possible_learners(self) -> dict[str, Policy]:
         return self.built() if callable(self.__dict__["policies_to_train"]) else self.current_learners()

@@ -23,11 +23,14 @@ class AgentsModule(LearningModule):
         """Build the policy for a DataModule, or refuse one that it does not fit."""
         if (roster := data.roster(self.reads_state) if hasattr(data, "roster") else None) is not None:
             self.take_casting(self.cast_agents(roster), roster)
+        elif getattr(data, "infers_spaces", False) and self.observation_space is not None:
+            return  # a built policy's spaces are better than a guess, and the data is checked against them
         elif hasattr(data, "observation_space"):
             self.set_spaces(data.observation_space, data.action_space)
 
     def meet_data(self, data: Any, trainer: Any) -> None:
         """`take_spaces_of`, and then let the DataModule refuse the policy."""
+        self.counters.offline = getattr(data, "kind", None) == "offline"
         self.take_spaces_of(data)
         if hasattr(data, "check_policy"):
             data.check_policy(self, getattr(trainer, "total_steps", None))

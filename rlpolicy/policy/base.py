@@ -54,7 +54,9 @@ class Policy(SavingModule):
     timeline: Timeline | None = None
     postprocessing_company: Company | None = None  # set while a multi-agent rollout is postprocessed
     usual_exploration: str | None = None  # the type that options alone, such as {std: 0.3}, are for
-    learns_from: str | None = None  # "rollout" or "replay", if only one will do
+    learns_from: str | None = None  # "rollout", "replay" or "offline", if only one will do
+    is_warm_started = False  # its weights came from `warm_start`
+    reads_next_step = True  # else recorded steps that lack a next observation serve as well as any
     replay_noise_size = 0  # the standard normal numbers that a replay minibatch brings for each row, as `noise`
 
     def __init__(
@@ -162,6 +164,10 @@ class Policy(SavingModule):
         if isinstance(encoder := self._modules["encoder"], Encoder):
             encoder.observe(rollout["obs"], rollout["valid"])
 
+    def survey_recording(self, rollout: Batch) -> None:
+        """Fit normalisers and scales to recorded episodes, end to end as `[time, 1]`, once before training on them."""
+        self.feed_normalizers(rollout)
+
     def report_td_errors(self, batch: Batch, errors: Tensor) -> Tensor:
         """Hand each row's error to prioritised replay, if that is where the batch is from. Returns their mean size."""
         sizes = errors.detach().abs()
@@ -171,7 +177,8 @@ class Policy(SavingModule):
 
     def postprocess_rollout(self, rollout: Batch) -> Batch:
         """Add what the loss needs to `[time, env]` columns. It runs in evaluation mode, without gradients."""
-        self.feed_normalizers(rollout)
+        if not self.counters.offline:  # recorded steps come round again and again
+            self.feed_normalizers(rollout)
         # A built-in algorithm does the work of its own hook for all episodes at once.
         is_built_in = type(self).postprocess_trajectory.__module__.startswith((__name__, "rlpolicy.algorithms."))
         return (

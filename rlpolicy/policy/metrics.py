@@ -66,6 +66,8 @@ class MetricsCallback(Callback):
         self._global_step = 0
 
     def on_fit_start(self, trainer: Trainer, policy: Any) -> None:
+        # Once more, because a checkpoint has brought its own counters since `setup`.
+        policy.counters.offline = getattr(getattr(trainer, "datamodule", None), "kind", None) == "offline"
         policy.hand_over(trainer.optimizers)
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         self._configured_rates = [group.setdefault("configured_lr", float(group["lr"])) for group in groups]
@@ -102,10 +104,11 @@ class MetricsCallback(Callback):
                 policy.after_update()
 
     def on_train_epoch_end(self, trainer: Trainer, policy: Any) -> None:
-        if end_iteration := getattr(trainer.train_dataloader, "end_iteration", None):
-            end_iteration()
+        end_iteration = getattr(trainer.train_dataloader, "end_iteration", None)
+        of_the_data = (end_iteration and end_iteration()) or {}
         seconds = time.perf_counter() - self._started
         counters, experience = policy.counters, policy.experience
+        updates = trainer.global_step - self._global_step
         self._count_updates(trainer, policy)
         refuse_new_parameters(policy, self._parameters)
         if policy.timeline is not None and experience is not None:
@@ -133,16 +136,16 @@ class MetricsCallback(Callback):
             metrics |= self._episode_metrics | {tag: sum(last) / len(last) for tag, last in self._series.items()}
             metrics |= {f"time/{name}_seconds": value for name, value in experience.seconds.items()}
             metrics["time/learn_seconds"] = seconds - sum(experience.seconds.values())
-            metrics["time/steps_per_second"] = experience.env_steps / seconds
-        metrics |= {
-            "counters/env_steps_sampled": counters.env_steps,
-            "counters/env_steps_trained": counters.env_steps,
-            "counters/agent_steps_sampled": counters.agent_steps,
-            "counters/agent_steps_trained": counters.agent_steps_trained,
-            "counters/episodes": counters.episodes,
-            "counters/iterations": counters.iterations,
-            "counters/updates": trainer.global_step,
-        }
+            metrics["time/steps_per_second"] = (updates if counters.offline else experience.env_steps) / seconds
+        if not counters.offline:
+            metrics |= {
+                "counters/env_steps_sampled": counters.env_steps,
+                "counters/env_steps_trained": counters.env_steps,
+                "counters/agent_steps_sampled": counters.agent_steps,
+                "counters/agent_steps_trained": counters.agent_steps_trained,
+                "counters/episodes": counters.episodes,
+            }
+        metrics |= of_the_data | {"counters/iterations": counters.iterations, "counters/updates": trainer.global_step}
         values = torch.tensor(list(metrics.values()), dtype=torch.float64).unbind()
         trainer.callback_metrics.update(zip(metrics, values, strict=True))
         for logger in trainer.loggers:

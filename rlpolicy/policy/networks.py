@@ -29,6 +29,12 @@ from rlpolicy.spaces.choose import codec_for, narrowed_like
 from rlpolicy.spaces.nested import as_tree
 from rlpolicy.spaces.roster import listed
 
+NETWORK_OPTIONS = (
+    *("hidden_sizes", "activation", "normalize_observations", "memory", "memory_size", "use_prev_action"),
+    *("use_prev_reward", "frame_stack", "action_tree", "allow_nop", "actions_per_step", "autoregressive_actions"),
+)
+"""The arguments that decide what a weight means."""
+
 
 class NetworkModule(KeepsArguments, LightningModule):
     """Observations go through `encoder` and then `memory`; `actor` and `critic` read the result.
@@ -152,6 +158,10 @@ class NetworkModule(KeepsArguments, LightningModule):
                     f"The policy's {name} space is {own}, but that of {source} is {other}. "
                     "Use the environment, env_kwargs and wrappers that the policy was trained with."
                 )
+
+    def network_options(self) -> dict[str, Any]:
+        """The values of `NETWORK_OPTIONS`, wherever in the chain of constructors they were chosen."""
+        return {name: getattr(self, "memory_kind" if name == "memory" else name) for name in NETWORK_OPTIONS}
 
     def require_spaces(self) -> None:
         """Refuse to go on with a policy that has no networks yet."""

@@ -1,6 +1,7 @@
 """The bases of algorithms that learn from replay."""
 
 import copy
+import warnings
 from typing import Any
 
 import torch
@@ -13,6 +14,13 @@ from rlpolicy.networks.encoders import Encoder
 from rlpolicy.networks.q_functions import TwinCritic
 from rlpolicy.networks.targets import target_of
 from rlpolicy.policy.base import Policy
+
+
+def refuse_memory(policy: Policy) -> None:
+    """For an algorithm whose critics see one observation."""
+    if policy.memory_kind or policy.use_prev_action or policy.use_prev_reward:
+        name = type(policy).__name__
+        raise ConfigError(f"{name} has no memory, use_prev_action or use_prev_reward. Use frame_stack.")
 
 
 class OffPolicy(Policy):
@@ -60,8 +68,7 @@ class TwinCriticPolicy(OffPolicy):
                 f"{name} squashes its actions between their bounds, but {self.action_space} has an infinite one. "
                 "Give it finite bounds, or use PPO."
             )
-        if self.memory_kind or self.use_prev_action or self.use_prev_reward:
-            raise ConfigError(f"{name} has no memory, use_prev_action or use_prev_reward. Use frame_stack.")
+        refuse_memory(self)
         super().build()
         width = self._output_width(self.encoder, "encoder") + len(self.action_columns)
         self.critics = TwinCritic(copy.deepcopy(self.encoder), width, self.hidden_sizes or (256,), self.activation)
@@ -70,6 +77,12 @@ class TwinCriticPolicy(OffPolicy):
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         actor = [p for module in (self.encoder, self.actor) for p in module.parameters() if p.requires_grad]
         return {"actor": actor, "critic": [p for p in self.critics.parameters() if p.requires_grad]}
+
+    def configure_optimizers(self) -> Any:
+        grouped = {id(p) for group in self.parameter_groups().values() for p in group}
+        if left := [name for name, p in self.named_parameters() if p.requires_grad and id(p) not in grouped]:
+            warnings.warn(f"{left[0]} is not trained. Add it to a group in parameter_groups().", stacklevel=1)
+        return super().configure_optimizers()
 
     def feed_normalizers(self, rollout: Batch) -> None:
         super().feed_normalizers(rollout)

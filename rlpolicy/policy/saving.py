@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlpolicy.arguments import record
 from rlpolicy.checkpoints.format import FORMAT_VERSION, KEY, end_the_iteration, loadable, section_of
+from rlpolicy.envs.layers import saved_changing_wrappers
 from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError, RLPolicyError
 from rlpolicy.networks.custom import already_imported
 from rlpolicy.policy.agents import AgentsModule
@@ -31,6 +32,8 @@ class SavingModule(AgentsModule):
             "spaces": {"observation": self.observation_codec.describe(), "action": self.action_codec.describe()},
             "counters": asdict(self.counters),
             "limited_by": self.limited_by,
+            "outside_wrappers": list(self.outside_wrappers),
+            "networks": record(self.network_options())["init_args"],
         }
 
     def take_description(self, section: Mapping[str, Any]) -> None:
@@ -42,6 +45,7 @@ class SavingModule(AgentsModule):
         counters = Counters(**section["counters"])
         self.set_spaces(spaces[0], spaces[1], "the checkpoint")
         self.counters, self.limited_by = counters, section.get("limited_by")
+        self.outside_wrappers = tuple(saved_changing_wrappers(section))
         with suppress(ConfigError):  # a share of a run that has not begun
             self.move_exploration()  # log-likelihoods may depend on it
 

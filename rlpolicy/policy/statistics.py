@@ -99,10 +99,11 @@ def step_statistics(output: Any) -> dict[str, Tensor]:
 class Statistics:
     """Weighted means over one iteration. Values stay on their device until `take_means`.
 
-    A statistic named `policy/name` is weighted by the one named `policy/rows`, which is not reported itself.
+    With `by_policy`, a statistic named `policy/name` is weighted by `policy/rows`, which is not reported itself.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, by_policy: bool = False) -> None:
+        self.by_policy = by_policy
         self._entries: list[tuple[Mapping[str, Tensor], Tensor]] = []
         self._reported: dict[str, float] = {}
 
@@ -125,10 +126,10 @@ class Statistics:
             table = torch.stack([value for entry in entries for value in entry]).cpu().double().numpy()
             table = table.reshape(len(entries), 1 + len(names), -1)
             places = {name: place for place, name in enumerate(names, 1)}
-            counts = table[:, [places.get(f"{name.partition('/')[0]}/rows", 0) for name in names]]
+            counts = table[:, [places.get(f"{name.partition('/')[0]}/rows", 0) * self.by_policy for name in names]]
             totals = (table[:, 1:] * counts).sum((0, 2))
             for name, total, weight in zip(names, totals.tolist(), counts.sum((0, 2)).tolist(), strict=True):
-                if not name.endswith("/rows"):
+                if not (self.by_policy and name.partition("/")[2] == "rows"):
                     sums[name] += total
                     weights[name] += weight
         means = self._reported | {name: sums[name] / weights[name] for name in sums if weights[name]}

@@ -1,0 +1,59 @@
+"""`rlpolicy estimate`."""
+
+import json
+
+from rlpolicy.cli import yaml_text
+from rlpolicy.cli.schemas import schema_from
+from rlpolicy.cli.trained import Trained, checkpoint_parser
+from rlpolicy.errors import ConfigError, printable
+from rlpolicy.evaluation.estimates import Estimates
+from rlpolicy.evaluation.estimation import FIT_UPDATES, METHODS, estimate
+
+
+def table(result: Estimates) -> str:
+    """The estimates, one method a line, and the notes."""
+    first = next(iter(result.values()))
+    lines = [
+        f"Mean discounted return (γ = {result.gamma:g}), from {result.episodes:,} episodes of {result.steps:,} steps.",
+        f"As recorded: {first.v_behavior:,.6g} ± {first.v_behavior_std:,.3g} (standard deviation).",
+        f"{'method':<30}{'policy':>12}{'change':>12}  {'95% interval':<26}effective episodes",
+    ]
+    for method, one in result.items():
+        interval = "none" if one.ci_low is None else f"{one.ci_low:,.5g} to {one.ci_high:,.5g}"
+        size = "" if one.effective_sample_size is None else f"{one.effective_sample_size:,.1f}"
+        lines.append(f"{method:<30}{one.v_target:>12,.5g}{one.v_delta:>+12,.5g}  {interval:<26}{size}".rstrip())
+    return "\n".join(lines + [printable(note) for note in result.notes])
+
+
+def run(arguments: list[str]) -> None:
+    """Estimate a checkpoint's return from recorded episodes."""
+    description = "Estimate the return of a checkpoint's policy from recorded episodes, without running it."
+    parser = checkpoint_parser("estimate", "--path DATA [--json] [options]", description)
+    add = parser.add_argument
+    add("--path", nargs="+", metavar="DATA", help="Files, folders or globs of recorded episodes.")
+    add("--methods", nargs="+", metavar="NAME", help=f"Some of: {', '.join(METHODS)}. By default all that can be used.")
+    add("--gamma", help="The discount; by default the policy's.")
+    add("--greedy", action="store_true", help="Estimate the policy that always takes its likeliest action.")
+    add("--agent", help="In multi-agent data, whose place the policy takes.")
+    add("--fit_updates", default=FIT_UPDATES, help="The gradient updates of each of the two fitted Q-functions.")
+    add("--seed_everything", "--seed", default=0, help="The seed of that fit.")
+    add("--schema", help="The files' own names of the columns: a YAML file, or '{obs: state, rewards: profit}'.")
+    add("--action_units", help="environment or policy, if the format's convention is wrong for these files.")
+    add("--dones", default="auto", help="What a lone done flag means: terminated, truncated or auto.")
+    add("--skip_bad_rows", action="store_true", help="Leave out broken rows, and report their number.")
+    add("--json", action="store_true", help="Print one JSON object.")
+    trained = Trained(parser, arguments)
+    options = trained.options
+    if not options.path:
+        raise ConfigError("Which data? Add --path logs/, say.")
+    result = estimate(
+        trained.policy(),
+        [str(path) for path in options.path],
+        options.methods,
+        **{name: yaml_text.scalar(str(options[name])) for name in ("gamma", "fit_updates")},
+        **{name: options[name] for name in ("greedy", "action_units", "dones", "skip_bad_rows")},
+        agent=None if options.agent is None else str(options.agent),
+        seed=trained._line.flags.get("seed_everything", 0),
+        schema=schema_from(options.schema),
+    )
+    print(json.dumps(result.as_dict()) if options.json else table(result))

@@ -1,0 +1,164 @@
+"""Recorded values in a policy's units."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlpolicy.batch import CONTEXT, MASK
+from rlpolicy.distributions.masks import MASK_KEY
+from rlpolicy.errors import DataError, EnvError, NonFiniteError
+from rlpolicy.formats.episodes import Episodes, Tree, map_tree
+from rlpolicy.spaces.nested import as_tree
+
+# A file's column of one of these names would be taken for the batch's own, so it gets the prefix `recorded_`.
+_RESERVED = {
+    *CONTEXT,
+    *("valid", "kind", "resets", "noise", "discounts", "weights", "errors", "ahead", "burn_in", "new_rows"),
+    *("policies", "advantages", "value_targets", "terminateds", "truncateds"),
+}
+
+
+def _leaves(codec: Any) -> list[Any]:
+    return [leaf for child in codec.children.values() for leaf in _leaves(child)] if codec.kind == "nested" else [codec]
+
+
+def _nested_like(codec: Any, leaves: list[np.ndarray]) -> Tree:
+    if codec.kind != "nested":
+        return leaves.pop(0)
+    return codec.build([_nested_like(child, leaves) for child in codec.children.values()])
+
+
+def _from_one_hot(codec: Any, flat: np.ndarray) -> np.ndarray:
+    pieces = np.split(flat, np.cumsum(codec.columns)[:-1], 1)
+    if not all(((piece == 1).sum(1) == 1).all() and np.count_nonzero(piece) == len(piece) for piece in pieces):
+        raise DataError(f"The recorded {codec.path} has the width of a one-hot {codec.space}, but is not one-hot.")
+    return np.stack([piece.argmax(1) for piece in pieces], 1).reshape(len(flat), *codec.shape) + codec.start
+
+
+def _same_axes(codec: Any, values: np.ndarray) -> bool:
+    """An image with its channels first has the size of one with its channels last, but is no flat form of it."""
+    own, recorded = ([size for size in shape if size > 1] for shape in (codec.shape, values.shape[1:]))
+    return own == recorded or min(len(own), len(recorded)) <= 1
+
+
+def conformed(codec: Any, values: Tree) -> Tree:
+    """`values` in the layout of the codec's space. They may be stored flattened, with categories one-hot or not."""
+    if codec.kind == "sequence":
+        return values
+    if isinstance(values, dict | tuple) and codec.kind == "nested":
+        parts = {str(key): part for key, part in (values.items() if isinstance(values, dict) else enumerate(values))}
+        if missing := [key for key in codec.children if str(key) not in parts]:
+            raise DataError(f"The recorded {codec.path} has no part {missing[0]!r}, only: {', '.join(parts)}.")
+        return codec.build([conformed(child, parts[str(key)]) for key, child in codec.children.items()])
+    leaves = _leaves(codec)
+    if isinstance(values, np.ndarray) and all(leaf.kind != "sequence" and _same_axes(leaf, values) for leaf in leaves):
+        flat = values.reshape(len(values), math.prod(values.shape[1:]))
+        for one_hot in (False, True):
+            hot = [one_hot and leaf.kind in ("category", "categories") for leaf in leaves]
+            widths = [
+                sum(leaf.columns) if is_hot else len(leaf.columns) for leaf, is_hot in zip(leaves, hot, strict=True)
+            ]
+            if sum(widths) == flat.shape[1]:
+                pieces = zip(leaves, hot, np.split(flat, np.cumsum(widths)[:-1], 1), strict=True)
+                shaped = [_from_one_hot(c, x) if is_hot else x.reshape(len(x), *c.shape) for c, is_hot, x in pieces]
+                return _nested_like(codec, shaped)
+    found = map_tree(lambda leaf: list(leaf.shape[1:]), values)
+    raise DataError(
+        f"The recorded {codec.path} has the shape {found}, which does not fit {codec.space}. "
+        "Check the environment or the spaces that you gave, and the schema."
+    )
+
+
+def place_of(episodes: Episodes, row: int) -> str:
+    """A row of the columns, for a message."""
+    index = int(np.searchsorted(episodes.offsets, row, "right")) - 1
+    step = row - episodes.offsets[index] + episodes.starts[index]
+    return f"step {step:,} of episode {str(episodes.eps_ids[index])!r:.80}"
+
+
+def _observations(codec: Any, values: Tree) -> Tree:
+    values = conformed(codec, values)
+    try:
+        with np.errstate(over="ignore"):
+            return as_tree(codec.encode(values, codec.length(values)))
+    except (EnvError, NonFiniteError) as error:
+        raise DataError(f"In the recorded data, {str(error).replace('of environment', 'of row')}.") from None
+
+
+def _flat_actions(codec: Any, values: Tree, units: str) -> np.ndarray:
+    if codec.kind == "nested":
+        return np.concatenate([_flat_actions(child, values[key], units) for key, child in codec.children.items()], 1)
+    if units == "policy" and isinstance(codec.space, spaces.Box) and not codec.whole:
+        return values.reshape(len(values), -1).astype(np.float32)
+    return codec.encode_actions(values)
+
+
+def drawn_actions(policy: Any, episodes: Episodes, units: str) -> np.ndarray:
+    """The actions in the policy's units, as `[row, column]`. Continuous ones may lie past their bounds."""
+    codec, values = policy.action_codec, episodes.columns["actions"]
+    if policy.actions_per_step > 1 and len(policy.action_columns) > len(codec.columns):
+        values = values.reshape(-1, len(codec.columns))
+    flat = _flat_actions(codec, conformed(codec, values), units).reshape(episodes.steps, -1)
+    sizes = np.array(policy.action_columns)
+    fits = np.isfinite(flat) & ((sizes == 0) | ((flat >= 0) & (flat < sizes) & (flat % 1 == 0)))
+    if not fits.all():
+        row = int(np.argmin(fits.all(1)))
+        action = map_tree(lambda leaf: leaf[row].tolist(), episodes.columns["actions"])
+        raise DataError(f"The action at {place_of(episodes, row)} is {action}, outside {policy.action_space}.")
+    return flat
+
+
+def as_batch_actions(policy: Any, flat: np.ndarray) -> np.ndarray:
+    """`[row, column]` actions as a batch holds them."""
+    flat = flat.astype(np.int64) if all(policy.action_columns) else flat
+    return flat[:, 0] if policy.action_codec.kind == "category" else flat
+
+
+def _masks(policy: Any, episodes: Episodes, actions: np.ndarray) -> np.ndarray | None:
+    obs, sizes = episodes.columns["obs"], np.array(policy.action_columns)
+    raw = episodes.columns.get(MASK, obs.get(MASK_KEY) if isinstance(obs, dict) else None)
+    if raw is None or not sizes.any():
+        return None
+    parts = [raw[key] for key in sorted(raw)] if isinstance(raw, dict) else raw if isinstance(raw, tuple) else [raw]
+    masks = np.concatenate([part.reshape(len(part), -1) for part in parts], 1) > 0
+    if masks.shape[1] != sizes.sum():
+        raise DataError(
+            f"The recorded masks have {masks.shape[1]} entries, but {policy.action_space} needs {sizes.sum()}."
+        )
+    places = (actions + (sizes.cumsum() - sizes))[:, sizes > 0].astype(np.int64)
+    if not (allowed := np.take_along_axis(masks, places, 1).all(1)).all():
+        raise DataError(
+            f"The action at {place_of(episodes, int(allowed.argmin()))} is one that its own mask rules out. "
+            "A mask must be that of its row's observation, with 1 for legal."
+        )
+    return masks
+
+
+def encoded(policy: Any, episodes: Episodes, units: str) -> Episodes:
+    """`episodes` with the columns that the policy's own rollouts would have, and the files' other ones.
+
+    Continuous actions are clipped to their bounds, as the environment got them.
+    """
+    flat, codec = drawn_actions(policy, episodes, units), policy.observation_codec
+    with np.errstate(over="ignore"):
+        columns = {
+            f"recorded_{name}" if name in _RESERVED or name.startswith("new_") else name: (
+                column.astype(np.float32) if column.dtype.kind == "f" else column
+            )
+            for name, column in episodes.columns.items()
+            if isinstance(column, np.ndarray) and column.dtype.kind in "bif" and name not in ("obs", "actions", MASK)
+        }
+    if not (finite := np.isfinite(columns["rewards"])).all():
+        raise DataError(f"The reward at {place_of(episodes, int(finite.argmin()))} is too large for a float32.")
+    columns["obs"] = _observations(codec, episodes.columns["obs"])
+    columns["actions"] = as_batch_actions(policy, policy.encode_actions(policy.decode_actions(flat)))
+    known, final_obs = episodes.has_final_obs, map_tree(lambda leaf: leaf[episodes.offsets[1:] - 1], columns["obs"])
+    if known.any():  # elsewhere the last step's stands in, and nothing learns from it
+        finals = _observations(codec, map_tree(lambda leaf: leaf[known], episodes.final_obs))
+        map_tree(lambda whole, part: whole.__setitem__(known, part), final_obs, finals)
+    if (masks := _masks(policy, episodes, flat)) is not None:
+        columns[MASK] = masks
+    return replace(episodes, columns=columns, final_obs=final_obs)

@@ -1,0 +1,323 @@
+"""Learning from recorded data."""
+
+import itertools
+import math
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import torch
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_only
+
+from rlpolicy.arguments import choice, count, flag, number, record
+from rlpolicy.data.loader import IterationLoader, ReplayIteration
+from rlpolicy.data.offline.casting import Crew, given_space, spaces_of
+from rlpolicy.data.offline.feed import sequence_length
+from rlpolicy.data.offline.lessons import Lessons
+from rlpolicy.data.offline.prelearner import PreLearner
+from rlpolicy.data.offline.report import describe
+from rlpolicy.data.offline.source import Source
+from rlpolicy.envs.episode_metrics import MetricNames, reductions
+from rlpolicy.envs.games import AgentEnvs
+from rlpolicy.envs.opening import open_envs
+from rlpolicy.envs.recipe import EnvSource, Recipe
+from rlpolicy.envs.seeding import Stream, derive_seed
+from rlpolicy.errors import ConfigError, DataError, printable
+from rlpolicy.formats.reading import Recording
+from rlpolicy.imports import import_callable
+from rlpolicy.policy.base import Policy
+from rlpolicy.policy.off_policy import OffPolicy
+from rlpolicy.policy.statistics import Experience
+from rlpolicy.ranks import from_all_ranks
+from rlpolicy.spaces.choose import codec_for, narrowed
+from rlpolicy.spaces.roster import Roster
+
+Paths = str | Path | Sequence[str | Path]
+
+# An iteration's minibatches are gathered at once, so rows as large as images make it shorter.
+_ITERATION_BYTES = 2**27
+
+
+class _Loader(IterationLoader):
+    finish: Callable[[], dict[str, float]]
+
+    def end_iteration(self) -> dict[str, float]:  # type: ignore[override]
+        return self.finish()
+
+
+class OfflineDataModule(LightningDataModule):
+    """Hands out minibatches of recorded steps. With it, total_steps counts gradient updates.
+
+    Args:
+        path: A file, a folder, a glob or a list of those, in any format that `rlpolicy inspect` reads.
+        env: Gives the spaces, and serves evaluation. Training never steps it, and needs none.
+        minibatch_size: Steps in one gradient update, for each policy and rank. With memory it is rounded down to
+            whole sequences.
+        schema: The files' own names for obs, actions, rewards and the other columns.
+        observation_space: In place of the environment's, the files' or an inferred one; likewise action_space.
+        action_units: Whether continuous actions are in the environment's units or the policy's (about -1 to 1).
+            Null takes the format's convention.
+        ignore_final_observation: Use no observation from after an episode's last step, even if the files have one.
+        dones: What a lone done flag means: terminated or truncated. auto tells time limits by their equal lengths.
+        skip_bad_rows: Leave out broken rows and report their number, in place of an error.
+        n_step: How many rewards are summed before a target bootstraps.
+        burn_in: With memory, the steps that only warm the state up before each sequence.
+        recorded_states: Start sequences from the files' state_in columns, not from the policy's own states.
+        validation_share: The share of the episodes to hold out. The loss on them is logged under val/.
+        validation_steps: The most held-out steps that are scored after each iteration.
+        iteration_updates: The updates in one iteration, which is a Lightning epoch and a line of the logs.
+        stream: Read the files again in every pass. Null does so if they are larger than buffer_megabytes.
+        buffer_megabytes: The size of the episodes that a rank holds and shuffles together.
+        num_workers: The processes of each rank that read ahead while streaming.
+        prelearner: Your own subclass of PreLearner, or its import path.
+        observation_keys: The keys of a Dict observation to keep; a.b reaches inside. Null keeps all.
+        env_kwargs: As for RolloutDataModule, and so are wrappers and episode_metrics.
+    """
+
+    kind, vectorization = "offline", "sync"
+
+    def __init__(
+        self,
+        path: Paths,
+        env: EnvSource | None = None,
+        minibatch_size: int = 256,
+        *,
+        schema: Mapping[str, Any] | None = None,
+        observation_space: gym.Space[Any] | Mapping[str, Any] | None = None,
+        action_space: gym.Space[Any] | Mapping[str, Any] | None = None,
+        action_units: str | None = None,
+        ignore_final_observation: bool = False,
+        dones: str = "auto",
+        skip_bad_rows: bool = False,
+        n_step: int = 1,
+        burn_in: int = 0,
+        recorded_states: bool = False,
+        validation_share: float = 0.0,
+        validation_steps: int = 10_000,
+        iteration_updates: int = 250,
+        stream: bool | None = None,
+        buffer_megabytes: float = 1000,
+        num_workers: int = 1,
+        prelearner: type[PreLearner] | str | None = None,
+        observation_keys: Sequence[str] | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Any] | None = None,
+        episode_metrics: MetricNames | None = None,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__()
+        self.minibatch_size = count("minibatch_size", minibatch_size, 1, 2**20)
+        self.n_step, self.burn_in = count("n_step", n_step, 1, 100), count("burn_in", burn_in, 0, 1000)
+        self.recorded_states = flag("recorded_states", recorded_states)
+        self.validation_share = number("validation_share", validation_share, 0, 0.9)
+        self.validation_steps = count("validation_steps", validation_steps)
+        self.iteration_updates = count("iteration_updates", iteration_updates, 1, 10**6)
+        self.stream = None if stream is None else flag("stream", stream)
+        self.buffer_megabytes = number("buffer_megabytes", buffer_megabytes, 1e-6)
+        self.num_workers = count("num_workers", num_workers, 0, 256)
+        given |= {name: value for name, value in vars(self).items() if name in given}
+        self._given = tuple(given_space(name, given[name]) for name in ("observation_space", "action_space"))
+        self._narrow = partial(narrowed, keys=observation_keys, max_entities=None)
+        self._prelearner_class = (
+            import_callable(prelearner) if isinstance(prelearner, str) else prelearner or PreLearner
+        )
+        if not (isinstance(self._prelearner_class, type) and issubclass(self._prelearner_class, PreLearner)):
+            raise ConfigError(f"prelearner must be a subclass of rlpolicy.PreLearner, but it is {prelearner!r}.")
+        if env is None and (env_kwargs or wrappers or episode_metrics):
+            raise ConfigError("env_kwargs, wrappers and episode_metrics go with an environment. Give env too.")
+        self.recipe = None if env is None else Recipe(env, env_kwargs, wrappers)
+        self.episode_metrics = reductions(episode_metrics)
+        self.recording = Recording(
+            path,
+            schema,
+            action_units=action_units and choice("action_units", action_units, ("environment", "policy")),
+            skip_bad_rows=flag("skip_bad_rows", skip_bad_rows),
+            dones=dones,
+            ignore_final_observation=flag("ignore_final_observation", ignore_final_observation),
+        )
+        # The policy saves these, so that a run can resume from another folder.
+        paths = [os.path.abspath(os.path.expanduser(one)) for one in ([path] if isinstance(path, str | Path) else path)]
+        given["path"] = paths[0] if len(paths) == 1 else paths
+        for name, column, space in zip(
+            ("observation_space", "action_space"), ("obs", "actions"), self._given, strict=True
+        ):
+            given[name] = None if space is None else codec_for(space, column).describe()
+        self.arguments = record(given)
+        self.save_hyperparameters(self.arguments["init_args"])
+        self._source: Source | None = None
+        self._lessons: dict[str, Lessons] = {}
+        self._prepared_for: Policy | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_lessons": {}, "_prepared_for": None}
+
+    # The data and its spaces.
+
+    def _of_env(self) -> tuple[Any, Any, Roster | None]:
+        if self.recipe is None:
+            return None, None, None
+        envs = open_envs(self.recipe, None, 1, "sync", self._narrow)
+        if not self.recipe.is_instance:
+            envs.close()
+        if isinstance(envs, AgentEnvs):
+            return None, None, envs.roster
+        return envs.observations.space, envs.actions.space, None
+
+    @property
+    def source(self) -> Source:
+        """The episodes, which are read and checked on first use."""
+        if self._source is not None:
+            return self._source
+        origin, (*of_env, roster) = self.recording.origin.copy(), self._of_env()
+        choices = zip(self._given, of_env, (origin.observation_space, origin.action_space), strict=True)
+        known = tuple(next((space for space in spaces if space is not None), None) for spaces in choices)
+        origin.action_space = known[1]  # so that the reader names the place of an action outside it
+        self.prelearner = self._prelearner_class(origin, self.n_step, self.burn_in, self.recorded_states)
+        size = int(self.buffer_megabytes * 1e6)
+        stream = self.recording.size > size if self.stream is None else self.stream
+        source = Source(self.recording, self.prelearner, stream, size, self.num_workers, self.validation_share)
+        has_agents = any(census.agents for census in source.groups.values())
+        if self.recipe is not None and has_agents != (roster is not None):
+            which = ("data", "environment") if has_agents else ("environment", "data")
+            raise DataError(f"The {which[0]} has several agents, but the {which[1]} has one. Check env and path.")
+        self._crew = Crew.of(source, origin, roster, self._given) if has_agents else None  # type: ignore[arg-type]
+        if self._crew is None:
+            seen, acted, self._inferred = spaces_of(source, origin, next(iter(source.groups)), known)  # type: ignore[arg-type]
+            self._spaces = self._narrow(seen), acted
+        else:
+            tables = self._crew.roster.observations, self._crew.roster.actions
+            self._spaces, self._inferred = tuple(gym.spaces.Dict(dict(table)) for table in tables), False  # type: ignore[assignment]
+        self._source = source
+        return source
+
+    @property
+    def observation_space(self) -> gym.Space[Any]:
+        """The user's, the environment's, the files' or an inferred one; with several agents, a `Dict` of each one's."""
+        _ = self.source
+        return self._spaces[0]
+
+    @property
+    def action_space(self) -> gym.Space[Any]:
+        """As `observation_space`."""
+        _ = self.source
+        return self._spaces[1]
+
+    @property
+    def infers_spaces(self) -> bool:
+        """Whether a space is a guess from the recorded values."""
+        _ = self.source
+        return self._inferred
+
+    def roster(self, with_state: bool = False) -> Roster | None:
+        """The agents of multi-agent data; `None` for any other."""
+        _ = self.source
+        return None if self._crew is None else self._crew.roster
+
+    def check_policy(self, policy: Policy, total_steps: int | None) -> None:
+        """Refuse a built policy that cannot learn from this data, and say what it is going to learn from."""
+        if self._prepared_for is policy:
+            return
+        learners, source = policy.possible_learners(), self.source
+        for learner in learners.values():
+            if learner.learns_from == "rollout" or learner.reads_state:
+                raise ConfigError(
+                    f"{type(learner).__name__} learns from its own rollouts, not from recorded data. Train BC or "
+                    "MARWIL, and start PPO from that checkpoint with init_from."
+                )
+            if self.minibatch_size < (length := sequence_length(learner)):
+                raise ConfigError(f"minibatch_size is {self.minibatch_size}, less than one sequence ({length} steps).")
+        if (self.burn_in or self.recorded_states) and all(learner.memory is None for learner in learners.values()):
+            raise ConfigError("burn_in and recorded_states are for a memory, but the policy has none. Set memory.")
+        if self.burn_in >= (longest := max(census.longest for census in source.groups.values())):
+            raise ConfigError(f"burn_in is {self.burn_in}, but the longest episode has {longest:,} steps. Lower it.")
+        if self.n_step > 1 and all(
+            p.learns_from == "offline" and not isinstance(p, OffPolicy) for p in learners.values()
+        ):
+            raise ConfigError("n_step is for targets that bootstrap, which BC and MARWIL have not. Leave it out.")
+        teachers = {"": None} if self._crew is None else self._crew.teachers(policy)
+        self._lessons = {
+            name: Lessons(learner, source, self.prelearner, teachers[name])
+            for name, learner in learners.items()
+            if name in teachers
+        }
+        self._prepared_for = policy
+        rank_zero_only(print)(
+            "\n".join(map(printable, describe(self.recording.origin, source, self._lessons, self._inferred)))
+        )
+
+    # Iterations.
+
+    def train_dataloader(self) -> IterationLoader:
+        trainer: Any = self.trainer
+        policy, size = trainer.lightning_module, self.minibatch_size
+        self.check_policy(policy, None)
+        # Drawn from torch's generator, so that `seed_everything` and `torch.manual_seed` decide it.
+        seed = from_all_ranks(int(torch.randint(2**62, ())))[0]
+        for index, lessons in enumerate(self._lessons.values()):
+            own = derive_seed(seed, Stream.MINIBATCHES, policy.counters.iterations, index)
+            lessons.start(own, trainer.global_rank, trainer.world_size, survey=not policy.counters.offline_updates)
+            if self.validation_share:
+                lessons.hold_out(self.validation_steps, size)
+        per_update = sum(one.row_bytes * (size // sequence_length(one.policy)) for one in self._lessons.values())
+        group = trainer.accumulate_grad_batches
+        batches = group * max(min(self.iteration_updates, _ITERATION_BYTES // (per_update * group)), 1)
+        account = Experience(0, [], [], {})
+
+        def iterate() -> ReplayIteration:
+            started, horizon = time.perf_counter(), self._horizon(batches // group)
+            with policy.lock:
+                policy.begin_iteration(horizon)
+                if idle := policy.current_learners().keys() - self._lessons.keys():
+                    raise DataError(f"policies_to_train chose {idle.pop()!r}, for which the data has no episode.")
+                convert = trainer.precision_plugin.convert_input
+                parts = {
+                    name: self._lessons[name].iteration(batches, size, convert) for name in policy.current_learners()
+                }
+            account.seconds["load"] = time.perf_counter() - started
+            # A run's last iteration has the shapes of every other, and stops early.
+            total = getattr(trainer, "total_steps", None)
+            wanted = batches if total is None else min(batches, group * max(total - policy.counters.steps, 1))
+            burst = math.gcd(wanted, batches)
+            return ReplayIteration(parts, batches, burst, itertools.repeat(None, wanted // burst - 1), lambda: None)
+
+        loader = _Loader(iterate, batches, size, batches // group)
+        loader.finish = lambda: self._finish(policy, account)
+        return loader
+
+    def _horizon(self, updates_per_iteration: int) -> int | None:
+        """The run's length in updates, which is what 100% means in a schedule."""
+        trainer: Any = self.trainer
+        done = trainer.lightning_module.counters.steps
+        if getattr(trainer, "total_steps", None) is not None:
+            return trainer.total_steps
+        if trainer.max_steps != -1:
+            return done + trainer.max_steps - trainer.global_step
+        if trainer.max_epochs is not None and trainer.max_epochs > 0:
+            return done + (trainer.max_epochs - trainer.current_epoch) * updates_per_iteration
+        return None
+
+    def _finish(self, policy: Policy, account: Experience) -> dict[str, float]:
+        started, metrics = time.perf_counter(), {}
+        for name in policy.current_learners():
+            lessons, prefix = self._lessons[name], f"{name}/" * bool(name)
+            metrics[f"data/{prefix}passes"] = float(lessons.feed.passes)  # type: ignore[union-attr]
+            if lessons.validation is not None:
+                with policy.lock:
+                    metrics |= {f"val/{prefix}{key}": value for key, value in lessons.validation.run().items()}
+                account.seconds["validate"] = time.perf_counter() - started
+        policy.record_experience(account)
+        return metrics
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
+    def teardown(self, stage: str) -> None:
+        """Stop the workers. The episodes stay in memory for another run."""
+        lessons, self._lessons, self._prepared_for = self._lessons, {}, None
+        for one in lessons.values():
+            one.close()

@@ -1,0 +1,235 @@
+"""Estimating a policy's return from another's episodes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlpolicy.arguments import choice, count, flag, number
+from rlpolicy.batch import Batch
+from rlpolicy.data.offline.casting import agent_name
+from rlpolicy.data.offline.encoding import as_batch_actions, drawn_actions, encoded, place_of
+from rlpolicy.data.offline.source import agents_of
+from rlpolicy.data.offline.table import Table
+from rlpolicy.errors import ConfigError, DataError
+from rlpolicy.evaluation.estimates import Estimate, Estimates
+from rlpolicy.evaluation.fitted_q import FittedQ, Steps
+from rlpolicy.evaluation.target_policy import TargetPolicy
+from rlpolicy.formats.episodes import Episodes
+from rlpolicy.formats.reading import Recording
+from rlpolicy.functional import estimators
+from rlpolicy.policy.base import Policy
+from rlpolicy.spaces.roster import listed
+
+METHODS = ("importance_sampling", "weighted_importance_sampling", "direct_method", "doubly_robust")
+FIT_UPDATES = 3000
+
+# Two float32 computations of one log-probability differ by about this, which a product over steps would amplify.
+_ROUNDING = 1e-5
+_FEW_EPISODES = 30
+
+
+def estimate(
+    policy: Policy,
+    path: Any,
+    methods: Sequence[str] | None = None,
+    *,
+    gamma: float | None = None,
+    greedy: bool = False,
+    agent: str | None = None,
+    fit_updates: int = FIT_UPDATES,
+    seed: int = 0,
+    schema: Mapping[str, Any] | None = None,
+    **reading: Any,
+) -> Estimates:
+    """Estimate a policy's mean discounted return from recorded episodes, without running it.
+
+    Args:
+        policy: The target policy. Neither it nor any random stream changes.
+        path: The data, as for `read_episodes`, and so are `schema` and the other keyword arguments.
+        methods: Some of importance_sampling, weighted_importance_sampling, direct_method and doubly_robust. `None`
+            means all that the data allows: without behaviour probabilities, only the direct method.
+        gamma: The discount; by default the policy's.
+        greedy: Estimate the policy that always takes its likeliest action, as `evaluate` plays it by default.
+        agent: In multi-agent data, whose place the policy takes. The others play as they were recorded.
+        fit_updates: The gradient updates of each of the two fitted Q-functions.
+        seed: That of the fit.
+    """
+    recording = Recording(path, schema, **reading)
+    episodes, agent = _of_agent(recording.read().groups, agent)
+    if agent is not None:
+        policy = policy.policy_of(agent)
+    elif hasattr(policy, "policies"):
+        policy = policy.only_policy()
+    units = recording.origin.action_units
+    result = estimate_on(policy, episodes, units, methods, gamma, greedy, fit_updates, seed)
+    return replace(result, notes=[*recording.origin.notes, *result.notes])
+
+
+def _of_agent(groups: Mapping[str, Episodes], agent: str | None) -> tuple[Episodes, str | None]:
+    if "" in groups:
+        if agent is not None:
+            raise ConfigError(f"agent={agent} picks from multi-agent data, but this has one agent. Leave it out.")
+        return groups[""], None
+    names = {group: np.array([agent_name(one) for one in agents_of(episodes)]) for group, episodes in groups.items()}
+    known = sorted({str(name) for column in names.values() for name in column})
+    if agent is None and len(known) == 1:
+        agent = known[0]
+    if agent not in known:
+        raise ConfigError(f"Whose place does the policy take? Give agent (--agent) as one of: {listed(known)}.")
+    own = [groups[group].select(column == agent) for group, column in names.items() if agent in column]
+    return Episodes.concatenate(own), agent
+
+
+def checked_methods(methods: Sequence[str] | None) -> list[str] | None:
+    """The names of estimators, or `None` for all that the data allows."""
+    if methods is None:
+        return None
+    return [choice("A method", name, METHODS) for name in ([methods] if isinstance(methods, str) else methods)] or None
+
+
+def estimate_on(
+    policy: Policy,
+    episodes: Episodes,
+    units: str,
+    methods: Sequence[str] | None = None,
+    gamma: float | None = None,
+    greedy: bool = False,
+    fit_updates: int = FIT_UPDATES,
+    seed: int = 0,
+) -> Estimates:
+    """`estimate`, for one agent's episodes, whose continuous actions are in these `units`."""
+    policy.require_spaces()
+    gamma, asked = number("gamma", policy.gamma if gamma is None else gamma, 0, 1), checked_methods(methods)
+    fit_updates, notes = count("fit_updates", fit_updates), _notes_on_ends(episodes)
+    rewards, offsets = np.asarray(episodes.columns["rewards"], np.float64), episodes.offsets
+    with torch.random.fork_rng(devices=[]), policy.lock, policy.acting(), np.errstate(over="ignore", invalid="ignore"):
+        torch.default_generator.manual_seed(count("seed", seed, 0))
+        table = Table(policy, encoded(policy, episodes, units))
+        if policy.memory is not None:
+            table.remember(policy)
+        rows = Batch({name: column for name, column in table.rows(table.steps).items() if name[:4] != "new_"})
+        target = TargetPolicy(policy, rows, flag("greedy", greedy))
+        ratios, why_not = _log_ratios(policy, target, episodes, units, notes)
+        if why_not:
+            if impossible := [name for name in asked or () if name != "direct_method"]:
+                raise DataError(f"{impossible[0]} cannot be used. {why_not}")
+            notes.append(why_not)
+        chosen = asked or (["direct_method"] if ratios is None else list(METHODS))
+        was, found = estimators.discounted_returns(rewards, offsets, gamma), {}
+        if {"direct_method", "doubly_robust"} & set(chosen):
+            q, values, doubt = _fitted(policy, target, rows, rewards, ratios, offsets, gamma, fit_updates)
+            found["direct_method"] = Estimate.of(was, values[offsets[:-1]], None, doubt=doubt)
+        if ratios is not None:
+            size = estimators.effective_sample_size(ratios, offsets)
+            plain = estimators.importance_sampling(rewards, ratios, offsets, gamma)
+            weighted, influences = estimators.weighted_importance_sampling(rewards, ratios, offsets, gamma)
+            found["importance_sampling"] = Estimate.of(was, plain, size)
+            found["weighted_importance_sampling"] = Estimate.of(was, weighted, size, influences)
+            if "doubly_robust" in chosen:
+                robust = estimators.doubly_robust(rewards, ratios, q, values, offsets, gamma)
+                found["doubly_robust"] = Estimate.of(was, robust, size)
+            if size < min(_FEW_EPISODES, len(episodes) / 2) and chosen != ["direct_method"]:
+                notes.append(
+                    f"The effective sample size is {size:.3g} of {len(episodes):,} episodes: the policy seldom acts as "
+                    "the recorded one did. The estimates that use probabilities, and their intervals, are unreliable."
+                )
+    if "direct_method" in chosen:
+        notes.append(
+            "The direct method's interval leaves out what both of its fits get wrong, such as the values of actions "
+            "that the data lacks."
+        )
+    return Estimates(
+        {name: found[name] for name in METHODS if name in chosen}, len(episodes), len(rewards), gamma, notes
+    )
+
+
+def _notes_on_ends(episodes: Episodes) -> list[str]:
+    partial = int(np.count_nonzero(~(episodes.terminated | episodes.truncated) | (episodes.starts > 0)))
+    text = "lack their start or a flag at their end. Each counts as a whole episode, for both policies."
+    return [f"{partial:,} of {len(episodes):,} episodes {text}"] if partial else []
+
+
+def _log_ratios(
+    policy: Policy, target: TargetPolicy, episodes: Episodes, units: str, notes: list[str]
+) -> tuple[np.ndarray | None, str]:
+    """The log of the target's probability of each recorded action over the behaviour's; or why there is none."""
+    if "action_logp" not in episodes.columns:
+        return None, (
+            "The data has no behaviour probabilities (action_logp or action_prob), so only the direct method applies."
+        )
+    behaviour = np.asarray(episodes.columns["action_logp"], np.float64).reshape(episodes.steps, -1).sum(1)
+    is_real = np.array(policy.action_columns) == 0
+    if (bad := ~np.isfinite(behaviour) | ((behaviour > _ROUNDING) & ~is_real.any())).any():
+        row = int(bad.argmax())
+        raise DataError(
+            f"The behaviour's probability at {place_of(episodes, row)} is {np.exp(behaviour[row]):.6g}, which an "
+            "action that was taken cannot have. Check that action_logp holds logarithms, and action_prob does not."
+        )
+    if "policy_actions" in episodes.columns and is_real.any():  # our own recordings keep the draw before clipping
+        flat = np.asarray(episodes.columns["policy_actions"], np.float32).reshape(episodes.steps, -1)
+    else:
+        flat = drawn_actions(policy, episodes, units)
+        if units == "environment" and is_real.any():
+            behaviour = behaviour + _log_radius(policy.action_codec)  # a density, in the policy's units
+            if policy.action_codec.bounded and (clipped := (np.abs(flat[:, is_real]) >= 1).any(1).mean()):
+                notes.append(
+                    f"{clipped:.1%} of the actions are at a bound. If they were clipped to it, their densities say "
+                    "little of their chances, and the estimates that use probabilities are biased."
+                )
+    if (logp := target.logp(as_batch_actions(policy, flat))) is None:
+        return None, "A greedy policy with continuous actions has no density, so only the direct method applies."
+    if policy.distribution.squashes:
+        logp[(np.abs(flat) > 1).any(1)] = -np.inf
+    log_ratios = np.where(np.abs(logp - behaviour) < _ROUNDING, 0, logp - behaviour)
+    ratios = np.exp(log_ratios)
+    if abs(ratios.mean() - 1) > 0.02 + 4 * ratios.std() / np.sqrt(len(ratios)) and len(ratios) >= 100:
+        notes.append(
+            f"The probability ratios average {ratios.mean():.3g}, where 1 is expected. Either the policy takes actions "
+            "that the recorded one never would, or the recorded probabilities or action_units are wrong. The "
+            "estimates that use probabilities are biased."
+        )
+    return log_ratios, ""
+
+
+def _log_radius(codec: Any) -> float:
+    if codec.kind == "nested":
+        return sum(map(_log_radius, codec.children.values()))
+    return 0.0 if any(codec.columns) else float(np.log(codec.radius[codec.radius > 0]).sum())
+
+
+def _fitted(
+    policy: Policy,
+    target: TargetPolicy,
+    rows: Batch,
+    rewards: np.ndarray,
+    log_ratios: np.ndarray | None,
+    offsets: np.ndarray,
+    gamma: float,
+    updates: int,
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """`Q` and `V` at each step, and half the gap between two fits' direct estimates.
+
+    Each half of the episodes is valued by a fit to the other. A fit to an episode's own luck would bias the doubly
+    robust estimate and narrow its interval.
+    """
+    choices, chances = target.choices()
+    actions = rows["actions"].reshape(len(rewards), -1).float()
+    own = Batch({name: rows[name] for name in ("obs", "state_in") if name in rows})
+    own.update(actions=actions, choices=choices, chances=chances)
+    if log_ratios is not None:
+        traces = np.exp(log_ratios.clip(max=0))
+    else:  # the target's probability is a trace that is safe under any behaviour (Precup et al., 2000)
+        traces = (chances * (choices == actions.unsqueeze(1)).all(-1)).sum(1).double().numpy()
+        traces *= all(policy.action_columns)
+    steps, order = Steps(own, rewards, traces, offsets), torch.randperm(len(offsets) - 1).numpy()
+    halves = np.array_split(order, min(2, len(order)))
+    q, values, means = np.zeros(len(rewards)), np.zeros(len(rewards)), []
+    for learned, valued in zip(halves, reversed(halves), strict=True):
+        fit_q, fit_values = FittedQ(policy, steps.of_episodes(learned)[0], gamma, updates)(steps)
+        index = steps.of_episodes(valued)[1]
+        q[index], values[index] = fit_q[index], fit_values[index]
+        means.append(fit_values[offsets[:-1]].mean())
+    return q, values, float(np.ptp(means)) / 2

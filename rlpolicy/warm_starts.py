@@ -1,0 +1,116 @@
+"""Beginning a new run from another's weights and normalisers."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from rlpolicy.checkpoints.files import read_checkpoint
+from rlpolicy.checkpoints.format import section_of
+from rlpolicy.errors import CheckpointError
+from rlpolicy.policy.base import Policy
+from rlpolicy.policy.networks import NETWORK_OPTIONS
+from rlpolicy.spaces.choose import space_from
+from rlpolicy.spaces.roster import listed
+
+_ACTING = ("encoder", "action_features", "memory", "actor")
+# What belongs to a run's progress, and not to its networks.
+_PROGRESS = ("kl_adaptation", "updates_since_copy", "updates_since_actor")
+
+
+def members_of(section: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """What a checkpoint says of each of its policies, by name; a lone policy's is empty."""
+    return section.get("members") or {"": section}
+
+
+def network_options_of(description: dict[str, Any]) -> dict[str, Any]:
+    """A saved policy's `network_options`. Before format 3, only its arguments tell of them."""
+    saved = description.get("networks", description["policy"]["init_args"])
+    return {name: saved[name] for name in NETWORK_OPTIONS if name in saved}
+
+
+def warm_start(policy: Policy, path: str | Path, data: Any = None) -> str:
+    """Copy a checkpoint's weights and normalisers into a policy, which may be of another algorithm.
+
+    Optimizers, counters and schedules stay the policy's own. A `MultiAgent`'s members take the weights that were
+    saved under their names, or all those of a lone policy.
+
+    Args:
+        policy: Its actor must have the layout of the saved one. A critic is copied if both have one.
+        path: A checkpoint, or a run's folder.
+        data: A DataModule, for the spaces of a policy that has none yet. Without it they are the checkpoint's.
+
+    Returns:
+        A sentence that says what was copied.
+    """
+    checkpoint = read_checkpoint(path)
+    saved, weights = members_of(section_of(checkpoint)), checkpoint["state_dict"]
+    if "" in saved and (data is None or getattr(data, "infers_spaces", False)) and not hasattr(policy, "policies"):
+        policy.set_spaces(*_spaces(saved[""]), "the checkpoint")
+    if data is not None:
+        policy.take_spaces_of(data)
+    own: dict[str, Policy] = policy.built() if hasattr(policy, "policies") else {"": policy}  # type: ignore[operator]
+    only = next(iter(saved)) if len(saved) == 1 and "" in (*saved, *own) else None
+    sources = {name: name if only is None else only for name in own if only is not None or name in saved}
+    if only == "" and len(own) > 1:  # a frozen member has its own checkpoint, or is an opponent
+        sources = dict.fromkeys(policy.possible_learners(), "")
+    if not sources:
+        raise CheckpointError(
+            f"{path} holds the policies {listed(saved)}, and none of them has a namesake here. "
+            "Use a MultiAgent with those names."
+        )
+    plans = {}
+    for name, source in sources.items():
+        prefix = f"policies.{source}." if source else ""
+        tensors = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+        plans[name] = _fitting(own[name], saved[source], tensors)
+    said = []
+    for name, tensors in plans.items():  # only now, so that a refusal changes nothing
+        member = own[name]
+        member.load_state_dict(member.state_dict() | tensors)
+        member.is_warm_started = True
+        member.limited_by = saved[sources[name]].get("limited_by") or member.limited_by
+        trained = {key.partition(".")[0] for key, weight in member.named_parameters() if weight.requires_grad}
+        copied = trained & {key.partition(".")[0] for key in tensors}
+        fresh = f" (new: {', '.join(sorted(trained - copied))})" if trained - copied else ""
+        said.append(f"{name}: " * bool(name) + ", ".join([*sorted(copied), "normalisers"]) + fresh)
+    return f"Starting from {path}: {'; '.join(said)}."
+
+
+def _spaces(description: dict[str, Any]) -> tuple[Any, Any]:
+    return space_from(description["spaces"]["observation"]), space_from(description["spaces"]["action"])
+
+
+def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The saved tensors that mean the same in `policy`."""
+    policy.require_spaces()
+    policy.set_spaces(*_spaces(description), "the checkpoint")
+    kind, options = description["policy"]["class"].rpartition(".")[2], network_options_of(description)
+    for name, value in policy.network_options().items():
+        if name not in ("hidden_sizes", "action_tree") and options.get(name, value) != value:
+            raise CheckpointError(
+                f"The checkpoint's {kind} has {name}={options[name]!r}, but this {type(policy).__name__} has "
+                f"{value!r}. Give it the same, or its weights would mean something else."
+            )
+    own = policy.state_dict()
+    theirs, ours = (
+        {key: list(value.shape) for key, value in state.items() if key.partition(".")[0] in _ACTING}
+        for state in (tensors, own)
+    )
+    if differing := [key for key in (*ours, *theirs) if ours.get(key) != theirs.get(key)]:
+        key = differing[0]
+        raise CheckpointError(
+            f"The checkpoint's {kind} has another actor than this {type(policy).__name__}: {key} is "
+            f"{theirs.get(key, 'missing')} there and {ours.get(key, 'missing')} here. Use its hidden_sizes "
+            f"({options.get('hidden_sizes')}) and encoder. BC, MARWIL and IQL can start PPO, and CQL can start SAC or DQN."
+        )
+    # A module comes whole or not at all.
+    partial = {key.partition(".")[0] for key in own if key not in tensors or tensors[key].shape != own[key].shape}
+    modules, saved = ({key.partition(".")[0] for key in state} for state in (own, tensors))
+    # The reward scale is the critic's unit, which is another one in an algorithm that also values actions.
+    if "critic" in partial or "critic" not in modules or ("critics" in modules) != ("critics" in saved):
+        partial |= {"critic", "reward_scale"}
+    fitting = {key: tensors[key] for key in own if key.partition(".")[0] not in (*partial, *_PROGRESS)}
+    # A target network that the checkpoint lacks starts as a copy, as it does in a new run.
+    targets = {key: key.removeprefix("target.") for key in own if key.startswith("target.") and key not in fitting}
+    return fitting | {key: fitting[source] for key, source in targets.items() if source in fitting}

@@ -1,0 +1,129 @@
+import json
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import rlpolicy as rp
+from rlpolicy.cli.main import main
+from tests.logs import Chain, drawing_from, played, tabular, train, write
+from tests.toys import History
+
+BEHAVIOUR, TARGET = np.array([[0.6, 0.4], [0.5, 0.5], [0.6, 0.4]]), np.array([[0.2, 0.8], [0.3, 0.7], [0.1, 0.9]])
+SAMPLING = ["importance_sampling", "weighted_importance_sampling"]
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return played(Chain, 4000, drawing_from(BEHAVIOUR))
+
+
+def test_every_estimator_finds_the_exact_value_and_nothing_changes(rows):
+    policy, path, state = tabular(TARGET), write(rows), torch.get_rng_state()
+    result, truth = rp.estimate(policy, path, fit_updates=900), Chain.value(TARGET, 0.9)
+    assert truth > Chain.value(BEHAVIOUR, 0.9) + 1.5  # so the behaviour's own value would not pass
+    assert len(result) == 4
+    for estimate in result.values():
+        assert estimate.v_behavior == pytest.approx(Chain.value(BEHAVIOUR, 0.9), abs=0.1)
+        assert estimate.v_target == pytest.approx(truth, rel=0.06)
+        assert estimate.v_delta == pytest.approx(estimate.v_target - estimate.v_behavior)
+    robust, plain = result["doubly_robust"], result["importance_sampling"]
+    assert robust.ci_low < truth < robust.ci_high
+    assert robust.v_target_std < plain.v_target_std / 2
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_intervals_cover_the_truth_about_as_often_as_they_say(rows):
+    truth, policy, covered = Chain.value(TARGET, 0.9), tabular(TARGET), []
+    for part in range(40):
+        result = rp.estimate(policy, write([row for row in rows if row["eps_id"] % 40 == part]), SAMPLING)
+        covered.append([one.ci_low < truth < one.ci_high for one in result.values()])
+    assert (np.mean(covered, 0) >= 0.8).all()
+
+
+def test_the_behaviour_itself_gets_exactly_its_own_value(rows):
+    for estimate in rp.estimate(tabular(BEHAVIOUR), write(rows), SAMPLING).values():
+        assert (estimate.v_target, estimate.v_delta) == (estimate.v_behavior, 0)
+        assert estimate.effective_sample_size == 4000
+
+
+def test_a_greedy_target_and_a_q_function_with_its_exploration(rows):
+    path, best = write(rows), np.array([[0.0, 1]] * 3)
+    greedy = rp.estimate(tabular(TARGET), path, SAMPLING[1:], greedy=True)[SAMPLING[1]]
+    assert greedy.ci_low < Chain.value(best, 0.9) < greedy.ci_high
+    known = {"observation_space": Chain.observation_space, "action_space": Chain.action_space}
+    dqn = rp.DQN(0.9, hidden_sizes=[], dueling=False, exploration={"epsilon": 0.4}, **known)
+    dqn.actor[0].bias.detach()[1] = 100
+    same = rp.estimate(tabular(np.array([[0.2, 0.8]] * 3)), path, SAMPLING)
+    assert rp.estimate(dqn, path, SAMPLING)[SAMPLING[0]].v_target == pytest.approx(same[SAMPLING[0]].v_target)
+
+
+def test_without_probabilities_only_the_direct_method_answers(rows):
+    path = write(rows, without=["action_prob"])
+    result = rp.estimate(tabular(TARGET), path, fit_updates=900)
+    assert list(result) == ["direct_method"]
+    assert result["direct_method"].v_target == pytest.approx(Chain.value(TARGET, 0.9), rel=0.06)
+    assert "no behaviour probabilities" in " ".join(result.notes)
+    with pytest.raises(rp.DataError, match="doubly_robust cannot be used.*no behaviour probabilities"):
+        rp.estimate(tabular(TARGET), path, ["doubly_robust"])
+
+
+class Dial(gym.Env):
+    """One step, which pays the action."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Box(-10, 30, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), action[0], True, False, {}
+
+
+def test_a_density_in_the_environments_units_is_converted():
+    def normal(obs, generator):
+        z = generator.normal()
+        return np.array([10 + 4 * z]), np.exp(-z * z / 2) / (4 * np.sqrt(2 * np.pi))
+
+    known = {"observation_space": Dial.observation_space, "action_space": Dial.action_space}
+    policy = rp.BC(hidden_sizes=[], log_std_init=np.log(3 / 20), **known)
+    policy.actor[0].mean.bias.detach().fill_(2 / 20)  # a mean of 12, and a deviation of 3
+    rows = played(Dial, 3000, normal)
+    result = rp.estimate(policy, write(rows), fit_updates=300)
+    assert [estimate.v_target for estimate in result.values()] == pytest.approx([12] * 4, abs=0.4)
+    assert not any("ratios average" in note for note in result.notes)
+    wrong = write([row | {"action_prob": row["action_prob"] * 20} for row in rows])
+    assert "ratios average 0.05" in " ".join(rp.estimate(policy, wrong, SAMPLING).notes)
+
+
+def test_a_policy_with_memory_is_scored_with_the_state_that_it_had():
+    policy = rp.BC(memory="lstm", use_prev_action=True, use_prev_reward=True, frame_stack=2)
+    policy.set_spaces(spaces.Box(-9, 9, (4,)), spaces.Discrete(2))
+    for weight in policy.parameters():
+        weight.detach().normal_(0, 0.3)
+    env, rows = gym.make("CartPole-v1"), []
+    for episode in range(5):
+        (obs, _), state, reward, ended = env.reset(seed=episode), None, 0.0, False
+        while not ended:
+            action, state, extras = policy.compute_single_action(obs, state, prev_reward=reward)
+            rows.append({"eps_id": episode, "obs": obs.tolist(), "actions": int(action), "rewards": 1.0})
+            obs, reward, ended, _, _ = env.step(action)
+            rows[-1] |= {"terminateds": ended, "action_logp": float(extras["action_logp"])}
+    assert rp.estimate(policy, write(rows), SAMPLING)[SAMPLING[0]].v_delta == pytest.approx(0, abs=1e-3)
+
+
+def test_estimates_during_training_and_on_the_command_line(rows, capsys):
+    path, history = write(rows[:3000]), History()
+    callbacks = [rp.OffPolicyEstimation(20, fit_updates=30), history]
+    trainer = train(rp.BC(), path, 40, {"callbacks": callbacks}, iteration_updates=20, validation_share=0.5)
+    assert len(set(history.column("off_policy_estimation/doubly_robust/v_target"))) == 2
+    trainer.save_checkpoint("bc.ckpt")
+    command = ["estimate", "--ckpt_path", "bc.ckpt", "--path", path, "--fit_updates", "30", "--gamma", "0.5"]
+    capsys.readouterr()
+    assert main([*command, "--json"]) == 0
+    expected = rp.estimate(rp.load("bc.ckpt"), path, gamma=0.5, fit_updates=30)
+    assert json.loads(capsys.readouterr().out) == expected.as_dict()
+    assert main(command) == 0
+    assert f"{expected['doubly_robust'].v_target:.5g}" in capsys.readouterr().out

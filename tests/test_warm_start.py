@@ -1,0 +1,126 @@
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import rlpolicy as rp
+from rlpolicy.cli import yaml_text
+from rlpolicy.cli.main import main
+from tests.games import Squad
+from tests.logs import played, train, write
+from tests.toys import SILENT, data_for, fit
+
+
+def trained(policy, env):
+    train(policy, write(played(env, 2)), 5, env=env, minibatch_size=20).save_checkpoint("start.ckpt")
+    return policy
+
+
+def outputs(policy, env):
+    return policy.compute_single_action(gym.make(env).reset(seed=5)[0], explore=False)[2]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "env", "options", "same"),
+    [
+        (rp.BC, rp.PPO, "CartPole-v1", {"memory": "gru"}, ["actor", "encoder", "memory"]),
+        (rp.MARWIL, rp.PPO, "Pendulum-v1", {}, ["actor", "critic", "encoder", "reward_scale"]),
+        (rp.IQL, rp.PPO, "Pendulum-v1", {"hidden_sizes": [8], "activation": "elu"}, ["actor", "encoder"]),
+        (rp.CQL, rp.DQN, "CartPole-v1", {}, ["actor", "encoder", "target"]),
+        (
+            rp.CQL,
+            rp.SAC,
+            "Pendulum-v1",
+            {"hidden_sizes": [8]},
+            ["actor", "critics", "encoder", "log_alpha", "target_critics"],
+        ),
+    ],
+)
+def test_an_offline_policy_starts_an_online_one_that_acts_alike_and_trains_on(first, second, env, options, same):
+    old, new = trained(first(lr=0.01, **options), env), second(**options)
+    rp.warm_start(new, "start.ckpt")
+    np.testing.assert_allclose(outputs(new, env)["action_dist_inputs"], outputs(old, env)["action_dist_inputs"])
+    theirs, differs = old.state_dict(), set()
+    differs = {
+        key.partition(".")[0] for key, x in new.state_dict().items() if not torch.equal(x, theirs.get(key, x + 1))
+    }
+    assert {key.partition(".")[0] for key in new.state_dict()} - differs - {"reward_scale"} * (
+        "critic" not in same
+    ) == set(same)
+
+    new = second(lr=1e-5, **options)
+    rp.Trainer(max_epochs=1, **SILENT).fit(new, datamodule=data_for(new, env), init_from="start.ckpt")
+    assert (new.counters.iterations, new.counters.offline_updates) == (1, 0)
+    torch.testing.assert_close(new.actor.state_dict(), old.actor.state_dict(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("policy", "env", "message"),
+    [
+        (lambda: rp.PPO(activation="relu"), "CartPole-v1", "activation='tanh', but this PPO has 'relu'"),
+        (lambda: rp.PPO(hidden_sizes=[64]), "CartPole-v1", "another actor.*hidden_sizes"),
+        (lambda: rp.DQN(activation="tanh"), "CartPole-v1", "another actor.*CQL can start"),
+        (rp.PPO, "Acrobot-v1", "observation space"),
+    ],
+)
+def test_weights_that_would_mean_something_else_are_refused(policy, env, message):
+    trained(rp.BC(), "CartPole-v1")
+    policy = policy()
+    with pytest.raises(rp.RLPolicyError, match=message):
+        rp.Trainer(1, **SILENT).fit(policy, datamodule=data_for(policy, env), init_from="start.ckpt")
+
+
+def test_members_start_from_their_namesakes():
+    def team(other):
+        agents = Squad().possible_agents
+        return rp.MultiAgent({"kept": rp.PPO(), other: rp.PPO()}, {agents[0]: "kept", "*": other})
+
+    old, new = team("old"), team("new")
+    fit(old, Squad).save_checkpoint("start.ckpt")
+    assert "kept: actor, critic" in rp.warm_start(new, "start.ckpt", data_for(new, Squad))
+    torch.testing.assert_close(new.policies["kept"].state_dict(), old.policies["kept"].state_dict())
+    assert not torch.equal(new.policies["new"].actor[0].weight, old.policies["old"].actor[0].weight)
+
+
+def test_from_logs_to_a_fine_tuned_policy_on_the_command_line(capsys, monkeypatch):
+    def run(command):
+        assert main(command.split()) == 0, capsys.readouterr().err
+        return capsys.readouterr().out
+
+    Path("my.logs").mkdir()
+    write(
+        [{key.replace("rewards", "profit"): x for key, x in row.items()} for row in played("CartPole-v1", 3)],
+        "my.logs/a.parquet",
+    )
+    Path("schema.yaml").write_text("rewards: profit\n")
+    cpu, network = "--trainer.accelerator cpu", "--model.hidden_sizes [5] --model.activation elu"
+    assert "rlpolicy estimate" in run(
+        f"fit --model BC --data.path my.logs --data.schema schema.yaml {network} --total_steps 4 {cpu}"
+    )
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    run("fit --ckpt_path ../runs/version_0 --total_steps 9")
+    monkeypatch.chdir("..")
+    assert rp.load("runs/version_1").counters.updates == 9
+    assert main(["test", "--ckpt_path", "runs/version_1"]) == 2
+    assert "Give it as --env" in capsys.readouterr().err
+    assert "Mean return" in run("test --ckpt_path runs/version_1 --env CartPole-v1 --episodes 1")
+
+    small = f"--data.num_envs 1 --data.rollout_steps 16 {cpu} --total_steps 16"
+    assert "actor, normalisers (new: critic)" in run(f"fit --init_from runs/version_1 --env CartPole-v1 {small}")
+    config = yaml_text.parse(Path("runs/version_2/config.yaml").read_text(), "")
+    assert (config["model"]["class_path"], config["model"]["init_args"]["activation"]) == ("PPO", "elu")
+    assert "Starting from" not in run(
+        "fit --config runs/version_2/config.yaml --ckpt_path runs/version_2 --total_steps 32"
+    )
+    run(f"fit --init_from runs/version_3 {small}")
+    assert rp.load("runs/version_4").counters.env_steps == 16
+    for command, message in (
+        ("fit --model BC --env CartPole-v1 --total_steps 1", "Which data?"),
+        ("fit --data.path my.logs --total_steps 1", "Choose --model BC"),
+        ("fit --ckpt_path runs/version_1 --init_from runs/version_1", "Give one of them"),
+    ):
+        assert main(command.split()) == 2
+        assert message in capsys.readouterr().err
