@@ -102,7 +102,8 @@ def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Ten
         raise CheckpointError(
             f"The checkpoint's {kind} has another actor than this {type(policy).__name__}: {key} is "
             f"{theirs.get(key, 'missing')} there and {ours.get(key, 'missing')} here. Use its hidden_sizes "
-            f"({options.get('hidden_sizes')}) and encoder. BC, MARWIL and IQL can start PPO, and CQL can start SAC or DQN."
+            f"({options.get('hidden_sizes')}) and encoder. BC, MARWIL and IQL can start PPO, and CQL can start SAC "
+            "or DQN."
         )
     # A module comes whole or not at all.
     partial = {key.partition(".")[0] for key in own if key not in tensors or tensors[key].shape != own[key].shape}

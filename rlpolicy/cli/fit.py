@@ -245,9 +245,8 @@ def run(arguments: list[str]) -> None:
         cli = FitCLI(cls, name or class_name(cls), settings, line.rest)
     cli.trainer.callbacks.insert(0, _KeepConfig(cli.run_config))  # type: ignore[attr-defined]
     try:
-        cli.trainer.fit(
-            cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path, init_from=cli.config.init_from
-        )
+        start = {name: path for name in ("ckpt_path", "init_from") if (path := cli.config[name]) is not None}
+        cli.trainer.fit(cli.model, datamodule=cli.datamodule, **start)
     except MisconfigurationException as error:
         raise ConfigError(str(error)) from error
     except RuntimeError as error:

@@ -111,7 +111,7 @@ def test_recorded_states_are_used_only_if_asked_for():
     rows, options = numbered([4], state_in_0=[7.0, 7.0]), {"memory": "gru", "memory_size": 2, "max_seq_len": 2}
     assert 7 not in watch(rows, 1, options, minibatch_size=4).column("state_in")
     assert set(watch(rows, 1, options, minibatch_size=4, recorded_states=True).column("state_in")) == {7}
-    with pytest.raises(rp.DataError, match="with 3 numbers a step.*has 2"):
+    with pytest.raises(rp.DataError, match=r"with 3 numbers a step.*has 2"):
         watch(rows, 1, options | {"memory_size": 3}, recorded_states=True)
 
 
@@ -136,14 +136,14 @@ def test_postprocessing_sees_whole_episodes_with_the_current_weights_and_never_i
 
 class Profit(rp.PreLearner):
     def to_episodes(self, rows):
-        rows.columns["rewards"] = rows.columns["income"] - 1
+        rows.columns["rewards"] = rows.columns["rewards"] - 1
         return [episode for episode in super().to_episodes(rows)[""] if len(episode) > 1]
 
 
 def test_a_subclass_makes_its_own_episodes_in_workers_too():
     rows = numbered([2, 1, 3] * 4, income=4.0)
     sizes = {"stream": True, "buffer_megabytes": 5e-4, "num_workers": 2, "minibatch_size": 20}
-    policy = watch(rows, 1, without=["rewards"], prelearner=Profit, **sizes)
+    policy = watch(rows, 1, without=["rewards"], prelearner=Profit, schema={"rewards": "income"}, **sizes)
     assert set(policy.column("rewards")) == {3}
     assert sorted(policy.column("obs")) == [row["obs"][0] for row in rows if row["eps_id"] % 3 != 1]
 
@@ -217,14 +217,14 @@ def test_recorded_masks_limit_the_policy(source):
     [
         ({"actions": 2}, rp.BC, {"action_space": spaces.Discrete(2)}, r"log\.parquet.*Discrete\(2\)"),
         ({"action_mask": [0, 1]}, rp.BC, {}, "step 0 of episode '0' is one that its own mask rules out"),
-        ({"rewards": 1e39}, rp.BC, {}, "too large for a float32"),
+        ({"rewards": 1e39}, rp.BC, {}, "not a finite float32"),
         ({}, rp.BC, {"env": "CartPole-v1"}, r"obs has the shape \[1\], which does not fit Box"),
         ({}, rp.PPO, {}, "learns from its own rollouts"),
         ({}, lambda: rp.BC(memory="gru"), {"burn_in": 4}, "burn_in is 4, but the longest episode has 4"),
         ({}, rp.BC, {"burn_in": 1}, "the policy has none"),
         ({}, rp.BC, {"n_step": 2}, "n_step is for targets that bootstrap"),
         ({}, rp.BC, {"action_space": {"type": "Discret", "n": 2}}, "action_space must be a space"),
-        ({}, rp.BC, {"env": "rlpolicy.envs.teams:TwoStep"}, "environment has several agents"),
+        ({}, rp.BC, {"env": "rlpolicy.envs.teams:TwoStepGame"}, "environment has several agents"),
         (
             {"truncateds": True, "terminateds": False},
             rp.IQL,

@@ -66,7 +66,7 @@ def test_without_probabilities_only_the_direct_method_answers(rows):
     assert list(result) == ["direct_method"]
     assert result["direct_method"].v_target == pytest.approx(Chain.value(TARGET, 0.9), rel=0.06)
     assert "no behaviour probabilities" in " ".join(result.notes)
-    with pytest.raises(rp.DataError, match="doubly_robust cannot be used.*no behaviour probabilities"):
+    with pytest.raises(rp.DataError, match=r"doubly_robust cannot be used.*no behaviour probabilities"):
         rp.estimate(tabular(TARGET), path, ["doubly_robust"])
 
 
