@@ -42,13 +42,12 @@ def test_an_offline_policy_starts_an_online_one_that_acts_alike_and_trains_on(fi
     old, new = trained(first(lr=0.01, **options), env), second(**options)
     rp.warm_start(new, "start.ckpt")
     np.testing.assert_allclose(outputs(new, env)["action_dist_inputs"], outputs(old, env)["action_dist_inputs"])
-    theirs, differs = old.state_dict(), set()
-    differs = {
-        key.partition(".")[0] for key, x in new.state_dict().items() if not torch.equal(x, theirs.get(key, x + 1))
-    }
-    assert {key.partition(".")[0] for key in new.state_dict()} - differs - {"reward_scale"} * (
-        "critic" not in same
-    ) == set(same)
+    for name in same:
+        ours, theirs = ({k: x for k, x in p.state_dict().items() if k.partition(".")[0] == name} for p in (new, old))
+        assert ours
+        torch.testing.assert_close(ours, theirs)
+    if second is rp.PPO and "critic" not in same:
+        assert new.reward_scale.moments.count == 0
 
     new = second(lr=1e-5, **options)
     rp.Trainer(max_epochs=1, **SILENT).fit(new, datamodule=data_for(new, env), init_from="start.ckpt")

@@ -8,6 +8,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+_OFFLINE_TAGS = {"train/loss": "loss", "val/loss": "held-out loss", "eval/return_mean": "evaluation return"}
+
 
 class RunProgress(ProgressBar):
     """Steps, steps per second, time left and mean return: a bar on a terminal, plain lines elsewhere.
@@ -64,12 +66,18 @@ class RunProgress(ProgressBar):
         self._shown = (time.monotonic(), steps)
         if not self._enabled:
             return
-        parts = [f"{steps:,}/{self._total:,} steps" if self._total else f"{steps:,} steps"]
-        parts.append(f"{self._rate:,.0f} steps/s")
+        is_offline = trainer.lightning_module.counters.offline  # type: ignore[union-attr]
+        unit = "updates" if is_offline else "steps"
+        parts = [f"{steps:,}/{self._total:,} {unit}" if self._total else f"{steps:,} {unit}"]
+        parts.append(f"{self._rate:,.0f} {unit}/s")
         if self._total and self._rate:
             parts.append(f"{tqdm.format_interval(max(self._total - steps, 0) / self._rate)} left")
-        mean = trainer.callback_metrics.get("episode/return_mean")
-        parts.append("no episode has ended" if mean is None else f"mean return {float(mean):,.5g}")
+        metrics = trainer.callback_metrics
+        if is_offline:
+            parts += [f"{label} {float(metrics[tag]):,.5g}" for tag, label in _OFFLINE_TAGS.items() if tag in metrics]
+        else:
+            mean = metrics.get("episode/return_mean")
+            parts.append("no episode has ended" if mean is None else f"mean return {float(mean):,.5g}")
         if not sys.stdout.isatty():
             self.print(" | ".join(parts))
             return

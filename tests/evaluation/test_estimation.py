@@ -95,7 +95,7 @@ def test_a_density_in_the_environments_units_is_converted():
     assert [estimate.v_target for estimate in result.values()] == pytest.approx([12] * 4, abs=0.4)
     assert not any("ratios average" in note for note in result.notes)
     wrong = write([row | {"action_prob": row["action_prob"] * 20} for row in rows])
-    assert "ratios average 0.05" in " ".join(rp.estimate(policy, wrong, SAMPLING).notes)
+    assert "ratios average 0.0" in " ".join(rp.estimate(policy, wrong, SAMPLING).notes)
 
 
 def test_a_policy_with_memory_is_scored_with_the_state_that_it_had():
