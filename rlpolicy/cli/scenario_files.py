@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,11 @@ from rlpolicy.evaluation.scenarios import planned
 _OWN_COLUMNS = ("seed", "name")
 _RESULT_COLUMNS = {"episode", "seed", "return", "length", "capped"}
 # Thousands, currencies, percentages and the like, which would otherwise reach the environment as text.
-_FORMATTED = re.compile(r"[-+−–($€£¥\s]*\d[\d.,'’\s]*[-)%$€£¥\s]*")
+_FORMATTED = re.compile(r"[-+−–($€£¥\s]*+\d[\d.,．'’\s]*+[-)%$€£¥\s]*+")
+_ESCAPED = re.compile(r"^'(?=[=+\-@])")  # text that a spreadsheet would take for a formula
+
+Rows = list[tuple[int, list[str]]]
+"""Cells, with the number of their line."""
 
 
 def read_scenarios(given: Any) -> Any:
@@ -46,45 +51,59 @@ def read_scenarios(given: Any) -> Any:
     return found
 
 
-def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    """Each row that holds anything, with its line."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    return [(line, row) for line, row in rows if any(row) and not row[0].startswith(("#", "sep="))]
-
-
-def _table(text: str) -> list[dict[str, Any]]:
+def _header_and_rows(text: str) -> tuple[list[str], Rows, str]:
+    """Also the delimiter, which is the one that sets a column seed or name apart. Anything above is a title."""
     for delimiter in "\t;,|":
-        rows = _rows(text, delimiter)
-        headers = [i for i, (_, row) in enumerate(rows) if {cell.lower() for cell in row} & set(_OWN_COLUMNS)]
-        if headers and (len(rows[headers[0]][1]) > 1 or delimiter == "|"):
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+        start = next((i for i, (_, row) in enumerate(rows) if {c.lower() for c in row} & set(_OWN_COLUMNS)), None)
+        if start is not None and (len(rows[start][1]) > 1 or delimiter == "|"):
             break
     else:
         raise ConfigError("No header names a column seed or name. The other columns are the options of reset().")
-    (_, header), *rows = rows[headers[0] :]
-    header = [name.lower() if name.lower() in _OWN_COLUMNS else name for name in header]
-    if repeated := [name for name in header if name and header.count(name) > 1]:
+    header = [name.lower() if name.lower() in _OWN_COLUMNS else name for name in rows[start][1]]
+    if repeated := [name for name, times in Counter(header).items() if name and times > 1]:
         raise ConfigError(f"The column {repeated[0]!r} is there twice. Keep one.")
+    rows = [(line, row) for line, row in rows[start + 1 :] if not (row[0].startswith("# ") and not any(row[1:]))]
+    width = max(index for index, name in enumerate(header, 1) if name)
+    for line, row in rows:
+        if len(row) < width or any(row[width:]):
+            raise ConfigError(f"Line {line} has {len(row)} cells, but the header has {width}.")
+    if rows and re.fullmatch(r"(grand )?totals?:?|sum|average|mean", rows[-1][1][0].lower()):
+        raise ConfigError(f"Line {rows[-1][0]} looks like a row of totals. Remove it, or give it another name.")
+    return header[:width], rows, delimiter
+
+
+def _table(text: str) -> list[dict[str, Any]]:
+    header, rows, delimiter = _header_and_rows(text)
     is_result = set(header) >= _RESULT_COLUMNS  # as `test --csv` writes it, so that its episodes can be played again
     has_decimal_commas = delimiter != "," and any(re.fullmatch(r"[-+]?\d+,\d+", c) for _, row in rows for c in row)
-    scenarios = []
-    for line, row in rows:
-        if len(row) < len(header) - header.count("") or any(row[len(header) :]):
-            raise ConfigError(f"Line {line} has {len(row)} cells, but the header has {len(header)}.")
-        scenario: dict[str, Any] = {}
-        for name, cell in zip(header, row, strict=False):
-            if cell and (not is_result or name in _OWN_COLUMNS or name.startswith("options.")):
-                try:
-                    _put(scenario, name, cell, delimiter, has_decimal_commas)
-                except ConfigError as error:
-                    raise ConfigError(f"Line {line}, column {name!r}: {error}") from None
-        scenarios.append(scenario)
+    scenarios: list[dict[str, Any]] = [{} for _ in rows]
+    for index, name in enumerate(header):
+        if is_result and not (name in _OWN_COLUMNS or name.startswith("options.")):
+            continue
+        cells = [(line, row[index], own) for (line, row), own in zip(rows, scenarios, strict=True) if row[index]]
+        are_codes = name == "name" or (name != "seed" and any(re.fullmatch(r"0\d+", cell) for _, cell, _ in cells))
+        kinds: dict[type, tuple[int, str]] = {}
+        for line, cell, scenario in cells:
+            try:
+                is_text = are_codes or _ESCAPED.match(cell)
+                value = _ESCAPED.sub("", cell) if is_text else _value(cell, delimiter, has_decimal_commas)
+                _put(scenario, name, value)
+            except ConfigError as error:
+                raise ConfigError(f"Line {line}, column {name!r}: {error}") from None
+            kinds.setdefault(float if type(value) is int else type(value), (line, cell))
+        if float in kinds and str in kinds and not is_result:
+            raise ConfigError(
+                f"Line {kinds[str][0]}, column {name!r}: {kinds[str][1]!r:.60} is text among numbers. "
+                "Leave the cell empty to leave the option out; to mix the two, use YAML."
+            )
     return scenarios
 
 
-def _put(scenario: dict[str, Any], name: str, cell: str, delimiter: str, has_decimal_commas: bool) -> None:
+def _put(scenario: dict[str, Any], name: str, value: Any) -> None:
     if not name or name.count(".") >= yaml_text.MAX_DEPTH:
-        raise ConfigError(f"{cell!r:.60} needs a column with a name, of under {yaml_text.MAX_DEPTH} levels.")
+        raise ConfigError(f"{value!r:.60} needs a column with a name, of under {yaml_text.MAX_DEPTH} levels.")
     *outer, last = [name] if name in _OWN_COLUMNS else ["options", *name.removeprefix("options.").split(".")]
     place = scenario
     for key in outer:
@@ -92,10 +111,7 @@ def _put(scenario: dict[str, Any], name: str, cell: str, delimiter: str, has_dec
             break
     if not isinstance(place, dict) or last in place:
         raise ConfigError("Another column sets the same option.")
-    if name == "name" or re.match(r"'[=+\-@]", cell) or (name != "seed" and re.fullmatch(r"0\d+", cell)):
-        place[last] = re.sub(r"^'(?=[=+\-@])", "", cell)
-    else:
-        place[last] = _value(cell, delimiter, has_decimal_commas)
+    place[last] = value
 
 
 def _value(cell: str, delimiter: str, has_decimal_commas: bool) -> Any:

@@ -68,6 +68,14 @@ def test_files_as_people_save_them(name, content):
     assert read_scenarios(name) == CLEAN
 
 
+def test_codes_and_names_stay_text():
+    Path("a.csv").write_text("name,sku\n#1,007\n# a remark\n2,120\n")
+    assert read_scenarios("a.csv") == [
+        {"name": "#1", "options": {"sku": "007"}},
+        {"name": "2", "options": {"sku": "120"}},
+    ]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -77,11 +85,13 @@ def test_files_as_people_save_them(name, content):
         ("seed,price\n1,1,5", "Line 2 has 3 cells"),
         ("seed,price,price\n1,1,5", "there twice"),
         ("seed,a,a.b\n1,1,5", "same option"),
+        ("seed,price\n1,n/a\n2,5", "Line 2, column 'price': 'n/a' is text among numbers"),
+        ("name,price\na,1\nb,2\nTotal,3", "Line 4 looks like a row of totals"),
         ("1\n2", "No header"),
         ("seed\n", "must be a list"),
         ("seed\n" + "1\n" * 200_000, "past the limit"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_doubtful_table_is_refused(content, message):
     Path("a.csv").write_text(content)
