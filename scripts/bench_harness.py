@@ -37,7 +37,7 @@ def marker(clock: Clock) -> Any:
 
     class Marker(lightning.Callback):
         def on_train_epoch_end(self, trainer: Any, policy: Any) -> None:
-            trainer.should_stop |= clock.mark(policy.counters.env_steps)
+            trainer.should_stop |= clock.mark(policy.counters.steps)
 
     return Marker()
 

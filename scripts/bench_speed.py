@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import bench_agents
+import bench_offline
 import bench_replay
 from bench_harness import Clock, header, in_fresh_process, marker, ratio, report, row
 
@@ -214,7 +215,7 @@ def single_actions() -> None:
 
 
 def main() -> None:
-    parts = ["steady", "whole", "action", "agents", "replay"]
+    parts = ["steady", "whole", "action", "agents", "replay", "offline"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
@@ -242,6 +243,8 @@ def main() -> None:
         bench_agents.run(args.rounds, args.seconds, args.rllib)
     if "replay" in args.parts:
         bench_replay.run(args.rounds, args.seconds)
+    if "offline" in args.parts:
+        bench_offline.run(args.rounds, args.seconds, args.rllib)
 
 
 if __name__ == "__main__":

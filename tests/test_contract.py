@@ -28,6 +28,11 @@ ALGORITHMS = {
     "dqn recurrent": (rp.DQN, {"memory": "gru", "max_seq_len": 2, "dueling": False}, "CartPole-v1"),
     "sac": (rp.SAC, {"hidden_sizes": [16]}, "Pendulum-v1"),
     "td3": (rp.TD3, {"hidden_sizes": [16]}, "Pendulum-v1"),
+    "bc recurrent masked": (rp.BC, {"memory": "gru", "max_seq_len": 2}, Masked),
+    "marwil": (rp.MARWIL, {}, "Pendulum-v1"),
+    "iql masked": (rp.IQL, {"hidden_sizes": [16]}, lambda: Masked("obs")),
+    "cql discrete masked": (rp.CQL, {"hidden_sizes": [16]}, Masked),
+    "cql continuous": (rp.CQL, {"hidden_sizes": [16], "action_samples": 2}, "Pendulum-v1"),
     "built": (Built, {}, "Pendulum-v1"),
 }
 

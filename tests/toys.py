@@ -103,6 +103,11 @@ class Masked(gym.Env):
 
 def data_for(policy, env, **data):
     """A small DataModule of the kind that the policy learns from."""
+    if policy.learns_from == "offline":
+        from tests.logs import played, write
+
+        sizes = {"minibatch_size": 12, "iteration_updates": 4}
+        return rp.OfflineDataModule(write(played(env, 3)), env, **sizes | data)
     if policy.learns_from == "replay":
         sizes = {"minibatch_size": 12, "updates_per_step": 0.25, "iteration_steps": 32, "warmup_steps": 16}
         return rp.ReplayDataModule(env, **{"num_envs": 2, "buffer_size": 1000} | sizes | data)
@@ -121,7 +126,7 @@ def collect(env, steps, seed=0, policy=None, rollouts=1, **data):
     envs = rp.RolloutDataModule(env, **data).envs
     policy = policy or rp.PPO()
     policy.set_spaces(envs.observations.space, envs.actions.space)
-    collector = Collector(envs, policy, seed, 0, next_masks=policy.learns_from == "replay")
+    collector = Collector(envs, policy, seed, 0, next_masks=policy.learns_from in ("replay", "offline"))
     with policy.acting():
         results = [collector.collect(steps) for _ in range(rollouts)]
     return results[-1][0], [experience for _, experience in results]

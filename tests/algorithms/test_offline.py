@@ -105,29 +105,23 @@ class Detour(gym.Env):
 
 
 @pytest.mark.parametrize(
-    ("cls", "options", "continuous", "scale", "best"),
+    ("cls", "options", "continuous", "scale"),
     [
-        (
-            rp.MARWIL,
-            {"beta": 3},
-            False,
-            1e4,
-            1,
-        ),  # it improves on the behaviour once, and random play loses on the right
-        (rp.IQL, {"expectile": 0.95, "tau": 0.1}, False, 1e4, 4),
-        (rp.IQL, {"expectile": 0.95, "tau": 0.1}, True, 1e-3, 4),
-        (rp.CQL, {"conservative_weight": 0.1, "tau": 0.1}, False, 1, 4),
-        (rp.CQL, {"conservative_weight": 0.1, "tau": 0.1, "action_samples": 2, "alpha": 0.1}, True, 1, 4),
-        (rp.DQN, {"target_update_every": 20}, False, 1, 4),
+        (rp.MARWIL, {"beta": 3}, False, 1e4),
+        (rp.IQL, {"expectile": 0.95, "tau": 0.1}, False, 1e4),
+        (rp.IQL, {"expectile": 0.95, "tau": 0.1}, True, 1e-3),
+        (rp.CQL, {"conservative_weight": 0.1, "tau": 0.1}, False, 1),
+        (rp.CQL, {"conservative_weight": 0.1, "tau": 0.1, "action_samples": 2, "alpha": 0.1}, True, 1),
+        (rp.DQN, {"target_update_every": 20}, False, 1),
     ],
 )
-def test_random_play_teaches_the_known_answer(cls, options, continuous, scale, best):
+def test_random_play_teaches_the_known_answer(cls, options, continuous, scale):
     def env():
         return Detour(continuous, scale)
 
     policy = cls(lr=0.01, hidden_sizes=[32], **options)
     train(policy, write(played(env, 1000)), 250, env=env, minibatch_size=64, iteration_updates=50)
-    assert rp.evaluate(policy, env, 1).mean_return == pytest.approx(best * scale)
+    assert rp.evaluate(policy, env, 1).mean_return == pytest.approx(4 * scale)
 
 
 def test_cql_keeps_to_the_recorded_action_where_dqn_leaves_it():
