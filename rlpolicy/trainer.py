@@ -12,6 +12,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy, Strateg
 
 from rlpolicy.arguments import count, flag, number
 from rlpolicy.callbacks.checkpoint import LastCheckpoint
+from rlpolicy.callbacks.estimation import OffPolicyEstimation
 from rlpolicy.callbacks.evaluation import PeriodicEvaluation
 from rlpolicy.callbacks.progress import RunProgress
 from rlpolicy.callbacks.quiet import quiet_lightning
@@ -24,6 +25,7 @@ from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
 from rlpolicy.evaluation.scenarios import Scenarios
 from rlpolicy.policy.base import Policy
 from rlpolicy.strategies.fused import FusedStrategy
+from rlpolicy.warm_starts import warm_start
 
 
 class _CountSteps(pl.Callback):
@@ -57,6 +59,7 @@ class Trainer(pl.Trainer):
         best_metric: What chooses best.ckpt: return, length or a key of episode_metrics. Null means return.
         best_mode: max or min.
         target_return: Stop once an evaluation's mean return reaches this.
+        estimate_every_steps: On recorded data, log off-policy estimates every so many updates and at the end.
         record_dir: Write every step of the environments here, with its action's probability, as `rlpolicy record` does.
         timeline_dir: Write a Chrome trace of the run here. RLPOLICY_TIMELINE_DIR does the same.
         strategy: auto compiles the update where that is possible and repays the time; fused insists on it;
@@ -87,6 +90,7 @@ class Trainer(pl.Trainer):
         best_metric: str | None = None,
         best_mode: str = "max",
         target_return: float | None = None,
+        estimate_every_steps: int | None = None,
         record_dir: str | Path | None = None,
         timeline_dir: str | Path | None = None,
         strategy: str | Strategy = "auto",
@@ -128,6 +132,8 @@ class Trainer(pl.Trainer):
             given |= {"target_return": target_return, "best_metric": best_metric, "best_mode": best_mode != "max"}
             if unused := [name for name, value in given.items() if value is not None and value is not False]:
                 raise ConfigError(f"{unused[0]} is for periodic evaluations, so set eval_every_steps too.")
+        if estimate_every_steps is not None:
+            callbacks.insert(0, OffPolicyEstimation(count("estimate_every_steps", estimate_every_steps)))
         self.last_checkpoint = LastCheckpoint(
             number("checkpoint_every_seconds", checkpoint_every_seconds, 0),
             None if checkpoint_every_steps is None else count("checkpoint_every_steps", checkpoint_every_steps),
@@ -193,8 +199,15 @@ class Trainer(pl.Trainer):
         datamodule: Any = None,
         ckpt_path: Any = None,
         weights_only: bool | None = True,
+        init_from: str | Path | None = None,
     ) -> None:
-        """Train `model` on `datamodule`; with `ckpt_path`, go on from that checkpoint."""
+        """Train `model` on `datamodule`.
+
+        With `ckpt_path`, go on from that checkpoint. With `init_from`, begin a new run from that checkpoint's
+        weights and normalisers.
+        """
+        if ckpt_path is not None and init_from is not None:
+            raise ConfigError("ckpt_path resumes a run, and init_from begins a new one. Give one of them.")
         data = datamodule or train_dataloaders
         if not isinstance(model, Policy) or data is None:
             raise ConfigError("Call fit(policy, datamodule=data), with a policy such as rp.PPO().")
@@ -214,6 +227,8 @@ class Trainer(pl.Trainer):
                     f"{ckpt_path} holds weights only, so its run cannot resume. To train them further with a "
                     "new optimizer, fit the policy that rp.load returns."
                 )
+        if init_from is not None:
+            self.print(warm_start(model, init_from, data))
         model.meet_data(data, self)
         if self.total_steps is not None and model.counters.steps >= self.total_steps:
             self.print(

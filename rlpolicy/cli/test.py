@@ -9,17 +9,17 @@ from typing import Any, TextIO
 
 from rlpolicy.checkpoints.whole_file import whole_file
 from rlpolicy.cli.trained import Trained, checkpoint_parser
-from rlpolicy.errors import ConfigError
+from rlpolicy.errors import ConfigError, printable
 from rlpolicy.evaluation.comparison import Comparison, Difference, compare
 from rlpolicy.evaluation.evaluate import evaluate
 from rlpolicy.evaluation.result import Evaluation
-from rlpolicy.evaluation.tables import printable
 
 
 def summary(result: Evaluation, who: str = "policy") -> str:
     """The result in a sentence or two."""
+    spread = f"{result.std_return:,.0f}" if 100 <= result.std_return < 1e9 else f"{result.std_return:.3g}"
     text = (
-        f"Mean return {result.mean_return:,.6g} ± {result.std_return:,.3g} (standard deviation) over "
+        f"Mean return {result.mean_return:,.6g} ± {spread} (standard deviation) over "
         f"{len(result.returns):,} episodes, from {min(result.returns):,.6g} to {max(result.returns):,.6g}. "
         f"Mean length {result.mean_length:,.6g}."
     )

@@ -11,6 +11,15 @@ from gymnasium.vector.utils import iterate
 from rlpolicy.envs.vector import Envs, GymVectorEnvs, PlainEnvs, _row_of
 
 
+def copied(value: Any) -> Any:
+    """`copy.deepcopy`, which takes several times as long for the usual observations and actions."""
+    if type(value) is np.ndarray and value.dtype != object:
+        return value.copy()
+    if type(value) is dict:
+        return {key: copied(part) for key, part in value.items()}
+    return value if isinstance(value, int | float | np.number) else copy.deepcopy(value)
+
+
 class Move(NamedTuple):
     """One step's own copies. At an episode's end `new_obs` is its last observation."""
 
@@ -42,7 +51,7 @@ class RawView:
 
     def show(self, index: int, obs: Any, info: Any) -> None:
         """The next action is chosen on this. Environments may reuse their buffers, hence the copy."""
-        self.shown[index], self._copies[index] = (obs, info), copy.deepcopy(obs)
+        self.shown[index], self._copies[index] = (obs, info), copied(obs)
 
     def move(self, index: int, action: Any, obs: Any, info: Any) -> None:
         """The action has led to this."""
@@ -67,7 +76,7 @@ class _Watched(gym.Wrapper[Any, Any, Any, Any]):
         return result
 
     def step(self, action: Any) -> Any:
-        sent = copy.deepcopy(action)
+        sent = copied(action)
         if _has(result := self.env.step(action), 5):
             self._raw_view.move(self._raw_index, sent, result[0], result[4])
         return result
@@ -89,7 +98,7 @@ class _WatchedVector(gym.vector.VectorWrapper):
         return result
 
     def step(self, actions: Any) -> Any:
-        sent = list(iterate(self.action_space, copy.deepcopy(actions)))
+        sent = list(iterate(self.action_space, copied(actions)))
         if _has(result := self.env.step(actions), 5):
             observations, _, terminated, truncated, infos = result
             for index, obs in enumerate(iterate(self.observation_space, observations)):

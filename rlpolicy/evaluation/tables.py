@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlpolicy.checkpoints.whole_file import whole_file
-from rlpolicy.errors import ConfigError
+from rlpolicy.errors import ConfigError, printable
 
 
 def flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -18,11 +18,6 @@ def flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in tree.items():
         leaves |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return leaves
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters spelt out, so that a terminal does not obey them."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def _cell(value: Any) -> Any:

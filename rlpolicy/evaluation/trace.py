@@ -8,8 +8,9 @@ import numpy as np
 
 from rlpolicy.batch import MASK
 from rlpolicy.distributions.masks import MASK_KEY
+from rlpolicy.errors import printable
 from rlpolicy.evaluation.scenarios import Scenario
-from rlpolicy.evaluation.tables import flattened, printable
+from rlpolicy.evaluation.tables import flattened
 from rlpolicy.evaluation.tracks import Track
 
 _MOST_NUMBERS = 24

@@ -1,6 +1,6 @@
 """Following each agent through its episode: what it saw, chose and earned. Recordings and traces are made of this."""
 
-import copy
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from rlpolicy.data.seats import Seats
 from rlpolicy.envs.games import AgentEnvs, Turn
 from rlpolicy.envs.vector import Envs, Steps
 from rlpolicy.evaluation.baselines import storable
-from rlpolicy.evaluation.raw import RawView
+from rlpolicy.evaluation.raw import RawView, copied
 from rlpolicy.policy.actor import Actor, Step
 
 
@@ -86,7 +86,9 @@ def _choices(actor: Actor, step: Step) -> Step:
 
 def _row(choices: Step, row: int) -> Step:
     """A script's rows that came without a probability have NaN."""
-    return {name: column[row] for name, column in choices.items() if name != "action_logp" or not np.isnan(column[row])}
+    return {
+        name: column[row] for name, column in choices.items() if name != "action_logp" or not math.isnan(column[row])
+    }
 
 
 class Tracker:
@@ -160,21 +162,21 @@ class AgentTracker:
                 self._open[env][agent] = Track(self._numbers[env], self._spaces, agent, name, life)
                 self._lives[env][agent] += 1
                 self._tracks[env].append(self._open[env][agent])
-            track, action = self._open[env][agent], copy.deepcopy(actions[env][agent])
+            track, action = self._open[env][agent], copied(actions[env][agent])
             own = {"time": self._times[env], "obs": self._shown[env][agent], "actions": action, "rewards": 0.0}
             track.steps.append(own | _row(choices, seat))
             track.final_obs = None
 
     def turn(self, env: int, turn: Turn, ends: Mapping[Any, tuple[Any, bool]], time: int) -> None:
         """What a step has brought; at `time` 0, a reset."""
-        tracks, self._times[env], self._shown[env] = self._open[env], time, copy.deepcopy(turn.due)
+        tracks, self._times[env], self._shown[env] = self._open[env], time, copied(turn.due)
         if not time:
             self._numbers[env], self._episodes = self._episodes, self._episodes + 1
             self._lives[env].clear()
         for agent, track in list(tracks.items()):
             track.steps[-1]["rewards"] += np.asarray(turn.rewards.get(agent, 0.0), float).item()
             if agent in ends:
-                track.final_obs, track.terminated = copy.deepcopy(ends[agent])
+                track.final_obs, track.terminated = copied(ends[agent])
                 tracks.pop(agent).truncated = not track.terminated
             elif agent in turn.due:
                 track.final_obs = self._shown[env][agent]

@@ -14,9 +14,10 @@ from rlpolicy.cli.main import main
 from rlpolicy.evaluation.recording import record
 from rlpolicy.formats.reading import read_episodes
 from rlpolicy.multiagent.opponents import Decision
+from rlpolicy.strategies import compiled
 from tests.evaluation.shop import Shop, one
 from tests.games import Nim, Timetable, Unlike, take_one
-from tests.toys import SILENT, Counter, Masked, Strict, fit
+from tests.toys import SILENT, Counter, Masked, Strict, fit, python
 
 pytest.importorskip("pyarrow")
 MODES = [None, *gym.vector.AutoresetMode]
@@ -137,6 +138,40 @@ def test_a_run_records_the_probabilities_that_it_trains_with():
     fit(Spy(lr=0.05), Masked, 3, {"record_dir": "out"}, num_envs=1)
     assert np.concatenate([e.action_logp for e in read_episodes("out")]) == pytest.approx(seen, abs=1e-6)
     assert len(set(seen)) > 6
+
+
+def test_recording_keeps_the_fused_path(monkeypatch):
+    monkeypatch.setattr(compiled, "compile_graph", lambda graph, _: lambda n, *x: [graph(*x) for _ in range(n)][-1])
+    assert fit(rp.PPO(), Counter, 2, {"record_dir": "out", "strategy": "fused"}).strategy.fused
+    assert read_episodes("out").steps == 64
+
+
+def test_each_rank_records_its_own_steps():
+    Path("run.py").write_text(
+        "import rlpolicy as rp\nfrom tests.toys import SILENT, fit\n"
+        "options = {'strategy': 'ddp', 'devices': 2, 'record_dir': 'out', 'enable_checkpointing': True}\n"
+        "fit(rp.PPO(), 'CartPole-v1', 2, options | {'eval_every_steps': 1, 'eval_scenarios': [1], 'eval_csv': True})"
+    )
+    assert (run := python("run.py")).returncode == 0, run.stderr
+    assert sorted(path.name[:5] for path in Path("out").iterdir()) == ["rank0", "rank1"]
+    episodes = read_episodes("out")
+    assert (episodes.steps, len({e.obs[0, 0] for e in episodes})) == (128, len(episodes))
+    assert len(Path("runs/version_0/evaluations.csv").read_text().splitlines()) == 3
+
+
+def test_a_run_on_a_recording_is_evaluated_in_eval_env_and_cannot_be_recorded():
+    record(one, Shop, "out", 4)
+
+    def run(**options):
+        trainer = rp.Trainer(20, **SILENT, strategy="stock", **options)
+        trainer.fit(rp.BC(lr=0.05), datamodule=rp.OfflineDataModule("out"))
+        return trainer.callback_metrics
+
+    assert run(eval_every_steps=20, eval_env=Shop, eval_env_kwargs={"price": 2})["eval/return_mean"] == 6
+    with pytest.raises(rp.ConfigError, match="Set eval_env"):
+        run(eval_every_steps=20)
+    with pytest.raises(rp.ConfigError, match="this run takes none"):
+        run(record_dir="more")
 
 
 def test_a_run_that_fails_keeps_its_steps():
