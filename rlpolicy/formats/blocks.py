@@ -1,5 +1,6 @@
 """What every format's reader gives: blocks of rows of a bounded size, with columns as the file names and holds them."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -92,6 +93,12 @@ def cause_of(error: Exception) -> str:
     """An error's text on one line, without the control characters that a file may have put there."""
     text = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())
     return "".join(c if c.isprintable() else "?" for c in text[:300]).rstrip(".") or type(error).__name__
+
+
+def check_shape(shape: Any) -> None:
+    """Refuse a space whose bounds alone would fill the memory."""
+    if math.prod(int(size) for size in shape) > MAX_CELL_BYTES // 16:
+        raise ValueError(f"it declares a space past the limit of {MAX_CELL_BYTES // 16:,} numbers")
 
 
 def check_depth(value: Any) -> None:

@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,14 @@ from rlpolicy.formats.episodes import Tree, layout, leaves, map_tree
 from rlpolicy.formats.pickles import PACKED, Unpickler
 
 EMPTY = "it is empty"
-_EXTENSION, _PARAMETERS = b"ARROW:extension:name", b"ARROW:extension:metadata"
+EXTENSION, _PARAMETERS = b"ARROW:extension:name", b"ARROW:extension:metadata"
+
+
+@dataclass
+class Unreadable:
+    """Stands in a list of values for one that could not be read."""
+
+    cause: str
 
 
 def flags_of(array: Any) -> np.ndarray:
@@ -40,7 +48,7 @@ def plain(cells: Cells) -> Cells:
         array = array.combine_chunks()
     if isinstance(array, pa.ExtensionArray):
         if isinstance(array.type, pa.ExtensionType):  # Ray, if it is imported, registers its types
-            metadata[_EXTENSION] = array.type.extension_name.encode()
+            metadata[EXTENSION] = array.type.extension_name.encode()
             metadata[_PARAMETERS] = array.type.__arrow_ext_serialize__()
         elif hasattr(array.type, "shape"):
             metadata[b"shape"] = json.dumps(list(array.type.shape)).encode()
@@ -84,9 +92,9 @@ def from_arrow(cells: Cells, reject: Reject, decimal: str = "", depth: int = 0) 
         return array.to_numpy(zero_copy_only=False)
     if pa.types.is_decimal(kind):
         return array.cast(pa.float64()).to_numpy()
-    if metadata.get(_EXTENSION) == b"ray.data.arrow_pickled_object":
+    if metadata.get(EXTENSION) == b"ray.data.arrow_pickled_object":
         return _decoded(array.to_pylist(), Unpickler().load, reject)
-    if metadata.get(_EXTENSION) == b"ray.data.arrow_variable_shaped_tensor":
+    if metadata.get(EXTENSION) == b"ray.data.arrow_variable_shaped_tensor":
         shapes = inner(array.field("shape"), reject)
         distinct, which, counts = np.unique(shapes, axis=0, return_inverse=True, return_counts=True)
         shape = distinct[counts.argmax()].tolist()
@@ -97,7 +105,7 @@ def from_arrow(cells: Cells, reject: Reject, decimal: str = "", depth: int = 0) 
         keys = json.loads(metadata.get(b"keys", b"null")) or list(parts)
         return tuple(parts.values()) if b"tuple" in metadata else dict(zip(keys, parts.values(), strict=True))
     if is_list(kind):
-        tree, shape = _lists(array, reject, inner), _stated_shape(metadata)
+        tree, shape = _lists(array, reject, inner), stated_shape(metadata)
         fits = shape is not None and isinstance(tree, np.ndarray) and math.prod(shape) == math.prod(tree.shape[1:])
         return tree.reshape(len(array), *shape) if fits else tree
     if is_text(kind):
@@ -108,8 +116,9 @@ def from_arrow(cells: Cells, reject: Reject, decimal: str = "", depth: int = 0) 
     return np.zeros(len(array))
 
 
-def _stated_shape(metadata: dict[bytes, bytes]) -> Any:
-    is_tensor = metadata.get(_EXTENSION, b"").startswith(b"ray.data.arrow_tensor")
+def stated_shape(metadata: dict[bytes, bytes]) -> Any:
+    """The shape that a column's metadata gives its flat lists, if any."""
+    is_tensor = metadata.get(EXTENSION, b"").startswith(b"ray.data.arrow_tensor")
     raw = metadata.get(_PARAMETERS if is_tensor else b"shape")
     return None if not raw else Unpickler().load(raw) if raw.startswith(b"\x80") else json.loads(raw)
 
@@ -135,7 +144,8 @@ def _lists(array: Any, reject: Reject, inner: Callable[..., Tree]) -> Tree:
 
     def reject_items(bad: np.ndarray, why: Callable[[int], str]) -> None:
         rows = bad.reshape(-1, width)
-        reject(rows.any(1), lambda row: why(row * width + int(rows[row].argmax())).replace(EMPTY, "it has a hole"))
+        first = rows.argmax(1) + np.arange(len(rows)) * width
+        reject(np.asarray(rows.any(1)), lambda row: why(int(first[row])).replace(EMPTY, "one of its entries is empty"))
 
     return map_tree(lambda leaf: leaf.reshape(len(array), width, *leaf.shape[1:]), inner(items, reject_items))
 
@@ -176,14 +186,23 @@ def numeric(value: Any) -> np.ndarray | None:
     return array.astype(array.dtype.newbyteorder("="), copy=False) if array.dtype.kind in "biuf" else None
 
 
-def _one_row(value: Any) -> Tree:
+def _one_row(value: Any, depth: int = 0) -> Tree:
+    if isinstance(value, Unreadable) or depth > MAX_DEPTH:
+        raise ValueError(getattr(value, "cause", f"it is nested past the limit of {MAX_DEPTH} levels"))
+    if isinstance(value, str):  # among numbers, as when only some lines quote theirs
+        number, bad = written.numbers(pa.array([value.strip()]), "")
+        if bad[0]:
+            raise ValueError(written.why_no_number(value) if value.strip() else EMPTY)
+        return number
     if isinstance(value, dict) and value:
-        return {key: _one_row(part) for key, part in value.items()}
+        return {key: _one_row(part, depth + 1) for key, part in value.items()}
     array = None if isinstance(value, tuple) else numeric(value)
     if array is not None and array.size:
         return array[None]
     if isinstance(value, list | tuple) and value:
-        return tuple(_one_row(part) for part in value)
+        parts = tuple(_one_row(part, depth + 1) for part in value)
+        stacked = numeric(parts) if isinstance(value, list) else None
+        return parts if stacked is None else stacked.swapaxes(0, 1)
     raise ValueError(EMPTY if value is None or array is not None else f"{value!r:.60} is not a number")
 
 
@@ -198,6 +217,8 @@ def from_objects(values: Sequence[Any], reject: Reject) -> Tree:
             rows.append(_one_row(value))
         except ValueError as error:
             rows.append(str(error))
+            if len(rows) == 1:  # at once, so that a column of text is given up quickly
+                reject(np.arange(len(values)) == 0, lambda _: rows[0])
     shapes = [None if isinstance(row, str) else layout(row) for row in rows]
     usual = Counter(filter(None, shapes)).most_common(1) or [("", 0)]
     good = np.array([shape == usual[0][0] for shape in shapes])

@@ -8,9 +8,9 @@ from gymnasium import spaces
 
 from rlpolicy.errors import DataError
 from rlpolicy.formats.census import rows_by
-from rlpolicy.formats.episodes import Origin, Tree, layout, leaves, take
+from rlpolicy.formats.episodes import Origin, Tree, leaves, take
 from rlpolicy.formats.rows import SKIP_HINT, SKIPPED, Rules, Steps
-from rlpolicy.formats.spaces import fits, paired
+from rlpolicy.formats.spaces import conformed, fits, paired
 
 _LARGEST = np.finfo(np.float32).max
 Fault = tuple[str, np.ndarray, np.ndarray, str]
@@ -35,6 +35,9 @@ def _outside(actions: Tree, space: spaces.Space[Any]) -> Iterator[Fault]:
 def bad_rows(steps: Steps, rules: Rules, origin: Origin) -> np.ndarray:
     """The rows to skip. Without `skip_bad_rows`, the first of them is an error."""
     columns, bad = steps.columns, steps.columns["_bad"].copy()
+    if "rewards" not in columns:
+        raise DataError(rules.no_rewards)
+    columns["rewards"] = np.asarray(columns["rewards"], np.float64)
     everyone = np.arange(len(steps))
     for path, leaf in leaves({name: column for name, column in columns.items() if not name.startswith("_")}):
         if len(leaf) != len(steps):
@@ -42,13 +45,9 @@ def bad_rows(steps: Steps, rules: Rules, origin: Origin) -> np.ndarray:
     faults = [(everyone, fault) for fault in _not_finite(columns)]
     for rows in rows_by(columns["agent_id"]) if origin.agent_spaces else [everyone]:
         agent = steps.labels["agent_id"][columns["agent_id"][rows[0]]].as_py()
-        declared = origin.agent_spaces.get(agent, (origin.observation_space, origin.action_space))
-        for name, space in zip(("obs", "actions"), declared, strict=True):
-            if space is not None and not bad[rows].all() and not fits(columns[name], space):
-                place = rules.place(columns["_place"][rows[0]])
-                raise DataError(f"{place}: {name} has the shape {layout(columns[name])}, unlike {space!r:.200}.")
-        if declared[1] is not None and not bad[rows].all():
-            faults += [(rows, fault) for fault in _outside(take(columns["actions"], rows), declared[1])]
+        space = origin.agent_spaces.get(agent, (None, origin.action_space))[1]
+        if space is not None and fits(actions := conformed(columns["actions"], space), space):
+            faults += [(rows, fault) for fault in _outside(take(actions, rows), space)]
     for rows, (path, values, wrong, cause) in faults:
         found = wrong.reshape(len(rows), -1).any(1) & ~bad[rows]
         if found.any():

@@ -3,14 +3,22 @@
 import glob
 import os
 import re
+import zipfile
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from rlpolicy.errors import ConfigError, DataError
+from rlpolicy.formats.arrays import Arrays
 from rlpolicy.formats.blocks import Source, reading
+from rlpolicy.formats.csv_logs import Csv
 from rlpolicy.formats.episodes import Origin
+from rlpolicy.formats.json_logs import JsonLines
+from rlpolicy.formats.lines import TextFile
+from rlpolicy.formats.minari import Minari, metadata_in
 from rlpolicy.formats.parquet import Feather, Parquet, open_parquet
+from rlpolicy.formats.rllib_tables import EpisodeChunks, SampleBatches, holds_batches
 from rlpolicy.formats.schema import Schema
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -65,12 +73,72 @@ def _expand(name: str, others: list[str]) -> list[str]:
     return sorted(found, key=_natural)
 
 
-def _sources(path: str, schema: Schema) -> list[Source]:
+def _text(file: TextFile, schema: Schema) -> Source | None:
+    """`None` for a file with nothing in it."""
+    with reading(file.name):
+        if not (head := file.head()).strip():
+            return None
+        lines = [line for line in map(str.strip, head.split("\n", 20)) if line and not line.startswith(("#", "//"))]
+        is_json = any(line.startswith('{"') for line in lines[:3]) or re.match(r"\s*(\{|\[\s*[{\[\]])", head)
+        return JsonLines(file, head) if is_json else Csv(file, head, schema)
+
+
+def _zipped(path: str, schema: Schema) -> list[Source | None]:
+    with zipfile.ZipFile(path) as archive:
+        inside = {info.filename: info.file_size for info in archive.infolist() if not info.is_dir()}
+    if any(name.endswith(".npy") for name in inside):
+        return [Arrays(path, "npz", schema)]
+    if "xl/workbook.xml" in inside or "content.xml" in inside:
+        raise DataError(f"{path} is a spreadsheet. Save it as CSV.")
+    names = [name for name in inside if not re.search(r"(^|/)(\.|__MACOSX)", name)]
+    names = [name for name in names if _DATA.search(name)] or (names if len(names) == 1 else [])
+    if not names or any(not re.search(r"(?i)\.(json|jsonl|ndjson|csv|tsv|txt)$|^[^.]*$", name) for name in names):
+        raise DataError(f"{path} is a zip file with other things than JSON lines or CSV in it. Unpack it first.")
+    return [_text(TextFile(path, name, inside[name]), schema) for name in sorted(names, key=_natural)]
+
+
+def _sources(path: str, schema: Schema) -> list[Source | None]:
     head = _head(path)
+    if head.startswith(b"PAR1") or path.lower().endswith(".parquet"):
+        with open_parquet(path) as file:
+            if file.schema_arrow.names == ["item"]:
+                return [EpisodeChunks(path, file)]
+            return [SampleBatches(path, file) if holds_batches(file) else Parquet(path, file)]
     if head.startswith(b"ARROW1"):
         return [Feather(path)]
-    with open_parquet(path) as file:
-        return [Parquet(path, file)]
+    if head.startswith(b"\x89HDF"):
+        import h5py
+
+        with h5py.File(path, "r") as file:
+            is_minari = next(iter(file), "").startswith("episode_") and "rewards" not in file
+        return [Minari([path], path, {}) if is_minari else Arrays(path, "hdf5", schema)]
+    if head.startswith(b"PK\x03\x04"):
+        return _zipped(path, schema)
+    if head.startswith((b"\x80", b"\x93NUMPY")):
+        raise DataError(f"{path} is a pickle or a single array. Save the arrays by name with numpy.savez.")
+    return [_text(TextFile.at(path), schema)]
+
+
+def _minari_datasets(files: list[str]) -> dict[str, tuple[dict[str, Any], list[str]]]:
+    """The folders of Minari datasets that `files` lie in, each with its metadata and its files."""
+    metadata = cache(metadata_in)
+    found: dict[str, tuple[dict[str, Any], list[str]]] = {}
+    for file in files:
+        folder, name = os.path.split(file)
+        if os.path.basename(folder).isdecimal() and re.match(r"part-\d+\.|metadata\.json$", name):
+            folder = os.path.dirname(folder)
+        elif name not in ("main_data.hdf5", "metadata.json"):
+            continue
+        if (own := metadata(folder)) is not None:
+            found.setdefault(folder, (own, []))[1].append(file)
+    return found
+
+
+def _is_settings(source: Source, schema: Schema) -> bool:
+    """Whether a file is JSON of some other kind, as the `params.json` that lies beside many recordings."""
+    if not isinstance(source, JsonLines) or source.batched or not source.names:
+        return False
+    return not any(schema.knows(name) for name in source.names)
 
 
 def find_sources(paths: Paths, schema: Schema) -> tuple[list[Source], list[str]]:
@@ -83,12 +151,26 @@ def find_sources(paths: Paths, schema: Schema) -> tuple[list[Source], list[str]]
     for name in names:
         for file in _expand(os.fspath(name), others):
             files.setdefault(os.path.realpath(file), file)
-    sources = []
+    datasets = _minari_datasets(list(files.values()))
+    owners = {file: folder for folder, (_, own) in datasets.items() for file in own}
+    sources: list[Source] = []
     for file in files.values():
         with reading(file):
-            sources += _sources(file, schema)
-    notes = [f"Passed over {len(set(others)):,} files that are not data, such as {min(others)}."] if others else []
-    return sources, notes
+            if file not in owners:
+                found = _sources(file, schema)
+                sources += filter(None, found)
+                others += [file] * found.count(None)
+            elif file == (own := datasets[folder := owners[file]][1])[0]:
+                if not (data := [path for path in own if not path.endswith("metadata.json")]):
+                    raise DataError(f"{folder} has the metadata of a Minari dataset, but none of its episodes.")
+                prefix = f"{list(datasets).index(folder)}/" if len(datasets) > 1 else ""
+                sources.append(Minari(data, folder, datasets[folder][0], prefix))
+    if not sources:
+        raise DataError(f"{next(iter(files.values()))} is empty.")
+    if steps := [source for source in sources if not _is_settings(source, schema)]:
+        others += {source.path for source in sources} - {source.path for source in steps}
+    notes = [f"Passed over {len(set(others)):,} files without steps, such as {min(others)}."] if others else []
+    return steps or sources, notes
 
 
 def origin_of(sources: list[Source], action_units: str | None, notes: list[str]) -> Origin:

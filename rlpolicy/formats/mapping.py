@@ -10,10 +10,11 @@ from rlpolicy.errors import DataError
 from rlpolicy.formats import written
 from rlpolicy.formats.arrow import pa, pc
 from rlpolicy.formats.blocks import Block, Cells, Reject, Source, reading
-from rlpolicy.formats.cells import EMPTY, flags_of, is_text, plain, tree_of
+from rlpolicy.formats.cells import EMPTY, Unreadable, flags_of, is_text, plain, tree_of
 from rlpolicy.formats.episodes import Tree, layout, leaves, map_tree, take
 from rlpolicy.formats.rows import PLACE_BITS, SKIP_HINT, Steps
 from rlpolicy.formats.schema import FLAGS, IDS, NAMES, Schema, mentioned
+from rlpolicy.formats.spaces import conformed
 
 MAX_ID_LENGTH = 256
 SCANNED = (*IDS, *FLAGS, "t")
@@ -54,7 +55,8 @@ class Mapper:
     def _raw(self, name: str) -> Any:
         top, *path = (name,) if name in self.block.columns else name.split(".")
         if callable(column := self.block.columns[top]):
-            column = self.block.columns[top] = column()
+            with reading(f"{self.source.name}, column {top!r:.60},"):
+                column = self.block.columns[top] = column()
         for key in path:
             inside = column if isinstance(column, dict) else {}
             if isinstance(column, Cells) and pa.types.is_struct((array := plain(column).array).type):
@@ -68,7 +70,10 @@ class Mapper:
         """A column of single values in Arrow, with null for empty text."""
         column = self._raw(name)
         if isinstance(column, list):
-            column = Cells(pa.array([None if value is None else str(value) for value in column], pa.string()))
+            unread = np.array([isinstance(value, Unreadable | list | dict) for value in column])
+            self._rejecter(name)(unread, lambda row: getattr(column[row], "cause", "it holds more than one value"))
+            texts = [None if value is None or skip else str(value) for value, skip in zip(column, unread, strict=True)]
+            column = Cells(pa.array(texts, pa.string()))
         elif isinstance(column, np.ndarray) and column.size == self.size:
             column = Cells(pa.array(column.ravel().astype(column.dtype.newbyteorder("="))))
         if not isinstance(column, Cells) or pa.types.is_nested((array := plain(column).array).type):
@@ -94,8 +99,8 @@ class Mapper:
         def hint(cause: str) -> str:
             """For a column that is all text, the schema that numbers its values."""
             raw = self._raw(column)
-            if cause.endswith("is not a number") and (isinstance(raw, Cells) or np.ndim(raw[0]) == 0):
-                values: Any = pc.unique(self._arrow(column).drop_null()) if _flat(raw) else []
+            if cause.endswith("is not a number") and _flat(raw):
+                values = pc.unique(self._arrow(column).drop_null().cast(pa.string()))
                 if 0 < len(values) <= 50 and written.numbers(values, "")[1].mean() > 0.5:
                     example = json.dumps({"categories": {column: sorted(values.to_pylist())}})
                     return f"To number its values from 0, list them in the schema: {example:.600}."
@@ -192,9 +197,14 @@ class Mapper:
 
     def complete(self, steps: Steps) -> Steps:
         """`steps` from `scan`, with all other columns."""
-        columns = {name: self._tree(self.chosen[name], self._required) for name in ("obs", "actions")}
-        columns["rewards"] = self._single("rewards", self._rejecter).astype(np.float64)
-        columns |= self._next(columns["obs"])
+        obs, actions = (self._tree(self.chosen[name], self._required) for name in ("obs", "actions"))
+        origin, following = self.source.origin, self._next(obs)
+        if "new_obs" in following:
+            following["new_obs"] = conformed(following["new_obs"], origin.observation_space)
+        columns = {"obs": conformed(obs, origin.observation_space), "actions": conformed(actions, origin.action_space)}
+        if "rewards" in self.chosen:
+            columns["rewards"] = self._single("rewards", self._rejecter).astype(np.float64)
+        columns |= following
         for name in ("action_prob", "action_logp"):
             if name in self.chosen:
                 columns[name] = self._single(name, self._optional(name))
@@ -264,4 +274,7 @@ class Mapper:
 
 
 def _flat(column: Any) -> bool:
-    return not isinstance(column, Cells) or not pa.types.is_nested(plain(column).array.type)
+    """Whether a column holds one value a row."""
+    if isinstance(column, Cells):
+        return not pa.types.is_nested(plain(column).array.type)
+    return all(isinstance(value, str) for value in column) if isinstance(column, list) else column.ndim == 1

@@ -12,7 +12,7 @@ from rlpolicy.formats.census import Census, Numbering, ends, rows_by, seats
 from rlpolicy.formats.hashes import row_hashes, text_hashes
 from rlpolicy.formats.mapping import SCANNED, Mapper
 from rlpolicy.formats.rows import SKIPPED, Rows, Rules, Steps
-from rlpolicy.formats.schema import FLAGS, IDS, Schema, mentioned
+from rlpolicy.formats.schema import FLAGS, IDS, Schema, lacking, mentioned
 
 _UNREAD = "Skipped {count} lines or rows that could not be read at all; each may have held many steps."
 _NO_ENDS = (
@@ -58,6 +58,10 @@ class _Pass:
 
     def steps(self, block: Block, source: Source, number: int, light: bool = False) -> list[Steps]:
         """The rows of a block, each part of one module and layout; with `light`, only their ids and flags."""
+        with reading(source.name):
+            return self._steps(block, source, number, light)
+
+    def _steps(self, block: Block, source: Source, number: int, light: bool) -> list[Steps]:
         mapper = Mapper(block, source, number, self.schema, self.rules.skip_bad_rows)
         if not mapper.chosen:
             self.notes.append((_UNREAD, mapper.size, mapper.first_fault))
@@ -66,6 +70,10 @@ class _Pass:
         self.numbering.label(scanned, source, "new_obs" in chosen)
         if not chosen & {"eps_id", "t", *FLAGS}:
             self.notes.append((_NO_ENDS, 1, ""))
+        if "rewards" not in chosen:
+            place = f"{source.name}, {source.unit} {block.places[0]}," if source.origin.format == "rllib-json" else ""
+            message = lacking(place or source.name, list(block.columns), mapper.chosen)
+            self.rules = replace(self.rules, no_rewards=message)
         parts = [scanned] if light else self._complete(mapper, scanned)
         names = {"action_logp" if name == "action_prob" else name for name in chosen} - {*IDS, *FLAGS, "new_obs"}
         for part in parts:

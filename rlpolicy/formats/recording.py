@@ -1,7 +1,6 @@
 """Our own recordings: Parquet files with one step a row, and the spaces in their metadata."""
 
 import json
-import math
 import os
 import re
 import uuid
@@ -15,7 +14,7 @@ import numpy as np
 
 from rlpolicy.errors import DataError
 from rlpolicy.formats.arrow import pa, pq
-from rlpolicy.formats.blocks import MAX_CELL_BYTES
+from rlpolicy.formats.blocks import check_shape
 from rlpolicy.formats.episodes import Episodes, Origin, Tree, layout, leaves, map_tree
 from rlpolicy.formats.schema import FLAGS, IDS
 from rlpolicy.formats.spaces import fits
@@ -38,12 +37,6 @@ def _described(space: Space | None, path: str) -> Any:
         return {key: with_pairs(value) for key, value in part.items() if key != "spaces"} | inside
 
     return None if space is None else with_pairs(codec_for(space, path).describe())
-
-
-def check_shape(shape: Any) -> None:
-    """Refuse a space whose bounds alone would fill the memory."""
-    if math.prod(int(size) for size in shape) > MAX_CELL_BYTES // 16:
-        raise ValueError(f"it declares a space past the limit of {MAX_CELL_BYTES // 16:,} numbers")
 
 
 @lru_cache(maxsize=64)

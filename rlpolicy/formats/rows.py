@@ -82,6 +82,7 @@ class Rules:
         several_agents: Whether the data is multi-agent.
         mixed_modules: The modules whose agents differ in shape.
         partial: For each module, the columns that only some of its rows have.
+        no_rewards: The error for data without rewards, unless a user's step adds them.
     """
 
     skip_bad_rows: bool = False
@@ -92,6 +93,7 @@ class Rules:
     several_agents: bool = False
     mixed_modules: frozenset[str] = frozenset()
     partial: dict[str, set[str]] = field(default_factory=dict)
+    no_rewards: str = "The rows have no column for rewards."
 
     def place(self, code: int) -> str:
         """The file and the line or row that an entry of the column `_place` stands for."""

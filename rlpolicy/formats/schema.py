@@ -65,6 +65,23 @@ def _checked(name: str, choice: Any, depth: int = 0) -> Any:
     )
 
 
+def _listing(found: Sequence[str]) -> str:
+    more = f" and {len(found) - 40} more" if len(found) > 40 else ""
+    return f"Its columns are {', '.join(f'{name!r:.40}' for name in found[:40]) or 'none'}{more}."
+
+
+def lacking(file: str, found: Sequence[str], chosen: dict[str, Any]) -> str:
+    """The message for a file without some of the columns that are required."""
+    taken = set(mentioned({name: choice for name, choice in chosen.items() if name in NAMES}))
+    spare = [name for name in found if name and name not in taken and name not in _NOT_CARRIED]
+    missing = [name for name in REQUIRED if name not in chosen]
+    example = {name: (spare[:4] or ["COLUMN"]) if name == "obs" else "COLUMN" for name in missing}
+    return (
+        f"{file} has no column for {' or '.join(missing)}. {_listing(found)} "
+        f"Say which to use with a schema, such as {json.dumps(example)}."
+    )
+
+
 class Schema:
     """The user's schema, checked.
 
@@ -125,12 +142,9 @@ class Schema:
                     chosen[name] = choice
         taken = set(mentioned(chosen))
         spare = [name for name in header.found if name not in taken and name not in (*_NOT_CARRIED, *NAMES)]
-        if missing := [name for name in REQUIRED if name not in chosen]:
-            example = {name: (spare[:4] or ["COLUMN"]) if name == "obs" else "COLUMN" for name in missing}
-            raise DataError(
-                f"{header.file} has no column for {' or '.join(missing)}. {header.listing} Say which to use with a "
-                f"schema, such as {json.dumps(example)}."
-            )
+        # Rewards are missed only when episodes are built, since a user's own step may compute them first.
+        if "obs" not in chosen or "actions" not in chosen:
+            raise DataError(lacking(header.file, header.found, chosen))
         return chosen | {name: name for name in spare if name and not name.startswith("_")}
 
 
@@ -145,8 +159,6 @@ class _Header:
             self._by_bare.setdefault(_bare(name), []).append(name)
             if numbered := _numbered(name):
                 self._by_stem.setdefault(numbered[0], []).append((numbered[1], name))
-        more = f" and {len(found) - 40} more" if len(found) > 40 else ""
-        self.listing = f"Its columns are {', '.join(f'{name!r:.40}' for name in found[:40])}{more}."
 
     def find(self, name: str) -> Any:
         """The column of that name, its numbered columns in order, or a mapping to those called `name.key`."""
@@ -177,7 +189,7 @@ class _Header:
             return choice
         raise DataError(
             f"{self.file} has no column {choice!r}, which the schema gives for {purpose}."
-            f"{did_you_mean(choice, self.found)} {self.listing}"
+            f"{did_you_mean(choice, self.found)} {_listing(self.found)}"
         )
 
     def following(self, obs: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Spaces for data that declares none, and whether data fits those that it declares."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,21 @@ def fits(tree: Tree, space: Space) -> bool:
     if isinstance(space, spaces.Tuple):
         return isinstance(tree, tuple) and len(tree) == len(space) and all(map(fits, tree, space.spaces))
     return space.shape is None or (isinstance(tree, np.ndarray) and tree.shape[1:] == space.shape)
+
+
+def conformed(tree: Tree, space: Space | None) -> Tree:
+    """`tree` in the nesting and the shapes of `space`, as far as it holds the same numbers in another arrangement."""
+    if isinstance(space, spaces.Dict) and isinstance(tree, dict):
+        return {key: conformed(part, space.spaces.get(key)) for key, part in tree.items()}
+    if isinstance(space, spaces.Tuple):
+        parts = tuple(tree.swapaxes(0, 1)) if isinstance(tree, np.ndarray) and tree.ndim > 1 else tree
+        if isinstance(parts, tuple) and len(parts) == len(space):
+            return tuple(map(conformed, parts, space.spaces))
+    elif isinstance(tree, np.ndarray) and space is not None and space.shape is not None:
+        is_flat = min(tree.ndim - 1, len(space.shape)) <= 1
+        if is_flat and math.prod(tree.shape[1:]) == math.prod(space.shape):
+            return tree.reshape(len(tree), *space.shape)
+    return tree
 
 
 @dataclass

@@ -1,0 +1,73 @@
+"""`rlpolicy inspect`: describe recorded data. It imports neither torch nor Lightning, so it starts at once."""
+
+import argparse
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from rlpolicy.cli.schemas import schema_from
+from rlpolicy.errors import ConfigError, did_you_mean, printable
+from rlpolicy.formats.reading import Recording
+from rlpolicy.formats.summary import summarize
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        stray = re.match(r"unrecognized arguments: (\S+)", message)
+        hint = did_you_mean(stray[1], self._option_string_actions) if stray else ""
+        raise ConfigError(f"{message[0].upper()}{message[1:]}.{hint} `{self.prog} --help` lists the options.")
+
+
+def _parser() -> _Parser:
+    parser = _Parser("rlpolicy inspect", description="Describe recorded data.", allow_abbrev=False)
+    add = parser.add_argument
+    add("path", nargs="+", help="files, folders (searched recursively) or globs")
+    add("--schema", help="the files' names for our columns: a YAML file, or text such as '{rewards: profit}'")
+    add("--action_units", choices=("policy", "environment"), help="of continuous actions (default: the format's)")
+    add("--dones", choices=("auto", "terminated", "truncated"), default="auto", help="what a lone dones column means")
+    add("--skip_bad_rows", action="store_true", help="leave out and count bad rows, instead of stopping")
+    add("--ignore_final_observation", action="store_true", help="trust no observation after an episode's last step")
+    add("--json", action="store_true", help="print the figures as one JSON object")
+    return parser
+
+
+def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
+    def spread(values: dict[str, float]) -> str:
+        return "mean {mean:,.6g}, standard deviation {std:,.4g}, from {min:,.6g} to {max:,.6g}".format(**values)
+
+    ends = ", ".join(f"{count:,} {kind}" for kind, count in found["ends"].items() if count)
+    lines = [("format", f"{found['format']}, {found['files']:,} file{'s' * (found['files'] != 1)}")]
+    lines += [("environment", found["env_id"])] if found["env_id"] else []
+    lines += [("steps", f"{found['steps']:,}"), ("episodes", f"{found['episodes']:,}"), ("ends", ends)]
+    lines += [("returns", spread(found["returns"])), ("lengths", spread(found["lengths"]))]
+    lines.append(("reward sum", f"{found['reward_sum']:,.8g}"))
+    for name, group in found["groups"].items():
+        indent = "  " if name else ""
+        if name:
+            lines.append(
+                (name, "{steps:,} steps in {trajectories:,} trajectories, reward sum {reward_sum:,.8g}".format(**group))
+            )
+        for label, key in (("observations", "observation_space"), ("actions", "action_space")):
+            lines.append((indent + label, f"{group[key]:.400}" + " (inferred)" * (key in group["inferred"])))
+        if group["continuous"]:
+            lines.append((f"{indent}action units", f"the {found['action_units']}'s (--action_units changes that)"))
+        logged = "action_logp" in group["columns"]
+        lines.append((f"{indent}probabilities", "recorded" if logged else "not recorded"))
+        if others := [column for column in group["columns"] if column not in ("obs", "actions", "rewards")]:
+            lines.append((f"{indent}other columns", f"{', '.join(others):.400}"))
+    return lines + [("note", note) for note in found["notes"]]
+
+
+def run(arguments: Sequence[str]) -> None:
+    """Print what the recording holds."""
+    # The other commands write a switch as `--flag true`.
+    words = [w for w, before in zip(arguments, ["", *arguments], strict=False) if w != "true" or before[:2] != "--"]
+    options = vars(_parser().parse_intermixed_args(words))
+    as_json, schema = options.pop("json"), options.pop("schema")
+    found = summarize(Recording(schema=schema and schema_from(schema), **options))
+    if as_json:
+        print(json.dumps(found))
+        return
+    for label, text in _lines(found):
+        print(printable(f"{label:<16} {text}"))

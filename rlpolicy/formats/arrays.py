@@ -1,0 +1,128 @@
+"""Flat arrays with one entry a step, as D4RL has them: in `.npz` or HDF5."""
+
+import math
+import os
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rlpolicy.errors import DataError
+from rlpolicy.formats import blocks
+from rlpolicy.formats.blocks import MAX_CELL_BYTES, MAX_DEPTH, Block, Chunk, Source, reading
+from rlpolicy.formats.episodes import Origin
+from rlpolicy.formats.schema import Schema, mentioned
+
+
+def members(group: Any, depth: int = 0) -> dict[str, Any]:
+    """The datasets of an HDF5 group, nested as they are. Links and storage that lead to other files are refused."""
+    import h5py
+
+    found = {}
+    for name in group:
+        if depth > MAX_DEPTH:
+            raise ValueError(f"its groups are nested past the limit of {MAX_DEPTH} levels")
+        if not name.startswith(("infos", "metadata")) or depth:
+            found[name] = member(group, name)
+            found[name] = members(found[name], depth + 1) if isinstance(found[name], h5py.Group) else found[name]
+    return found
+
+
+def member(group: Any, name: str) -> Any:
+    """One group or dataset, if it is stored in the file itself."""
+    import h5py
+
+    if group.id.links.get_info(name.encode()).type != h5py.h5l.TYPE_HARD:
+        raise ValueError(f"{name!r} is a link, and links are not followed")
+    item = group[name]
+    if isinstance(item, h5py.Dataset):
+        if item.external or item.is_virtual:
+            raise ValueError(f"{name!r} is stored in another file")
+        if item.nbytes > max(MAX_CELL_BYTES, 2000 * os.path.getsize(group.file.filename) * (item.nbytes > 1 << 20)):
+            raise ValueError(f"{name!r} claims the shape {item.shape}, far more than the file holds")
+    return item
+
+
+class _Npy:
+    """A member of an `.npz` file, which is sliced by rows without loading all of it."""
+
+    def __init__(self, stream: Any, size: int) -> None:
+        major, _ = np.lib.format.read_magic(stream)
+        read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+        self.shape, self.fortran, self.dtype = read_header(stream)
+        self.stream, self.start = stream, stream.tell()
+        self._whole: np.ndarray | None = None
+        if not self.dtype.hasobject and math.prod(self.shape) * self.dtype.itemsize != size - self.start:
+            raise ValueError(f"it claims the shape {self.shape}, but holds {size - self.start} bytes")
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        if self.fortran:
+            if self._whole is None:
+                self._whole = np.frombuffer(self.stream.read(), self.dtype).reshape(self.shape, order="F")
+            return self._whole[rows]
+        width = math.prod(self.shape[1:]) * self.dtype.itemsize
+        if self.stream.tell() != self.start + rows.start * width:
+            self.stream.seek(self.start + rows.start * width)
+        data = self.stream.read((rows.stop - rows.start) * width)
+        return np.frombuffer(data, self.dtype).reshape(rows.stop - rows.start, *self.shape[1:])
+
+
+def _flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    parts = (_flattened(v, f"{prefix}{k}/") if isinstance(v, dict) else {prefix + k: v} for k, v in tree.items())
+    return {name: array for part in parts for name, array in part.items()}
+
+
+class Arrays(Source):
+    """Arrays whose first axis is the step. Others, such as settings, are passed over."""
+
+    def __init__(self, path: str, kind: str, schema: Schema) -> None:
+        self.path = self.name = path
+        self.origin = Origin(kind)
+        with self._open() as arrays:
+            sized = {name: array for name, array in arrays.items() if getattr(array, "shape", None)}
+            chosen = schema.resolve(list(sized), path)
+            used = [name for key in ("rewards", "actions", "obs") for name in mentioned(chosen.get(key))]
+            self.weight = self.steps = Counter(sized[n].shape[0] for n in used if n in sized).most_common(1)[0][0]
+            widths = (math.prod(a.shape[1:]) * a.dtype.itemsize for a in sized.values() if a.shape[0] == self.steps)
+            if (row_bytes := sum(widths)) > MAX_CELL_BYTES:
+                raise DataError(f"{path} has rows past the limit of {MAX_CELL_BYTES >> 20} MB.")
+            self._rows = max(1, blocks.BLOCK_BYTES // max(row_bytes, 1))
+
+    @contextmanager
+    def _open(self) -> Iterator[dict[str, Any]]:
+        with ExitStack() as stack:
+            if self.origin.format == "hdf5":
+                import h5py
+
+                yield _flattened(members(stack.enter_context(h5py.File(self.path, "r"))))
+                return
+            archive, arrays = stack.enter_context(zipfile.ZipFile(self.path)), {}
+            for info in archive.infolist():
+                with reading(f"{self.name}, array {info.filename!r:.60},"):
+                    arrays[info.filename.removesuffix(".npy")] = _Npy(
+                        stack.enter_context(archive.open(info)), info.file_size
+                    )
+            yield arrays
+
+    def _slice(self, name: str, array: Any, rows: slice) -> np.ndarray:
+        if array.shape[0] != self.steps:
+            raise DataError(f"{self.name}: {name!r} has {array.shape[0]} rows, but the other arrays have {self.steps}.")
+        if isinstance(array, _Npy) and array.dtype.hasobject:
+            raise DataError(
+                f"{self.name}: {name!r} is an array of pickled objects, which is not loaded. If its rows differ in "
+                "length, pad them; then save it as numbers."
+            )
+        values = array[rows]
+        return np.asarray(values.astype(bytes) if values.dtype.hasobject else values)
+
+    def chunks(self, keys: Sequence[Any] | None = None, needed: Callable[[list[str]], Any] = list) -> Iterator[Chunk]:
+        with self._open() as arrays:
+            for start in range(0, self.steps, self._rows) if keys is None else keys:
+                rows = slice(start, min(start + self._rows, self.steps))
+                columns = {n: partial(self._slice, n, a, rows) for n, a in arrays.items() if getattr(a, "shape", None)}
+                places = np.arange(rows.start, rows.stop) + 1
+                yield Chunk(start, [Block(columns, places)], len(places) / self.steps)
