@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from rlpolicy.evaluation.estimates import Estimates as Estimates
     from rlpolicy.evaluation.estimation import estimate as estimate
     from rlpolicy.evaluation.evaluate import evaluate as evaluate
+    from rlpolicy.evaluation.recording import record as record
     from rlpolicy.evaluation.result import Evaluation as Evaluation
     from rlpolicy.formats.episodes import Episode as Episode
     from rlpolicy.formats.episodes import Episodes as Episodes
@@ -104,6 +105,7 @@ _HOMES = {
     "load": "loading",
     "masked_mean": "functional.masked",
     "read_episodes": "formats.reading",
+    "record": "evaluation.recording",
     "warm_start": "warm_starts",
 }
 __all__ = list(_HOMES)

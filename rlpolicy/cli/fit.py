@@ -20,6 +20,7 @@ from rlpolicy.checkpoints.format import KEY
 from rlpolicy.cli import yaml_text
 from rlpolicy.cli.config_files import shipped_configs
 from rlpolicy.cli.data_options import checked_options, data_class, untyped_options
+from rlpolicy.cli.evaluation_options import EVAL_OPTIONS, names_own_code, take_evaluation
 from rlpolicy.cli.parser import Parser, option_keys
 from rlpolicy.cli.saved import policy_class, saved_settings, starting_settings
 from rlpolicy.cli.settings import SECTIONS, merged, read_command_line
@@ -110,7 +111,10 @@ class FitCLI(LightningCLI):
         parser.groups["model"].description = (  # type: ignore[index]
             f"--model chooses the algorithm: {', '.join(MODELS)}, or your own class as module:Name. Its options:"
         )
-        parser.add_class_arguments(Trainer, "trainer", skip={"total_steps"}, instantiate=False, fail_untyped=False)
+        skipped = {"total_steps", *EVAL_OPTIONS}
+        parser.add_class_arguments(Trainer, "trainer", skip=skipped, instantiate=False, fail_untyped=False)
+        for name, text in EVAL_OPTIONS.items():
+            parser.groups["trainer"].add_argument(f"--trainer.{name}", metavar=name.upper(), help=text)  # type: ignore[index]
 
     def parse_arguments(self, parser: Any, args: Any) -> None:
         if {"-h", "--help"} & set(self._rest):
@@ -124,7 +128,9 @@ class FitCLI(LightningCLI):
         rest = [flag for flag in self._rest if flag.partition("=")[0] != "--print_config"]
         model = dict(self._settings.get("model", {}))
         self.objects = {name: model.pop(name) for name in self._untyped if name in model}
-        typed = parser.parse_object(self._settings | {"data": data, "model": model})
+        trainer = dict(self._settings.get("trainer", {}))
+        self.evaluation = take_evaluation(trainer)
+        typed = parser.parse_object(self._settings | {"data": data, "model": model, "trainer": trainer})
         self.config = parser.parse_args(rest, namespace=typed)
         if self.config.seed_everything is not None:
             count("seed_everything", self.config.seed_everything, 0, 2**32 - 1)
@@ -158,7 +164,7 @@ class FitCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         try:
-            return super().instantiate_trainer(total_steps=self.config.total_steps, **kwargs)
+            return super().instantiate_trainer(total_steps=self.config.total_steps, **self.evaluation, **kwargs)
         except RLPolicyError:
             raise
         except (MisconfigurationException, ValueError, TypeError, ImportError, RuntimeError) as error:
@@ -173,7 +179,7 @@ class FitCLI(LightningCLI):
             **({} if dumped.get("init_from") is None else {"init_from": dumped["init_from"]}),
             "model": {"class_path": self._model_name, "init_args": dumped.get("model", {}) | _with_paths(self.objects)},
             "data": self.environment | {k: v for k, v in dumped["data"].items() if k not in self._untyped_data},
-            "trainer": dumped["trainer"],
+            "trainer": dumped["trainer"] | self.evaluation,
         }
 
 
@@ -214,7 +220,7 @@ def _what_next(cli: FitCLI, command: str) -> None:
         print(f"Estimate its return: rlpolicy estimate --ckpt_path {shlex.quote(path)} --path MORE_DATA")
         return
     is_known = (data["env"] is None or is_known_env(data["env"])) and are_known_wrappers(data["wrappers"])
-    if not (built_in and is_known) or (command == "fit" and data.get("prelearner")):
+    if not (built_in and is_known) or (command == "fit" and (data.get("prelearner") or names_own_code(cli.evaluation))):
         words += ["--config", str(folder / "config.yaml")]  # a checkpoint alone may not name code to import
     print(f"{'Test' if command == 'test' else 'Resume'} it: {shlex.join(words)}")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpolicy.checkpoints.format import section_of
+from rlpolicy.cli.evaluation_options import take_saved_evaluation
 from rlpolicy.cli.settings import OBJECT_OPTIONS
 from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
 from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
@@ -138,14 +139,17 @@ def saved_settings(checkpoint: dict[str, Any], path: Path, given: dict[str, Any]
     if not isinstance(config, dict) or not isinstance(config.get("trainer", {}), dict):
         raise CheckpointError("The checkpoint's config is damaged. Use an earlier one.")
     policy, trainer = section["policy"], dict(config.get("trainer", {}))
-    for folder in ("default_root_dir", "timeline_dir"):  # a file does not choose where to write
+    if trainer.get("record_dir") is not None and "record_dir" not in given.get("trainer", {}):
+        print("The resumed run records no steps. To go on recording, give --trainer.record_dir.", file=sys.stderr)
+    for folder in ("default_root_dir", "timeline_dir", "record_dir"):  # a file does not choose where to write
         trainer.pop(folder, None)
     if given.get("total_steps") is not None:  # the user's new end replaces every old one
         trainer = {
             name: value for name, value in trainer.items() if name not in ("max_epochs", "max_steps", "max_time")
         }
     typed = [name for name in OBJECT_OPTIONS if any(flag.startswith(f"--trainer.{name}") for flag in rest)]
-    trainer = _options("trainer", trainer, given.get("trainer", {}) | dict.fromkeys(typed), [])
+    evaluation = take_saved_evaluation(trainer, given.get("trainer", {}))
+    trainer = _options("trainer", trainer, given.get("trainer", {}) | dict.fromkeys(typed), []) | evaluation
     if path.resolve().match("version_*/checkpoints/*"):  # the new run goes beside the old one
         trainer["default_root_dir"] = str(path.parents[2] if path.match("version_*/*/*") else path.resolve().parents[2])
     own = {name: config.get(name) for name in ("total_steps", "seed_everything")}

@@ -19,6 +19,7 @@ _ALIASES = {
     "model": "model.class_path",
 }
 _TEXT = ("config", "ckpt_path", "init_from", "data.path", "data.env", "model.class_path", "trainer.default_root_dir")
+_TEXT_OR_NULL = ("trainer.record_dir", "trainer.eval_scenarios")
 _OWN = ("config", "ckpt_path", "init_from", "total_steps", "seed_everything")
 
 
@@ -103,13 +104,15 @@ def _is_ours(key: str) -> bool:
     if key.endswith("+"):
         return key == "data.wrappers+"
     if section == "trainer":
-        return len(names) <= 1 and not set(names) & set(OBJECT_OPTIONS)
+        return names[:1] == ["eval_env_kwargs"] or (len(names) <= 1 and not set(names) & set(OBJECT_OPTIONS))
     return (section in SECTIONS and names[-1:] != ["help"]) or key in _OWN
 
 
 def _value(key: str, text: str) -> Any:
     if text[:1] in ("[", "{") or (text[:1] in ("'", '"') and key not in _TEXT):
         return yaml_text.parse(text, f"the value of --{key}")
+    if key in _TEXT_OR_NULL and yaml_text.scalar(text) is not None:  # a folder may be named 2024
+        return text
     return text if key in _TEXT or not text else yaml_text.scalar(text)
 
 
