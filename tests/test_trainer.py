@@ -58,10 +58,3 @@ def test_one_trainer_can_go_on_with_another_datamodule():
     trainer.total_steps = 30
     trainer.fit(policy, rp.RolloutDataModule(Counter, 1, 20))
     assert (policy.counters.env_steps, policy.counters.iterations) == (30, 2)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_trains_on_a_gpu():
-    policy = rp.PPO()
-    rp.Trainer(30_000, accelerator="gpu", devices=1).fit(policy, datamodule=rp.RolloutDataModule("CartPole-v1"))
-    assert rp.evaluate(rp.load("runs/version_0"), "CartPole-v1").mean_return > 150

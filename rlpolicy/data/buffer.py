@@ -56,7 +56,8 @@ class ReplayBuffer:
     def _allocate(self, name: str, rows: Any) -> None:
         def zeros(leaf: Tensor) -> Tensor:  # numpy's take no memory until they are written
             dtype = leaf[:0].cpu().float().numpy().dtype if leaf.is_floating_point() else leaf[:0].cpu().numpy().dtype
-            return torch.from_numpy(np.zeros((self.size, *leaf.shape[1:]), dtype)).to(self.device)
+            array = torch.from_numpy(np.zeros((self.size, *leaf.shape[1:]), dtype))
+            return array if self.device.type == "cpu" else torch.zeros_like(array, device=self.device)
 
         self.columns[name] = tree_map(zeros, rows)
         if name == MASK:  # a slot that was never written may be read, though it is never learned from

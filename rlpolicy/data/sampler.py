@@ -87,7 +87,8 @@ class Sampler:
         """The data of one gradient update. In a compiled graph, `update` is a tensor of one element."""
         buffer, length, row = self.buffer, self.length, update % len(self.slots)
         start, noise = (
-            t.index_select(0, row)[0] if isinstance(row, Tensor) else t[row] for t in (self.slots, self.noise)
+            t.index_select(0, row.to(t.device))[0] if isinstance(row, Tensor) else t[row]
+            for t in (self.slots, self.noise)
         )
         times = torch.arange(-self.burn_in, length + self.n_step, device=start.device).unsqueeze(1)
         window = (start + buffer.size + times * buffer.seats) % buffer.size

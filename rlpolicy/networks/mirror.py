@@ -108,6 +108,7 @@ _BUILDERS: dict[type, Callable[[Any], list[Function]]] = {
     DuelingHead: _dueling,
     RewardScale: _reward_scale,
 }
+MIRRORED = frozenset(_BUILDERS)
 
 
 def is_altered(module: nn.Module) -> bool:

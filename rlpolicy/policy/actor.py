@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from rlpolicy.batch import MASK, Batch
 from rlpolicy.distributions.gaussian import DiagGaussian
 from rlpolicy.policy.exploration import Exploration, State
+from rlpolicy.policy.host import HostCopy, host_copy
 
 Step = dict[str, Any]
 """One step's columns, as numpy arrays with a row for each environment."""
@@ -50,18 +51,23 @@ class Actor:
         self._recentre = None
         if self._family.squashes and self._exploration is not None and exploration.in_action_units:
             self._recentre, self._family = self._family.around_mode, DiagGaussian(self._family.means)
-        self._mirror, self.critic_mirror = self.policy.mirrors()
+        on_cpu = self.policy.device.type == "cpu"
+        self._host: HostCopy | None = None if on_cpu else host_copy(self.policy)
+        if on_cpu:
+            self._mirror, self.critic_mirror = self.policy.mirrors()
+        else:
+            self._mirror, self.critic_mirror = (None, None) if self._host is None else self._host.mirrors
         self._stand_in = None
         if self._exploration is not None and (actor := exploration.actor(modules["actor"])) is not modules["actor"]:
-            self._mirror, self._stand_in = None, actor
+            self._mirror, self._host, self._stand_in = None, None, actor
         self.is_mirrored = self._mirror is not None
-        self.follows_weights = self.is_mirrored and self.policy.device.type == "cpu"
+        self.follows_weights = self.is_mirrored and on_cpu
         self.remembers = not self.policy.history.is_empty or self._exploration is not None
 
     def act(self, obs: Any, mask: np.ndarray | None, trees: Sequence[Any] | None, noise: np.ndarray | None) -> Step:
         """Choose an action for each row of stored observations; with `noise` if exploring."""
         step: Step = {} if mask is None else {MASK: mask}
-        if self._mirror is not None:
+        if self._mirror is not None and (self._host is None or self._host.suits(obs)):
             inputs = self._mirror(obs)
         elif self.policy.samples_by_itself:
             return self._sample_by_itself(obs, step)
@@ -93,7 +99,8 @@ class Actor:
         def moved(to: Any, floats: Any) -> Callable[[Any], Any]:
             return lambda x: x.to(to, floats if x.is_floating_point() else x.dtype) if isinstance(x, Tensor) else x
 
-        return tree_map(moved("cpu", torch.float32), function(*tree_map(moved(device, dtype), arguments)))
+        with torch.no_grad():  # a mirrored actor sends many rows here, outside `acting()`
+            return tree_map(moved("cpu", torch.float32), function(*tree_map(moved(device, dtype), arguments)))
 
     def recall(self, obs: Any, step: Step) -> None:
         """Set `inputs` for these observations, and note in `step` what the loss will need of them."""
@@ -115,7 +122,10 @@ class Actor:
 
     def _run_networks(self, obs: Any, step: Step) -> np.ndarray:
         self.recall(obs, step)
-        outputs, state_out = self.on_device(self.policy.step, self.inputs, self._stand_in)
+        if self._host is not None and self._host.suits(obs):
+            outputs, state_out = self._host.twin.step(self.inputs)
+        else:
+            outputs, state_out = self.on_device(self.policy.step, self.inputs, self._stand_in)
         if state_out is not None:
             step["new_state_in"] = state_out.float().numpy()
         return outputs.float().numpy().copy()  # the outputs may be a view of an input or of a weight

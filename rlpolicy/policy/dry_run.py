@@ -61,8 +61,8 @@ def _blank_rollout(policy: Any, envs: int) -> Batch:
 
 def _as_replayed(policy: Any, batch: Batch) -> Batch:
     """`batch` with blank stand-ins for the columns that a replay buffer adds."""
-    ones = torch.ones(batch["valid"].shape)
-    batch.update(discounts=ones, weights=ones, noise=torch.zeros(*ones.shape, policy.replay_noise_size))
+    ones = torch.ones(batch["valid"].shape, device=policy.device)
+    batch.update(discounts=ones, weights=ones, noise=ones.new_zeros(*ones.shape, policy.replay_noise_size))
     if MASK in batch:
         batch[f"new_{MASK}"] = batch[MASK]
     if "state_in" in batch:
@@ -75,12 +75,13 @@ def dry_run(policy: Any) -> set[str]:
     """Act, postprocess and compute the loss, leaving no trace. Returns the columns that the loss did not read."""
     saved, parameters = copy.deepcopy((policy.state_dict(), policy.counters)), dict(policy.named_parameters())
     buffers = [(buffer, buffer.clone()) for buffer in policy.buffers()]
-    with isolate_rng(include_cuda=False):
+    with isolate_rng(include_cuda=policy.device.type == "cuda"):
         try:
             with policy.acting():
-                rollout = policy.postprocess_rollout(_blank_rollout(policy, _ENVS * policy.batch_divisibility))
+                blank = _blank_rollout(policy, _ENVS * policy.batch_divisibility)
+                rollout = policy.postprocess_rollout(blank.to(policy.device))
             storage = for_training(rollout, policy.max_seq_len)
-            rows = torch.arange(len(storage["valid"]))
+            rows = torch.arange(len(storage["valid"]), device=policy.device)
             minibatch = select(storage, rows, rows >= 0)
             batch = _Watched(_as_replayed(policy, minibatch) if policy.learns_from == "replay" else minibatch)
             policy.losses_of(batch)

@@ -12,6 +12,7 @@ from rlpolicy.batch import CONTEXT, Batch
 # Bounds the memory of one forward pass over a rollout of images.
 _ELEMENTS_PER_PASS = 2**23
 _ROWS_PER_PASS = 2048
+_GPU_FACTOR = 4  # there a pass costs its launches, more than its size
 
 
 def in_passes(function: Callable[[Batch], Tensor], rows: Batch) -> Tensor:
@@ -19,6 +20,7 @@ def in_passes(function: Callable[[Batch], Tensor], rows: Batch) -> Tensor:
     leaves = [rows["obs"]] if isinstance(rows["obs"], Tensor) else tree_leaves(rows["obs"])
     count = len(leaves[0])
     size = min(max(_ELEMENTS_PER_PASS * count // sum(leaf.numel() for leaf in leaves), 1), _ROWS_PER_PASS)
+    size *= _GPU_FACTOR if leaves[0].is_cuda else 1
     if count <= size:
         return function(rows)
     return torch.cat([function(rows.map(lambda x, i=i: x[i : i + size])) for i in range(0, count, size)])  # type: ignore[misc]

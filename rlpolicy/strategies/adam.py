@@ -20,6 +20,11 @@ def unsupported(optimizer: Optimizer) -> str | None:
     return None
 
 
+def _counts_on_device(group: Mapping[str, Any]) -> bool:
+    """Whether torch keeps the step counts of this group beside its weights, and not on the CPU."""
+    return bool(group["fused"] or group["capturable"])
+
+
 class AdamTensors:
     """The optimizer's own weights and moments, with its step counts and learning rates as vectors."""
 
@@ -37,16 +42,18 @@ class AdamTensors:
         owners = {id(parameter): group for group in self.optimizer.param_groups for parameter in group["params"]}
         self.settings: list[dict[str, Any]] = [owners[id(parameter)] for parameter in self.parameters]
         states = [self.optimizer.state[parameter] for parameter in self.parameters]
-        for parameter, state in zip(self.parameters, states, strict=True):
+        for parameter, state, group in zip(self.parameters, states, self.settings, strict=True):
             if not state:
-                zeros = torch.zeros_like(parameter)
-                state.update(step=torch.zeros((), dtype=torch.float32), exp_avg=zeros, exp_avg_sq=zeros.clone())
+                zeros, place = torch.zeros_like(parameter), parameter.device if _counts_on_device(group) else "cpu"
+                step = torch.zeros((), dtype=torch.float32, device=place)
+                state.update(step=step, exp_avg=zeros, exp_avg_sq=zeros.clone())
         self.means = [state["exp_avg"] for state in states]
         self.squares = [state["exp_avg_sq"] for state in states]
         self._step_counts = [state["step"] for state in states]
-        self.steps = torch.stack(self._step_counts).double()
+        device = self.parameters[0].device
+        self.steps = torch.stack([step.to(device, non_blocking=True) for step in self._step_counts]).double()
         rates = [(float(group["lr"]), *map(float, group["betas"])) for group in self.settings]
-        table = torch.tensor(rates, dtype=torch.float64)
+        table = torch.tensor(rates, dtype=torch.float64).to(device, non_blocking=True)
         self.rates, self.betas = table[:, 0].clone(), table[:, 1:].T.contiguous()
         # β to the power of the coming step, carried along so that the graph needs no `pow`.
         self.powers = self.betas ** (self.steps + 1)

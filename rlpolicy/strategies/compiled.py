@@ -3,8 +3,9 @@
 import functools
 import re
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 import torch
@@ -42,12 +43,19 @@ def _update(
     iteration: AnyIteration,
     cursor: Tensor,
     table: Tensor,
+    autocast: torch.dtype | None,
 ) -> list[str]:
     """Do update number `cursor`, write its statistics into `table`, and advance `cursor`."""
     batch = iteration.minibatch(cursor)
     valid_rows = batch["valid"].sum()
-    output = policy.training_step(batch, cursor[0].clone())
-    loss = output if isinstance(output, Tensor) else output["loss"]  # type: ignore[index]
+    if autocast is None:
+        output: Any = policy.training_step(batch, cursor[0].clone())
+    else:
+        with torch.autocast(table.device.type, autocast):
+            output = policy.training_step(batch, cursor[0].clone())
+    loss = output if isinstance(output, Tensor) else output["loss"]
+    if isinstance(output, Mapping):  # a plain number would become a tensor on the CPU
+        output = {name: table.new_full((), x) if isinstance(x, Real) else x for name, x in output.items()}
     gradients = torch.autograd.grad(loss, adam.parameters, allow_unused=True)
     with torch.no_grad():
         names, norms, updated, changes = [], [], [], []
@@ -62,7 +70,7 @@ def _update(
             factor = 1.0 if limit is None else clip_factor(norms[-1], limit)
             changes += [(index, gradient * factor, updated[-1]) for index, gradient in used]
         statistics = {_ROWS: valid_rows} | step_statistics(output) | gradient_statistics(names, norms, updated)
-        line = torch.stack([value.float() for value in statistics.values()])
+        line = torch.stack([value.to(table.device, torch.float32) for value in statistics.values()])
         table.index_copy_(0, cursor, torch.nn.functional.pad(line, (0, table.shape[1] - len(line)))[None])
         adam.step(changes)
         policy.after_update()
@@ -75,10 +83,13 @@ class CompiledUpdates:
 
     Everything that an update changes is a tensor changed in place. So Dynamo's guards are checked once
     an iteration, and the compiled graph is then simply called again and again.
+
+    Args:
+        autocast: The lower precision in which the loss is computed, if it is mixed.
     """
 
-    def __init__(self, policy: Policy, optimizer: Optimizer) -> None:
-        self.policy = policy
+    def __init__(self, policy: Policy, optimizer: Optimizer, autocast: torch.dtype | None = None) -> None:
+        self.policy, self.autocast = policy, autocast
         self.adam = AdamTensors(optimizer)
         self.compilations = 0
         self._repeats = 0
@@ -110,14 +121,14 @@ class CompiledUpdates:
         return repeat
 
     def run(self, iteration: AnyIteration) -> tuple[dict[str, Tensor], Tensor]:
-        """Do every update. Returns their statistics and their numbers of valid rows, as vectors."""
+        """Do every update. Returns their statistics and their numbers of valid rows, as vectors on the CPU."""
         learners = self.policy.current_learners().values()
         device, width = self.policy.device, _MAX_STATISTICS * len(learners)
         cursor = torch.zeros(1, dtype=torch.int64, device=device)
         table = torch.zeros(len(iteration), width, dtype=torch.float32, device=device)
         self._repeats, self._again = iteration.burst, None
         self.adam.load(self.policy.groups)
-        arguments = (self.policy, self.adam, iteration, cursor, table)
+        arguments = (self.policy, self.adam, iteration, cursor, table, self.autocast)
         try:
             names, done = self._first_burst(arguments, (self.policy, *learners)), iteration.burst
             while done < len(iteration) and iteration.advance():
@@ -128,6 +139,7 @@ class CompiledUpdates:
             self.adam.store()
         if len(names) > width:
             raise ValueError(f"training_step returns too many statistics: the limit is {_MAX_STATISTICS - 8}.")
+        table = table.cpu()  # the one wait for the GPU, so that the iteration's time includes its updates
         statistics = dict(zip(names, table[:done].T[: len(names)].unbind(), strict=True))
         return statistics, statistics.pop(_ROWS)
 

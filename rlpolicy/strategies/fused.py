@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from rlpolicy.errors import ConfigError
 from rlpolicy.strategies.compiled import CompiledUpdates, NotCompiled
-from rlpolicy.strategies.obstacles import obstacles, repays_compiling
+from rlpolicy.strategies.obstacles import autocast_type, obstacles, repays_compiling
 
 
 class FusedStrategy(SingleDeviceStrategy):
@@ -62,7 +62,8 @@ class FusedStrategy(SingleDeviceStrategy):
             self._give_way(obstacle)
         else:
             self._say("Fused path: compiling the update, which is slow only the first time.")
-            self._updates = CompiledUpdates(self._trainer.lightning_module, self.optimizers[0])
+            policy, autocast = self._trainer.lightning_module, autocast_type(self._trainer)
+            self._updates = CompiledUpdates(policy, self.optimizers[0], autocast)
             self.fused = True
 
     def _give_way(self, reason: str) -> None:

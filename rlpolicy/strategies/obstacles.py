@@ -4,15 +4,16 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import LambdaCallback, LearningRateMonitor, ModelCheckpoint, Timer
-from lightning.pytorch.plugins.precision import Precision
+from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 
 from rlpolicy.data.loader import IterationLoader
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.metrics import MetricsCallback
 from rlpolicy.strategies import adam
-from rlpolicy.strategies.inductor import has_compiler
+from rlpolicy.strategies.inductor import missing_tool
 
 _CALLBACK_HOOKS = (
     "on_train_batch_start",
@@ -44,15 +45,19 @@ def _harmless_base(callback: Callback) -> type:
     return next((base for base in (MetricsCallback, Timer) if isinstance(callback, base)), Callback)
 
 
+def autocast_type(trainer: Trainer) -> torch.dtype | None:
+    """bfloat16, if the run mixes it in on CUDA. float16 needs a gradient scaler, which only the stock path has."""
+    is_mixed = type(trainer.precision_plugin) is MixedPrecision and trainer.precision == "bf16-mixed"
+    return torch.bfloat16 if is_mixed and trainer.strategy.root_device.type == "cuda" else None
+
+
 def obstacles(trainer: Trainer) -> Iterator[str]:
     """Each reason for which this run must take the stock path."""
     policy: Any = trainer.lightning_module
     if not isinstance(policy, Policy) or not isinstance(trainer.train_dataloader, IterationLoader):
         yield "it needs an rlpolicy policy and DataModule"
         return
-    if policy.device.type != "cpu":
-        yield f"it runs on the CPU only, and the device is {policy.device}"
-    if type(trainer.precision_plugin) is not Precision:
+    if type(trainer.precision_plugin) is not Precision and autocast_type(trainer) is None:
         yield f"precision is {trainer.precision}"
     if not policy.automatic_optimization:
         yield "the policy optimizes manually"
@@ -84,8 +89,8 @@ def obstacles(trainer: Trainer) -> Iterator[str]:
                 yield f"{type(callback).__name__}.{hook} runs with every update"
     if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in policy.parameters()):
         yield "a parameter has a gradient hook"
-    if not has_compiler():
-        yield "there is no C++ compiler (install g++, or set CXX)"
+    if missing := missing_tool(policy.device):
+        yield missing
 
 
 def repays_compiling(trainer: Trainer) -> bool:

@@ -1,0 +1,93 @@
+"""Running a compiled update as a CUDA graph: one launch, in place of one for each kernel."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+
+def touches_the_host(graph: torch.fx.GraphModule) -> bool:
+    """Whether Dynamo's graph has a tensor on the CPU, whose value a capture would freeze."""
+    graphs = [module.graph for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
+    values = tree_leaves([node.meta.get("example_value") for each in graphs for node in each.nodes])
+    return any(isinstance(value, Tensor) and not value.is_cuda for value in values)
+
+
+class CapturedStep:
+    """Called with `(repeats, *inputs)`, runs `step(*inputs)` so many times.
+
+    A CUDA graph holds addresses, not tensors. `step` must therefore get all that it reads and writes as
+    `inputs`, as Dynamo's graphs do, and it is captured again whenever one of those has moved. A capture
+    runs nothing, and the calls that warm it up are real ones, so no state needs putting back.
+
+    Attributes:
+        captures: How often it was captured.
+    """
+
+    def __init__(self, step: Callable[..., Any], device: torch.device, capturable: bool = True) -> None:
+        self.captures = 0
+        self._step, self._device, self._capturable = step, device, capturable
+        self._calls = 0
+        self._addresses: list[int] = []
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._outputs: Any = None
+        self._stream = torch.cuda.Stream(device)
+        self._pool_owner: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, repeats: int, *inputs: Tensor) -> Any:
+        with torch.cuda.device(self._device):
+            while repeats and (self._calls < 2 or not self._capturable):
+                self._outputs, repeats = self._launch_each_kernel(inputs), repeats - 1
+            if repeats:
+                graph = self._graph_for(inputs)
+                for _ in range(repeats):
+                    graph.replay()
+        return self._outputs
+
+    def _launch_each_kernel(self, inputs: Sequence[Tensor]) -> Any:
+        """The first call loads the kernels. The second shows whether the step waits for the GPU, as no graph can."""
+        self._calls += 1
+        if self._calls != 2:
+            return self._step(*inputs)
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                outputs = self._step(*inputs)
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        if not self._capturable or any("called a synchronizing" in str(each.message) for each in caught):
+            self._capturable = False
+            warnings.warn(
+                "The update uses tensors on the CPU or waits for the GPU, so it is compiled but not captured as a "
+                "CUDA graph, which is slower. The usual causes are a tensor that is no buffer of the policy, and a "
+                "replay buffer too large for the GPU.",
+                stacklevel=1,
+            )
+        return outputs
+
+    def _graph_for(self, inputs: Sequence[Tensor]) -> torch.cuda.CUDAGraph:
+        addresses = [tensor.data_ptr() for tensor in inputs]
+        if self._graph is None or addresses != self._addresses:
+            if self._pool_owner is None:  # it keeps the memory of one capture for the next
+                self._pool_owner, _ = self._capture(lambda: torch.zeros(1, device=self._device), None)
+            self._graph = self._outputs = None  # first, because its end may free what the stream's captures share
+            self._graph, self._outputs = self._capture(lambda: self._step(*inputs), self._pool_owner.pool())
+            self._addresses, self.captures = addresses, self.captures + 1
+        return self._graph
+
+    def _capture(self, work: Callable[[], Any], pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
+        # `torch.cuda.graph` would also wait for the GPU and empty torch's cache, which is too slow to repeat.
+        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self._stream.wait_stream(current)
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # other threads may be acting
+            try:
+                outputs = work()
+            finally:
+                graph.capture_end()
+        current.wait_stream(self._stream)
+        return graph, outputs

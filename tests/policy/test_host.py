@@ -1,0 +1,65 @@
+"""The copy that acts for a policy on a GPU. It can copy one on the CPU just as well."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import rlpolicy as rp
+from rlpolicy.policy.host import host_copy
+
+SPACES = {"observation_space": spaces.Box(-9, 9, (3,)), "action_space": spaces.Discrete(4)}
+
+
+def scramble(policy):
+    with torch.no_grad():
+        for tensor in [*policy.parameters(), policy.encoder.normalizer.mean, policy.reward_scale.scale]:
+            tensor.normal_(std=0.3)
+
+
+def test_its_mirrors_take_up_new_weights_when_it_is_asked_for_again():
+    policy, obs = rp.PPO(**SPACES), torch.randn(5, 3)
+    host = host_copy(policy)
+    before = host.mirrors[0](obs.numpy())
+    scramble(policy)
+    np.testing.assert_array_equal(host.mirrors[0](obs.numpy()), before)
+    assert host_copy(policy) is host
+    np.testing.assert_allclose(host.mirrors[0](obs.numpy()), policy(obs).detach(), atol=1e-5)
+    np.testing.assert_allclose(host.mirrors[1](obs.numpy())[:, 0], policy.value(obs).detach(), atol=1e-5)
+
+
+def test_it_steps_a_memory_and_notices_a_replaced_layer():
+    policy = rp.PPO(memory="gru", use_prev_action=True, **SPACES)
+    inputs = {"obs": torch.randn(2, 3), "state_in": torch.randn(2, 64), "prev_actions": torch.tensor([[1.0], [3.0]])}
+    host_copy(policy)
+    policy.actor[-1] = torch.nn.Linear(64, 4)
+    scramble(policy)
+    torch.testing.assert_close(host_copy(policy).twin.step(inputs), policy.step(inputs))
+
+
+class Doubled(rp.PPO):
+    def features(self, obs, **context):
+        return super().features(2 * obs, **context)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Doubled(**SPACES),
+        lambda: rp.PPO(encoder=torch.nn.Sequential(torch.nn.Dropout()), **SPACES),
+        lambda: rp.PPO(hidden_sizes=[1024, 1024], **SPACES),
+    ],
+)
+def test_there_is_none_of_a_large_or_unknown_network(make):
+    assert host_copy(make()) is None
+
+
+def test_many_rows_are_left_to_the_gpu_and_a_copy_of_the_policy_has_its_own():
+    policy = rp.PPO(**SPACES)
+    host = host_copy(policy)
+    assert [host.suits(np.zeros((rows, 3))) for rows in (64, 10_000)] == [True, False]
+    for other in (copy.deepcopy(policy), pickle.loads(pickle.dumps(policy))):
+        assert host_copy(other).twin.actor is not host.twin.actor
