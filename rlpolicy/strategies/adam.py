@@ -42,9 +42,9 @@ class AdamTensors:
         owners = {id(parameter): group for group in self.optimizer.param_groups for parameter in group["params"]}
         self.settings: list[dict[str, Any]] = [owners[id(parameter)] for parameter in self.parameters]
         states = [self.optimizer.state[parameter] for parameter in self.parameters]
-        for parameter, state, group in zip(self.parameters, states, self.settings, strict=True):
+        for parameter, state, settings in zip(self.parameters, states, self.settings, strict=True):
             if not state:
-                zeros, place = torch.zeros_like(parameter), parameter.device if _counts_on_device(group) else "cpu"
+                zeros, place = torch.zeros_like(parameter), parameter.device if _counts_on_device(settings) else "cpu"
                 step = torch.zeros((), dtype=torch.float32, device=place)
                 state.update(step=step, exp_avg=zeros, exp_avg_sq=zeros.clone())
         self.means = [state["exp_avg"] for state in states]

@@ -1,7 +1,9 @@
 """Running a compiled update as a CUDA graph: one launch, in place of one for each kernel."""
 
+import gc
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +16,18 @@ def touches_the_host(graph: torch.fx.GraphModule) -> bool:
     graphs = [module.graph for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
     values = tree_leaves([node.meta.get("example_value") for each in graphs for node in each.nodes])
     return any(isinstance(value, Tensor) and not value.is_cuda for value in values)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Destroying some other graph in the middle of a capture would spoil it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class CapturedStep:
@@ -73,8 +87,10 @@ class CapturedStep:
         addresses = [tensor.data_ptr() for tensor in inputs]
         if self._graph is None or addresses != self._addresses:
             if self._pool_owner is None:  # it keeps the memory of one capture for the next
+                gc.collect()  # an earlier run's graph may have had this stream, and must end before ours begins
                 self._pool_owner, _ = self._capture(lambda: torch.zeros(1, device=self._device), None)
-            self._graph = self._outputs = None  # first, because its end may free what the stream's captures share
+            # A graph's end frees cuBLAS's workspace for its stream, so it must come before the next capture.
+            self._graph = self._outputs = None
             self._graph, self._outputs = self._capture(lambda: self._step(*inputs), self._pool_owner.pool())
             self._addresses, self.captures = addresses, self.captures + 1
         return self._graph
@@ -83,7 +99,7 @@ class CapturedStep:
         # `torch.cuda.graph` would also wait for the GPU and empty torch's cache, which is too slow to repeat.
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self._stream.wait_stream(current)
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), _no_collection():
             graph.capture_begin(pool, capture_error_mode="thread_local")  # other threads may be acting
             try:
                 outputs = work()

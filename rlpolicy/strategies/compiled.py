@@ -55,7 +55,7 @@ def _update(
             output = policy.training_step(batch, cursor[0].clone())
     loss = output if isinstance(output, Tensor) else output["loss"]
     if isinstance(output, Mapping):  # a plain number would become a tensor on the CPU
-        output = {name: table.new_full((), x) if isinstance(x, Real) else x for name, x in output.items()}
+        output = {name: table.new_full((), float(x)) if isinstance(x, Real) else x for name, x in output.items()}
     gradients = torch.autograd.grad(loss, adam.parameters, allow_unused=True)
     with torch.no_grad():
         names, norms, updated, changes = [], [], [], []
