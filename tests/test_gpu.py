@@ -20,6 +20,7 @@ from rlpolicy.strategies import compiled, inductor
 from rlpolicy.strategies.adam import AdamTensors
 from rlpolicy.strategies.capture import CapturedStep
 from tests.games import Nim, Squad
+from tests.logs import played, write
 from tests.toys import SILENT, History, Masked, assert_same_state, data_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -45,6 +46,11 @@ class Noise(gym.Env):
 
 def squad():
     return Squad(length=3, masked=True)
+
+
+def recorded(env):
+    """A function that makes an OfflineDataModule of random episodes."""
+    return lambda: rp.OfflineDataModule(write(played(env, 3)), env=env, minibatch_size=16, iteration_updates=5)
 
 
 @dataclass
@@ -74,6 +80,10 @@ CASES = {
     "dqn images": Case(lambda: rp.DQN(lr=1e-4, frame_stack=2, target_update_every=3), Noise),
     "sac": Case(lambda: rp.SAC(lr=FALLING, hidden_sizes=[16]), "Pendulum-v1"),
     "td3": Case(lambda: rp.TD3(lr=FALLING, hidden_sizes=[16]), "Pendulum-v1"),
+    "bc": Case(lambda: rp.BC(lr=FALLING), "CartPole-v1", recorded("CartPole-v1")),
+    "marwil": Case(lambda: rp.MARWIL(lr=FALLING), "Pendulum-v1", recorded("Pendulum-v1")),
+    "iql": Case(lambda: rp.IQL(lr=FALLING, hidden_sizes=[16]), "Pendulum-v1", recorded("Pendulum-v1")),
+    "cql": Case(lambda: rp.CQL(lr=FALLING, hidden_sizes=[16]), "CartPole-v1", recorded("CartPole-v1")),
     "coma": Case(lambda: rp.COMA(lr=FALLING, max_seq_len=2, target_update_every=4), squad, TEAM),
     "mappo": Case(lambda: rp.MAPPO(lr=FALLING), squad, TEAM),
     "several": Case(lambda: rp.MultiAgent({"first": rp.PPO(lr=FALLING), "second": rp.PPO(grad_clip=1e-3)}), Nim, TEAM),
