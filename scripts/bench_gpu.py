@@ -1,4 +1,4 @@
-"""The fused path on a GPU, beside the stock path there and the fused path on the CPU.
+"""The fused path on a GPU, beside the stock path there and both paths on the CPU.
 
 Every measurement is a fresh process with one thread and an empty compiler cache, which trains through the
 public API with its default logging and checkpoints. The processes start and compile together, which needs
@@ -22,6 +22,7 @@ PATHS = {
     "gpu-bf16": {"accelerator": "gpu", "strategy": "fused", "precision": "bf16-mixed"},
     "gpu-stock": {"accelerator": "gpu", "strategy": "stock"},
     "cpu-fused": {"accelerator": "cpu", "strategy": "fused"},
+    "cpu-stock": {"accelerator": "cpu", "strategy": "stock"},
 }
 WORKLOADS = ("cartpole", "wide", "recurrent", "dqn", "sac", "images")
 

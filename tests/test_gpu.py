@@ -20,7 +20,6 @@ from rlpolicy.strategies import compiled, inductor
 from rlpolicy.strategies.adam import AdamTensors
 from rlpolicy.strategies.capture import CapturedStep
 from tests.games import Nim, Squad
-from tests.logs import played, write
 from tests.toys import SILENT, History, Masked, assert_same_state, data_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -48,18 +47,13 @@ def squad():
     return Squad(length=3, masked=True)
 
 
-def recorded(env):
-    """A function that makes an OfflineDataModule of random episodes."""
-    return lambda: rp.OfflineDataModule(write(played(env, 3)), env=env, minibatch_size=16, iteration_updates=5)
-
-
 @dataclass
 class Case:
-    """`data` holds arguments for `data_for`, or is a function that makes the DataModule."""
+    """A function that makes the policy, and the arguments of `data_for`."""
 
     policy: Callable
     env: object
-    data: dict | Callable = field(default_factory=dict)
+    data: dict = field(default_factory=dict)
 
 
 CASES = {
@@ -80,11 +74,15 @@ CASES = {
     "dqn images": Case(lambda: rp.DQN(lr=1e-4, frame_stack=2, target_update_every=3), Noise),
     "sac": Case(lambda: rp.SAC(lr=FALLING, hidden_sizes=[16]), "Pendulum-v1"),
     "td3": Case(lambda: rp.TD3(lr=FALLING, hidden_sizes=[16]), "Pendulum-v1"),
-    "bc": Case(lambda: rp.BC(lr=FALLING), "CartPole-v1", recorded("CartPole-v1")),
-    "marwil": Case(lambda: rp.MARWIL(lr=FALLING), "Pendulum-v1", recorded("Pendulum-v1")),
-    "iql": Case(lambda: rp.IQL(lr=FALLING, hidden_sizes=[16]), "Pendulum-v1", recorded("Pendulum-v1")),
-    "cql": Case(lambda: rp.CQL(lr=FALLING, hidden_sizes=[16]), "CartPole-v1", recorded("CartPole-v1")),
+    "bc": Case(lambda: rp.BC(lr=FALLING), "CartPole-v1"),
+    "marwil": Case(lambda: rp.MARWIL(lr=FALLING), "Pendulum-v1"),
+    "iql": Case(lambda: rp.IQL(lr=FALLING, hidden_sizes=[16]), "Pendulum-v1"),
+    "cql": Case(lambda: rp.CQL(lr=FALLING, hidden_sizes=[16]), "CartPole-v1"),
+    "cql continuous": Case(lambda: rp.CQL(lr=FALLING, hidden_sizes=[16]), "Pendulum-v1"),
     "coma": Case(lambda: rp.COMA(lr=FALLING, max_seq_len=2, target_update_every=4), squad, TEAM),
+    "several replay": Case(lambda: rp.MultiAgent({"first": rp.DQN(), "second": rp.DQN(lr=FALLING)}), Nim),
+    "self-play": Case(lambda: rp.MultiAgent({"first": rp.PPO(lr=FALLING), "second": {"past": "first"}}), Nim, TEAM),
+    "ppo categories": Case(lambda: rp.PPO(lr=FALLING), "FrozenLake-v1"),
     "mappo": Case(lambda: rp.MAPPO(lr=FALLING), squad, TEAM),
     "several": Case(lambda: rp.MultiAgent({"first": rp.PPO(lr=FALLING), "second": rp.PPO(grad_clip=1e-3)}), Nim, TEAM),
 }
@@ -126,8 +124,7 @@ def run(case, strategy="stock", iterations=4, ckpt_path=None, callbacks=(), **op
     policy, history = case.policy(), History()
     options = SILENT | {"accelerator": "gpu", "devices": 1, "callbacks": [history, *callbacks]} | options
     trainer = rp.Trainer(max_epochs=iterations, strategy=strategy, **options)
-    data = case.data() if callable(case.data) else data_for(policy, case.env, **case.data)
-    trainer.fit(policy, datamodule=data, ckpt_path=ckpt_path)
+    trainer.fit(policy, datamodule=data_for(policy, case.env, **case.data), ckpt_path=ckpt_path)
     return Run(policy, trainer, history)
 
 
@@ -278,6 +275,39 @@ class PlainAdam(rp.PPO):
 
 def test_an_adam_that_counts_on_the_cpu_fuses(traced_only):
     assert_same_run(*(run(Case(PlainAdam, "CartPole-v1"), strategy) for strategy in ("fused", "stock")))
+
+
+class Draws(rp.PPO):
+    def build(self):
+        super().build()
+        self.register_buffer("draws", torch.zeros(8))
+
+    def training_step(self, batch, batch_idx):
+        self.draws.copy_(torch.cat([self.draws[1:], torch.rand(1, device=self.draws.device)]))
+        return super().training_step(batch, batch_idx)
+
+
+def test_a_loss_draws_new_numbers_at_every_update_and_a_seed_gives_one_result(steps):
+    first, second = (run(Case(Draws, "CartPole-v1", {"epochs": 8}), "fused").policy for _ in range(2))
+    assert steps[0].captures
+    assert len(first.draws.unique()) == 8
+    assert_same_state(first, second)
+
+
+@pytest.mark.parametrize(
+    ("width", "updates", "fused", "told"), [(64, 2000, False, True), (64, 4000, True, True), (1024, 4000, True, False)]
+)
+def test_auto_fuses_a_long_run_and_says_when_the_cpu_is_quicker(width, updates, fused, told, traced_only, capsys):
+    stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
+    case = Case(lambda: rp.PPO(hidden_sizes=[width, width]), "CartPole-v1")
+    assert run(case, "auto", updates // 2, callbacks=[stop]).trainer.strategy.fused == fused
+    assert ("too small to gain from a GPU" in capsys.readouterr().out) == told
+
+
+def test_evaluating_between_iterations_changes_nothing(traced_only):
+    runs = [run(CASES["sac"], "fused", **options) for options in ({"eval_every_steps": 32, "eval_episodes": 1}, {})]
+    assert "eval/return_mean" in runs[0].history.rows[-1]
+    assert_same_state(runs[0].policy, runs[1].policy)
 
 
 def test_float16_takes_the_stock_path():

@@ -43,6 +43,7 @@ class HostCopy:
             view = piece.view(tensor.shape)
             copies[id(tensor)] = nn.Parameter(view, False) if isinstance(tensor, nn.Parameter) else view
         self._sources = [tensor.detach().view(-1) for tensor in floats]
+        self.pull()  # a mirror reads some tensors as it is made
         self._weights = sum(p.numel() for name in networks if name != "critic" for p in networks[name].parameters())
         twin: Any = object.__new__(type(policy))
         own = {"_modules": dict(copy.deepcopy(networks, copies)._modules), "_parameters": {}, "_buffers": {}}

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from rlpolicy.errors import ConfigError
 from rlpolicy.strategies.compiled import CompiledUpdates, NotCompiled
-from rlpolicy.strategies.obstacles import autocast_type, obstacles, repays_compiling
+from rlpolicy.strategies.obstacles import autocast_type, is_quicker_on_the_cpu, obstacles, repays_compiling
 
 
 class FusedStrategy(SingleDeviceStrategy):
@@ -65,6 +65,11 @@ class FusedStrategy(SingleDeviceStrategy):
             policy, autocast = self._trainer.lightning_module, autocast_type(self._trainer)
             self._updates = CompiledUpdates(policy, self.optimizers[0], autocast)
             self.fused = True
+        if is_quicker_on_the_cpu(self._trainer, self.fused):
+            self._trainer.print(
+                "These networks are too small to gain from a GPU. accelerator='cpu' (--trainer.accelerator cpu) "
+                "is likely to be faster."
+            )
 
     def _give_way(self, reason: str) -> None:
         self.fused, self.reason, self._updates = False, reason, None

@@ -26,6 +26,7 @@ _CPU_OPTIONS = {
 _CUDA_OPTIONS = {
     "size_asserts": False,
     "compile_threads": 1,
+    "online_softmax": False,  # meant for long rows; on short ones it gives way, with a warning
     # Kernels that are chosen by a clock take longer to compile, and may round differently from run to run.
     "deterministic": True,
     "shape_padding": False,

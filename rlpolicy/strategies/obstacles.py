@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -26,10 +26,20 @@ _CALLBACK_HOOKS = (
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _MODULE_HOOKS = ("backward", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
 
-# Measured with the method of docs/speed.md. A rule from sizes, not from a clock, keeps runs reproducible.
-_COMPILE_SECONDS = 18.0
-_SAVED_PER_UPDATE = 2e-3
-_SAVED_PER_ROW = 1e-6
+
+class _Costs(NamedTuple):
+    """In seconds, but for the last: the unrolled steps of memory that double what an update saves."""
+
+    compiling: float
+    saved_per_update: float
+    saved_per_row: float
+    doubling_steps: int
+
+
+# Measured as docs/speed.md and docs/gpu.md say. A rule from sizes, not from a clock, keeps runs reproducible.
+_CPU_COSTS, _GPU_COSTS = _Costs(18.0, 2e-3, 1e-6, 4), _Costs(15.0, 5e-3, 0.0, 8)
+# Trained weights times minibatch rows, under which a GPU's launches and transfers outweigh its arithmetic.
+_SMALL_WHEN_FUSED, _SMALL_WHEN_STOCK = 5e6, 2e7
 
 
 def _overrides(instance: Any, base: type, hook: str) -> bool:
@@ -98,7 +108,7 @@ def repays_compiling(trainer: Trainer) -> bool:
     loader, policy = trainer.train_dataloader, trainer.lightning_module
     if not isinstance(policy, Policy) or not isinstance(loader, IterationLoader):
         return False
-    iterations = math.inf
+    iterations, costs = math.inf, _CPU_COSTS if policy.device.type == "cpu" else _GPU_COSTS
     if (total_steps := getattr(trainer, "total_steps", None)) is not None:
         iterations = (total_steps - policy.counters.steps) / loader.env_steps
     if trainer.max_epochs is not None and trainer.max_epochs >= 0:
@@ -106,11 +116,22 @@ def repays_compiling(trainer: Trainer) -> bool:
     if trainer.max_steps != -1:
         iterations = min(iterations, (trainer.max_steps - trainer.global_step) / len(loader))
     timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
-    if any((timer._duration or math.inf) < 2 * _COMPILE_SECONDS for timer in timers):
+    if any((timer._duration or math.inf) < 2 * costs.compiling for timer in timers):
         return False
-    saved = iterations * len(loader) * (_SAVED_PER_UPDATE + _SAVED_PER_ROW * loader.minibatch_size)
+    saved = iterations * len(loader) * (costs.saved_per_update + costs.saved_per_row * loader.minibatch_size)
     # Unrolled memory multiplies both the time that an update saves and, by less, the time to compile it.
     unrolled = max(
         0 if learner.memory is None else learner.max_seq_len for learner in policy.current_learners().values()
     )
-    return saved * (1 + unrolled / 4) > _COMPILE_SECONDS * (1 + unrolled / 7)
+    return saved * (1 + unrolled / costs.doubling_steps) > costs.compiling * (1 + unrolled / 7)
+
+
+def is_quicker_on_the_cpu(trainer: Trainer, fused: bool) -> bool:
+    """Whether the run is on a GPU, with networks too small to gain from one."""
+    loader, policy = trainer.train_dataloader, trainer.lightning_module
+    if policy.device.type == "cpu" or not isinstance(loader, IterationLoader):
+        return False
+    if any(isinstance(module, torch.nn.modules.conv._ConvNd) for module in policy.modules()):
+        return False  # it uses each weight many times a row
+    weights = sum(weight.numel() for weight in policy.parameters() if weight.requires_grad)
+    return weights * loader.minibatch_size < (_SMALL_WHEN_FUSED if fused else _SMALL_WHEN_STOCK)

@@ -31,6 +31,12 @@ def test_its_mirrors_take_up_new_weights_when_it_is_asked_for_again():
     np.testing.assert_allclose(host.mirrors[1](obs.numpy())[:, 0], policy.value(obs).detach(), atol=1e-5)
 
 
+def test_its_mirror_of_categories_is_right_from_the_first():
+    policy = rp.PPO(observation_space=spaces.MultiDiscrete([3, 4]), action_space=spaces.Discrete(2))
+    obs = torch.tensor([[0, 3], [2, 1]])
+    np.testing.assert_allclose(host_copy(policy).mirrors[0](obs.numpy()), policy(obs).detach(), atol=1e-7)
+
+
 def test_it_steps_a_memory_and_notices_a_replaced_layer():
     policy = rp.PPO(memory="gru", use_prev_action=True, **SPACES)
     inputs = {"obs": torch.randn(2, 3), "state_in": torch.randn(2, 64), "prev_actions": torch.tensor([[1.0], [3.0]])}
