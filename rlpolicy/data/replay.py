@@ -198,7 +198,7 @@ class ReplayDataModule(ReplaySizes):
         learners, room = policy.current_learners().values(), self._room()
         try:
             for learner in learners:
-                learner.act_at_random(not (policy.counters.updates or getattr(learner, "is_warm_started", False)))
+                learner.act_at_random(not (policy.counters.updates or learner.is_warm_started))
             for done in range(0, steps, room):
                 self._play(policy, account, min(room, steps - done), room, is_first=done == 0)
                 self._file(policy, account)

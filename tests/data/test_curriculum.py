@@ -9,7 +9,6 @@ from pettingzoo.utils import BaseParallelWrapper, OrderEnforcingWrapper, aec_to_
 
 import rlpolicy as rp
 from rlpolicy.cli.main import main
-from rlpolicy.data.hooks import Callback
 from rlpolicy.schedules import SettingSchedule
 from tests.games import Nim, Squad
 from tests.toys import SILENT, Counter, data_for, scalars
@@ -45,7 +44,7 @@ def wrapped():
     return gym.wrappers.TimeLimit(gym.wrappers.RecordEpisodeStatistics(Dial()), 9)
 
 
-class Rewards(Callback):
+class Rewards(rp.Callback):
     def __init__(self):
         self.seen = []
 
@@ -158,7 +157,7 @@ def test_a_schedule_is_in_force_from_the_first_reset_and_goes_on_after_a_resume(
     assert train(policy_class(), data(), 128, ckpt_path="a.ckpt") == [4, 5]
 
 
-class Teacher(Callback):
+class Teacher(rp.Callback):
     def on_train_epoch_end(self, trainer, policy):
         data = trainer.datamodule
         data.set_attr("reward", data.get_attr("reward")[0] * 2)

@@ -5,7 +5,6 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import rlpolicy as rp
-from rlpolicy.data.hooks import Callback
 from rlpolicy.strategies.obstacles import obstacles
 from tests.games import Nim, Squad, Timetable
 from tests.toys import Counter, assert_same_state, fit
@@ -27,7 +26,7 @@ class Shop(Counter):
         return *super().step(action)[:4], self.info
 
 
-class Log(Callback):
+class Log(rp.Callback):
     def __init__(self):
         self.episodes, self.rollouts = [], []
 
@@ -93,7 +92,7 @@ def test_a_plain_lightning_callback_is_heard_and_changes_nothing():
             lengths.append(episode.length)
 
     lengths, policies = [], []
-    for callbacks in ([Callback()], [Lengths(), Log()]):
+    for callbacks in ([rp.Callback()], [Lengths(), Log()]):
         L.seed_everything(0)
         policies.append(rp.PPO())
         trainer = fit(policies[-1], Shop, 1, {"callbacks": callbacks})

@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Se
 from pettingzoo.utils import BaseParallelWrapper
 
 import rlpolicy as rp
+from rlpolicy.cli.main import main
 from rlpolicy.envs.layers import changing_wrappers, saved_changing_wrappers
 from rlpolicy.envs.recipe import Recipe
 from tests.games import Squad
@@ -104,3 +105,5 @@ def test_export_warns_of_them_and_only_of_them(capsys):
         path = policy.export_model("wrapped")
     torch.export.load(path, extra_files=(files := {"rlpolicy": ""}))
     assert json.loads(files["rlpolicy"])["wrappers"] == ["Doubles"]
+    assert main(["export", "--ckpt_path", "a.ckpt", "--output", "a.pt2"]) == 0
+    assert "warning: The policy was trained behind the wrappers ['Doubles']" in capsys.readouterr().err

@@ -1,0 +1,4 @@
+- {name: quiet, seed: 1, options: {demand: 60}}
+- {name: busy, seed: 2, options: {demand: 140}}
+- {name: empty shelves, seed: 3, options: {stock: 0}}
+- {name: short of cash, seed: 4, options: {cash: 3000}}

@@ -1,0 +1,72 @@
+"""The guide's own commands and code, with fewer steps, and the example that they use."""
+
+import csv
+import json
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rlpolicy as rp
+from examples.warehouse import Warehouse, allowed_orders, rule_of_thumb
+from rlpolicy.cli.main import main
+from tests.toys import ROOT, scalars
+
+SHORTER = {"600000": "3072", "500000": "2048", "100000": "2048", "25000": "1024", "100": "3", "30": "2"}
+
+
+def shortened(text):
+    return re.sub(r"((?:steps|episodes)(?:: |=| ))(\d+)", lambda found: found[1] + SHORTER[found[2]], text)
+
+
+def test_the_guide(capsys):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("pyarrow")
+    Path("examples").mkdir()
+    Path("examples/warehouse.py").symlink_to(ROOT / "examples/warehouse.py")
+    for file in (ROOT / "examples").glob("*.yaml"):
+        Path("examples", file.name).write_text(shortened(file.read_text()))
+    guide, names, printed = (ROOT / "docs/own-environment.md").read_text(), {}, []
+    for language, block in re.findall(r"```(bash|python)\n(.*?)```", guide, re.DOTALL):
+        if language == "python":
+            exec(shortened(block), names)
+        for line in shortened(block).replace("\\\n", "").splitlines() if language == "bash" else ():
+            assert main(shlex.split(line)[1:]) == 0, line
+            printed.append(capsys.readouterr().out)
+
+    assert "Numbers in info: kpi.fill_rate, kpi.spoiled." in printed[0]
+    assert "Policy minus baseline on the same seeds" in printed[5]
+    first, resumed, warm, steered = (scalars(f"runs/version_{number}") for number in range(4))
+    assert first["curriculum/volatility"] == [(0, pytest.approx(0.1)), (1024, pytest.approx(0.3))]
+    assert resumed["curriculum/volatility"] == [(2048, pytest.approx(0.3))]
+    assert {"episode/kpi.fill_rate", "eval/kpi.fill_rate", "eval/kpi.spoiled"} <= set(first)
+    assert (warm["episode/length_mean"][-1], warm["eval/length_mean"][-1]) == ((2048, 182), (2048, 364))
+    assert steered["curriculum/volatility"][0][1] < steered["curriculum/volatility"][1][1]
+    with open("episodes.csv", newline="") as table:
+        assert [row["name"] for row in csv.DictReader(table)] == ["quiet", "busy", "empty shelves", "short of cash"]
+    assert "stock=0 " in Path("decisions.txt").read_text()
+    assert main(["inspect", "logs", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["steps"] == 3 * 91
+
+    assert names["actions"].tolist() == [names["pallets"]]
+    with pytest.raises(rp.ConfigError, match="trained with action masks"):
+        names["policy"].compute_single_action(names["obs"])
+    metadata = json.loads(
+        onnxruntime.InferenceSession("warehouse.onnx").get_modelmeta().custom_metadata_map["rlpolicy"]
+    )
+    assert metadata["inputs"] == [*sorted(names["obs"]), "action_mask"]
+    assert metadata["spaces"]["observation"]["spaces"]["cash"]["high"] == 100_000
+
+
+def test_a_day_of_the_example_on_paper():
+    env = Warehouse(volatility=0)
+    obs, _ = env.reset(seed=1, options={"demand": 100, "stock": 50, "cash": 5000})
+    assert obs["forecast"][0] == 80
+    # $4,600 after the fee buys two pallets at $20, which is all that the rule can order.
+    assert (np.flatnonzero(allowed_orders(obs)).tolist(), rule_of_thumb(obs)) == ([0, 1, 2], 2)
+    obs, profit, _, _, info = env.step(2)
+    assert profit == 50 * (30 - 20) - 400 - 30 * 5
+    assert (obs["cash"][0], obs["incoming"].tolist()) == (5000 + 50 * 30 - 4400, [0, 0, 200])
+    assert info == {"kpi": {"fill_rate": 50 / 80, "spoiled": 0}}
