@@ -65,7 +65,7 @@ class PeriodicEvaluation(Callback):
         return self.best.path
 
     def _recipe(self, training: Recipe | None) -> Recipe:
-        if self.env is not None and (training is None or self.env != training.name):
+        if self.env is not None and (training is None or self.env not in (training.name, training.source)):
             recipe = Recipe(self.env, self.env_kwargs, None)
             recipe.wrappers = [] if training is None else training.wrappers
         elif training is None:

@@ -21,7 +21,7 @@ from rlpolicy.spaces.nested import as_tree
 def play_rounds(policy: Policy, envs: Envs, plan: Plan) -> Evaluation:
     """The work of `evaluate`. A round is one episode for each copy, as the first to end would be the short ones."""
     policy.set_spaces(envs.observations.space, envs.actions.space)
-    view = plan.tracker.view if plan.tracker else RawView(envs) if policy.scripted_by else None
+    view = plan.tracker.view if plan.tracker else None if policy.scripted_by is None else RawView(envs)
     played: list[Played] = []
     envs.metrics = plan.metrics if plan.metrics.reductions else None
     while (first := len(played)) < len(plan.scenarios):

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from rlpolicy.arguments import count, number
 from rlpolicy.data.question import Question
-from rlpolicy.distributions.masks import MASK_KEY
+from rlpolicy.distributions.masks import MASK_KEY, last_mask
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.actor import Step
 from rlpolicy.policy.base import Policy
@@ -92,8 +92,9 @@ class Scripted(Opponent):
 
     def follow_script(self, obs: Any, info: Mapping[str, Any], who: Any) -> Any:
         """The script's action, which must be in the action space."""
-        raw = (obs if isinstance(obs, Mapping) and MASK_KEY in obs else info or {}).get(MASK_KEY)
-        mask = None if raw is None else np.hstack(raw).astype(bool)
+        mask = (obs if isinstance(obs, Mapping) and MASK_KEY in obs else info or {}).get(MASK_KEY)
+        if self.action_space is not None and any(self.action_columns):
+            mask = last_mask(mask, self.action_columns)
         return self._decide(Question(obs, info, mask, who, who))[0]
 
     def _decide(self, question: Question) -> tuple[Any, float | None]:

@@ -115,6 +115,7 @@ def test_a_best_checkpoint_of_another_evaluation_or_run_is_not_taken_over(capsys
         ({}, 2 * 4),
         ({"eval_env_kwargs": {"reward": 10}}, 10 * 4),
         ({"eval_env_kwargs": {"reward": 10}, "eval_wrappers": []}, 10 * 5),
+        ({"eval_env": Counter}, 2 * 4),
         ({"eval_env": lambda: Counter(9)}, 1 * 4),
     ],
 )

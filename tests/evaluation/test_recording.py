@@ -149,7 +149,7 @@ def test_recording_keeps_the_fused_path(monkeypatch):
 def test_each_rank_records_its_own_steps():
     Path("run.py").write_text(
         "import rlpolicy as rp\nfrom tests.toys import SILENT, fit\n"
-        "options = {'strategy': 'ddp', 'devices': 2, 'record_dir': 'out', 'enable_checkpointing': True}\n"
+        "options = {'strategy': 'ddp_fork', 'devices': 2, 'record_dir': 'out', 'enable_checkpointing': True}\n"
         "fit(rp.PPO(), 'CartPole-v1', 2, options | {'eval_every_steps': 1, 'eval_scenarios': [1], 'eval_csv': True})"
     )
     assert (run := python("run.py")).returncode == 0, run.stderr
