@@ -1,6 +1,7 @@
 """Settings of the environments that change during a run, and that outlive both the environments and the run."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Mapping
 from numbers import Real
@@ -40,6 +41,7 @@ class Curriculum:
         # Oldest first: a `name` with a `value`, or with `args` and `kwargs`.
         self._changes: dict[Any, dict[str, Any]] = {}
         self._unrepeated: set[str] = set()
+        self._overwritten: set[str] = set()
         self._logged_texts: dict[str, str] = {}
 
     def set_attr(self, envs: list[Any], name: str, value: Any) -> None:
@@ -86,33 +88,52 @@ class Curriculum:
             if inspect.isroutine(present) and not _is_setter(name):
                 raise ConfigError(f"curriculum.{name} must name an attribute, or a method of your own named set_….")
             schedule.rounds = isinstance(present, int | np.integer) or inspect.isroutine(present)
-        for change in list(self._changes.values()):
-            self._change(envs, change)
-        self._logged_texts = {}
+        changes, self._changes, self._logged_texts = self._changes, {}, {}
+        for change in changes.values():
+            try:
+                self._change(envs, change)
+            except ConfigError:  # an attribute that only a reset creates
+                self._unrepeated.add(change["name"])
         self._warn_of_unrepeated()
 
     def _warn_of_unrepeated(self) -> None:
         if lost := sorted(self._unrepeated):
             warnings.warn(
                 f"These environments are new, so what was done to the last ones by {lost!r:.200} is not in force. "
-                "Plain data is restored if it was given to set_attr, or to a method named set_….",
+                "What is restored is plain data, given to a method named set_… or to an attribute that __init__ makes.",
                 stacklevel=1,
             )
         self._unrepeated = set()
 
     def move_to(self, envs: list[Any], env_steps: int, horizon: int | None) -> None:
         """Give the environments the scheduled values that have changed."""
+        self._warn_of_overwritten(envs)
         current = {change["name"]: _shown(change) for change in self._changes.values()}
         for name, schedule in self._schedules.items():
             value = schedule.at(env_steps, horizon)
             if name not in current or repr(current[name]) != repr(value):
                 is_method = inspect.isroutine(Member(envs, name).get()[0])
-                self._change(
-                    envs, {"name": name} | ({"args": [value], "kwargs": {}} if is_method else {"value": value})
-                )
+                how = {"args": [value], "kwargs": {}} if is_method else {"value": value}
+                self._change(envs, {"name": name, **how})
+
+    def _warn_of_overwritten(self, envs: list[Any]) -> None:
+        """An environment that draws a setting anew at each reset would make the logged value a lie."""
+        for change in self._changes.values():
+            name, value = change["name"], change.get("value")
+            if isinstance(value, Real | str) and name not in self._overwritten:
+                found = Member(envs[:1], name).get()[0]
+                if _differs(found, value):
+                    self._overwritten.add(name)
+                    warnings.warn(
+                        f"{name} was set to {value!r:.80}, but the environment has since made it {found!r:.80}. Set "
+                        "something that reset() and step() only read.",
+                        stacklevel=1,
+                    )
 
     def log(self, trainer: Any, step: int) -> None:
         """Log the values that are in force from `step` on: numbers as curves, and the rest as text."""
+        if not self._changes:
+            return
         values = {}
         for change in self._changes.values():
             name = change["name"] if "value" in change else change["name"].removeprefix("set_")
@@ -163,6 +184,13 @@ class Curriculum:
                 self._change(envs, change)
             except (ConfigError, TypeError) as error:
                 warnings.warn(f"The checkpoint's setting {name!r:.80} was not restored: {error}", stacklevel=1)
+
+
+def _differs(found: Any, value: Any) -> bool:
+    """A property may store a number as a float32, or text as an object, without having changed it."""
+    if isinstance(found, Real) and isinstance(value, Real):
+        return not math.isclose(found, value, rel_tol=1e-6)
+    return isinstance(found, str) and found != value
 
 
 def _arguments(change: dict[str, Any]) -> list[tuple[Any, Any]]:

@@ -189,6 +189,24 @@ def test_what_cannot_be_restored_is_named():
         train(rp.PPO(), data_for(rp.PPO(), Dial), 64, ckpt_path="a.ckpt")
 
 
+def test_a_setting_that_the_environment_overwrites_is_named():
+    class Drawn(Dial):
+        def reset(self, *, seed=None, options=None):
+            self.level, self.late = 2, 0
+            return super().reset(seed=seed)
+
+    class Late(rp.Callback):
+        def on_train_end(self, trainer, policy):
+            data.set_attr("late", 1)
+
+    data = data_for(rp.PPO(), Drawn, curriculum={"level": 5, "reward": 3})
+    with pytest.warns(UserWarning, match="level was set to 5, but the environment has since made it 2") as caught:
+        train(rp.PPO(), data, 96, Late())
+    assert sum("was set to" in str(warning.message) for warning in caught) == 1
+    with pytest.warns(UserWarning, match=r"\['late'\] is not in force"):
+        assert data.get_attr("reward") == [3, 3]
+
+
 def restored(*changes):
     data = rp.RolloutDataModule("CartPole-v1", 1)
     state = {"format_version": 1, "changes": list(changes), "lost": [], "env_kwargs": {}}
