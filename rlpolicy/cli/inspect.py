@@ -69,5 +69,4 @@ def run(arguments: Sequence[str]) -> None:
     if as_json:
         print(json.dumps(found))
         return
-    for label, text in _lines(found):
-        print(printable(f"{label:<16} {text}"))
+    print("\n".join(printable(f"{label:<16} {text}") for label, text in _lines(found)))

@@ -7,7 +7,7 @@ import numpy as np
 from rlpolicy.errors import DataError
 from rlpolicy.formats.census import ends, rows_by, seats
 from rlpolicy.formats.checks import bad_rows
-from rlpolicy.formats.episodes import Episodes, Origin, layout, leaves, map_tree, take
+from rlpolicy.formats.episodes import Episodes, Origin, layout, leaves, take
 from rlpolicy.formats.hashes import batches, mix, row_hashes
 from rlpolicy.formats.rows import PLACE_BITS, SKIP_HINT, SKIPPED, Rows, Rules, Steps
 from rlpolicy.formats.schema import FLAGS, IDS
@@ -238,8 +238,7 @@ class _Assembly:
         names = [name for name in columns if name not in (*IDS, *FLAGS, "t", "new_obs") and not name.startswith("_")]
         kept = {name: columns[name] for name in names}
         unmoved = len(order) == len(self.key) and bool((np.diff(order) == 1).all())
-        # Arrow's memory is read-only, and so is that of a cell that was unpickled.
-        kept = map_tree(lambda leaf: np.require(leaf, requirements="W") if unmoved else leaf[order], kept)
+        kept = kept if unmoved else take(kept, order)
         named: Any = [self.steps.text(name, first) if rules.several_agents else None for name in IDS[1:]]
         named = [ids if ids is not None and (ids != "").any() else None for ids in named]
         places = columns["_place"][order[opening]]

@@ -36,11 +36,20 @@ def _is_tree(value: Any) -> bool:
     return isinstance(value, np.ndarray)
 
 
-def _as_parts(value: Any, size: int) -> tuple[Any, ...] | None:
-    """JSON has no tuples, so the parts of a `Tuple` column look like steps. They are lists of one entry a step."""
-    if isinstance(value, list) and value and all(isinstance(p, list | dict) and _length(p) == size for p in value):
-        return tuple(value)
-    return None
+def _tupled(value: Any, size: int) -> Any:
+    """JSON has no tuples: a list of lists that is not as long as the batch is taken for the parts of one."""
+    if isinstance(value, dict):
+        return {key: _tupled(part, size) for key, part in value.items()}
+    is_parts = isinstance(value, list) and len(value) != size and all(isinstance(p, list | dict) for p in value)
+    return tuple(_tupled(part, size) for part in value) if is_parts else value
+
+
+def _like(value: Any, model: Any) -> Any:
+    """`value` with tuples where `model` has them, also in a batch with as many steps as a tuple has parts."""
+    if isinstance(model, dict) and isinstance(value, dict):
+        return {key: _like(part, model.get(key)) for key, part in value.items()}
+    is_parts = isinstance(model, tuple) and isinstance(value, list) and len(value) == len(model)
+    return tuple(map(_like, value, model)) if is_parts else value
 
 
 class Batches:
@@ -113,8 +122,11 @@ class Batches:
                 values[index] = [value] * sizes[index] if type(value) is int else self._unpickler.expand(value)
             except ValueError as error:
                 values[index] = [Unreadable(cause_of(error))] * sizes[index]
-        if any(_length(value) != size and _as_parts(value, size) for value, size in zip(values, sizes, strict=True)):
-            values = [_as_parts(value, size) or value for value, size in zip(values, sizes, strict=True)]
+        odd = next((index for index, value in enumerate(values) if _length(value) != sizes[index]), None)
+        if odd is not None and _length(model := _tupled(values[odd], sizes[odd])) == sizes[odd]:
+            tuples = [_like(value, model) for value in values]
+            if 2 * sum(own is not value for own, value in zip(tuples, values, strict=True)) > len(values):
+                values = tuples
         for index, (value, size) in enumerate(zip(values, sizes, strict=True)):
             if (length := _length(value)) != size:
                 found = "no list of one entry a step" if length is None else f"{length} entries"

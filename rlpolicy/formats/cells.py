@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -152,7 +153,7 @@ def _lists(array: Any, reject: Reject, inner: Callable[..., Tree]) -> Tree:
 
 def _texts(array: Any, reject: Reject, decimal: str, inner: Callable[..., Tree]) -> Tree:
     """Numbers, lists or compressed cells that are written as text. Most of the first rows say which."""
-    head = [cell[:5] for cell in array[:5].to_pylist()]
+    head = ["0" if re.match(written.BRACKETED, cell) else cell[:5] for cell in array[:5].to_pylist()]
     if 2 * head.count(PACKED) >= len(head):
         return _decoded(array.to_pylist(), Unpickler().unpack, reject)
     if 2 * sum(cell[0] in "[({" or cell == "array" for cell in head) < len(head):

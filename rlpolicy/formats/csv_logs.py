@@ -17,6 +17,7 @@ from rlpolicy.formats.parquet import columns_of
 from rlpolicy.formats.schema import Schema
 
 _TITLE_LINES = 50
+_TOTALS = r"(?i)^\s*((grand |sub)?totals?|sum|summe|gesamt|average):?\s*$"
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -74,6 +75,8 @@ class Csv(Source):
                 moved = np.cumsum(~filler) - 1
                 table, places = table.filter(~filler), places[~filler]
                 broken = {int(moved[row]): cause for row, cause in broken.items()}
+            totals = pc.match_substring_regex(table.column(0), _TOTALS).to_numpy(zero_copy_only=False)
+            broken |= dict.fromkeys(np.flatnonzero(totals).tolist(), "it is a row of totals, not a step")
             if len(places):
                 yield Chunk(key, [Block(columns_of(table, self.names, self.name), places, broken)], share)
 
@@ -87,7 +90,7 @@ class Csv(Source):
             table = pa_csv.read_csv(
                 pa.py_buffer(data),
                 pa_csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
-                pa_csv.ParseOptions(self.delimiter, newlines_in_values=True),
+                pa_csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True),
                 pa_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
             )
         except pa.ArrowInvalid:
@@ -110,7 +113,7 @@ class Csv(Source):
             except csv.Error as error:
                 cells, cause = [], cause_of(error)
             if not cause and (
-                not "".join(cells).strip(" \t\x1a") or (cells[0].startswith("#") and len(cells) != width)
+                not "".join(cells).strip(" \t\x1a") or (cells[0].startswith(("#", "```")) and len(cells) != width)
             ):
                 continue
             spanned = line + reader.line_num - place

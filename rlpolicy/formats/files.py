@@ -85,6 +85,9 @@ def _text(file: TextFile, schema: Schema) -> Source | None:
 
 def _zipped(path: str, schema: Schema) -> list[Source | None]:
     with zipfile.ZipFile(path) as archive:
+        # With a damaged length in its directory, `zipfile` takes the later entries for a comment and misses them.
+        if any(b"PK\x01\x02" in info.comment + info.extra for info in archive.infolist()):
+            raise ValueError("the directory of its members is damaged")
         inside = {info.filename: info.file_size for info in archive.infolist() if not info.is_dir()}
     if any(name.endswith(".npy") for name in inside):
         return [Arrays(path, "npz", schema)]

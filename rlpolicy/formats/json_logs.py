@@ -48,7 +48,7 @@ def _parsed(text: str, checked: bool) -> Any:
 def _records(text: str, first: int) -> Iterator[Record]:
     shallow = not _too_deep(text.encode())
     for number, line in enumerate(text.split("\n"), first):
-        if (line := line.strip(" \t\ufeff\x1a").removesuffix(",")) and not line.startswith(("#", "//")):
+        if (line := line.strip(" \t\ufeff\x1a").removesuffix(",")) and not line.startswith(("#", "//", "```")):
             try:
                 value = _parsed(line, shallow)
             except json.JSONDecodeError as error:

@@ -70,7 +70,7 @@ class TextFile:
         """About `size` characters from the beginning, in whole lines."""
         with self._open() as (text, _):
             start = text.read(size)
-            if "\0" in start[:1000]:
+            if start[:1000].count("\0") > 2:
                 raise DataError(
                     f"{self.name} is not text, Parquet, Arrow, HDF5 or .npz. If it is text, save it as UTF-8."
                 )
@@ -86,10 +86,10 @@ class TextFile:
                 self._rest_of_line(text, number + 1)
             line, pending = skip + 1, None if keys is None else list(keys)[::-1]
             while pending is None or pending:
-                position, before = text.tell(), raw.tell()
-                if pending is not None:
-                    wanted, line = pending.pop()
-                    position = position if wanted == position else text.seek(wanted)
+                if pending is not None and (key := pending.pop())[1] != line:
+                    text.seek(key[0])
+                    line = key[1]
+                position, before = text.tell() if pending is None else key[0], raw.tell()
                 if not (run := text.read(blocks.BLOCK_BYTES // 2)):
                     return
                 parts = [run, self._rest_of_line(text, line + run.count("\n"))]
@@ -98,6 +98,6 @@ class TextFile:
                     parts.append(self._rest_of_line(text, line + len(parts)))
                     is_open ^= parts[-1].count('"') % 2
                 run = "".join(parts)
-                is_first = line == skip + 1
-                yield (position, line), run, max(raw.tell() - (0 if is_first else before), 1) / max(self.size, 1)
+                used = len(run) if text.buffer is raw else raw.tell() - (0 if line == skip + 1 else before)
+                yield (position, line), run, max(used, 1) / max(self.size, 1)
                 line += run.count("\n")

@@ -9,6 +9,7 @@ import numpy as np
 from rlpolicy.errors import DataError
 from rlpolicy.formats.blocks import Block, Chunk, Source, reading
 from rlpolicy.formats.census import Census, Numbering, ends, rows_by, seats
+from rlpolicy.formats.episodes import map_tree
 from rlpolicy.formats.hashes import row_hashes, text_hashes
 from rlpolicy.formats.mapping import SCANNED, Mapper
 from rlpolicy.formats.rows import SKIPPED, Rows, Rules, Steps
@@ -31,10 +32,13 @@ def _mark_stale(steps: Steps) -> None:
     stale = steps.columns["_stale"] = np.zeros(len(steps), bool)
     if "new_obs" in steps.columns and len(firsts) > 1:
         openings, finals = row_hashes(steps.columns["obs"], firsts), row_hashes(steps.columns["new_obs"], lasts)
-        found = np.isin(finals, openings)
-        # Where observations repeat, a match can be chance; so it counts only if nearly all episodes have one.
-        usual = found.sum() >= 0.9 * (len(found) - 1)
-        stale[lasts] = True if usual else found & (len(np.unique(openings)) == len(openings)) & (finals != openings)
+        if len(np.unique(openings)) == len(openings):
+            found = np.isin(finals, openings)
+            stale[lasts] = found & (finals != openings)
+        else:  # where observations repeat, one match is chance; and if they never change, a match does no harm
+            found = finals[:-1] == openings[1:]
+            found &= (finals != row_hashes(steps.columns["obs"], lasts)).any()
+        stale[lasts] |= found.sum() >= 0.9 * (len(lasts) - 1)  # the last episode has no next one to compare with
 
 
 @dataclass
@@ -117,11 +121,12 @@ def _joined(parts: list[Steps], rules: Rules) -> list[Steps]:
             part.columns.pop(name, None)
         alike.setdefault((module, part.layout), []).append(part)
     joined = [Steps.concatenate(each) for each in alike.values()]
-    places = [steps.columns["_place"] for steps in joined]
-    return [
-        steps if (np.diff(place) >= 0).all() else steps.select(np.argsort(place, kind="stable"))
-        for steps, place in zip(joined, places, strict=True)
-    ]
+    for index, steps in enumerate(joined):
+        if (np.diff(steps.columns["_place"]) < 0).any():
+            joined[index] = steps.select(np.argsort(steps.columns["_place"], kind="stable"))
+        else:  # Arrow's memory is read-only, and so is that of a cell that was unpickled
+            steps.columns = map_tree(lambda leaf: np.require(leaf, requirements="W"), steps.columns)
+    return joined
 
 
 @dataclass(repr=False)
@@ -148,7 +153,9 @@ class Shard:
             for chunk in scan.chunks(source, list(numberings)):
                 scan.numbering = numberings[chunk.key].clone()
                 for steps in (part for block in chunk.blocks for part in scan.steps(block, source, number)):
-                    own = np.isin(text_hashes(steps.labels["eps_id"]), self._episodes)[steps.columns["eps_id"]]
+                    hashes = text_hashes(steps.labels["eps_id"])
+                    nearest = self._episodes.take(np.searchsorted(self._episodes, hashes), mode="clip")
+                    own = (nearest == hashes)[steps.columns["eps_id"]]
                     if own.any():
                         parts.append(steps if own.all() else steps.select(own))
         if sum(map(len, parts)) != self.steps:
@@ -222,7 +229,7 @@ class Reader:
                 visits[shard].setdefault(number, (self.sources[number], {}))[1][key] = numbering
         for shard, own in enumerate(np.split(order, edges[1:-1])):
             steps, notes = int(lengths[own].sum()), [] if shard else [note for note in scan.notes if note[1]]
-            yield Shard(steps, int(steps * row_bytes), episodes[own], visits[shard], self.schema, replace(rules), notes)
+            yield Shard(steps, int(steps * row_bytes), episodes[np.sort(own)], visits[shard], self.schema, rules, notes)
 
     def _scan(self, scan: _Pass, light: bool) -> tuple[list[Any], list[np.ndarray], list[np.ndarray]] | None:
         """Each chunk, with the hash and the rows of each episode in it; `None` if a light scan meets several agents."""

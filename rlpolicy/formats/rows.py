@@ -50,9 +50,8 @@ class Steps:
         """The rows at these indices, or where this mask is true."""
         chosen = Steps(take(self.columns, rows), {})
         for name, labels in self.labels.items():
-            used = np.bincount(chosen.columns[name], minlength=len(labels)) > 0
-            chosen.columns[name] = (np.cumsum(used, dtype=np.int32) - 1)[chosen.columns[name]]
-            chosen.labels[name] = labels.filter(used)
+            used, codes = np.unique(chosen.columns[name], return_inverse=True)
+            chosen.columns[name], chosen.labels[name] = codes.astype(np.int32), labels.take(used)
         return chosen
 
     @classmethod

@@ -16,6 +16,8 @@ _WORDS = {
 }
 _NOTHING = ("na", "n/a", "#n/a", "null", "none", "-")
 _EITHER = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"  # a thousand and more, or a fraction
+BRACKETED = r"^\((\d+(\.\d+)?|\d{1,3}(,\d{3})+\.\d+)\)$"
+"""A negative number as accountants write it."""
 _GROUPS = r"^[-+]?[1-9]\d{0,2}"
 
 
@@ -57,6 +59,7 @@ def numbers(array: Any, decimal: str) -> tuple[np.ndarray, np.ndarray]:
     if not decimal:
         doubtful = _matches(array, _EITHER.replace("[.,]", ",")).to_numpy(zero_copy_only=False)
     array = pc.replace_substring_regex(pc.replace_substring(array, "\u2212", "-"), r"^\+", "")
+    array = pc.replace_substring_regex(array, BRACKETED, r"-\1")
     with_commas = r"((,\d{3})+\.\d*|(,\d{3}){2,}" + (r"|,\d{3})$" if decimal == "." else ")$")
     spaces = "[ '\u2019\xa0\u202f]"
     for mark, rest in (
