@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlpolicy.envs.group import Group
 from rlpolicy.envs.vector import Narrow
 from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.spaces.roster import Roster, blank_member
@@ -81,7 +82,7 @@ def _next_mover(env: Any) -> Turn:
     return Turn({}, rewards, ends, infos, True)
 
 
-class AgentEnvs:
+class AgentEnvs(Group):
     """Several copies of a PettingZoo environment. In a turn-based one, a step is one agent's move.
 
     Attributes:
@@ -153,13 +154,15 @@ class AgentEnvs:
         return tuple(self._views[index].values()) if self._views else self.envs[index].state()
 
     def built(self) -> list[Any]:
-        """Each environment, with its wrappers."""
         return list(self.envs)
 
-    def close(self) -> None:
-        """Close the environments."""
-        for env in self.envs:
-            env.close()
+    def notes(self) -> list[Any]:
+        views = self._views or [None] * self.count
+        return copy.deepcopy([{"gone": gone, "view": view} for gone, view in zip(self._gone, views, strict=True)])
+
+    def take_notes(self, notes: Sequence[Any]) -> None:
+        self._gone = [set(note["gone"]) for note in notes]
+        self._views = [copy.deepcopy(note["view"]) for note in notes if note["view"] is not None]
 
 
 def _roster_of(env: Any, narrow: Narrow) -> Roster:

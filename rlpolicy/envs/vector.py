@@ -1,6 +1,6 @@
 """Stepping several environments as one, with the same meaning of an episode's end for all kinds."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
+from rlpolicy.envs.group import Group
 from rlpolicy.envs.raw_rewards import RewardTap, refuse_outside_normalizers, tap_rewards
 from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.spaces.base import Codec
@@ -44,7 +45,7 @@ class Steps:
         return Steps(self.obs[: steps + 1], **{name: getattr(self, name)[:steps] for name in names}, finals=self.finals)
 
 
-class Envs(ABC):
+class Envs(Group):
     """A fixed number of environments with equal spaces.
 
     Attributes:
@@ -94,17 +95,9 @@ class Envs(ABC):
     def action_masks(self) -> Any:
         """What each environment's `action_masks()` method gives; `None` if there is no such method."""
 
-    @abstractmethod
-    def built(self) -> list[Any]:
-        """The Gymnasium objects, with their wrappers: each environment, or one vector environment."""
-
     def live(self) -> np.ndarray | None:
         """Whose next action counts; `None` if everyone's does."""
         return None
-
-    @abstractmethod
-    def close(self) -> None:
-        """Close the environments."""
 
     def _keep_final(self, out: Steps, t: int, index: int, raw: Any) -> None:
         final = self.observations.allocate(1)
@@ -205,10 +198,6 @@ class PlainEnvs(Envs):
 
     def built(self) -> list[Any]:
         return list(self.envs)
-
-    def close(self) -> None:
-        for env in self.envs:
-            env.close()
 
 
 def _row_of(batched: Any, row: int) -> Any:
@@ -314,5 +303,8 @@ class GymVectorEnvs(Envs):
     def live(self) -> np.ndarray | None:
         return ~self._ended
 
-    def close(self) -> None:
-        self.env.close()
+    def notes(self) -> list[Any]:
+        return [self._ended.copy()]
+
+    def take_notes(self, notes: Sequence[Any]) -> None:
+        self._ended = np.array(notes[0], bool)

@@ -1,0 +1,34 @@
+"""What any group of environments offers, wherever they live and whatever kind they are."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+class Group(ABC):
+    """The base of `Envs` and `AgentEnvs`."""
+
+    @abstractmethod
+    def built(self) -> list[Any]:
+        """The objects in this process, with their wrappers: each environment, or one vector environment."""
+
+    def apply(self, function: Callable[..., Any], arguments: Sequence[Any] | None = None) -> list[Any]:
+        """`function(env)`, or `function(env, arguments[i])`, for each built environment, in its own process.
+
+        The function, its arguments and its results must be picklable.
+        """
+        if arguments is None:
+            return [function(env) for env in self.built()]
+        return [function(env, argument) for env, argument in zip(self.built(), arguments, strict=True)]
+
+    def notes(self) -> list[Any]:
+        """For each built environment, what is known of its unfinished episode that a reset would not rebuild."""
+        return [None for _ in self.built()]
+
+    def take_notes(self, notes: Sequence[Any]) -> None:  # noqa: B027
+        """Go on from what `notes` gave."""
+
+    def close(self) -> None:
+        """Close the environments."""
+        for env in self.built():
+            env.close()
