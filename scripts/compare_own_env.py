@@ -1,6 +1,6 @@
 """PPO's defaults on examples/warehouse.py, beside sb3-contrib's MaskablePPO and the rule of thumb.
 
-    scripts/run python scripts/compare_own_env.py --steps 102400 --seeds 5
+    scripts/run python scripts/compare_own_env.py --steps 102400 --seeds 0 1 2 3 4
 
 Every policy plays the same episodes in the unscaled environment, through one loop that belongs to neither library.
 It needs the `bench` extra.
@@ -30,7 +30,7 @@ def scaled(obs, factor):
     return obs | {"stock": obs["stock"] * factor}
 
 
-def train_ours(steps, seed, reward_factor=1, stock_factor=1):
+def train_ours(steps, seed, reward_factor=1, stock_factor=1, minibatch_size=None):
     def make():
         env = gym.wrappers.TransformReward(Warehouse(), lambda reward: reward * reward_factor)
         space = spaces.Dict(env.observation_space.spaces | {"stock": spaces.Box(0, np.inf, (1,))})
@@ -39,7 +39,7 @@ def train_ours(steps, seed, reward_factor=1, stock_factor=1):
     L.seed_everything(seed, verbose=False)
     policy = rp.PPO()
     trainer = rp.Trainer(steps, logger=False, enable_checkpointing=False, enable_progress_bar=False, accelerator="cpu")
-    trainer.fit(policy, datamodule=rp.RolloutDataModule(make))
+    trainer.fit(policy, datamodule=rp.RolloutDataModule(make, minibatch_size=minibatch_size))
     return lambda obs, mask: policy.compute_single_action(scaled(obs, stock_factor), explore=False, action_mask=mask)[0]
 
 
@@ -66,6 +66,7 @@ CONTESTANTS = {
     "ours": train_ours,
     "rewards_x1000": partial(train_ours, reward_factor=1000),
     "stock_x1000": partial(train_ours, stock_factor=1000),
+    "minibatch_256": partial(train_ours, minibatch_size=256),
     "maskable_ppo": train_peer,
 }
 
@@ -88,14 +89,14 @@ def play(decide, episodes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=102_400, help="a multiple of 2,048, which both take exactly")
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     parser.add_argument("--episodes", type=int, default=100)
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     options = parser.parse_args()
     torch.set_num_threads(1)
     for name in options.only:
         rows = []
-        for seed in range(1 if name == "rule" else options.seeds):
+        for seed in options.seeds[: 1 if name == "rule" else None]:
             started = time.process_time()
             decide = CONTESTANTS[name](options.steps, seed)
             seconds = time.process_time() - started

@@ -10,4 +10,5 @@ model:
     activation: relu
 data:
   env: rlpolicy/Harvest-v0
+  minibatch_size: 256
   epochs: 4

@@ -7,3 +7,4 @@ model:
     lr: [[0, 1e-3], [100%, 0]]
 data:
   env: Pendulum-v1
+  minibatch_size: 256

@@ -18,7 +18,7 @@ from rlpolicy.errors import ConfigError
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.casting import Part
 
-_DEFAULT_MINIBATCH = 256
+_SMALL_MINIBATCH, _LARGE_MINIBATCH, _MINIBATCHES_IN_A_PASS = 64, 256, 16
 _Rollouts = list[tuple[Part, Batch]]
 
 
@@ -32,8 +32,8 @@ class RolloutDataModule(OnlineDataModule):
         num_envs: Environments on each rank. Null means 8, or as many as your own vector environment has.
         rollout_steps: Steps of each environment in one iteration.
         minibatch_size: Environment steps in one gradient update, on each rank, with a row for each agent that
-            acted. Null means 256, or the whole rollout if that is smaller. With memory it is rounded
-            down to whole sequences.
+            acted. Null means a sixteenth of the rollout, from 64 to 256; with memory or several agents, 256; and
+            never more than the rollout. With memory it is rounded down to whole sequences.
         epochs: Passes over each rollout.
         env_kwargs: Arguments of the environment; on the command line, --data.env_kwargs.NAME VALUE.
         wrappers: Applied in order. Each is a name in gymnasium.wrappers or an import path, alone or with
@@ -92,10 +92,17 @@ class RolloutDataModule(OnlineDataModule):
                 f"but this machine has {memory / 1e9:,.0f} GB. Lower num_envs, rollout_steps or epochs."
             )
 
+    def _usual_minibatch(self, policy: Policy, steps: int) -> int:
+        """Small ones learn more from a short run. Sequences, and the shares of several policies, need the room."""
+        large = min(_LARGE_MINIBATCH, steps)
+        small = min(max(steps // _MINIBATCHES_IN_A_PASS, _SMALL_MINIBATCH), large)
+        has_memory = any(learner.memory is not None for learner in policy.current_learners().values())
+        return large if self._is_multi_agent or has_memory or small % policy.batch_divisibility else small
+
     def train_dataloader(self) -> IterationLoader:
         policy: Any = self.trainer.lightning_module  # type: ignore[union-attr]
         steps = self.envs.count * self.rollout_steps
-        size = self.minibatch_size or min(_DEFAULT_MINIBATCH, steps)
+        size = self.minibatch_size or self._usual_minibatch(policy, steps)
         lengths = [
             1 if p.memory is None else min(p.max_seq_len, self.rollout_steps)
             for p in policy.current_learners().values()

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import lightning as L
 import pytest
 import torch
@@ -69,3 +71,26 @@ def test_environments_are_closed_after_an_error_too():
     with pytest.raises(rp.NonFiniteError):
         fit(rp.PPO(), Closing, env_kwargs={"reward": float("nan")})
     assert len(closed) == 4
+
+
+class InThirds(rp.PPO):
+    batch_divisibility = 3
+
+
+@pytest.mark.parametrize(
+    ("policy", "env", "rollout_steps", "rows"),
+    [
+        (rp.PPO, "CartPole-v1", 20, 40),
+        (rp.PPO, "CartPole-v1", 100, 64),
+        (rp.PPO, "CartPole-v1", 800, 100),
+        (rp.PPO, "CartPole-v1", 4096, 256),
+        (InThirds, "CartPole-v1", 60, 120),
+        (lambda: rp.PPO(memory="gru", max_seq_len=128), "CartPole-v1", 512, 256),
+        (rp.PPO, "rlpolicy/TwoStep-v0", 512, 2 * 256),
+    ],
+)
+def test_the_size_of_a_minibatch_that_is_left_out(policy, env, rollout_steps, rows):
+    policy, data = policy(), rp.RolloutDataModule(env, 2, rollout_steps)
+    policy.take_spaces_of(data)
+    data.trainer = SimpleNamespace(lightning_module=policy)
+    assert data.train_dataloader().minibatch_size == rows
