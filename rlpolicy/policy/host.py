@@ -47,7 +47,8 @@ class HostCopy:
         self._weights = sum(p.numel() for name in networks if name != "critic" for p in networks[name].parameters())
         twin: Any = object.__new__(type(policy))
         own = {"_modules": dict(copy.deepcopy(networks, copies)._modules), "_parameters": {}, "_buffers": {}}
-        twin.__dict__.update(policy.__dict__, **own, _device=torch.device("cpu"), _marks=[], _host_copy=None)
+        twin.__dict__.update(policy.__dict__, **own)
+        twin.__dict__.update(_device=torch.device("cpu"), _marks=[], _host_copy=None, _trainer=None)
         self.twin, self.mirrors = twin, twin.mirrors()
 
     def __reduce__(self) -> tuple[Any, ...]:
