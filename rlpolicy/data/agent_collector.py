@@ -47,7 +47,7 @@ class AgentCollector:
             seats.is_replayed = next_masks and seats.policy in policy.possible_learners().values()
         self._ledgers = [Ledger(seats) for seats in self._match.seats]
         self._generator = torch.Generator().manual_seed(derive_seed(seed, Stream.ACTIONS, *place))
-        self._steps_taken = self._played = 0
+        self._steps_taken = self._steps_when_taken = self._played = 0
         try:
             for env in range(envs.count):
                 self._match.start(env, 0, derive_seed(seed, Stream.ENVIRONMENTS, *place, env))
@@ -64,6 +64,11 @@ class AgentCollector:
     def follows_weights(self) -> bool:
         """As for `Collector`."""
         return all(seats.actor.follows_weights for seats in self._match.seats)
+
+    @property
+    def is_in_a_rollout(self) -> bool:
+        """As for `Collector`."""
+        return self._steps_taken != self._steps_when_taken
 
     def refresh(self) -> None:
         """Take up the policies' current weights."""
@@ -106,6 +111,7 @@ class AgentCollector:
                 for name, value in returns.items():
                     experience.series.setdefault(f"{kind}/{name}/return_mean", []).append(value)
         experience.add_metrics(match.metrics.take())
+        self._steps_when_taken = self._steps_taken
         return rollouts, experience
 
     def _step(self, is_first: bool) -> None:

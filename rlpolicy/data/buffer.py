@@ -159,7 +159,27 @@ class ReplayBuffer:
         state = {"length": self.length, "frames": self.frames, "written": self._written.tolist()}
         if self.priorities is not None:
             state["priorities"] = torch.from_numpy(self.priorities.values[:used])
+            state["largest_priority"] = self.priorities.largest
         return state | {"columns": dict(self.columns.map(start))}
+
+    def has_layout_of(self, state: Mapping[str, Any]) -> bool:
+        """Whether a saved buffer has these seats and this size."""
+        return (len(state["written"]), state["length"]) == (self.seats, self.length)
+
+    def _load_in_place(self, state: Mapping[str, Any]) -> None:
+        """Every slot gets what it had, so that the same random numbers draw the same steps."""
+        columns = Batch(state["columns"])
+        for start in range(0, len(columns["kind"]), _SLOTS_PER_COPY):
+            rows = columns.map(lambda column, start=start: column[start : start + _SLOTS_PER_COPY])  # type: ignore[misc]
+            kind = rows.pop("kind").numpy()
+            slots = np.arange(start, start + len(kind))
+            for name, column in rows.items():
+                self._write(name, slots, column)
+            self._mark(slots, kind)
+            if self.priorities is not None and "priorities" in state:
+                self.priorities.set(slots, state["priorities"][slots].numpy() * (kind == STEP))
+        self._written = np.array(state["written"], np.int64)
+        self._mark_heads()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Append saved steps, whatever the size and the seats of their buffer. The newest that fit are kept."""
@@ -168,6 +188,11 @@ class ReplayBuffer:
         columns, seats, length = Batch(state["columns"]), len(state["written"]), state["length"]
         if length < 1 or min(state["written"]) < 0 or not set(_ALWAYS) <= set(columns):
             raise KeyError("its sizes or its columns are wrong")
+        if self.priorities is not None:
+            self.priorities.raise_largest(float(state.get("largest_priority", 0)))
+        if self.has_layout_of(state) and not self._written.any():
+            return self._load_in_place(state)
+        self.end_episodes()
         lookback, pieces = len(self._ahead) - 1, []
         stride = max(min(_SLOTS_PER_COPY, (self.length - lookback) // 4), 1)
         for seat, written in enumerate(state["written"]):

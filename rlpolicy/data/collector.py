@@ -77,6 +77,11 @@ class Collector:
         """Whether it acts through views of the weights, and so needs neither `refresh` nor `acting()`."""
         return self._actor.follows_weights
 
+    @property
+    def is_in_a_rollout(self) -> bool:
+        """Whether steps have been played, or begun, that are not yet taken."""
+        return hasattr(self, "_out")
+
     def refresh(self) -> None:
         """Take up the policy's current weights."""
         self._actor.refresh()

@@ -15,6 +15,9 @@ from rlpolicy.data.agent_minibatches import postprocess
 from rlpolicy.data.collector import Collector
 from rlpolicy.data.curriculum import Curriculum
 from rlpolicy.data.hooks import Listeners, Rollout
+from rlpolicy.data.resuming import DAMAGE, PROGRESS, gathered, own_part, random_streams, say_inexact, set_random_streams
+from rlpolicy.data.snapshots import restore, snapshot
+from rlpolicy.envs.diary import NotRestored, close_diary, open_diary
 from rlpolicy.envs.episode_metrics import reductions
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.layers import Member, changing_wrappers
@@ -22,7 +25,9 @@ from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
 from rlpolicy.envs.recipe import Recipe
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import Envs
-from rlpolicy.errors import ConfigError
+from rlpolicy.errors import CheckpointError, ConfigError
+from rlpolicy.networks.normalizers import RewardScale
+from rlpolicy.packing import packed
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.casting import Part
 from rlpolicy.spaces.choose import narrowed
@@ -63,6 +68,8 @@ class OnlineDataModule(LightningDataModule):
         self._collector: Any = None
         self._listeners: Listeners | None = None
         self._shuffler = torch.Generator()
+        self._resumed: dict[str, Any] | None = None
+        self._last_progress: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned process opens its own environments.
@@ -105,11 +112,32 @@ class OnlineDataModule(LightningDataModule):
         self._curriculum.log(policy.trainer, policy.counters.env_steps)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"curriculum": state} if (state := self._curriculum.state_dict()) else {}
+        """Under DDP all ranks call this together, as saving a checkpoint does."""
+        own = {"curriculum": state} if (state := self._curriculum.state_dict()) else {}
+        if self._resumed is not None:  # nothing has been collected since
+            return own | {name: value for name, value in self._resumed.items() if name == PROGRESS}
+        return own | gathered(self._progress() if self._collector is not None else self._last_progress)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._resumed = state_dict
         if "curriculum" in state_dict:
             self._curriculum.restore(self.envs.built(), state_dict["curriculum"])
+
+    def _progress(self) -> dict[str, Any]:
+        """This rank's episodes and random streams."""
+        policy = self._collector.policy
+        scales = {name: m.unfinished_sums for name, m in policy.named_modules() if isinstance(m, RewardScale)}
+        own = packed({"shuffler": self._shuffler.get_state(), "reward_sums": scales})
+        return own | {"episodes": snapshot(self._collector), "random": random_streams(policy.device)}
+
+    def _go_on_from(self, policy: Policy, progress: dict[str, Any]) -> None:
+        """The inverse of `_progress`, on a new collector."""
+        restore(self._collector, progress.get("episodes", progress))
+        self._shuffler.set_state(progress["shuffler"])
+        for name, module in policy.named_modules():
+            if isinstance(module, RewardScale):
+                module.unfinished_sums = progress["reward_sums"].get(name)
+        set_random_streams(progress["random"], policy.device)
 
     def _check_envs(self, envs: Envs) -> None:
         """Refuse single-agent environments that the other settings cannot work with."""
@@ -153,12 +181,32 @@ class OnlineDataModule(LightningDataModule):
                     f"{type(self).__name__}.{fix}"
                 )
 
-    def _start_collector(self, policy: Policy, **options: Any) -> None:
+    def _start_collector(self, policy: Policy, obstacle: str | None = None, **options: Any) -> bool:
+        """Returns whether it goes on with a checkpoint's episodes, which an `obstacle` rules out."""
+        resumed, self._resumed, self._last_progress = self._resumed, None, None
         # Drawn from torch's generator, so that `seed_everything` and `torch.manual_seed` decide it.
-        seed, place = int(torch.randint(2**62, ())), (policy.trainer.global_rank, policy.counters.iterations)
+        seed = int(torch.randint(2**62, ()))
+        self._new_collector(policy, seed, options)
+        if resumed is None and not policy.trainer.ckpt_path:
+            return False
+        try:
+            progress = own_part(resumed or {}, policy.trainer)
+            self._go_on_from(policy, progress if obstacle is None or "problem" in progress else {"problem": obstacle})
+        except CheckpointError:
+            raise
+        except (NotRestored, *DAMAGE) as error:
+            problem = str(error) if isinstance(error, NotRestored) else f"the saved ones do not fit ({error!r})"
+            say_inexact(policy.trainer, "New episodes begin", problem)
+            self._new_collector(policy, seed, options)
+            return False
+        return True
+
+    def _new_collector(self, policy: Policy, seed: int, options: dict[str, Any]) -> None:
+        place = policy.trainer.global_rank, policy.counters.iterations
         kind: Any = Collector if self.roster() is None else AgentCollector
         self._listeners = Listeners(policy.trainer)
-        options |= {"metrics": self.episode_metrics, "reports": bool(self._listeners)}
+        options = options | {"metrics": self.episode_metrics, "reports": bool(self._listeners)}
+        self.envs.apply(open_diary)
         self._collector = kind(self.envs, policy, seed, *place, **options)
         self._shuffler = torch.Generator().manual_seed(derive_seed(seed, Stream.MINIBATCHES, *place))
         policy.forget_episodes()
@@ -187,10 +235,15 @@ class OnlineDataModule(LightningDataModule):
         return None
 
     def on_exception(self, exception: BaseException) -> None:
+        self._collector = None  # it may be anywhere within a step
         self.teardown("fit")
 
     def teardown(self, stage: str) -> None:
         """Close the environments, unless the user built them."""
+        if self._collector is not None:  # for a checkpoint that is saved after the run
+            self._last_progress = self._progress()
         envs, self._envs, self._collector = self._envs, None, None
-        if envs is not None and not self.recipe.is_instance:
+        if envs is not None and self.recipe.is_instance:
+            envs.apply(close_diary)
+        elif envs is not None:
             envs.close()

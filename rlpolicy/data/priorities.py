@@ -22,6 +22,15 @@ class Priorities:
         self.values = self._levels[0]
         self._changed: list[np.ndarray] = []
 
+    @property
+    def largest(self) -> float:
+        """The value that a new step gets."""
+        return self._largest
+
+    def raise_largest(self, value: float) -> None:
+        """A step that is gone once had this value."""
+        self._largest = max(self._largest, value)
+
     def set(self, slots: np.ndarray, values: np.ndarray) -> None:
         """Give slots these values."""
         self.values[slots] = values

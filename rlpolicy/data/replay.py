@@ -1,5 +1,6 @@
 """Off-policy data: steps go into a buffer, and minibatches are drawn from it."""
 
+import itertools
 import math
 import time
 import warnings
@@ -19,6 +20,7 @@ from rlpolicy.data.capacity import place_for
 from rlpolicy.data.loader import IterationLoader, ReplayIteration
 from rlpolicy.data.priorities import Priorities
 from rlpolicy.data.replay_sizes import WAITING_SHARE, ReplaySizes
+from rlpolicy.data.resuming import on_first_rank
 from rlpolicy.data.sampler import Sampler
 from rlpolicy.envs.episode_metrics import MetricNames
 from rlpolicy.envs.recipe import EnvSource
@@ -120,8 +122,12 @@ class ReplayDataModule(ReplaySizes):
         def iterate() -> ReplayIteration:
             self._follow_curriculum(policy, self._horizon(rounds * steps * self.envs.count))
             if self._collector is None:
-                self._start_collector(policy, next_masks=True)
-                self._open_buffers(policy, 1 if self.prioritized else updates * self._room() // steps)
+                is_whole = self._open_buffers(policy, 1 if self.prioritized else updates * self._room() // steps)
+                obstacle = None if is_whole else "the buffer is not as it was"
+                if not self._start_collector(policy, obstacle, next_masks=True):
+                    self._draws = np.random.default_rng(self._shuffler.initial_seed())
+                    for buffer in self.buffers.values():
+                        buffer.end_episodes()
             self.uncounted = account = Experience(0, [], [], {"sample": 0.0, "load": 0.0})
             bursts = self._bursts(policy, account, rounds, updates // burst)
             next(bursts)
@@ -130,11 +136,12 @@ class ReplayDataModule(ReplaySizes):
 
         return IterationLoader(iterate, rounds * updates, self.minibatch_size, rounds * steps * self.envs.count)
 
-    def _open_buffers(self, policy: Policy, draws: int) -> None:
+    def _open_buffers(self, policy: Policy, draws: int) -> bool:
+        """Returns whether each is a checkpoint's, slot for slot."""
         if self._filled_by is not policy or self._saved is not None:
             self.buffers, self._steps_in_buffers, self._filled_by = {}, 0, policy
         length, device = self.buffer_size // self.envs.count, place_for(self.needed_bytes(policy), policy.device)
-        saved, self._saved, self._samplers = self._saved or {}, None, {}
+        saved, self._saved, self._samplers, is_whole = self._saved or {}, None, {}, True
         for name, (member, seats) in self._seats(policy).items():
             if name not in self.buffers:
                 frames = self._frames(member)[0]
@@ -142,15 +149,16 @@ class ReplayDataModule(ReplaySizes):
                 self.buffers[name] = ReplayBuffer(seats, length, frames, frames - 1 + self.burn_in, device, priorities)
             buffer = self.buffers[name]
             try:
-                if name in saved.get(BUFFERS, ()):
-                    buffer.load_state_dict(saved[BUFFERS][name])
+                states = _saved_buffers(saved.get(BUFFERS, {}), name, policy.trainer)
+                is_whole &= len(states) == 1 and buffer.has_layout_of(states[0])
+                for state in states:
+                    buffer.load_state_dict(state)
                     self._steps_in_buffers = int(saved["steps"])
                     _check_observations(buffer, member, self._frames(member)[1])
             except CheckpointError:
                 raise
             except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
                 raise CheckpointError(f"The saved replay buffer is damaged: {error!r}.") from error
-            buffer.end_episodes()
             self._samplers[name] = Sampler(buffer, member, draws, self.minibatch_size, self.n_step, self.burn_in)
         if policy.trainer.ckpt_path and not self._steps_in_buffers:
             warnings.warn(
@@ -159,7 +167,7 @@ class ReplayDataModule(ReplaySizes):
                 stacklevel=1,
             )
         self._waiting = 0
-        self._draws = np.random.default_rng(self._shuffler.initial_seed())
+        return is_whole
 
     # An iteration.
 
@@ -254,11 +262,32 @@ class ReplayDataModule(ReplaySizes):
         if self._saved is not None:
             return dict(self._saved) | super().state_dict()
         buffers = {name: buffer.state_dict() for name, buffer in self.buffers.items()}
+        ranks = enumerate(on_first_rank(buffers))
+        buffers = {_key(name, rank): state for rank, own in ranks for name, state in own.items()}
         return {"steps": self._steps_in_buffers, BUFFERS: buffers} | super().state_dict()
+
+    def _progress(self) -> dict[str, Any]:
+        if self.uncounted is not None:
+            return {"problem": "the checkpoint was taken within an iteration"}
+        return super()._progress() | {"draws": self._draws.bit_generator.state}
+
+    def _go_on_from(self, policy: Policy, progress: dict[str, Any]) -> None:
+        super()._go_on_from(policy, progress)
+        self._draws.bit_generator.state = progress["draws"]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self._saved = state_dict
+
+
+def _key(name: str, rank: int) -> str:
+    return f"{name}@{rank}" if rank else name
+
+
+def _saved_buffers(saved: Mapping[str, Any], name: str, trainer: Any) -> list[Any]:
+    """This rank's. Fewer ranks than before share all the buffers out, and more take copies."""
+    keys = list(itertools.takewhile(saved.__contains__, (_key(name, rank) for rank in itertools.count())))
+    return [saved[key] for key in keys[trainer.global_rank % max(len(keys), 1) :: trainer.world_size]]
 
 
 def _check_observations(buffer: ReplayBuffer, policy: Policy, wrapped_frames: int) -> None:

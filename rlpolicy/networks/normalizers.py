@@ -102,6 +102,15 @@ class RewardScale(_Accumulator):
         self.register_buffer("largest", torch.zeros(()))
         self._carry: Tensor | None = None
 
+    @property
+    def unfinished_sums(self) -> Tensor | None:
+        """The discounted sums of the episodes that go on. They are this rank's own, so no part of the state."""
+        return self._carry
+
+    @unfinished_sums.setter
+    def unfinished_sums(self, sums: Tensor | None) -> None:
+        self._carry = None if sums is None else sums.to(self.scale.device)
+
     def forget_episodes(self) -> None:
         """The next rewards belong to new episodes."""
         self._carry = None

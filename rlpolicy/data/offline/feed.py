@@ -62,52 +62,66 @@ class Feed:
         seed: int,
         noise_seed: int,
     ) -> None:
-        self.policy, self.prelearner, self.passes = policy, prelearner, 0
+        self.policy, self.prelearner, self.passes, self._dealt = policy, prelearner, 0, 0
         self._blocks, self._is_fixed, self._share = blocks, is_fixed, share
-        self._order, self._noise = np.random.default_rng(seed), torch.Generator().manual_seed(noise_seed)
-        self._pool_steps = MIN_POOL_STEPS
-        self._pools = self._all_pools()
+        self._seed, self._noise = seed, torch.Generator().manual_seed(noise_seed)
+        self._pools: Any = None
         self._table: Any = None
         self._starts = np.zeros(0, np.int64)
+        self._first_pass = 0
 
-    def _tables(self, block: Episodes) -> Iterator[Table]:
-        pools = block.steps // self._pool_steps if self.prelearner.depends_on_weights(self.policy) else 1
+    def position(self) -> dict[str, Any]:
+        """Where it is: the pass, the rows of it that have been dealt, and the noise's stream."""
+        return {"pass": max(self.passes - 1, self._first_pass), "dealt": self._dealt, "noise": self._noise.get_state()}
+
+    def move_to(self, position: dict[str, Any]) -> None:
+        """Go on from a `position` of a feed with the same seed. Call it before `take`."""
+        self._noise.set_state(position["noise"])
+        self._first_pass, self._dealt = int(position["pass"]), int(position["dealt"])
+
+    def _tables(self, block: Episodes, pool_steps: int, order: np.random.Generator) -> Iterator[Table]:
+        pools = block.steps // pool_steps if self.prelearner.depends_on_weights(self.policy) else 1
         if min(pools, len(block)) <= 1:
             yield self.prelearner.to_table(self.policy, block)
             return
-        for chosen in np.array_split(self._order.permutation(len(block)), min(pools, len(block))):
+        for chosen in np.array_split(order.permutation(len(block)), min(pools, len(block))):
             yield self.prelearner.to_table(self.policy, block.select(chosen))
 
-    def _all_pools(self) -> Iterator[Table]:
+    def _all_pools(self, pool_steps: int) -> Iterator[tuple[Table, np.ndarray]]:
+        """Tables, each with its rows in the order in which they are dealt."""
         only: list[Table] = []
-        for number in itertools.count():
-            self.passes, found = number + 1, 0
-            for table in only or (table for block in self._blocks(number) for table in self._tables(block)):
-                if len(table.steps):
-                    found += 1
-                    yield table
+        length, skipped = sequence_length(self.policy), self._dealt
+        for number in itertools.count(self._first_pass):
+            # A pass's order follows from its number, so a resumed run finds its place again.
+            splits, order = np.random.default_rng([self._seed, number]).spawn(2)
+            self.passes, self._dealt, found = number + 1, skipped, 0
+            for table in only or (t for block in self._blocks(number) for t in self._tables(block, pool_steps, splits)):
+                starts = order.permutation(table.starts(length, int(order.integers(length))))
+                found += 1 if len(starts) else 0
+                if skipped < len(starts):
+                    yield table, starts[skipped:]
+                skipped = max(skipped - len(starts), 0)
             if not found:
                 raise DataError(
                     "This rank's share of the data has no step to learn from. Use fewer ranks, or stream=False."
                 )
-            only = [table] if self._is_fixed and found == 1 and len(table.steps) else []
+            only, skipped = [table] if self._is_fixed and found == 1 and len(table.steps) else [], 0
 
     def take(self, count: int) -> Batch:
         """The next `count` rows, postprocessed with the policy's current weights. Call it within `acting()`."""
-        policy, (rank, ranks), length = self.policy, self._share, sequence_length(self.policy)
-        self._pool_steps = max(MIN_POOL_STEPS, count * length * ranks)
+        policy, (rank, ranks) = self.policy, self._share
+        self._pools = self._pools or self._all_pools(max(MIN_POOL_STEPS, count * sequence_length(policy) * ranks))
         runs: list[tuple[Table, list[np.ndarray]]] = []
         taken = 0
         while taken < count * ranks:
             if not len(self._starts):
                 self._table = None  # frees it, if it is not needed below, before the next is read
-                self._table = next(self._pools)
-                self._starts = self._order.permutation(self._table.starts(length, self._order.integers(length)))
+                self._table, self._starts = next(self._pools)
             starts, self._starts = np.split(self._starts, [count * ranks - taken])
             if not runs or runs[-1][0] is not self._table:
                 runs.append((self._table, []))
             runs[-1][1].append(starts[(rank - taken) % ranks :: ranks])
-            taken += len(starts)
+            taken, self._dealt = taken + len(starts), self._dealt + len(starts)
         pieces = [
             self.prelearner.to_batch(policy, self.prelearner.postprocess(policy, table), np.concatenate(starts))
             for table, starts in runs
@@ -118,4 +132,5 @@ class Feed:
 
     def close(self) -> None:
         """Stop the workers that read ahead."""
-        self._pools.close()  # type: ignore[attr-defined]
+        if self._pools is not None:
+            self._pools.close()

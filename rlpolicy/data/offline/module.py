@@ -22,12 +22,13 @@ from rlpolicy.data.offline.lessons import Lessons
 from rlpolicy.data.offline.prelearner import PreLearner
 from rlpolicy.data.offline.report import describe
 from rlpolicy.data.offline.source import Source
+from rlpolicy.data.resuming import gathered, own_part, random_streams, say_inexact, set_random_streams
 from rlpolicy.envs.episode_metrics import MetricNames, reductions
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.opening import open_envs
 from rlpolicy.envs.recipe import EnvSource, Recipe
 from rlpolicy.envs.seeding import Stream, derive_seed
-from rlpolicy.errors import ConfigError, DataError, printable
+from rlpolicy.errors import CheckpointError, ConfigError, DataError, printable
 from rlpolicy.formats.reading import Recording
 from rlpolicy.imports import import_callable
 from rlpolicy.policy.base import Policy
@@ -152,6 +153,8 @@ class OfflineDataModule(LightningDataModule):
         self._source: Source | None = None
         self._lessons: dict[str, Lessons] = {}
         self._prepared_for: Policy | None = None
+        self._resumed: dict[str, Any] | None = None
+        self._last_progress: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_lessons": {}, "_prepared_for": None}
@@ -256,13 +259,7 @@ class OfflineDataModule(LightningDataModule):
         trainer: Any = self.trainer
         policy, size = trainer.lightning_module, self.minibatch_size
         self.check_policy(policy, None)
-        # Drawn from torch's generator, so that `seed_everything` and `torch.manual_seed` decide it.
-        seed = from_all_ranks(int(torch.randint(2**62, ())))[0]
-        for index, lessons in enumerate(self._lessons.values()):
-            own = derive_seed(seed, Stream.MINIBATCHES, policy.counters.iterations, index)
-            lessons.start(own, trainer.global_rank, trainer.world_size, survey=not policy.counters.offline_updates)
-            if self.validation_share:
-                lessons.hold_out(self.validation_steps, size)
+        self._start_lessons(policy, trainer)
         per_update = sum(one.row_bytes * (size // sequence_length(one.policy)) for one in self._lessons.values())
         group = trainer.accumulate_grad_batches
         batches = group * max(min(self.iteration_updates, _ITERATION_BYTES // (per_update * group)), 1)
@@ -288,6 +285,47 @@ class OfflineDataModule(LightningDataModule):
         loader = _Loader(iterate, batches, size, batches // group)
         loader.finish = lambda: self._finish(policy, account)
         return loader
+
+    def _start_lessons(self, policy: Policy, trainer: Any) -> None:
+        progress, self._resumed = self._resumed and own_part(self._resumed, trainer), None
+        # Drawn from torch's generator, so that `seed_everything` and `torch.manual_seed` decide it.
+        seed = derive_seed(from_all_ranks(int(torch.randint(2**62, ())))[0], Stream.MINIBATCHES, policy.counters.steps)
+        if progress and progress.get("data") != self._fingerprint():
+            say_inexact(trainer, "A new pass begins", progress.get("problem", "the data or its split is another"))
+            progress = None
+        try:
+            self._seed = int(progress["seed"]) if progress else seed
+            for index, (name, lessons) in enumerate(self._lessons.items()):
+                own = derive_seed(self._seed, Stream.MINIBATCHES, index)
+                lessons.start(own, trainer.global_rank, trainer.world_size, survey=not policy.counters.offline_updates)
+                if self.validation_share:
+                    lessons.hold_out(self.validation_steps, self.minibatch_size)
+                if progress:
+                    lessons.feed.move_to(progress["feeds"][name])  # type: ignore[union-attr]
+            if progress:
+                set_random_streams(progress["random"], policy.device)
+        except KeyError as error:
+            if not progress:
+                raise
+            raise CheckpointError(f"The checkpoint's place in the data is damaged: {error!r}.") from error
+
+    def _fingerprint(self) -> list[Any]:
+        source = self.source
+        return [len(source), source.held_out, list(self._lessons), *(census.steps for census in source.groups.values())]
+
+    def _progress(self) -> dict[str, Any] | None:
+        feeds = {name: one.feed.position() for name, one in self._lessons.items() if one.feed is not None}
+        if not feeds or self._prepared_for is None:
+            return self._last_progress
+        streams = random_streams(self._prepared_for.device)
+        return {"data": self._fingerprint(), "seed": self._seed, "feeds": feeds, "random": streams}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Each rank's place in the data. Under DDP all ranks call this together, as saving a checkpoint does."""
+        return self._resumed or gathered(self._progress())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._resumed = state_dict
 
     def _horizon(self, updates_per_iteration: int) -> int | None:
         """The run's length in updates, which is what 100% means in a schedule."""
@@ -318,6 +356,7 @@ class OfflineDataModule(LightningDataModule):
 
     def teardown(self, stage: str) -> None:
         """Stop the workers. The episodes stay in memory for another run."""
+        self._last_progress = self._progress()  # for a checkpoint that is saved after the run
         lessons, self._lessons, self._prepared_for = self._lessons, {}, None
         for one in lessons.values():
             one.close()

@@ -1,0 +1,50 @@
+"""Values with numpy arrays in them, as plain data that a checkpoint can hold, and back with the same bits."""
+
+import base64
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+_ARRAY = "numpy array"
+
+
+def packed(value: Any) -> Any:
+    """A copy of `value` made of built-in types and tensors; `TypeError` if it holds anything else."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        shape = list(value.shape) if isinstance(value, np.ndarray) else None
+        return {_ARRAY: [value.dtype.str, shape, base64.b64encode(value.tobytes()).decode()]}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) in (list, tuple, set):
+        return type(value)(map(packed, value))
+    if isinstance(value, Mapping):
+        return {key.item() if isinstance(key, np.generic) else packed(key): packed(x) for key, x in value.items()}
+    if type(value).__module__ == "torch" and hasattr(value, "detach"):  # worker processes need not import torch
+        return value.detach().cpu().clone()
+    raise TypeError(f"a {type(value).__name__} is not plain data")
+
+
+def unpacked(value: Any) -> Any:
+    """The inverse of `packed`."""
+    if type(value) in (list, tuple, set):
+        return type(value)(map(unpacked, value))
+    if not isinstance(value, dict):
+        return value
+    if _ARRAY not in value:
+        return {key: unpacked(item) for key, item in value.items()}
+    dtype, shape, text = value[_ARRAY]
+    if np.dtype(dtype).kind not in "biuf":
+        raise TypeError(f"an array of {dtype!r:.40} is not plain data")
+    flat = np.frombuffer(base64.b64decode(text), dtype).copy()
+    return flat[0] if shape is None else flat.reshape(shape)
+
+
+def packed_where_possible(value: Any) -> Any:
+    """`packed`, with `None` for what a dict or tuple holds that has no such form."""
+    try:
+        return packed(value)
+    except TypeError:
+        if isinstance(value, Mapping):
+            return {key: packed_where_possible(item) for key, item in value.items() if type(key) in (int, str)}
+        return tuple(map(packed_where_possible, value)) if isinstance(value, tuple) else None

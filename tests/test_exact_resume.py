@@ -1,0 +1,199 @@
+"""A run that is resumed from a checkpoint ends with the bits of one that never stopped."""
+
+import random
+from pathlib import Path
+
+import gymnasium as gym
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+import rlpolicy as rp
+from rlpolicy.envs import diary
+from rlpolicy.packing import packed, unpacked
+from rlpolicy.strategies import compiled
+from tests.games import Nim, Squad
+from tests.toys import SILENT, History, Masked, Wanderer, data_for, python
+
+
+class Stock(gym.Env):
+    """Remembers across episodes, draws from the global generators, and can save itself."""
+
+    observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (2,)), gym.spaces.Discrete(2)
+
+    def __init__(self):
+        self.level = np.zeros(2, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        return self.level.copy(), {}
+
+    def step(self, action):
+        self.level += action * np.random.random() - random.random() / 2
+        return self.level.copy(), float(self.level[0]), False, False, {"level": self.level[0]}
+
+    def state_dict(self):
+        return {"level": self.level}
+
+    def load_state_dict(self, state):
+        self.level = state["level"]
+
+
+def limited_stock():
+    return gym.wrappers.TimeLimit(Stock(), 7)
+
+
+MEMORY = {"memory": "lstm", "memory_size": 4, "max_seq_len": 4, "use_prev_action": True, "use_prev_reward": True}
+SMALL = {"hidden_sizes": [8], "lr": [[0, 0.01], ["100%", 0.001]]}
+SPREAD = "mpe2:mpe/simple_spread-v4"
+CASES = {
+    "ppo": (lambda: rp.PPO(kl_coeff=0.1, kl_target=0.01, **SMALL), "CartPole-v1", {}),
+    "ppo recurrent masked": (lambda: rp.PPO(frame_stack=2, **MEMORY, **SMALL), Masked, {}),
+    "ppo noisy weights": (lambda: rp.PPO(exploration="parameter_noise", **SMALL), "Pendulum-v1", {}),
+    "ppo own state": (lambda: rp.PPO(**SMALL), limited_stock, {"episode_metrics": {"level": "sum"}}),
+    "dqn prioritized": (lambda: rp.DQN(frame_stack=2, **SMALL), Wanderer, {"prioritized": True, "buffer_size": 80}),
+    "dqn recurrent": (lambda: rp.DQN(**MEMORY, **SMALL), lambda: Masked("obs"), {"n_step": 2, "burn_in": 2}),
+    "sac": (lambda: rp.SAC(**SMALL), "Pendulum-v1", {"wrappers": [{"FrameStackObservation": {"stack_size": 2}}]}),
+    "td3": (lambda: rp.TD3(exploration="ornstein_uhlenbeck", **SMALL), "Pendulum-v1", {}),
+    "coma": (lambda: rp.COMA(memory="gru", max_seq_len=4, hidden_sizes=[8]), SPREAD, {}),
+    "mappo": (lambda: rp.MAPPO(**SMALL), Squad, {}),
+    "self-play": (
+        lambda: rp.MultiAgent({"me": rp.PPO(**MEMORY), "old": rp.PastVersions("me", 3, 1)}, MAPPING),
+        Nim,
+        {},
+    ),
+    "turn-based dqn": (lambda: rp.DQN(**SMALL), Nim, {}),
+    "bc": (lambda: rp.BC(**MEMORY, **SMALL), "CartPole-v1", {}),
+    "marwil streamed": (
+        lambda: rp.MARWIL(**SMALL),
+        "CartPole-v1",
+        {"stream": True, "buffer_megabytes": 1e-3, "num_workers": 0},
+    ),
+    "iql": (lambda: rp.IQL(**SMALL), "Pendulum-v1", {"validation_share": 0.3, "validation_steps": 5}),
+    "cql": (lambda: rp.CQL(action_samples=2, **SMALL), "Pendulum-v1", {}),
+}
+MAPPING = [dict(zip(Nim().possible_agents, names, strict=True)) for names in (["me", "old"], ["old", "me"])]
+
+
+class SaveAt(L.Callback):
+    def on_train_epoch_end(self, trainer, policy):
+        trainer.save_checkpoint(f"{policy.counters.iterations}.ckpt", weights_only=False)
+
+
+def run(case, ckpt_path=None, trainer=rp.Trainer, data=None, **options):
+    make, env, own = CASES[case] if isinstance(case, str) else case
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(0 if ckpt_path is None else 1)
+    policy, history = make(), History()
+    options = {"max_epochs": 5, "callbacks": [history, *[SaveAt()] * (ckpt_path is None)]} | SILENT | options
+    trainer = trainer(**options)
+    trainer.fit(policy, datamodule=data_for(policy, env, **own | (data or {})), ckpt_path=ckpt_path)
+    logged = [{tag: x for tag, x in row.items() if not tag.startswith("time/")} for row in history.rows[-2:]]
+    return policy.state_dict(), trainer.optimizers[0].state_dict()["state"], logged, trainer
+
+
+def assert_same_bits(first, second):
+    torch.testing.assert_close(first[:2], second[:2], rtol=0, atol=0)
+    assert first[2] == second[2]
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    monkeypatch.setattr(compiled, "compile_graph", lambda graph, _: lambda n, *x: [graph(*x) for _ in range(n)][-1])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_algorithm_on_the_stock_path(case, capsys):
+    assert_same_bits(run(case), run(case, "3.ckpt"))
+    assert "will differ" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("case", ["ppo", "dqn prioritized", "sac", "td3", "mappo", "iql"])
+def test_the_fused_path(case, traced_only):
+    assert_same_bits(run(case, strategy="fused"), resumed := run(case, "2.ckpt", strategy="fused"))
+    assert resumed[3].strategy.fused
+
+
+def test_a_plain_trainer_and_a_checkpoint_saved_after_its_run():
+    case = (rp.PPO, "Pendulum-v1", {})
+    run(case, trainer=L.Trainer, max_epochs=2)[3].save_checkpoint("after.ckpt", weights_only=False)
+    assert_same_bits(run(case, trainer=L.Trainer), run(case, "after.ckpt", trainer=L.Trainer))
+
+
+def test_mujoco():
+    pytest.importorskip("mujoco")
+    case = (rp.PPO, "Hopper-v5", {})
+    assert_same_bits(run(case), run(case, "3.ckpt"))
+
+
+class Unsaved(gym.Wrapper):
+    def __init__(self):
+        super().__init__(gym.make("CartPole-v1"))
+
+    def step(self, action):
+        obs, *rest = self.env.step(action)
+        return obs + np.float32(random.random()), *rest
+
+
+@pytest.mark.parametrize(
+    ("case", "before", "after", "reason"),
+    [
+        ((rp.PPO, Unsaved, {}), {}, {}, "CartPoleEnv ended up elsewhere"),
+        ("ppo", {"vectorization": "native"}, {"vectorization": "native"}, "vector environment with no state_dict"),
+        ("ppo", {}, {"num_envs": 4}, "the number of environments"),
+        ((rp.PPO, "Pendulum-v1", {}), {}, {}, "more than 40 steps"),
+        ("dqn prioritized", {}, {"buffer_size": 60}, "the buffer is not as it was"),
+        ("bc", {}, {"validation_share": 0.5}, "the data or its split is another"),
+    ],
+)
+def test_what_cannot_be_restored_is_said_and_the_run_goes_on(case, before, after, reason, capsys, monkeypatch):
+    monkeypatch.setattr(diary, "MAX_EPISODE_STEPS", 40)
+    run(case, data=before)
+    assert run(case, "3.ckpt", data=after)[3].current_epoch == 5
+    assert reason in capsys.readouterr().out
+
+
+def test_an_environment_that_the_user_built_is_left_as_it_was():
+    env = gym.make("CartPole-v1")
+    run((rp.PPO, env, {"num_envs": 1}), max_epochs=1)
+    assert not {"step", "reset"} & set(vars(env))
+
+
+@given(
+    st.recursive(
+        st.none()
+        | st.integers()
+        | st.text()
+        | hnp.arrays(hnp.scalar_dtypes().filter(lambda d: d.kind in "biuf"), hnp.array_shapes(min_dims=0, min_side=0)),
+        lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text(max_size=3), inner),
+        max_leaves=5,
+    )
+)
+def test_packing_keeps_every_type_and_bit(value):
+    assert repr(unpacked(packed(value))) == repr(value)
+
+
+RANKS = """
+
+from tests.test_exact_resume import assert_same_bits, run
+if __name__ == "__main__":
+    for case in ("ppo", "turn-based dqn", "coma", "marwil streamed", "cql", "sac"):
+        options = dict(strategy="ddp", devices=2)
+        assert_same_bits(whole := run(case, **options), run(case, "3.ckpt", **options))
+        whole[3].strategy.barrier()
+    print("compared")
+"""
+
+
+def test_two_ranks_resume_exactly_and_their_checkpoint_resumes_on_one(capsys):
+    Path("ranks.py").write_text(RANKS)
+    result = python("ranks.py")
+    assert (result.returncode, result.stdout.count("compared")) == (0, 2), result.stderr
+    assert "will differ" not in result.stdout
+    steps = rp.load("3.ckpt").counters.env_steps
+    logged = run("sac", "3.ckpt", data={"iteration_steps": 4})[2]
+    assert logged[0]["train/buffer_steps"] > 0.9 * steps  # the steps of both ranks
+    assert "from 2 ranks, not 1" in capsys.readouterr().out
