@@ -97,7 +97,7 @@ def run(case, ckpt_path=None, trainer=rp.Trainer, data=None, **options):
 
 def assert_same_bits(first, second):
     torch.testing.assert_close(first[:2], second[:2], rtol=0, atol=0)
-    assert first[2] == second[2]
+    np.testing.assert_equal(first[2], second[2])
 
 
 @pytest.fixture

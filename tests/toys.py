@@ -107,7 +107,7 @@ def data_for(policy, env, **data):
         from tests.logs import played, write
 
         sizes = {"minibatch_size": 12, "iteration_updates": 4}
-        return rp.OfflineDataModule(write(played(env, 3)), env, **sizes | data)
+        return rp.OfflineDataModule(write(played(env, 3), f"log{os.getpid()}.parquet"), env, **sizes | data)
     if policy.learns_from == "replay":
         sizes = {"minibatch_size": 12, "updates_per_step": 0.25, "iteration_steps": 32, "warmup_steps": 16}
         return rp.ReplayDataModule(env, **{"num_envs": 2, "buffer_size": 1000} | sizes | data)

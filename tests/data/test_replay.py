@@ -16,6 +16,7 @@ import rlpolicy as rp
 from rlpolicy.data.buffer import STEP, ReplayBuffer
 from rlpolicy.data.priorities import Priorities
 from rlpolicy.data.sampler import Sampler
+from rlpolicy.policy.q_learning import q_values_of
 from tests.games import Nim, Timetable
 from tests.toys import SILENT, Counter, History, Strict, data_for, fit
 
@@ -177,7 +178,7 @@ def test_sequences_replay_the_q_values_that_acting_saw(burn_in):
     batch = everything(buffer, policy, 2, burn_in)
     if burn_in:  # what was recorded at the sequence's own start is not what it starts from
         batch["ahead"]["state_in"] += 1
-    q, valid = policy._q(policy, batch["ahead"], batch.get("burn_in")), batch["valid"]
+    q, valid = q_values_of(policy, batch["ahead"], batch.get("burn_in")), batch["valid"]
     torch.testing.assert_close(q[:4][valid], batch["seen"][valid])
     reached = batch["ahead"]["obs"][..., -1, 0].gather(0, batch["new_rows"]) - batch["obs"][..., -1, 0]
     assert set(reached[valid].tolist()) == {1, 2}
