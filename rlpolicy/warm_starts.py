@@ -17,6 +17,9 @@ _ACTING = ("encoder", "action_features", "memory", "actor")
 # What belongs to a run's progress, and not to its networks.
 _PROGRESS = ("kl_adaptation", "updates_since_copy", "updates_since_actor")
 
+# Options that give a weight its first value, with that weight and their default. One that the user has changed wins.
+_FIRST_VALUES = {"alpha": ("log_alpha", 1.0), "log_std_init": (".log_std", -0.5)}
+
 
 def members_of(section: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """What a checkpoint says of each of its policies, by name; a lone policy's is empty."""
@@ -112,6 +115,9 @@ def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Ten
     if "critic" in partial or "critic" not in modules or ("critics" in modules) != ("critics" in saved):
         partial |= {"critic", "reward_scale"}
     fitting = {key: tensors[key] for key in own if key.partition(".")[0] not in (*partial, *_PROGRESS)}
+    for option, (suffix, default) in _FIRST_VALUES.items():
+        if getattr(policy, option, default) not in (default, description["policy"]["init_args"].get(option)):
+            fitting = {key: tensor for key, tensor in fitting.items() if not key.endswith(suffix)}
     # A target network that the checkpoint lacks starts as a copy, as it does in a new run.
     targets = {key: key.removeprefix("target.") for key in own if key.startswith("target.") and key not in fitting}
     return fitting | {key: fitting[source] for key, source in targets.items() if source in fitting}

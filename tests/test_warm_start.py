@@ -123,3 +123,34 @@ def test_from_logs_to_a_fine_tuned_policy_on_the_command_line(capsys, monkeypatc
     ):
         assert main(command.split()) == 2
         assert message in capsys.readouterr().err
+
+
+def test_a_new_run_keeps_the_environments_settings_and_each_members_layout():
+    def run(command):
+        assert main(f"fit {command} --data.num_envs 1 --data.rollout_steps 8 --total_steps 8".split()) == 0
+        newest = max(Path("runs").iterdir())
+        return yaml_text.parse((newest / "config.yaml").read_text(), "")
+
+    run("--env tests.toys:Counter --data.env_kwargs.reward 5")
+    assert run("--init_from runs/version_0 --env tests.toys:Counter")["data"]["env_kwargs"] == {"reward": 5}
+    team = "--model MultiAgent --env tests.games:Squad --model.policies.all"
+    run(f"{team}.activation elu")
+    assert (
+        run(f"{team} PPO --init_from runs/version_2")["model"]["init_args"]["policies"]["all"]["init_args"][
+            "activation"
+        ]
+        == "elu"
+    )
+
+
+def test_other_data_leaves_the_normalisers_alone_and_a_changed_first_value_wins():
+    old, new = trained(rp.MARWIL(), "Pendulum-v1"), rp.MARWIL(lr=0, log_std_init=-3)
+    rp.warm_start(new, "start.ckpt")
+    train(
+        new,
+        write([row | {"obs": [9.0] * 3, "rewards": 1e4} for row in played("Pendulum-v1", 1)], without=["new_obs"]),
+        1,
+    )
+    before, after = outputs(old, "Pendulum-v1"), outputs(new, "Pendulum-v1")
+    assert after["vf_preds"] == before["vf_preds"]
+    assert after["action_dist_inputs"].tolist() == [before["action_dist_inputs"][0], -3]

@@ -1,13 +1,19 @@
 """`rlpolicy estimate`."""
 
 import json
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 from rlpolicy.cli import yaml_text
 from rlpolicy.cli.schemas import schema_from
 from rlpolicy.cli.trained import Trained, checkpoint_parser
-from rlpolicy.errors import ConfigError, printable
+from rlpolicy.errors import ConfigError, RLPolicyError, printable
 from rlpolicy.evaluation.estimates import Estimates
 from rlpolicy.evaluation.estimation import FIT_UPDATES, METHODS, estimate
+from rlpolicy.formats.reading import Recording
+
+_READING = ("schema", "action_units", "dones")
 
 
 def table(result: Estimates) -> str:
@@ -25,6 +31,20 @@ def table(result: Estimates) -> str:
     return "\n".join(lines + [printable(note) for note in result.notes])
 
 
+def _reading(trained: Trained, paths: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """The reader's options: the flags, or else those that the policy's own data was read with. And notes on that."""
+    run = trained.reading_options()
+    flags = {name: value for name in _READING if (value := trained.options[name]) is not None}
+    taken = {name: run[name] for name in _READING if run[name] not in (None, "auto") and name not in flags}
+    with suppress(RLPolicyError):  # other files may need the schema to be recognised at all
+        if taken and Recording(paths).origin.format == "rlpolicy":
+            taken = {}
+    reading = taken | flags
+    notes = [f"The data is read with the run's own {name}, {value!r:.200}." for name, value in taken.items()]
+    notes += ["The run's pre-learner is not applied to this data."] * bool(run["prelearner"])
+    return reading | {"schema": schema_from(reading.get("schema"))}, notes
+
+
 def run(arguments: list[str]) -> None:
     """Estimate a checkpoint's return from recorded episodes."""
     description = "Estimate the return of a checkpoint's policy from recorded episodes, without running it."
@@ -37,23 +57,26 @@ def run(arguments: list[str]) -> None:
     add("--agent", help="In multi-agent data, whose place the policy takes.")
     add("--fit_updates", default=FIT_UPDATES, help="The gradient updates of each of the two fitted Q-functions.")
     add("--seed_everything", "--seed", default=0, help="The seed of that fit.")
-    add("--schema", help="The files' own names of the columns: a YAML file, or '{obs: state, rewards: profit}'.")
+    add("--schema", help="The files' names of the columns: a YAML file, or '{rewards: profit}'. By default the run's.")
     add("--action_units", help="environment or policy, if the format's convention is wrong for these files.")
-    add("--dones", default="auto", help="What a lone done flag means: terminated, truncated or auto.")
+    add("--dones", help="What a lone done flag means: terminated, truncated or auto.")
     add("--skip_bad_rows", action="store_true", help="Leave out broken rows, and report their number.")
     add("--json", action="store_true", help="Print one JSON object.")
     trained = Trained(parser, arguments)
     options = trained.options
     if not options.path:
         raise ConfigError("Which data? Add --path logs/, say.")
+    paths = [str(path) for path in options.path]
+    reading, notes = _reading(trained, paths)
     result = estimate(
         trained.policy(),
-        [str(path) for path in options.path],
+        paths,
         options.methods,
         **{name: yaml_text.scalar(str(options[name])) for name in ("gamma", "fit_updates")},
-        **{name: options[name] for name in ("greedy", "action_units", "dones", "skip_bad_rows")},
+        **{name: options[name] for name in ("greedy", "skip_bad_rows")},
         agent=None if options.agent is None else str(options.agent),
-        seed=trained._line.flags.get("seed_everything", 0),
-        schema=schema_from(options.schema),
+        seed=trained.seed,
+        **reading,
     )
+    result = replace(result, notes=notes + result.notes)
     print(json.dumps(result.as_dict()) if options.json else table(result))

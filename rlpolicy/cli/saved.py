@@ -15,6 +15,7 @@ from rlpolicy.imports import import_callable
 from rlpolicy.loading import MODELS
 from rlpolicy.multiagent.specs import specs_from
 from rlpolicy.policy.base import Policy
+from rlpolicy.restoring import saved_class
 from rlpolicy.warm_starts import members_of, network_options_of
 
 _LIGHTNING_CLASSES = {
@@ -102,19 +103,28 @@ def saved_data(checkpoint: dict[str, Any], given: dict[str, Any], to_resume: boo
     elif not isinstance(files.get("schema"), dict | None):
         raise CheckpointError("The checkpoint's schema is damaged. Use an earlier one.")
     files = {name: value for name, value in files.items() if name not in given}
-    env, kwargs, wrappers = (saved.pop(name, None) for name in ("env", "env_kwargs", "wrappers"))
+    needs_none = to_resume and "env" not in unsaved and (files or given.get("path"))
+    if given.get("env") is None and saved.get("env") is None and not needs_none:
+        raise ConfigError("The checkpoint does not name its environment. Give it as --env.")
+    environment, is_same = _saved_environment(saved, given)
+    others = {name: value for name, value in saved.items() if name not in environment}
+    return _options("data", others, given, unsaved if is_same else []) | files | environment
+
+
+def _saved_environment(saved: dict[str, Any], given: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """`env`, `env_kwargs` and `wrappers`, and whether the user's environment is the saved one."""
+    env, kwargs, wrappers = (saved.get(name) for name in ("env", "env_kwargs", "wrappers"))
+    is_same = True
     if given.get("env") is None:
-        if env is None and ("env" in unsaved or not to_resume or not (files or given.get("path"))):
-            raise ConfigError("The checkpoint does not name its environment. Give it as --env.")
         if env is not None and not is_known_env(env):
             raise ConfigError(f"The checkpoint's environment is {env!r:.200}. {_REPEAT} it again as --env.")
     elif isinstance(env, str) and re.split("[.:]", env)[-1] != re.split("[.:]", str(given["env"]))[-1]:
         if kwargs or wrappers:
             print(f"The env_kwargs and wrappers saved for {env!r:.200} are left out.", file=sys.stderr)
-        kwargs, wrappers, unsaved = None, None, []
+        kwargs, wrappers, is_same = None, None, False
     if "wrappers" not in given and not are_known_wrappers(wrappers):
         raise ConfigError(f"The checkpoint's wrappers are {wrappers!r:.200}. {_REPEAT} them again as --data.wrappers.")
-    return _options("data", saved, given, unsaved) | files | {"env": env, "env_kwargs": kwargs, "wrappers": wrappers}
+    return {"env": env, "env_kwargs": kwargs, "wrappers": wrappers}, is_same
 
 
 def _saved_model(policy: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -160,26 +170,69 @@ def saved_settings(checkpoint: dict[str, Any], path: Path, given: dict[str, Any]
     }
 
 
+def saved_reading(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The options with which the checkpoint's run read its files, if it read any."""
+    saved, unsaved = _data_record(checkpoint)
+    if not isinstance(saved.get("schema"), dict | None):
+        raise CheckpointError("The checkpoint's schema is damaged. Use an earlier one.")
+    own = {name: saved.get(name) for name in ("schema", "action_units", "dones", "prelearner")}
+    return own | dict.fromkeys(set(unsaved) & {"prelearner"}, True)
+
+
+def starting_class(checkpoint: dict[str, Any], given: dict[str, Any]) -> type[Policy]:
+    """The algorithm of a run that begins from a checkpoint: the same, or with no files, the one that it can start."""
+    cls = saved_class(checkpoint)
+    if cls.learns_from != "offline" or given.get("data", {}).get("path") is not None:
+        return cls
+    if not issubclass(cls, MODELS["CQL"]):
+        return MODELS["PPO"]
+    return MODELS["DQN" if section_of(checkpoint)["spaces"]["action"].get("type") == "Discrete" else "SAC"]
+
+
+def _layout(description: dict[str, Any], cls: type[Policy], given: dict[str, Any]) -> dict[str, Any]:
+    """The saved network options that `cls` takes."""
+    takes: set[str] = set()
+    for base in (base for base in cls.__mro__ if "__init__" in vars(base)):
+        parameters = inspect.signature(vars(base)["__init__"]).parameters
+        takes |= set(parameters)
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            break
+    return _options("model", {k: v for k, v in network_options_of(description).items() if k in takes}, given, [])
+
+
+def _with_layout(spec: Any, description: dict[str, Any] | None) -> Any:
+    """A member that the user named, with the network options of the saved policy that it begins from."""
+    spec = {"class_path": spec} if isinstance(spec, str) and spec != "random" else spec
+    if description is None or not isinstance(spec, dict) or {"checkpoint", "script", "past"} & set(spec):
+        return spec
+    own = {**(spec.get("init_args") or {}), **{k: v for k, v in spec.items() if k not in ("class_path", "init_args")}}
+    name = spec.get("class_path", "PPO")
+    return {"class_path": name, "init_args": _layout(description, policy_class(name), own) | own}
+
+
 def starting_settings(checkpoint: dict[str, Any], cls: type[Policy], given: dict[str, Any]) -> dict[str, Any]:
-    """What a new run of `cls` takes from the checkpoint that it begins from: its networks' layout and environment."""
+    """What a new run of `cls` takes from the checkpoint that it begins from: its networks' layout and environment.
+
+    A `MultiAgent`'s members in `given` get their layouts in place.
+    """
     section, model, data = section_of(checkpoint), given.get("model", {}), given.get("data", {})
-    members, takes = members_of(section), inspect.signature(cls.__init__).parameters
-    if "policies" in takes:
-        layout = {} if "policies" in model or "" in members else _saved_model(section["policy"], dict(model))
-    else:
-        is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values())
-        saved = network_options_of(next(iter(members.values()))) if len(members) == 1 else {}
-        layout = _options("model", {k: v for k, v in saved.items() if is_open or k in takes}, model, [])
-    is_offline = data.get("path") is not None
-    recorded = _data_record(checkpoint)[0]
-    seen = {
-        k: recorded[k] for k in ("observation_keys", "max_entities")[: 2 - is_offline] if recorded.get(k) is not None
-    }
-    place = {}
-    if (
-        data.get("env") is None
-        and recorded.get("env") is not None
-        and (not is_offline or is_known_env(recorded["env"]))
-    ):
-        place = {k: v for k, v in saved_data(checkpoint, data).items() if k in ("env", "env_kwargs", "wrappers")}
-    return {"model": layout, "data": _options("data", seen, data, []) | place}
+    members, is_offline, layout = members_of(section), data.get("path") is not None, {}
+    if not issubclass(cls, MODELS["MultiAgent"]):
+        layout = _layout(next(iter(members.values())), cls, model) if len(members) == 1 else {}
+    elif isinstance(specs := model.get("policies"), dict):
+        model["policies"] = {k: _with_layout(spec, members.get(k, members.get(""))) for k, spec in specs.items()}
+        if "" not in members and set(specs) == set(section["policy"]["init_args"].get("policies", ())):
+            layout = {"mapping": section["policy"]["init_args"].get("mapping")}
+    elif "" not in members:
+        if section["counters"].get("offline") and not is_offline:
+            raise ConfigError(
+                "The checkpoint's policies learned from recorded data. Give --data.path, or name the algorithms "
+                f"that go on from them, as in --model.policies '{{{next(iter(members))}: PPO, …}}'."
+            )
+        layout = _saved_model(section["policy"], dict(model))
+    saved, unsaved = _data_record(checkpoint)
+    names = ["observation_keys"] if is_offline else ["observation_keys", "max_entities"]
+    seen = _options("data", {name: saved[name] for name in names if saved.get(name) is not None}, data, [])
+    if saved.get("env") is None or (is_offline and data.get("env") is None and not is_known_env(saved["env"])):
+        return {"model": layout, "data": seen}
+    return {"model": layout, "data": seen | _saved_environment(saved, data)[0]}

@@ -10,7 +10,7 @@ from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.checkpoints.format import section_of
 from rlpolicy.cli import yaml_text
 from rlpolicy.cli.parser import Parser, option_keys
-from rlpolicy.cli.saved import policy_class, saved_data
+from rlpolicy.cli.saved import policy_class, saved_data, saved_reading
 from rlpolicy.cli.scenario_files import read_scenarios
 from rlpolicy.cli.settings import SECTIONS, merged, read_command_line
 from rlpolicy.errors import ConfigError
@@ -108,6 +108,16 @@ class Trained:
         policy = restore(self._checkpoint, cls, overrides)
         return policy if self.options.policy is None else policy.only_policy(str(self.options.policy))
 
+    @property
+    def seed(self) -> int:
+        """That of the command line, never a config's: a run's own seed would repeat its episodes."""
+        return self._line.flags.get("seed_everything", 0)
+
+    def reading_options(self) -> dict[str, Any]:
+        """How the run read its files, from its config if that is given, and otherwise from the checkpoint."""
+        saved = saved_reading(self._checkpoint)
+        return saved | {name: value for name, value in self._settings.get("data", {}).items() if name in saved}
+
     def players(self) -> list[Player]:
         """The checkpoint's policy and the baseline, as far as they are given."""
         players: list[Player] = [self.policy()] if self._has_checkpoint else []
@@ -134,7 +144,7 @@ class Trained:
             "scenarios": read_scenarios(scenarios),
             "max_episode_steps": yaml_text.scalar(str(self.options.max_episode_steps)),
             "vectorization": vectorization_like(data.get("vectorization")),
-            "seed": self._line.flags.get("seed_everything", 0),
+            "seed": self.seed,
             "opponent": self._opponent(),
             "episode_metrics": data.get("episode_metrics"),
             "explore": self.options.explore,

@@ -20,7 +20,8 @@ class Estimate:
         v_behavior: That of the recorded episodes, with `v_behavior_std`, the deviation between them.
         v_target: That of the policy, with `v_target_std`.
         v_delta: `v_target - v_behavior`.
-        ci_low: With `ci_high`, a 95% confidence interval of `v_target`; `None` for one episode.
+        ci_low: With `ci_high`, a 95% confidence interval of `v_target`; `None` for one episode, or where a note
+            says that the method is biased.
         effective_sample_size: The policy's own episodes that would tell as much; `None` for the direct method.
     """
 

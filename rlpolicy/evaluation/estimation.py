@@ -60,7 +60,15 @@ def estimate(
     recording = Recording(path, schema, **reading)
     episodes, agent = _of_agent(recording.read().groups, agent)
     if agent is not None:
-        policy = policy.policy_of(agent)
+        module = None if episodes.module_ids is None else str(episodes.module_ids[0])
+        try:
+            policy = policy.policy_of(agent)
+        except ConfigError:
+            if module not in policy.policies:  # type: ignore[operator]
+                raise ConfigError(
+                    f"Which policy takes the place of {agent}? Name it with --policy, or only_policy()."
+                ) from None
+            policy = policy.only_policy(module)
     elif hasattr(policy, "policies"):
         policy = policy.only_policy()
     units = recording.origin.action_units
@@ -109,7 +117,7 @@ def estimate_on(
         torch.default_generator.manual_seed(count("seed", seed, 0))
         table = Table(policy, encoded(policy, episodes, units))
         if policy.memory is not None:
-            table.remember(policy)
+            table.remember(policy, limit=episodes.steps)
         rows = Batch({name: column for name, column in table.rows(table.steps).items() if name[:4] != "new_"})
         target = TargetPolicy(policy, rows, flag("greedy", greedy))
         ratios, why_not = _log_ratios(policy, target, episodes, units, notes)
@@ -128,6 +136,14 @@ def estimate_on(
             weighted, influences = estimators.weighted_importance_sampling(rewards, ratios, offsets, gamma)
             found["importance_sampling"] = Estimate.of(was, plain, size)
             found["weighted_importance_sampling"] = Estimate.of(was, weighted, size, influences)
+            if "weighted_importance_sampling" in chosen and _changes_lengths(rewards, ratios, offsets):
+                found["weighted_importance_sampling"] = replace(
+                    found["weighted_importance_sampling"], ci_low=None, ci_high=None
+                )
+                notes.append(
+                    "The policy's episodes may be longer or shorter than the recorded ones, which weighted importance "
+                    "sampling cannot see. Its estimate is biased, and has no interval. Prefer the doubly robust one."
+                )
             if "doubly_robust" in chosen:
                 robust = estimators.doubly_robust(rewards, ratios, q, values, offsets, gamma)
                 found["doubly_robust"] = Estimate.of(was, robust, size)
@@ -144,6 +160,17 @@ def estimate_on(
     return Estimates(
         {name: found[name] for name in METHODS if name in chosen}, len(episodes), len(rewards), gamma, notes
     )
+
+
+def _changes_lengths(rewards: np.ndarray, log_ratios: np.ndarray, offsets: np.ndarray) -> bool:
+    """Whether the length of the episodes is all that their returns differ in, or goes with their weights."""
+    lengths, logs = np.diff(offsets), np.add.reduceat(log_ratios, offsets[:-1])
+    if not np.ptp(lengths) or not log_ratios.any() or np.isneginf(logs).all():
+        return False
+    weights = np.exp(logs - logs.max())
+    weights /= weights.sum()
+    mean = weights @ lengths
+    return not np.ptp(rewards) or abs(mean - lengths.mean()) > 2.5 * np.linalg.norm(weights * (lengths - mean))
 
 
 def _notes_on_ends(episodes: Episodes) -> list[str]:
@@ -181,7 +208,7 @@ def _log_ratios(
                 )
     if (logp := target.logp(as_batch_actions(policy, flat))) is None:
         return None, "A greedy policy with continuous actions has no density, so only the direct method applies."
-    if policy.distribution.squashes:
+    if target.family.squashes:
         logp[(np.abs(flat) > 1).any(1)] = -np.inf
     log_ratios = np.where(np.abs(logp - behaviour) < _ROUNDING, 0, logp - behaviour)
     ratios = np.exp(log_ratios)

@@ -9,7 +9,8 @@ from torch import Tensor
 from rlpolicy.batch import MASK, Batch, network_inputs
 from rlpolicy.data.offline.table import on_device
 from rlpolicy.distributions.categorical import masked
-from rlpolicy.errors import ConfigError
+from rlpolicy.distributions.gaussian import DiagGaussian
+from rlpolicy.errors import ConfigError, DataError
 from rlpolicy.policy.exploration import EpsilonGreedy, GaussianNoise, SoftQ
 from rlpolicy.policy.values import in_passes
 
@@ -21,13 +22,16 @@ class TargetPolicy:
     """A policy's action distribution at each of some rows. Make and use it within `policy.acting()`.
 
     Args:
-        greedy: The policy always takes its likeliest action. Otherwise it draws from its own distribution, or
-            if it has none, as DQN and TD3, from its exploration's.
+        greedy: The policy always takes its likeliest action. Otherwise it explores, as it does in training.
     """
 
     def __init__(self, policy: Any, rows: Batch, greedy: bool) -> None:
         if policy.samples_by_itself or policy.limited_by == "tree" or policy.action_tree or policy.team_agents:
             raise ConfigError("A policy with action trees, its own sampler or a team's ids cannot be estimated.")
+        if policy.limited_by == "mask" and MASK not in rows:
+            raise DataError(
+                "The policy was trained with action masks, but the data has none. Add the column action_mask."
+            )
         self.policy, self.family, self.greedy = policy, policy.distribution, greedy
 
         def outputs(some: Batch) -> Tensor:
@@ -38,14 +42,13 @@ class TargetPolicy:
         if self.mask is not None:
             inputs[:, : self.family.logits] = masked(inputs[:, : self.family.logits], self.mask)
         self.inputs = inputs.numpy()
-        if not (greedy or policy.has_own_distribution):
-            if type(policy.exploration) not in (EpsilonGreedy, SoftQ, GaussianNoise) or getattr(
-                policy.exploration, "per_env", False
-            ):
-                raise ConfigError(
-                    "This policy's exploration gives no probabilities of single steps. Estimate it as greedy."
-                )
-            self.inputs = policy.exploration.behaviour(self.inputs, {})
+        if not (greedy or policy.is_on_policy):
+            exploration = policy.exploration
+            if type(exploration) not in (EpsilonGreedy, SoftQ, GaussianNoise) or getattr(exploration, "per_env", False):
+                raise ConfigError("This policy's exploration gives single steps no probability. Estimate it as greedy.")
+            if self.family.squashes:  # the noise is added to the squashed mean
+                self.inputs, self.family = self.family.around_mode(self.inputs), DiagGaussian(self.family.means)
+            self.inputs = exploration.behaviour(self.inputs, {})
 
     def logp(self, actions: np.ndarray) -> np.ndarray | None:
         """The log-probabilities of actions as a batch holds them; `None` for continuous greedy play, which has none."""

@@ -32,6 +32,7 @@ from rlpolicy.spaces.roster import listed
 NETWORK_OPTIONS = (
     *("hidden_sizes", "activation", "normalize_observations", "memory", "memory_size", "use_prev_action"),
     *("use_prev_reward", "frame_stack", "action_tree", "allow_nop", "actions_per_step", "autoregressive_actions"),
+    "dueling",
 )
 """The arguments that decide what a weight means."""
 
@@ -161,7 +162,8 @@ class NetworkModule(KeepsArguments, LightningModule):
 
     def network_options(self) -> dict[str, Any]:
         """The values of `NETWORK_OPTIONS`, wherever in the chain of constructors they were chosen."""
-        return {name: getattr(self, "memory_kind" if name == "memory" else name) for name in NETWORK_OPTIONS}
+        own = vars(self) | {"memory": self.memory_kind}
+        return {name: own[name] for name in NETWORK_OPTIONS if name in own}
 
     def require_spaces(self) -> None:
         """Refuse to go on with a policy that has no networks yet."""

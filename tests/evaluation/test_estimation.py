@@ -9,7 +9,7 @@ from gymnasium import spaces
 import rlpolicy as rp
 from rlpolicy.cli.main import main
 from tests.logs import Chain, drawing_from, played, tabular, train, write
-from tests.toys import History
+from tests.toys import History, Masked
 
 BEHAVIOUR, TARGET = np.array([[0.6, 0.4], [0.5, 0.5], [0.6, 0.4]]), np.array([[0.2, 0.8], [0.3, 0.7], [0.1, 0.9]])
 SAMPLING = ["importance_sampling", "weighted_importance_sampling"]
@@ -39,7 +39,7 @@ def test_the_intervals_cover_the_truth_about_as_often_as_they_say(rows):
     truth, policy, covered = Chain.value(TARGET, 0.9), tabular(TARGET), []
     for part in range(40):
         result = rp.estimate(policy, write([row for row in rows if row["eps_id"] % 40 == part]), SAMPLING)
-        covered.append([one.ci_low < truth < one.ci_high for one in result.values()])
+        covered.append([one.ci_low is not None and one.ci_low < truth < one.ci_high for one in result.values()])
     assert (np.mean(covered, 0) >= 0.8).all()
 
 
@@ -127,3 +127,60 @@ def test_estimates_during_training_and_on_the_command_line(rows, capsys):
     assert json.loads(capsys.readouterr().out) == expected.as_dict()
     assert main(command) == 0
     assert f"{expected['doubly_robust'].v_target:.5g}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("cls", "exploration", "env"),
+    [
+        (rp.PPO, "stochastic", "Pendulum-v1"),
+        (rp.SAC, "stochastic", "Pendulum-v1"),
+        (rp.SAC, "gaussian_noise", "Pendulum-v1"),
+        (rp.TD3, "gaussian_noise", "Pendulum-v1"),
+        (rp.BC, {"type": "epsilon_greedy", "epsilon": 0.5}, Masked),
+    ],
+)
+def test_a_policy_gets_the_value_of_its_own_recording(cls, exploration, env):
+    data = rp.RolloutDataModule(env)
+    policy = cls(exploration=exploration, observation_space=data.observation_space, action_space=data.action_space)
+    rp.record(policy, env, "logs", 3)
+    result = rp.estimate(policy, "logs", SAMPLING[:1])[SAMPLING[0]]
+    assert result.v_target == pytest.approx(result.v_behavior, rel=1e-3)
+
+
+def test_the_weighted_estimate_has_no_interval_where_the_policy_changes_how_long_episodes_are():
+    rp.record("random", "CartPole-v1", "logs", 50)
+    policy = rp.BC(observation_space=spaces.Box(-9, 9, (4,)), action_space=spaces.Discrete(2))
+    result = rp.estimate(policy, "logs", SAMPLING)
+    assert [one.ci_low is None for one in result.values()] == [False, True]
+    assert "longer or shorter" in " ".join(result.notes)
+    policy.limited_by = "mask"
+    with pytest.raises(rp.DataError, match="trained with action masks, but the data has none"):
+        rp.estimate(policy, "logs")
+
+
+def test_the_command_reads_the_data_as_the_run_did(rows, capsys):
+    path = write([row | {"profit": 100.0} for row in rows[:50]])
+    train(rp.BC(), path, 1, schema={"rewards": "profit"}).save_checkpoint("bc.ckpt")
+    found = []
+    for flags in ([], ["--schema", "{}"]):
+        capsys.readouterr()
+        assert (
+            main(
+                [
+                    "estimate",
+                    "--ckpt_path",
+                    "bc.ckpt",
+                    "--path",
+                    path,
+                    "--json",
+                    "--gamma",
+                    "0",
+                    "--methods",
+                    SAMPLING[0],
+                    *flags,
+                ]
+            )
+            == 0
+        )
+        found.append(json.loads(capsys.readouterr().out)[SAMPLING[0]]["v_behavior"])
+    assert found[0] == 100 > 3 > found[1]

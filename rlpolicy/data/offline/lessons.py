@@ -1,5 +1,6 @@
 """What one policy learns from in one run: its share of the episodes, as training rows and for validation."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,7 @@ from rlpolicy.data.offline.validation import Validation
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.errors import DataError
 from rlpolicy.formats.episodes import Episodes
+from rlpolicy.networks.normalizers import ObservationNormalizer, RewardScale
 
 _SURVEY_STEPS, _SURVEY_BYTES = 10**6, 2**28
 # Validation takes larger minibatches than training, because it is never compiled.
@@ -81,8 +83,15 @@ class Lessons:
         if survey:
             steps = min(_SURVEY_STEPS, _SURVEY_BYTES * sequence_length(policy) // self.row_bytes)
             table = self.prelearner.to_table(policy, self._some(first, steps))
+            # Weights that were trained with a normaliser would mean something else under new statistics.
+            fitted = [
+                m for m in policy.modules() if isinstance(m, ObservationNormalizer | RewardScale) and m.moments.count
+            ]
+            before = [copy.deepcopy(module.state_dict()) for module in fitted]
             with policy.acting():
                 policy.survey_recording(on_device(policy, table.rollout()))
+            for module, state in zip(fitted, before, strict=True):
+                module.load_state_dict(state)
         # Ranks read different shards where there are enough; otherwise all read all, and take different rows.
         by_shard, kept = source.streams and len(source) >= 2 * ranks, [] if source.streams else [first]
 

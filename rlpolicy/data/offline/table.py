@@ -145,15 +145,15 @@ class Table:
         table.columns["kind"] = self.columns["kind"].index_fill(0, slots[~valid], NO_STEP)
         return table
 
-    def remember(self, policy: Any) -> None:
+    def remember(self, policy: Any, limit: int = MAX_REMEMBERED_STEPS) -> None:
         """Give each step the state that the policy's memory, with its current weights, has before it."""
         if self._recorded_states:  # only the states after the episodes' last steps are missing
             self._advance(policy, self._firsts + self._lengths - 1)
             return
-        pieces = -(-self._lengths // MAX_REMEMBERED_STEPS)
-        done = (np.arange(pieces.sum()) - np.repeat(pieces.cumsum() - pieces, pieces)) * MAX_REMEMBERED_STEPS
+        pieces = -(-self._lengths // limit)
+        done = (np.arange(pieces.sum()) - np.repeat(pieces.cumsum() - pieces, pieces)) * limit
         slots, left = np.repeat(self._firsts, pieces) + done, np.repeat(self._lengths, pieces) - done
-        for time in range(min(int(left.max()), MAX_REMEMBERED_STEPS)):
+        for time in range(min(int(left.max()), limit)):
             slots, left = slots[left > time], left[left > time]
             self._advance(policy, slots + time)
 
