@@ -183,6 +183,7 @@ if __name__ == "__main__":
     for case in ("ppo", "turn-based dqn", "coma", "marwil streamed", "cql", "sac"):
         options = dict(strategy="ddp", devices=2)
         assert_same_bits(whole := run(case, **options), run(case, "3.ckpt", **options))
+        assert whole[3].lightning_module.is_plain()  # else it acts through torch, slowly and with other rounding
         whole[3].strategy.barrier()
     print("compared")
 """

@@ -113,7 +113,9 @@ MIRRORED = frozenset(_BUILDERS)
 
 def is_altered(module: nn.Module) -> bool:
     """Whether a hook or a patch changes what calling this one module does."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+    # Under DDP, Lightning patches `forward` for each step, and leaves the class's own behind as an attribute.
+    is_patched = "forward" in module.__dict__ and getattr(module.forward, "__func__", None) is not type(module).forward
+    return bool(module._forward_hooks or module._forward_pre_hooks or is_patched)
 
 
 def _steps(module: nn.Module) -> list[Function]:
@@ -150,7 +152,9 @@ def fingerprint(root: nn.Module) -> list[Any]:
     modules: list[Any] = [root]
     for module in modules:
         state = module.__dict__
-        marks.append(len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"]) + ("forward" in state))
+        marks.append(len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"]))
+        if "forward" in state:
+            marks.append(is_altered(module))
         for tensors in (state["_parameters"], state["_buffers"]):
             if tensors:
                 marks += [tensor.data_ptr() for tensor in tensors.values() if tensor is not None]
