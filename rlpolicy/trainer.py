@@ -17,13 +17,16 @@ from rlpolicy.callbacks.evaluation import PeriodicEvaluation
 from rlpolicy.callbacks.progress import RunProgress
 from rlpolicy.callbacks.quiet import quiet_lightning
 from rlpolicy.callbacks.recording import RecordSteps
-from rlpolicy.callbacks.tensorboard import RunLogger, claim_run_number
+from rlpolicy.callbacks.run_folder import RunFolder, means_last
+from rlpolicy.callbacks.signals import SignalConnector, StopOnSignal
+from rlpolicy.callbacks.tensorboard import RunLogger
 from rlpolicy.callbacks.threads import OneThreadWhenSmall
-from rlpolicy.checkpoints.files import AtomicCheckpointIO, locate, read_checkpoint
+from rlpolicy.checkpoints.files import AtomicCheckpointIO, WriteError, locate, read_checkpoint
 from rlpolicy.envs.recipe import EnvSource
 from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
 from rlpolicy.evaluation.scenarios import Scenarios
 from rlpolicy.policy.base import Policy
+from rlpolicy.ranks import from_all_ranks
 from rlpolicy.strategies.fused import FusedStrategy
 from rlpolicy.warm_starts import warm_start
 
@@ -113,12 +116,12 @@ class Trainer(pl.Trainer):
                 raise ConfigError(f"There is no strategy {strategy!r}.{did_you_mean(strategy, names)} Try auto or ddp.")
         count("accumulate_grad_batches", kwargs.get("accumulate_grad_batches", 1))
         self._has_limit = total_steps is not None or max_epochs is not None
-        self._unlogged_folder: str | None = None
+        self.run_folder, self.stop_on_signal = RunFolder(), StopOnSignal()
         root = Path("runs" if default_root_dir is None else default_root_dir).expanduser()
         if "://" in str(default_root_dir):
             raise ConfigError(f"default_root_dir must be a local folder, but it is {default_root_dir}.")
         callbacks = [callbacks] if isinstance(callbacks, pl.Callback) else list(callbacks or [])
-        callbacks += [_CountSteps(), OneThreadWhenSmall()]
+        callbacks += [_CountSteps(), OneThreadWhenSmall(), self.run_folder, self.stop_on_signal]
         self.timeline_dir, self.evaluation = timeline_dir, None
         how: dict[str, Any] = {"env": eval_env, "env_kwargs": eval_env_kwargs, "wrappers": eval_wrappers}
         how |= {"scenarios": eval_scenarios, "csv": flag("eval_csv", eval_csv)}
@@ -161,6 +164,7 @@ class Trainer(pl.Trainer):
                 barebones=barebones,
                 **kwargs,
             )
+        self._signal_connector = SignalConnector(self)
         if strategy in ("auto", "fused"):
             self._fuse(insist=strategy == "fused")
         if self.strategy._checkpoint_io is None:
@@ -183,13 +187,7 @@ class Trainer(pl.Trainer):
     @property
     def log_dir(self) -> str | None:
         """The run's folder: the logger's, or a new `version_N` if no logger has one."""
-        folder = getattr(self.logger, "log_dir", None)
-        if folder is None and self.checkpoint_callbacks and self.is_global_zero:
-            if self._unlogged_folder is None:
-                root = Path(self.default_root_dir)
-                self._unlogged_folder = str(root / f"version_{claim_run_number(root)}")
-            folder = self._unlogged_folder
-        return self.strategy.broadcast(folder or self.default_root_dir)
+        return self.strategy.broadcast(self.run_folder.path(self) or self.default_root_dir)
 
     def fit(
         self,
@@ -203,10 +201,11 @@ class Trainer(pl.Trainer):
     ) -> None:
         """Train `model` on `datamodule`.
 
-        With `ckpt_path`, go on from that checkpoint. With `init_from`, begin a new run from that checkpoint's
-        weights and normalisers.
+        With `ckpt_path`, go on from that checkpoint; with "last", from this job's newest, if it has one. With
+        `init_from`, begin a new run from that checkpoint's weights and normalisers.
         """
-        if ckpt_path is not None and init_from is not None:
+        is_last = means_last(ckpt_path)
+        if ckpt_path is not None and init_from is not None and not is_last:
             raise ConfigError("ckpt_path resumes a run, and init_from begins a new one. Give one of them.")
         data = datamodule or train_dataloaders
         if not isinstance(model, Policy) or data is None:
@@ -215,24 +214,21 @@ class Trainer(pl.Trainer):
         if not (self._has_limit or timed or self.max_steps != -1):
             raise ConfigError("The run has no end. Set total_steps (or max_epochs, max_steps or max_time).")
         # These checks come before Lightning creates the run's folder, so that bad input leaves none behind.
+        self.run_folder.describe_job(self, model, data, init_from)
+        if is_last:
+            ckpt_path = self.last_checkpoint.last_model_path or self.run_folder.find_last(self)
+        ended_by = None
         if ckpt_path is not None:
-            if ckpt_path == "last" and self.last_checkpoint.last_model_path:
-                ckpt_path = self.last_checkpoint.last_model_path
             ckpt_path = str(locate(ckpt_path))
-            checkpoint = read_checkpoint(ckpt_path)
-            model.on_load_checkpoint(checkpoint)
-            model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
-            if not checkpoint.get("optimizer_states"):
-                raise CheckpointError(
-                    f"{ckpt_path} holds weights only, so its run cannot resume. To train them further with a "
-                    "new optimizer, fit the policy that rp.load returns."
-                )
-        if init_from is not None:
+            ended_by = self._resume(model, ckpt_path, is_last)
+        elif init_from is not None:
             self.print(warm_start(model, init_from, data))
         model.meet_data(data, self)
-        if self.total_steps is not None and model.counters.steps >= self.total_steps:
+        if ended_by or (self.total_steps is not None and model.counters.steps >= self.total_steps):
             self.print(
-                f"Nothing to train: the policy has {model.counters.steps:,} steps already, and total_steps "
+                f"Nothing to train: {ended_by} has ended this run. To go on, give its folder as ckpt_path."
+                if ended_by
+                else f"Nothing to train: the policy has {model.counters.steps:,} steps already, and total_steps "
                 f"({self.total_steps:,}) counts from its first. Raise total_steps to go on."
             )
             self.strategy.connect(model)  # so that save_checkpoint works
@@ -246,7 +242,9 @@ class Trainer(pl.Trainer):
         # Lightning would keep the last fit's loader, which may belong to another DataModule.
         self.fit_loop._combined_loader = None
         iterations = model.counters.iterations
-        with quiet_lightning():
+        # Under SLURM, Lightning would take any job's hpc_ckpt in the folder in place of a fresh start.
+        self._checkpoint_connector._user_managed |= is_last and ckpt_path is None
+        with quiet_lightning(), self.stop_on_signal.guarding(self):
             super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, weights_only)
         if model.counters.iterations == iterations and self.strategy.launcher is None:
             self.print("Nothing to train: max_epochs, max_steps or max_time is already reached. Raise it to go on.")
@@ -260,6 +258,38 @@ class Trainer(pl.Trainer):
                 bar.print(f"See the curves: {shlex.join(['tensorboard', '--logdir', self.default_root_dir])}")
             bar.print(f"Use it in Python: rlpolicy.load({path!r})")
 
+    def _resume(self, model: Policy, path: str, is_last: bool) -> str | None:
+        """Load the policy, so that what cannot work is refused early. It returns what has ended a job for good."""
+        checkpoint = read_checkpoint(path)
+        model.on_load_checkpoint(checkpoint)
+        model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
+        if not checkpoint.get("optimizer_states"):
+            raise CheckpointError(
+                f"{path} holds weights only, so its run cannot resume. To train them further with a "
+                "new optimizer, fit the policy that rp.load returns."
+            )
+        self.run_folder.resume_job(checkpoint)
+        if not is_last:
+            return None
+        self.print(f"Resuming {path} at step {model.counters.steps:,}.")
+        self.last_checkpoint.last_model_path = path
+        return self.run_folder.has_ended(self, checkpoint)
+
+    def _fit_impl(self, *args: Any, **kwargs: Any) -> None:
+        """What each rank runs, in whichever process Lightning has put it."""
+        try:
+            with self.stop_on_signal.in_rank(self):
+                super()._fit_impl(*args, **kwargs)
+        finally:
+            self._checkpoint_connector._user_managed &= self.ckpt_path is not None
+
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
         """Save everything needed to act and to resume; with `weights_only`, only what `rp.load` needs."""
-        super().save_checkpoint(filepath, bool(weights_only), storage_options)
+        failure = None
+        try:
+            super().save_checkpoint(filepath, bool(weights_only), storage_options)
+        except WriteError as error:
+            failure = error
+            self.strategy.barrier()  # where the other ranks are waiting
+        if reasons := [reason for reason in from_all_ranks(failure and str(failure)) if reason]:
+            raise failure or WriteError(reasons[0])

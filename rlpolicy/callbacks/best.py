@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from rlpolicy.arguments import choice
-from rlpolicy.checkpoints.files import read_checkpoint
+from rlpolicy.callbacks.signals import say
+from rlpolicy.checkpoints.files import WriteError, read_checkpoint
 from rlpolicy.checkpoints.format import KEY
 from rlpolicy.checkpoints.replay import side_files
 from rlpolicy.checkpoints.whole_file import whole_file
@@ -61,10 +62,16 @@ class Best:
                 f"No episode of an evaluation gave {self.metric!r}, so it cannot be the best.{hint}", stacklevel=1
             )
         elif self.value is None or self._sign * value >= self._sign * self.value:
+            before = self.value, self.mean_return, self.path
             self.value, self.mean_return = value, metrics["return_mean"]
             if trainer.checkpoint_callbacks:
                 self.path = str(Path(trainer.log_dir) / "checkpoints" / "best.ckpt")
-                trainer.save_checkpoint(self.path, weights_only=False)
+                try:
+                    trainer.save_checkpoint(self.path, weights_only=False)
+                except WriteError as error:
+                    self.value, self.mean_return, self.path = before  # those of the file that stays
+                    if trainer.is_global_zero:
+                        say(f"{error} This evaluation is passed over.")
 
     def describe(self) -> str:
         """The best value, for people."""
@@ -96,7 +103,7 @@ class Best:
             is_sound = all(isinstance(state.get(name), float) for name in ("value", "mean_return"))
             if is_sound and (state.get("run"), state.get("yardstick")) == (self._run, self._yardstick):
                 for file in (*side_files(old), old) if old.resolve() != new.resolve() else ():
-                    with whole_file(new.with_name(file.name)) as temporary:
+                    with whole_file(new.with_name(file.name), keep_suffix=False) as temporary:
                         shutil.copyfile(file, temporary)
                 return state
             reason = "it was chosen in another run, or by another evaluation"

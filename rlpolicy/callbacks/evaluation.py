@@ -9,6 +9,8 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from rlpolicy.callbacks.best import Best
+from rlpolicy.callbacks.signals import say
+from rlpolicy.checkpoints.format import KEY
 from rlpolicy.envs.recipe import EnvSource, Recipe
 from rlpolicy.errors import ConfigError, RLPolicyError
 from rlpolicy.evaluation.evaluate import evaluate, vectorization_like
@@ -53,6 +55,7 @@ class PeriodicEvaluation(Callback):
         self._settings: dict[str, Any] = {}
         self._rows: list[dict[str, Any]] = []
         self._last_steps = 0
+        self.reached_target = False
 
     @property
     def best_return(self) -> float:
@@ -108,12 +111,18 @@ class PeriodicEvaluation(Callback):
 
     def on_save_checkpoint(self, trainer: Any, policy: Any, checkpoint: dict[str, Any]) -> None:
         self.best.save_in(checkpoint)
+        if self._rows:
+            checkpoint[KEY]["evaluations"] = list(self._rows)
 
     def on_load_checkpoint(self, trainer: Any, policy: Any, checkpoint: dict[str, Any]) -> None:
         self.best.resume_from(checkpoint)
+        rows = checkpoint[KEY].get("evaluations")
+        is_in_place = Path(trainer.log_dir).resolve() == Path(trainer.ckpt_path).resolve().parent.parent
+        if is_in_place and isinstance(rows, list):  # evaluations.csv is written whole each time
+            self._rows = [row for row in rows if isinstance(row, dict)]
 
     def on_train_start(self, trainer: Any, policy: Any) -> None:
-        self._last_steps = policy.counters.steps
+        self._last_steps, self.reached_target = policy.counters.steps, False
         self.best.inherit(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, policy: Any) -> None:
@@ -145,6 +154,9 @@ class PeriodicEvaluation(Callback):
             self._rows += [{"steps": self._last_steps} | row for row in result.rows()]
             path = Path(trainer.log_dir) / "evaluations.csv"  # every rank takes part in finding the folder
             if trainer.is_global_zero:
-                write_csv(self._rows, path)
+                try:
+                    write_csv(self._rows, path)
+                except RLPolicyError as error:  # a full disk; the next evaluation writes these rows too
+                    say(str(error))
         if self.target_return is not None and result.mean_return >= self.target_return:
-            trainer.should_stop = True
+            trainer.should_stop = self.reached_target = True

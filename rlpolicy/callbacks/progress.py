@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -36,8 +37,9 @@ class RunProgress(ProgressBar):
 
     def print(self, *args: Any, sep: str = " ", **kwargs: Any) -> None:
         if self._enabled:
-            tqdm.write(sep.join(map(str, args)), file=kwargs.get("file", sys.stdout), end=kwargs.get("end", "\n"))
-            sys.stdout.flush()
+            with suppress(OSError):  # a log file on a full disk, or a pipe whose reader Ctrl-C has ended
+                tqdm.write(sep.join(map(str, args)), file=kwargs.get("file", sys.stdout), end=kwargs.get("end", "\n"))
+                sys.stdout.flush()
 
     def on_train_start(self, trainer: Trainer, policy: Any) -> None:
         self._total, self._since = getattr(trainer, "total_steps", None), None

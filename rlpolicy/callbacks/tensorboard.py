@@ -2,11 +2,14 @@
 
 import itertools
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lightning.fabric.loggers.logger import rank_zero_experiment
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from rlpolicy.errors import ConfigError
@@ -35,6 +38,31 @@ class RunLogger(TensorBoardLogger):
     def __init__(self, root: str | Path) -> None:
         super().__init__(root, name="", default_hp_metric=False)
         self.counters: Counters | None = None
+
+    @property
+    @rank_zero_experiment
+    def experiment(self) -> Any:
+        """A `SummaryWriter`."""
+        if self._experiment is None:
+            from rlpolicy.callbacks.events import SturdyWriter  # slow to import
+
+            self._experiment = SturdyWriter(self.log_dir)
+        return self._experiment
+
+    def go_on_in(self, folder: Path) -> None:
+        """Write to this `root/version_N`, which an earlier process has begun."""
+        self._version, self._experiment = int(folder.name.removeprefix("version_")), None
+
+    @rank_zero_only
+    def forget_after(self, step: int) -> None:
+        """Make TensorBoard drop the points that an earlier process logged here after its checkpoint."""
+        for _ in range(2):  # one of its readers takes the first such mark for the run's beginning
+            restart = Event(session_log=SessionLog(status=SessionLog.START))
+            self.experiment._get_file_writer().add_event(restart, step + 1)
+
+    def save(self) -> None:
+        with suppress(OSError):  # hparams.yaml on a full disk; the checkpoints tell of that
+            super().save()
 
     def _get_next_version(self) -> int:
         if getattr(rank_zero_only, "rank", 0) != 0:

@@ -2,8 +2,8 @@
 
 import os
 import pickle
-import uuid
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,12 @@ from lightning.pytorch.plugins.io import CheckpointIO
 
 from rlpolicy.checkpoints.format import loadable
 from rlpolicy.checkpoints.replay import rejoined, side_file_of, side_files, split_off
+from rlpolicy.checkpoints.whole_file import whole_file
 from rlpolicy.errors import CheckpointError
+
+
+class WriteError(CheckpointError):
+    """The disk has refused a checkpoint. It may take the next one."""
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: str | Path) -> None:
@@ -20,20 +25,13 @@ def write_checkpoint(checkpoint: dict[str, Any], path: str | Path) -> None:
     if "://" in str(path):
         raise CheckpointError(f"Cannot write {path}: checkpoints go to a local folder.")
     path, checkpoint = Path(path), loadable(checkpoint)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with temporary.open("wb") as file:
-                torch.save(checkpoint, file)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(temporary, path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        with whole_file(path, keep_suffix=False) as temporary, temporary.open("wb") as file:
+            torch.save(checkpoint, file)
     except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
-        raise CheckpointError(
-            f"Cannot write the checkpoint {path}: {error}. Check the folder's permissions and free space."
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise WriteError(
+            f"Cannot write the checkpoint {path}: {cause}. Check the folder's permissions and free space."
         ) from error
 
 
@@ -73,6 +71,15 @@ def read_checkpoint(path: str | Path, mmap: bool = False) -> dict[str, Any]:
     return checkpoint
 
 
+def _remove_stray_side_files(path: Path) -> None:
+    """Keep only the replay file that the checkpoint on the disk names."""
+    with suppress(CheckpointError, OSError):
+        if sides := side_files(path):
+            named = side_file_of(read_checkpoint(path, mmap=True), path) if path.exists() else None
+            for side in set(sides) - {named}:
+                side.unlink()
+
+
 class AtomicCheckpointIO(CheckpointIO):
     """Lightning's own writer may copy across file systems, and swallows permission errors."""
 
@@ -80,9 +87,15 @@ class AtomicCheckpointIO(CheckpointIO):
         if storage_options is not None:
             raise CheckpointError("storage_options are not supported: checkpoints go to a local folder.")
         checkpoint, sides = split_off(checkpoint, Path(path))
-        for side, content in sides.items() if "://" not in str(path) else ():
-            write_checkpoint(content, side)
-        write_checkpoint(checkpoint, path)
+        if len(side_files(Path(path))) > 1:  # a killed save has left one, which takes room
+            _remove_stray_side_files(Path(path))
+        try:
+            for side, content in sides.items() if "://" not in str(path) else ():
+                write_checkpoint(content, side)
+            write_checkpoint(checkpoint, path)
+        except BaseException:
+            _remove_stray_side_files(Path(path))
+            raise
         for side in set(side_files(Path(path))) - set(sides):
             side.unlink(missing_ok=True)
 

@@ -5,31 +5,31 @@ import inspect
 import os
 import secrets
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
 from lightning.pytorch import Callback
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from rlpolicy.arguments import SPACE_ARGUMENTS, count, record
 from rlpolicy.callbacks.quiet import quiet_lightning
-from rlpolicy.checkpoints.files import locate, read_checkpoint
 from rlpolicy.checkpoints.format import KEY
+from rlpolicy.checkpoints.whole_file import whole_file
 from rlpolicy.cli import yaml_text
 from rlpolicy.cli.config_files import shipped_configs
 from rlpolicy.cli.data_options import checked_options, data_class, untyped_options
 from rlpolicy.cli.evaluation_options import EVAL_OPTIONS, names_own_code, take_evaluation
 from rlpolicy.cli.parser import Parser, option_keys
-from rlpolicy.cli.saved import policy_class, saved_settings, starting_settings
-from rlpolicy.cli.settings import SECTIONS, merged, read_command_line
+from rlpolicy.cli.settings import SECTIONS, read_command_line
+from rlpolicy.cli.start import starting_point
 from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
-from rlpolicy.errors import ConfigError, RLPolicyError
+from rlpolicy.errors import CheckpointError, ConfigError, RLPolicyError
 from rlpolicy.loading import MODELS, class_name
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.policy.base import Policy
-from rlpolicy.restoring import saved_class
 from rlpolicy.trainer import Trainer
 
 _ENCODER = {
@@ -95,7 +95,10 @@ class FitCLI(LightningCLI):
         steps = "Environment steps, or on recorded data gradient updates; those before a resume too."
         parser.add_argument("--total_steps", type=int | None, help=steps)
         parser.add_argument("--seed_everything", "--seed", type=int | None, help="Null draws one, and records it.")
-        parser.add_argument("--ckpt_path", type=str | None, help="Resume from this checkpoint or run folder.")
+        resume = (
+            "Resume from this checkpoint or run folder. last is this job's newest, or a fresh start if it has none."
+        )
+        parser.add_argument("--ckpt_path", type=str | None, help=resume)
         parser.add_argument("--init_from", type=str | None, help="Begin a new run from this checkpoint's weights.")
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -140,7 +143,8 @@ class FitCLI(LightningCLI):
         self.environment = checked_options(self.environment)
         if "policies" in self._untyped and "policies" not in self.objects and self.model_class is MultiAgent:
             raise ConfigError("Which policies? Add --model.policies '{hunter: PPO, prey: random}', say.")
-        if self.config.seed_everything is None:  # the variable hands the first rank's seed to the others
+        self.seed_is_drawn = self.config.seed_everything is None
+        if self.seed_is_drawn:  # the variable hands the first rank's seed to the others
             self.config.seed_everything = int(os.environ.get("PL_GLOBAL_SEED") or secrets.randbelow(2**31))
 
     def before_instantiate_classes(self) -> None:
@@ -199,8 +203,19 @@ class _KeepConfig(Callback):
     def on_train_start(self, trainer: Any, policy: Any) -> None:
         folder = Path(trainer.log_dir)
         if trainer.is_global_zero and not trainer.fast_dev_run and (trainer.loggers or trainer.checkpoint_callbacks):
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / "config.yaml").write_text(yaml_text.dump(self.config), encoding="utf-8")
+            self.config["seed_everything"] = self._seed(trainer)
+            try:
+                with whole_file(folder / "config.yaml", keep_suffix=False) as temporary:
+                    temporary.write_text(yaml_text.dump(self.config), encoding="utf-8")
+            except OSError as error:
+                raise CheckpointError(
+                    f"Cannot write to {folder}: {error}. Check its permissions and free space."
+                ) from None
+
+    def _seed(self, trainer: Any) -> Any:
+        """A resubmitted job draws a seed again, but the one that repeats the run is its first."""
+        job = trainer.run_folder.job
+        return job.seed if job.drawn and isinstance(job.seed, int) else self.config["seed_everything"]
 
     def on_save_checkpoint(self, trainer: Any, policy: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(KEY, {})["config"] = self.config
@@ -228,38 +243,22 @@ def _what_next(cli: FitCLI, command: str) -> None:
 def run(arguments: list[str]) -> None:
     """Train, or resume."""
     line = read_command_line(arguments)
-    settings = line.settings
-    name = settings.get("model", {}).pop("class_path", None)
-    cls = None if name is None else policy_class(name)
-    if settings.get("ckpt_path") is not None:
-        path = locate(str(settings["ckpt_path"]))
-        checkpoint = read_checkpoint(path)
-        cls = cls or saved_class(checkpoint)
-        if line.flags.get("init_from") is not None:
-            raise ConfigError("--ckpt_path resumes a run, and --init_from begins a new one. Give one of them.")
-        settings.pop("init_from", None)  # the run's own config tells how it began
-        settings = merged(saved_settings(checkpoint, path, settings, line.rest), settings)
-    elif settings.get("init_from") is not None:
-        checkpoint = read_checkpoint(str(settings["init_from"]))
-        if cls is None:  # the same algorithm again, unless that needs files and none are given
-            cls = saved_class(checkpoint)
-            if cls.learns_from == "offline" and settings.get("data", {}).get("path") is None:
-                cls = policy_class("PPO")
-        settings = merged(starting_settings(checkpoint, cls, settings), settings)
-    cls = cls or policy_class("PPO")
+    start = starting_point(line)
     with quiet_lightning():
-        cli = FitCLI(cls, name or class_name(cls), settings, line.rest)
+        cli = FitCLI(start.policy_class, start.name or class_name(start.policy_class), start.settings, line.rest)
+    cli.trainer.run_folder.seed_is_drawn, cli.trainer.run_folder.chosen = cli.seed_is_drawn, start.newest
     cli.trainer.callbacks.insert(0, _KeepConfig(cli.run_config))  # type: ignore[attr-defined]
     try:
-        start = {name: path for name in ("ckpt_path", "init_from") if (path := cli.config[name]) is not None}
-        cli.trainer.fit(cli.model, datamodule=cli.datamodule, **start)
+        paths = {name: path for name in ("ckpt_path", "init_from") if (path := cli.config[name]) is not None}
+        cli.trainer.fit(cli.model, datamodule=cli.datamodule, **paths)
     except MisconfigurationException as error:
         raise ConfigError(str(error)) from error
     except RuntimeError as error:
         if not str(error).startswith("Early stopping conditioned on"):
             raise
         raise ConfigError(str(error)) from error
-    except SystemExit as stop:  # how Lightning ends a run on a signal; after SIGTERM its status is 0
-        _what_next(cli, "fit")
-        raise SystemExit(143 if isinstance(stop, SIGTERMException) else stop.code) from None
+    except SystemExit:  # how a run ends on a signal
+        with suppress(OSError):  # Ctrl-C has ended the reader of a pipe too
+            _what_next(cli, "fit")
+        raise
     _what_next(cli, "test")

@@ -1,0 +1,93 @@
+"""What tells one job from another, so that `ckpt_path="last"` resumes only its own."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rlpolicy.arguments import SPACE_ARGUMENTS, record
+from rlpolicy.checkpoints.files import read_checkpoint
+from rlpolicy.checkpoints.format import KEY
+from rlpolicy.errors import CheckpointError, printable
+
+_SECTION = "job"
+# These change how a run is carried out, and not what it is.
+_FREE = ("vectorization", "num_workers", "save_buffer", "max_restarts", "env_timeout")
+
+
+@dataclass
+class Job:
+    """A run's settings, apart from its length and its hardware.
+
+    Attributes:
+        settings: Plain values under the names of their flags.
+        seed: The run's seed, if it is known.
+        drawn: Nobody chose the seed, so the same command comes with another each time.
+        init_from: The checkpoint that it began from.
+        ended_by: What ended it before its length, such as `target_return=475.0`.
+    """
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    seed: int | None = None
+    drawn: bool = True
+    init_from: str | None = None
+    ended_by: str | None = None
+
+    def save_in(self, checkpoint: dict[str, Any]) -> None:
+        """Put this in the checkpoint's section."""
+        checkpoint.setdefault(KEY, {})[_SECTION] = asdict(self)
+
+    def difference(self, saved: "Job | None") -> str | None:
+        """The first thing that makes `saved` another job, for people. An option that only one knows is new."""
+        if saved is None:
+            return "it does not record its job"
+        pairs = {name: (saved.settings[name], own) for name, own in self.settings.items() if name in saved.settings}
+        pairs["init_from"] = saved.init_from, self.init_from
+        if not (saved.drawn and self.drawn):
+            pairs["seed"] = saved.seed, None if self.drawn else self.seed
+        for name, (theirs, own) in pairs.items():
+            if theirs != own and repr(theirs) != repr(own):  # NaN equals nothing
+                return printable(f"its {name} is {theirs!r:.80}, not {own!r:.80}")
+        return None
+
+
+def job_in(checkpoint: dict[str, Any]) -> Job | None:
+    """The job that wrote `checkpoint`, if it says."""
+    try:
+        job = Job(**{name: checkpoint[KEY][_SECTION][name] for name in asdict(Job())})
+    except (KeyError, TypeError, IndexError):
+        return None
+    return job if isinstance(job.settings, dict) else None
+
+
+def settings_of(section: str, owner: Any, call: Mapping[str, Any]) -> dict[str, Any]:
+    """The class and arguments of a policy or DataModule. Of an argument that is not plain data, only that it is."""
+    known = record(getattr(owner, "hparams", {}))
+    arguments = dict.fromkeys([*known["unsaved"], *call.get("unsaved", ())], "an object")
+    arguments |= known["init_args"] | call.get("init_args", {})
+    named = {f"{section}.{name}": value for name, value in arguments.items() if name not in (*SPACE_ARGUMENTS, *_FREE)}
+    return {section: type(owner).__qualname__} | named
+
+
+def last_checkpoints(roots: Iterable[Path]) -> list[Path]:
+    """The `last.ckpt` of each run whose folder is one of `roots` or directly in one, newest first."""
+    found = {file for root in roots for runs in ("", "*/") for file in root.glob(f"{runs}checkpoints/last.ckpt")}
+    return sorted(filter(Path.is_file, found), key=lambda file: (os.path.getmtime(file), file), reverse=True)
+
+
+def newest_of(job: Job, files: list[Path]) -> tuple[Path | None, str]:
+    """The first of `files` that `job` wrote; or none, and why the newest is not its own."""
+    reasons, damage = [], None
+    for file in files:
+        try:
+            difference = job.difference(job_in(read_checkpoint(file, mmap=True)))
+        except CheckpointError as error:
+            damage = damage or error
+            continue
+        if difference is None:
+            return file, ""
+        reasons.append(f"{file.parents[1]} is another run: {difference}.")
+    if damage is not None:  # it may be this job's, and days of work
+        raise CheckpointError(f"{damage} To start afresh instead, move it away.") from damage
+    return None, "".join(reasons[:1])

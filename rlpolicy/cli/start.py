@@ -1,0 +1,67 @@
+"""Where `rlpolicy fit` starts: afresh, from a checkpoint's weights, or where a run has left off."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rlpolicy.callbacks.run_folder import means_last
+from rlpolicy.checkpoints.files import locate, read_checkpoint
+from rlpolicy.checkpoints.jobs import last_checkpoints
+from rlpolicy.cli.saved import policy_class, saved_settings, starting_settings
+from rlpolicy.cli.settings import CommandLine, merged
+from rlpolicy.errors import ConfigError
+from rlpolicy.policy.base import Policy
+from rlpolicy.restoring import saved_class
+
+
+class Start(NamedTuple):
+    """The user's settings, over those that a checkpoint supplies.
+
+    Attributes:
+        name: The policy's class as the user wrote it, if they did.
+        newest: The checkpoint that `--ckpt_path last` means, if the command describes no job of its own.
+    """
+
+    policy_class: type[Policy]
+    name: str | None
+    settings: dict[str, Any]
+    newest: Path | None
+
+
+def starting_point(line: CommandLine) -> Start:
+    """A command that describes a whole job needs nothing from `last`: the Trainer finds that job's checkpoint."""
+    settings = line.settings
+    name = settings.get("model", {}).pop("class_path", None)
+    cls = None if name is None else policy_class(name)
+    resumed, newest = settings.get("ckpt_path"), None
+    if means_last(resumed):
+        resumed = newest = None if _describes_a_job(settings) else _newest(settings)
+    if resumed is not None:
+        path = locate(str(resumed))
+        checkpoint = read_checkpoint(path)
+        cls = cls or saved_class(checkpoint)
+        if line.flags.get("init_from") is not None:
+            raise ConfigError("--ckpt_path resumes a run, and --init_from begins a new one. Give one of them.")
+        settings.pop("init_from", None)  # the run's own config tells how it began
+        settings = merged(saved_settings(checkpoint, path, settings, line.rest), settings)
+    elif settings.get("init_from") is not None:
+        checkpoint = read_checkpoint(str(settings["init_from"]))
+        if cls is None:  # the same algorithm again, unless that needs files and none are given
+            cls = saved_class(checkpoint)
+            if cls.learns_from == "offline" and settings.get("data", {}).get("path") is None:
+                cls = policy_class("PPO")
+        settings = merged(starting_settings(checkpoint, cls, settings), settings)
+    return Start(cls or policy_class("PPO"), name, settings, newest)
+
+
+def _describes_a_job(settings: dict[str, Any]) -> bool:
+    data = settings.get("data", {})
+    return any(source is not None for source in (data.get("env"), data.get("path"), settings.get("init_from")))
+
+
+def _newest(settings: dict[str, Any]) -> Path:
+    root = Path(str(settings.get("trainer", {}).get("default_root_dir") or "runs")).expanduser()
+    if not (files := last_checkpoints([root])):
+        raise ConfigError(
+            f"There is no checkpoint in {root} to resume. Give --trainer.default_root_dir, or to start afresh, --env."
+        )
+    return files[0]

@@ -1,0 +1,87 @@
+"""A full disk, and a process that is killed while it saves."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from lightning.pytorch.callbacks import LambdaCallback
+
+import rlpolicy as rp
+from rlpolicy.callbacks import checkpoint
+from rlpolicy.checkpoints.files import AtomicCheckpointIO
+from rlpolicy.checkpoints.whole_file import whole_file
+from tests.toys import Counter, fit, scalars
+
+resource = pytest.importorskip("resource")
+FOLDER = Path("runs/version_0/checkpoints")
+
+
+@pytest.fixture
+def full_in():
+    """Options under which no file can grow past 3,000 bytes in some iterations."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def options(iterations):
+        def limit(trainer, _):
+            size = 3000 if trainer.current_epoch in iterations else before[0]
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+
+        def lift(*_, **__):
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+        callbacks = [LambdaCallback(on_train_epoch_start=limit, on_exception=lift, teardown=lift)]
+        return {"enable_checkpointing": True, "checkpoint_every_seconds": 0, "callbacks": callbacks}
+
+    return options
+
+
+def test_a_run_outlasts_a_full_disk_with_whole_curves(full_in, capsys):
+    options = full_in(range(2, 15)) | {"logger": True, "eval_every_steps": 256, "eval_episodes": 1}
+    with pytest.warns(UserWarning, match="Cannot write the curves"):
+        fit(rp.DQN(), Counter, 17, options)
+    printed = capsys.readouterr().err
+    assert (printed.count("training goes on"), printed.count("passed over")) == (13, 1)
+    assert "File too large" in printed
+    assert [step for step, _ in scalars(FOLDER.parent)["counters/iterations"]] == list(range(48, 561, 32))
+    assert sorted(file.suffix for file in FOLDER.iterdir()) == [".ckpt", ".ckpt", ".replay", ".replay"]
+
+
+@pytest.mark.parametrize(("first_full", "patience", "iterations"), [(0, 3600, 0), (2, 3600, 4), (2, 0, 3)])
+def test_the_first_save_the_last_or_an_hour_of_failures_ends_the_run(
+    first_full, patience, iterations, full_in, monkeypatch, capsys
+):
+    monkeypatch.setattr(checkpoint, "_PATIENCE_SECONDS", patience)
+    with pytest.raises(rp.CheckpointError, match="free space"):
+        fit(rp.PPO(), Counter, 4, full_in(range(first_full, 9)))
+    assert capsys.readouterr().err.count("training goes on") == iterations - first_full
+    assert [rp.load(file).counters.iterations for file in FOLDER.iterdir()] == [2] * bool(first_full)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_kills_at_each_step_of_a_save_leave_a_whole_pair_and_no_growing_litter():
+    trainer = fit(rp.DQN(), Counter, 2)
+    trainer.save_checkpoint("a.ckpt")
+    for fatal in [0, 1, 2, 3] * 2 + [2] * 3:  # the side file and its folder, then the checkpoint and its folder
+        if (child := os.fork()) == 0:
+            calls = iter(range(9))
+            os.fsync = lambda _, calls=calls, fatal=fatal: next(calls) == fatal and signal.raise_signal(signal.SIGKILL)
+            try:
+                trainer.save_checkpoint("a.ckpt")
+            finally:
+                os._exit(0)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+        assert "replay_buffers" in AtomicCheckpointIO().load_checkpoint("a.ckpt")["ReplayDataModule"]
+        assert len(os.listdir()) <= 5
+        assert list(Path().glob("*.ckpt")) == [Path("a.ckpt")]
+    trainer.save_checkpoint("a.ckpt")
+    assert len(os.listdir()) == 2
+
+
+def test_a_live_writers_file_is_no_leftover():
+    with whole_file(Path("a.txt")) as first:
+        with whole_file(Path("a.txt")) as second:
+            second.write_text("second")
+        first.write_text("first")
+        assert len(os.listdir()) == 2
+    assert Path("a.txt").read_text() == "first"

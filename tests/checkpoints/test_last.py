@@ -1,0 +1,140 @@
+"""A job that is submitted again, unchanged."""
+
+import csv
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
+from tensorboard.backend.event_processing import plugin_event_accumulator
+
+import rlpolicy as rp
+from rlpolicy.callbacks import run_folder
+from rlpolicy.checkpoints.locks import locked
+from rlpolicy.cli.main import main
+from tests.toys import Counter, scalars
+
+SMALL = "--data.num_envs 1 --data.rollout_steps 16 --data.epochs 1"
+JOB = f"--env tests.toys:Counter {SMALL}"
+
+
+def submit(steps, flags=JOB, ckpt_path="last"):
+    os.environ.pop("PL_GLOBAL_SEED", None)  # as in a new process
+    return main(f"fit --ckpt_path {ckpt_path} --total_steps {steps} --trainer.accelerator cpu {flags}".split())
+
+
+def runs():
+    return [rp.load(folder).counters.steps for folder in sorted(Path("runs").iterdir())]
+
+
+def train(steps, policy=None, seed=0, ckpt_path="last", **options):
+    torch.manual_seed(seed)
+    policy = policy or rp.PPO()
+    trainer = rp.Trainer(steps, accelerator="cpu", enable_progress_bar=False, **options)
+    trainer.fit(policy, rp.RolloutDataModule(Counter, 1, 16, epochs=1), ckpt_path=ckpt_path)
+    return policy.counters.steps
+
+
+def test_the_same_command_starts_goes_on_and_then_has_nothing_to_do(capsys):
+    assert submit(32) == 0
+    seed = yaml.safe_load(Path("runs/version_0/config.yaml").read_text())["seed_everything"]
+    assert submit(64) == submit(64) == 0
+    printed = capsys.readouterr().out
+    assert [printed.count(words) for words in ("Starting afresh", "Resuming", "Nothing to train")] == [1, 2, 1]
+    assert yaml.safe_load(Path("runs/version_0/config.yaml").read_text())["seed_everything"] == seed
+    assert submit(80, "--config runs/version_0/config.yaml") == submit(96) == 0
+    assert runs() == [96]
+    assert [step for step, _ in scalars("runs/version_0")["train/loss"]] == [16, 32, 48, 64, 80, 96]
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [
+        ("--seed 2", "its seed is 1, not 2"),
+        ("", "its seed is 1, not None"),
+        ("--seed 1 --model.lr 0.5", "its model.lr is"),
+        ("--seed 1 --data.env_kwargs.length 5", "its data.env_kwargs is"),
+        ("--seed 1 --init_from runs/version_0", "its init_from is None"),
+    ],
+)
+def test_jobs_that_share_a_folder_each_find_their_own_run(other, reason, capsys):
+    for steps, flags in ((16, "--seed 1"), (32, other), (48, "--seed 1"), (64, other)):
+        assert submit(steps, f"{JOB} {flags}") == 0
+    assert runs() == [48, 64]
+    assert f"version_0 is another run: {reason}" in capsys.readouterr().out
+
+
+def test_last_alone_means_the_newest_run_and_a_path_makes_a_new_folder(capsys):
+    job = f"--env CartPole-v1 {SMALL}"
+    assert submit(16, "") == 2
+    assert "There is no checkpoint in runs" in capsys.readouterr().err
+    assert submit(16, job) == submit(32, "") == submit(48, "", "runs/version_0") == submit(64, job) == 0
+    assert runs() == [32, 64]
+    assert [step for step, _ in scalars("runs/version_1")["train/loss"]] == [48, 64]
+
+
+def test_several_agents_and_their_opponents_tell_jobs_apart():
+    job = f"--model MultiAgent --env rlpolicy/TwoStep-v0 {SMALL} --model.policies.agent_0 PPO --model.policies.agent_1"
+    assert submit(16, f"{job} random") == submit(32, f"{job} PPO") == submit(48, f"{job} random") == 0
+    assert runs() == [48, 32]
+
+
+def test_python_tells_jobs_apart_by_torchs_seed_with_or_without_a_logger():
+    for steps, seed in ((16, 0), (32, 1), (48, 0)):
+        train(steps, seed=seed, logger=False)
+    assert runs() == [48, 32]
+
+
+def test_points_after_the_checkpoint_leave_the_curve_and_the_table():
+    def die(trainer, policy):
+        if policy.counters.steps == 96:
+            raise MemoryError
+
+    options = {"checkpoint_every_steps": 64, "eval_every_steps": 32, "eval_episodes": 1, "eval_csv": True}
+    with pytest.raises(MemoryError):
+        train(128, callbacks=[LambdaCallback(on_train_epoch_start=die)], **options)
+    [events] = Path("runs/version_0").glob("events*")
+    events.write_bytes(events.read_bytes()[:-5])  # killed in the middle of a record, on a node whose clock is ahead
+    events.rename(events.with_name("events.out.tfevents.9000000000.z"))
+    assert (runs(), train(128, **options)) == ([64], 128)
+    served = plugin_event_accumulator.EventAccumulator("runs/version_0").Reload().Tensors("train/loss")
+    assert [event.step for event in served] == list(range(16, 129, 16))
+    assert [step for step, _ in scalars("runs/version_0")["eval/return_mean"]] == [32, 64, 96, 128]
+    with open("runs/version_0/evaluations.csv") as file:
+        assert [row["steps"] for row in csv.DictReader(file)] == ["32", "64", "96", "128"]
+
+
+def test_a_run_that_reached_its_target_stays_finished_until_the_target_moves():
+    options = {"eval_every_steps": 32, "eval_episodes": 1}
+    assert [train(96, target_return=target, **options) for target in (3, 3, 4)] == [32, 32, 96]
+
+
+def test_a_run_that_stopped_early_stays_finished():
+    steps = [train(160, callbacks=[EarlyStopping("episode/return_mean", patience=1)]) for _ in range(2)]
+    assert steps == [32, 32]
+
+
+def test_a_live_or_damaged_run_is_not_passed_over(monkeypatch):
+    monkeypatch.setattr(run_folder, "_PATIENCE_SECONDS", 0)
+
+    def twin(*_):
+        with pytest.raises(rp.ConfigError, match="still running"):
+            train(64)
+
+    train(16)
+    assert train(32, callbacks=[LambdaCallback(on_train_start=twin)]) == 32
+    with locked(Path("runs/version_0")) as is_ours:
+        assert is_ours
+    Path("runs/version_0/checkpoints/last.ckpt").write_bytes(b"PK")
+    with pytest.raises(rp.CheckpointError, match=r"damaged.*move it away"):
+        train(64)
+
+
+def test_a_run_in_a_folder_named_last_is_a_path():
+    train(16)
+    shutil.move("runs/version_0", "last")
+    train(32, rp.PPO(lr=0.5))
+    assert [step for step, _ in scalars("runs/version_0")["train/loss"]] == [32]
