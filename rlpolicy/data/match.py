@@ -1,7 +1,7 @@
 """Several policies playing in several multi-agent environments, one step at a time."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -13,6 +13,7 @@ from rlpolicy.data.hooks import EpisodeResult, kept
 from rlpolicy.data.seats import Seats
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
 from rlpolicy.envs.games import AgentEnvs, Turn
+from rlpolicy.envs.group import blame
 from rlpolicy.errors import EnvError, NonFiniteError
 from rlpolicy.policy.actor import Step
 from rlpolicy.policy.casting import Casting
@@ -49,6 +50,8 @@ class Match:
         results: If it is set to a list, those episodes go there too, as callbacks are given them.
         episodes: The number of each environment's episode, which picks its line-up.
         lengths: The steps of that episode so far.
+        broken: The environments whose latest step was lost with a worker. They have begun a new episode, and what
+            their seats had open has no outcome.
     """
 
     def __init__(self, envs: AgentEnvs, casting: Casting, explore: bool, metrics: EpisodeMetrics) -> None:
@@ -58,6 +61,7 @@ class Match:
         self.results: list[EpisodeResult] | None = None
         self._last_infos: list[dict[Any, Any]] = [{} for _ in range(envs.count)]
         self.episodes, self.lengths = [0] * envs.count, [0] * envs.count
+        self.broken: Collection[int] = ()
         self._lineups = casting.lineups
         self._places: list[dict[Any, tuple[Seats, int]]] = [{} for _ in range(envs.count)]
         self._returns: list[dict[Any, float]] = [{} for _ in range(envs.count)]
@@ -70,7 +74,12 @@ class Match:
             agents = self.seats[index].part.agents
             places[agent] = self.seats[index], env * len(agents) + agents.index(agent)
         self.episodes[env], self.lengths[env], self._returns[env] = episode, 0, {}
-        self._deliver(env, self.envs.reset(env, seed, **how))
+        try:
+            turn = self.envs.reset(env, seed, **how)
+        except Exception as error:
+            blame(error, env)
+            raise
+        self._deliver(env, turn)
 
     def settle(self) -> None:
         """Check all that the environments have shown."""
@@ -93,9 +102,17 @@ class Match:
 
     def step(self, after: Callable[[int, Turn], None] | None = None, restart: bool = True) -> None:
         """Step every environment. `after` sees each one's turn before any reset."""
+        self.broken = broken = self.envs.send(self._actions, restart)
         for env in range(self.envs.count):
             actions, self._actions[env] = self._actions[env], {}
-            turn = self.envs.step(env, actions)
+            if env in broken:
+                self._start_over(env)
+                continue
+            try:
+                turn = self.envs.step(env, actions)
+            except Exception as error:
+                blame(error, env)
+                raise
             self.lengths[env] += 1
             self._deliver(env, turn)
             if self.metrics.reductions:
@@ -109,6 +126,13 @@ class Match:
             if turn.is_over and restart:
                 self.start(env, self.episodes[env] + 1)
         self.settle()
+
+    def _start_over(self, env: int) -> None:
+        self.metrics.forget(env)
+        self._last_infos[env] = {}
+        if self.envs.witness is not None:
+            self.envs.witness.abandon(env)
+        self.start(env, self.episodes[env] + 1)
 
     def _report(self, env: int, turn: Turn, results: list[EpisodeResult]) -> None:
         infos = self._last_infos[env]

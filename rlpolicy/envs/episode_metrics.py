@@ -87,6 +87,10 @@ class EpisodeMetrics:
                 stacklevel=1,
             )
 
+    def forget(self, env: int) -> None:
+        """The environment's episode was lost, and does not count."""
+        self._running[env] = {}
+
     def take(self) -> dict[str, list[float]]:
         """Each key's values in the episodes that have ended since the last call."""
         finished, self._finished = dict(self._finished), defaultdict(list)

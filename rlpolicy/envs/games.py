@@ -1,7 +1,7 @@
 """PettingZoo's parallel and turn-based environments behind one interface."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,8 @@ from rlpolicy.envs.group import Group
 from rlpolicy.envs.vector import Narrow
 from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.spaces.roster import Roster, blank_member
+
+DIFFERENT_COPIES = "Every copy of the environment must have the same possible_agents and spaces."
 
 
 @dataclass(slots=True)
@@ -96,7 +98,7 @@ class AgentEnvs(Group):
             raise ConfigError("The env callable returned the same environment twice. It must build a new one.")
         first, *others = (_roster_of(env, narrow) for env in envs)
         if any(other != first for other in others):
-            raise ConfigError("Every copy of the environment must have the same possible_agents and spaces.")
+            raise ConfigError(DIFFERENT_COPIES)
         self.envs, self.count, self.roster = envs, len(envs), first
         self._views: list[dict[Any, Any]] = []
         self._gone: list[set[Any]] = [set() for _ in envs]
@@ -105,6 +107,13 @@ class AgentEnvs(Group):
         """Set `roster.state`: the space of `env.state()`, or without one, of every agent's latest observation."""
         if self.roster.state is not None:
             return
+        if (space := self.probe_state()) is None:
+            self.keep_views()
+            space = spaces.Tuple(self.roster.observations.values())
+        self.roster = replace(self.roster, state=space)
+
+    def probe_state(self) -> Any:
+        """The space of `env.state()`, if the first environment has one."""
         env = self.envs[0]
         self.reset(0, 0)
         try:
@@ -115,15 +124,16 @@ class AgentEnvs(Group):
                 raise
             state = None
         space = getattr(env, "state_space", None)
-        if state is None:
-            self._blank = {agent: blank_member(space) for agent, space in self.roster.observations.items()}
-            self._views = [{} for _ in self.envs]
-            space = spaces.Tuple(self.roster.observations.values())
-        elif space is None:
+        if state is not None and space is None:
             if isinstance(state, Mapping):
                 raise ConfigError("state() returns a dict, so the environment must set self.state_space.")
             space = spaces.Box(-np.inf, np.inf, np.shape(state))
-        self.roster = replace(self.roster, state=space)
+        return None if state is None else space
+
+    def keep_views(self) -> None:
+        """From the next reset on, the global state is every agent's latest observation."""
+        self._blank = {agent: blank_member(space) for agent, space in self.roster.observations.items()}
+        self._views = [{} for _ in self.envs]
 
     def reset(self, index: int, seed: int | None = None, **how: Any) -> Turn:
         """Start a new episode in one environment. `how` may hold `options`."""
@@ -137,6 +147,13 @@ class AgentEnvs(Group):
         if self._views:
             self._views[index] = self._blank | copy.deepcopy(turn.due)
         return turn
+
+    def send(self, actions: Sequence[dict[Any, Any]], restart: bool) -> Collection[int]:
+        """Announce a `step` of each environment, and with `restart` a `reset` at an end, so that workers can go ahead.
+
+        Returns the environments whose episode was lost with a worker. They must be reset instead.
+        """
+        return ()
 
     def step(self, index: int, actions: dict[Any, Any]) -> Turn:
         """Send one environment the actions of the agents that were due."""
@@ -165,12 +182,17 @@ class AgentEnvs(Group):
         self._views = [copy.deepcopy(note["view"]) for note in notes if note["view"] is not None]
 
 
+def observation_spaces(env: Any) -> dict[Any, spaces.Space[Any]]:
+    """Each agent's whole observation space."""
+    return {agent: env.observation_space(agent) for agent in env.possible_agents}
+
+
 def _roster_of(env: Any, narrow: Narrow) -> Roster:
     name, agents = type(getattr(env, "unwrapped", env)).__name__, list(getattr(env, "possible_agents", None) or ())
     if not agents or len({str(agent) for agent in agents}) < len(agents):
         raise ConfigError(f"{name} must set self.possible_agents in its __init__, to every agent's id, once each.")
     try:
-        observations = {agent: env.observation_space(agent) for agent in agents}
+        observations = observation_spaces(env)
         actions = {agent: env.action_space(agent) for agent in agents}
     except (AttributeError, KeyError, TypeError) as error:
         raise ConfigError(

@@ -6,7 +6,13 @@ from typing import Any
 
 
 class Group(ABC):
-    """The base of `Envs` and `AgentEnvs`."""
+    """The base of `Envs` and `AgentEnvs`.
+
+    Attributes:
+        restarts: How often a worker has been replaced.
+    """
+
+    restarts = 0
 
     @abstractmethod
     def built(self) -> list[Any]:
@@ -21,6 +27,9 @@ class Group(ABC):
             return [function(env) for env in self.built()]
         return [function(env, argument) for env, argument in zip(self.built(), arguments, strict=True)]
 
+    def on_restart(self, hook: Callable[["Group"], Any]) -> None:  # noqa: B027
+        """Whenever a worker is replaced, `hook` will get its new environments, before their first reset."""
+
     def notes(self) -> list[Any]:
         """For each built environment, what is known of its unfinished episode that a reset would not rebuild."""
         return [None for _ in self.built()]
@@ -32,3 +41,8 @@ class Group(ABC):
         """Close the environments."""
         for env in self.built():
             env.close()
+
+
+def blame(error: Exception, index: int) -> None:
+    """Have the traceback of an environment's own exception say which environment it was."""
+    error.add_note(f"It was raised by environment {index}.")

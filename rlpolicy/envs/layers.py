@@ -52,6 +52,16 @@ def saved_changing_wrappers(section: Mapping[str, Any]) -> list[str]:
     return [name for name in names if name.removeprefix("gymnasium.wrappers.") not in _HARMLESS]
 
 
+def stacked_frames(env: Any, seen: gym.Space[Any]) -> int:
+    """How many frames a `FrameStackObservation` stacks, if it has the last word on the observations `seen`; else 1."""
+    while isinstance(env, gym.Wrapper) and not isinstance(env, gym.ObservationWrapper):
+        if isinstance(env, gym.wrappers.FrameStackObservation):
+            is_plain = env.padding_type == "reset" and isinstance(env.observation_space, gym.spaces.Box)
+            return env.stack_size if is_plain and env.observation_space == seen else 1
+        env = env.env
+    return 1
+
+
 def copied(value: Any) -> Any:
     """Fresh lists and dicts, so that environments which change their arguments do not change each other."""
     if type(value) in (list, dict):

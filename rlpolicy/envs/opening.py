@@ -1,5 +1,6 @@
 """Choosing how a recipe's environments are vectorised."""
 
+import os
 from typing import Any
 
 import gymnasium as gym
@@ -7,20 +8,32 @@ import gymnasium as gym
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.recipe import Recipe
 from rlpolicy.envs.vector import Envs, GymVectorEnvs, Narrow, PlainEnvs
+from rlpolicy.envs.workers.options import WorkerOptions
 from rlpolicy.envs.zoo import is_multi_agent
 from rlpolicy.errors import ConfigError
 
-VECTORIZATIONS = ("auto", "sync", "native")
+VECTORIZATIONS = ("auto", "sync", "native", "workers")
 
 # A native vector step has a fixed cost of several plain ones.
 _NATIVE_FROM = 16
 
 
 def open_envs(
-    recipe: Recipe, num_envs: int | None, default_count: int, vectorization: str, narrow: Narrow
+    recipe: Recipe,
+    num_envs: int | None,
+    default_count: int,
+    vectorization: str,
+    narrow: Narrow,
+    workers: WorkerOptions | None = None,
 ) -> Envs | AgentEnvs:
     """`num_envs` environments; if that is `None`, as many as the user built, or else `default_count`."""
     count = num_envs or (1 if recipe.is_instance else default_count)
+    if vectorization == "workers":
+        if os.name != "posix":
+            raise ConfigError("Worker processes need Linux or macOS. Use vectorization 'auto', or WSL.")
+        from rlpolicy.envs.workers.groups import open_in_workers
+
+        return open_in_workers(recipe, count, narrow, workers or WorkerOptions())
     if vectorization == "native" and recipe.has_native:
         return _adapt_vector(recipe.make_native(count), count, narrow)
     first = recipe.make()

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium as gym
@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
-from rlpolicy.envs.group import Group
+from rlpolicy.envs.group import Group, blame
 from rlpolicy.envs.raw_rewards import RewardTap, refuse_outside_normalizers, tap_rewards
 from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.spaces.base import Codec
@@ -27,8 +27,9 @@ class Steps:
     Attributes:
         obs: One row longer than the rest; `obs[t + 1]` is what the policy sees after step `t`.
         raw_rewards: The rewards beneath any reward wrappers, where there are such.
-        valid: False for the filler step that follows an episode's end in next-step autoreset mode.
+        valid: False for the filler step that follows an episode's end in next-step autoreset mode, and if `broken`.
         finals: `(t, env, observation)` for each last observation that a reset replaced in `obs`.
+        broken: `(t, env)` for each step that was lost with a worker. `obs[t + 1]` starts a new episode.
     """
 
     obs: Any
@@ -38,11 +39,12 @@ class Steps:
     valid: np.ndarray
     raw_rewards: np.ndarray
     finals: list[tuple[int, int, Any]] = field(default_factory=list)
+    broken: list[tuple[int, int]] = field(default_factory=list)
 
     def first(self, steps: int) -> "Steps":
         """Views of the first rows."""
         names = ("rewards", "terminateds", "truncateds", "valid", "raw_rewards")
-        return Steps(self.obs[: steps + 1], **{name: getattr(self, name)[:steps] for name in names}, finals=self.finals)
+        return replace(self, obs=self.obs[: steps + 1], **{name: getattr(self, name)[:steps] for name in names})
 
 
 class Envs(Group):
@@ -121,17 +123,33 @@ def _bad_step(result: Any, error: Exception, codec: Codec, *leading: int) -> Env
     )
 
 
+def check_copies(envs: Sequence[Any]) -> None:
+    """Refuse ordinary environments that are not alike, or not apart."""
+    for name in ("observation_space", "action_space"):
+        if not all(hasattr(env, name) for env in envs):
+            raise ConfigError(f"{type(envs[0]).__name__} must set self.{name} in its __init__.")
+        if any(getattr(env, name) != getattr(envs[0], name) for env in envs):
+            raise ConfigError(f"Every copy of the environment must have the same {name}.")
+    if len({id(env.unwrapped) for env in envs}) < len(envs):
+        raise ConfigError("The env callable returned the same environment twice. It must build a new one.")
+
+
+def _reset(env: gym.Env[Any, Any], index: int, **how: Any) -> tuple[Any, dict[str, Any]]:
+    try:
+        result = env.reset(**how)
+    except Exception as error:
+        if isinstance(error, TypeError) and any(f"argument {name!r}" in str(error) for name in how):
+            raise EnvError("reset() must be declared as reset(self, *, seed=None, options=None)") from error
+        blame(error, index)
+        raise
+    return checked_reset(result)
+
+
 class PlainEnvs(Envs):
     """Ordinary environments, stepped one after another with nothing in between."""
 
     def __init__(self, envs: Sequence[gym.Env[Any, Any]], narrow: Narrow) -> None:
-        for name in ("observation_space", "action_space"):
-            if not all(hasattr(env, name) for env in envs):
-                raise ConfigError(f"{type(envs[0]).__name__} must set self.{name} in its __init__.")
-            if any(getattr(env, name) != getattr(envs[0], name) for env in envs):
-                raise ConfigError(f"Every copy of the environment must have the same {name}.")
-        if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise ConfigError("The env callable returned the same environment twice. It must build a new one.")
+        check_copies(envs)
         super().__init__(len(envs), narrow(envs[0].observation_space), envs[0].action_space)
         self.envs = envs
         self._infos: list[Any] = [{} for _ in envs]
@@ -143,13 +161,7 @@ class PlainEnvs(Envs):
     def reset(self, seeds: Sequence[int], **how: Any) -> Any:
         observations = self.observations.allocate(self.count)
         for index, (env, seed) in enumerate(zip(self.envs, seeds, strict=True)):
-            try:
-                result = env.reset(seed=seed, **how)
-            except TypeError as error:
-                if not any(f"argument {name!r}" in str(error) for name in ("seed", "options")):
-                    raise
-                raise EnvError("reset() must be declared as reset(self, *, seed=None, options=None)") from error
-            raw, self._infos[index] = checked_reset(result)
+            raw, self._infos[index] = _reset(env, index, seed=seed, **how)
             observations[index] = self.observations.check(raw)
         self.observations.admit(observations)
         for tap in self._taps:
@@ -161,7 +173,11 @@ class PlainEnvs(Envs):
         shape, infos, metrics = getattr(self.observations, "shape", None), self._infos, self.metrics
         each = self.actions.split(actions)
         for index, env in enumerate(self.envs):
-            result = env.step(each[index])
+            try:
+                result = env.step(each[index])
+            except Exception as error:
+                blame(error, index)
+                raise
             try:
                 raw, reward, terminated, truncated, infos[index] = result
                 rewards[index] = reward.item() if type(reward) is np.ndarray else reward
@@ -183,7 +199,7 @@ class PlainEnvs(Envs):
                 out.terminateds[t, index], out.truncateds[t, index] = terminated, truncated
                 if restart:
                     self._keep_final(out, t, index, raw)
-                    raw, infos[index] = checked_reset(env.reset())
+                    raw, infos[index] = _reset(env, index)
                     observations[index] = self.observations.check(raw)
         self.observations.admit(observations)
         if self._taps:
@@ -194,7 +210,14 @@ class PlainEnvs(Envs):
         return None if all(value is None for value in values) else values
 
     def action_masks(self) -> Any:
-        return [method() for method in self._mask_methods] or None
+        masks: list[Any] = []
+        try:
+            for method in self._mask_methods:
+                masks.append(method())
+        except Exception as error:
+            blame(error, len(masks))
+            raise
+        return masks or None
 
     def built(self) -> list[Any]:
         return list(self.envs)

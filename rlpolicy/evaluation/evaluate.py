@@ -84,7 +84,8 @@ def evaluate(
         Scenario(int(seed)).begin()  # an environment may draw as it is built
         recipe = env if isinstance(env, Recipe) else Recipe(env, env_kwargs, wrappers)
         narrow = storable if isinstance(policy, Opponent) else partial(narrowed_like, model=policy.observation_space)
-        envs = open_envs(recipe, None, 1, choice("vectorization", vectorization, VECTORIZATIONS), narrow)
+        how = choice("vectorization", vectorization, VECTORIZATIONS)
+        envs = open_envs(recipe, None, 1, vectorization_like(how), narrow)  # one environment gains nothing in a worker
         try:
             plan = Plan(
                 scenarios=episodes_to_play,

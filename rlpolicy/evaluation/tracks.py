@@ -11,7 +11,7 @@ import numpy as np
 
 from rlpolicy.batch import MASK
 from rlpolicy.data.seats import Seats
-from rlpolicy.envs.games import AgentEnvs, Turn
+from rlpolicy.envs.games import AgentEnvs, Turn, observation_spaces
 from rlpolicy.envs.vector import Envs, Steps
 from rlpolicy.evaluation.baselines import storable
 from rlpolicy.evaluation.raw import RawView, copied
@@ -104,6 +104,10 @@ class Tracker:
     def stepped(self, actor: Actor, step: Step, out: Steps, t: int, wanted: np.ndarray | None = None) -> None:
         """Note row `t`, of the environments that are `wanted` and took a real step."""
         choices = _choices(actor, step)
+        for when, env in out.broken:
+            if when == t and env in self._tracks:
+                self._tracks[env].truncated = True
+                self._sink([self._tracks.pop(env)])
         for env in np.flatnonzero(out.valid[t] if wanted is None else wanted).tolist():
             if env not in self._tracks:
                 spaces = {None: (self._spaces[0], _sent_by(actor.policy, self._spaces[1]))}
@@ -140,8 +144,9 @@ class AgentTracker:
 
     def __init__(self, envs: AgentEnvs, sink: Sink) -> None:
         envs.witness, self._sink = self, sink
+        whole = envs.apply(observation_spaces)[0]
         self._spaces = {
-            agent: (_whole(envs.envs[0].observation_space(agent), seen), envs.roster.actions[agent])
+            agent: (_whole(whole[agent], seen), envs.roster.actions[agent])
             for agent, seen in envs.roster.observations.items()
         }
         self._lives: list[Counter[Any]] = [Counter() for _ in range(envs.count)]
@@ -190,6 +195,13 @@ class AgentTracker:
                 ended = [track for track in tracks if track.terminated or track.truncated]
                 self._tracks[env] = going = list(self._open[env].values())
                 self._sink(ended + [track.cut() for track in going if len(track.steps) > 1])
+
+    def abandon(self, env: int) -> None:
+        """The episode was lost with a worker, so each agent's is truncated before its last move."""
+        for track in self._open[env].values():
+            track.final_obs, track.truncated = track.steps.pop()["obs"], True
+        self._tracks[env] = [track for track in self._tracks[env] if track.steps]
+        self._hand_on(env)
 
     def _hand_on(self, env: int) -> None:
         tracks, self._tracks[env], self._open[env] = self._tracks[env], [], {}
