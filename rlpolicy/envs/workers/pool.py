@@ -148,6 +148,7 @@ class Pool:
             for index in own:
                 self.slots[index].frames.clear()
         self._play(orders)
+        self._has_extras = self._wants_extras
         return [index for index, slot in enumerate(self.slots) if slot.is_broken]
 
     def extra(self, index: int) -> Any:
