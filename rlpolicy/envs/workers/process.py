@@ -68,11 +68,11 @@ class Worker:
 
     def lost(self, waited: float | None = None) -> WorkerLostError:
         """Kill what is left of a worker that has died, or that has hung for `waited` seconds, and say so."""
+        place, first, last = self.mailbox.place, self.indices[0], self.indices[-1]
         if waited is not None:
             self.process.send_signal(signal.SIGQUIT)  # it prints where it is
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(_GLANCE_SECONDS if waited is None else 0.2)
-        place, first, last = self.mailbox.place, self.indices[0], self.indices[-1]
         self.kill()
         code = self.process.returncode
         how = f"exit status {code}" if code >= 0 else f"signal {-code}, {signal.strsignal(-code)}"
