@@ -43,6 +43,7 @@ class AgentCollector:
         self._match = Match(envs, policy.cast_agents(envs.roster), True, EpisodeMetrics(metrics, envs.count))
         self._match.results = [] if reports else None
         self.episodes: list[EpisodeResult] = []
+        self.cut_off: dict[str, np.ndarray] = {}
         for seats in self._match.seats:
             seats.is_replayed = next_masks and seats.policy in policy.possible_learners().values()
         self._ledgers = [Ledger(seats) for seats in self._match.seats]
@@ -94,6 +95,7 @@ class AgentCollector:
     def take(self) -> tuple[list[tuple[Part, Batch]], Experience]:
         """The rollouts of the steps that were played since the last ones."""
         match, steps, self._played = self._match, self._played, 0
+        self.cut_off = {each.seats.part.name: np.array(sorted(each.cut_off)) for each in self._ledgers if each.cut_off}
         rollouts = [(ledger.seats.part, ledger.rollout()) for ledger in self._ledgers]
         learners = self.policy.current_learners().values()
         outcomes, match.outcomes = match.outcomes, []
@@ -126,7 +128,11 @@ class AgentCollector:
         if state is not None:
             state.restarted = []
         match.step(None if state is None else state.note)
+        for env in match.broken:
+            for ledger in self._ledgers:
+                ledger.abandon(env)
         if state is not None:
+            state.restarted += match.broken
             state.settle()
         arrivals = np.arange(self.envs.count) + self._steps_taken * self.envs.count
         for ledger, view in zip(self._ledgers, self._views, strict=True):

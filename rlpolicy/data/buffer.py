@@ -133,12 +133,13 @@ class ReplayBuffer:
                 )
         return tree_map(lambda leaf: leaf[:, -1], (stacks, new_stacks))
 
-    def end_episodes(self) -> None:
-        """The next steps will start new episodes, so the unfinished ones count as cut off."""
-        heads = self._slots(self._written, self._all)
-        unfinished = ~_as_array(self.columns["resets"][heads])
+    def end_episodes(self, seats: np.ndarray | None = None) -> None:
+        """The next steps of these seats, or of all, will start new episodes: the unfinished ones count as cut off."""
+        seats = self._all if seats is None else seats
+        unfinished = np.zeros(self.seats, bool)
+        unfinished[seats] = ~_as_array(self.columns["resets"][self._slots(self._written[seats], seats)])
         self._written = self._written + unfinished
-        self._write("resets", self._slots(self._written, self._all), np.ones(self.seats, bool))
+        self._write("resets", self._slots(self._written[seats], seats), np.ones(len(seats), bool))
         self._mark_heads()
 
     def draw(self, count: int, generator: np.random.Generator) -> np.ndarray:

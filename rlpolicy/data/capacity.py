@@ -2,12 +2,13 @@
 
 import math
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import torch
 
+from rlpolicy.envs.layers import stacked_frames
 from rlpolicy.envs.vector import PlainEnvs
 
 
@@ -22,13 +23,7 @@ def host_memory() -> float:
 
 def wrapper_frames(envs: Any) -> int:
     """How many frames a `FrameStackObservation` stacks, if it has the last word on observations; else 1."""
-    env = envs.envs[0] if isinstance(envs, PlainEnvs) else None
-    while isinstance(env, gym.Wrapper) and not isinstance(env, gym.ObservationWrapper):
-        if isinstance(env, gym.wrappers.FrameStackObservation):
-            is_plain = env.padding_type == "reset" and isinstance(env.observation_space, gym.spaces.Box)
-            return env.stack_size if is_plain and env.observation_space == envs.observations.space else 1
-        env = env.env
-    return 1
+    return envs.apply(partial(stacked_frames, seen=envs.observations.space))[0] if isinstance(envs, PlainEnvs) else 1
 
 
 def slot_bytes(policy: Any, wrapped_frames: int, prioritized: bool) -> int:

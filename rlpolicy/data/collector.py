@@ -1,5 +1,6 @@
 """Acting in environments for a fixed number of steps."""
 
+from itertools import compress
 from time import perf_counter
 from typing import Any
 
@@ -36,6 +37,8 @@ class Collector:
 
     Attributes:
         episodes: Those that ended in the rollout that was last taken.
+        cut_off: By policy name, the seats whose episode was lost with a worker before their first step of that
+            rollout. Their last step of the one before was its last, which was not known then.
     """
 
     def __init__(
@@ -65,6 +68,7 @@ class Collector:
         self._reports = reports
         envs.on_end = self._note_end if self._next_masks or reports else None
         self.episodes: list[EpisodeResult] = []
+        self.cut_off: dict[str, np.ndarray] = {}
         self._ends: list[tuple[int, int, Any]] = []
         self._actor = Actor(policy, explore=True)
         self._generator = torch.Generator().manual_seed(derive_seed(seed, Stream.ACTIONS, *place))
@@ -150,8 +154,9 @@ class Collector:
             except EnvError as error:
                 raise located(self._step(-1), error) from None
             observations[f"new_{MASK}"] = self._limits.with_last_masks(np.stack(masks))
+        episodes = self._count_episodes(out, ends["terminateds"] | ends["truncateds"])
+        self._truncate_broken(out, **ends)
         rollout = self._actor.rollout(taken, rewards=rewards, valid=out.valid, **observations, **ends)
-        episodes = self._tally.add(out.raw_rewards, ends["terminateds"] | ends["truncateds"], out.valid)
         experience = Experience(int(np.count_nonzero(out.valid)), *episodes)
         if self._reports:
             noted, self._ends = self._ends, []
@@ -162,6 +167,23 @@ class Collector:
         if self.envs.metrics is not None:
             experience.add_metrics(self.envs.metrics.take())
         return rollout, experience
+
+    def _count_episodes(self, out: Steps, ended: np.ndarray) -> tuple[list[float], list[int]]:
+        """The part of an episode that was played before its worker was lost says nothing of the policy's return."""
+        if not out.broken:
+            return self._tally.add(out.raw_rewards, ended, out.valid)
+        stopped = ended.copy()
+        stopped[tuple(np.transpose(out.broken))] = True
+        returns, lengths = self._tally.add(out.raw_rewards, stopped, out.valid)
+        return list(compress(returns, ended[stopped])), list(compress(lengths, ended[stopped]))
+
+    def _truncate_broken(self, out: Steps, terminateds: np.ndarray, truncateds: np.ndarray) -> None:
+        """A step that was lost has no outcome, so the one before it is its episode's last."""
+        for t, index in out.broken:
+            if t and out.valid[t - 1, index] and not terminateds[t - 1, index]:
+                truncateds[t - 1, index] = True
+        at_once = [index for t, index in out.broken if not t]
+        self.cut_off = {"": np.array(at_once)} if at_once else {}
 
     def _note_end(self, t: int, index: int, obs: Any, info: Any, can_ask: bool) -> None:
         if self._next_masks:

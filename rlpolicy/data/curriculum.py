@@ -1,6 +1,5 @@
 """Settings of the environments that change during a run, and that outlive both the environments and the run."""
 
-import inspect
 import math
 import warnings
 from collections.abc import Mapping
@@ -11,7 +10,8 @@ import numpy as np
 import torch
 
 from rlpolicy.arguments import record, to_plain
-from rlpolicy.envs.layers import Member
+from rlpolicy.envs.group import Group
+from rlpolicy.envs.members import Member
 from rlpolicy.errors import CheckpointError, ConfigError
 from rlpolicy.schedules import SettingSchedule
 
@@ -44,12 +44,12 @@ class Curriculum:
         self._overwritten: set[str] = set()
         self._logged_texts: dict[str, str] = {}
 
-    def set_attr(self, envs: list[Any], name: str, value: Any) -> None:
+    def set_attr(self, envs: Group, name: str, value: Any) -> None:
         """As the DataModule's."""
         self._refuse_scheduled(name)
         self._change(envs, {"name": name, "value": value})
 
-    def call(self, envs: list[Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def call(self, envs: Group, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """As the DataModule's."""
         self._refuse_scheduled(name)
         if isinstance(name, str) and _is_setter(name):
@@ -63,31 +63,26 @@ class Curriculum:
         if name in self._schedules:
             raise ConfigError(f"{name} is in the curriculum, whose schedule would overwrite it. Use one or the other.")
 
-    def _change(self, envs: list[Any], change: dict[str, Any]) -> list[Any]:
-        member = Member(envs, change["name"])
-        results = []
-        if "value" in change:
-            member.set(change["value"])
-        else:
-            results = member.call(*change["args"], **change["kwargs"])
+    def _change(self, envs: Group, change: dict[str, Any]) -> list[Any]:
+        name, results = change["name"], _make(change, envs)
         try:
             change = _unpacked(_packed(change))  # a copy, which the caller cannot change later
         except TypeError as error:
-            warnings.warn(f"{member.name} will not be restored on resume, because its {error}.", stacklevel=4)
+            warnings.warn(f"{name} will not be restored on resume, because its {error}.", stacklevel=4)
         # `set_price("tea", 2)` replaces the last call for tea, but not the one for coffee.
         names, values = zip(*_arguments(change) or [(None, None)], strict=True)
-        key = member.name, names, repr(values[:-1])
+        key = name, names, repr(values[:-1])
         self._changes.pop(key, None)
         self._changes[key] = change
         return results
 
-    def repeat_in(self, envs: list[Any]) -> None:
+    def repeat_in(self, envs: Group) -> None:
         """Check the schedules' names in environments that were just opened, and bring those up to date."""
         for name, schedule in self._schedules.items():
-            present = Member(envs, name).get()[0]
-            if inspect.isroutine(present) and not _is_setter(name):
+            is_method = Member(envs, name).is_method()
+            if is_method and not _is_setter(name):
                 raise ConfigError(f"curriculum.{name} must name an attribute, or a method of your own named set_….")
-            schedule.rounds = isinstance(present, int | np.integer) or inspect.isroutine(present)
+            schedule.rounds = is_method or isinstance(Member(envs, name).get()[0], int | np.integer)
         changes, self._changes, self._logged_texts = self._changes, {}, {}
         for change in changes.values():
             try:
@@ -95,33 +90,38 @@ class Curriculum:
             except ConfigError:  # an attribute that only a reset creates
                 self._unrepeated.add(change["name"])
         self._warn_of_unrepeated()
+        envs.on_restart(self._catch_up)
+
+    def _catch_up(self, envs: Group) -> None:
+        """Bring the environments of a worker that was replaced level with the others."""
+        lost = set(self._unrepeated)
+        for change in self._changes.values():
+            try:
+                _make(change, envs)
+            except ConfigError:
+                lost.add(change["name"])
+        _warn_of_lost(lost)
 
     def _warn_of_unrepeated(self) -> None:
-        if lost := sorted(self._unrepeated):
-            warnings.warn(
-                f"These environments are new, so what was done to the last ones by {lost!r:.200} is not in force. "
-                "What is restored is plain data, given to a method named set_… or to an attribute that __init__ makes.",
-                stacklevel=1,
-            )
+        _warn_of_lost(self._unrepeated)
         self._unrepeated = set()
 
-    def move_to(self, envs: list[Any], env_steps: int, horizon: int | None) -> None:
+    def move_to(self, envs: Group, env_steps: int, horizon: int | None) -> None:
         """Give the environments the scheduled values that have changed."""
         self._warn_of_overwritten(envs)
         current = {change["name"]: _shown(change) for change in self._changes.values()}
         for name, schedule in self._schedules.items():
             value = schedule.at(env_steps, horizon)
             if name not in current or repr(current[name]) != repr(value):
-                is_method = inspect.isroutine(Member(envs, name).get()[0])
-                how = {"args": [value], "kwargs": {}} if is_method else {"value": value}
+                how = {"args": [value], "kwargs": {}} if Member(envs, name).is_method() else {"value": value}
                 self._change(envs, {"name": name, **how})
 
-    def _warn_of_overwritten(self, envs: list[Any]) -> None:
+    def _warn_of_overwritten(self, envs: Group) -> None:
         """An environment that draws a setting anew at each reset would make the logged value a lie."""
         for change in self._changes.values():
             name, value = change["name"], change.get("value")
             if isinstance(value, Real | str) and name not in self._overwritten:
-                found = Member(envs[:1], name).get()[0]
+                found = Member(envs, name).get()[0]
                 if _differs(found, value):
                     self._overwritten.add(name)
                     warnings.warn(
@@ -162,7 +162,7 @@ class Curriculum:
         kwargs = {c["name"]: self._env_kwargs.get(c["name"]) for c in changes}
         return {"format_version": CURRICULUM_VERSION, "changes": changes, "lost": sorted(lost), "env_kwargs": kwargs}
 
-    def restore(self, envs: list[Any], state: Any) -> None:
+    def restore(self, envs: Group, state: Any) -> None:
         """Set what a checkpoint holds. It wins over what was set before the resume, but not over a schedule."""
         try:
             if (version := state["format_version"]) != CURRICULUM_VERSION:
@@ -184,6 +184,23 @@ class Curriculum:
                 self._change(envs, change)
             except (ConfigError, TypeError) as error:
                 warnings.warn(f"The checkpoint's setting {name!r:.80} was not restored: {error}", stacklevel=1)
+
+
+def _make(change: dict[str, Any], envs: Group) -> list[Any]:
+    member = Member(envs, change["name"])
+    if "value" not in change:
+        return member.call(*change["args"], **change["kwargs"])
+    member.set(change["value"])
+    return []
+
+
+def _warn_of_lost(names: set[str]) -> None:
+    if lost := sorted(names):
+        warnings.warn(
+            f"These environments are new, so what was done to the last ones by {lost!r:.200} is not in force. "
+            "What is restored is plain data, given to a method named set_… or to an attribute that __init__ makes.",
+            stacklevel=1,
+        )
 
 
 def _differs(found: Any, value: Any) -> bool:

@@ -17,6 +17,9 @@ class Ledger:
     A rollout holds the transitions that closed in it, as `[time, seat]` columns. Each seat's follow one
     another without gaps and end at the last row; the rows before them are not valid. So a policy sees
     what it would of single agents. A transition that is still open waits for the next rollout.
+
+    Attributes:
+        cut_off: The seats whose episode was abandoned before they had a transition in the coming rollout.
     """
 
     def __init__(self, seats: Seats) -> None:
@@ -26,6 +29,7 @@ class Ledger:
         self._outcomes: list[Step] = []
         self._closings: list[tuple[np.ndarray, np.ndarray]] = []
         self._latest_move = np.zeros(seats.size, np.intp)
+        self.cut_off: set[int] = set()
 
     def open(self, step: Step, **columns: Any) -> None:
         """Note what the seats that are due have just done."""
@@ -47,6 +51,15 @@ class Ledger:
         columns |= {"new_obs": as_tree(new_obs), "rewards": np.array(seats.paid, np.float32), **ends}
         self._outcomes.append(columns if mask is None else columns | {f"new_{MASK}": mask})
 
+    def abandon(self, env: int) -> None:
+        """The environment's open transitions will have no outcome, so each seat's last closed one is truncated."""
+        for seat in self.seats.abandon(env):
+            closings = zip(self._closings, self._outcomes, strict=True)
+            if outcomes := [outcome for (closed, _), outcome in closings if closed[seat]]:
+                outcomes[-1]["truncateds"][seat] = not outcomes[-1]["terminateds"][seat]
+            else:
+                self.cut_off.add(seat)
+
     def rollout(self) -> Batch:
         """The transitions that have closed since the last call."""
         closed, move_numbers = (np.stack(part) for part in zip(*self._closings, strict=True))
@@ -56,6 +69,7 @@ class Ledger:
         numbers = move_numbers[times, self._all]
         self._moves = [tree_map(lambda column: column[self._latest_move, self._all], moves)]
         self._outcomes, self._closings, self._latest_move[:] = [], [], 0
+        self.cut_off = set()
 
         columns = tree_map(lambda column: column[numbers, self._all], moves)
         columns |= tree_map(lambda column: column[times, self._all], outcomes)

@@ -1,6 +1,7 @@
 """What the DataModules that play in environments share."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,11 +21,13 @@ from rlpolicy.data.snapshots import restore, snapshot
 from rlpolicy.envs.diary import NotRestored, close_diary, open_diary
 from rlpolicy.envs.episode_metrics import reductions
 from rlpolicy.envs.games import AgentEnvs
-from rlpolicy.envs.layers import Member, changing_wrappers
+from rlpolicy.envs.layers import changing_wrappers
+from rlpolicy.envs.members import Member
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
 from rlpolicy.envs.recipe import Recipe
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import Envs
+from rlpolicy.envs.workers.options import worker_options
 from rlpolicy.errors import CheckpointError, ConfigError
 from rlpolicy.networks.normalizers import RewardScale
 from rlpolicy.packing import packed
@@ -51,6 +54,7 @@ class OnlineDataModule(LightningDataModule):
         num_envs, keys, max_entities = (arguments[name] for name in ("num_envs", "observation_keys", "max_entities"))
         self.num_envs = None if num_envs is None else count("num_envs", num_envs, 1, MAX_ENVS)
         self.vectorization = choice("vectorization", arguments["vectorization"], VECTORIZATIONS)
+        self._workers = worker_options(self.vectorization, arguments)
         if keys is not None and not (isinstance(keys, list | tuple) and keys):
             raise ConfigError(f"observation_keys must be a list of keys, but it is {keys!r}.")
         max_entities = None if max_entities is None else count("max_entities", max_entities, 1, 2**16)
@@ -79,15 +83,16 @@ class OnlineDataModule(LightningDataModule):
     def envs(self) -> Any:
         """The environments, opened on first use: `Envs`, or for PettingZoo, `AgentEnvs`."""
         if self._envs is None:
-            envs = open_envs(self.recipe, self.num_envs, self.default_envs, self.vectorization, self._narrow)
+            workers = replace(self._workers, ranks=getattr(self.trainer, "num_devices", 1))
+            envs = open_envs(self.recipe, self.num_envs, self.default_envs, self.vectorization, self._narrow, workers)
             if isinstance(envs, AgentEnvs):
                 self._is_multi_agent, roster = True, envs.roster
                 self._spaces = gym.spaces.Dict(dict(roster.observations)), gym.spaces.Dict(dict(roster.actions))
             else:
                 self._check_envs(envs)
                 self._spaces = envs.observations.space, envs.actions.space
-            self._outside_wrappers = changing_wrappers(envs.built()[0])
-            self._curriculum.repeat_in(envs.built())
+            self._outside_wrappers = envs.apply(changing_wrappers)[0]
+            self._curriculum.repeat_in(envs)
             self._envs = envs
         return self._envs
 
@@ -96,19 +101,19 @@ class OnlineDataModule(LightningDataModule):
 
         The value is logged, and set again whenever the environments are opened, after a resume too.
         """
-        self._curriculum.set_attr(self.envs.built(), name, value)
+        self._curriculum.set_attr(self.envs, name, value)
 
     def get_attr(self, name: str) -> list[Any]:
         """Each environment's value of an attribute. A native vector environment counts as one."""
-        return Member(self.envs.built(), name).get()
+        return Member(self.envs, name).get()
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each environment, and return the results. One named `set_…` is kept as `set_attr` is."""
-        return self._curriculum.call(self.envs.built(), name, args, kwargs)
+        return self._curriculum.call(self.envs, name, args, kwargs)
 
     def _follow_curriculum(self, policy: Policy, horizon: int | None) -> None:
         """Call this before each iteration, and so before the first reset too."""
-        self._curriculum.move_to(self.envs.built(), policy.counters.env_steps, horizon)
+        self._curriculum.move_to(self.envs, policy.counters.env_steps, horizon)
         self._curriculum.log(policy.trainer, policy.counters.env_steps)
 
     def state_dict(self) -> dict[str, Any]:
@@ -121,7 +126,7 @@ class OnlineDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._resumed = state_dict
         if "curriculum" in state_dict:
-            self._curriculum.restore(self.envs.built(), state_dict["curriculum"])
+            self._curriculum.restore(self.envs, state_dict["curriculum"])
 
     def _progress(self) -> dict[str, Any]:
         """This rank's episodes and random streams."""

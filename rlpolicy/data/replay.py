@@ -24,6 +24,7 @@ from rlpolicy.data.resuming import on_first_rank
 from rlpolicy.data.sampler import Sampler
 from rlpolicy.envs.episode_metrics import MetricNames
 from rlpolicy.envs.recipe import EnvSource
+from rlpolicy.envs.workers.options import DEFAULT_TIMEOUT
 from rlpolicy.errors import CheckpointError, ConfigError
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.statistics import Experience
@@ -50,9 +51,12 @@ class ReplayDataModule(ReplaySizes):
         burn_in: With memory, the steps that only warm the state up before each sequence.
         iteration_steps: The steps of a rank in one iteration, which is a Lightning epoch and a line of the logs.
         save_buffer: Save the buffer with checkpoints, so that a resumed run has it.
-        vectorization: sync, native or auto, as for RolloutDataModule.
+        vectorization: sync, workers, native or auto, as for RolloutDataModule.
         observation_keys: The keys of a Dict observation to keep; a.b reaches inside. Null keeps all.
         max_entities: The most entities in a Sequence observation.
+        num_workers: With vectorization workers, the processes of each rank. Null means one for each of its cores.
+        worker_timeout: The seconds that a worker has for one step before it counts as hung. Null means no limit.
+        worker_restarts: How often, on each rank, a worker that crashed or hung is replaced before the run stops.
 
     Attributes:
         buffers: By policy name, which is empty for a lone policy.
@@ -85,6 +89,9 @@ class ReplayDataModule(ReplaySizes):
         max_entities: int | None = None,
         episode_metrics: MetricNames | None = None,
         curriculum: Mapping[str, Any] | None = None,
+        num_workers: int | None = None,
+        worker_timeout: float | None = DEFAULT_TIMEOUT,
+        worker_restarts: int = 0,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         self.rollout_steps = count("rollout_steps", rollout_steps, 1, 2**20)
@@ -235,6 +242,8 @@ class ReplayDataModule(ReplaySizes):
             for learner in policy.current_learners().values():
                 learner.move_exploration(learner.counters.timestep + account.env_steps * policy.trainer.world_size)
         for part, rollout in rollouts:
+            if (seats := self._collector.cut_off.get(part.name)) is not None:
+                self.buffers[part.name].end_episodes(seats)
             self.buffers[part.name].add(_with_masks(rollout, part.policy) if part.agents else rollout)
         for name in self.buffers.keys() - {part.name for part, _ in rollouts}:
             self.buffers[name].end_episodes()  # its policy is not learning now, so it misses these steps

@@ -14,6 +14,7 @@ from rlpolicy.data.online import OnlineDataModule
 from rlpolicy.envs.episode_metrics import MetricNames
 from rlpolicy.envs.recipe import EnvSource
 from rlpolicy.envs.vector import Envs
+from rlpolicy.envs.workers.options import DEFAULT_TIMEOUT
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.casting import Part
@@ -38,14 +39,19 @@ class RolloutDataModule(OnlineDataModule):
         env_kwargs: Arguments of the environment; on the command line, --data.env_kwargs.NAME VALUE.
         wrappers: Applied in order. Each is a name in gymnasium.wrappers or an import path, alone or with
             arguments, as in [FlattenObservation, {TimeLimit: {max_episode_steps: 200}}]; or a callable.
-        vectorization: sync steps ordinary environments in turn, and native uses the environment's own
-            vector version. auto is native from 16 environments without wrappers, where there is one.
+        vectorization: sync steps ordinary environments in turn, workers shares them out among processes, and
+            native uses the environment's own vector version. auto is native from 16 environments without
+            wrappers, where there is one, and else sync.
         observation_keys: The keys of a Dict observation to keep; a.b reaches inside. Null keeps all.
         max_entities: The most entities in a Sequence observation.
         episode_metrics: Keys of info or of the observation to log for each episode: [battle_won] for the last
             value, or {cost: sum, kpi.fill_rate: mean}.
         curriculum: Attributes of the environment, each with a schedule: {noise: [[0, 0.1], ["50%", 0.5]]}.
             Numbers are joined by straight lines; other values, and {hold: points}, change in steps.
+        num_workers: With vectorization workers, the processes of each rank. Null means one for each of its cores.
+        worker_timeout: The seconds that a worker has for one step of its environments, resets included, before it
+            counts as hung. Null means no limit.
+        worker_restarts: How often, on each rank, a worker that crashed or hung is replaced before the run stops.
     """
 
     kind, default_envs = "rollout", 8
@@ -64,6 +70,9 @@ class RolloutDataModule(OnlineDataModule):
         max_entities: int | None = None,
         episode_metrics: MetricNames | None = None,
         curriculum: Mapping[str, Any] | None = None,
+        num_workers: int | None = None,
+        worker_timeout: float | None = DEFAULT_TIMEOUT,
+        worker_restarts: int = 0,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         self.rollout_steps = count("rollout_steps", rollout_steps)

@@ -167,6 +167,14 @@ class Seats:
             self._last_paid[closed] = np.array(self.paid)[closed]
         return closed
 
+    def abandon(self, env: int) -> list[int]:
+        """Forget one environment's episode, and its open transitions. Returns their seats."""
+        own = np.arange(self.size) // len(self.part.agents) == env
+        dropped = np.flatnonzero(self.is_open & own).tolist()
+        self.is_open &= ~own
+        self._is_new |= own
+        return dropped
+
     def act(self, generator: torch.Generator | None, actions: list[dict[Any, Any]]) -> Step:
         """Put the action of each seat that is due into its environment's dict."""
         due, agents = np.flatnonzero(self.due).tolist(), self.part.agents

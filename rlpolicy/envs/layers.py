@@ -1,13 +1,10 @@
 """Looking through wrappers: for the real environment, and for those that change what a policy sees or does."""
 
 import copy
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
-
-from rlpolicy.errors import ConfigError, did_you_mean
 
 # Gymnasium's own wrappers that leave observations and actions as they are.
 _HARMLESS = {
@@ -15,7 +12,6 @@ _HARMLESS = {
     *("ClipReward", "NormalizeReward", "TransformReward", "HumanRendering", "RecordVideo", "RenderCollection"),
 }
 _PASS_THROUGH = (gym.Wrapper, gym.RewardWrapper, gym.vector.VectorWrapper, gym.vector.VectorRewardWrapper)
-_MISSING = object()
 
 
 def layers(env: Any) -> list[Any]:
@@ -69,71 +65,3 @@ def copied(value: Any) -> Any:
         for key in range(len(value)) if isinstance(value, list) else value:
             value[key] = copied(value[key])
     return value
-
-
-class _Remote:
-    """Stands for all the environments of an `AsyncVectorEnv`, whose workers look through the wrappers."""
-
-    def __init__(self, env: Any) -> None:
-        self.env = env
-
-
-class Member:
-    """An attribute or a method of some environments, in whichever layer of each has it.
-
-    An attribute is looked for from the real environment outward. A method is looked for from the outside in,
-    because a wrapper that defines one usually passes the call on.
-    """
-
-    def __init__(self, envs: list[Any], name: str) -> None:
-        if not (isinstance(name, str) and name.isidentifier()) or name.startswith("__"):
-            raise ConfigError(f"{name!r:.80} cannot be the name of an environment's attribute or method.")
-        self.name = name
-        self._owners = [owner for env in envs for owner in self._find(env)]
-
-    def _find(self, env: Any) -> list[Any]:
-        stack = layers(env)
-        real = stack[-1]
-        # Not `hasattr`: PettingZoo's wrappers pass reading on, but would keep what is set to themselves.
-        having = [layer for layer in stack if inspect.getattr_static(layer, self.name, _MISSING) is not _MISSING]
-        if isinstance(real, gym.vector.AsyncVectorEnv) and all(real.call("has_wrapper_attr", self.name)):
-            return [_Remote(real)]
-        if isinstance(real, gym.vector.SyncVectorEnv) and (not having or real.envs[0].has_wrapper_attr(self.name)):
-            return [owner for each in real.envs for owner in self._find(each)]
-        if not having:
-            known = [name for layer in stack for name in dir(layer) if not name.startswith("_")]
-            raise ConfigError(
-                f"Neither {type(real).__name__} nor its wrappers have {self.name!r}.{did_you_mean(self.name, known)} "
-                "It must exist once __init__ has run."
-            )
-        return [having[0] if inspect.isroutine(inspect.getattr_static(having[-1], self.name)) else having[-1]]
-
-    def get(self) -> list[Any]:
-        """Each environment's value."""
-        if isinstance(remote := self._owners[0], _Remote):
-            return list(remote.env.call("get_wrapper_attr", self.name))
-        return [getattr(owner, self.name) for owner in self._owners]
-
-    def set(self, value: Any) -> None:
-        """Give every environment this value. A method is never replaced."""
-        if inspect.isroutine(self.get()[0]):
-            raise ConfigError(f"{self.name} is a method of the environment. Use data.call({self.name!r}, ...).")
-        for owner in self._owners:
-            if isinstance(owner, _Remote):
-                owner.env.set_attr(self.name, [value] * owner.env.num_envs)
-                continue
-            try:
-                setattr(owner, self.name, copied(value))
-            except AttributeError as error:
-                raise ConfigError(f"{type(owner).__name__}.{self.name} cannot be set: {error}.") from error
-
-    def call(self, *args: Any, **kwargs: Any) -> list[Any]:
-        """What each environment's method returns."""
-        if self.name in ("reset", "step", "close"):
-            raise ConfigError(f"Calling {self.name} would disturb the episodes that are being collected.")
-        if isinstance(remote := self._owners[0], _Remote):
-            return list(remote.env.call(self.name, *args, **kwargs))
-        methods = self.get()
-        if not callable(methods[0]):
-            raise ConfigError(f"{self.name} is not a method of the environment. Use data.set_attr or data.get_attr.")
-        return [method(*copied(list(args)), **copied(kwargs)) for method in methods]

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from rlpolicy.errors import ConfigError
 
 DEFAULT_TIMEOUT = 120.0
 MAX_WORKERS = 1024
+_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,13 @@ class WorkerOptions:
         return [range(num_envs * n // workers, num_envs * (n + 1) // workers) for n in range(workers)]
 
 
-def worker_options(vectorization: str, num_workers: Any, timeout: Any, restarts: Any) -> WorkerOptions:
-    """The options, checked."""
+def worker_options(vectorization: str, arguments: Mapping[str, Any]) -> WorkerOptions:
+    """The options among a DataModule's arguments, checked."""
+    num_workers = arguments.get("num_workers")
     options = WorkerOptions(
         None if num_workers is None else count("num_workers", num_workers, 1, MAX_WORKERS),
-        positive_or_none("worker_timeout", timeout) or math.inf,
-        count("worker_restarts", restarts, 0),
+        positive_or_none("worker_timeout", arguments.get("worker_timeout", DEFAULT_TIMEOUT)) or math.inf,
+        count("worker_restarts", arguments.get("worker_restarts", 0), 0),
     )
     if vectorization != "workers" and options != WorkerOptions():
         raise ConfigError(
@@ -49,7 +52,7 @@ def cores_for_each(ranks: int) -> int:
     ranks = max(ranks, int(os.environ.get("LOCAL_WORLD_SIZE") or 1))  # torchrun's, known before the Trainer is
     cores = os.cpu_count() or 1
     try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        quota, period = _QUOTA.read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         pass
