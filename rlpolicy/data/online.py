@@ -93,6 +93,7 @@ class OnlineDataModule(LightningDataModule):
                 self._spaces = envs.observations.space, envs.actions.space
             self._outside_wrappers = envs.apply(changing_wrappers)[0]
             self._curriculum.repeat_in(envs)
+            envs.on_restart(lambda new: new.apply(open_diary))
             self._envs = envs
         return self._envs
 

@@ -69,7 +69,10 @@ def snapshot(collector: Collector | AgentCollector) -> dict[str, Any]:
     }
     infos = [packed_where_possible(x) for x in collector._match._last_infos] if hasattr(collector, "_match") else []
     try:
-        return packed(own) | {"environments": collector.envs.apply(read_diary), "last_infos": infos}
+        diaries = collector.envs.apply(read_diary)
+        if collector.envs.has_lost_episodes():
+            return {"problem": "a worker had just been replaced"}
+        return packed(own) | {"environments": diaries, "last_infos": infos}
     except TypeError as error:
         return {"problem": f"the episodes could not be saved: {error}"}
 

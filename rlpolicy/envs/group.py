@@ -6,13 +6,7 @@ from typing import Any
 
 
 class Group(ABC):
-    """The base of `Envs` and `AgentEnvs`.
-
-    Attributes:
-        restarts: How often a worker has been replaced.
-    """
-
-    restarts = 0
+    """The base of `Envs` and `AgentEnvs`."""
 
     @abstractmethod
     def built(self) -> list[Any]:
@@ -29,6 +23,10 @@ class Group(ABC):
 
     def on_restart(self, hook: Callable[["Group"], Any]) -> None:  # noqa: B027
         """Whenever a worker is replaced, `hook` will get its new environments, before their first reset."""
+
+    def has_lost_episodes(self) -> bool:
+        """Whether a worker has been replaced since the last step. The next one reports its episodes as broken."""
+        return False
 
     def notes(self) -> list[Any]:
         """For each built environment, what is known of its unfinished episode that a reset would not rebuild."""

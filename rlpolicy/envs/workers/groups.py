@@ -22,9 +22,8 @@ from rlpolicy.spaces.roster import Roster
 class _InWorkers(Group):
     pool: Pool
 
-    @property
-    def restarts(self) -> int:  # type: ignore[override]
-        return self.pool.restarts
+    def has_lost_episodes(self) -> bool:
+        return any(slot.is_broken for slot in self.pool.slots)
 
     def built(self) -> list[Any]:
         raise ConfigError("The environments are in worker processes. Reach them with call, get_attr or set_attr.")
@@ -34,6 +33,12 @@ class _InWorkers(Group):
 
     def on_restart(self, hook: Callable[[Group], Any]) -> None:
         self.pool.on_restart.append(hook)
+
+    def notes(self) -> list[Any]:
+        return self.pool.ask(lambda _: ("notes",))
+
+    def take_notes(self, notes: Sequence[Any]) -> None:
+        self.pool.ask(lambda own: ("take_notes", [notes[index] for index in own]))
 
     def close(self) -> None:
         self.pool.close()
@@ -48,7 +53,7 @@ class _StandIn(gym.Env[Any, Any]):
         if has_masks:
             self.action_masks = lambda: pool.extra(index)
 
-    def reset(self, **how: Any) -> Any:  # type: ignore[override]
+    def reset(self, **how: Any) -> Any:
         return self._slot.take()
 
     def step(self, action: Any) -> Any:
@@ -86,9 +91,6 @@ class WorkerEnvs(_InWorkers, PlainEnvs):
             if self.metrics is not None:
                 self.metrics.forget(index)
 
-    def notes(self) -> list[Any]:
-        return [None] * self.count
-
 
 class WorkerAgentEnvs(_InWorkers, AgentEnvs):
     """PettingZoo environments in workers, each of which has an `AgentEnvs` of its own."""
@@ -119,12 +121,6 @@ class WorkerAgentEnvs(_InWorkers, AgentEnvs):
 
     def state(self, index: int) -> Any:
         return self.pool.extra(index)
-
-    def notes(self) -> list[Any]:
-        return [note for notes in self.pool.ask(lambda _: ("games", "notes")) for note in notes]
-
-    def take_notes(self, notes: Sequence[Any]) -> None:
-        self.pool.ask(lambda own: ("games", "take_notes", [notes[index] for index in own]))
 
 
 def open_in_workers(recipe: Recipe, count: int, narrow: Narrow, options: WorkerOptions) -> PlainEnvs | AgentEnvs:

@@ -20,6 +20,7 @@ import numpy as np
 from rlpolicy.envs.games import AgentEnvs, Turn
 from rlpolicy.envs.raw_rewards import refuse_outside_normalizers, tap_rewards
 from rlpolicy.envs.recipe import Recipe
+from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import Narrow, check_copies
 from rlpolicy.envs.workers.mailbox import Mailbox, Raised, pickled, sendable
 from rlpolicy.envs.zoo import is_multi_agent
@@ -41,7 +42,7 @@ def _attempt(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _seed_global_streams(seed: int) -> None:
     """For environments that draw from them, which would otherwise be the same in all workers, or never repeat."""
     random.seed(seed)
-    np.random.seed(seed % 2**32)
+    np.random.seed(seed)
     if "torch" in sys.modules:
         sys.modules["torch"].manual_seed(seed)
 
@@ -87,7 +88,7 @@ class Host:
         for index, seed in seeds.items():
             self._mailbox.place = index
             if seed is not None:
-                _seed_global_streams(seed)
+                _seed_global_streams(derive_seed(seed, Stream.ENVIRONMENTS, index))
             yield from self._frames(index, self._reset(index, seed=seed, **how), wants_extra, is_last=True)
 
     def step(self, actions: Mapping[int, Any], restart: bool, wants_extra: bool, keys: Sequence[str] | None) -> Frames:
@@ -148,6 +149,21 @@ class Host:
                 yield pickled(result)
             except Exception as error:
                 raise ConfigError(f"{result!r:.80} cannot leave a worker, because pickle refuses it: {error}") from None
+
+    def notes(self) -> Frames:
+        """As `Group.notes`. The first holds this process's global random streams too."""
+        notes = [{} for _ in self._envs] if self._games is None else self._games.notes()
+        notes[0]["streams"] = random.getstate(), np.random.get_state()
+        yield from map(pickled, notes)
+
+    def take_notes(self, notes: Sequence[Any]) -> Frames:
+        """The inverse of `notes`, which may have been taken with other workers or none."""
+        if self._games is not None:
+            self._games.take_notes(notes)
+        if streams := (notes[0] or {}).get("streams"):
+            random.setstate(streams[0])
+            np.random.set_state(streams[1])
+        yield from ()
 
     def games(self, method: str, *args: Any) -> Frames:
         """Call a method of this worker's `AgentEnvs`."""

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Iterable
 from typing import Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 
 _WORD = 8
 _FIRST_SIZE = 2**16
@@ -88,7 +88,7 @@ class Mailbox:
             part.close()
 
 
-class _HomewardPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _HomewardPickler(cloudpickle.Pickler):
     """The classes of the user's script came to the worker by value. They go back by name, to be the originals."""
 
     def reducer_override(self, obj: Any) -> Any:

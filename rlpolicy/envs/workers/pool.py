@@ -1,5 +1,6 @@
 """The workers of one rank: giving them orders, and replacing those that are lost."""
 
+import pickle
 import warnings
 import zlib
 from collections import deque
@@ -30,7 +31,7 @@ class Slot:
     Attributes:
         extra: Its `action_masks()` or its global state, after the result that was last taken.
         paid: Its reward beneath any reward wrappers.
-        seed: The last one that it was given.
+        seed: Made from all those that it was given; `None` before its first reset.
         is_broken: Its episode was lost with its worker. The result that waits is the new worker's reset.
     """
 
@@ -85,7 +86,7 @@ class Pool:
         self._options, self._patience = options, max(options.timeout, _PATIENT_SECONDS)
         self._recipe, self._specs, self._narrow = packed(recipe), _registrations(), narrow
         # From numpy's global stream, which `seed_everything` sets, without moving it.
-        self._seed = zlib.crc32(repr(np.random.get_bit_generator().state).encode())
+        self._seed = zlib.crc32(pickle.dumps(np.random.get_state()))
         self._wants_extras = self._has_extras = False
         self.workers: list[Worker] = []
         try:
@@ -131,7 +132,7 @@ class Pool:
         for index, seed in seeds.items():
             slot = self.slots[index]
             slot.frames.clear()
-            slot.seed = (slot.seed or 0) if seed is None else seed
+            slot.seed = derive_seed(slot.seed or 0, Stream.ENVIRONMENTS, seed or 0)
         shares = {
             worker: {index: seeds[index] for index in worker.indices if index in seeds} for worker in self.workers
         }

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 
 from rlpolicy.envs.workers.mailbox import Mailbox, new_memory, opened
 from rlpolicy.errors import ConfigError, EnvError
@@ -85,7 +85,7 @@ class Worker:
 def packed(value: Any) -> bytes:
     """What the run sends. Lambdas, closures and the classes of a script go by value."""
     try:
-        return cloudpickle.dumps(value)  # type: ignore[no-any-return]
+        return cloudpickle.dumps(value)
     except Exception as error:
         raise ConfigError(
             f"Something cannot be sent to a worker, because pickle refuses it: {error}. Have the environment make "
