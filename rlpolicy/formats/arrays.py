@@ -18,17 +18,18 @@ from rlpolicy.formats.episodes import Origin
 from rlpolicy.formats.schema import Schema, mentioned
 
 
-def members(group: Any, depth: int = 0) -> dict[str, Any]:
-    """The datasets of an HDF5 group, nested as they are. Links and storage that lead to other files are refused."""
+def members(group: Any, seen: set[Any] | None = None, depth: int = 0) -> dict[str, Any]:
+    """The datasets of an HDF5 group, nested as they are, without those of `infos` and `metadata`."""
     import h5py
 
-    found = {}
+    seen, found = set() if seen is None else seen, {}
+    if depth > MAX_DEPTH or group.id in seen:
+        raise ValueError(f"its groups hold each other, or are nested past the limit of {MAX_DEPTH} levels")
+    seen.add(group.id)
     for name in group:
-        if depth > MAX_DEPTH:
-            raise ValueError(f"its groups are nested past the limit of {MAX_DEPTH} levels")
-        if not name.startswith(("infos", "metadata")) or depth:
-            found[name] = member(group, name)
-            found[name] = members(found[name], depth + 1) if isinstance(found[name], h5py.Group) else found[name]
+        if depth or name not in ("infos", "metadata"):
+            item = member(group, name)
+            found[name] = members(item, seen, depth + 1) if isinstance(item, h5py.Group) else item
     return found
 
 
@@ -42,7 +43,8 @@ def member(group: Any, name: str) -> Any:
     if isinstance(item, h5py.Dataset):
         if item.external or item.is_virtual:
             raise ValueError(f"{name!r} is stored in another file")
-        if item.nbytes > max(MAX_CELL_BYTES, 2000 * os.path.getsize(group.file.filename) * (item.nbytes > 1 << 20)):
+        # Compression shrinks by about a thousand times at most; unwritten parts take no room at all.
+        if item.nbytes > MAX_CELL_BYTES and item.nbytes > 2000 * os.path.getsize(group.file.filename):
             raise ValueError(f"{name!r} claims the shape {item.shape}, far more than the file holds")
     return item
 

@@ -11,8 +11,11 @@ from rlpolicy.formats import blocks
 from rlpolicy.formats.arrow import pa, pq
 from rlpolicy.formats.blocks import MAX_CELL_BYTES, Block, Cells, Chunk, Source, reading
 from rlpolicy.formats.episodes import Origin
+from rlpolicy.formats.cells import is_text
+from rlpolicy.formats.pickles import PACKED
 from rlpolicy.formats.recording import METADATA_KEY, origin_from
 
+_FEW_ROWS = 256
 _ONLY_RLLIB = {"agent_index", "unroll_id", "weights_seq_no", "action_dist_inputs", "prev_actions", "vf_preds"}
 
 
@@ -38,6 +41,8 @@ def open_parquet(path: str) -> Any:
 class Parquet(Source):
     """One step a row."""
 
+    _rows = 0
+
     def __init__(self, path: str, file: Any) -> None:
         self.path = self.name = path
         self.weight, schema = file.metadata.num_rows, file.schema_arrow
@@ -49,14 +54,21 @@ class Parquet(Source):
         else:
             self.origin = Origin("parquet")
 
-    def _batch_rows(self, group: Any) -> int:
-        """How many rows make a block."""
-        columns = [group.column(index) for index in range(group.num_columns)]
-        size = sum(max(column.total_uncompressed_size, 4 * column.num_values) for column in columns)
-        if size / group.num_rows > 4 * MAX_CELL_BYTES:
+    def _batch_rows(self, file: Any) -> int:
+        """How many rows make a block, judged by the first.
+
+        The sizes in the columns' metadata would tell too, but PyArrow aborts the process if they are damaged.
+        """
+        groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+        size = max((group.total_byte_size / group.num_rows for group in groups if group.num_rows > 0), default=1)
+        if size > 4 * MAX_CELL_BYTES:
             raise DataError(f"{self.name} has rows past the limit of {MAX_CELL_BYTES >> 20} MB.")
-        packed = any(c.physical_type == "BYTE_ARRAY" and c.path_in_schema == "obs" for c in columns)
-        return max(1, min(int(blocks.BLOCK_BYTES * group.num_rows / max(size, 1)), 4096 if packed else 1 << 18))
+        if self.weight > _FEW_ROWS:  # values that repeat take far less room in the file
+            first = next(file.iter_batches(1, use_threads=False))
+            size = max(size, first.nbytes)
+            if any(is_text(column.type) and (column[0].as_py() or "").startswith(PACKED) for column in first.columns):
+                size *= 4  # each of them passes through Python
+        return max(1, int(blocks.BLOCK_BYTES / max(size, 32)))
 
     def _blocks(self, batch: Any, names: list[str], places: np.ndarray) -> list[Block]:
         return [Block(columns_of(batch, names, self.name), places)]
@@ -72,7 +84,8 @@ class Parquet(Source):
                 if start == end or (keys is not None and group not in wanted):
                     continue
                 with reading(f"{self.name}, in rows {start + 1} to {end},"):
-                    size, columns = self._batch_rows(metadata.row_group(group)), needed(names) or names[:1]
+                    size = self._rows = self._rows or self._batch_rows(file)
+                    columns = needed(names) or names[:1]
                     for batch in file.iter_batches(size, [group], None if columns == names else columns, False):
                         if keys is None or start in wanted[group]:
                             places = np.arange(start, start + len(batch)) + 1

@@ -102,6 +102,14 @@ def test_the_size_is_estimated_from_a_part(writer, monkeypatch):
     assert recording.size == pytest.approx(recording.rows().parts[0].nbytes, rel=0.4)
 
 
+def test_a_parquet_footer_that_contradicts_itself_does_not_abort_the_process():
+    (path,) = written(writers.parquet, sample()).iterdir()
+    optional, required = b"%\x02\x18\x07rewards", b"%\x00\x18\x07rewards"
+    path.write_bytes(path.read_bytes().replace(optional, required))
+    with pytest.raises(DataError, match=r"log.parquet, in rows 1 to 8, is cut off or corrupt"):
+        read_episodes(path)
+
+
 def test_a_file_that_changes_after_the_scan_is_noticed():
     folder = written(writers.jsonl, sample())
     shards = Recording(folder).shards(10**6)
