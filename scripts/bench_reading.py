@@ -2,7 +2,8 @@
 
     python scripts/bench_reading.py [--steps 100000] [--formats parquet csv]
 
-Each measurement runs in a process of its own, after one small read that loads the libraries.
+Each measurement runs in a process of its own, after one small read that loads the libraries. Times are
+CPU seconds; reading uses one thread.
 """
 
 import argparse
@@ -125,10 +126,10 @@ CASES = {writer.__name__: (writer, 200) for writer in WRITERS} | {"parquet_one_s
 def measure(small, folder, streamed):
     """The steps read, the seconds, and the process's peak memory in MB (on Linux)."""
     Recording(small).read()
-    began, recording = time.perf_counter(), Recording(folder)
+    began, recording = time.process_time(), Recording(folder)
     parts = recording.shards(SHARD_BYTES) if streamed else [recording]
     steps = sum(assemble(part.rows(), recording.origin)[""].steps for part in parts)
-    seconds, status = time.perf_counter() - began, Path("/proc/self/status")
+    seconds, status = time.process_time() - began, Path("/proc/self/status")
     peak = int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) / 1024 if status.exists() else float("nan")
     return steps, seconds, peak
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import struct
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -53,18 +54,22 @@ class _Npy:
     """A member of an `.npz` file, which is sliced by rows without loading all of it."""
 
     def __init__(self, stream: Any, size: int) -> None:
+        first = stream.tell()
         major, _ = np.lib.format.read_magic(stream)
         read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
         self.shape, self.fortran, self.dtype = read_header(stream)
         self.stream, self.start = stream, stream.tell()
         self._whole: np.ndarray | None = None
-        if not self.dtype.hasobject and math.prod(self.shape) * self.dtype.itemsize != size - self.start:
-            raise ValueError(f"it claims the shape {self.shape}, but holds {size - self.start} bytes")
+        if not self.dtype.hasobject and math.prod(self.shape) * self.dtype.itemsize != (
+            size := size - self.start + first
+        ):
+            raise ValueError(f"it claims the shape {self.shape}, but holds {size} bytes")
+        self.size = size
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         if self.fortran:
             if self._whole is None:
-                self._whole = np.frombuffer(self.stream.read(), self.dtype).reshape(self.shape, order="F")
+                self._whole = np.frombuffer(self.stream.read(self.size), self.dtype).reshape(self.shape, order="F")
             return self._whole[rows]
         width = math.prod(self.shape[1:]) * self.dtype.itemsize
         if self.stream.tell() != self.start + rows.start * width:
@@ -95,7 +100,7 @@ class Arrays(Source):
             self._rows = max(1, blocks.BLOCK_BYTES // max(row_bytes, 1))
 
     @contextmanager
-    def _open(self) -> Iterator[dict[str, Any]]:
+    def _open(self, seeking: bool = False) -> Iterator[dict[str, Any]]:
         with ExitStack() as stack:
             if self.origin.format == "hdf5":
                 import h5py
@@ -105,9 +110,12 @@ class Arrays(Source):
             archive, arrays = stack.enter_context(zipfile.ZipFile(self.path)), {}
             for info in archive.infolist():
                 with reading(f"{self.name}, array {info.filename!r:.60},"):
-                    arrays[info.filename.removesuffix(".npy")] = _Npy(
-                        stack.enter_context(archive.open(info)), info.file_size
-                    )
+                    stream = stack.enter_context(archive.open(info))
+                    if seeking and info.compress_type == zipfile.ZIP_STORED:  # `zipfile` seeks by reading
+                        stream = stack.enter_context(open(self.path, "rb"))
+                        stream.seek(info.header_offset + 26)  # to the lengths of the member's name and extra field
+                        stream.seek(sum(struct.unpack("<HH", stream.read(4))), os.SEEK_CUR)
+                    arrays[info.filename.removesuffix(".npy")] = _Npy(stream, info.file_size)
             yield arrays
 
     def _slice(self, name: str, array: Any, rows: slice) -> np.ndarray:
@@ -122,7 +130,7 @@ class Arrays(Source):
         return np.asarray(values.astype(bytes) if values.dtype.hasobject else values)
 
     def chunks(self, keys: Sequence[Any] | None = None, needed: Callable[[list[str]], Any] = list) -> Iterator[Chunk]:
-        with self._open() as arrays:
+        with self._open(seeking=keys is not None) as arrays:
             for start in range(0, self.steps, self._rows) if keys is None else keys:
                 rows = slice(start, min(start + self._rows, self.steps))
                 columns = {n: partial(self._slice, n, a, rows) for n, a in arrays.items() if getattr(a, "shape", None)}

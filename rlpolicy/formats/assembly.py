@@ -5,23 +5,23 @@ from typing import Any
 import numpy as np
 
 from rlpolicy.errors import DataError
-from rlpolicy.formats.census import ends, rows_by, seats
+from rlpolicy.formats.census import CLOCK, ends, rows_by, seats
 from rlpolicy.formats.checks import bad_rows
 from rlpolicy.formats.episodes import Episodes, Origin, layout, leaves, take
 from rlpolicy.formats.hashes import batches, mix, row_hashes
 from rlpolicy.formats.rows import PLACE_BITS, SKIP_HINT, SKIPPED, Rows, Rules, Steps
 from rlpolicy.formats.schema import FLAGS, IDS
 
-_DUPLICATES = "Dropped {count} rows that repeat others."
-_GAPS = "Cut episodes at {count} gaps, where a step is missing or new_obs is not the next obs."
-_REUSED = "{count} episodes reuse the id of an earlier one, and have #2, #3 and so on added to it."
+_DUPLICATES = "Dropped {count} repeated row<|s>."
+_GAPS = "Cut episodes at {count} gap<|s>, where a step is missing or new_obs is not the next obs."
+_REUSED = "{count} episode<|s> reuse<s|> the id of an earlier one, and <has|have> #2, #3 and so on added to it."
 _LIMIT = (
     "The data has only dones. {count} episodes end at the greatest length, %d steps, so that is taken for a time "
     'limit: they are truncated, without a final observation. If they really end there, set dones="terminated".'
 )
-_TERMINAL = 'The data has only dones. {count} of them are taken for terminal states; if not, set dones="truncated".'
-_STOPS = "{count} episodes stop without an end flag, and count as truncated."
-_STALE = "{count} final observations are the first of another episode, and are not used."
+_TERMINAL = 'The data has only dones. A terminal state is assumed at {count} end<|s>; if not, set dones="truncated".'
+_STOPS = "{count} episode<|s> stop<s|> without an end flag, and count<s|> as truncated."
+_STALE = "{count} final observation<|s> <is|are> the first of another episode, and <is|are> not used."
 
 
 def assemble(rows: Rows, origin: Origin) -> dict[str, Episodes]:
@@ -112,7 +112,9 @@ class _Assembly:
         self.order = self.order[~bad]
         if not len(self.order):
             return None
-        if self.t is not None:
+        if self.t is not None and self.t[self.order].min() >= CLOCK:
+            self.order, self.t = self.order[np.lexsort((self.t[self.order], self.key[self.order]))], None
+        elif self.t is not None:
             self._sort_by_time(self.t)
         begins, gaps = self._breaks()
         if (repeated := self._repeated(begins | gaps)).any():
@@ -219,8 +221,6 @@ class _Assembly:
 
         has_final = columns["_has_new_obs"][last] & (not rules.ignore_final_observation)
         following = take(columns.get("new_obs", columns["obs"]), last)
-        for _, leaf in leaves(following):
-            has_final &= np.isfinite(leaf).reshape(len(last), -1).all(1)
         terminated, truncated, done = (columns[name][last] for name in FLAGS)
         limited = done & (rules.dones == "truncated")
         if rules.dones == "auto":

@@ -76,7 +76,7 @@ class Batches:
                     self.add(place, f"the batch of {module!r:.60} is not an object")
 
     def add_steps(self, place: int, batch: dict[str, Any]) -> None:
-        """Add one policy's columns. A single id stands for every step."""
+        """Add one policy's columns. An id given as text stands for every step."""
         per_sequence = ("seq_lens", "state_in_") if batch.get("seq_lens") is not None else ()
         batch = {
             name: value for name, value in batch.items() if value is not None and not name.startswith(per_sequence)
@@ -119,7 +119,7 @@ class Batches:
             return Cells(pa.array(values).take(np.repeat(np.arange(len(run)), sizes)))
         for index, value in enumerate(values):
             try:
-                values[index] = [value] * sizes[index] if type(value) is int else self._unpickler.expand(value)
+                values[index] = self._unpickler.expand(value)
             except ValueError as error:
                 values[index] = [Unreadable(cause_of(error))] * sizes[index]
         odd = next((index for index, value in enumerate(values) if _length(value) != sizes[index]), None)

@@ -91,7 +91,9 @@ def reading(place: str) -> Iterator[None]:
 
 def cause_of(error: Exception) -> str:
     """An error's text on one line, without the control characters that a file may have put there."""
-    text = f"{error} is missing" if isinstance(error, KeyError) and " " not in str(error) else " ".join(str(error).split())
+    text = (
+        f"{error} is missing" if isinstance(error, KeyError) and " " not in str(error) else " ".join(str(error).split())
+    )
     return "".join(c if c.isprintable() else "?" for c in text[:300]).rstrip(".") or type(error).__name__
 
 

@@ -110,7 +110,7 @@ def from_arrow(cells: Cells, reject: Reject, decimal: str = "", depth: int = 0) 
         fits = shape is not None and isinstance(tree, np.ndarray) and math.prod(shape) == math.prod(tree.shape[1:])
         return tree.reshape(len(array), *shape) if fits else tree
     if is_text(kind):
-        return _texts(array, reject, decimal, inner)
+        return _texts(array, reject, decimal)
     if pa.types.is_binary(kind) and array[0].as_py().startswith(PACKED.encode()):
         return _decoded(array.to_pylist(), Unpickler().unpack, reject)
     reject(np.ones(len(array), bool), lambda _: f"it holds {str(kind)!r:.80}, not numbers")
@@ -151,17 +151,18 @@ def _lists(array: Any, reject: Reject, inner: Callable[..., Tree]) -> Tree:
     return map_tree(lambda leaf: leaf.reshape(len(array), width, *leaf.shape[1:]), inner(items, reject_items))
 
 
-def _texts(array: Any, reject: Reject, decimal: str, inner: Callable[..., Tree]) -> Tree:
+def _texts(array: Any, reject: Reject, decimal: str) -> Tree:
     """Numbers, lists or compressed cells that are written as text. Most of the first rows say which."""
     head = ["0" if re.match(written.BRACKETED, cell) else cell[:5] for cell in array[:5].to_pylist()]
     if 2 * head.count(PACKED) >= len(head):
         return _decoded(array.to_pylist(), Unpickler().unpack, reject)
-    if 2 * sum(cell[0] in "[({" or cell == "array" for cell in head) < len(head):
+    if 2 * sum(cell[0] in "[({" or cell in ("array", "tenso") for cell in head) < len(head):
         numbers, bad = written.numbers(array, decimal)
         reject(bad, lambda row: written.why_no_number(array[row].as_py()))
         return numbers
-    lists = written.flat_lists(array)
-    return _decoded(array.to_pylist(), written.nested, reject) if lists is None else inner(lists, reject)
+    if (lists := written.flat_lists(array)) is None:
+        return _decoded(array.to_pylist(), written.nested, reject)
+    return from_arrow(Cells(lists), reject)  # a program wrote these, so the file's decimal mark is not theirs
 
 
 def _decoded(cells: list[Any], decode: Callable[[Any], Any], reject: Reject) -> Tree:

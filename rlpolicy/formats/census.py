@@ -12,6 +12,8 @@ from rlpolicy.formats.hashes import mix, text_hashes
 from rlpolicy.formats.rows import Rules, Steps
 
 MIN_TIME_LIMIT = 5
+CLOCK = 1e9
+"""A `t` this large is a date and time, which several steps may share."""
 
 
 def ends(columns: dict[str, Any]) -> np.ndarray:
@@ -72,7 +74,8 @@ class Numbering:
                 # Joining two episodes does more harm than cutting one, so going on in a new file takes evidence.
                 checked = has_new_obs and self.flagged == file
                 was_over |= not (t[rows[0]] == before + 1 or checked or source.origin.format == "rllib-json")
-            begins = np.r_[was_over, ended[rows[:-1]]] | (t[rows] <= np.r_[before, t[rows[:-1]]])
+            restarts = (t[rows] <= np.r_[before, t[rows[:-1]]]) & (t[rows] < CLOCK)
+            begins = np.r_[was_over, ended[rows[:-1]]] | restarts
             numbers[rows] = number + np.cumsum(begins)
             self.latest[module, agent] = int(numbers[rows[-1]]), bool(ended[rows[-1]]), t[rows[-1]], source.name
         self.flagged = source.name if ended.any() else self.flagged

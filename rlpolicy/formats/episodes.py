@@ -1,5 +1,6 @@
 """Recorded episodes, held as columns."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, overload
@@ -77,10 +78,11 @@ class Origin:
     _counted: dict[str, tuple[int, str, str]] = field(default_factory=dict, repr=False, compare=False)
 
     def note(self, sentence: str, count: int = 1, first: str = "") -> None:
-        """Add `count` cases to the note `sentence`, in which `{count}` stands for their total so far."""
+        """Add `count` cases to the note `sentence`, in which `{count}` is their total and `<is|are>` agrees with it."""
         total, earlier, old = self._counted.get(sentence, (0, "", ""))
         total, first = total + count, earlier or first
-        text = sentence.replace("{count}", f"{total:,}") + (f" The first: {first}." if first else "")
+        text = re.sub(r"<(\w*)\|(\w*)>", r"\1" if total == 1 else r"\2", sentence).replace("{count}", f"{total:,}")
+        text += f" The first: {first}." if first else ""
         self._counted[sentence] = total, first, text
         if total:
             at = self.notes.index(old) if old in self.notes else len(self.notes)

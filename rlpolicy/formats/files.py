@@ -172,7 +172,8 @@ def find_sources(paths: Paths, schema: Schema) -> tuple[list[Source], list[str]]
         raise DataError(f"{next(iter(files.values()))} is empty.")
     if steps := [source for source in sources if not _is_settings(source, schema)]:
         others += {source.path for source in sources} - {source.path for source in steps}
-    notes = [f"Passed over {len(set(others)):,} files without steps, such as {min(others)}."] if others else []
+    more = f" and {len(set(others)) - 1:,} more" if len(set(others)) > 1 else ""
+    notes = [f"Passed over files without steps: {min(others)}{more}."] if others else []
     return steps or sources, notes
 
 

@@ -26,6 +26,11 @@ def text_hashes(texts: Any) -> np.ndarray:
     return np.asarray(sums[edges[1:]] - sums[edges[:-1]])
 
 
+def among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """Which of `hashes` are in the sorted array `ordered`. For 64-bit numbers, `np.isin` is several times slower."""
+    return np.asarray(ordered.take(np.searchsorted(ordered, hashes), mode="clip") == hashes)
+
+
 def batches(tree: Tree, count: int) -> list[slice]:
     """Slices of `count` rows of `tree` that are small enough to work on in float64."""
     size = max(1, (1 << 18) // max(1, sum(leaf[:1].size for _, leaf in leaves(tree))))

@@ -62,10 +62,10 @@ def _records(text: str, first: int) -> Iterator[Record]:
 
 
 def _column(values: list[Any]) -> Any:
-    """Arrow where it holds the values exactly, and otherwise the list itself."""
+    """Arrow for single values of one type, and otherwise the list itself."""
     kinds = set(map(type, values)) - {type(None)}
     try:
-        return Cells(pa.array(values)) if len(kinds) <= 1 else values
+        return Cells(pa.array(values)) if len(kinds) <= 1 and not kinds & {dict, list} else values
     except (pa.ArrowException, OverflowError, UnicodeError):
         return values
 
@@ -88,10 +88,11 @@ class JsonLines(Source):
         self.unit = "item" if self.whole else "line"
         records = self._document() if self.whole else _records(head, 1)
         first = next((record for _, record in records if isinstance(record, dict)), {})
-        self.names, rewards = list(first), first.get("rewards")
-        is_rllib = first.get("type") in BATCH_TYPES or (not first and '"type": "' in head[:30] and "Batch" in head[:30])
-        self.batched = is_rllib or (isinstance(rewards, list) and len(rewards) > 1)
-        if is_rllib:
+        self.names = list(first)
+        self.batched = first.get("type") in BATCH_TYPES or (
+            not first and '"type": "' in head[:30] and "Batch" in head[:30]
+        )
+        if self.batched:
             self.origin = Origin("rllib-json", "policy")
         elif written_by_rllib(self.names, str(first.get("obs")).startswith(PACKED)):
             self.origin = Origin("rllib-rows-jsonl", "policy")
@@ -133,13 +134,16 @@ class JsonLines(Source):
         filled = np.flatnonzero(lengths)
         if not len(filled) or (letters[(breaks - lengths)[filled]] != ord("{")).any() or _too_deep(data):
             return None
-        # Arrow gives each key a full column, so keys that differ from line to line would take quadratic memory.
-        keys = set(re.findall(rb'"([^"]*+)" ?:', data[: 1 << 18]))
-        if len(keys) * len(filled) > len(data):
-            return None
         try:
+            # Arrow gives each key a full column, so keys that differ from line to line would take quadratic memory.
+            # Only those of the first lines are allowed.
             options = pa_json.ReadOptions(use_threads=False, block_size=len(data) + 1)
-            table = pa_json.read_json(pa.py_buffer(data), options)
+            start = data[: breaks[filled[:20][-1]]]
+            schema = pa_json.read_json(pa.py_buffer(start), options).schema
+            if start.count(b'":') * len(filled) > 20 * len(data):
+                return None
+            parsing = pa_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error")
+            table = pa_json.read_json(pa.py_buffer(data), options, parsing)
             table.validate(full=True)
         except pa.ArrowException:
             return None
@@ -163,6 +167,6 @@ class JsonLines(Source):
             return []
         rows = [record if isinstance(record, dict) else {} for _, record in records]
         names = {name: None for row in rows for name in row}
-        columns = {name: lambda name=name: _column([row.get(name) for row in rows]) for name in list(names)[:10_000]}
+        columns = {name: lambda name=name: _column([row.get(name) for row in rows]) for name in names}
         broken = {row: record for row, (_, record) in enumerate(records) if isinstance(record, str)}
         return [Block(self._with_absent(columns, len(rows)), np.array([number for number, _ in records]), broken)]

@@ -61,6 +61,8 @@ class Mapper:
             inside = column if isinstance(column, dict) else {}
             if isinstance(column, Cells) and pa.types.is_struct((array := plain(column).array).type):
                 inside = {f.name: Cells(part, f.metadata) for f, part in zip(array.type, array.flatten(), strict=True)}
+            if isinstance(column, list) and any(isinstance(row, dict) and key in row for row in column):
+                inside = {key: [row.get(key) if isinstance(row, dict) else None for row in column]}
             if key not in inside:
                 raise DataError(f"{self.source.name} has no {key!r} in the column {top!r}, only {list(inside)}.")
             column = inside[key]
@@ -101,7 +103,8 @@ class Mapper:
             raw = self._raw(column)
             if cause.endswith("is not a number") and _flat(raw):
                 values = pc.unique(self._arrow(column).drop_null().cast(pa.string()))
-                if 0 < len(values) <= 50 and written.numbers(values, "")[1].mean() > 0.5:
+                words = ~flags_of(pc.match_substring_regex(values, r"[\[(]|^\W*\d[\W\d]*$"))
+                if 0 < len(values) <= 50 and words.mean() > 0.5:
                     example = json.dumps({"categories": {column: sorted(values.to_pylist())}})
                     return f"To number its values from 0, list them in the schema: {example:.600}."
             return SKIP_HINT
@@ -161,7 +164,7 @@ class Mapper:
         elif is_text(array.type):
             rounded = flags_of(pc.match_substring_regex(array, r"^\d[.,]\d+[eE]\+\d\d$"))
             long = flags_of(pc.greater(pc.binary_length(array), MAX_ID_LENGTH))
-            reject(long, lambda _: f"the id is past the limit of {MAX_ID_LENGTH} characters")
+            reject(long, lambda _: f"the id is past the limit of {MAX_ID_LENGTH} bytes")
             array = pc.if_else(long, None, array)
         else:
             rounded = np.zeros(self.size, bool)
@@ -233,6 +236,9 @@ class Mapper:
             return reject
 
         following = self._tree(self.chosen["new_obs"], rejecter) if present.any() else None
+        for _, leaf in leaves(() if following is None else following):
+            if leaf.dtype.kind == "f" and not np.isfinite([leaf.min(), leaf.max()]).all():
+                present &= np.isfinite(leaf).reshape(self.size, -1).all(1)
         if not (present & ~self.bad).any():
             return {"_has_new_obs": np.zeros(self.size, bool)}
         if layout(following) != layout(obs):

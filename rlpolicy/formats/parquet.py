@@ -10,8 +10,8 @@ from rlpolicy.errors import DataError
 from rlpolicy.formats import blocks
 from rlpolicy.formats.arrow import pa, pq
 from rlpolicy.formats.blocks import MAX_CELL_BYTES, Block, Cells, Chunk, Source, reading
-from rlpolicy.formats.episodes import Origin
 from rlpolicy.formats.cells import is_text
+from rlpolicy.formats.episodes import Origin
 from rlpolicy.formats.pickles import PACKED
 from rlpolicy.formats.recording import METADATA_KEY, origin_from
 
@@ -49,6 +49,8 @@ class Parquet(Source):
         ray_cells = any(b"ray.data" in (f.metadata or {}).get(b"ARROW:extension:name", b"") for f in schema)
         if stored := (schema.metadata or {}).get(METADATA_KEY):
             self.origin = origin_from(json.loads(stored), path)
+            if missing := {"eps_id", "t", "new_obs", "terminateds", "truncateds"}.difference(schema.names):
+                raise ValueError(f"its column {min(missing)} is missing")
         elif written_by_rllib(schema.names, ray_cells):
             self.origin = Origin("rllib-rows", "policy")
         else:

@@ -10,12 +10,12 @@ from rlpolicy.errors import DataError
 from rlpolicy.formats.blocks import Block, Chunk, Source, reading
 from rlpolicy.formats.census import Census, Numbering, ends, rows_by, seats
 from rlpolicy.formats.episodes import map_tree
-from rlpolicy.formats.hashes import row_hashes, text_hashes
+from rlpolicy.formats.hashes import among, row_hashes, text_hashes
 from rlpolicy.formats.mapping import SCANNED, Mapper
 from rlpolicy.formats.rows import SKIPPED, Rows, Rules, Steps
 from rlpolicy.formats.schema import FLAGS, IDS, Schema, lacking, mentioned
 
-_UNREAD = "Skipped {count} lines or rows that could not be read at all; each may have held many steps."
+_UNREAD = "Skipped {count} line<|s> or row<|s> that could not be read at all; each may have held many steps."
 _NO_ENDS = (
     "The data has no episode ids, end flags or step numbers, so each file is read as one episode. "
     'If each row is an episode, use the schema {"dones": true}.'
@@ -32,8 +32,8 @@ def _mark_stale(steps: Steps) -> None:
     stale = steps.columns["_stale"] = np.zeros(len(steps), bool)
     if "new_obs" in steps.columns and len(firsts) > 1:
         openings, finals = row_hashes(steps.columns["obs"], firsts), row_hashes(steps.columns["new_obs"], lasts)
-        if len(np.unique(openings)) == len(openings):
-            found = np.isin(finals, openings)
+        if np.diff(ordered := np.sort(openings)).all():
+            found = among(finals, ordered)
             stale[lasts] = found & (finals != openings)
         else:  # where observations repeat, one match is chance; and if they never change, a match does no harm
             found = finals[:-1] == openings[1:]
@@ -153,9 +153,7 @@ class Shard:
             for chunk in scan.chunks(source, list(numberings)):
                 scan.numbering = numberings[chunk.key].clone()
                 for steps in (part for block in chunk.blocks for part in scan.steps(block, source, number)):
-                    hashes = text_hashes(steps.labels["eps_id"])
-                    nearest = self._episodes.take(np.searchsorted(self._episodes, hashes), mode="clip")
-                    own = (nearest == hashes)[steps.columns["eps_id"]]
+                    own = among(text_hashes(steps.labels["eps_id"]), self._episodes)[steps.columns["eps_id"]]
                     if own.any():
                         parts.append(steps if own.all() else steps.select(own))
         if sum(map(len, parts)) != self.steps:

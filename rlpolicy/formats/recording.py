@@ -16,7 +16,7 @@ from rlpolicy.errors import DataError
 from rlpolicy.formats.arrow import pa, pq
 from rlpolicy.formats.blocks import check_shape
 from rlpolicy.formats.episodes import Episodes, Origin, Tree, layout, leaves, map_tree
-from rlpolicy.formats.schema import FLAGS, IDS
+from rlpolicy.formats.schema import FLAGS, IDS, Schema
 from rlpolicy.formats.spaces import fits
 from rlpolicy.spaces.choose import codec_for, space_from
 
@@ -159,8 +159,11 @@ class RecordingWriter:
                 self.flush()
 
     def _check(self, episodes: Episodes) -> None:
-        if reserved := set(episodes.columns) & {*IDS, *FLAGS, "t", "new_obs"}:
-            raise DataError(f"The column {min(reserved)!r} cannot be recorded: the recording has one of that name.")
+        own, names = ("eps_id", "t", "new_obs", "terminateds", "truncateds"), list(episodes.columns)
+        read_as = Schema(None).resolve([*own, *names], "An episode")
+        for name in names:
+            if read_as.get(name) != name or name in (*IDS, *FLAGS, *own):
+                raise DataError(f"The column {name!r} would not be read back under that name. Rename it.")
         for path, leaf in leaves(episodes.columns):
             if leaf.dtype.kind not in "biuf" or len(leaf) != episodes.steps or not leaf.size:
                 found = f"{leaf.dtype} of shape {leaf.shape}"

@@ -11,7 +11,7 @@ from rlpolicy.formats.arrow import pa
 from rlpolicy.formats.episodes import Tree, join, layout, leaves, shared_columns, take
 
 PLACE_BITS = 40
-SKIPPED = "Skipped {count} bad rows, and cut their episodes there."
+SKIPPED = "Skipped {count} bad row<|s>, and cut the episode<|s> there."
 SKIP_HINT = "Mend it, or leave such rows out with skip_bad_rows."
 
 

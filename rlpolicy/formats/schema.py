@@ -18,7 +18,7 @@ NAMES = {
     "dones": "dones done is_done",
     "eps_id": "eps_id episode_id episode episode_ids episodes episode_index episode_number ep_id trajectory_id traj_id",
     "t": "t timestep step step_id step_index",
-    "agent_id": "agent_id agent_index agent",
+    "agent_id": "agent_id agent_index",
     "module_id": "module_id",
     "action_logp": "action_logp action_log_prob log_prob logp",
     "action_prob": "action_prob action_probability propensity pscore",
@@ -27,6 +27,7 @@ NAMES = {
 IDS = ("eps_id", "agent_id", "module_id")
 FLAGS = ("terminateds", "truncateds", "dones")
 REQUIRED = ("obs", "actions", "rewards")
+MAX_CARRIED = 256
 _NOT_CARRIED = ("infos", "unroll_id", "agent_index", "seq_lens", "type")
 
 
@@ -145,7 +146,7 @@ class Schema:
         # Rewards are missed only when episodes are built, since a user's own step may compute them first.
         if "obs" not in chosen or "actions" not in chosen:
             raise DataError(lacking(header.file, header.found, chosen))
-        return chosen | {name: name for name in spare if name and not name.startswith("_")}
+        return chosen | {name: name for name in spare[:MAX_CARRIED] if name and not name.startswith("_")}
 
 
 class _Header:

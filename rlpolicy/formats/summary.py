@@ -46,15 +46,15 @@ def _look_closer(episodes: Episodes, observation_space: Any, origin: Origin) -> 
         for path, leaf, part in paired(columns["obs"], observation_space, "obs"):
             if isinstance(part, spaces.Box):
                 outside = ((leaf < part.low - 1e-5) | (leaf > part.high + 1e-5)).reshape(len(leaf), -1).any(1)
-                origin.note(f"In {{count}} steps, {path!r} is outside its space.", int(outside.sum()))
+                origin.note(f"In {{count}} step<|s>, {path!r} is outside its space.", int(outside.sum()))
     if isinstance(actions, np.ndarray) and actions.ndim == 1 and (actions == np.round(actions * 1.0)).all():
         if "action_logp" in columns:
-            sentence = "{count} discrete actions have a probability above 1. Are these percentages?"
+            sentence = "{count} discrete action<|s> <has|have> a probability above 1. Are these percentages?"
             origin.note(sentence, int((columns["action_logp"] > 1e-4).sum()))
         if isinstance(mask, np.ndarray) and mask.ndim == 2 and 0 <= actions.min() <= actions.max() < mask.shape[1]:
             forbidden = ~mask[np.arange(len(mask)), actions.astype(int)]
             origin.note(
-                "In {count} steps, the mask forbids the action taken. True means allowed.", int(forbidden.sum())
+                "In {count} step<|s>, the mask forbids the action taken. True means allowed.", int(forbidden.sum())
             )
 
 

@@ -95,12 +95,14 @@ def flat_lists(array: Any) -> Any:
 
 def nested(cell: str) -> Any:
     """The value in a cell of JSON, or of what Python prints for lists, dicts and arrays."""
+    if cell.lower() in (*_NOTHING, "nan"):
+        return None
     try:
         try:
             value = json.loads(cell)
         except json.JSONDecodeError:
             text = re.sub(r",\s{0,99}dtype=\w+", "", cell).replace("'", '"')
-            text = re.sub(r"\b(?:array|np\.\w{1,12})\(([^()]*)\)", r"\1", text)
+            text = re.sub(r"\b(?:array|tensor|np\.\w{1,12})\(([^()]*)\)", r"\1", text)
             text = re.sub(r"\b(True|False)\b", lambda word: word[0].lower(), text.translate({40: "[", 41: "]"}))
             text = re.sub(r"(?<=[\d\]e])\s+(?=[-\d\[tf])", ",", re.sub(r"(?<=\d)\.(?!\d)", ".0", text))
             value = json.loads(text.replace(",]", "]"))

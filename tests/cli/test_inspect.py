@@ -59,7 +59,7 @@ def test_bad_rows_stop_it_unless_they_are_skipped(capsys):
     Path("log.csv").write_text(LOG + "c,?,0,1,1,50\n")
     assert "log.csv, line 5, column 'price'" in inspect(capsys, "log.csv", "--schema", SCHEMA, status=1)
     for switch in (["--skip_bad_rows"], ["--skip_bad_rows", "true"]):
-        assert "Skipped 1 bad rows" in inspect(capsys, "log.csv", "--schema", SCHEMA, *switch)
+        assert "Skipped 1 bad row," in inspect(capsys, "log.csv", "--schema", SCHEMA, *switch)
     assert "Did you mean '--skip_bad_rows'" in inspect(capsys, "log.csv", "--skip-bad-rows", status=2)
 
 

@@ -49,7 +49,7 @@ def test_shuffled_rows_are_ordered_by_t():
 
 
 def test_times_order_the_steps_without_making_gaps():
-    times = ["2024-01-03T10:00:00", "2024-01-01T10:00:00", "2024-01-01T10:00:01"]
+    times = ["2024-01-03T10:00:00", "2024-01-01T10:00:00", "2024-01-01T10:00:00"]
     assert rewards(read_episodes(write(eps_id=[1] * 3, when=times), {"t": "when"})) == [[1, 2, 0]]
     assert rewards(read_episodes(write(eps_id=[1] * 3, t=[0, 5, 15]))) == [[0, 1, 2]]
 
@@ -62,7 +62,7 @@ def test_an_episode_is_cut_where_a_row_was_lost(sign):
         ("7", [2, 3], True, True),
     ]
     assert read[0].final_obs == (2 if "obs" in sign else None)
-    assert noted(read, "Cut episodes at 1 gaps")
+    assert noted(read, "Cut episodes at 1 gap,")
     assert noted(read, "log.parquet, row 3")
 
 
@@ -86,7 +86,7 @@ def test_a_folder_that_repeats_the_last_is_dropped_even_where_it_could_go_on():
         write(f"logs/run-{run}/0.parquet", obs=[3] * size, new_obs=[3] * size, rewards=[0] * size, eps_id=["a"] * size)
     read = read_episodes("logs")
     assert [len(episode) for episode in read] == [3]
-    assert noted(read, "Dropped 2 rows")
+    assert noted(read, "Dropped 2 repeated rows")
 
 
 def test_episodes_that_only_begin_alike_are_both_kept():
@@ -124,7 +124,7 @@ def test_dones_beside_timeouts_are_terminal_only_without_one():
 def test_a_reset_observation_is_not_taken_for_the_final_one():
     flags = {"truncated": ending([2, 2, 2]), "obs": [0.0, 1, 10, 11, 20, 21]}
     assert [e.final_obs for e in read_episodes(write(new_obs=[1.0, 10, 11, 20, 21, 30], **flags))] == [None] * 3
-    path = write(new_obs=[1.0, 2, 11, None, 21, 22], **flags)
+    path = write(new_obs=[1.0, 2, np.nan, None, 21, 22], **flags)
     assert [e.final_obs for e in read_episodes(path)] == [2, None, 22]
     assert [e.final_obs for e in read_episodes(path, ignore_final_observation=True)] == [None] * 3
 
@@ -171,7 +171,7 @@ def test_files_of_another_shape_are_named_or_skipped():
         read_episodes("logs")
     read = read_episodes("logs", skip_bad_rows=True)
     assert read.steps == 3
-    assert noted(read, "Skipped 1 bad rows")
+    assert noted(read, "Skipped 1 bad row,")
 
 
 def test_probabilities_that_only_some_files_have_are_never_made_up():

@@ -15,7 +15,7 @@ from tests.formats.writers import FORMATS, mutated, sample, written
 
 each_format = pytest.mark.parametrize("writer", FORMATS, ids=lambda writer: writer.__name__)
 # These carry checksums, so any damage to the numbers is noticed.
-CHECKED = (writers.npz, writers.rllib_zip, writers.csv_gz_without_ids)
+CHECKED = (writers.npz, writers.npz_compressed, writers.rllib_zip, writers.csv_gz_without_ids)
 
 
 def unordered(episodes, *fields):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import h5py
@@ -88,7 +89,7 @@ def test_a_broken_row_is_named_or_skipped_and_counted(content, message):
         read(content)
     found = read(content, skip_bad_rows=True)
     assert found.steps == (3 if "Total" in content else 2)
-    assert any(note.startswith("Skipped 1 bad rows") for note in found.origin.notes)
+    assert any(note.startswith("Skipped 1 bad row,") for note in found.origin.notes)
 
 
 @pytest.mark.parametrize(
@@ -162,6 +163,13 @@ def test_json_keeps_huge_ids_nested_keys_and_other_numbers():
     np.testing.assert_equal(found.groups[""].columns["value"], [1.5, np.nan])
 
 
+def test_keys_that_differ_in_every_line_take_no_quadratic_time():
+    lines = ({"obs": 1, "action": 0, "reward": 1, f"key{number}": 1, "extra": {number: 1}} for number in range(3000))
+    began = time.process_time()
+    assert read("\n".join(map(json.dumps, lines))).steps == 3000
+    assert time.process_time() - began < 5
+
+
 def test_arrays_of_objects_or_of_another_length_are_refused():
     arrays = {"observations": np.arange(6.0).reshape(2, 3).T, "actions": np.zeros(3), "rewards": np.ones((3, 1))}
     np.savez("log.npz", **arrays, infos=np.array([{}] * 3))
@@ -196,7 +204,7 @@ def test_paths_are_files_folders_globs_or_lists():
         Path("logs", name).write_text(text)
     for path in ("logs", Path("logs/[x]"), "logs/**/[21]*.csv", ["logs/[x]/2.csv", "logs"]):
         assert read_episodes(path).groups[""].returns.tolist() == [2, 10]
-    assert "Passed over 3 files without steps" in read_episodes("logs").origin.notes[0]
+    assert "without steps: logs/3.csv and 2 more" in read_episodes("logs").origin.notes[0]
 
 
 def test_inspect_needs_no_torch_and_names_a_missing_extra():

@@ -103,6 +103,14 @@ def test_episodes_unlike_the_declared_space_are_refused():
         record(episodes_in(), "out", IMAGE, CHOICE)
 
 
+@pytest.mark.parametrize("name", ["t", "done", "_own"])
+def test_a_column_that_would_be_read_as_another_is_refused(name):
+    episode = episodes_in(lengths=[2])[0]
+    episode.columns[name] = np.ones(2)
+    with pytest.raises(DataError, match="Rename it"):
+        record([episode])
+
+
 def test_a_newer_format_asks_for_an_upgrade():
     path = record(episodes_in()).files[0]
     pq.write_table(pq.read_table(path).replace_schema_metadata({"rlpolicy": json.dumps({"version": 2})}), path)

@@ -116,7 +116,11 @@ def d4rl(episodes):
 
 
 def npz(episodes, folder, rng=None):
-    np.savez_compressed(folder / "log.npz", **d4rl(episodes), gamma=0.99)
+    np.savez(folder / "log.npz", **d4rl(episodes), gamma=0.99)
+
+
+def npz_compressed(episodes, folder, rng=None):
+    np.savez_compressed(folder / "log.npz", **d4rl(episodes))
 
 
 def hdf5(episodes, folder, rng=None):
@@ -234,6 +238,7 @@ FORMATS = {
     parquet: "parquet",
     arrow: "arrow",
     npz: "npz",
+    npz_compressed: "npz",
     hdf5: "hdf5",
     rllib_json: "rllib-json",
     rllib_zip: "rllib-json",
