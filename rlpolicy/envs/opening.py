@@ -5,6 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from rlpolicy.envs.envpool import refuse_async
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.recipe import Recipe
 from rlpolicy.envs.vector import Envs, GymVectorEnvs, Narrow, PlainEnvs
@@ -34,7 +35,7 @@ def open_envs(
         from rlpolicy.envs.workers.groups import open_in_workers
 
         return open_in_workers(recipe, count, narrow, workers or WorkerOptions())
-    if vectorization == "native" and recipe.has_native:
+    if recipe.is_envpool or (vectorization == "native" and recipe.has_native):
         return _adapt_vector(recipe.make_native(count), count, narrow)
     first = recipe.make()
     if isinstance(first, gym.vector.VectorEnv):
@@ -54,6 +55,7 @@ def open_envs(
 def _adapt_vector(env: Any, num_envs: int | None, narrow: Narrow) -> Envs:
     if num_envs not in (None, env.num_envs):
         raise ConfigError(f"num_envs is {num_envs}, but the vector environment has {env.num_envs}. Leave num_envs out.")
+    refuse_async(env.unwrapped)
     return GymVectorEnvs(env, narrow)
 
 

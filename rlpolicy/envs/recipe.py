@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator, parse_env_id
 
-from rlpolicy.envs import zoo
+from rlpolicy.envs import envpool, zoo
 from rlpolicy.envs.layers import copied
 from rlpolicy.errors import ConfigError, did_you_mean, summarize
 from rlpolicy.imports import import_callable, import_module, public_names, split_path
@@ -44,6 +44,9 @@ def _registered(env_id: str) -> EnvSpec | None:
 
 
 def _find(env: str) -> EnvSpec | Callable[..., Any]:
+    if task := envpool.task_of(env):
+        envpool.check_task(task)
+        return partial(envpool.EnvPool, task)
     for prefix, package in KNOWN_PACKAGES.items():
         if env.removeprefix(f"{package}:").startswith(prefix) and env not in gym.registry:
             needed = _NEEDS.get(package, package)
@@ -94,6 +97,8 @@ def is_known_env(env: Any) -> bool:
     """Whether building `env` imports only Gymnasium or a known package, so that a file may ask for it."""
     if not isinstance(env, str):
         return False
+    if envpool.task_of(env):
+        return True
     module, _, env_id = env.rpartition(":")
     if env_id.startswith(tuple(KNOWN_PACKAGES)):
         return "." not in env_id and module in ("", *KNOWN_PACKAGES.values())
@@ -133,6 +138,7 @@ class Recipe:
             raise ConfigError(
                 f"env must be an id such as 'CartPole-v1', an import path or a callable, but it is {env!r}."
             )
+        self.is_envpool = envpool.task_of(env) is not None
         self.source: Any = _find(env.strip()) if isinstance(env, str) else env
 
     @property
@@ -144,6 +150,8 @@ class Recipe:
         """One environment, or whatever vector environment the user's callable returns."""
         if self.is_instance:
             return self._wrap(self.source)
+        if self.is_envpool:
+            return self.make_native(1)
         if isinstance(self.source, EnvSpec):
             # The collector checks observations itself; Gymnasium's checker would cost a call per step.
             return self._wrap(self._build(partial(gym.make, self.source, disable_env_checker=True)))
@@ -151,6 +159,8 @@ class Recipe:
 
     def make_native(self, num_envs: int) -> AnyEnv:
         """The environment's own vector version."""
+        if self.is_envpool:
+            return self._wrap(self._build(partial(self.source, num_envs)))
         make = partial(gym.make_vec, self.source, num_envs, vectorization_mode="vector_entry_point")
         return self._wrap(self._build(make))
 
@@ -165,7 +175,7 @@ class Recipe:
             fix = f"pip install 'gymnasium[{extras[0]}]' (rlpolicy's {extras[0]} extra)" if extras else error
             raise ConfigError(f"{self.name} needs a package that is not installed: {fix}") from error
         except Exception as error:
-            if unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+            if not self.is_envpool and (unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error))):
                 creator = getattr(self.source, "entry_point", self.source)
                 takes = inspect.signature(load_env_creator(creator) if isinstance(creator, str) else creator)
                 if unknown[1] in self.kwargs:

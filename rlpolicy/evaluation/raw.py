@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import iterate
+from gymnasium.vector.utils import batch_space, iterate
 
 from rlpolicy.envs.vector import Envs, GymVectorEnvs, PlainEnvs, _row_of
 
@@ -86,6 +86,9 @@ class _WatchedVector(gym.vector.VectorWrapper):
     def __init__(self, env: Any, view: RawView, mode: AutoresetMode) -> None:
         super().__init__(env)
         self._raw_view, self._same_step = view, mode is AutoresetMode.SAME_STEP
+        # EnvPool's own are those of one environment.
+        self.observation_space = batch_space(env.single_observation_space, env.num_envs)
+        self.action_space = batch_space(env.single_action_space, env.num_envs)
         if hasattr(env, "action_masks"):
             self.action_masks = env.action_masks
 
