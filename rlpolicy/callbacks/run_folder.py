@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import Callback, EarlyStopping
 
 from rlpolicy.arguments import record
@@ -89,6 +90,8 @@ class RunFolder(Callback):
             self.job.init_from = saved.init_from
             if self.job.drawn or self.job.seed == saved.seed:
                 self.job.seed, self.job.drawn = saved.seed, saved.drawn
+            if self.seed_is_drawn and saved.seed is not None:  # another seed would ask for new episodes
+                seed_everything(saved.seed, workers=True, verbose=False)
 
     def has_ended(self, trainer: Any, checkpoint: dict[str, Any]) -> str | None:
         """What ended the saved run early, if it would end this one too."""

@@ -13,7 +13,7 @@ from rlpolicy.errors import CheckpointError, printable
 
 _SECTION = "job"
 # These change how a run is carried out, and not what it is.
-_FREE = ("vectorization", "num_workers", "save_buffer", "max_restarts", "env_timeout")
+_FREE = ("vectorization", "num_workers", "save_buffer", "worker_restarts", "worker_timeout")
 
 
 @dataclass
@@ -58,7 +58,8 @@ def job_in(checkpoint: dict[str, Any]) -> Job | None:
         job = Job(**{name: checkpoint[KEY][_SECTION][name] for name in asdict(Job())})
     except (KeyError, TypeError, IndexError):
         return None
-    return job if isinstance(job.settings, dict) else None
+    has_a_seed = job.seed is None or (type(job.seed) is int and 0 <= job.seed < 2**32)
+    return job if has_a_seed and isinstance(job.settings, dict) else None
 
 
 def settings_of(section: str, owner: Any, call: Mapping[str, Any]) -> dict[str, Any]:

@@ -215,7 +215,7 @@ class _KeepConfig(Callback):
     def _seed(self, trainer: Any) -> Any:
         """A resubmitted job draws a seed again, but the one that repeats the run is its first."""
         job = trainer.run_folder.job
-        return job.seed if job.drawn and isinstance(job.seed, int) else self.config["seed_everything"]
+        return job.seed if job.drawn and job.seed is not None else self.config["seed_everything"]
 
     def on_save_checkpoint(self, trainer: Any, policy: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(KEY, {})["config"] = self.config

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from rlpolicy.callbacks.run_folder import means_last
 from rlpolicy.checkpoints.files import locate, read_checkpoint
 from rlpolicy.checkpoints.jobs import last_checkpoints
-from rlpolicy.cli.saved import policy_class, saved_settings, starting_settings
+from rlpolicy.cli.saved import policy_class, saved_settings, starting_class, starting_settings
 from rlpolicy.cli.settings import CommandLine, merged
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.base import Policy
@@ -45,10 +45,7 @@ def starting_point(line: CommandLine) -> Start:
         settings = merged(saved_settings(checkpoint, path, settings, line.rest), settings)
     elif settings.get("init_from") is not None:
         checkpoint = read_checkpoint(str(settings["init_from"]))
-        if cls is None:  # the same algorithm again, unless that needs files and none are given
-            cls = saved_class(checkpoint)
-            if cls.learns_from == "offline" and settings.get("data", {}).get("path") is None:
-                cls = policy_class("PPO")
+        cls = cls or starting_class(checkpoint, settings)
         settings = merged(starting_settings(checkpoint, cls, settings), settings)
     return Start(cls or policy_class("PPO"), name, settings, newest)
 

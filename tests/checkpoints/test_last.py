@@ -43,6 +43,7 @@ def test_the_same_command_starts_goes_on_and_then_has_nothing_to_do(capsys):
     seed = yaml.safe_load(Path("runs/version_0/config.yaml").read_text())["seed_everything"]
     assert submit(64) == submit(64) == 0
     printed = capsys.readouterr().out
+    assert "will differ" not in printed
     assert [printed.count(words) for words in ("Starting afresh", "Resuming", "Nothing to train")] == [1, 2, 1]
     assert yaml.safe_load(Path("runs/version_0/config.yaml").read_text())["seed_everything"] == seed
     assert submit(80, "--config runs/version_0/config.yaml") == submit(96) == 0
