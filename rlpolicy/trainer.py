@@ -214,6 +214,8 @@ class Trainer(pl.Trainer):
         if not (self._has_limit or timed or self.max_steps != -1):
             raise ConfigError("The run has no end. Set total_steps (or max_epochs, max_steps or max_time).")
         # These checks come before Lightning creates the run's folder, so that bad input leaves none behind.
+        if isinstance(data, pl.LightningDataModule):
+            data.trainer = self  # Lightning's turn comes too late for the workers' share of the cores
         self.run_folder.describe_job(self, model, data, init_from)
         if is_last:
             ckpt_path = self.last_checkpoint.last_model_path or self.run_folder.find_last(self)

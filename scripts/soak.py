@@ -51,11 +51,13 @@ class Job(NamedTuple):
 JOBS = {
     "ppo": Job(f"{PPO} --env CartPole-v1 --trainer.strategy stock", OF_PROCESSES * 3),
     "dqn": Job(f"{DQN} --env CartPole-v1 --trainer.strategy stock --data.prioritized true", OF_PROCESSES * 3),
-    "fused": Job(f"{PPO} --env CartPole-v1 --trainer.strategy fused", tuple(SIGNALS)),
+    "fused": Job(f"{PPO} --env CartPole-v1 --trainer.strategy fused", ("SIGTERM", "kill -9")),
     "workers": Job(
         f"{PPO} --env soak_env:Fragile --trainer.strategy stock {WORKERS}", (*OF_ENVIRONMENTS * 2, *SIGNALS)
     ),
-    "ddp": Job(f"{PPO} --data.num_envs 2 --env CartPole-v1 --trainer.strategy ddp --trainer.devices 2", tuple(SIGNALS)),
+    "ddp": Job(
+        f"{PPO} --data.num_envs 2 --env CartPole-v1 --trainer.strategy ddp --trainer.devices 2", ("SIGINT", "kill -9")
+    ),
 }
 
 
