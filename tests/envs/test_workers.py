@@ -1,5 +1,6 @@
 """Workers give what the same environments give in-process, bit for bit."""
 
+import pickle
 import threading
 from pathlib import Path
 
@@ -8,9 +9,13 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
 
 import rlpolicy as rp
 from rlpolicy.envs.workers.options import WorkerOptions
+from rlpolicy.envs.workers.pickling import pickled
 from tests import test_exact_resume as resuming
 from tests.envs.simulators import Crew, Drifter, Shop, Ticker, crew_in_turns
 from tests.toys import History, assert_same_state, collect, fit, python
@@ -136,6 +141,17 @@ def test_what_pickle_refuses_in_an_info_comes_as_text():
     _, seen = run(rp.PPO, lambda: Ticker(info=lambda: {"lock": threading.Lock()}), **WORKERS)
     assert seen.episodes[0]["info"]["paid"] == 1
     assert "_thread.lock" in seen.episodes[0]["info"]["lock"]
+
+
+@given(hnp.arrays(hnp.scalar_dtypes(), hnp.array_shapes(min_dims=0, min_side=0)), st.booleans())
+def test_arrays_and_numbers_keep_their_type_and_their_bits(array, is_transposed):
+    array = array.T if is_transposed else array
+    for value in (array, *array.flat):
+        back = pickle.loads(pickled(value))
+        assert (type(back), back.shape) == (type(value), value.shape)
+        assert np.asarray(back, value.dtype).tobytes() == value.tobytes() or np.isnan(value)
+        assert back.dtype.str[1:] == value.dtype.str[1:]
+    assert pickle.loads(pickled(array)).flags.writeable
 
 
 def test_global_random_streams_repeat_but_differ_between_workers():

@@ -4,14 +4,10 @@ import io
 import mmap
 import os
 import pickle
-import pkgutil
 import socket
 import tempfile
-import traceback
 from collections.abc import Iterable
 from typing import Any
-
-import cloudpickle  # type: ignore[import-untyped]
 
 _WORD = 8
 _FIRST_SIZE = 2**16
@@ -86,62 +82,3 @@ class Mailbox:
         """Give up this side."""
         for part in (self.bell, self._memory, self._file):
             part.close()
-
-
-class _HomewardPickler(cloudpickle.Pickler):
-    """The classes of the user's script came to the worker by value. They go back by name, to be the originals."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type) and obj.__module__ == "__main__" and "<" not in obj.__qualname__:
-            return pkgutil.resolve_name, (f"__main__:{obj.__qualname__}",)
-        return super().reducer_override(obj)
-
-
-def pickled(value: Any) -> bytes:
-    """What a worker sends."""
-    try:
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    except Exception:
-        stream = io.BytesIO()
-        _HomewardPickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
-        return stream.getvalue()
-
-
-def sendable(value: Any) -> Any:
-    """`value`, with its `repr` in the place of each part that cannot be pickled, such as a simulator in an `info`."""
-    try:
-        pickled(value)
-    except Exception:
-        if isinstance(value, dict):
-            return {key: sendable(part) for key, part in value.items()}
-        return type(value)(map(sendable, value)) if type(value) in (list, tuple) else repr(value)
-    return value
-
-
-class WorkerTraceback(Exception):
-    """The cause of an exception that was raised in a worker. Its text is the traceback there."""
-
-
-class Raised:
-    """An exception on its way from a worker, to be raised where the call would have been made in-process."""
-
-    def __init__(self, error: Exception) -> None:
-        self._traceback = "".join(traceback.format_exception(error))
-        self._summary, self._pickle = f"{type(error).__name__}: {error}", pickled(sendable(error))
-
-    def error(self) -> Exception:
-        """The exception itself, or a `RuntimeError` if it does not survive pickling."""
-        try:
-            error = pickle.loads(self._pickle)
-        except Exception:
-            error = None
-        error = error if isinstance(error, Exception) else RuntimeError(self._summary)
-        error.__cause__ = WorkerTraceback(f"in a worker process\n{self._traceback}")
-        return error
-
-
-def opened(value: Any) -> Any:
-    """What a worker's call returned. What it raised is raised."""
-    if type(value) is Raised:
-        raise value.error()
-    return value

@@ -16,9 +16,9 @@ from rlpolicy.envs.recipe import Recipe
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import Narrow
 from rlpolicy.envs.workers.host import EXTRA, RESULT
-from rlpolicy.envs.workers.mailbox import opened
 from rlpolicy.envs.workers.options import WorkerOptions
-from rlpolicy.envs.workers.process import Order, Worker, WorkerLostError, exchange, packed
+from rlpolicy.envs.workers.pickling import opened, pickled_order
+from rlpolicy.envs.workers.process import Order, Worker, WorkerLostError, exchange
 from rlpolicy.errors import ConfigError
 
 _PATIENT_SECONDS = 600  # for all but steps and resets: starting may import much, and a resume replays whole episodes
@@ -84,7 +84,7 @@ class Pool:
         self.on_restart: list[Callable[[Group], Any]] = []
         self.standing_orders: list[Order] = []
         self._options, self._patience = options, max(options.timeout, _PATIENT_SECONDS)
-        self._recipe, self._specs, self._narrow = packed(recipe), _registrations(), narrow
+        self._recipe, self._specs, self._narrow = pickled_order(recipe), _registrations(), narrow
         # From numpy's global stream, which `seed_everything` sets, without moving it.
         self._seed = zlib.crc32(pickle.dumps(np.random.get_state()))
         self._wants_extras = self._has_extras = False
@@ -222,5 +222,5 @@ def _registrations() -> list[bytes]:
     for spec in gym.registry.values():
         if not str(spec.entry_point).startswith("gymnasium.") or spec.namespace is None:
             with suppress(ConfigError):
-                specs.append(packed(spec))
+                specs.append(pickled_order(spec))
     return specs

@@ -13,10 +13,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import cloudpickle  # type: ignore[import-untyped]
-
-from rlpolicy.envs.workers.mailbox import Mailbox, new_memory, opened
-from rlpolicy.errors import ConfigError, EnvError
+from rlpolicy.envs.workers.mailbox import Mailbox, new_memory
+from rlpolicy.envs.workers.pickling import opened, pickled_order
+from rlpolicy.errors import EnvError
 
 Order = tuple[Any, ...]
 """The name of a method of `Host`, and its arguments."""
@@ -82,20 +81,9 @@ class Worker:
         return WorkerLostError(f"the worker of {whose} {what}{where}")
 
 
-def packed(value: Any) -> bytes:
-    """What the run sends. Lambdas, closures and the classes of a script go by value."""
-    try:
-        return cloudpickle.dumps(value)
-    except Exception as error:
-        raise ConfigError(
-            f"Something cannot be sent to a worker, because pickle refuses it: {error}. Have the environment make "
-            "it for itself, or use vectorization 'sync'."
-        ) from error
-
-
 def exchange(orders: Mapping[Worker, Order], seconds: float) -> dict[Worker, list[Any] | WorkerLostError]:
     """Give each worker its order, and gather what each answers within `seconds`. What one raised is raised."""
-    messages = {worker: packed(order) for worker, order in orders.items()}
+    messages = {worker: pickled_order(order, is_data=order[0] == "step") for worker, order in orders.items()}
     answers: dict[Worker, Any] = {w: WorkerLostError("a worker was lost earlier") for w in orders if not w.kill.alive}
     if unheard := [worker for worker in orders if worker.is_busy and worker not in answers]:  # after an interrupt
         answers |= {worker: end for worker, end in _wait(unheard, seconds).items() if not isinstance(end, int)}
