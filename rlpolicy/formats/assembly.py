@@ -1,13 +1,11 @@
 """From rows to episodes: check, group, order, drop duplicates, and cut at gaps. No step loops over rows or episodes."""
 
-from typing import Any
-
 import numpy as np
 
 from rlpolicy.errors import DataError
 from rlpolicy.formats.census import CLOCK, ends, rows_by, seats
 from rlpolicy.formats.checks import bad_rows
-from rlpolicy.formats.episodes import Episodes, Origin, layout, leaves, take
+from rlpolicy.formats.episodes import Episodes, Origin, Tree, layout, leaves, take
 from rlpolicy.formats.hashes import batches, mix, row_hashes
 from rlpolicy.formats.rows import PLACE_BITS, SKIP_HINT, SKIPPED, Rows, Rules, Steps
 from rlpolicy.formats.schema import FLAGS, IDS
@@ -88,7 +86,7 @@ class _Assembly:
     Attributes:
         order: The rows that are kept, each trajectory's together and in the order of time.
         key: For each row, a number for its episode, module and agent.
-        cut: For each row, whether the row before it was skipped.
+        cut: For each row, whether the row before it was skipped; `skipped` counts those of its own episode.
     """
 
     def __init__(self, steps: Steps, rules: Rules, origin: Origin) -> None:
@@ -97,7 +95,7 @@ class _Assembly:
         self.key = self.columns["eps_id"] * (seat.max() + 1) + seat
         self.order = np.argsort(self.key, kind="stable")
         self.ended, self.t = ends(self.columns), self.columns.get("t")
-        self.cut = np.zeros(len(steps), bool)
+        self.cut, self.skipped = np.zeros(len(steps), bool), np.zeros(len(steps), np.int64)
         # In these, `t` counts an agent's steps from 0. Elsewhere it may count from 1, or count something else.
         own_count = origin.format.startswith(("rlpolicy", "minari", "rllib-episodes"))
         self.counts_steps = own_count or (origin.format.startswith("rllib") and not rules.several_agents)
@@ -108,8 +106,11 @@ class _Assembly:
 
     def episodes(self) -> Episodes | None:
         bad = bad_rows(self.steps, self.rules, self.origin)[self.order]
-        self.cut[self.order[1:]] = bad[:-1]
-        self.order = self.order[~bad]
+        if bad.any():
+            self.cut[self.order[1:]] = bad[:-1]
+            anew = _changes(self.key[self.order]) | np.r_[True, (~bad | self.ended[self.order])[:-1]]
+            self.skipped[self.order] = np.arange(len(bad)) - _firsts(anew)
+            self.order = self.order[~bad]
         if not len(self.order):
             return None
         if self.t is not None and self.t[self.order].min() >= CLOCK:
@@ -199,52 +200,71 @@ class _Assembly:
         return repeated
 
     def _build(self, begins: np.ndarray, gaps: np.ndarray) -> Episodes:
-        order, columns, rules = self.order, self.columns, self.rules
-        made_up = columns["_made_up"][order]
+        order, columns = self.order, self.columns
         self._note(_GAPS, order[gaps & ~self.cut[order]])
-        begins = begins | (gaps & made_up & ~self.cut[order])  # without ids, nothing says that it is the same episode
+        # Without ids, nothing says that what follows a gap is the same episode.
+        begins = begins | (gaps & columns["_made_up"][order] & ~self.cut[order])
         at = np.flatnonzero(begins | gaps)
         offsets = np.r_[at, len(order)]
         first, last, opening = order[at], order[offsets[1:] - 1], _firsts(begins)[at]
+        self.origin.note(_STOPS, int((~self.ended[last] & np.r_[begins[at[1:]], True]).sum()))
 
-        eps_ids = self.steps.text("eps_id", first)
-        count = np.cumsum(begins[at])
-        use = count - count[_firsts(_changes(self.key[first]))] + 1
-        if (use > 1).any():
-            eps_ids = np.char.add(
-                eps_ids, np.where(use > 1, np.char.add("#", use.astype(f"U{len(str(use.max()))}")), "")
-            )
-            self._note(_REUSED, first[(use > 1) & begins[at] & ~made_up[at]])
-        starts = at - opening
+        skipped = np.r_[0, np.cumsum(self.skipped[order])]
+        starts = at - opening + skipped[at + 1] - skipped[opening]
+        at_limit = starts + np.diff(offsets) == self.rules.time_limit
         if self.t is not None and self.counts_steps:
             starts = self.t[first].clip(0, 2**62).astype(np.int64)
+            at_limit |= starts + np.diff(offsets) == self.rules.time_limit
 
+        names = [name for name in columns if name not in (*IDS, *FLAGS, "t", "new_obs") and not name.startswith("_")]
+        kept = {name: columns[name] for name in names}
+        unmoved = len(order) == len(self.key) and bool((np.diff(order) == 1).all())
+        agent_ids, module_ids = (self._names(name, first) for name in IDS[1:])
+        places = columns["_place"][order[opening]]
+        episodes = Episodes(
+            kept if unmoved else take(kept, order),
+            offsets,
+            *self._endings(last, at_limit),
+            self._eps_ids(first, begins[at]),
+            starts,
+            agent_ids,
+            module_ids,
+            places,
+        )
+        return episodes if (np.diff(places) >= 0).all() else episodes.select(np.argsort(places, kind="stable"))
+
+    def _names(self, column: str, rows: np.ndarray) -> np.ndarray | None:
+        names = self.steps.text(column, rows)
+        return names if self.rules.several_agents and (names != "").any() else None
+
+    def _eps_ids(self, first: np.ndarray, begins: np.ndarray) -> np.ndarray:
+        """The id of the piece at each of the rows `first`, numbered from its second use on."""
+        eps_ids, count = self.steps.text("eps_id", first), np.cumsum(begins)
+        use = count - count[_firsts(_changes(self.key[first]))] + 1
+        if use.max() == 1:
+            return eps_ids
+        self._note(_REUSED, first[(use > 1) & begins & ~self.columns["_made_up"][first]])
+        suffixes = np.char.add("#", use.astype(f"U{len(str(use.max()))}"))
+        return np.char.add(eps_ids, np.where(use > 1, suffixes, ""))
+
+    def _endings(self, last: np.ndarray, at_limit: np.ndarray) -> tuple[Tree, np.ndarray, np.ndarray, np.ndarray]:
+        """For the pieces that end at these rows: `final_obs`, `has_final_obs`, `terminated` and `truncated`."""
+        columns, rules = self.columns, self.rules
         has_final = columns["_has_new_obs"][last] & (not rules.ignore_final_observation)
-        following = take(columns.get("new_obs", columns["obs"]), last)
         terminated, truncated, done = (columns[name][last] for name in FLAGS)
         limited = done & (rules.dones == "truncated")
         if rules.dones == "auto":
-            limited = done & (offsets[1:] - opening == rules.time_limit)
+            limited = done & at_limit
             has_final &= ~limited
             self.origin.note(_LIMIT % (rules.time_limit or 0), int(limited.sum()))
             self.origin.note(_TERMINAL, int((done & ~limited).sum()))
         if "_stale" in columns:
             self.origin.note(_STALE, int((has_final & columns["_stale"][last]).sum()))
             has_final &= ~columns["_stale"][last]
-        self.origin.note(_STOPS, int((~self.ended[last] & np.r_[begins[at[1:]], True]).sum()))
-        for _, leaf in leaves(following):
+        final_obs = take(columns.get("new_obs", columns["obs"]), last)
+        for _, leaf in leaves(final_obs):
             leaf[~has_final] = 0
-
-        names = [name for name in columns if name not in (*IDS, *FLAGS, "t", "new_obs") and not name.startswith("_")]
-        kept = {name: columns[name] for name in names}
-        unmoved = len(order) == len(self.key) and bool((np.diff(order) == 1).all())
-        kept = kept if unmoved else take(kept, order)
-        named: Any = [self.steps.text(name, first) if rules.several_agents else None for name in IDS[1:]]
-        named = [ids if ids is not None and (ids != "").any() else None for ids in named]
-        places = columns["_place"][order[opening]]
-        flags = terminated | (done & ~limited), truncated | limited
-        episodes = Episodes(kept, offsets, following, has_final, *flags, eps_ids, starts, named[0], named[1], places)
-        return episodes if (np.diff(places) >= 0).all() else episodes.select(np.argsort(places, kind="stable"))
+        return final_obs, has_final, terminated | (done & ~limited), truncated | limited
 
 
 def _later(key: np.ndarray, t: np.ndarray) -> np.ndarray:

@@ -116,6 +116,12 @@ def test_lone_dones_are_time_limits_where_they_pile_up(lengths, dones, truncated
         assert [e.final_obs is None for e in read] == [flag and dones == "auto" for flag in truncated]
 
 
+def test_a_skipped_row_still_counts_toward_the_time_limit():
+    obs = np.where(np.isin(np.arange(18), [2, 3, 6]), np.nan, 1)
+    read = read_episodes(write(dones=ending([6, 6, 6]), obs=obs), skip_bad_rows=True)
+    assert [(e.start, len(e), e.truncated) for e in read] == [(0, 2, False), (4, 2, True), (1, 5, True), (0, 6, True)]
+
+
 def test_dones_beside_timeouts_are_terminal_only_without_one():
     read = read_episodes(write(done=[1, 1], timeout=[0, 1]))
     assert [(e.terminated, e.truncated) for e in read] == [(True, False), (False, True)]

@@ -14,6 +14,7 @@ from rlpolicy.formats import recording
 from rlpolicy.formats.episodes import Episodes, grouped, leaves, take
 from rlpolicy.formats.reading import read_episodes
 from rlpolicy.formats.recording import RecordingWriter
+from rlpolicy.spaces.choose import narrowed
 from tests.formats.samples import CHOICE, VECTOR, episodes_in, summary
 
 IMAGE = spaces.Box(0, 255, (5, 4, 3), np.uint8)
@@ -127,3 +128,13 @@ def test_a_stored_recording_of_version_1_opens():
     assert read.groups[""].returns.tolist() == [1.5, -2]
     assert read.origin.observation_space == spaces.Dict(x=spaces.Box(0, 9, (2,)))
     assert read.origin.action_space == spaces.Discrete(2, start=1)
+
+
+def test_a_sequence_is_recorded_padded():
+    space = narrowed(spaces.Dict(crowd=spaces.Sequence(VECTOR)), None, 2)
+    padded = spaces.Dict(crowd=spaces.Dict(items=spaces.Box(-9, 9, (2, 3)), mask=spaces.MultiBinary(2)))
+    record(episodes_in(padded), "out", space, CHOICE)
+    record(episodes_in(padded), "out", space, CHOICE)
+    read = read_episodes("out")
+    assert summary(read) == 2 * summary(episodes_in(padded))
+    assert read.origin.observation_space["crowd"].max_length == 2
