@@ -1,5 +1,5 @@
 # rlpolicy fit --config examples/warehouse.yaml, from the repository's root. docs/own-environment.md explains it.
-total_steps: 500000
+total_steps: 200000
 seed_everything: 0
 model: PPO
 data:

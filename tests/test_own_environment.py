@@ -14,7 +14,7 @@ from examples.warehouse import Warehouse, allowed_orders, rule_of_thumb
 from rlpolicy.cli.main import main
 from tests.toys import ROOT, scalars
 
-SHORTER = {"600000": "3072", "500000": "2048", "100000": "2048", "25000": "1024", "100": "3", "30": "2"}
+SHORTER = {"300000": "3072", "200000": "2048", "100000": "2048", "25000": "1024", "100": "3", "30": "2"}
 
 
 def shortened(text):
