@@ -1,7 +1,7 @@
 """Lightning's Trainer, with what a reinforcement learning run needs by default."""
 
-import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,17 @@ from rlpolicy.arguments import count, flag, number
 from rlpolicy.callbacks.checkpoint import LastCheckpoint
 from rlpolicy.callbacks.estimation import OffPolicyEstimation
 from rlpolicy.callbacks.evaluation import PeriodicEvaluation
-from rlpolicy.callbacks.progress import RunProgress
+from rlpolicy.callbacks.progress import RunProgress, show_files
 from rlpolicy.callbacks.quiet import quiet_lightning
 from rlpolicy.callbacks.recording import RecordSteps
+from rlpolicy.callbacks.resuming import past_the_end, resume, starting_afresh
 from rlpolicy.callbacks.run_folder import RunFolder, means_last
 from rlpolicy.callbacks.signals import SignalConnector, StopOnSignal
 from rlpolicy.callbacks.tensorboard import RunLogger
 from rlpolicy.callbacks.threads import OneThreadWhenSmall
-from rlpolicy.checkpoints.files import AtomicCheckpointIO, WriteError, locate, read_checkpoint
+from rlpolicy.checkpoints.files import AtomicCheckpointIO, WriteError, locate
 from rlpolicy.envs.recipe import EnvSource
-from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
+from rlpolicy.errors import ConfigError, did_you_mean
 from rlpolicy.evaluation.scenarios import Scenarios
 from rlpolicy.policy.base import Policy
 from rlpolicy.ranks import from_all_ranks
@@ -213,26 +214,21 @@ class Trainer(pl.Trainer):
         timed = any(isinstance(callback, pl.callbacks.Timer) for callback in self.callbacks)  # type: ignore[attr-defined]
         if not (self._has_limit or timed or self.max_steps != -1):
             raise ConfigError("The run has no end. Set total_steps (or max_epochs, max_steps or max_time).")
-        # These checks come before Lightning creates the run's folder, so that bad input leaves none behind.
         if isinstance(data, pl.LightningDataModule):
             data.trainer = self  # Lightning's turn comes too late for the workers' share of the cores
+        # These checks come before Lightning creates the run's folder, so that bad input leaves none behind.
         self.run_folder.describe_job(self, model, data, init_from)
         if is_last:
             ckpt_path = self.last_checkpoint.last_model_path or self.run_folder.find_last(self)
-        ended_by = None
+        ended = None
         if ckpt_path is not None:
             ckpt_path = str(locate(ckpt_path))
-            ended_by = self._resume(model, ckpt_path, is_last)
+            ended = resume(self, model, ckpt_path, is_last)
         elif init_from is not None:
             self.print(warm_start(model, init_from, data))
         model.meet_data(data, self)
-        if ended_by or (self.total_steps is not None and model.counters.steps >= self.total_steps):
-            self.print(
-                f"Nothing to train: {ended_by} has ended this run. To go on, give its folder as ckpt_path."
-                if ended_by
-                else f"Nothing to train: the policy has {model.counters.steps:,} steps already, and total_steps "
-                f"({self.total_steps:,}) counts from its first. Raise total_steps to go on."
-            )
+        if ended := ended or past_the_end(self.total_steps, model):
+            self.print(f"Nothing to train: {ended}")
             self.strategy.connect(model)  # so that save_checkpoint works
             model.trainer = self
             data.teardown("fit")
@@ -244,46 +240,18 @@ class Trainer(pl.Trainer):
         # Lightning would keep the last fit's loader, which may belong to another DataModule.
         self.fit_loop._combined_loader = None
         iterations = model.counters.iterations
-        # Under SLURM, Lightning would take any job's hpc_ckpt in the folder in place of a fresh start.
-        self._checkpoint_connector._user_managed |= is_last and ckpt_path is None
-        with quiet_lightning(), self.stop_on_signal.guarding(self):
+        start = starting_afresh(self) if is_last and ckpt_path is None else nullcontext()
+        with quiet_lightning(), start, self.stop_on_signal.guarding(self):
             super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, weights_only)
         if model.counters.iterations == iterations and self.strategy.launcher is None:
             self.print("Nothing to train: max_epochs, max_steps or max_time is already reached. Raise it to go on.")
-        elif (path := self.last_checkpoint.last_model_path) and (bar := self.progress_bar_callback):
-            bar.print(f"Checkpoint: {path}")
-            if self.evaluation is not None and (best := self.evaluation.best_model_path):
-                bar.print(f"Best checkpoint: {best} ({self.evaluation.best.describe()})")
-            if self.recording is not None:
-                bar.print(f"Recorded steps: {self.recording.folder}")
-            if isinstance(self.logger, RunLogger):
-                bar.print(f"See the curves: {shlex.join(['tensorboard', '--logdir', self.default_root_dir])}")
-            bar.print(f"Use it in Python: rlpolicy.load({path!r})")
-
-    def _resume(self, model: Policy, path: str, is_last: bool) -> str | None:
-        """Load the policy, so that what cannot work is refused early. It returns what has ended a job for good."""
-        checkpoint = read_checkpoint(path)
-        model.on_load_checkpoint(checkpoint)
-        model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
-        if not checkpoint.get("optimizer_states"):
-            raise CheckpointError(
-                f"{path} holds weights only, so its run cannot resume. To train them further with a "
-                "new optimizer, fit the policy that rp.load returns."
-            )
-        self.run_folder.resume_job(checkpoint)
-        if not is_last:
-            return None
-        self.print(f"Resuming {path} at step {model.counters.steps:,}.")
-        self.last_checkpoint.last_model_path = path
-        return self.run_folder.has_ended(self, checkpoint)
+        else:
+            show_files(self)
 
     def _fit_impl(self, *args: Any, **kwargs: Any) -> None:
         """What each rank runs, in whichever process Lightning has put it."""
-        try:
-            with self.stop_on_signal.in_rank(self):
-                super()._fit_impl(*args, **kwargs)
-        finally:
-            self._checkpoint_connector._user_managed &= self.ckpt_path is not None
+        with self.stop_on_signal.in_rank(self):
+            super()._fit_impl(*args, **kwargs)
 
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
         """Save everything needed to act and to resume; with `weights_only`, only what `rp.load` needs."""

@@ -8,6 +8,7 @@ docs/faults.md has the method and the results. It exits with 1 if a check fails.
 
 import argparse
 import ctypes
+import logging
 import os
 import random
 import resource
@@ -241,6 +242,7 @@ def soak(name: str, seed: int, lost: dict[str, list[int]], failures: Counter[str
 def inject_faults(args: argparse.Namespace) -> bool:
     ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it reports each point that it drops
     with tempfile.TemporaryDirectory() as folder, chdir(folder):  # so that each fork has everything imported
         rlpolicy(shlex.split(f"fit {JOBS['ppo'].flags} --total_steps 1 --trainer.enable_progress_bar false"))
     lost: dict[str, list[int]] = defaultdict(list)

@@ -1,5 +1,6 @@
 """One progress display for the whole run."""
 
+import shlex
 import sys
 import time
 from contextlib import suppress
@@ -9,7 +10,22 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+from rlpolicy.callbacks.tensorboard import RunLogger
+
 _OFFLINE_TAGS = {"train/loss": "loss", "val/loss": "held-out loss", "eval/return_mean": "evaluation return"}
+
+
+def show_files(trainer: Any) -> None:
+    """Tell what a finished run has written, and how to open it."""
+    if (path := trainer.last_checkpoint.last_model_path) and (bar := trainer.progress_bar_callback):
+        bar.print(f"Checkpoint: {path}")
+        if trainer.evaluation is not None and (best := trainer.evaluation.best_model_path):
+            bar.print(f"Best checkpoint: {best} ({trainer.evaluation.best.describe()})")
+        if trainer.recording is not None:
+            bar.print(f"Recorded steps: {trainer.recording.folder}")
+        if isinstance(trainer.logger, RunLogger):
+            bar.print(f"See the curves: {shlex.join(['tensorboard', '--logdir', trainer.default_root_dir])}")
+        bar.print(f"Use it in Python: rlpolicy.load({path!r})")
 
 
 class RunProgress(ProgressBar):

@@ -82,6 +82,7 @@ class StopOnSignal(Callback):
             except SIGTERMException:
                 if not self.stopping:
                     raise
+                self._requeue(trainer)
                 _interrupt(trainer, self._as_exception())
                 trainer._teardown()
                 trainer.state.stage = None
@@ -115,13 +116,12 @@ class StopOnSignal(Callback):
         if threading.current_thread() is not threading.main_thread():
             return []
         usual: dict[Any, Any] = {signal.SIGINT: signal.default_int_handler}
-        cluster = trainer._accelerator_connector.cluster_environment
-        if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue and cluster.requeue_signal is not None:
-            usual.setdefault(cluster.requeue_signal, signal.SIG_DFL)
+        if (requeue := _requeue_signal(trainer)) is not None:
+            usual.setdefault(requeue, signal.SIG_DFL)
         return [signal.SIGTERM, *(number for number in usual if _programs_handler(number) == usual[number])]
 
     def _note(self, trainer: Any, number: int) -> None:
-        if number == getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None):
+        if number == _requeue_signal(trainer):
             self._asked_to_requeue = True
         if number not in (signal.SIGINT, signal.SIGTERM):
             return
@@ -148,9 +148,12 @@ class StopOnSignal(Callback):
         self._is_training = True
 
     def on_train_epoch_start(self, trainer: Any, policy: Any) -> None:
+        self._requeue(trainer)
+
+    def _requeue(self, trainer: Any) -> None:
         if self.requeueing:  # last.ckpt is written. SLURM answers with SIGTERM
             self.requeueing = False
-            trainer._signal_connector._slurm_sigusr_handler_fn(signal.SIGUSR1, None)
+            trainer._signal_connector._slurm_sigusr_handler_fn(_requeue_signal(trainer), None)
 
     def on_train_epoch_end(self, trainer: Any, policy: Any) -> None:
         ranks = from_all_ranks((self.received, self._asked_to_requeue))
@@ -166,6 +169,11 @@ class StopOnSignal(Callback):
 
     def _as_exception(self) -> BaseException:
         return KeyboardInterrupt() if self.received == signal.SIGINT else SIGTERMException(128 + signal.SIGTERM)
+
+
+def _requeue_signal(trainer: Any) -> int | None:
+    cluster = trainer._accelerator_connector.cluster_environment
+    return cluster.requeue_signal if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue else None
 
 
 def _programs_handler(number: int) -> Any:

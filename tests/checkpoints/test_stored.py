@@ -1,11 +1,15 @@
 """Checkpoints that earlier releases wrote."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import rlpolicy as rp
+from rlpolicy.algorithms import ALGORITHMS
+from rlpolicy.checkpoints.format import FORMAT_VERSION
 from rlpolicy.cli.main import main
 
 STORED = Path(__file__).parent / "stored"
@@ -28,3 +32,33 @@ def test_version_2_acts_as_it_did_resumes_and_starts_a_new_run():
         assert main(["fit", "--ckpt_path", "old.ckpt", "--total_steps", "1020", "--trainer.accelerator", "cpu"]) == 0
     assert main(["fit", "--init_from", "old.ckpt", "--total_steps", "20", "--trainer.accelerator", "cpu"]) == 0
     assert [rp.load(f"runs/version_{run}").counters.steps for run in range(2)] == [1020, 20]
+
+
+KNOWN = {
+    f"{file.parent.name}/{name}": answer
+    for file in sorted(STORED.glob("v*/known.json"))
+    for name, answer in json.loads(file.read_text()).items()
+}
+
+
+def test_every_algorithm_has_a_checkpoint_of_the_current_version():
+    assert {f"v{FORMAT_VERSION}/{name.lower()}" for name in ALGORITHMS} <= set(KNOWN)
+
+
+@pytest.mark.filterwarnings("error:.*empty buffer")
+@pytest.mark.parametrize("stored", KNOWN)
+def test_each_algorithms_checkpoint_acts_as_it_did_and_resumes(stored, capsys):
+    (version, name), known = stored.split("/"), KNOWN[stored]
+    shutil.copytree(STORED / version, ".", dirs_exist_ok=True)
+    before = torch.load(f"{name}.ckpt")
+    assert f"v{before['rlpolicy']['format_version']}" == version
+    extras = rp.load(f"{name}.ckpt").compute_single_action(known["obs"], explore=False, **known["arguments"])[2]
+    for key, value in known["extras"].items():
+        assert extras[key] == pytest.approx(value, abs=1e-5)
+    assert main(["fit", "--ckpt_path", f"{name}.ckpt", "--total_steps", str(2 * known["steps"])]) == 0
+    assert ("will differ" in capsys.readouterr().out) == (version == "v2")  # which saved no episodes
+    after = torch.load("runs/version_0/checkpoints/last.ckpt")
+    assert rp.load("runs/version_0").counters.steps == 2 * known["steps"]
+    # Adam has counted on from the saved state.
+    counts = [int(state["step"]) for state in after["optimizer_states"][0]["state"].values()]
+    assert max(counts) == after["global_step"] > before["global_step"] > 0
