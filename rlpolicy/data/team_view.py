@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_map
 
 from rlpolicy.data.seats import Inbox, Seats
 from rlpolicy.envs.games import AgentEnvs, Turn
+from rlpolicy.envs.group import blame
 from rlpolicy.errors import EnvError, summarize
 from rlpolicy.spaces.choose import codec_for
 from rlpolicy.spaces.nested import as_tree
@@ -32,6 +33,7 @@ class GlobalState:
             self.after_step.put(env, self._envs.state(env))
         except Exception as error:
             if not turn.is_over:
+                blame(error, env)
                 raise
             if not all(terminated for _, terminated in turn.ends.values()):  # else no target reads this state
                 raise EnvError(

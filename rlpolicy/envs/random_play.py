@@ -10,8 +10,9 @@ import numpy as np
 from rlpolicy.distributions.masks import MASK_KEY, TREE_KEY, checked_mask
 from rlpolicy.distributions.trees import tree_paths
 from rlpolicy.envs.games import AgentEnvs, Turn
+from rlpolicy.envs.interface import checked_reset
 from rlpolicy.envs.raw_rewards import tap_rewards
-from rlpolicy.envs.vector import Narrow, PlainEnvs, checked_reset
+from rlpolicy.envs.vector import Narrow, PlainEnvs
 from rlpolicy.envs.zoo import is_multi_agent
 from rlpolicy.errors import ConfigError, EnvError, summarize
 from rlpolicy.spaces.base import Codec

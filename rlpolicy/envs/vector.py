@@ -11,9 +11,9 @@ from gymnasium.vector import AutoresetMode
 
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
 from rlpolicy.envs.group import Group, blame
+from rlpolicy.envs.interface import bad_step, check_copies, checked_reset, reset_one
 from rlpolicy.envs.raw_rewards import RewardTap, refuse_outside_normalizers, tap_rewards
-from rlpolicy.errors import ConfigError, EnvError
-from rlpolicy.spaces.base import Codec
+from rlpolicy.errors import EnvError
 from rlpolicy.spaces.choose import codec_for
 
 Narrow = Callable[[gym.Space[Any]], gym.Space[Any]]
@@ -107,44 +107,6 @@ class Envs(Group):
         out.finals.append((t, index, final))
 
 
-def checked_reset(result: Any) -> tuple[Any, dict[str, Any]]:
-    """What a Gymnasium `reset` returned, if it is an observation and an info."""
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-        raise EnvError(f"reset() must return (observation, info), but it returned {result!r:.80}")
-    return result
-
-
-def _bad_step(result: Any, error: Exception, codec: Codec, *leading: int) -> EnvError:
-    if isinstance(result, tuple) and len(result) == 5:
-        codec.check(result[0], *leading)
-    return EnvError(
-        "step() must return (observation, reward, terminated, truncated, info), with one number as the "
-        f"reward, but it returned {result!r:.200} ({error})"
-    )
-
-
-def check_copies(envs: Sequence[Any]) -> None:
-    """Refuse ordinary environments that are not alike, or not apart."""
-    for name in ("observation_space", "action_space"):
-        if not all(hasattr(env, name) for env in envs):
-            raise ConfigError(f"{type(envs[0]).__name__} must set self.{name} in its __init__.")
-        if any(getattr(env, name) != getattr(envs[0], name) for env in envs):
-            raise ConfigError(f"Every copy of the environment must have the same {name}.")
-    if len({id(env.unwrapped) for env in envs}) < len(envs):
-        raise ConfigError("The env callable returned the same environment twice. It must build a new one.")
-
-
-def _reset(env: gym.Env[Any, Any], index: int, **how: Any) -> tuple[Any, dict[str, Any]]:
-    try:
-        result = env.reset(**how)
-    except Exception as error:
-        if isinstance(error, TypeError) and any(f"argument {name!r}" in str(error) for name in how):
-            raise EnvError("reset() must be declared as reset(self, *, seed=None, options=None)") from error
-        blame(error, index)
-        raise
-    return checked_reset(result)
-
-
 class PlainEnvs(Envs):
     """Ordinary environments, stepped one after another with nothing in between."""
 
@@ -161,7 +123,7 @@ class PlainEnvs(Envs):
     def reset(self, seeds: Sequence[int], **how: Any) -> Any:
         observations = self.observations.allocate(self.count)
         for index, (env, seed) in enumerate(zip(self.envs, seeds, strict=True)):
-            raw, self._infos[index] = _reset(env, index, seed=seed, **how)
+            raw, self._infos[index] = reset_one(env, index, seed=seed, **how)
             observations[index] = self.observations.check(raw)
         self.observations.admit(observations)
         for tap in self._taps:
@@ -186,7 +148,7 @@ class PlainEnvs(Envs):
             except EnvError:
                 raise
             except (TypeError, ValueError, OverflowError) as error:
-                raise _bad_step(result, error, self.observations) from None
+                raise bad_step(result, error, self.observations) from None
             if type(raw) is not np.ndarray or raw.shape != shape:  # assigning may have broadcast it
                 self.observations.check(raw)
             if metrics is not None:
@@ -199,7 +161,7 @@ class PlainEnvs(Envs):
                 out.terminateds[t, index], out.truncateds[t, index] = terminated, truncated
                 if restart:
                     self._keep_final(out, t, index, raw)
-                    raw, infos[index] = _reset(env, index)
+                    raw, infos[index] = reset_one(env, index)
                     observations[index] = self.observations.check(raw)
         self.observations.admit(observations)
         if self._taps:
@@ -260,7 +222,7 @@ class GymVectorEnvs(Envs):
         try:
             raw, out.rewards[t], out.terminateds[t], out.truncateds[t], info = result
         except (TypeError, ValueError) as error:
-            raise _bad_step(result, error, self.observations, self.count) from None
+            raise bad_step(result, error, self.observations, self.count) from None
         observations, self._info = out.obs[t + 1], info
         observations[...] = self.observations.check(raw, self.count)
         ended = out.terminateds[t] | out.truncateds[t]

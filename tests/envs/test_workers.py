@@ -1,5 +1,7 @@
 """Workers give what the same environments give in-process, bit for bit."""
 
+import atexit
+import multiprocessing
 import pickle
 import threading
 from pathlib import Path
@@ -126,6 +128,35 @@ def test_settings_reach_every_worker_and_no_worker_imports_torch():
     assert data.envs.apply(lambda env, more: env.unwrapped.shelves + more, range(5)) == [1, 2, 3, 4, 5]
     data.teardown("fit")
     assert not any(Path(f"/proc/{pid}").exists() for pid in pids)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_of_the_run_gets_workers_of_its_own():
+    data = rp.RolloutDataModule(Shop, 2, **WORKERS)
+    data.set_attr("shelves", 1)
+    pids = data.call("pid")
+
+    def rank():
+        assert not set(data.call("pid")) & set(pids)
+        assert data.get_attr("shelves") == [1, 1]
+        data.teardown("fit")
+
+    child = multiprocessing.get_context("fork").Process(target=rank)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    assert data.call("pid") == pids
+
+
+def test_environments_are_closed_and_their_exit_handlers_run():
+    def leave_traces(env):
+        env.close = Path("closed").touch
+        atexit.register(Path("exited").touch)
+
+    data = rp.RolloutDataModule(Ticker, 1, **WORKERS)
+    data.envs.apply(leave_traces)
+    data.teardown("fit")
+    assert sorted(path.name for path in Path().iterdir()) == ["closed", "exited"]
 
 
 def test_notes_go_to_and_from_workers():

@@ -18,10 +18,11 @@ import gymnasium as gym
 import numpy as np
 
 from rlpolicy.envs.games import AgentEnvs, Turn
+from rlpolicy.envs.interface import check_copies
 from rlpolicy.envs.raw_rewards import refuse_outside_normalizers, tap_rewards
 from rlpolicy.envs.recipe import Recipe
 from rlpolicy.envs.seeding import Stream, derive_seed
-from rlpolicy.envs.vector import Narrow, check_copies
+from rlpolicy.envs.vector import Narrow
 from rlpolicy.envs.workers.mailbox import Mailbox
 from rlpolicy.envs.workers.pickling import Raised, pickled, sendable
 from rlpolicy.envs.zoo import is_multi_agent

@@ -1,5 +1,6 @@
 """The workers of one rank: giving them orders, and replacing those that are lost."""
 
+import os
 import pickle
 import warnings
 import zlib
@@ -18,7 +19,7 @@ from rlpolicy.envs.vector import Narrow
 from rlpolicy.envs.workers.host import EXTRA, RESULT
 from rlpolicy.envs.workers.options import WorkerOptions
 from rlpolicy.envs.workers.pickling import opened, pickled_order
-from rlpolicy.envs.workers.process import Order, Worker, WorkerLostError, exchange
+from rlpolicy.envs.workers.process import Order, Worker, WorkerLostError, dismiss, exchange
 from rlpolicy.errors import ConfigError
 
 _PATIENT_SECONDS = 600  # for all but steps and resets: starting may import much, and a resume replays whole episodes
@@ -89,6 +90,7 @@ class Pool:
         self._seed = zlib.crc32(pickle.dumps(np.random.get_state()))
         self._wants_extras = self._has_extras = False
         self.workers: list[Worker] = []
+        self._owner = os.getpid()
         try:
             self.workers += map(Worker, options.shares(count))
             self.descriptions = self._start()
@@ -108,10 +110,18 @@ class Pool:
         seed = derive_seed(self._seed, Stream.ENVIRONMENTS, self.restarts, worker.indices[0])
         return "build", self._recipe, self._specs, worker.indices, self._narrow, seed
 
+    def _own_workers(self) -> list[Worker]:
+        """A rank that `ddp_fork` makes inherits the workers of the process before it, and must not talk to them."""
+        if self._owner != os.getpid():
+            self._owner, self.workers = os.getpid(), [Worker(worker.indices) for worker in self.workers]
+            for worker in self.workers:
+                self._bring_up(worker)
+        return self.workers
+
     def ask(self, order_for: Callable[[range], Order | None]) -> list[Any]:
         """What the workers answer, one after another. One that is lost is asked again, once it is replaced."""
         self._has_extras = False  # the order may change what they depend on
-        orders = {worker: order for worker in self.workers if (order := order_for(worker.indices))}
+        orders = {worker: order for worker in self._own_workers() if (order := order_for(worker.indices))}
         values = []
         for worker, answer in exchange(orders, self._patience).items():
             order = orders[worker]
@@ -129,13 +139,11 @@ class Pool:
 
     def reset(self, seeds: Mapping[int, int | None], how: Mapping[str, Any]) -> None:
         """Have these environments' slots hold a reset."""
+        shares = {worker: {i: seeds[i] for i in worker.indices if i in seeds} for worker in self._own_workers()}
         for index, seed in seeds.items():
             slot = self.slots[index]
             slot.frames.clear()
             slot.seed = derive_seed(slot.seed or 0, Stream.ENVIRONMENTS, seed or 0)
-        shares = {
-            worker: {index: seeds[index] for index in worker.indices if index in seeds} for worker in self.workers
-        }
         self._play({worker: ("reset", own, how, self._wants_extras) for worker, own in shares.items() if own})
         for index in seeds:
             self.slots[index].is_broken = False
@@ -143,7 +151,7 @@ class Pool:
     def step(self, actions: Sequence[Any], restart: bool, keys: Sequence[str] | None = None) -> list[int]:
         """Have every slot hold a step, and the reset after an end. Returns the broken ones, which hold only a reset."""
         orders = {}
-        for worker in self.workers:
+        for worker in self._own_workers():
             own = {index: actions[index] for index in worker.indices if not self.slots[index].is_broken}
             orders[worker] = "step", own, restart, self._wants_extras, keys
             for index in own:
@@ -209,11 +217,8 @@ class Pool:
     def close(self) -> None:
         """Give the environments a few seconds to close, and end the workers."""
         workers, self.workers = self.workers, []
-        try:
-            exchange({worker: ("close",) for worker in workers if not worker.is_busy}, _CLOSING_SECONDS)
-        finally:
-            for worker in workers:
-                worker.kill()
+        if self._owner == os.getpid():
+            dismiss(workers, _CLOSING_SECONDS)
 
 
 def _registrations() -> list[bytes]:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -56,7 +56,7 @@ class Worker:
         near.setblocking(True)  # whatever `socket.setdefaulttimeout` says
         far.setblocking(True)
         self.mailbox, shared = Mailbox(memory, near), (memory, far.fileno(), listener)
-        command = [sys.executable, "-c", _PROGRAM, *map(str, (os.getpid(), *shared, *sys.path))]
+        command = [sys.executable, "-u", "-c", _PROGRAM, *map(str, (os.getpid(), *shared, *sys.path))]
         # In a session of its own, it misses the signals that a terminal or a launcher sends to the run's group.
         self.process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, pass_fds=shared, start_new_session=True, env=_ONE_THREAD | os.environ
@@ -95,6 +95,21 @@ def exchange(orders: Mapping[Worker, Order], seconds: float) -> dict[Worker, lis
     for worker, end in _wait(asked, seconds).items():
         answers[worker] = list(map(opened, worker.mailbox.read(end))) if isinstance(end, int) else end
     return {worker: answers[worker] for worker in orders}
+
+
+def dismiss(workers: Sequence[Worker], seconds: float) -> None:
+    """Have the idle workers close their environments and exit as any program does, and kill all within `seconds`."""
+    deadline, idle = time.monotonic() + seconds, [worker for worker in workers if not worker.is_busy]
+    try:
+        exchange(dict.fromkeys(idle, ("close",)), seconds)
+        for worker in idle:
+            worker.mailbox.bell.close()
+        for worker in idle:
+            with suppress(subprocess.TimeoutExpired):
+                worker.process.wait(deadline - time.monotonic())
+    finally:
+        for worker in workers:
+            worker.kill()
 
 
 def _wait(workers: Iterable[Worker], seconds: float) -> dict[Worker, int | WorkerLostError]:
