@@ -174,7 +174,7 @@ class AgentEnvs(Group):
         return list(self.envs)
 
     def notes(self) -> list[Any]:
-        views: list[Any] = self._views or [None] * self.count
+        views = [self._views[index] if self._views else None for index in range(self.count)]
         return copy.deepcopy([{"gone": gone, "view": view} for gone, view in zip(self._gone, views, strict=True)])
 
     def take_notes(self, notes: Sequence[Any]) -> None:

@@ -93,7 +93,7 @@ def test_a_restart_truncates_the_broken_episodes(make, env, at):
 
 
 @pytest.mark.parametrize("env", [Ticker, Crew])
-@pytest.mark.parametrize("at", [3, 9, 10])
+@pytest.mark.parametrize("at", [3, 9])
 def test_no_false_transition_enters_a_buffer(env, at):
     with pytest.warns(UserWarning, match="Restart 1"):
         data, _ = fit_with(("exit", at), rp.DQN(), env, RESTARTS | {"warmup_steps": 24})

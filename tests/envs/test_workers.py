@@ -231,7 +231,7 @@ for env in ("my_env.py:Mine", Local, "Local-v0", lambda: gym.make("Local-v0")):
 )
 def test_what_cannot_work_is_refused(env, options, message):
     with pytest.raises(rp.ConfigError, match=message):
-        _ = rp.RolloutDataModule(env, **options).envs
+        _ = rp.RolloutDataModule(env, 1, **options).envs
 
 
 @pytest.mark.parametrize(

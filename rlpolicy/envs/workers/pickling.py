@@ -16,7 +16,7 @@ from rlpolicy.errors import ConfigError
 
 def _reduce_array(array: np.ndarray) -> Any:
     if array.dtype.kind in "biuf" and array.flags.c_contiguous and array.size:
-        return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array))
+        return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array))  # type: ignore[arg-type]
     return array.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
@@ -29,7 +29,7 @@ _NUMPY = {np.ndarray: _reduce_array, **dict.fromkeys((np.bool_, np.int64, np.flo
 
 
 class _QuickPickler(pickle.Pickler):
-    dispatch_table = copyreg.dispatch_table | _NUMPY  # type: ignore[attr-defined]
+    dispatch_table = copyreg.dispatch_table | _NUMPY  # type: ignore[assignment]
 
 
 class _HomewardPickler(cloudpickle.Pickler):
