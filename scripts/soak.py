@@ -57,7 +57,8 @@ JOBS = {
         f"{PPO} --env soak_env:Fragile --trainer.strategy stock {WORKERS}", (*OF_ENVIRONMENTS * 2, *SIGNALS)
     ),
     "ddp": Job(
-        f"{PPO} --data.num_envs 2 --env CartPole-v1 --trainer.strategy ddp --trainer.devices 2", ("SIGINT", "kill -9")
+        f"{PPO} --data.num_envs 2 --env CartPole-v1 --trainer.strategy ddp --trainer.devices 2",
+        ("SIGINT", "kill -9", "full disk"),
     ),
 }
 
