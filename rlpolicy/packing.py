@@ -1,6 +1,7 @@
 """Values with numpy arrays in them, as plain data that a checkpoint can hold, and back with the same bits."""
 
 import base64
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,8 +19,9 @@ def packed(value: Any) -> Any:
         return value
     if type(value) in (list, tuple, set):
         return type(value)(map(packed, value))
-    if isinstance(value, Mapping):
-        return {key.item() if isinstance(key, np.generic) else packed(key): packed(x) for key, x in value.items()}
+    if type(value) in (dict, OrderedDict, Counter):  # any other would come back as a dict, and behave otherwise
+        keys = [key.item() if isinstance(key, np.generic) else packed(key) for key in value]
+        return type(value)(dict(zip(keys, map(packed, value.values()), strict=True)))
     if type(value).__module__ == "torch" and hasattr(value, "detach"):  # worker processes need not import torch
         return value.detach().cpu().clone()
     raise TypeError(f"a {type(value).__name__} is not plain data")
@@ -32,7 +34,7 @@ def unpacked(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     if _ARRAY not in value:
-        return {key: unpacked(item) for key, item in value.items()}
+        return type(value)({key: unpacked(item) for key, item in value.items()})
     dtype, shape, text = value[_ARRAY]
     if np.dtype(dtype).kind not in "biuf":
         raise TypeError(f"an array of {dtype!r:.40} is not plain data")

@@ -96,6 +96,14 @@ class SettingSchedule:
             )
         self._values = [value for _, value in points]
         are_numbers = all(isinstance(value, Real) and not isinstance(value, bool) for value in self._values)
+        if not holds and {isinstance(value, str) for value in self._values if isinstance(value, str | Real)} == {
+            True,
+            False,
+        }:
+            text = next(value for value in self._values if isinstance(value, str))
+            raise ConfigError(
+                f"{name} has the text {text!r:.60} among numbers. If that is meant, write {{hold: points}}."
+            )
         self._holds = holds or not are_numbers or len(points) == 1
         line = [(step, value if are_numbers else 0) for step, value in points]
         self._line = Schedule(name, line, low=-math.inf)

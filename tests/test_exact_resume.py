@@ -1,6 +1,8 @@
 """A run that is resumed from a checkpoint ends with the bits of one that never stopped."""
 
+import copy
 import random
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import gymnasium as gym
@@ -154,6 +156,64 @@ def test_what_cannot_be_restored_is_said_and_the_run_goes_on(case, before, after
     run(case, data=before)
     assert run(case, "3.ckpt", data=after)[3].current_epoch == 5
     assert reason in capsys.readouterr().out
+
+
+class Shop(gym.Env):
+    """Reads one setting when it resets and one at each step, warms up in `reset`, and looks ahead in a copy."""
+
+    observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self, days=20):
+        self.days, self.noise, self.looks = days, 1.0, True
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left, self.level = self.days, 0.0
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        if self.looks:
+            twin = copy.copy(self)
+            twin.looks = False
+            twin.step(0)
+        self.left, self.level = self.left - 1, self.level + self.noise * self.np_random.normal()
+        return np.float32([self.level]), float(action), self.left == 0, False, {}
+
+
+class SavingShop(Shop):
+    def state_dict(self):
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("env", [Shop, SavingShop])
+def test_settings_that_a_curriculum_changes_come_back_as_they_were(env, capsys):
+    case = (rp.PPO, env, {"curriculum": {"days": {"hold": [[0, 20], [90, 7]]}, "noise": [[0, 1], [160, 3]]}})
+    assert_same_bits(run(case), run(case, "3.ckpt"))
+    assert "will differ" not in capsys.readouterr().out
+
+
+def test_a_changed_argument_wins_over_the_saved_state(capsys):
+    run((rp.PPO, SavingShop, {}))
+    assert run((rp.PPO, SavingShop, {"env_kwargs": {"days": 3}}), "3.ckpt")[2][-1]["episode/length_mean"] < 5
+    assert "env_kwargs or wrappers have changed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("env", [Shop, SavingShop])
+def test_a_recording_of_a_resumed_run_goes_on_in_mid_episode(env):
+    case = (rp.PPO, env, {"num_envs": 1})
+    assert_same_bits(run(case, record_dir="whole"), run(case, "3.ckpt", record_dir="rest"))
+    whole, rest = (rp.read_episodes(folder).groups[""] for folder in ("whole", "rest"))
+    assert rest.starts.tolist() == [48 % 19, 0, 0]
+    np.testing.assert_array_equal(rest.columns["obs"], whole.columns["obs"][48:])
+
+
+def test_a_mapping_that_would_come_back_as_another_kind_is_refused():
+    with pytest.raises(TypeError, match="defaultdict is not plain data"):
+        packed({"orders": defaultdict(int)})
+    assert repr(unpacked(packed(Counter("aab")))) == repr(Counter("aab"))
 
 
 def test_an_environment_that_the_user_built_is_left_as_it_was():

@@ -35,3 +35,8 @@ def test_follows_environment_steps_under_any_trainer(trainer_class, limit):
     trainer_class(callbacks=[history], **limit, **SILENT).fit(policy, datamodule=data)
     assert history.column("train/lr") == pytest.approx([0.004, 0.003, 0.002, 0.001])
     assert history.column("train/entropy_coeff") == pytest.approx([0.1, 0.2, 0.3, 0.3])
+
+
+def test_a_mistyped_number_in_a_curriculum_is_refused():
+    with pytest.raises(rp.ConfigError, match=r"'O.3' among numbers"):
+        rp.RolloutDataModule("CartPole-v1", curriculum={"gravity": [[0, 0.1], ["50%", "O.3"]]})

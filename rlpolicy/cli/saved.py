@@ -230,7 +230,7 @@ def starting_settings(checkpoint: dict[str, Any], cls: type[Policy], given: dict
                 f"that go on from them, as in --model.policies '{{{next(iter(members))}: PPO, …}}'."
             )
         layout = _saved_model(section["policy"], dict(model))
-    saved, unsaved = _data_record(checkpoint)
+    saved = _data_record(checkpoint)[0]
     names = ["observation_keys"] if is_offline else ["observation_keys", "max_entities"]
     seen = _options("data", {name: saved[name] for name in names if saved.get(name) is not None}, data, [])
     if saved.get("env") is None or (is_offline and data.get("env") is None and not is_known_env(saved["env"])):

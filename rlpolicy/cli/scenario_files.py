@@ -17,6 +17,7 @@ _OWN_COLUMNS = ("seed", "name")
 _RESULT_COLUMNS = {"episode", "seed", "return", "length", "capped"}
 # Thousands, currencies, percentages and the like, which would otherwise reach the environment as text.
 _FORMATTED = re.compile(r"[-+−–($€£¥\s]*+\d[\d.,．'’\s]*+[-)%$€£¥\s]*+")
+_QUOTED = re.compile("^'")  # in a table of results, also text that looks like another value
 _ESCAPED = re.compile(r"^'(?=[=+\-@])")  # text that a spreadsheet would take for a formula
 
 Rows = list[tuple[int, list[str]]]
@@ -83,12 +84,13 @@ def _table(text: str) -> list[dict[str, Any]]:
         if is_result and not (name in _OWN_COLUMNS or name.startswith("options.")):
             continue
         cells = [(line, row[index], own) for (line, row), own in zip(rows, scenarios, strict=True) if row[index]]
-        are_codes = name == "name" or (name != "seed" and any(re.fullmatch(r"0\d+", cell) for _, cell, _ in cells))
+        has_zeros = name != "seed" and not is_result and any(re.fullmatch(r"0\d+", cell) for _, cell, _ in cells)
+        are_codes, escaped = name == "name" or has_zeros, _QUOTED if is_result and name != "name" else _ESCAPED
         kinds: dict[type, tuple[int, str]] = {}
         for line, cell, scenario in cells:
             try:
-                is_text = are_codes or _ESCAPED.match(cell)
-                value = _ESCAPED.sub("", cell) if is_text else _value(cell, delimiter, has_decimal_commas)
+                is_text = are_codes or escaped.match(cell)
+                value = escaped.sub("", cell) if is_text else _value(cell, delimiter, has_decimal_commas)
                 _put(scenario, name, value)
             except ConfigError as error:
                 raise ConfigError(f"Line {line}, column {name!r}: {error}") from None

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from rlpolicy.arguments import record, to_plain
+from rlpolicy.envs.diary import note_change
 from rlpolicy.envs.group import Group
 from rlpolicy.envs.members import Member
 from rlpolicy.errors import CheckpointError, ConfigError
@@ -64,7 +66,9 @@ class Curriculum:
             raise ConfigError(f"{name} is in the curriculum, whose schedule would overwrite it. Use one or the other.")
 
     def _change(self, envs: Group, change: dict[str, Any]) -> list[Any]:
-        name, results = change["name"], _make(change, envs)
+        name = Member(envs, change["name"]).name
+        envs.apply(partial(note_change, change=change))
+        results = _make(change, envs)
         try:
             change = _unpacked(_packed(change))  # a copy, which the caller cannot change later
         except TypeError as error:
@@ -90,10 +94,10 @@ class Curriculum:
             except ConfigError:  # an attribute that only a reset creates
                 self._unrepeated.add(change["name"])
         self._warn_of_unrepeated()
-        envs.on_restart(self._catch_up)
+        envs.on_restart(self.catch_up)
 
-    def _catch_up(self, envs: Group) -> None:
-        """Bring the environments of a worker that was replaced level with the others."""
+    def catch_up(self, envs: Group) -> None:
+        """Make every change again, as in the environments of a worker that was replaced."""
         lost = set(self._unrepeated)
         for change in self._changes.values():
             try:
@@ -176,7 +180,7 @@ class Curriculum:
         self._warn_of_unrepeated()
         for change in changes:
             name = change["name"]
-            if name in self._schedules or self._env_kwargs.get(name, kwargs.get(name)) != kwargs.get(name):
+            if self._env_kwargs.get(name, kwargs.get(name)) != kwargs.get(name):
                 continue
             try:
                 if "value" in change:

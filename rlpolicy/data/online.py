@@ -1,12 +1,15 @@
 """What the DataModules that play in environments share."""
 
-from collections.abc import Mapping
+import copy
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import torch
+from gymnasium.envs.registration import EnvSpec
 from lightning.pytorch import LightningDataModule
 
 from rlpolicy.arguments import choice, count, record
@@ -18,7 +21,7 @@ from rlpolicy.data.curriculum import Curriculum
 from rlpolicy.data.hooks import Listeners, Rollout
 from rlpolicy.data.resuming import DAMAGE, PROGRESS, gathered, own_part, random_streams, say_inexact, set_random_streams
 from rlpolicy.data.snapshots import restore, snapshot
-from rlpolicy.envs.diary import NotRestored, close_diary, open_diary
+from rlpolicy.envs.diary import NotRestored, close_diary, open_diary, shelled
 from rlpolicy.envs.episode_metrics import reductions
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.layers import changing_wrappers
@@ -73,6 +76,7 @@ class OnlineDataModule(LightningDataModule):
         self._listeners: Listeners | None = None
         self._shuffler = torch.Generator()
         self._resumed: dict[str, Any] | None = None
+        self._put_off: Callable[[], None] | None = None
         self._last_progress: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -84,7 +88,10 @@ class OnlineDataModule(LightningDataModule):
         """The environments, opened on first use: `Envs`, or for PettingZoo, `AgentEnvs`."""
         if self._envs is None:
             workers = replace(self._workers, ranks=getattr(self.trainer, "num_devices", 1))
-            envs = open_envs(self.recipe, self.num_envs, self.default_envs, self.vectorization, self._narrow, workers)
+            recipe = copy.copy(self.recipe)
+            if not isinstance(recipe.source, EnvSpec):  # `gym.make` gives a wrapper already
+                recipe.wrappers = [*recipe.wrappers, (shelled, {})]
+            envs = open_envs(recipe, self.num_envs, self.default_envs, self.vectorization, self._narrow, workers)
             if isinstance(envs, AgentEnvs):
                 self._is_multi_agent, roster = True, envs.roster
                 self._spaces = gym.spaces.Dict(dict(roster.observations)), gym.spaces.Dict(dict(roster.actions))
@@ -114,6 +121,9 @@ class OnlineDataModule(LightningDataModule):
 
     def _follow_curriculum(self, policy: Policy, horizon: int | None) -> None:
         """Call this before each iteration, and so before the first reset too."""
+        if self._resumed is not None:  # the saved episodes come back under the settings that they had
+            self._put_off = partial(self._follow_curriculum, policy, horizon)
+            return
         self._curriculum.move_to(self.envs, policy.counters.env_steps, horizon)
         self._curriculum.log(policy.trainer, policy.counters.env_steps)
 
@@ -134,10 +144,21 @@ class OnlineDataModule(LightningDataModule):
         policy = self._collector.policy
         scales = {name: m.unfinished_sums for name, m in policy.named_modules() if isinstance(m, RewardScale)}
         own = packed({"shuffler": self._shuffler.get_state(), "reward_sums": scales})
-        return own | {"episodes": snapshot(self._collector), "random": random_streams(policy.device)}
+        return own | {
+            "built_with": self._built_with(),
+            "episodes": snapshot(self._collector),
+            "random": random_streams(policy.device),
+        }
+
+    def _built_with(self) -> str:
+        return json.dumps(
+            [self.arguments["init_args"].get(name) or None for name in ("env_kwargs", "wrappers")], skipkeys=True
+        )
 
     def _go_on_from(self, policy: Policy, progress: dict[str, Any]) -> None:
         """The inverse of `_progress`, on a new collector."""
+        if "problem" not in progress and progress["built_with"] != self._built_with():
+            raise NotRestored("env_kwargs or wrappers have changed")
         restore(self._collector, progress.get("episodes", progress))
         self._shuffler.set_state(progress["shuffler"])
         for name, module in policy.named_modules():
@@ -190,6 +211,7 @@ class OnlineDataModule(LightningDataModule):
     def _start_collector(self, policy: Policy, obstacle: str | None = None, **options: Any) -> bool:
         """Returns whether it goes on with a checkpoint's episodes, which an `obstacle` rules out."""
         resumed, self._resumed, self._last_progress = self._resumed, None, None
+        put_off, self._put_off = self._put_off or (lambda: None), None
         # Drawn from torch's generator, so that `seed_everything` and `torch.manual_seed` decide it.
         seed = int(torch.randint(2**62, ()))
         self._new_collector(policy, seed, options)
@@ -203,8 +225,11 @@ class OnlineDataModule(LightningDataModule):
         except (NotRestored, *DAMAGE) as error:
             problem = str(error) if isinstance(error, NotRestored) else f"the saved ones do not fit ({error!r})"
             say_inexact(policy.trainer, "New episodes begin", problem)
+            self._curriculum.catch_up(self.envs)  # a replay may have left older settings
+            put_off()
             self._new_collector(policy, seed, options)
             return False
+        put_off()
         return True
 
     def _new_collector(self, policy: Policy, seed: int, options: dict[str, Any]) -> None:

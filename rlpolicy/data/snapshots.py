@@ -102,6 +102,8 @@ def restore(collector: Collector | AgentCollector, saved: dict[str, Any]) -> Non
     for name, part, fields in parts:
         for key, attribute in fields.items():
             setattr(part, attribute, own["parts"][name][key])
+    is_lone = isinstance(collector, Collector)
+    envs.resumed_at = [*map(int, collector._tally._unfinished[1] if is_lone else collector._match.lengths)]  # type: ignore[union-attr]
     collector._generator.set_state(own["generator"].to(torch.uint8))
     if (metrics := _metrics(collector)) is not None and own["metrics"] is not None:
         metrics._running = [{k: v for k, v in one.items() if k in metrics.reductions} for one in own["metrics"]]

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from rlpolicy.envs.layers import layers
+from rlpolicy.envs.members import get_of, set_in
 from rlpolicy.packing import packed, packed_where_possible, unpacked
 
 MAX_EPISODE_STEPS = 20_000
@@ -50,6 +51,7 @@ class Diary:
         self._generators: list[tuple[int, str]] | None = None
         self._start: dict[str, Any] = {}
         self._actions: list[Any] = []
+        self._changes: list[Any] = []
         self._last: Any = None
         self.next_reset: Any = None
         env.reset, env.step = self.reset, self.step
@@ -60,8 +62,9 @@ class Diary:
             (result,), self.next_reset = self.next_reset, None
             return result
         if self._room:
-            self._start, self._actions = {"reset": how, "state": self._state()}, []
+            self._start, self._changes = {"reset": how, "state": self._state()}, []
         self._last = self._reset(**how)
+        self._actions = []  # only now, because a reset may take steps of its own
         if self._generators is None:  # a first reset makes them
             own = [(index, name, x) for index, layer in enumerate(self.layers) for name, x in vars(layer).items()]
             self._generators = [(index, name) for index, name, x in own if isinstance(x, np.random.Generator)]
@@ -73,6 +76,28 @@ class Diary:
             self._actions.append(action)
         self._last = result = self._step(action)
         return result
+
+    def note(self, change: dict[str, Any]) -> None:
+        """A setting is about to change within the episode: an attribute gets a `value`, or a method is called."""
+        if len(self._changes) < self._room:
+            values = (get_of(self.env, change["name"])[0], change["value"]) if "value" in change else None
+            self._changes.append((len(self._actions), change["name"], copy.deepcopy(values)))
+
+    def _replay(self, saved: dict[str, Any]) -> None:
+        changes, actions = saved["changes"], saved["actions"][:MAX_EPISODE_STEPS]
+        for _, name, (before, _) in reversed(changes):
+            if not name.isidentifier() or name.startswith("__"):
+                raise NotRestored("the checkpoint's settings are damaged")
+            packed(get_of(self.env, name)[0])  # a file may replace nothing but plain data
+            set_in(self.env, name, before)
+        self.reset(**{name: saved["reset"][name] for name in ("seed", "options") if name in saved["reset"]})
+        for time in range(len(actions) + 1):
+            while changes and changes[0][0] == time:
+                _, name, (_, value) = changes.pop(0)
+                self.note({"name": name, "value": value})
+                set_in(self.env, name, value)
+            if time < len(actions):
+                self.step(np.asarray(actions[time]) if saved["arrays"] else actions[time])
 
     def _state(self) -> dict[str, Any]:
         streams = [getattr(self.layers[index], name).bit_generator.state for index, name in self._generators or ()]
@@ -113,12 +138,16 @@ class Diary:
                 }
             if self._is_vector:
                 return {"problem": f"{name} is a vector environment with no state_dict and load_state_dict"}
-            if len(self._actions) > MAX_EPISODE_STEPS:
+            if called := [method for _, method, values in self._changes if values is None]:
+                return {"problem": f"{called[0]} was called within an episode, and {name} has no state_dict"}
+            if max(len(self._actions), len(self._changes)) > MAX_EPISODE_STEPS:
                 return {"problem": f"an episode had more than {MAX_EPISODE_STEPS:,} steps, and {name} no state_dict"}
             alike = all(isinstance(action, np.ndarray | np.generic) for action in self._actions)
             is_array = bool(self._actions) and isinstance(self._actions[0], np.ndarray)
             actions = np.stack(self._actions) if alike and self._actions else self._actions
-            return packed(self._start | {"actions": actions, "arrays": is_array}) | {"evidence": self._evidence()}
+            return packed(self._start | {"actions": actions, "arrays": is_array, "changes": self._changes}) | {
+                "evidence": self._evidence()
+            }
         except TypeError as error:
             return {"problem": f"the state of {name} could not be saved: {error}"}
 
@@ -133,9 +162,7 @@ class Diary:
                 limit._elapsed_steps = clock
             self._last = saved["shown"]
         else:
-            self.reset(**{name: saved["reset"][name] for name in ("seed", "options") if name in saved["reset"]})
-            for action in saved["actions"][:MAX_EPISODE_STEPS]:
-                self.step(np.asarray(action) if saved["arrays"] else action)
+            self._replay(saved)
             if self._evidence() != evidence:
                 raise NotRestored(
                     f"{type(self.layers[-1]).__name__} ended up elsewhere when its episode was played again. It may "
@@ -145,26 +172,55 @@ class Diary:
         self.next_reset = (self._as_reset(),)
 
 
+class Shell(gym.Wrapper[Any, Any, Any, Any]):
+    """Takes the diary in place of an environment that has no wrapper, which may copy itself or list its attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "env" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name in ("env", "reset", "step") or name.startswith("_")
+        object.__setattr__(self, name, value) if is_own else setattr(self.env, name, value)
+
+
+def shelled(env: Any) -> Any:
+    """`env`, in a `Shell` if it needs one."""
+    return Shell(env) if isinstance(env, gym.Env) and env is env.unwrapped else env
+
+
 # These run where the environments do, through `apply`.
 
 
+def _beneath_watchers(env: Any) -> Any:
+    """A recording must see where a restored environment is, and none of the steps that took it there."""
+    return _beneath_watchers(env.env) if getattr(type(env), "only_watches", False) else env
+
+
 def _diary_of(env: Any) -> Diary | None:
-    owner = getattr(vars(env).get("step"), "__self__", None)
+    owner = getattr(vars(_beneath_watchers(env)).get("step"), "__self__", None)
     return owner if isinstance(owner, Diary) else None
 
 
 def open_diary(env: Any) -> None:
     """Begin to take notes, at the next reset."""
-    (_diary_of(env) or Diary(env)).next_reset = None
+    (_diary_of(env) or Diary(_beneath_watchers(env))).next_reset = None
 
 
 def close_diary(env: Any) -> None:
     """Leave the environment as it was."""
     if (diary := _diary_of(env)) is not None:
         for name, own in (("reset", diary._reset), ("step", diary._step)):
-            delattr(env, name)
-            if getattr(env, name) != own:  # it had been replaced before
-                setattr(env, name, own)
+            delattr(diary.env, name)
+            if getattr(diary.env, name) != own:  # it had been replaced before
+                setattr(diary.env, name, own)
+
+
+def note_change(env: Any, change: dict[str, Any]) -> None:
+    """As `Diary.note`, if there is a diary."""
+    if (diary := _diary_of(env)) is not None:
+        diary.note(change)
 
 
 def read_diary(env: Any) -> dict[str, Any]:

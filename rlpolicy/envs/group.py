@@ -6,7 +6,13 @@ from typing import Any
 
 
 class Group(ABC):
-    """The base of `Envs` and `AgentEnvs`."""
+    """The base of `Envs` and `AgentEnvs`.
+
+    Attributes:
+        resumed_at: The steps that each environment's episode had taken when a checkpoint brought it back.
+    """
+
+    resumed_at: Sequence[int] = ()
 
     @abstractmethod
     def built(self) -> list[Any]:

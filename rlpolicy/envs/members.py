@@ -36,13 +36,13 @@ class Member:
 
     def get(self) -> list[Any]:
         """Each environment's value."""
-        return self._each(_get)
+        return self._each(get_of)
 
     def set(self, value: Any) -> None:
         """Give every environment this value. A method is never replaced."""
         if self.is_method():
             raise ConfigError(f"{self.name} is a method of the environment. Use data.call({self.name!r}, ...).")
-        self._each(_set, value=value)
+        self._each(set_in, value=value)
 
     def call(self, *args: Any, **kwargs: Any) -> list[Any]:
         """What each environment's method returns."""
@@ -76,7 +76,8 @@ def _owners(env: Any, name: str) -> list[Any]:
     return [having[0] if inspect.isroutine(inspect.getattr_static(having[-1], name)) else having[-1]]
 
 
-def _get(env: Any, name: str) -> list[Any]:
+def get_of(env: Any, name: str) -> list[Any]:
+    """`Member.get` for one built environment, in its own process."""
     owners = _owners(env, name)
     if isinstance(owners[0], _Remote):
         return list(owners[0].env.call("get_wrapper_attr", name))
@@ -84,10 +85,11 @@ def _get(env: Any, name: str) -> list[Any]:
 
 
 def _are_methods(env: Any, name: str) -> list[bool]:
-    return [inspect.isroutine(value) for value in _get(env, name)]
+    return [inspect.isroutine(value) for value in get_of(env, name)]
 
 
-def _set(env: Any, name: str, value: Any) -> list[Any]:
+def set_in(env: Any, name: str, value: Any) -> list[Any]:
+    """Likewise `Member.set`."""
     for owner in _owners(env, name):
         if isinstance(owner, _Remote):
             owner.env.set_attr(name, [value] * owner.env.num_envs)
@@ -102,7 +104,7 @@ def _set(env: Any, name: str, value: Any) -> list[Any]:
 def _call(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     if isinstance(remote := _owners(env, name)[0], _Remote):
         return list(remote.env.call(name, *args, **kwargs))
-    methods = _get(env, name)
+    methods = get_of(env, name)
     if not callable(methods[0]):
         raise ConfigError(f"{name} is not a method of the environment. Use data.set_attr or data.get_attr.")
     return [method(*copied(list(args)), **copied(kwargs)) for method in methods]

@@ -14,7 +14,7 @@ from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
 from rlpolicy.envs.recipe import EnvSource, Recipe
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.errors import ConfigError
-from rlpolicy.evaluation.baselines import Player, as_policy, storable
+from rlpolicy.evaluation.baselines import Player, as_policy, for_a_function, storable
 from rlpolicy.evaluation.matches import play_matches
 from rlpolicy.evaluation.plan import Plan
 from rlpolicy.evaluation.result import Evaluation
@@ -79,10 +79,13 @@ def evaluate(
     for player in policy.modules() if explore else ():
         if isinstance(player, Policy):
             player.move_exploration()
+    is_recorded = bool(sinks)
     sinks = [*sinks, *([] if trace is None else [Trace(trace, episodes_to_play)])]
     with isolate_rng(include_cuda=policy.device.type == "cuda"), policy.lock, policy.acting():
         Scenario(int(seed)).begin()  # an environment may draw as it is built
         recipe = env if isinstance(env, Recipe) else Recipe(env, env_kwargs, wrappers)
+        if policy.scripted_by is not None:
+            recipe = for_a_function(recipe, is_recorded)
         narrow = storable if isinstance(policy, Opponent) else partial(narrowed_like, model=policy.observation_space)
         how = choice("vectorization", vectorization, VECTORIZATIONS)
         envs = open_envs(recipe, None, 1, vectorization_like(how), narrow)  # one environment gains nothing in a worker

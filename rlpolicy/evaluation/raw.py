@@ -66,6 +66,8 @@ def _has(result: Any, parts: int) -> bool:
 
 
 class _Watched(gym.Wrapper[Any, Any, Any, Any]):
+    only_watches = True
+
     def __init__(self, env: gym.Env[Any, Any], view: RawView, index: int) -> None:
         super().__init__(env)
         self._raw_view, self._raw_index = view, index
@@ -83,6 +85,8 @@ class _Watched(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class _WatchedVector(gym.vector.VectorWrapper):
+    only_watches = True
+
     def __init__(self, env: Any, view: RawView, mode: AutoresetMode) -> None:
         super().__init__(env)
         self._raw_view, self._same_step = view, mode is AutoresetMode.SAME_STEP

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 
 from rlpolicy.checkpoints.whole_file import whole_file
 from rlpolicy.errors import ConfigError, printable
+
+_NOT_READ_AS_TEXT = re.compile(r"['\d.\[{]|(true|false|null|none|nan|inf)$", re.IGNORECASE)
 
 
 def flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -20,13 +23,15 @@ def flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return leaves
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: Any, is_option: bool = False) -> Any:
     if isinstance(value, list | tuple | np.ndarray):
         return json.dumps(value, default=lambda part: part.tolist() if hasattr(part, "tolist") else str(part))
     if value is None or isinstance(value, int | float | np.number):
         return value
     text = printable(str(value))
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text  # a spreadsheet would run it
+    # A spreadsheet would run the first kind. The second would be played again as a number, a flag or a list.
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula or (is_option and _NOT_READ_AS_TEXT.match(text)) else text
 
 
 def write_csv(rows: Sequence[Mapping[str, Any]], path: str | Path) -> None:
@@ -39,6 +44,6 @@ def write_csv(rows: Sequence[Mapping[str, Any]], path: str | Path) -> None:
         ):
             writer = csv.writer(file)
             writer.writerow(map(_cell, names))
-            writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
+            writer.writerows([_cell(row.get(name), name.startswith("options.")) for name in names] for row in rows)
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None

@@ -91,11 +91,19 @@ def _row(choices: Step, row: int) -> Step:
     }
 
 
+def _steps_before(envs: Envs | AgentEnvs, env: int) -> int:
+    """Those that an earlier run took of the environment's episode; 0 from the second call on."""
+    if not envs.resumed_at:
+        return 0
+    steps, envs.resumed_at[env] = envs.resumed_at[env], 0  # type: ignore[index]
+    return steps
+
+
 class Tracker:
     """Follows single-agent environments, from their next reset on."""
 
     def __init__(self, envs: Envs, sink: Sink) -> None:
-        self.view, self._sink = RawView(envs), sink
+        self.view, self._sink, self._envs = RawView(envs), sink, envs
         self._spaces = _whole(self.view.space, envs.observations.space), envs.actions.space
         self._tracks: dict[int, Track] = {}
         self._episodes = 0
@@ -111,7 +119,8 @@ class Tracker:
         for env in np.flatnonzero(out.valid[t] if wanted is None else wanted).tolist():
             if env not in self._tracks:
                 spaces = {None: (self._spaces[0], _sent_by(actor.policy, self._spaces[1]))}
-                self._tracks[env], self._episodes = Track(self._episodes, spaces), self._episodes + 1
+                start = _steps_before(self._envs, env)
+                self._tracks[env], self._episodes = Track(self._episodes, spaces, start=start), self._episodes + 1
             track = self._tracks[env]
             obs, action, track.final_obs = self.view.moves[env]
             own = {
@@ -143,7 +152,8 @@ class AgentTracker:
     """`Tracker` for PettingZoo environments. A step runs from an agent's move to its next turn, as in training."""
 
     def __init__(self, envs: AgentEnvs, sink: Sink) -> None:
-        envs.witness, self._sink = self, sink
+        envs.witness, self._sink, self._envs = self, sink, envs
+        self._missed = [0] * envs.count
         whole = envs.apply(observation_spaces)[0]
         self._spaces = {
             agent: (_whole(whole[agent], seen), envs.roster.actions[agent])
@@ -164,7 +174,8 @@ class AgentTracker:
             if agent not in self._open[env]:
                 self._spaces[agent] = self._spaces[agent][0], _sent_by(seats.policy, self._spaces[agent][1])
                 name, life = seats.part.name or None, self._lives[env][agent]
-                self._open[env][agent] = Track(self._numbers[env], self._spaces, agent, name, life)
+                self._missed[env] = self._missed[env] or _steps_before(self._envs, env)
+                self._open[env][agent] = Track(self._numbers[env], self._spaces, agent, name, life, self._missed[env])
                 self._lives[env][agent] += 1
                 self._tracks[env].append(self._open[env][agent])
             track, action = self._open[env][agent], copied(actions[env][agent])
@@ -178,6 +189,7 @@ class AgentTracker:
         if not time:
             self._numbers[env], self._episodes = self._episodes, self._episodes + 1
             self._lives[env].clear()
+            self._missed[env] = 0
         for agent, track in list(tracks.items()):
             track.steps[-1]["rewards"] += np.asarray(turn.rewards.get(agent, 0.0), float).item()
             if agent in ends:

@@ -161,3 +161,16 @@ def test_the_command_compares_a_checkpoint_with_a_baseline(capsys):
     assert [float(row["difference"]) for row in rows] == pytest.approx(np.array(served) - 3)
     assert main(command) == 0
     assert f"served: {np.mean(served) - 3:+.6g} (" in capsys.readouterr().out
+
+
+def test_a_function_plays_without_the_wrappers_that_translate_for_a_policy():
+    def lean(obs):
+        return int(obs[2] + obs[3] > 0)
+
+    def mirrored(env):
+        return gym.wrappers.TransformObservation(env, lambda obs: -obs, env.observation_space)
+
+    limit = {"TimeLimit": {"max_episode_steps": 50}}
+    assert rp.evaluate(lean, "CartPole-v1", 2, wrappers=[mirrored, limit]).returns == [50, 50]
+    with pytest.warns(UserWarning, match="through the wrapper TransformObservation"):
+        rp.record(lean, "CartPole-v1", "logs", 1, wrappers=[mirrored])

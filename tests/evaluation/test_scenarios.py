@@ -12,6 +12,7 @@ from rlpolicy.cli.scenario_files import read_scenarios
 from rlpolicy.multiagent.opponents import Decision
 from tests.evaluation.shop import Shop, one
 from tests.games import Nim, Squad, follow_cue, take_one
+from tests.toys import Counter
 
 PLAY = ["test", "--baseline", "tests.evaluation.shop:one", "--env", "tests.evaluation.shop:Shop", "--json"]
 CLEAN = [{"name": "low", "seed": 1, "options": {"price": 1.5}}, {"name": "été", "seed": 2}]
@@ -136,3 +137,10 @@ def test_a_trace_of_a_game_is_in_the_order_of_play():
         "    3 first  observation=1  ->  action 0 (1 of 2 allowed)  reward 1, total 0",
         "Terminated, with a return of 0.",
     ]
+
+
+def test_options_keep_their_types_through_a_table_of_results():
+    options = [{"sku": "123", "size": 5, "note": "true"}, {"sku": "'a", "size": "007", "note": "plain"}]
+    scenarios = [{"seed": seed, "options": own} for seed, own in enumerate(options)]
+    rp.evaluate("random", Counter, scenarios=scenarios).write_csv("results.csv")
+    assert [scenario["options"] for scenario in read_scenarios("results.csv")] == options
