@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ class EventFile:
         stamp = max([int(time.time()), *(int(found[1]) + 1 for found in stamps if found)])
         self.path = self.folder / f"events.out.tfevents.{stamp:010d}.{socket.gethostname()}.{os.getpid()}.0"
         self._waiting, self._lock, self._failing = bytearray(), threading.Lock(), False
+        self._file: io.FileIO | None = None
         self.add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
     def get_logdir(self) -> str:
@@ -47,15 +49,20 @@ class EventFile:
         with self._lock:
             try:
                 while self._waiting:
-                    with self.path.open("ab", buffering=0) as file:
-                        del self._waiting[: file.write(bytes(self._waiting))]
+                    self._file = self._file or io.FileIO(self.path, "ab")
+                    del self._waiting[: self._file.write(bytes(self._waiting))]
                 self._failing = False
             except OSError as error:
                 if not self._failing:
                     self._failing = True
                     warnings.warn(f"Cannot write the curves in {self.folder}: {error}. Training goes on.", stacklevel=1)
 
-    close = flush
+    def close(self) -> None:
+        self.flush()
+        with self._lock, suppress(OSError):
+            file, self._file = self._file, None
+            if file is not None:
+                file.close()
 
 
 class _FileWriter(FileWriter):

@@ -70,6 +70,7 @@ class StopOnSignal(Callback):
             if isinstance(error, Exception):  # the signal may have ended a simulator's process, or another rank
                 say(f"While stopping: {summarize(error)} The previous checkpoint stays.")
         if self.received is not None or trainer.interrupted:  # only the state comes back from spawned ranks
+            _let_ranks_exit(trainer.strategy.launcher)
             is_interactive = hasattr(sys, "ps1") or sys.flags.interactive  # IPython and Jupyter set ps1 too
             raise SystemExit(1) if self.received == signal.SIGINT and not is_interactive else self._as_exception()
 
@@ -90,7 +91,12 @@ class StopOnSignal(Callback):
     @contextmanager
     def _listening(self, trainer: Any) -> Iterator[None]:
         """Our handlers within this block, and the earlier ones after it. Only the main thread can have any."""
-        before = {number: signal.getsignal(number) for number in self._ours(trainer)}
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        ours = self._ours(trainer)
+        # SIGINT even if it is not ours, because Lightning turns it off after a KeyboardInterrupt.
+        before = {number: signal.getsignal(number) for number in (*ours, signal.SIGINT)}
         process, theirs = os.getpid(), _programs_handler(signal.SIGTERM)
 
         def handle(number: int, frame: Any) -> None:
@@ -104,7 +110,7 @@ class StopOnSignal(Callback):
 
         handle.replaces = {number: _programs_handler(number) for number in before}  # type: ignore[attr-defined]
         try:
-            for number in before:
+            for number in ours:
                 signal.signal(number, handle)
             yield
         finally:
@@ -113,8 +119,6 @@ class StopOnSignal(Callback):
 
     def _ours(self, trainer: Any) -> list[int]:
         """The signals to handle. A program that ignores Ctrl-C, or has a handler of its own, keeps that."""
-        if threading.current_thread() is not threading.main_thread():
-            return []
         usual: dict[Any, Any] = {signal.SIGINT: signal.default_int_handler}
         if (requeue := _requeue_signal(trainer)) is not None:
             usual.setdefault(requeue, signal.SIG_DFL)

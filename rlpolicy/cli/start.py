@@ -42,7 +42,13 @@ def starting_point(line: CommandLine) -> Start:
         if line.flags.get("init_from") is not None:
             raise ConfigError("--ckpt_path resumes a run, and --init_from begins a new one. Give one of them.")
         settings.pop("init_from", None)  # the run's own config tells how it began
-        settings = merged(saved_settings(checkpoint, path, settings, line.rest), settings)
+        try:
+            settings = merged(saved_settings(checkpoint, path, settings, line.rest), settings)
+        except ConfigError as error:
+            if newest is None:
+                raise
+            # With --env added, the command would describe a job of its own.
+            raise ConfigError(f"{error} Then write --ckpt_path {newest.parents[1]} in place of last.") from None
     elif settings.get("init_from") is not None:
         checkpoint = read_checkpoint(str(settings["init_from"]))
         cls = cls or starting_class(checkpoint, settings)

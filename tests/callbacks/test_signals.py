@@ -98,6 +98,16 @@ def test_a_programs_own_handlers_still_run():
     assert (seen, saved()) == (["int", "term"], (96, 6))
 
 
+def test_a_programs_own_ctrl_c_handler_is_back_after_it_has_raised():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+    with pytest.raises(SystemExit):
+        signalled(signal.SIGINT)
+    assert signal.getsignal(signal.SIGINT) is interrupt
+
+
 def test_an_error_that_the_signal_causes_is_still_a_stop(capsys):
     def fail(trainer, *_):
         if trainer.stop_on_signal.received:

@@ -46,6 +46,8 @@ def test_the_same_command_starts_goes_on_and_then_has_nothing_to_do(capsys):
     assert "will differ" not in printed
     assert [printed.count(words) for words in ("Starting afresh", "Resuming", "Nothing to train")] == [1, 2, 1]
     assert yaml.safe_load(Path("runs/version_0/config.yaml").read_text())["seed_everything"] == seed
+    assert submit(80, "") == 2
+    assert "again as --env. Then write --ckpt_path runs/version_0 in place" in capsys.readouterr().err
     assert submit(80, "--config runs/version_0/config.yaml") == submit(96) == 0
     assert runs() == [96]
     assert [step for step, _ in scalars("runs/version_0")["train/loss"]] == [16, 32, 48, 64, 80, 96]
