@@ -165,3 +165,17 @@ def test_prioritised_replay_inside_a_multi_agent_is_the_same_on_both_paths():
     assert_same_state(*teams, 1e-4)
     torch.testing.assert_close(*buffers, rtol=1e-3, atol=1e-4)
     assert teams[1].policies["crew"].log_alpha == 0
+
+
+def test_a_module_that_no_group_holds_is_reported_and_a_statistic_may_be_named_rows():
+    class Wider(rp.SAC):
+        def build(self):
+            super().build()
+            self.extra = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) | {"mine/rows": torch.tensor(3.0)}
+
+    with pytest.warns(UserWarning, match=r"extra\.weight is not trained"):
+        trainer = fit(Wider(hidden_sizes=[4]), "Pendulum-v1")
+    assert trainer.callback_metrics["train/mine/rows"] == 3

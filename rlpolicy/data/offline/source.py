@@ -1,6 +1,9 @@
 """Episodes from files: held in memory, or read again in every pass by DataLoader workers."""
 
 import hashlib
+import os
+import signal
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -86,6 +89,19 @@ def _as_it_is(item: Any) -> Any:
     return item
 
 
+def _outlive_sigterm(_: int) -> None:
+    """A scheduler signals all of a job's processes, and the run needs its readers until it has saved."""
+
+    def obey_the_run() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=obey_the_run, daemon=True).start()
+
+
 class Source:
     """Reads everything once when it is made, so that a bad row is found before training.
 
@@ -140,6 +156,7 @@ class Source:
             sampler=order,
             num_workers=workers,
             collate_fn=_as_it_is,
+            worker_init_fn=_outlive_sigterm,
             prefetch_factor=1 if workers else None,
             generator=torch.Generator(),  # else it would draw from the run's own stream
         )
