@@ -1,5 +1,5 @@
 # Give recordings of Pendulum as --data.path. docs/cql.md has the results.
-total_steps: 5000
+total_steps: 10_000
 model:
   class_path: CQL
   init_args:
