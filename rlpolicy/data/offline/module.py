@@ -1,57 +1,38 @@
 """Learning from recorded data."""
 
-import itertools
-import math
 import os
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import torch
-from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_only
 
 from rlpolicy.arguments import choice, count, flag, number, record
-from rlpolicy.data.loader import IterationLoader, ReplayIteration
 from rlpolicy.data.offline.casting import Crew, given_space, spaces_of
 from rlpolicy.data.offline.feed import sequence_length
+from rlpolicy.data.offline.iterations import OfflineIterations
 from rlpolicy.data.offline.lessons import Lessons
 from rlpolicy.data.offline.prelearner import PreLearner
 from rlpolicy.data.offline.report import describe
 from rlpolicy.data.offline.source import Source
-from rlpolicy.data.resuming import gathered, own_part, random_streams, say_inexact, set_random_streams
 from rlpolicy.envs.episode_metrics import MetricNames, reductions
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.opening import open_envs
 from rlpolicy.envs.recipe import EnvSource, Recipe
-from rlpolicy.envs.seeding import Stream, derive_seed
-from rlpolicy.errors import CheckpointError, ConfigError, DataError, printable
+from rlpolicy.errors import ConfigError, DataError, printable
 from rlpolicy.formats.reading import Recording
 from rlpolicy.imports import import_callable
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.off_policy import OffPolicy
-from rlpolicy.policy.statistics import Experience
-from rlpolicy.ranks import from_all_ranks
 from rlpolicy.spaces.choose import codec_for, narrowed
 from rlpolicy.spaces.roster import Roster
 
 Paths = str | Path | Sequence[str | Path]
 
-# An iteration's minibatches are gathered at once, so rows as large as images make it shorter.
-_ITERATION_BYTES = 2**27
 
-
-class _Loader(IterationLoader):
-    finish: Callable[[], dict[str, float]]
-
-    def end_iteration(self) -> dict[str, float]:  # type: ignore[override]
-        return self.finish()
-
-
-class OfflineDataModule(LightningDataModule):
+class OfflineDataModule(OfflineIterations):
     """Hands out minibatches of recorded steps. With it, total_steps counts gradient updates.
 
     Args:
@@ -151,15 +132,6 @@ class OfflineDataModule(LightningDataModule):
         self.arguments = record(given)
         self.save_hyperparameters(self.arguments["init_args"])
         self._source: Source | None = None
-        self._lessons: dict[str, Lessons] = {}
-        self._prepared_for: Policy | None = None
-        self._resumed: dict[str, Any] | None = None
-        self._last_progress: dict[str, Any] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_lessons": {}, "_prepared_for": None}
-
-    # The data and its spaces.
 
     def _of_env(self) -> tuple[Any, Any, Roster | None]:
         if self.recipe is None:
@@ -252,111 +224,3 @@ class OfflineDataModule(LightningDataModule):
         rank_zero_only(print)(
             "\n".join(map(printable, describe(self.recording.origin, source, self._lessons, self._inferred)))
         )
-
-    # Iterations.
-
-    def train_dataloader(self) -> IterationLoader:
-        trainer: Any = self.trainer
-        policy, size = trainer.lightning_module, self.minibatch_size
-        self.check_policy(policy, None)
-        self._start_lessons(policy, trainer)
-        per_update = sum(one.row_bytes * (size // sequence_length(one.policy)) for one in self._lessons.values())
-        group = trainer.accumulate_grad_batches
-        batches = group * max(min(self.iteration_updates, _ITERATION_BYTES // (per_update * group)), 1)
-        account = Experience(0, [], [], {})
-
-        def iterate() -> ReplayIteration:
-            started, horizon = time.perf_counter(), self._horizon(batches // group)
-            with policy.lock:
-                policy.begin_iteration(horizon)
-                if idle := policy.current_learners().keys() - self._lessons.keys():
-                    raise DataError(f"policies_to_train chose {idle.pop()!r}, for which the data has no episode.")
-                convert = trainer.precision_plugin.convert_input
-                parts = {
-                    name: self._lessons[name].iteration(batches, size, convert) for name in policy.current_learners()
-                }
-            account.seconds["load"] = time.perf_counter() - started
-            # A run's last iteration has the shapes of every other, and stops early.
-            total = getattr(trainer, "total_steps", None)
-            wanted = batches if total is None else min(batches, group * max(total - policy.counters.steps, 1))
-            burst = math.gcd(wanted, batches)
-            return ReplayIteration(parts, batches, burst, itertools.repeat(None, wanted // burst - 1), lambda: None)
-
-        loader = _Loader(iterate, batches, size, batches // group)
-        loader.finish = lambda: self._finish(policy, account)
-        return loader
-
-    def _start_lessons(self, policy: Policy, trainer: Any) -> None:
-        progress, self._resumed = self._resumed and own_part(self._resumed, trainer), None
-        # Drawn from torch's generator, so that `seed_everything` and `torch.manual_seed` decide it.
-        seed = derive_seed(from_all_ranks(int(torch.randint(2**62, ())))[0], Stream.MINIBATCHES, policy.counters.steps)
-        if progress and progress.get("data") != self._fingerprint():
-            say_inexact(trainer, "A new pass begins", progress.get("problem", "the data or its split is another"))
-            progress = None
-        try:
-            self._seed = int(progress["seed"]) if progress else seed
-            for index, (name, lessons) in enumerate(self._lessons.items()):
-                own = derive_seed(self._seed, Stream.MINIBATCHES, index)
-                lessons.start(own, trainer.global_rank, trainer.world_size, survey=not policy.counters.offline_updates)
-                if self.validation_share:
-                    lessons.hold_out(self.validation_steps, self.minibatch_size)
-                if progress:
-                    lessons.feed.move_to(progress["feeds"][name])  # type: ignore[union-attr]
-            if progress:
-                set_random_streams(progress["random"], policy.device)
-        except KeyError as error:
-            if not progress:
-                raise
-            raise CheckpointError(f"The checkpoint's place in the data is damaged: {error!r}.") from error
-
-    def _fingerprint(self) -> list[Any]:
-        source = self.source
-        return [len(source), source.held_out, list(self._lessons), *(census.steps for census in source.groups.values())]
-
-    def _progress(self) -> dict[str, Any] | None:
-        feeds = {name: one.feed.position() for name, one in self._lessons.items() if one.feed is not None}
-        if not feeds or self._prepared_for is None:
-            return self._last_progress
-        streams = random_streams(self._prepared_for.device)
-        return {"data": self._fingerprint(), "seed": self._seed, "feeds": feeds, "random": streams}
-
-    def state_dict(self) -> dict[str, Any]:
-        """Each rank's place in the data. Under DDP all ranks call this together, as saving a checkpoint does."""
-        return self._resumed or gathered(self._progress())
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._resumed = state_dict
-
-    def _horizon(self, updates_per_iteration: int) -> int | None:
-        """The run's length in updates, which is what 100% means in a schedule."""
-        trainer: Any = self.trainer
-        done = trainer.lightning_module.counters.steps
-        if getattr(trainer, "total_steps", None) is not None:
-            return trainer.total_steps
-        if trainer.max_steps != -1:
-            return done + trainer.max_steps - trainer.global_step
-        if trainer.max_epochs is not None and trainer.max_epochs > 0:
-            return done + (trainer.max_epochs - trainer.current_epoch) * updates_per_iteration
-        return None
-
-    def _finish(self, policy: Policy, account: Experience) -> dict[str, float]:
-        started, metrics = time.perf_counter(), {}
-        for name in policy.current_learners():
-            lessons, prefix = self._lessons[name], f"{name}/" * bool(name)
-            metrics[f"data/{prefix}passes"] = float(lessons.feed.passes)  # type: ignore[union-attr]
-            if lessons.validation is not None:
-                with policy.lock:
-                    metrics |= {f"val/{prefix}{key}": value for key, value in lessons.validation.run().items()}
-                account.seconds["validate"] = time.perf_counter() - started
-        policy.record_experience(account)
-        return metrics
-
-    def on_exception(self, exception: BaseException) -> None:
-        self.teardown("fit")
-
-    def teardown(self, stage: str) -> None:
-        """Stop the workers. The episodes stay in memory for another run."""
-        self._last_progress = self._progress()  # for a checkpoint that is saved after the run
-        lessons, self._lessons, self._prepared_for = self._lessons, {}, None
-        for one in lessons.values():
-            one.close()
