@@ -92,7 +92,7 @@ class Attempt:
                 os._exit(self._run(words))
             finally:
                 traceback.print_exc()
-                os._exit(99)
+                os._exit(1)  # as the interpreter would
 
     @staticmethod
     def _run(words: list[str]) -> int:
@@ -134,10 +134,13 @@ class Attempt:
         """Inject the fault, and tell whether the run did what the docs say."""
         time.sleep(rng.uniform(0, 1 if "start-up" in fault else 0.03))
         if fault in OF_ENVIRONMENTS:
+            shown = Path("output.txt").stat().st_size
             Path("order").write_text(fault)
             Path("order").rename("fault")
             self.lives_until(lambda: not Path("fault").exists())
-            return self.ends_with(1) if "raises" in fault else self.goes_on_for(2)
+            if "raises" in fault:
+                return self.ends_with(1) and b"RuntimeError: injected" in Path("output.txt").read_bytes()[shown:]
+            return self.goes_on_for(2)
         if "full disk" in fault:
             limits = resource.prlimit(self.pid, resource.RLIMIT_FSIZE)
             resource.prlimit(self.pid, resource.RLIMIT_FSIZE, (rng.randrange(8, 20_000), limits[1]))
