@@ -56,7 +56,8 @@ def test_each_algorithms_checkpoint_acts_as_it_did_and_resumes(stored, capsys):
     for key, value in known["extras"].items():
         assert extras[key] == pytest.approx(value, abs=1e-5)
     assert main(["fit", "--ckpt_path", f"{name}.ckpt", "--total_steps", str(2 * known["steps"])]) == 0
-    assert ("will differ" in capsys.readouterr().out) == (version == "v2")  # which saved no episodes
+    printed = capsys.readouterr().out  # another machine may not replay an episode to the bit, but it reads it
+    assert ("holds no progress" in printed, "do not fit" in printed) == (version == "v2", False)
     after = torch.load("runs/version_0/checkpoints/last.ckpt")
     assert rp.load("runs/version_0").counters.steps == 2 * known["steps"]
     # Adam has counted on from the saved state.
