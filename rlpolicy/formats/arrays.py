@@ -14,9 +14,9 @@ import numpy as np
 
 from rlpolicy.errors import DataError
 from rlpolicy.formats import blocks
-from rlpolicy.formats.blocks import MAX_CELL_BYTES, MAX_DEPTH, Block, Chunk, Source, reading
+from rlpolicy.formats.blocks import MAX_CELL_BYTES, MAX_DEPTH, Block, Chunk, NoSteps, Source, reading
 from rlpolicy.formats.episodes import Origin
-from rlpolicy.formats.schema import Schema, mentioned
+from rlpolicy.formats.schema import Schema, lacking, mentioned
 
 
 def members(group: Any, seen: set[Any] | None = None, depth: int = 0) -> dict[str, Any]:
@@ -91,6 +91,8 @@ class Arrays(Source):
         self.origin = Origin(kind)
         with self._open() as arrays:
             sized = {name: array for name, array in arrays.items() if getattr(array, "shape", None)}
+            if sized and not schema.finds(("obs", "actions"), sized):
+                raise NoSteps(lacking(path, list(sized), {}))
             chosen = schema.resolve(list(sized), path)
             used = [name for key in ("rewards", "actions", "obs") for name in mentioned(chosen.get(key))]
             self.weight = self.steps = Counter(sized[n].shape[0] for n in used if n in sized).most_common(1)[0][0]

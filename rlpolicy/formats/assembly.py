@@ -11,6 +11,11 @@ from rlpolicy.formats.rows import PLACE_BITS, SKIP_HINT, SKIPPED, Rows, Rules, S
 from rlpolicy.formats.schema import FLAGS, IDS
 
 _DUPLICATES = "Dropped {count} repeated row<|s>."
+_ALIKE = (
+    "Kept {count} row<|s> that another file repeats with the same id, since ids that count may start again in each "
+    "file. If a file is a copy, remove it."
+)
+_JOINED = "In {count} place<|s>, only its id says that an episode goes on in another file."
 _GAPS = "Cut episodes at {count} gap<|s>, where a step is missing or new_obs is not the next obs."
 _REUSED = "{count} episode<|s> reuse<s|> the id of an earlier one, and <has|have> #2, #3 and so on added to it."
 _LIMIT = (
@@ -118,11 +123,20 @@ class _Assembly:
         elif self.t is not None:
             self._sort_by_time(self.t)
         begins, gaps = self._breaks()
-        if (repeated := self._repeated(begins | gaps)).any():
+        repeated, counted = self._repeated(begins | gaps), self.columns["_counted"][self.order]
+        self._note(_ALIKE, self.order[repeated & counted])
+        if (repeated := repeated & ~counted).any():
             self.origin.note(_DUPLICATES, int(repeated.sum()))
             self.order = self.order[~repeated]
             begins, gaps = self._breaks()
+        if "t" not in self.columns:
+            unproven = np.r_[False, ~self.columns["_has_new_obs"][self.order[:-1]]] & ~begins
+            self._note(_JOINED, self.order[unproven & self._counted_on(self.order)])
         return self._build(begins, gaps)
+
+    def _counted_on(self, rows: np.ndarray) -> np.ndarray:
+        """Which of these rows have an id that counts, and lie in another file than the one before."""
+        return np.asarray(self.columns["_counted"][rows] & _changes(self.columns["_place"][rows] >> PLACE_BITS))
 
     def _content(self, rows: np.ndarray) -> np.ndarray:
         return row_hashes({name: self.columns[name] for name in ("obs", "actions", "rewards")}, rows)
@@ -135,6 +149,12 @@ class _Assembly:
         order = self.order[np.lexsort((t[self.order], key))]
         twins = np.flatnonzero(~_changes(key) & ~_changes(t[order]))
         unlike = self._content(order[twins]) != self._content(order[twins - 1])
+        # A deterministic task that is run again repeats its ids and rows: in another file, or from first step to last.
+        opens = _changes(key)
+        whole = np.isin(key[twins], key[twins[np.r_[opens[1:], True][twins]]])
+        apart = self.columns["_place"][order[twins]] - self.columns["_place"][order[twins - 1]] > 1
+        again = self._counted_on(order)[twins] | (self.columns["_counted"][order[twins]] & whole & apart)
+        unlike |= again & opens[twins - 1]
         reused = np.isin(key, np.r_[key[twins[unlike]], key[1:][self.ended[order[:-1]] & _later(key, t[order])]])
         keep = np.ones(len(order), bool)
         keep[twins] = False
@@ -151,10 +171,13 @@ class _Assembly:
         if known.any():
             linked[known] = self._leads_to(before[known], after[known])
         gaps = np.r_[False, (known & ~linked) | self.cut[after]]
-        if self.t is not None:
+        if "t" not in self.columns:
+            started_again = self.columns["_copy"][after] != self.columns["_copy"][before]
+            begins[1:] |= self._counted_on(self.order)[1:] & ~linked & (known | started_again)
+        elif self.t is not None:
             step = self.t[after] - self.t[before]
             begins[1:] |= step <= 0
-            jumps = step > 1
+            jumps = (step > 1) & ~self.columns["_shared_t"][after]
             if not self.counts_steps:
                 episode = np.cumsum(begins)[1:]
                 jumps &= ~linked & np.isin(episode, episode[(step == 1) & ~begins[1:]])

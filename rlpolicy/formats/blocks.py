@@ -21,6 +21,10 @@ Reject = Callable[[np.ndarray, Callable[[int], str]], None]
 """Is told which rows of a column are bad, and a function that says what is wrong with one of them."""
 
 
+class NoSteps(DataError):
+    """A file of some other kind, which is passed over if it lies among files of steps."""
+
+
 class Cells(NamedTuple):
     """An Arrow array, with its field's metadata."""
 

@@ -1,12 +1,14 @@
 """What only a pass over all the data can tell: ids for episodes without, a time limit, and where each episode lies."""
 
 import os
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from rlpolicy.formats.arrow import pa
+from rlpolicy.errors import DataError
+from rlpolicy.formats.arrow import pa, pc
 from rlpolicy.formats.blocks import Source
 from rlpolicy.formats.hashes import mix, text_hashes
 from rlpolicy.formats.rows import Rules, Steps
@@ -14,6 +16,7 @@ from rlpolicy.formats.rows import Rules, Steps
 MIN_TIME_LIMIT = 5
 CLOCK = 1e9
 """A `t` this large is a date and time, which several steps may share."""
+_RECORDERS_FOLDER = re.compile(r"\brun-\d{6}-\d+[/\\]")
 
 
 def ends(columns: dict[str, Any]) -> np.ndarray:
@@ -32,6 +35,21 @@ def rows_by(keys: np.ndarray) -> list[np.ndarray]:
     return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
 
 
+def _counted(ids: Any, source: Source) -> np.ndarray:
+    """Which ids look like those of a counter (`7`, `ep_007`), which may start again, rather than drawn at random."""
+    if source.origin.format.startswith(("rl", "minari")) or _RECORDERS_FOLDER.search(source.path):
+        return np.zeros(len(ids), bool)
+    drawn = pc.match_substring_regex(ids, r"(?i)[1-9a-f][0-9a-f]{7}")
+    return np.asarray(pc.and_not(pc.match_substring_regex(ids, r"\d"), drawn).to_numpy(zero_copy_only=False))
+
+
+def _shares_t(steps: Steps) -> bool:
+    """Whether interleaved episodes draw `t` from one count, so that each skips the others' steps."""
+    if "t" not in steps.columns or not (np.diff(steps.columns["t"]) > 0).all():
+        return False
+    return bool(np.count_nonzero(np.diff(steps.columns["eps_id"])) >= len(steps.labels["eps_id"]))
+
+
 @dataclass
 class Numbering:
     """Goes through the blocks in order. A copy, made before a block, numbers that block the same way again.
@@ -40,29 +58,43 @@ class Numbering:
         latest: For each agent, its episode's number, whether that ended, its last `t`, and its file.
         flagged: The last file in which an end flag was seen.
         folder: The current folder, and its first `eps_id`.
-        copy: Counts the folders that begin with the same episode as the one before, as RLlib's recorder writes them.
+        copy: Counts the folders that begin with the same episode as the one before, as RLlib's recorder writes them,
+            and the files in which a counter of episodes starts again.
+        opening: The current file, and its first `eps_id` if that is a counter's first and the file leaves it behind.
     """
 
     latest: dict[tuple[str, str], tuple[int, bool, float, str]] = field(default_factory=dict)
     flagged: str = ""
     folder: tuple[str, str] = ("", "")
     copy: int = 0
+    opening: tuple[str, str] = ("", "")
 
     def clone(self) -> "Numbering":
         """A copy that later blocks leave as it is."""
         return replace(self, latest=dict(self.latest))
 
     def label(self, steps: Steps, source: Source, has_new_obs: bool) -> None:
-        """Give `steps` an `eps_id` if they have none, and the columns `_made_up` and `_copy`."""
+        """Give `steps` an `eps_id` if they have none, and `_made_up`, `_counted`, `_shared_t` and `_copy`."""
         made_up = "eps_id" not in steps.columns
+        counted = np.zeros(len(steps), bool)
         if made_up:
             self._number(steps, source, has_new_obs)
+        elif (counted := _counted(steps.labels["eps_id"], source)[steps.columns["eps_id"]])[0]:
+            self._follow_counter(steps, source)
         elif (folder := os.path.dirname(source.path) + "/") != self.folder[0]:
             first = steps.labels["eps_id"][0].as_py()
             self.copy += first == self.folder[1]
             self.folder = folder, first
         steps.columns["_made_up"] = np.full(len(steps), made_up)
+        steps.columns["_counted"], steps.columns["_shared_t"] = counted, np.full(len(steps), _shares_t(steps))
         steps.columns["_copy"] = np.full(len(steps), self.copy % 256, np.uint8)
+
+    def _follow_counter(self, steps: Steps, source: Source) -> None:
+        if source.name != self.opening[0]:
+            first, rows = steps.labels["eps_id"][0].as_py(), np.flatnonzero(steps.columns["eps_id"] == 0)
+            self.copy += first == self.opening[1]
+            left_behind = 1 < len(rows) == rows[-1] + 1 < len(steps) and re.fullmatch(r"\D*0*[01]", first)
+            self.opening = source.name, first if left_behind else ""
 
     def _number(self, steps: Steps, source: Source, has_new_obs: bool) -> None:
         ended, t = ends(steps.columns), steps.columns.get("t", np.full(len(steps), np.nan))
@@ -74,6 +106,11 @@ class Numbering:
                 # Joining two episodes does more harm than cutting one, so going on in a new file takes evidence.
                 checked = has_new_obs and self.flagged == file
                 was_over |= not (t[rows[0]] == before + 1 or checked or source.origin.format == "rllib-json")
+            if (np.diff(t[rows]) < 0).sum() > max(1, 0.6 * (len(rows) - 1)):
+                raise DataError(
+                    f"{source.name} has no episode ids, and its steps run backwards in time. Sort it with the oldest "
+                    'first, or, if that column is not a time, leave it out with the schema {"t": null}.'
+                )
             restarts = (t[rows] <= np.r_[before, t[rows[:-1]]]) & (t[rows] < CLOCK)
             begins = np.r_[was_over, ended[rows[:-1]]] | restarts
             numbers[rows] = number + np.cumsum(begins)

@@ -52,10 +52,14 @@ class Csv(Source):
                 known = sum(schema.knows(cell) for cell in cells[:200] if not cell[:1].isdigit())
                 if (score := (known if len(cells) > 1 else 0, sum(map(bool, cells)))) > best:
                     best, self.names, self.delimiter, self.skip = score, cells, delimiter, number + 1
-            if best[0] >= 3:
+            if best[0] >= 3 and number >= self.skip and re.search(r"(^|[,;\t|])[-\d]", line):
                 break
         if all(re.fullmatch(r"[-+\d.,eE]*|(?i:true|false)", name) for name in self.names):
             raise DataError(f"{self.name} has no header. Add a first line of names, such as obs_0,obs_1,action,reward.")
+        for number, line in enumerate(lines[: self.skip - 1], 1):
+            figures = sum(bool(re.match(r"[-\[]*\d", cell)) for cell in _cells(line, self.delimiter))
+            if best[0] >= 3 and figures >= max(3, len(self.names) - 2):
+                raise DataError(f"{self.name}, line {number}, looks like a step, but the header comes after it.")
         sample = [cell for line in lines[self.skip :][:200] for cell in _cells(line, self.delimiter)]
         self.decimal = _decimal_mark(sample, self.delimiter)
 
@@ -113,7 +117,7 @@ class Csv(Source):
             except csv.Error as error:
                 cells, cause = [], cause_of(error)
             if not cause and (
-                not "".join(cells).strip(" \t\x1a") or (cells[0].startswith(("#", "```")) and len(cells) != width)
+                not "".join(cells).strip(" \t\x1a") or (re.match(r"#(?!\d)|```", cells[0]) and len(cells) != width)
             ):
                 continue
             spanned = line + reader.line_num - place

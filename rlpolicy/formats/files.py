@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from rlpolicy.errors import ConfigError, DataError
 from rlpolicy.formats.arrays import Arrays
-from rlpolicy.formats.blocks import Source, reading
+from rlpolicy.formats.blocks import NoSteps, Source, reading
 from rlpolicy.formats.csv_logs import Csv
 from rlpolicy.formats.episodes import Origin
 from rlpolicy.formats.json_logs import JsonLines
@@ -19,11 +20,12 @@ from rlpolicy.formats.lines import TextFile
 from rlpolicy.formats.minari import Minari, metadata_in
 from rlpolicy.formats.parquet import Feather, Parquet, open_parquet
 from rlpolicy.formats.rllib_tables import EpisodeChunks, SampleBatches, holds_batches
-from rlpolicy.formats.schema import Schema
+from rlpolicy.formats.schema import Schema, mentioned
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _DATA = re.compile(r"(?i)\.(parquet|pq|json|jsonl|ndjson|csv|tsv|npz|hdf5|h5|arrow|feather|zip|gz|bz2|xz)$")
+_NEVER_DATA = re.compile(r"(?i)(\.(md|rst|py|ya?ml|bak|old|orig|tmp|part)|~)$")
 _BINARY = (b"PAR1", b"ARROW1", b"\x89HDF")
 
 
@@ -35,9 +37,9 @@ def _natural(path: str) -> list[Any]:
     ]
 
 
-def _head(path: str) -> bytes:
+def _head(path: str, size: int = 8) -> bytes:
     with reading(path), open(path, "rb") as file:
-        return file.read(8)
+        return file.read(size)
 
 
 def _inside(folder: str) -> Iterator[str]:
@@ -55,7 +57,18 @@ def _unlisted(error: OSError) -> None:
     raise DataError(f"Cannot list {error.filename}: {error.strerror}.")
 
 
-def _expand(name: str, others: list[str]) -> list[str]:
+def _is_data(file: str, schema: Schema) -> bool:
+    """By its ending, by its first bytes, or by a first line that names observations and actions."""
+    if _DATA.search(file) or (head := _head(file, 1 << 16)).startswith(_BINARY):
+        return True
+    line = head.decode("utf-8-sig", "replace").lstrip().partition("\n")[0]
+    names = re.findall(r'"([^"]{1,80})":', line) if line.startswith("{") else re.split(r'"?[,;\t|]"?', line.strip('"'))
+    is_batch = re.match(r'\{"type": ?"\w+Batch"', line)
+    has_steps = is_batch or all(schema.finds([column], names[:2000]) for column in ("obs", "actions"))
+    return bool(has_steps) and not _NEVER_DATA.search(file)
+
+
+def _expand(name: str, schema: Schema, others: list[str]) -> list[str]:
     """The data files that `name` stands for. Other files in its folders are added to `others`."""
     path = os.path.expanduser(name)
     matches = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
@@ -65,7 +78,8 @@ def _expand(name: str, others: list[str]) -> list[str]:
     found: list[str] = []
     for match in matches:
         for file in _inside(match) if os.path.isdir(match) else [match]:
-            is_data = os.path.isfile(file) and (file == match or _DATA.search(file) or _head(file).startswith(_BINARY))
+            named = file == match and (file == path or not path.endswith("*"))
+            is_data = os.path.isfile(file) and (named or _is_data(file, schema))
             (found if is_data else others).append(file)
     if not found:
         there = f"only others, such as {others[0]}" if others else "it is empty"
@@ -96,8 +110,18 @@ def _zipped(path: str, schema: Schema) -> list[Source | None]:
     names = [name for name in inside if not re.search(r"(^|/)(\.|__MACOSX)", name)]
     names = [name for name in names if _DATA.search(name)] or (names if len(names) == 1 else [])
     if not names or any(not re.search(r"(?i)\.(json|jsonl|ndjson|csv|tsv|txt)$|^[^.]*$", name) for name in names):
-        raise DataError(f"{path} is a zip file with other things than JSON lines or CSV in it. Unpack it first.")
+        kind = DataError if any(re.search(r"(?i)\.(parquet|npz|hdf5|h5|csv|jsonl)$", n) for n in inside) else NoSteps
+        raise kind(f"{path} is a zip file with other things than JSON lines or CSV in it. Unpack it first.")
     return [_text(TextFile(path, name, inside[name]), schema) for name in sorted(names, key=_natural)]
+
+
+def _partitioned(source: Parquet, schema: Schema) -> Parquet:
+    """Give a file the episode's id, and the columns that the schema names, from folders such as `episode=3`."""
+    for name, _, value in (unquote(folder).partition("=") for folder in Path(source.path).absolute().parent.parts):
+        is_id = schema.finds(["eps_id"], [name]) and not schema.finds(["eps_id"], source.names)
+        if value and name not in source.names and (is_id or name in mentioned(schema.given)):
+            source.in_path[name] = value
+    return source
 
 
 def _sources(path: str, schema: Schema) -> list[Source | None]:
@@ -106,7 +130,7 @@ def _sources(path: str, schema: Schema) -> list[Source | None]:
         with open_parquet(path) as file:
             if file.schema_arrow.names == ["item"]:
                 return [EpisodeChunks(path, file)]
-            return [SampleBatches(path, file) if holds_batches(file) else Parquet(path, file)]
+            return [SampleBatches(path, file) if holds_batches(file) else _partitioned(Parquet(path, file), schema)]
     if head.startswith(b"ARROW1"):
         return [Feather(path)]
     if head.startswith(b"\x89HDF"):
@@ -137,11 +161,17 @@ def _minari_datasets(files: list[str]) -> dict[str, tuple[dict[str, Any], list[s
     return found
 
 
-def _is_settings(source: Source, schema: Schema) -> bool:
-    """Whether a file is JSON of some other kind, as the `params.json` that lies beside many recordings."""
-    if not isinstance(source, JsonLines) or source.batched or not source.names:
-        return False
-    return not any(schema.knows(name) for name in source.names)
+def _is_foreign(source: Source, schema: Schema) -> bool:
+    """Whether a file has neither observations nor actions, like a `params.json` or a table of results."""
+    names: Any = None
+    if isinstance(source, JsonLines) and not source.batched:
+        names = source.keys
+    elif type(source) is Parquet and source.origin.format == "parquet":
+        names = source.names
+    elif isinstance(source, Csv) and not any(re.match(r"[-\[(\d]|.*\\x", name) for name in source.names):
+        # Steps whose header is lost or damaged must stay an error.
+        names = source.names if len(source.names) > 1 or not _DATA.search(source.path) else None
+    return names is not None and not schema.finds(("obs", "actions"), names)
 
 
 def find_sources(paths: Paths, schema: Schema) -> tuple[list[Source], list[str]]:
@@ -152,15 +182,20 @@ def find_sources(paths: Paths, schema: Schema) -> tuple[list[Source], list[str]]
     others: list[str] = []
     files: dict[str, str] = {}
     for name in names:
-        for file in _expand(os.fspath(name), others):
+        for file in _expand(os.fspath(name), schema, others):
             files.setdefault(os.path.realpath(file), file)
     datasets = _minari_datasets(list(files.values()))
     owners = {file: folder for folder, (_, own) in datasets.items() for file in own}
     sources: list[Source] = []
+    refused: list[NoSteps] = []
     for file in files.values():
         with reading(file):
             if file not in owners:
-                found = _sources(file, schema)
+                try:
+                    found = _sources(file, schema)
+                except NoSteps as error:
+                    found = [None]
+                    refused.append(error)
                 sources += filter(None, found)
                 others += [file] * found.count(None)
             elif file == (own := datasets[folder := owners[file]][1])[0]:
@@ -169,11 +204,17 @@ def find_sources(paths: Paths, schema: Schema) -> tuple[list[Source], list[str]]
                 prefix = f"{list(datasets).index(folder)}/" if len(datasets) > 1 else ""
                 sources.append(Minari(data, folder, datasets[folder][0], prefix))
     if not sources:
-        raise DataError(f"{next(iter(files.values()))} is empty.")
-    if steps := [source for source in sources if not _is_settings(source, schema)]:
-        others += {source.path for source in sources} - {source.path for source in steps}
-    more = f" and {len(set(others)) - 1:,} more" if len(set(others)) > 1 else ""
-    notes = [f"Passed over files without steps: {min(others)}{more}."] if others else []
+        raise refused[0] if refused else DataError(f"{next(iter(files.values()))} is empty.")
+    if steps := [source for source in sources if not _is_foreign(source, schema)]:
+        others += {source.name for source in sources} - {source.name for source in steps}
+    elif refused:
+        raise refused[0]
+    for source in steps:
+        if isinstance(source, Csv):  # or one damaged line would count as the header of a file without rows
+            schema.resolve(source.names, source.name)
+    others = sorted(set(others), key=lambda name: (not _DATA.search(name), name))
+    more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
+    notes = [f"Passed over files without steps: {', '.join(others[:5])}{more}."] if others else []
     return steps or sources, notes
 
 

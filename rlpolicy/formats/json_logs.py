@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,7 @@ class JsonLines(Source):
         whole: Whether the file is one JSON value over several lines, which is read at once.
         batched: Whether each object holds many steps.
         names: The keys of the first object.
+        keys: Those of the first few, or `None` if it has no object.
     """
 
     unit = "line"
@@ -87,8 +89,9 @@ class JsonLines(Source):
         self.whole = start.startswith("[") or bool(re.match(r"\{[ \t]*\n", start))
         self.unit = "item" if self.whole else "line"
         records = self._document() if self.whole else _records(head, 1)
-        first = next((record for _, record in records if isinstance(record, dict)), {})
-        self.names = list(first)
+        objects = list(islice((record for _, record in records if isinstance(record, dict)), 20))
+        first = objects[0] if objects else {}
+        self.names, self.keys = list(first), {key for each in objects for key in each} if objects else None
         self.batched = first.get("type") in BATCH_TYPES or (
             not first and '"type": "' in head[:30] and "Batch" in head[:30]
         )

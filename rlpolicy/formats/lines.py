@@ -15,7 +15,8 @@ from typing import Any
 from rlpolicy.errors import DataError
 from rlpolicy.formats import blocks
 
-_OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
+_OPENERS |= {b"BZh%d" % level: bz2.open for level in range(1, 10)}
 _WIDE = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",

@@ -12,6 +12,7 @@ from rlpolicy.formats.arrow import pa, pc
 from rlpolicy.formats.blocks import Block, Cells, Reject, Source, reading
 from rlpolicy.formats.cells import EMPTY, Unreadable, flags_of, is_text, plain, tree_of
 from rlpolicy.formats.episodes import Tree, layout, leaves, map_tree, take
+from rlpolicy.formats.pickles import NOT_RUN
 from rlpolicy.formats.rows import PLACE_BITS, SKIP_HINT, Steps
 from rlpolicy.formats.schema import FLAGS, IDS, NAMES, Schema, mentioned
 from rlpolicy.formats.spaces import conformed
@@ -158,11 +159,11 @@ class Mapper:
         if pa.types.is_floating(array.type):
             array = pc.if_else(pc.is_nan(array), None, array)
             exact = 2.0 ** (np.finfo(array.type.to_pandas_dtype()).nmant + 1)
-            rounded = flags_of(pc.greater(pc.abs(array), exact))
+            rounded = flags_of(pc.greater_equal(pc.abs(array), exact))
             if not rounded.any() and pc.all(pc.equal(pc.floor(array), array)).as_py():
                 array = array.cast(pa.int64())
         elif is_text(array.type):
-            rounded = flags_of(pc.match_substring_regex(array, r"^\d[.,]\d+[eE]\+\d\d$"))
+            rounded = flags_of(pc.match_substring_regex(array, r"^(\d([.,]\d+)?[eE]\+\d\d|\d{16,}\.0)$"))
             long = flags_of(pc.greater(pc.binary_length(array), MAX_ID_LENGTH))
             reject(long, lambda _: f"the id is past the limit of {MAX_ID_LENGTH} bytes")
             array = pc.if_else(long, None, array)
@@ -253,13 +254,17 @@ class Mapper:
         empty = np.zeros(self.size, bool)
 
         def reject(bad: np.ndarray, why: Callable[[int], str]) -> None:
-            if (bad & ~self.bad).any() and why(int((bad & ~self.bad).argmax())) != EMPTY:
+            if (bad & ~self.bad).any() and (cause := why(int((bad & ~self.bad).argmax()))) != EMPTY:
+                if NOT_RUN in cause and not self.skip:
+                    self._rejecter(name, lambda _: "With skip_bad_rows, the column is left out.")(bad, why)
                 raise _NotNumbers
             empty[bad] = True
 
         try:
             tree = self._tree(name, lambda _: reject)
-        except DataError:
+        except DataError as error:
+            if NOT_RUN in str(error):
+                raise
             return None
         if (empty & ~self.bad).any():
             tree = map_tree(lambda leaf: np.where(empty.reshape(-1, *[1] * (leaf.ndim - 1)), np.nan, leaf), tree)

@@ -83,7 +83,7 @@ def _refuse(bad: np.ndarray, why: Callable[[int], str]) -> None:
 def _decoded(stored: Any, space: Any) -> Tree:
     """An HDF5 dataset, an Arrow array, or a dict of them, as arrays. Frames are JPEG if they are not arrays."""
     if isinstance(stored, pa.StructArray):
-        stored = dict(zip(stored.type.names, stored.flatten(), strict=True))
+        stored = dict(zip((field.name for field in stored.type), stored.flatten(), strict=True))
     if isinstance(space, spaces.Dict):
         return {key: _decoded(stored[key], part) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):

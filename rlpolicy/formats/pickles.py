@@ -17,6 +17,7 @@ from rlpolicy.formats.blocks import MAX_CELL_BYTES, MAX_DEPTH
 
 PACKED = "BCJNG"
 MAX_VALUES = 2_000_000
+NOT_RUN = "nothing in it was run"
 
 _ALLOWED = {"numpy.dtype": "dtype", "numpy.ndarray": "ndarray"} | {
     f"numpy.{core}.{name}": name.partition(".")[2]
@@ -47,7 +48,7 @@ class _Call:
 def _allowed(module: Any, name: Any) -> _Call:
     full = f"{module}.{name}" if isinstance(module, str) and isinstance(name, str) else "?"
     if full not in _ALLOWED:
-        raise ValueError(f"its pickle names {full!r:.100}, which is not allowed; nothing in it was run")
+        raise ValueError(f"its pickle names {full!r:.100}, which is not allowed; {NOT_RUN}")
     return _Call(_ALLOWED[full])
 
 
@@ -97,7 +98,7 @@ def _interpret(raw: bytes) -> tuple[Any, list[slice]]:
                 raise ValueError("its pickle has a key that is neither text nor a whole number")
             stack[-1].update(zip(items[::2], items[1::2], strict=True))
         elif code not in ("PROTO", "FRAME", "STOP"):
-            raise ValueError(f"its pickle holds more than arrays (opcode {code}); nothing in it was run")
+            raise ValueError(f"its pickle holds more than arrays (opcode {code}); {NOT_RUN}")
     return stack.pop(), payloads
 
 

@@ -29,8 +29,9 @@ def _objects(cells: Cells) -> list[Any]:
         return [cell and np.reshape(cell["data"], cell["shape"]) for cell in array.to_pylist()]
     if pa.types.is_struct(array.type) and array.type.num_fields:
         parts = [_objects(Cells(part, field.metadata)) for field, part in zip(array.type, array.flatten(), strict=True)]
+        names = [field.name for field in array.type]
         rows = zip(array.is_valid().to_pylist(), zip(*parts, strict=True), strict=True)
-        return [dict(zip(array.type.names, row, strict=True)) if valid else None for valid, row in rows]
+        return [dict(zip(names, row, strict=True)) if valid else None for valid, row in rows]
     shape = stated_shape(metadata or {}) if is_list(array.type) else None
     return [cell if cell is None or shape is None else np.reshape(cell, shape) for cell in array.to_pylist()]
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rlpolicy.errors import ConfigError, DataError, did_you_mean
@@ -124,6 +124,14 @@ class Schema:
         """Whether a cell looks like a column's name, by which a header is told from a title."""
         stems = {_bare(name), (_numbered(name) or ("",))[0]}
         return any(stem in _STANDARD or stem in map(_bare, mentioned(self.given)) for stem in stems)
+
+    def finds(self, columns: Sequence[str], found: Iterable[str]) -> bool:
+        """Whether any name in `found` is that of one of our `columns`, or of a part of one."""
+        given = {name for column in columns for name in mentioned(self.given.get(column))}
+        wanted = {_bare(name) for column in columns for name in NAMES[column].split()}
+        wanted |= {_bare(part) for name in given for part in (name, name.partition(".")[0])}
+        forms = ((name, re.split(r"[./]", name)[0], (_numbered(name) or ("",))[0]) for name in found)
+        return any(_bare(form) in wanted for each in forms for form in each)
 
     def resolve(self, found: Sequence[str], file: str) -> dict[str, Any]:
         """For each of our columns that the file has, the file's names. Other columns stand for themselves."""

@@ -11,8 +11,8 @@ from rlpolicy.formats.blocks import MAX_DEPTH, check_depth
 
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
 _WORDS = {
-    "1": ("true", "yes", "t", "y", "wahr", "vrai", "verdadero", "ja"),
-    "0": ("false", "no", "f", "n", "falsch", "faux", "falso", "nein"),
+    "1": ("true", "np.true_", "yes", "t", "y", "wahr", "vrai", "verdadero", "ja"),
+    "0": ("false", "np.false_", "no", "f", "n", "falsch", "faux", "falso", "nein"),
 }
 _NOTHING = ("na", "n/a", "#n/a", "null", "none", "-")
 _EITHER = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"  # a thousand and more, or a fraction
@@ -58,6 +58,7 @@ def numbers(array: Any, decimal: str) -> tuple[np.ndarray, np.ndarray]:
         return values, doubtful
     if not decimal:
         doubtful = _matches(array, _EITHER.replace("[.,]", ",")).to_numpy(zero_copy_only=False)
+    array = pc.replace_substring_regex(array, r"^np\.\w+\((.*)\)$", r"\1")
     array = pc.replace_substring_regex(pc.replace_substring(array, "\u2212", "-"), r"^\+", "")
     array = pc.replace_substring_regex(array, BRACKETED, r"-\1")
     with_commas = r"((,\d{3})+\.\d*|(,\d{3}){2,}" + (r"|,\d{3})$" if decimal == "." else ")$")
@@ -101,9 +102,11 @@ def nested(cell: str) -> Any:
         try:
             value = json.loads(cell)
         except json.JSONDecodeError:
-            text = re.sub(r",\s{0,99}dtype=\w+", "", cell).replace("'", '"')
+            text = re.sub(r",\s{0,99}(dtype|device)='?[\w.:]+'?", "", cell).replace("'", '"')
             text = re.sub(r"\b(?:array|tensor|np\.\w{1,12})\(([^()]*)\)", r"\1", text)
-            text = re.sub(r"\b(True|False)\b", lambda word: word[0].lower(), text.translate({40: "[", 41: "]"}))
+            text = re.sub(
+                r"\b(?:np\.)?(True|False)_?\b", lambda word: word[1].lower(), text.translate({40: "[", 41: "]"})
+            )
             text = re.sub(r"(?<=[\d\]e])\s+(?=[-\d\[tf])", ",", re.sub(r"(?<=\d)\.(?!\d)", ".0", text))
             value = json.loads(text.replace(",]", "]"))
     except RecursionError:

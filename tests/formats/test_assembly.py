@@ -89,10 +89,55 @@ def test_a_folder_that_repeats_the_last_is_dropped_even_where_it_could_go_on():
     assert noted(read, "Dropped 2 repeated rows")
 
 
+def lengths_of(path):
+    """The lengths of the episodes, which must be the same in shards."""
+    recording = Recording(path)
+    parts = [assemble(shard.rows(), recording.origin.copy())[""] for shard in recording.shards(1)]
+    lengths = [len(episode) for episode in recording.read()]
+    assert sorted(len(episode) for part in parts for episode in part) == sorted(lengths)
+    return lengths
+
+
+@pytest.mark.parametrize("length", [1, 3])
+@pytest.mark.parametrize("signs", [["t"], ["done"], ["t", "done"]])
+def test_a_deterministic_task_that_is_run_again_is_no_duplicate(length, signs):
+    known = {"t": list(range(length)) * 2, "done": ending([length] * 2)}
+    run = {"eps_id": [0] * length + [1] * length, "rewards": [1] * 2 * length} | {name: known[name] for name in signs}
+    for number in (1, 2):
+        write(f"logs/run-{number}/log.parquet", **run)
+        write(f"recorded/run-000000-0000{number}/log.parquet", **run)
+    assert lengths_of("logs") == lengths_of(write(**{name: 2 * rows for name, rows in run.items()})) == [length] * 4
+    assert noted(read_episodes("logs"), f"Kept {2 * length} rows that another file repeats")
+    assert lengths_of("recorded") == [length] * 2
+
+
+def test_a_step_that_was_logged_twice_is_dropped():
+    assert lengths_of(write(eps_id=[0, 0, 1, 1, 1], t=[0, 0, 0, 1, 0], rewards=[1] * 5)) == [1, 2]
+    for name, t in (("1", [0, 1, 2]), ("2", [2, 3])):
+        write(f"logs/{name}.parquet", eps_id=[0] * len(t), t=t, rewards=t)
+    assert lengths_of("logs") == [4]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "lengths"),
+    [([0, 0, 1], [0, 1, 1], [2, 1, 1, 2]), ([0, 0, 1], [1, 2], [2, 2, 1]), ([0, 1, 0, 1], [0, 1], [3, 3])],
+)
+def test_ids_that_start_again_in_each_file_do_not_join_episodes(first, second, lengths):
+    write("logs/1.parquet", eps_id=first)
+    write("logs/2.parquet", eps_id=second, obs=[2.0] * len(second))
+    assert lengths_of("logs") == lengths
+    assert noted(read_episodes("logs"), "only its id says") == (len(lengths) < 4)
+
+
+def test_a_step_count_that_interleaved_episodes_share_makes_no_gaps():
+    assert lengths_of(write(eps_id=[0, 0, 1, 0, 1, 1], step=list(range(6)))) == [3, 3]
+    assert lengths_of(write(eps_id=[0, 0, 0, 1], step=[0, 1, 3, 4])) == [2, 1, 1]
+
+
 def test_episodes_that_only_begin_alike_are_both_kept():
-    write("logs/1.parquet", eps_id=[0] * 3, rewards=[1, 1, 2], done=ending([3]))
-    write("logs/2.parquet", eps_id=[0] * 3, rewards=[1, 1, 3], done=ending([3]))
-    write("logs/2 copy.parquet", eps_id=[0] * 3, rewards=[1, 1, 3], done=ending([3]))
+    write("logs/1.parquet", eps_id=[10**9] * 3, rewards=[1, 1, 2], done=ending([3]))
+    write("logs/2.parquet", eps_id=[10**9] * 3, rewards=[1, 1, 3], done=ending([3]))
+    write("logs/2 copy.parquet", eps_id=[10**9] * 3, rewards=[1, 1, 3], done=ending([3]))
     assert rewards(read_episodes("logs")) == [[1, 1, 2], [1, 1, 3]]
 
 

@@ -1,9 +1,11 @@
 """People's own logs, as they really save them."""
 
+import bz2
 import json
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import h5py
@@ -13,7 +15,7 @@ import pytest
 
 from rlpolicy.errors import ConfigError, DataError
 from rlpolicy.formats import blocks
-from rlpolicy.formats.reading import read_episodes
+from rlpolicy.formats.reading import Recording, read_episodes
 
 CLEAN = "episode,obs_0,obs_1,action,reward,done\n1,0.5,-2,1,1234.5,False\n1,1.25,3,0,-1,True\n2,4,5,1,0.25,True\n"
 ANSWER = [([[0.5, -2], [1.25, 3]], [1, 0], [1234.5, -1], True), ([[4, 5]], [1], [0.25], True)]
@@ -51,6 +53,12 @@ SAVED = {
     "european thousands": EUROPEAN.replace("1234", "1.234"),
     "index and lists": FRAME.to_csv(),
     "printed arrays": FRAME.assign(obs=FRAME.obs.map(lambda obs: str(np.array(obs)).replace("5 ", "5\n "))).to_csv(),
+    "numpy scalars": CLEAN.replace("False", "np.False_")
+    .replace("True", "np.True_")
+    .replace("0.25", "np.float32(0.25)"),
+    "tensors": FRAME.assign(obs=FRAME.obs.map("tensor({}, device='cuda:0', dtype=torch.float64)".format)).to_csv(),
+    "title of names": "Logged: episode, state, action, reward\n" + CLEAN,
+    "quick bzip2": bz2.compress(CLEAN.encode(), 1),
     "json": JSON,
     "json from windows": ("\n" + JSON).replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "json with quoted numbers": JSON.replace("0.25", '"0.25"').replace("false", "0").replace('e": 2', 'e": "b"'),
@@ -75,6 +83,9 @@ BROKEN = [
     (CLEAN + "Total,5.75,6,2,1233.75,\n", r"line 5: it is a row of totals"),
     (EUROPEAN.replace(";3;", ";3.000;"), r"line 3, column 'obs_1': '3.000' could be a fraction or"),
     (CLEAN.replace("\n2,", "\n6.56E+17,"), r"line 4, column 'episode': the id 6.56E\+17 was rounded"),
+    (CLEAN.replace("\n2,", "\n1E+17,"), r"line 4, column 'episode': the id 1E\+17 was rounded"),
+    (CLEAN.replace("\n2,", "\n9007199254740992.0,"), r"line 4, column 'episode': the id .* was rounded"),
+    (CLEAN.replace("\n2,4,", "\n#2,"), r"line 4: it has 5 cells"),
     (FRAME.to_csv().replace("[4, 5]", "[4, 5, 6]"), r"line 4, column 'obs': it has the shape \[3\].* have \[2\]"),
     (JSON.replace("[1.25, 3]", "[1.25]"), r"line 2, column 'obs': it has the shape \[1\]"),
     (JSON.replace('"reward": -1, ', ""), r"line 2, column 'reward': it is empty"),
@@ -103,10 +114,12 @@ def test_a_broken_row_is_named_or_skipped_and_counted(content, message):
         (CLEAN.replace("\n1,0.5", '\n"1,0.5'), "line 2: a quote opens here"),
         (CLEAN.replace("reward", "profit"), r"no column for rewards. Its columns are 'episode', .*'profit'"),
         (CLEAN.replace("obs_0,obs_1", "price,stock"), r'such as \{"obs": \["price", "stock"\]\}'),
+        (LINES[0] + CLEAN, "line 1, looks like a step, but the header comes after it"),
+        ("obs,action,reward,step\n2,0,1,2\n1,0,1,1\n0,0,1,0\n", "run backwards in time"),
         (bytes(200), "is not text"),
         (b"\x80\x05N.", "is a pickle"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_an_unusable_file_says_why(content, message):
     with pytest.raises(DataError, match=message):
@@ -204,7 +217,42 @@ def test_paths_are_files_folders_globs_or_lists():
         Path("logs", name).write_text(text)
     for path in ("logs", Path("logs/[x]"), "logs/**/[21]*.csv", ["logs/[x]/2.csv", "logs"]):
         assert read_episodes(path).groups[""].returns.tolist() == [2, 10]
-    assert "without steps: logs/3.csv and 2 more" in read_episodes("logs").origin.notes[0]
+    assert "without steps: logs/3.csv, logs/params.json, logs/README.md." in read_episodes("logs").origin.notes[0]
+
+
+def test_a_folder_may_hold_a_runs_other_files_and_steps_under_any_name():
+    Path("logs").mkdir()
+    texts = {
+        "1.csv": CLEAN,
+        "2.txt": CLEAN,
+        "3.jsonl.1": JSON,
+        "1.csv.bak": CLEAN,
+        "README": "Our logs",
+        "e.json": "{}",
+    }
+    texts |= {"truth.json": '{"steps": 9, "episodes": 6}', "returns.csv": "episode,reward\n1,2\n", "last.ckpt": "PK"}
+    for name, text in texts.items():
+        Path("logs", name).write_text(text)
+    np.savez("logs/evaluations.npz", results=np.ones(3))
+    with zipfile.ZipFile("logs/model.zip", "w") as archive:
+        archive.writestr("policy.pth", "weights")
+    for path in ("logs", "logs/*"):
+        found = read_episodes(path)
+        assert (found.steps, len(found)) == (9, 6)
+        assert "logs/returns.csv, logs/truth.json and 3 more" in found.origin.notes[0]
+    with pytest.raises(DataError, match="no column for obs"):
+        read_episodes("logs/evaluations.npz")
+    for damaged in ("a,[0.5],1,2\n", "garbage\n", CLEAN.replace("action", "choice")):
+        Path("logs/4.csv").write_text(damaged)
+        with pytest.raises(DataError, match=r"4\.csv has no column"):
+            read_episodes("logs")
+
+
+def test_partitioned_parquet_has_its_ids_in_the_folders_names():
+    FRAME.assign(t=[0, 1, 0]).iloc[::-1].to_parquet("step=7", partition_cols=["episode"])
+    recording = Recording("step=7")
+    assert [(e.eps_id, e.rewards.tolist()) for e in recording.read()] == [("1", [1234.5, -1]), ("2", [0.25])]
+    assert [len(shard.rows()) for shard in recording.shards(1)] == [2, 1]
 
 
 def test_inspect_needs_no_torch_and_names_a_missing_extra():

@@ -95,6 +95,12 @@ def test_a_bad_cell_is_refused_unrun_with_its_place(cell, message, monkeypatch):
     assert batches({}, {"obs": cell}, skip_bad_rows=True).steps == 2
 
 
+@pytest.mark.parametrize("column", ["actions", "rewards", "new_obs", "eps_id", "t", "vf_preds"])
+def test_a_foreign_pickle_is_refused_in_any_column(column):
+    with pytest.raises(DataError, match=r"line 1.*names 'builtins.print', which is not allowed"):
+        batches({column: pack(Calls(print, ("ran",)))})
+
+
 def test_damaged_pickles_give_a_value_or_a_cause():
     rng, began, refused = np.random.default_rng(0), time.process_time(), 0
     for number in range(2000):
