@@ -71,7 +71,7 @@ def _column(name: str, tree: Tree, missing: np.ndarray | None = None) -> tuple[A
     mask = None if missing is None else pa.array(missing)
     if isinstance(tree, dict | tuple):
         parts = tree if isinstance(tree, dict) else dict(enumerate(tree))
-        fields, arrays = zip(*(_column(str(key), part) for key, part in parts.items()), strict=True)
+        fields, arrays = zip(*(_column(str(key), part, missing) for key, part in parts.items()), strict=True)
         array = pa.StructArray.from_arrays(arrays, fields=fields, mask=mask)
         metadata = {"keys": json.dumps(list(tree))} if isinstance(tree, dict) else {"tuple": "true"}
     elif tree.ndim == 1:
