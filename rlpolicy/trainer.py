@@ -8,7 +8,7 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy, StrategyRegistry
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy, StrategyRegistry
 
 from rlpolicy.arguments import count, flag, number
 from rlpolicy.callbacks.checkpoint import LastCheckpoint
@@ -28,7 +28,7 @@ from rlpolicy.errors import ConfigError, did_you_mean
 from rlpolicy.evaluation.scenarios import Scenarios
 from rlpolicy.policy.base import Policy
 from rlpolicy.ranks import from_all_ranks
-from rlpolicy.strategies.fused import FusedStrategy
+from rlpolicy.strategies.fused import FusedDDPStrategy, FusedStrategy, KeepPath
 from rlpolicy.warm_starts import warm_start
 
 
@@ -38,8 +38,8 @@ class _CountSteps(pl.Callback):
             trainer.logger.counters = policy.counters
 
     def on_train_epoch_end(self, trainer: Any, policy: Any) -> None:
-        if trainer.total_steps is not None and policy.counters.steps >= trainer.total_steps:
-            trainer.should_stop = True
+        is_done = trainer.total_steps is not None and policy.counters.steps >= trainer.total_steps
+        trainer.should_stop = any(from_all_ranks(is_done or trainer.should_stop))  # a rank that left alone would hang
 
 
 class Trainer(pl.Trainer):
@@ -67,7 +67,8 @@ class Trainer(pl.Trainer):
         record_dir: Write every step of the environments here, with its action's probability, as `rlpolicy record` does.
         timeline_dir: Write a Chrome trace of the run here. RLPOLICY_TIMELINE_DIR does the same.
         strategy: auto compiles the update where that is possible and repays the time; fused insists on it;
-            stock never does. Lightning's own names, such as ddp, work too.
+            stock never does. All three use DDP on several devices. Lightning's own names work too; ddp chooses as
+            auto does.
         default_root_dir: Each run gets a folder version_N in here. Null means runs.
         logger: Null or true logs to TensorBoard in the run's folder; false turns logging off.
         callbacks: Lightning callbacks. One with a per-step hook selects the stock path.
@@ -122,7 +123,7 @@ class Trainer(pl.Trainer):
         if "://" in str(default_root_dir):
             raise ConfigError(f"default_root_dir must be a local folder, but it is {default_root_dir}.")
         callbacks = [callbacks] if isinstance(callbacks, pl.Callback) else list(callbacks or [])
-        callbacks += [_CountSteps(), OneThreadWhenSmall(), self.run_folder, self.stop_on_signal]
+        callbacks += [_CountSteps(), KeepPath(), OneThreadWhenSmall(), self.run_folder, self.stop_on_signal]
         self.timeline_dir, self.evaluation = timeline_dir, None
         how: dict[str, Any] = {"env": eval_env, "env_kwargs": eval_env_kwargs, "wrappers": eval_wrappers}
         how |= {"scenarios": eval_scenarios, "csv": flag("eval_csv", eval_csv)}
@@ -166,7 +167,7 @@ class Trainer(pl.Trainer):
                 **kwargs,
             )
         self._signal_connector = SignalConnector(self)
-        if strategy in ("auto", "fused"):
+        if isinstance(strategy, str) and strategy.startswith(("auto", "fused", "ddp")):
             self._fuse(insist=strategy == "fused")
         if self.strategy._checkpoint_io is None:
             self.strategy.checkpoint_io = AtomicCheckpointIO()
@@ -182,8 +183,10 @@ class Trainer(pl.Trainer):
                 checkpoint_io=chosen._checkpoint_io,
                 precision_plugin=chosen.precision_plugin,
             )
+        elif type(chosen) is DDPStrategy:
+            FusedDDPStrategy.adopt(chosen, insist)
         elif insist:
-            raise ConfigError("strategy='fused' runs on one device. Set devices=1, or use strategy='ddp'.")
+            raise ConfigError(f"strategy='fused' cannot be used with {type(chosen).__name__}. Use strategy='auto'.")
 
     @property
     def log_dir(self) -> str | None:

@@ -19,6 +19,7 @@ from rlpolicy.policy.acting import ActingModule
 from rlpolicy.policy.gradients import clip_factor, gradient_statistics, is_vital, should_update
 from rlpolicy.policy.statistics import Counters, Statistics, step_statistics
 from rlpolicy.policy.user_batches import in_sequences, stored_batch
+from rlpolicy.ranks import summed_over_ranks
 from rlpolicy.schedules import Schedule
 
 Gradients = list[Tensor | None]
@@ -130,10 +131,10 @@ class LearningModule(ActingModule):
             self.activate_groups()
         group_rows = self.group_rows
         if self._is_distributed():
-            counts = self.trainer.strategy.reduce(torch.stack([rows, *group_rows.values()]), reduce_op="sum")
-            rows, group_rows = counts[0], dict(zip(group_rows, counts[1:], strict=True))
-            for flag in self.active.values():
-                flag.copy_(self.trainer.strategy.reduce((~flag).float(), reduce_op="sum") == 0)
+            counts = summed_over_ranks([rows, *group_rows.values(), *(~flag for flag in self.active.values())])
+            rows, group_rows = counts[0], dict(zip(group_rows, counts[1:], strict=False))
+            for flag, stops in zip(self.active.values(), counts[1 + len(group_rows) :], strict=True):
+                flag.copy_(stops == 0)
         names, norms, updated = [], [], []
         for name, parameters in self.groups.items():
             if not (own := [gradients[id(p)] for p in parameters if id(p) in gradients]):
@@ -152,6 +153,18 @@ class LearningModule(ActingModule):
 
     def _is_distributed(self) -> bool:
         return self._trainer is not None and self._trainer.world_size > 1 and self._trainer.training
+
+    def rank_weights(self, rows: Tensor) -> dict[Tensor, float]:
+        """By parameter, the factor that makes a mean over ranks a mean over their valid rows, unless that is 1."""
+        if not self._is_distributed():
+            return {}
+        if not self.active:
+            self.activate_groups()
+        own = [self.group_rows.get(name, rows) for name in self.groups]
+        totals, ranks = summed_over_ranks(own).tolist(), self.trainer.world_size
+        weights = [int(count) * ranks / total if total else 1 for count, total in zip(own, totals, strict=True)]
+        pairs = zip(self.groups.values(), weights, strict=True)
+        return {p: weight for group, weight in pairs for p in group if weight != 1 and p.requires_grad}
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
@@ -239,10 +252,13 @@ class LearningModule(ActingModule):
                 raise ConfigError(
                     f"There are {len(optimizers)} optimizers, so there must be as many losses, not {len(losses)}."
                 )
+            weights = self.rank_weights(batch["valid"].sum())
             for index, (loss, optimizer) in enumerate(zip(losses, optimizers, strict=True)):
                 learning = [p for p in parameters_of(optimizer) if p.requires_grad]
                 pairs = zip(learning, self.differentiate(loss, learning), strict=True)
-                gradients = {id(p): gradient.detach().clone() for p, gradient in pairs if gradient is not None}
+                gradients = {
+                    id(p): gradient.detach() * weights.get(p, 1) for p, gradient in pairs if gradient is not None
+                }
                 if self._is_distributed():  # DDP averages only what `backward` accumulates
                     gradients = {key: self.trainer.strategy.reduce(value) for key, value in gradients.items()}
                 statistics |= self._limit(gradients, batch["valid"].sum(), f"_{index}" if len(optimizers) > 1 else "")

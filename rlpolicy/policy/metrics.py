@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections import deque
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,6 @@ from rlpolicy.errors import NonFiniteError
 from rlpolicy.networks.custom import refuse_new_parameters
 from rlpolicy.policy.gradients import is_vital
 from rlpolicy.policy.statistics import step_statistics
-from rlpolicy.ranks import from_all_ranks
 from rlpolicy.schedules import Schedule
 from rlpolicy.timeline import Timeline
 
@@ -64,6 +64,7 @@ class MetricsCallback(Callback):
         self._rate = math.nan
         self._parameters: dict[str, Any] = {}
         self._global_step = 0
+        self._weighing: list[Any] = []
 
     def on_fit_start(self, trainer: Trainer, policy: Any) -> None:
         # Once more, because a checkpoint has brought its own counters since `setup`.
@@ -92,6 +93,15 @@ class MetricsCallback(Callback):
         if trainer.optimizers:  # read now, because a scheduler steps before the epoch's end
             self._rate = float(trainer.optimizers[0].param_groups[0]["lr"])
 
+    def on_before_backward(self, trainer: Trainer, policy: Any, loss: Tensor) -> None:
+        # DDP takes a plain mean over the ranks, so their gradients are weighted before it sees them.
+        weights = policy.rank_weights(policy.step_rows).items()
+        self._weighing = [parameter.register_hook(partial(torch.mul, other=weight)) for parameter, weight in weights]
+
+    def on_after_backward(self, trainer: Trainer, policy: Any) -> None:
+        while self._weighing:
+            self._weighing.pop().remove()
+
     def on_before_optimizer_step(self, trainer: Trainer, policy: Any, optimizer: Any) -> None:
         self._stepped = True
 
@@ -113,9 +123,7 @@ class MetricsCallback(Callback):
         refuse_new_parameters(policy, self._parameters)
         if policy.timeline is not None and experience is not None:
             policy.timeline.add("learn", self._started + sum(experience.seconds.values()), self._started + seconds)
-        ranks = from_all_ranks(policy.statistics.take_means())
-        found = {name: [other[name] for other in ranks if name in other] for rank in ranks for name in rank}
-        means = {name: sum(values) / len(values) for name, values in found.items()}
+        means = policy.statistics.take_means(of_all_ranks=True)
         bad = [name for name, value in means.items() if not math.isfinite(value)]
         if any(map(is_vital, bad)):
             raise NonFiniteError(
@@ -170,6 +178,7 @@ class MetricsCallback(Callback):
             policy.timeline = None
 
     def on_exception(self, trainer: Trainer, policy: Any, exception: BaseException) -> None:
+        self.on_after_backward(trainer, policy)
         self.on_train_end(trainer, policy)
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlpolicy.ranks import from_all_ranks
+
 
 @dataclass
 class Counters:
@@ -115,8 +117,18 @@ class Statistics:
         """A figure that stands for the whole iteration."""
         self._reported[name] = value
 
-    def take_means(self) -> dict[str, float]:
-        """Return the means, and start afresh."""
+    def take_means(self, of_all_ranks: bool = False) -> dict[str, float]:
+        """Return the means, and start afresh. Over ranks too, each valid row counts the same."""
+        own = {name: (value, 1.0) for name, value in self._reported.items()} | self._totals()
+        self._entries, self._reported = [], {}
+        by_name = defaultdict(list)
+        for rank in from_all_ranks(own) if of_all_ranks else [own]:
+            for name, pair in rank.items():
+                by_name[name].append(pair)
+        return {name: sum(x for x, _ in pairs) / sum(rows for _, rows in pairs) for name, pairs in by_name.items()}
+
+    def _totals(self) -> dict[str, tuple[float, float]]:
+        """Each statistic's weighted sum, and its weight."""
         by_names = defaultdict(list)
         for statistics, rows in self._entries:
             by_names[tuple(statistics)].append([rows, *(value.to(rows.device) for value in statistics.values())])
@@ -132,6 +144,4 @@ class Statistics:
                 if not (self.by_policy and name.partition("/")[2] == "rows"):
                     sums[name] += total
                     weights[name] += weight
-        means = self._reported | {name: sums[name] / weights[name] for name in sums if weights[name]}
-        self._entries, self._reported = [], {}
-        return means
+        return {name: (sums[name], weights[name]) for name in sums if weights[name]}

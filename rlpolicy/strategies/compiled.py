@@ -24,6 +24,8 @@ from rlpolicy.strategies.inductor import compile_graph
 _MAX_STATISTICS = 64
 AnyIteration = Iteration | JointIteration | ReplayIteration
 _ROWS = "valid rows"
+GroupGradients = dict[str, dict[int, Tensor]]
+"""By group and by index in `AdamTensors.parameters`. What the loss does not reach is left out."""
 
 
 class NotCompiled(Exception):
@@ -37,6 +39,52 @@ class _NoTrainer:
         raise NotCompiled
 
 
+def differentiate(
+    policy: Policy, adam: AdamTensors, iteration: AnyIteration, cursor: Tensor, autocast: torch.dtype | None
+) -> tuple[GroupGradients, dict[str, Tensor], dict[str, Tensor]]:
+    """The gradients of update number `cursor`, each group's valid rows, and the loss's statistics."""
+    batch = iteration.minibatch(cursor)
+    valid_rows = batch["valid"].sum()
+    if autocast is None:
+        output: Any = policy.training_step(batch, cursor[0].clone())
+    else:
+        with torch.autocast(cursor.device.type, autocast):
+            output = policy.training_step(batch, cursor[0].clone())
+    loss = output if isinstance(output, Tensor) else output["loss"]
+    if isinstance(output, Mapping):  # a plain number would become a tensor on the CPU
+        output = {
+            name: cursor.new_full((), float(x), dtype=torch.float32) if isinstance(x, Real) else x
+            for name, x in output.items()
+        }
+    found = torch.autograd.grad(loss, adam.parameters, allow_unused=True)
+    gradients = {}
+    for name, members in adam.members.items():
+        if used := {index: found[index] for index in members if found[index] is not None}:
+            gradients[name] = used
+    rows = {name: policy.group_rows.get(name, valid_rows) for name in gradients}
+    return gradients, rows, {_ROWS: valid_rows} | step_statistics(output)
+
+
+def clipped(
+    policy: Policy, gradients: GroupGradients, rows: Mapping[str, Tensor]
+) -> tuple[list[tuple[int, Tensor, Tensor]], dict[str, Tensor]]:
+    """What `AdamTensors.step` takes, and the gradients' statistics."""
+    norms, updated, changes = [], [], []
+    for name, own in gradients.items():
+        norms.append(functools.reduce(torch.add, [gradient.square().sum() for gradient in own.values()]).sqrt())
+        updated.append(should_update(policy.active[name], norms[-1], rows[name]))
+        limit = policy.clip_of(name)
+        factor = 1.0 if limit is None else clip_factor(norms[-1], limit)
+        changes += [(index, gradient * factor, updated[-1]) for index, gradient in own.items()]
+    return changes, gradient_statistics(list(gradients), norms, updated)
+
+
+def write_line(table: Tensor, cursor: Tensor, statistics: Mapping[str, Tensor]) -> None:
+    """Keep one update's statistics."""
+    line = torch.stack([value.to(table.device, torch.float32) for value in statistics.values()])
+    table.index_copy_(0, cursor, torch.nn.functional.pad(line, (0, table.shape[1] - len(line)))[None])
+
+
 def _update(
     policy: Policy,
     adam: AdamTensors,
@@ -46,36 +94,72 @@ def _update(
     autocast: torch.dtype | None,
 ) -> list[str]:
     """Do update number `cursor`, write its statistics into `table`, and advance `cursor`."""
-    batch = iteration.minibatch(cursor)
-    valid_rows = batch["valid"].sum()
-    if autocast is None:
-        output: Any = policy.training_step(batch, cursor[0].clone())
-    else:
-        with torch.autocast(table.device.type, autocast):
-            output = policy.training_step(batch, cursor[0].clone())
-    loss = output if isinstance(output, Tensor) else output["loss"]
-    if isinstance(output, Mapping):  # a plain number would become a tensor on the CPU
-        output = {name: table.new_full((), float(x)) if isinstance(x, Real) else x for name, x in output.items()}
-    gradients = torch.autograd.grad(loss, adam.parameters, allow_unused=True)
+    gradients, rows, statistics = differentiate(policy, adam, iteration, cursor, autocast)
     with torch.no_grad():
-        names, norms, updated, changes = [], [], [], []
-        for name, members in adam.members.items():
-            used = [(index, gradients[index]) for index in members if gradients[index] is not None]
-            if not used:
-                continue
-            names.append(name)
-            norms.append(functools.reduce(torch.add, [gradient.square().sum() for _, gradient in used]).sqrt())
-            updated.append(should_update(policy.active[name], norms[-1], policy.group_rows.get(name, valid_rows)))
-            limit = policy.clip_of(name)
-            factor = 1.0 if limit is None else clip_factor(norms[-1], limit)
-            changes += [(index, gradient * factor, updated[-1]) for index, gradient in used]
-        statistics = {_ROWS: valid_rows} | step_statistics(output) | gradient_statistics(names, norms, updated)
-        line = torch.stack([value.to(table.device, torch.float32) for value in statistics.values()])
-        table.index_copy_(0, cursor, torch.nn.functional.pad(line, (0, table.shape[1] - len(line)))[None])
+        changes, of_gradients = clipped(policy, gradients, rows)
+        statistics = statistics | of_gradients
+        write_line(table, cursor, statistics)
         adam.step(changes)
         policy.after_update()
         cursor.add_(1)
     return list(statistics)
+
+
+class Graph:
+    """A function that changes tensors in place and returns none, as one compiled graph."""
+
+    def __init__(self, function: Any, policy: Policy) -> None:
+        self.policy = policy
+        self.compilations = 0
+        self._bound: Callable[[int], Any] | None = None
+        self._changes: list[str] = []
+        # Dynamo keeps compiled graphs with the code object; a copy keeps this run's apart from any other's.
+        own = types.FunctionType(function.__code__.replace(), function.__globals__)
+        self._function = torch._dynamo.optimize(
+            self._backend, nopython=True, dynamic=False, guard_fail_fn=self._note_change
+        )(own)
+
+    def _note_change(self, failure: Any) -> None:
+        self._changes.append(re.sub(r"^\d+/\d+: ", "", str(failure.reason)).partition("#")[0].strip())
+
+    def _backend(self, graph: torch.fx.GraphModule, example_inputs: list[Tensor]) -> Callable[..., Any]:
+        self.compilations += 1
+        limit = self.policy.max_retraces
+        if limit is not None and self.compilations - 1 > limit:
+            raise ConfigError(
+                f"The update was compiled again more than max_retraces={limit} times, because this kept changing: "
+                f"{''.join(self._changes[-1:])}. Keep that value in a tensor, or use strategy='stock'."
+            )
+        outputs = [None] * len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
+        compiled = compile_graph(graph, example_inputs)
+
+        def note_inputs(*inputs: Tensor) -> Any:
+            self._bound = lambda repeats: compiled(repeats, *inputs)
+            return outputs
+
+        return note_inputs
+
+    def bind(self, *arguments: Any) -> tuple[Callable[[int], Any], Any]:
+        """A function that runs the graph so many times on these arguments, and the plain values that it returns.
+
+        Dynamo checks that the graph still holds, or compiles it. Nothing is run.
+        """
+        trainer, modules = self.policy._trainer, (self.policy, *self.policy.current_learners().values())
+        for module in modules:
+            module.__dict__["_trainer"] = _NoTrainer()
+        try:
+            with _tracing():
+                result = self._function(*arguments)
+        except Exception as error:
+            if isinstance(cause := getattr(error, "inner_exception", None), ConfigError):
+                raise cause from None
+            raise NotCompiled(_reason(error)) from error
+        finally:
+            for module in modules:
+                module.__dict__["_trainer"] = trainer
+        bound, self._bound = self._bound, None
+        assert bound is not None
+        return bound, result
 
 
 class CompiledUpdates:
@@ -91,75 +175,38 @@ class CompiledUpdates:
     def __init__(self, policy: Policy, optimizer: Optimizer, autocast: torch.dtype | None = None) -> None:
         self.policy, self.autocast = policy, autocast
         self.adam = AdamTensors(optimizer)
-        self.compilations = 0
-        self._repeats = 0
-        self._again: Callable[[], Any] | None = None
-        # Dynamo keeps compiled graphs with the code object; a copy keeps this run's apart from any other's.
-        update = types.FunctionType(_update.__code__.replace(), _update.__globals__)
-        self._changes: list[str] = []
-        self._update = torch._dynamo.optimize(
-            self._backend, nopython=True, dynamic=False, guard_fail_fn=self._note_change
-        )(update)
+        self._graph = Graph(_update, policy)
 
-    def _note_change(self, failure: Any) -> None:
-        self._changes.append(re.sub(r"^\d+/\d+: ", "", str(failure.reason)).partition("#")[0].strip())
+    def _table(self, iteration: AnyIteration) -> Tensor:
+        width = _MAX_STATISTICS * len(self.policy.current_learners())
+        return torch.zeros(len(iteration), width, dtype=torch.float32, device=self.policy.device)
 
-    def _backend(self, graph: torch.fx.GraphModule, example_inputs: list[Tensor]) -> Callable[..., Any]:
-        self.compilations += 1
-        limit = self.policy.max_retraces
-        if limit is not None and self.compilations - 1 > limit:
-            raise ConfigError(
-                f"The update was compiled again more than max_retraces={limit} times, because this kept changing: "
-                f"{''.join(self._changes[-1:])}. Keep that value in a tensor, or use strategy='stock'."
-            )
-        compiled = compile_graph(graph, example_inputs)
-
-        def repeat(*inputs: Tensor) -> Any:
-            self._again = functools.partial(compiled, self._repeats, *inputs)
-            return self._again()
-
-        return repeat
+    def _bind(
+        self, iteration: AnyIteration, cursor: Tensor
+    ) -> tuple[Callable[[], Any], list[tuple[list[str], Tensor]]]:
+        """A function that does one burst of updates, and the tables that it fills, with their columns' names."""
+        table = self._table(iteration)
+        update, names = self._graph.bind(self.policy, self.adam, iteration, cursor, table, self.autocast)
+        return functools.partial(update, iteration.burst), [(names, table)]
 
     def run(self, iteration: AnyIteration) -> tuple[dict[str, Tensor], Tensor]:
         """Do every update. Returns their statistics and their numbers of valid rows, as vectors on the CPU."""
-        learners = self.policy.current_learners().values()
-        device, width = self.policy.device, _MAX_STATISTICS * len(learners)
-        cursor = torch.zeros(1, dtype=torch.int64, device=device)
-        table = torch.zeros(len(iteration), width, dtype=torch.float32, device=device)
-        self._repeats, self._again = iteration.burst, None
         self.adam.load(self.policy.groups)
-        arguments = (self.policy, self.adam, iteration, cursor, table, self.autocast)
+        burst, tables = self._bind(iteration, torch.zeros(1, dtype=torch.int64, device=self.policy.device))
+        if any(len(names) > table.shape[1] for names, table in tables):
+            raise ValueError(f"training_step returns too many statistics: the limit is {_MAX_STATISTICS - 8}.")
+        done = 0
         try:
-            names, done = self._first_burst(arguments, (self.policy, *learners)), iteration.burst
-            while done < len(iteration) and iteration.advance():
-                self._again()  # type: ignore[misc]
+            while done < len(iteration) and (not done or iteration.advance()):
+                burst()
                 done += iteration.burst
         finally:
-            self._again = None
             self.adam.store()
-        if len(names) > width:
-            raise ValueError(f"training_step returns too many statistics: the limit is {_MAX_STATISTICS - 8}.")
-        table = table.cpu()  # the one wait for the GPU, so that the iteration's time includes its updates
-        statistics = dict(zip(names, table[:done].T[: len(names)].unbind(), strict=True))
+        statistics: dict[str, Tensor] = {}
+        for names, table in tables:
+            # The one wait for the GPU, so that the iteration's time includes its updates.
+            statistics.update(zip(names, table.cpu()[:done].T[: len(names)].unbind(), strict=True))
         return statistics, statistics.pop(_ROWS)
-
-    def _first_burst(self, arguments: tuple[Any, ...], modules: tuple[Policy, ...]) -> list[str]:
-        """This one goes through Dynamo, which checks that the graph still holds, or compiles it."""
-        trainer = self.policy._trainer
-        for module in modules:
-            module.__dict__["_trainer"] = _NoTrainer()
-        try:
-            with _tracing():
-                return self._update(*arguments)
-        except Exception as error:
-            if self._again is not None:
-                raise
-            if isinstance(cause := getattr(error, "inner_exception", None), ConfigError):
-                raise cause from None
-            raise NotCompiled(_reason(error)) from error
-        finally:
-            for module in modules:
-                module.__dict__["_trainer"] = trainer
 
 
 @contextmanager

@@ -1,45 +1,41 @@
-"""The strategy that runs a whole iteration's updates as compiled code inside one Lightning step."""
+"""The strategies that run a whole iteration's updates as compiled code inside one Lightning step."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch import Callback
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rlpolicy.checkpoints.format import KEY
 from rlpolicy.errors import ConfigError
+from rlpolicy.ranks import from_all_ranks
 from rlpolicy.strategies.compiled import CompiledUpdates, NotCompiled
 from rlpolicy.strategies.obstacles import autocast_type, is_quicker_on_the_cpu, obstacles, repays_compiling
+from rlpolicy.strategies.shared import SharedUpdates
 
 
-class FusedStrategy(SingleDeviceStrategy):
-    """Compiles the policy's own `training_step`, and otherwise is Lightning's single-device strategy.
+class _FusedPath(Strategy):
+    """Compiles the policy's own `training_step`, and otherwise leaves all to the strategy that it is mixed with.
 
     Lightning still sees a loader of every minibatch. On the first, this strategy does them all and moves
     the loop's counters to the epoch's end. Both paths use the same optimizer state, so it can give way
     to the stock path at any iteration.
 
-    Args:
-        device: The device.
-        insist: Raise an error where fusing is impossible. Otherwise say so in one line and take the stock
-            path, as also for a run too short to repay compiling.
-        **kwargs: Those of `SingleDeviceStrategy`.
-
     Attributes:
         fused: Whether updates run on the fused path.
         reason: Why they do not, if so.
+        was_fused: The path of the run that is being resumed, if this one is to keep it.
     """
 
-    strategy_name = "fused"
-
-    def __init__(self, device: torch.device | str = "cpu", insist: bool = True, **kwargs: Any) -> None:
-        super().__init__(device, **kwargs)
-        self.insist = insist
-        self.fused = False
-        self.reason: str | None = None
-        self._updates: CompiledUpdates | None = None
-        self._loss: Tensor | None = None
+    insist = False
+    fused = False
+    reason: str | None = None
+    was_fused: bool | None = None
+    _updates: CompiledUpdates | None = None
+    _loss: Tensor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_updates": None}
@@ -50,21 +46,36 @@ class FusedStrategy(SingleDeviceStrategy):
         return self.lightning_module.trainer
 
     def _say(self, text: str) -> None:
-        if self._trainer.progress_bar_callback is not None:
+        if self.is_global_zero and self._trainer.progress_bar_callback is not None:
             self._trainer.progress_bar_callback.print(text)
 
+    def _obstacle(self) -> str | None:
+        return next(obstacles(self._trainer), None)
+
+    def _make_updates(self) -> CompiledUpdates:
+        return CompiledUpdates(self._trainer.lightning_module, self.optimizers[0], autocast_type(self._trainer))
+
+    def _reluctance(self) -> str | None:
+        """Why not to compile, even if that is possible."""
+        was_fused, self.was_fused = self.was_fused, None
+        if self.insist or was_fused:
+            return None
+        if was_fused is not None:
+            return "the run began on it"
+        return None if repays_compiling(self._trainer) else "the run is too short to repay compiling"
+
+    def _of_any_rank(self, reason: str | None) -> str | None:
+        return reason
+
     def on_train_start(self) -> None:
-        self.fused, self.reason, self._updates = False, None, None
-        if not (self.insist or repays_compiling(self._trainer)):
-            self.reason = "the run is too short to repay compiling"
+        self.fused, self.reason, self._updates = False, self._of_any_rank(self._reluctance()), None
+        if self.reason:
             self._say(f"Stock path: {self.reason}.")
-        elif obstacle := next(obstacles(self._trainer), None):
+        elif obstacle := self._of_any_rank(self._obstacle()):
             self._give_way(obstacle)
         else:
             self._say("Fused path: compiling the update, which is slow only the first time.")
-            policy, autocast = self._trainer.lightning_module, autocast_type(self._trainer)
-            self._updates = CompiledUpdates(policy, self.optimizers[0], autocast)
-            self.fused = True
+            self._updates, self.fused = self._make_updates(), True
         if is_quicker_on_the_cpu(self._trainer, self.fused):
             self._trainer.print(
                 "These networks are too small to gain from a GPU. accelerator='cpu' (--trainer.accelerator cpu) "
@@ -119,3 +130,59 @@ class FusedStrategy(SingleDeviceStrategy):
     def teardown(self) -> None:
         self._updates = None
         super().teardown()
+
+
+class FusedStrategy(_FusedPath, SingleDeviceStrategy):
+    """Lightning's single-device strategy, with an iteration's updates compiled.
+
+    Args:
+        device: The device.
+        insist: Raise an error where fusing is impossible. Otherwise say so in one line and take the stock
+            path, as also for a run too short to repay compiling.
+        **kwargs: Those of `SingleDeviceStrategy`.
+    """
+
+    strategy_name = "fused"
+
+    def __init__(self, device: torch.device | str = "cpu", insist: bool = True, **kwargs: Any) -> None:
+        super().__init__(device, **kwargs)  # type: ignore[arg-type]
+        self.insist = insist
+
+
+class FusedDDPStrategy(_FusedPath, DDPStrategy):
+    """Lightning's DDP strategy, with an iteration's updates compiled. All ranks take the same path."""
+
+    @classmethod
+    def adopt(cls, strategy: DDPStrategy, insist: bool) -> None:
+        """Make `strategy` one of these, in place, because its launcher and the Trainer already hold it."""
+        strategy.__class__ = cls
+        strategy.insist = insist  # type: ignore[attr-defined]
+
+    def _obstacle(self) -> str | None:
+        if self.root_device.type != "cpu":
+            return f"under DDP it runs on the CPU only, and the device is {self.root_device}"
+        return super()._obstacle()
+
+    def _make_updates(self) -> CompiledUpdates:
+        return SharedUpdates(self._trainer.lightning_module, self.optimizers[0])
+
+    def _of_any_rank(self, reason: str | None) -> str | None:
+        return next(filter(None, from_all_ranks(reason)), None)
+
+
+class KeepPath(Callback):
+    """Keeps a resumed run of unchanged length on its path, because the two paths round differently."""
+
+    @staticmethod
+    def _length(trainer: Any) -> list[int | None]:
+        return [trainer.max_epochs, trainer.max_steps] if trainer.total_steps is None else [trainer.total_steps]
+
+    def on_save_checkpoint(self, trainer: Any, policy: Any, checkpoint: dict[str, Any]) -> None:
+        fused = getattr(trainer.strategy, "fused", False)
+        checkpoint.setdefault(KEY, {})["path"] = {"fused": fused, "run_length": self._length(trainer)}
+
+    def on_load_checkpoint(self, trainer: Any, policy: Any, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoint.get(KEY, {}).get("path")
+        if isinstance(trainer.strategy, _FusedPath) and isinstance(saved, dict):
+            is_same_run = saved.get("run_length") == self._length(trainer)
+            trainer.strategy.was_fused = saved.get("fused") is True if is_same_run else None

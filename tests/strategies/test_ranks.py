@@ -1,0 +1,74 @@
+"""Two processes over gloo on loopback, launched in each way that users launch them."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
+
+import rlpolicy as rp
+from rlpolicy.checkpoints.files import read_checkpoint
+from rlpolicy.strategies.inductor import has_compiler
+from tests.toys import ROOT, python, scalars
+
+FIT = "-m rlpolicy fit --model PPO --env CartPole-v1 --data.num_envs 2 --data.rollout_steps 16 --total_steps 192"
+FIT += " --seed 0 --trainer.accelerator cpu"
+
+
+def torchrun(rank):
+    places = {"RANK": rank, "GROUP_RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1}
+    return places | {"TORCHELASTIC_RUN_ID": "test"}
+
+
+def slurm(rank):
+    places = {"PROCID": rank, "NODEID": rank, "LOCALID": 0, "NTASKS": 2, "NNODES": 2, "NTASKS_PER_NODE": 1}
+    return {f"SLURM_{name}": value for name, value in (places | {"JOB_ID": 7, "JOB_NAME": "test"}).items()}
+
+
+def on_two_nodes(variables, *arguments):
+    """What each of two processes printed, started with the variables that a launcher would set."""
+    common = {"PYTHONPATH": ROOT, "OMP_NUM_THREADS": 1, "MASTER_ADDR": "127.0.0.1"}
+    common |= {"MASTER_PORT": find_free_network_port()}
+    logs, processes = [Path(f"rank{rank}.log") for rank in range(2)], []
+    try:
+        for rank, log in enumerate(logs):
+            environ = os.environ | {name: str(value) for name, value in (common | variables(rank)).items()}
+            with log.open("w") as file:
+                processes.append(subprocess.Popen([sys.executable, *arguments], env=environ, stdout=file, stderr=file))
+        codes = [process.wait(600) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    printed = [log.read_text() for log in logs]
+    assert codes == [0, 0], "\n".join(printed)
+    return printed
+
+
+def weights_of_the_one_run(root, fused):
+    (folder,) = Path(root).iterdir()
+    assert len(list(folder.glob("events.*"))) == 1
+    assert scalars(folder)["counters/env_steps_sampled"] == [(64, 64), (128, 128), (192, 192)]
+    (path,) = (folder / "checkpoints").iterdir()
+    assert read_checkpoint(path)["rlpolicy"]["path"]["fused"] is fused
+    return rp.load(path).state_dict()
+
+
+def test_every_algorithm_on_both_paths_as_two_nodes_under_torchrun():
+    for printed in on_two_nodes(torchrun, str(Path(__file__).with_name("two_ranks.py"))):
+        assert len(re.findall("^passed: ", printed, re.MULTILINE)) == 17
+        assert "will differ" not in printed
+
+
+def test_the_command_line_on_two_nodes_under_slurm_and_on_two_devices_with_a_real_compile():
+    on_two_nodes(slurm, *FIT.split(), "--trainer.num_nodes", "2", "--trainer.default_root_dir", "stock")
+    stock = weights_of_the_one_run("stock", fused=False)
+    if not has_compiler():
+        pytest.skip("the rest needs a C++ compiler")
+    result = python(*FIT.split(), "--trainer.strategy", "fused", "--trainer.devices", "2")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Fused path") == 1
+    torch.testing.assert_close(weights_of_the_one_run("runs", fused=True), stock, rtol=1e-3, atol=1e-5)

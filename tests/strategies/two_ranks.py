@@ -1,0 +1,243 @@
+"""What both ranks run for test_ranks.py, as two nodes in one launch. Each check that passes prints its name."""
+
+import copy
+import os
+import sys
+from collections import defaultdict
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from torch.utils._pytree import tree_map
+
+import rlpolicy as rp
+from rlpolicy.batch import Iteration
+from rlpolicy.data.sampler import Sampler
+from rlpolicy.ranks import from_all_ranks
+from rlpolicy.strategies import compiled, fused, obstacles
+from tests.games import Squad, Timetable
+from tests.test_exact_resume import CASES, SMALL, SPREAD, assert_same_bits, run
+from tests.toys import Counter
+
+RANK = int(os.environ["RANK"])
+
+
+def late_on_one_rank():
+    return Timetable({"a": range(31), "b": [1 if RANK else 30], "c": range(31)})
+
+
+def team():
+    return rp.MultiAgent({name: rp.PPO(**SMALL) for name in "abc"}, None, ["a", "b"])
+
+
+ALGORITHMS = {
+    "ppo": CASES["ppo"],
+    "mappo": (lambda: rp.MAPPO(**SMALL), Squad, {}),
+    "coma": (lambda: rp.COMA(max_seq_len=2, hidden_sizes=[8], critic_hidden_sizes=[8]), SPREAD, {}),
+    "team": (team, late_on_one_rank, {"num_envs": 1, "rollout_steps": 4}),
+    "dqn": CASES["dqn prioritized"],
+    "sac": (lambda: rp.SAC(**SMALL), "Pendulum-v1", {"updates_per_step": 1, "iteration_steps": 4}),
+    "td3": CASES["td3"],
+    "bc": (lambda: rp.BC(**SMALL), "CartPole-v1", {}),
+    # With β above 0, each rank scales advantages by the size of its own minibatch's.
+    "marwil": (lambda: rp.MARWIL(beta=0, **SMALL), "CartPole-v1", {}),
+    "iql": (lambda: rp.IQL(**SMALL), "Pendulum-v1", {}),
+    "cql": (lambda: rp.CQL(**SMALL), "CartPole-v1", {}),
+}
+RESUMED = ("ppo", "dqn")
+
+
+def thin_out(patch):
+    """Leave rank 1 two thirds of its valid rows, so that a plain mean over the ranks is wrong."""
+    for kind in (Iteration, Sampler) if RANK else ():
+
+        def minibatch(self, update, whole=kind.minibatch):
+            batch = whole(self, update)
+            batch["valid"] = batch["valid"] & (torch.arange(batch["valid"].shape[-1]) % 3 > 0)
+            return batch
+
+        patch.setattr(kind, "minibatch", minibatch)
+
+
+def together(batches):
+    if "policies" in batches[0]:
+        names = batches[0]["policies"]
+        return rp.batch.joined({name: together([batch["policies"][name] for batch in batches]) for name in names})
+    return tree_map(lambda *columns: torch.cat(columns, batches[0]["valid"].dim() - 1), *batches)
+
+
+class BesideOneProcess(L.Callback):
+    """Makes every update again, in a copy that has no Trainer, on both ranks' minibatches as one."""
+
+    def __init__(self):
+        self.statistics, self.unequal = defaultdict(list), 0
+
+    def on_train_batch_start(self, trainer, policy, batch, index):
+        batches, self.twin = from_all_ranks(batch), copy.deepcopy(policy)
+        self.unequal += batches[0]["valid"].sum() != batches[1]["valid"].sum()
+        self.twin.current_optimizers()[0].load_state_dict(copy.deepcopy(trainer.optimizers[0].state_dict()))
+        gradients, statistics = self.twin.gradients_of(both := together(batches))
+        self.twin.apply_gradients(gradients)
+        for name, value in statistics.items():
+            owner, _, kind = name.rpartition("/")
+            rows = int((both["policies"][owner] if owner else both)["valid"].sum()) if "policies" in both else None
+            if kind.startswith(("grad_norm", "entropy")) or (kind == "loss" and rows is None):
+                self.statistics[name].append((float(value), int(both["valid"].sum()) if rows is None else rows))
+
+    def on_train_batch_end(self, trainer, policy, *_):
+        torch.testing.assert_close(policy.state_dict(), self.twin.state_dict(), rtol=1e-4, atol=1e-4)
+        states = (owner.current_optimizers()[0].state_dict()["state"] for owner in (policy, self.twin))
+        torch.testing.assert_close(*states, rtol=1e-3, atol=1e-6)
+
+    def on_train_epoch_end(self, trainer, policy):
+        assert self.statistics
+        for name, pairs in self.statistics.items():
+            values, rows = zip(*pairs, strict=True)
+            if sum(rows):
+                wanted = pytest.approx(np.average(values, weights=rows), rel=1e-3, abs=1e-5)
+                assert float(trainer.callback_metrics[f"train/{name}"]) == wanted, name
+        self.statistics.clear()
+
+
+def on_two(case, strategy, ckpt_path=None, callbacks=None, **options):
+    """`run`, which must leave the same bits on both ranks."""
+    options |= {} if callbacks is None else {"callbacks": callbacks}
+    result = run(case, ckpt_path, strategy=strategy, devices=1, num_nodes=2, **{"max_epochs": 3} | options)
+    assert_same_bits(*from_all_ranks(result[:3]))
+    return result
+
+
+def assert_near(first, second):
+    torch.testing.assert_close(first[:2], second[:2], rtol=1e-3, atol=2e-4)
+    for ours, theirs in zip(first[2], second[2], strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=2e-4)
+
+
+def check_algorithm(name, patch):
+    thin_out(patch)
+    case, reference = ALGORITHMS[name], BesideOneProcess()
+    on_two(case, "ddp", callbacks=[reference], trainer=L.Trainer if name == "ppo" else rp.Trainer)
+    assert reference.unequal
+    stock, fast = on_two(case, "stock"), on_two(case, "fused")
+    assert not hasattr(stock[3].strategy, "fused")
+    assert fast[3].strategy.fused
+    assert_near(fast, stock)
+    if name in RESUMED:
+        assert_same_bits(fast, resumed := on_two(case, "ddp", "1.ckpt"))
+        assert resumed[3].strategy.fused
+
+
+class Uneven(rp.BC):
+    """Only rank 1 asks to stop, at the third update of each iteration. Its buffer follows the rank's own data."""
+
+    def build(self):
+        super().build()
+        self.register_buffer("seen", torch.zeros(4))
+
+    def training_step(self, batch, batch_idx):
+        self.deactivate("actor", torch.as_tensor(batch_idx == 2) & (RANK == 1))
+        loss = super().training_step(batch, batch_idx)["loss"] * (1 + self.seen.square().sum())
+        self.seen.add_(batch["obs"].mean(0))
+        return loss
+
+
+def steps_of(result):
+    return {int(state["step"]) for state in result[1].values()}
+
+
+def check_a_stop_and_a_buffer(patch):
+    case = (lambda: Uneven(**SMALL), "CartPole-v1", {})
+    stock, fast = on_two(case, "stock"), on_two(case, "fused")
+    assert steps_of(fast) == {2 * 3}
+    assert fast[0]["seen"].any()
+    assert_near(fast, stock)
+
+
+def check_one_rank_ends_episodes_and_passes_the_kl(patch):
+    case = (lambda: rp.PPO(kl_stop=1e-5, **SMALL), lambda: Counter(5 if RANK else 500), {})
+    stock, fast = on_two(case, "stock"), on_two(case, "fused")
+    assert_near(fast, stock)
+    last = fast[2][-1]
+    assert 0 < last["train/updated_actor"] < 1
+    assert (last["counters/env_steps_sampled"], last["counters/episodes"], last["episode/return_mean"]) == (192, 18, 5)
+
+
+class Poisoned(rp.BC):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx)["loss"] * (float("nan") if RANK else 1)
+
+
+def check_nan_on_one_rank(patch):
+    for strategy in ("stock", "fused"):
+        policy = Poisoned(**SMALL)
+        with pytest.raises(rp.errors.NonFiniteError, match="No such gradient was applied"):
+            on_two((lambda policy=policy: policy, "CartPole-v1", {}), strategy)
+        assert all(parameter.isfinite().all() for parameter in policy.parameters())
+
+
+class Untraceable(rp.BC):
+    """Only its second graph fails, only on rank 1, and only from the second iteration."""
+
+    is_late = False
+
+    def end_iteration(self, statistics):
+        self.is_late = bool(RANK)
+
+    def after_update(self):
+        if self.is_late:
+            torch._dynamo.graph_break()
+
+
+def check_one_rank_cannot_compile(patch):
+    patch.setattr(fused, "repays_compiling", lambda trainer: True)
+    case = (lambda: Untraceable(**SMALL), "CartPole-v1", {})
+    result = on_two(case, "auto")
+    assert "does not compile as one graph" in result[3].strategy.reason
+    assert_near(result, on_two(case, "stock"))
+
+    patch.setattr(obstacles, "missing_tool", lambda device: "no compiler" if RANK else None)
+    assert on_two(case, "ddp")[3].strategy.reason == "no compiler"
+    with pytest.raises(rp.ConfigError, match="'fused' cannot be used: no compiler"):
+        on_two(case, "fused")
+
+
+class Differentiate(L.Callback):
+    def on_train_batch_start(self, trainer, policy, batch, index):
+        wanted = copy.deepcopy(policy).gradients_of(together(from_all_ranks(batch)))[0]
+        torch.testing.assert_close(list(policy.gradients_of(batch)[0]), list(wanted))
+
+
+def check_gradients_taken_by_hand(patch):
+    """Built policies with several optimizers take theirs so."""
+    thin_out(patch)
+    on_two((lambda: rp.PPO(grad_clip=None), "CartPole-v1", {}), "ddp", callbacks=[Differentiate()], max_epochs=1)
+
+
+class StopRankOne(L.Callback):
+    def on_train_epoch_end(self, trainer, policy):
+        trainer.should_stop = RANK == 1
+
+
+def check_a_callback_stops_one_rank(patch):
+    assert on_two("ppo", "ddp", callbacks=[StopRankOne()])[3].current_epoch == 1
+
+
+CHECKS = {name: lambda patch, name=name: check_algorithm(name, patch) for name in ALGORITHMS} | {
+    check.__name__.removeprefix("check_"): check
+    for check in (
+        check_a_stop_and_a_buffer,
+        check_one_rank_ends_episodes_and_passes_the_kl,
+        check_nan_on_one_rank,
+        check_one_rank_cannot_compile,
+        check_gradients_taken_by_hand,
+        check_a_callback_stops_one_rank,
+    )
+}
+
+if __name__ == "__main__":
+    compiled.compile_graph = lambda graph, _: lambda n, *x: [graph(*x) for _ in range(n)][-1]
+    for chosen in sys.argv[1:] or CHECKS:
+        with pytest.MonkeyPatch.context() as own_patch:
+            CHECKS[chosen](own_patch)
+        print(f"passed: {chosen}.", flush=True)
