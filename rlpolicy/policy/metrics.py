@@ -17,6 +17,7 @@ from rlpolicy.errors import NonFiniteError
 from rlpolicy.networks.custom import refuse_new_parameters
 from rlpolicy.policy.gradients import is_vital
 from rlpolicy.policy.statistics import step_statistics
+from rlpolicy.ranks import copy_from_first_rank
 from rlpolicy.schedules import Schedule
 from rlpolicy.timeline import Timeline
 
@@ -114,6 +115,8 @@ class MetricsCallback(Callback):
                 policy.after_update()
 
     def on_train_epoch_end(self, trainer: Trainer, policy: Any) -> None:
+        if getattr(trainer.strategy.model, "broadcast_buffers", False):  # DDP does so only before each loss
+            copy_from_first_rank(list(policy.buffers()))
         end_iteration = getattr(trainer.train_dataloader, "end_iteration", None)
         of_the_data = (end_iteration and end_iteration()) or {}
         seconds = time.perf_counter() - self._started

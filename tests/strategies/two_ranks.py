@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 
 import rlpolicy as rp
 from rlpolicy.batch import Iteration
+from rlpolicy.data.priorities import Priorities
 from rlpolicy.data.sampler import Sampler
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.strategies import compiled, fused, obstacles
@@ -24,7 +25,7 @@ RANK = int(os.environ["RANK"])
 
 
 def late_on_one_rank():
-    return Timetable({"a": range(31), "b": [1 if RANK else 30], "c": range(31)})
+    return Timetable({"a": range(31), "b": range(4) if RANK else [30], "c": range(31)})
 
 
 def team():
@@ -58,6 +59,8 @@ def thin_out(patch):
             return batch
 
         patch.setattr(kind, "minibatch", minibatch)
+    update = Priorities.update  # a row that was taken out reports an error of -1
+    patch.setattr(Priorities, "update", lambda self, slots, errors: update(self, slots, abs(errors)))
 
 
 def together(batches):
@@ -109,7 +112,9 @@ def on_two(case, strategy, ckpt_path=None, callbacks=None, **options):
 
 
 def assert_near(first, second):
-    torch.testing.assert_close(first[:2], second[:2], rtol=1e-3, atol=2e-4)
+    # Only the fused path makes Adam's state for weights that never move.
+    states = [(own[0], {key: state for key, state in own[1].items() if state["step"]}) for own in (first, second)]
+    torch.testing.assert_close(*states, rtol=1e-3, atol=2e-4)
     for ours, theirs in zip(first[2], second[2], strict=True):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=2e-4)
 
@@ -123,6 +128,8 @@ def check_algorithm(name, patch):
     assert not hasattr(stock[3].strategy, "fused")
     assert fast[3].strategy.fused
     assert_near(fast, stock)
+    if name == "team":  # only rank 1 has data for b
+        assert fast[3].optimizers[0].state[fast[3].lightning_module.policies["b"].actor[0].weight]["step"] > 0
     if name in RESUMED:
         assert_same_bits(fast, resumed := on_two(case, "ddp", "1.ckpt"))
         assert resumed[3].strategy.fused
