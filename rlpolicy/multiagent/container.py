@@ -177,6 +177,9 @@ class MultiAgent(MembersModule):
             policy.after_update()
 
     def end_iteration(self, statistics: dict[str, float]) -> None:
+        frozen = tuple(f"{name}/" for name in self.built() if name not in self.learning)
+        for key in [key for key in statistics if key.startswith(frozen)]:  # of the zero gradients that DDP was given
+            del statistics[key]
         for name, policy in self.current_learners().items():
             policy.counters.updates = self.counters.updates
             own = {key.partition("/")[2]: value for key, value in statistics.items() if key.startswith(f"{name}/")}

@@ -116,7 +116,7 @@ def assert_near(first, second):
     states = [(own[0], {key: state for key, state in own[1].items() if state["step"]}) for own in (first, second)]
     torch.testing.assert_close(*states, rtol=1e-3, atol=2e-4)
     for ours, theirs in zip(first[2], second[2], strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-3, abs=2e-4)
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=2e-4), (ours, theirs)
 
 
 def check_algorithm(name, patch):
