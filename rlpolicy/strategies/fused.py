@@ -145,7 +145,7 @@ class FusedStrategy(_FusedPath, SingleDeviceStrategy):
     strategy_name = "fused"
 
     def __init__(self, device: torch.device | str = "cpu", insist: bool = True, **kwargs: Any) -> None:
-        super().__init__(device, **kwargs)  # type: ignore[arg-type]
+        super().__init__(device, **kwargs)
         self.insist = insist
 
 
