@@ -1,19 +1,25 @@
 """What tells one job from another, so that `ckpt_path="last"` resumes only its own."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlpolicy.arguments import SPACE_ARGUMENTS, record
+import numpy as np
+from torch import Tensor
+
+from rlpolicy.arguments import SPACE_ARGUMENTS, record, to_plain
 from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.checkpoints.format import KEY
 from rlpolicy.errors import CheckpointError, printable
 
 _SECTION = "job"
 # These change how a run is carried out, and not what it is.
-_FREE = ("vectorization", "num_workers", "save_buffer", "worker_restarts", "worker_timeout")
+FREE = ("vectorization", "num_workers", "save_buffer", "worker_restarts", "worker_timeout")
 
 
 @dataclass
@@ -67,8 +73,31 @@ def settings_of(section: str, owner: Any, call: Mapping[str, Any]) -> dict[str, 
     known = record(getattr(owner, "hparams", {}))
     arguments = dict.fromkeys([*known["unsaved"], *call.get("unsaved", ())], "an object")
     arguments |= known["init_args"] | call.get("init_args", {})
-    named = {f"{section}.{name}": value for name, value in arguments.items() if name not in (*SPACE_ARGUMENTS, *_FREE)}
+    named = {f"{section}.{name}": value for name, value in arguments.items() if name not in (*SPACE_ARGUMENTS, *FREE)}
     return {section: type(owner).__qualname__} | named
+
+
+def outline(value: Any, depth: int = 8) -> Any:
+    """Plain data that tells arguments apart which a file cannot hold, as far as that can be done without pickle."""
+    with suppress(TypeError):
+        return to_plain(value)
+    if isinstance(value, np.ndarray | Tensor):
+        array = value.detach().cpu().double().numpy() if isinstance(value, Tensor) else value
+        return hashlib.sha256(array.tobytes()).hexdigest()[:16] if array.dtype != object else list(array.shape)
+    parts: Any = None
+    if isinstance(value, Mapping):
+        parts = {str(key): part for key, part in value.items()}
+    elif isinstance(value, list | tuple):
+        parts = dict(enumerate(value))
+    elif isinstance(value, partial):
+        parts = {"function": value.func, "args": value.args, **value.keywords}
+    elif is_dataclass(value) and not isinstance(value, type):
+        parts = {field.name: getattr(value, field.name) for field in fields(value)}
+    elif hasattr(value, "unwrapped") and not isinstance(value, type):
+        parts = {"class": type(value.unwrapped), "spec": getattr(value, "spec", None)}
+    if parts is None or not depth:
+        return getattr(value, "__qualname__", type(value).__qualname__)
+    return {key: outline(part, depth - 1) for key, part in parts.items()}
 
 
 def last_checkpoints(roots: Iterable[Path]) -> list[Path]:
@@ -78,7 +107,7 @@ def last_checkpoints(roots: Iterable[Path]) -> list[Path]:
 
 
 def newest_of(job: Job, files: list[Path]) -> tuple[Path | None, str]:
-    """The first of `files` that `job` wrote; or none, and why the newest is not its own."""
+    """The first of `files` that `job` wrote; or none. With it, what the user should know of the others."""
     reasons, damage = [], None
     for file in files:
         try:
@@ -87,7 +116,7 @@ def newest_of(job: Job, files: list[Path]) -> tuple[Path | None, str]:
             damage = damage or error
             continue
         if difference is None:
-            return file, ""
+            return file, "" if damage is None else f"A newer checkpoint is passed over: {damage}"
         reasons.append(f"{file.parents[1]} is another run: {difference}.")
     if damage is not None:  # it may be this job's, and days of work
         raise CheckpointError(f"{damage} To start afresh instead, move it away.") from damage

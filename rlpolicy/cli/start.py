@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from rlpolicy.callbacks.run_folder import means_last
 from rlpolicy.checkpoints.files import locate, read_checkpoint
-from rlpolicy.checkpoints.jobs import last_checkpoints
+from rlpolicy.checkpoints.format import section_of
+from rlpolicy.checkpoints.jobs import FREE, last_checkpoints
 from rlpolicy.cli.saved import policy_class, saved_settings, starting_class, starting_settings
 from rlpolicy.cli.settings import CommandLine, merged
 from rlpolicy.errors import ConfigError
@@ -42,6 +43,11 @@ def starting_point(line: CommandLine) -> Start:
         if line.flags.get("init_from") is not None:
             raise ConfigError("--ckpt_path resumes a run, and --init_from begins a new one. Give one of them.")
         settings.pop("init_from", None)  # the run's own config tells how it began
+        if newest is not None and (changed := _first_change(settings, checkpoint)):
+            raise ConfigError(
+                f"--ckpt_path last goes on in the run's own folder, so {changed} cannot change. To resume with "
+                f"another value in a new folder, write --ckpt_path {newest.parents[1]}."
+            )
         try:
             settings = merged(saved_settings(checkpoint, path, settings, line.rest), settings)
         except ConfigError as error:
@@ -54,6 +60,16 @@ def starting_point(line: CommandLine) -> Start:
         cls = cls or starting_class(checkpoint, settings)
         settings = merged(starting_settings(checkpoint, cls, settings), settings)
     return Start(cls or policy_class("PPO"), name, settings, newest)
+
+
+def _first_change(settings: dict[str, Any], checkpoint: dict[str, Any]) -> str | None:
+    section = section_of(checkpoint)
+    for part, call in (("model", section["policy"]), ("data", section.get("data", {}))):
+        for name, value in settings.get(part, {}).items():
+            is_repeated = name in ("policies", "encoder", "wrappers", *FREE, *call.get("unsaved", ()))
+            if not is_repeated and call.get("init_args", {}).get(name) != value:
+                return f"{part}.{name}"
+    return None
 
 
 def _describes_a_job(settings: dict[str, Any]) -> bool:

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from rlpolicy.data.agent_collector import AgentCollector
 from rlpolicy.data.collector import Collector
 from rlpolicy.envs.diary import NotRestored, follow_diary, read_diary
+from rlpolicy.errors import EnvError
 from rlpolicy.packing import packed, packed_where_possible, unpacked
 from rlpolicy.spaces.nested import as_tree
 
@@ -65,15 +66,14 @@ def snapshot(collector: Collector | AgentCollector) -> dict[str, Any]:
         "observations": _observations(collector),
         "generator": collector._generator.get_state(),
         "metrics": None if metrics is None else metrics._running,
-        "notes": collector.envs.notes(),
     }
     infos = [packed_where_possible(x) for x in collector._match._last_infos] if hasattr(collector, "_match") else []
     try:
-        diaries = collector.envs.apply(read_diary)
+        diaries, own["notes"] = collector.envs.apply(read_diary), collector.envs.notes()
         if collector.envs.has_lost_episodes():
             return {"problem": "a worker had just been replaced"}
         return packed(own) | {"environments": diaries, "last_infos": infos}
-    except TypeError as error:
+    except (TypeError, EnvError) as error:  # a worker that has died must not cost the weights
         return {"problem": f"the episodes could not be saved: {error}"}
 
 

@@ -3,12 +3,15 @@
 import csv
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
+from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing import plugin_event_accumulator
 
 import rlpolicy as rp
@@ -141,3 +144,47 @@ def test_a_run_in_a_folder_named_last_is_a_path():
     shutil.move("runs/version_0", "last")
     train(32, rp.PPO(lr=0.5))
     assert [step for step, _ in scalars("runs/version_0")["train/loss"]] == [32]
+
+
+def test_jobs_that_differ_only_in_objects_or_in_loaded_weights_are_told_apart():
+    def fit(env=Counter, policy=None, **data):
+        torch.manual_seed(0)
+        trainer = rp.Trainer(32, accelerator="cpu", enable_progress_bar=False)
+        trainer.fit(policy or rp.PPO(), rp.RolloutDataModule(env, 1, 16, epochs=1, **data), ckpt_path="last")
+
+    for _ in range(2):
+        fit(partial(Counter, 3)), fit(partial(Counter, 4))
+        fit(env_kwargs={"reward": np.ones(1)}), fit(env_kwargs={"reward": np.zeros(1)})
+        assert runs() == [32] * 4
+    for seed in (1, 2):
+        train(16, seed=seed, default_root_dir=f"start{seed}")
+    for seed in (1, 2, 1):
+        fit(policy=rp.load(f"start{seed}/version_0"))
+    assert runs() == [32] * 6
+
+
+@pytest.mark.parametrize("place", [{"version": "fixed"}, {"sub_dir": "tb"}])
+def test_a_logger_of_ones_own_is_searched_and_another_jobs_checkpoint_is_kept(place, capsys):
+    for steps in (16, 32):
+        train(steps, logger=TensorBoardLogger("logs", **place))
+    assert "at step 16" in capsys.readouterr().out
+    if "version" in place:
+        with pytest.raises(rp.ConfigError, match="would overwrite"):
+            train(16, rp.PPO(gamma=0.5), logger=TensorBoardLogger("logs", **place))
+
+
+def test_a_used_trainer_does_not_hand_its_checkpoint_to_another_job():
+    trainer, data = rp.Trainer(16, accelerator="cpu"), rp.RolloutDataModule(Counter, 1, 16, epochs=1)
+    trainer.fit(rp.PPO(), data, ckpt_path="last")
+    with pytest.raises(rp.ConfigError, match="Use a new Trainer"):
+        trainer.fit(rp.PPO(gamma=0.5), data, ckpt_path="last")
+
+
+def test_a_bare_last_refuses_a_changed_setting_and_tells_of_a_damaged_newer_run(capsys):
+    flags = f"--env CartPole-v1 {SMALL} --seed 1"
+    assert submit(16, flags) == submit(32, flags, "runs/version_0") == 0
+    assert submit(48, "--model.gamma 0.5") == 2
+    assert "model.gamma cannot change" in capsys.readouterr().err
+    Path("runs/version_1/checkpoints/last.ckpt").write_bytes(b"PK")
+    assert submit(32, flags) == 0
+    assert "A newer checkpoint is passed over" in capsys.readouterr().out
