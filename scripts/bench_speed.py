@@ -19,6 +19,7 @@ from typing import Any
 import bench_agents
 import bench_offline
 import bench_replay
+import bench_scale
 import bench_workers
 from bench_harness import Clock, header, in_fresh_process, marker, ratio, report, row
 
@@ -216,7 +217,7 @@ def single_actions() -> None:
 
 
 def main() -> None:
-    parts = ["steady", "whole", "action", "agents", "replay", "offline", "workers"]
+    parts = ["steady", "whole", "action", "agents", "replay", "offline", "workers", "scale"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
@@ -248,6 +249,8 @@ def main() -> None:
         bench_offline.run(args.rounds, args.seconds, args.rllib)
     if "workers" in args.parts:
         bench_workers.run(args.rounds, args.seconds)
+    if "scale" in args.parts:
+        bench_scale.run(args.rounds, args.seconds)
 
 
 if __name__ == "__main__":
