@@ -19,3 +19,11 @@ def _isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """Trace the update as usual, but run the graph without the slow C++ build."""
+    from rlpolicy.strategies import compiled
+
+    monkeypatch.setattr(compiled, "compile_graph", lambda graph, _: lambda n, *x: [graph(*x) for _ in range(n)][-1])

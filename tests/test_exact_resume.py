@@ -17,7 +17,6 @@ from hypothesis.extra import numpy as hnp
 import rlpolicy as rp
 from rlpolicy.envs import diary
 from rlpolicy.packing import packed, unpacked
-from rlpolicy.strategies import compiled
 from tests.games import Nim, Squad
 from tests.toys import SILENT, History, Masked, Wanderer, data_for, python
 
@@ -100,11 +99,6 @@ def run(case, ckpt_path=None, trainer=rp.Trainer, data=None, **options):
 def assert_same_bits(first, second):
     torch.testing.assert_close(first[:2], second[:2], rtol=0, atol=0)
     np.testing.assert_equal(first[2], second[2])
-
-
-@pytest.fixture
-def traced_only(monkeypatch):
-    monkeypatch.setattr(compiled, "compile_graph", lambda graph, _: lambda n, *x: [graph(*x) for _ in range(n)][-1])
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -6,7 +6,6 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 
 import rlpolicy as rp
-from rlpolicy.strategies import compiled
 from rlpolicy.strategies.inductor import has_compiler
 from tests.toys import SILENT, History, assert_same_state, fit
 
@@ -32,12 +31,6 @@ def assert_same_run(first, second):
     for one, other in zip(first[2].rows, second[2].rows, strict=True):
         one, other = ({k: v for k, v in row.items() if not k.startswith("time/")} for row in (one, other))
         assert one == pytest.approx(other, rel=1e-3, abs=1e-5)
-
-
-@pytest.fixture
-def traced_only(monkeypatch):
-    """Trace the update as usual, but run the graph without the slow C++ build."""
-    monkeypatch.setattr(compiled, "compile_graph", lambda graph, _: lambda n, *x: [graph(*x) for _ in range(n)][-1])
 
 
 def test_discrete_ppo_equals_plain_lightning_and_its_checkpoints_move_between_paths():
