@@ -63,7 +63,7 @@ def numbered(lengths, terminated=(), **columns):
 def train(policy, path, updates, trainer=None, **data):
     """Train silently on the stock path, and return the Trainer."""
     trainer = rp.Trainer(updates, **SILENT | {"strategy": "stock"} | (trainer or {}))
-    trainer.fit(policy, datamodule=rp.OfflineDataModule(path, **data))
+    trainer.fit(policy, datamodule=rp.OfflineDataModule(path, **{"iteration_updates": updates} | data))
     return trainer
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from rlpolicy.strategies import fused
-from tests.test_exact_resume import assert_same_bits, run, traced_only  # noqa: F401
+from tests.test_exact_resume import assert_same_bits, run
 
 pytestmark = pytest.mark.usefixtures("traced_only")
 
