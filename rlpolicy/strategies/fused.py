@@ -90,8 +90,14 @@ class _FusedPath(Strategy):
             )
         self._trainer.print(f"Stock path, because the fused one cannot be used: {reason}.")
 
+    def _starts_unfused(self) -> bool:
+        """Recorded data is ready at once, so its first losses and checkpoint do not wait for the compiler."""
+        counters = self._trainer.lightning_module.counters
+        is_one_cpu = self.root_device.type == "cpu" and self._trainer.world_size == 1
+        return counters.offline and not counters.iterations and is_one_cpu and not self.insist
+
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        if self._updates is not None:
+        if self._updates is not None and not self._starts_unfused():
             try:
                 self._loss = self._run_iteration(self._updates)
             except NotCompiled as error:
