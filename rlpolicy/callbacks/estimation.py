@@ -4,18 +4,15 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
-import torch
-from lightning.pytorch import Callback
-
 from rlpolicy.arguments import count, flag
+from rlpolicy.callbacks.periodic import Periodic
 from rlpolicy.data.offline.module import OfflineDataModule
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.estimation import FIT_UPDATES, checked_methods, estimate_on
 from rlpolicy.formats.episodes import Episodes
 
 
-class OffPolicyEstimation(Callback):
+class OffPolicyEstimation(Periodic):
     """Logs estimates of the policy's return under `off_policy_estimation/`, every so many updates and at the end.
 
     It uses the held-out episodes of an `OfflineDataModule`, or if there are none, the training episodes; of
@@ -35,31 +32,22 @@ class OffPolicyEstimation(Callback):
     ) -> None:
         self.every_steps, self.methods = count("every_steps", every_steps), checked_methods(methods)
         self.greedy, self.fit_updates = flag("greedy", greedy), count("fit_updates", fit_updates)
-        self._last_steps = 0
         self._said: set[str] = set()
 
     def on_train_start(self, trainer: Any, policy: Any) -> None:
+        super().on_train_start(trainer, policy)
         data = trainer.datamodule
         if not isinstance(data, OfflineDataModule) or data.roster() is not None:
             raise ConfigError("Estimates during training need an OfflineDataModule with one agent's episodes.")
-        order = np.random.default_rng(0).permutation(len(data.source)).tolist()
+        order = data.source.fixed_order
         blocks = (Episodes.concatenate(block) for block in data.source.blocks(order, bool(data.source.held_out)))
-        self._episodes, self._last_steps = next(filter(len, blocks)), policy.counters.steps
+        self._episodes = next(filter(len, blocks))
         self._units = data.recording.origin.action_units
         # A method that the data rules out is refused now.
         estimate_on(policy, self._episodes[:1], self._units, self.methods, greedy=self.greedy, fit_updates=1)
 
-    def on_train_epoch_end(self, trainer: Any, policy: Any) -> None:
-        if policy.counters.steps // self.every_steps > self._last_steps // self.every_steps:
-            self._estimate(trainer, policy)
-
-    def on_train_end(self, trainer: Any, policy: Any) -> None:
-        if policy.counters.steps != self._last_steps:
-            self._estimate(trainer, policy)
-
-    def _estimate(self, trainer: Any, policy: Any) -> None:
+    def measure(self, trainer: Any, policy: Any) -> None:
         # Every rank works out the same numbers, because the fit's normaliser waits for all of them.
-        self._last_steps = policy.counters.steps
         result = estimate_on(policy, self._episodes, self._units, self.methods, None, self.greedy, self.fit_updates)
         for note in result.notes:
             if (kind := "".join(filter(str.isalpha, note))) not in self._said:  # once, whatever its numbers
@@ -71,6 +59,4 @@ class OffPolicyEstimation(Callback):
             for name, value in asdict(estimate).items()
             if value is not None
         }
-        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
-        for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=self._last_steps)
+        self.publish(trainer, metrics)

@@ -5,10 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch import Callback, Trainer
-
 from rlpolicy.callbacks.best import Best
+from rlpolicy.callbacks.periodic import Periodic
 from rlpolicy.callbacks.signals import say
 from rlpolicy.checkpoints.format import KEY
 from rlpolicy.envs.recipe import EnvSource, Recipe
@@ -25,7 +23,7 @@ def _changed(kwargs: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
     return {**kwargs, **changes} | {key: _changed(kwargs[key], changes[key]) for key in nested}
 
 
-class PeriodicEvaluation(Callback):
+class PeriodicEvaluation(Periodic):
     """Plays the same episodes every so many steps and at the end, and keeps `checkpoints/best.ckpt`.
 
     The arguments are the Trainer's, without their `eval_`.
@@ -54,7 +52,6 @@ class PeriodicEvaluation(Callback):
         self.episodes, self.best = len(self._planned), Best(best_metric, best_mode)
         self._settings: dict[str, Any] = {}
         self._rows: list[dict[str, Any]] = []
-        self._last_steps = 0
         self.reached_target = False
 
     @property
@@ -122,19 +119,11 @@ class PeriodicEvaluation(Callback):
             self._rows = [row for row in rows if isinstance(row, dict)]
 
     def on_train_start(self, trainer: Any, policy: Any) -> None:
-        self._last_steps, self.reached_target = policy.counters.steps, False
+        super().on_train_start(trainer, policy)
+        self.reached_target = False
         self.best.inherit(trainer)
 
-    def on_train_epoch_end(self, trainer: Trainer, policy: Any) -> None:
-        if policy.counters.steps // self.every_steps > self._last_steps // self.every_steps:
-            self._evaluate(trainer, policy)
-
-    def on_train_end(self, trainer: Trainer, policy: Any) -> None:
-        if policy.counters.steps != self._last_steps:
-            self._evaluate(trainer, policy)
-
-    def _evaluate(self, trainer: Any, policy: Any) -> None:
-        self._last_steps = policy.counters.steps
+    def measure(self, trainer: Any, policy: Any) -> None:
         result = from_all_ranks(evaluate(policy, **self._settings) if trainer.is_global_zero else None)[0]
         assert result is not None
         metrics = {
@@ -145,10 +134,7 @@ class PeriodicEvaluation(Callback):
         metrics |= {f"agents/{name}/return_mean": mean for name, mean in result.mean_agent_returns.items()}
         metrics |= {f"policies/{name}/return_mean": mean for name, mean in result.mean_policy_returns.items()}
         metrics |= result.mean_metrics
-        logged = {f"eval/{name}": value for name, value in metrics.items()}
-        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in logged.items()})
-        for logger in trainer.loggers:
-            logger.log_metrics(logged, step=self._last_steps)
+        self.publish(trainer, {f"eval/{name}": value for name, value in metrics.items()})
         self.best.consider(trainer, metrics)
         if self.csv:
             self._rows += [{"steps": self._last_steps} | row for row in result.rows()]

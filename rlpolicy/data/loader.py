@@ -17,14 +17,14 @@ class ReplayIteration:
     Attributes:
         samplers: By policy name, which is empty for a lone policy.
         bursts: Each `next` makes the samplers ready for `burst` more updates.
-        finish: Counts the iteration's steps and episodes.
+        finish: Counts the iteration's steps and episodes, and may give metrics to log.
     """
 
     samplers: dict[str, Any]
     updates: int
     burst: int
     bursts: Iterator[None]
-    finish: Callable[[], None]
+    finish: Callable[[], dict[str, float] | None]
 
     def __len__(self) -> int:
         return self.updates
@@ -62,10 +62,9 @@ class IterationLoader:
                 return
             yield self.iteration.minibatch(update)
 
-    def end_iteration(self) -> None:
+    def end_iteration(self) -> dict[str, float] | None:
         """The epoch is over, perhaps early. The metrics callback calls this, before it logs."""
-        if isinstance(self.iteration, ReplayIteration):
-            self.iteration.finish()
+        return self.iteration.finish() if isinstance(self.iteration, ReplayIteration) else None
 
 
 def storage_for(policy: Policy, rollout: Batch) -> Batch:

@@ -3,7 +3,6 @@
 import itertools
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,13 +21,6 @@ from rlpolicy.ranks import from_all_ranks
 
 # An iteration's minibatches are gathered at once, so rows as large as images make it shorter.
 _ITERATION_BYTES = 2**27
-
-
-class _Loader(IterationLoader):
-    finish: Callable[[], dict[str, float]]
-
-    def end_iteration(self) -> dict[str, float]:  # type: ignore[override]
-        return self.finish()
 
 
 class OfflineIterations(LightningDataModule):
@@ -83,11 +75,10 @@ class OfflineIterations(LightningDataModule):
             total = getattr(trainer, "total_steps", None)
             wanted = batches if total is None else min(batches, group * max(total - policy.counters.steps, 1))
             burst = math.gcd(wanted, batches)
-            return ReplayIteration(parts, batches, burst, itertools.repeat(None, wanted // burst - 1), lambda: None)
+            bursts = itertools.repeat(None, wanted // burst - 1)
+            return ReplayIteration(parts, batches, burst, bursts, lambda: self._finish(policy, account))
 
-        loader = _Loader(iterate, batches, size, batches // group)
-        loader.finish = lambda: self._finish(policy, account)
-        return loader
+        return IterationLoader(iterate, batches, size, batches // group)
 
     def _start_lessons(self, policy: Policy, trainer: Any) -> None:
         progress, self._resumed = self._resumed and own_part(self._resumed, trainer), None

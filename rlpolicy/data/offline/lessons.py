@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,9 +39,7 @@ class Lessons:
         self.policy, self.source, self.prelearner, self.agents = policy, source, prelearner, agents
         self.feed: Feed | None = None
         self.validation: Validation | None = None
-        # A fixed order, so that every rank and every run sees the same first episodes.
-        self._fixed_order = np.random.default_rng(0).permutation(len(source)).tolist()
-        first = next(self._encoded(self._fixed_order), None)
+        first = next(self._encoded(source.fixed_order), None)
         if first is None:
             raise DataError("validation_share leaves a policy no episode to learn from. Lower it.")
         self.unusable = int(lacks_next_step(first).sum()) * policy.reads_next_step
@@ -64,8 +61,6 @@ class Lessons:
             parts = [self.prelearner.encode(self.policy, episodes) for episodes in own if len(episodes)]
             block.clear()
             if parts:
-                shared = sorted(set.intersection(*(set(part.columns) for part in parts)))
-                parts = [replace(part, columns={name: part.columns[name] for name in shared}) for part in parts]
                 parts = [parts[0] if len(parts) == 1 else Episodes.concatenate(parts)]
                 yield parts.pop()
 
@@ -105,7 +100,7 @@ class Lessons:
     def hold_out(self, steps: int, minibatch_size: int) -> None:
         """Set `validation` up, on about so many held-out steps."""
         parts: list[Episodes] = []
-        for episodes in self._encoded(self._fixed_order, held_out=True):
+        for episodes in self._encoded(self.source.fixed_order, held_out=True):
             parts.append(self._some(episodes, steps))
             if sum(part.steps for part in parts) >= steps:
                 break

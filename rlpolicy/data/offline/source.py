@@ -148,6 +148,11 @@ class Source:
     def __len__(self) -> int:
         return len(self._parts)
 
+    @property
+    def fixed_order(self) -> list[int]:
+        """The parts in one random order, so that every rank and every run sees the same first episodes."""
+        return np.random.default_rng(0).permutation(len(self)).tolist()
+
     def _read(self, order: Sequence[int]) -> Iterator[Groups]:
         workers = min(self._workers, len(order))
         loader = DataLoader(
