@@ -9,11 +9,11 @@ from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.checkpoints.format import section_of
 from rlpolicy.errors import CheckpointError
 from rlpolicy.policy.base import Policy
+from rlpolicy.policy.forward import ACTING_MODULES
 from rlpolicy.policy.networks import NETWORK_OPTIONS
 from rlpolicy.spaces.choose import space_from
 from rlpolicy.spaces.roster import listed
 
-_ACTING = ("encoder", "action_features", "memory", "actor")
 # What belongs to a run's progress, and not to its networks.
 _PROGRESS = ("kl_adaptation", "updates_since_copy", "updates_since_actor")
 
@@ -97,7 +97,7 @@ def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Ten
             )
     own = policy.state_dict()
     theirs, ours = (
-        {key: list(value.shape) for key, value in state.items() if key.partition(".")[0] in _ACTING}
+        {key: list(value.shape) for key, value in state.items() if key.partition(".")[0] in ACTING_MODULES}
         for state in (tensors, own)
     )
     if differing := [key for key in (*ours, *theirs) if ours.get(key) != theirs.get(key)]:

@@ -5,12 +5,12 @@ from typing import Any
 
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.casting import Casting, Part, refuse_unequal
-from rlpolicy.policy.learning import LearningModule
+from rlpolicy.policy.own_loop import OwnLoopModule
 from rlpolicy.policy.requests import act_by_agent
 from rlpolicy.spaces.roster import Roster
 
 
-class AgentsModule(LearningModule):
+class AgentsModule(OwnLoopModule):
     """In a multi-agent environment a lone policy plays every agent. `MultiAgent` overrides that.
 
     Attributes:

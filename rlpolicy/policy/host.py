@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves
 from rlpolicy.networks.encoders import SetEncoder, StackEncoder
 from rlpolicy.networks.memory import ColumnFeatures, Memory
 from rlpolicy.networks.mirror import MIRRORED, fingerprint, is_altered
-from rlpolicy.policy.networks import NetworkModule
+from rlpolicy.policy.forward import ACTING_MODULES, ForwardModule
 
-_ACTING_MODULES = ("encoder", "action_features", "memory", "actor", "critic", "reward_scale")
+_NETWORKS = (*ACTING_MODULES, "critic", "reward_scale")
 # A copy of any other type could go out of date unnoticed, through an attribute that is no tensor.
 _COPIED = {*MIRRORED, Memory, ColumnFeatures, SetEncoder, StackEncoder, nn.ModuleList, nn.ELU, nn.SiLU}
 _MAX_WEIGHTS = 2**20
@@ -31,7 +31,7 @@ class HostCopy:
     def __init__(self, policy: Any) -> None:
         self.marks = fingerprint(policy)
         self.twin: Any = None
-        networks = nn.ModuleDict({name: policy._modules[name] for name in _ACTING_MODULES if name in policy._modules})
+        networks = nn.ModuleDict({name: policy._modules[name] for name in _NETWORKS if name in policy._modules})
         tensors: list[Tensor] = [*networks.parameters(), *networks.buffers()]
         if not _can_be_copied(policy, networks, tensors):
             return
@@ -67,7 +67,7 @@ def _can_be_copied(policy: Any, networks: nn.ModuleDict, tensors: list[Tensor]) 
     methods = ("step", "features", "id_features")
     return (
         policy.is_plain()
-        and all(getattr(type(policy), name) is getattr(NetworkModule, name) for name in methods)
+        and all(getattr(type(policy), name) is getattr(ForwardModule, name) for name in methods)
         and all(type(module) in _COPIED and not is_altered(module) for module in [*networks.modules()][1:])
         and all(t.is_contiguous() and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors)
         and sum(tensor.numel() for tensor in tensors) <= _MAX_WEIGHTS
@@ -81,7 +81,6 @@ def host_copy(policy: Any) -> HostCopy | None:
     host = policy.__dict__.get("_host_copy")
     if host is None or host.marks != fingerprint(policy):
         host = policy.__dict__["_host_copy"] = HostCopy(policy)
-    if host.twin is None:
-        return None
-    host.pull()
-    return host
+    elif host.twin is not None:
+        host.pull()
+    return None if host.twin is None else host

@@ -1,19 +1,16 @@
-"""A policy's spaces and networks."""
+"""Building a policy's networks, from its options and its spaces."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from rlpolicy.arguments import KeepsArguments, choice, count, flag, layer_sizes, number
-from rlpolicy.batch import MASK, network_inputs
-from rlpolicy.distributions.base import Distribution, Family
+from rlpolicy.distributions.base import Family
 from rlpolicy.distributions.mixed import family_for
 from rlpolicy.distributions.trees import TREE_MODES, TreeCategorical
 from rlpolicy.errors import ConfigError, summarize
@@ -21,8 +18,8 @@ from rlpolicy.networks.custom import custom_encoder, refuse_new_parameters
 from rlpolicy.networks.encoders import ImageEncoder, encoder_for
 from rlpolicy.networks.layers import ACTIVATIONS, action_head, hidden_layers, orthogonal
 from rlpolicy.networks.memory import ColumnFeatures, Memory
-from rlpolicy.networks.mirror import is_altered
 from rlpolicy.networks.normalizers import RewardScale
+from rlpolicy.policy.forward import ForwardModule
 from rlpolicy.policy.history import History
 from rlpolicy.spaces.base import Codec
 from rlpolicy.spaces.choose import codec_for, narrowed_like
@@ -37,7 +34,7 @@ NETWORK_OPTIONS = (
 """The arguments that decide what a weight means."""
 
 
-class NetworkModule(KeepsArguments, LightningModule):
+class NetworkModule(KeepsArguments, ForwardModule):
     """Observations go through `encoder` and then `memory`; `actor` and `critic` read the result.
 
     Args:
@@ -62,15 +59,9 @@ class NetworkModule(KeepsArguments, LightningModule):
         autoregressive_actions: Let each of those draws depend on the one before it.
     """
 
-    encoder: nn.Module
-    actor: nn.Module
-    critic: nn.Module | None
-    distribution: Family
-    history: History
     observation_codec: Codec
     action_codec: Codec
     has_critic = True
-    team_agents: Sequence[str] = ()  # the agents that the networks tell apart, if they do
 
     def __init__(
         self,
@@ -117,7 +108,7 @@ class NetworkModule(KeepsArguments, LightningModule):
         self.observation_space: gym.Space[Any] | None = None
         self.action_space: gym.Space[Any] | None = None
         self.critic = None
-        self.memory: Memory | None = None
+        self.memory = None
         self.reward_scale = RewardScale()
 
     def set_spaces(
@@ -125,40 +116,30 @@ class NetworkModule(KeepsArguments, LightningModule):
     ) -> None:
         """Build the policy for these spaces, or, if it is built, refuse any that it does not fit."""
         if self.observation_space is None:
-            if early := [name for name in ("encoder", "actor", "critic") if getattr(self, name, None) is not None]:
-                raise ConfigError(
-                    f"{type(self).__name__} sets self.{early[0]} before the spaces are known, and build() would "
-                    "replace it. Set it in build(), after super().build()."
-                )
-            self.observation_codec = codec_for(observation_space, "obs")
-            self.action_codec = codec_for(action_space, "actions")
-            self.observation_space, self.action_space = observation_space, action_space
-            try:
-                self._build_all()
-            except Exception:
-                self.observation_space = self.action_space = None
-                for name in ("encoder", "actor", "critic"):
-                    setattr(self, name, None)
-                raise
-            return
-        seen, acted = (
-            codec_for(narrowed_like(observation_space, self.observation_space), "obs"),
-            codec_for(action_space, "actions"),
-        )
-        for name, own, other, fits in (
-            (
-                "observation",
-                self.observation_space,
-                observation_space,
-                seen.signature() == self.observation_codec.signature(),
-            ),
-            ("action", self.action_space, action_space, acted.describe() == self.action_codec.describe()),
-        ):
-            if not fits:
-                raise ConfigError(
-                    f"The policy's {name} space is {own}, but that of {source} is {other}. "
-                    "Use the environment, env_kwargs and wrappers that the policy was trained with."
-                )
+            return self._build_for(observation_space, action_space)
+        seen = codec_for(narrowed_like(observation_space, self.observation_space), "obs")
+        acted = codec_for(action_space, "actions")
+        if seen.signature() != self.observation_codec.signature():
+            raise _misfit("observation", self.observation_space, source, observation_space)
+        if acted.describe() != self.action_codec.describe():
+            raise _misfit("action", self.action_space, source, action_space)
+
+    def _build_for(self, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
+        if early := [name for name in ("encoder", "actor", "critic") if getattr(self, name, None) is not None]:
+            raise ConfigError(
+                f"{type(self).__name__} sets self.{early[0]} before the spaces are known, and build() would "
+                "replace it. Set it in build(), after super().build()."
+            )
+        self.observation_codec = codec_for(observation_space, "obs")
+        self.action_codec = codec_for(action_space, "actions")
+        self.observation_space, self.action_space = observation_space, action_space
+        try:
+            self._build_all()
+        except Exception:
+            self.observation_space = self.action_space = None
+            for name in ("encoder", "actor", "critic"):
+                setattr(self, name, None)
+            raise
 
     def network_options(self) -> dict[str, Any]:
         """The values of `NETWORK_OPTIONS`, wherever in the chain of constructors they were chosen."""
@@ -247,40 +228,6 @@ class NetworkModule(KeepsArguments, LightningModule):
             )
         return output.shape[1]
 
-    def features(
-        self,
-        obs: Any,
-        state_in: Tensor | None = None,
-        prev_actions: Tensor | None = None,
-        prev_rewards: Tensor | None = None,
-        resets: Tensor | None = None,
-        agent_ids: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor | None]:
-        """What the actor and critic read, and the memory's new state. `resets` marks `[time, sequence]` inputs."""
-        if resets is None:
-            features = self.encoder(obs)
-        else:
-            features = self.encoder(tree_map(lambda leaf: leaf.flatten(0, 1), obs)).unflatten(0, resets.shape)
-        if self.history.is_empty:
-            return features, None
-        if self.use_prev_action:
-            features = torch.cat([features, self.action_features(prev_actions)], -1)
-        if self.use_prev_reward and prev_rewards is not None:  # a logarithm keeps rewards of any size in range
-            features = torch.cat([features, (prev_rewards.sign() * (prev_rewards.abs() + 1).log()).unsqueeze(-1)], -1)
-        if agent_ids is not None:
-            features = torch.cat([features, self.id_features(agent_ids)], -1)
-        if self.memory is None:
-            return features, None
-        if state_in is None:
-            raise ConfigError("A recurrent policy needs its state. In a loss, call action_distribution(batch).")
-        output, state_out = self.memory(features, state_in, resets)
-        return torch.cat([features, output], -1), state_out
-
-    def id_features(self, agent_ids: Tensor) -> Tensor:
-        """One feature for each agent of the team, which is 1 for a row's own."""
-        places = torch.arange(len(self.team_agents), device=agent_ids.device)
-        return (agent_ids.unsqueeze(-1) == places).to(self.reward_scale.scale.dtype)
-
     def ids_of(self, agents: Sequence[Any]) -> list[int]:
         """Each agent's place in `team_agents`. A whole team under other names is taken in its order."""
         names = [str(agent) for agent in agents]
@@ -292,74 +239,20 @@ class NetworkModule(KeepsArguments, LightningModule):
             )
         return [self.team_agents.index(name) for name in names]
 
-    def forward(self, obs: Any, **context: Any) -> Tensor:
-        """The distribution's inputs for stored observations. `context` is as for `features`."""
-        return self.actor(self.features(obs, **context)[0])
-
-    def value(self, obs: Any, **context: Any) -> Tensor:
-        """The critic's value of each row, in the reward's own units."""
-        return self._value_of(self.features(obs, **context)[0])
-
-    def _value_of(self, features: Tensor) -> Tensor:
-        if self.critic is None:
-            raise ConfigError(f"{type(self).__name__} has no critic.")
-        return self.reward_scale(self.critic(features)).squeeze(-1)
-
-    def action_distribution(self, batch: Mapping[str, Any]) -> Distribution:
-        """The current distribution of a batch's actions, under its masks and with its memory."""
-        obs, context = network_inputs(batch)
-        return self.distribution(self(obs, **context), batch.get(MASK), batch.get("actions"))
-
-    def distribution_and_value(self, batch: Mapping[str, Any]) -> tuple[Distribution, Tensor]:
-        """`action_distribution` and `value`, in one pass through the encoder unless one is overridden."""
-        obs, context = network_inputs(batch)
-        if not self.is_plain():
-            return self.action_distribution(batch), self.value(obs, **context)
-        features = self.features(obs, **context)[0]
-        return self.distribution(self.actor(features), batch.get(MASK), batch.get("actions")), self._value_of(features)
-
-    def step(self, inputs: Mapping[str, Any], actor: Any = None) -> tuple[Tensor, Tensor | None]:
-        """The distribution's inputs and the memory's new state; `actor` may stand in for the policy's own."""
-        obs, context = network_inputs(inputs)
-        if self.is_plain():
-            features, state_out = self.features(obs, **context)
-            return (self.actor if actor is None else actor)(features), state_out
-        return self(obs, **context), None if self.memory is None else self.features(obs, **context)[1]
-
-    def is_plain(self) -> bool:
-        """Whether `forward` and `value` are just the modules, one after another."""
-        cls = type(self)
-        return cls.forward is NetworkModule.forward and cls.value is NetworkModule.value and not is_altered(self)
-
     def decode_actions(self, actions: np.ndarray) -> Any:
         """Drawn actions as a batch that the environment takes."""
         if self._repeats == 1:
             return self.action_codec.decode(actions)
-        return self.action_codec.decode(actions.reshape(len(actions) * self._repeats, -1)).reshape(
-            len(actions), self._repeats, -1
-        )
+        each = self.action_codec.decode(actions.reshape(len(actions) * self._repeats, -1))
+        return each.reshape(len(actions), self._repeats, -1)
 
     def encode_actions(self, batch: Any) -> np.ndarray:
         """The inverse of `decode_actions`, as float32 `[row, column]`."""
         return self.action_codec.encode_actions(self.action_codec.join(batch)).reshape(-1, len(self.action_columns))
 
-    def train(self, mode: bool = True) -> Self:
-        """Target networks stay in evaluation mode, so that dropout and batch statistics leave targets alone."""
-        super().train(mode)
-        for module in self.modules():
-            if "_is_target" in vars(module):
-                module.eval()
-        return self
 
-    @contextmanager
-    def acting(self) -> Iterator[None]:
-        """Evaluation mode without gradients; afterwards each module has the mode that it had."""
-        training = [module for module in self.modules() if module.training]
-        for module in training:
-            module.__dict__["training"] = False  # Module.__setattr__ is slow enough to show in a rollout
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            for module in training:
-                module.__dict__["training"] = True
+def _misfit(kind: str, own: Any, source: str, other: Any) -> ConfigError:
+    return ConfigError(
+        f"The policy's {kind} space is {own}, but that of {source} is {other}. "
+        "Use the environment, env_kwargs and wrappers that the policy was trained with."
+    )
