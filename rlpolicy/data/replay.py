@@ -1,37 +1,29 @@
 """Off-policy data: steps go into a buffer, and minibatches are drawn from it."""
 
-import itertools
 import math
 import time
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 from rlpolicy.arguments import count, flag, number
 from rlpolicy.batch import MASK, Batch
-from rlpolicy.checkpoints.replay import BUFFERS
-from rlpolicy.data.buffer import ReplayBuffer
-from rlpolicy.data.capacity import place_for
 from rlpolicy.data.loader import IterationLoader, ReplayIteration
-from rlpolicy.data.priorities import Priorities
-from rlpolicy.data.replay_sizes import WAITING_SHARE, ReplaySizes
-from rlpolicy.data.resuming import on_first_rank
-from rlpolicy.data.sampler import Sampler
+from rlpolicy.data.replay_sizes import WAITING_SHARE
+from rlpolicy.data.replay_store import ReplayStore
 from rlpolicy.envs.episode_metrics import MetricNames
 from rlpolicy.envs.recipe import EnvSource
 from rlpolicy.envs.workers.options import DEFAULT_TIMEOUT
-from rlpolicy.errors import CheckpointError, ConfigError
+from rlpolicy.errors import ConfigError
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.statistics import Experience
 from rlpolicy.schedules import Schedule, Scheduled
 
 
-class ReplayDataModule(ReplaySizes):
+class ReplayDataModule(ReplayStore):
     """Takes turns between collecting a few steps into a buffer and handing out minibatches from it.
 
     Args:
@@ -105,16 +97,9 @@ class ReplayDataModule(ReplaySizes):
         self.iteration_steps = count("iteration_steps", iteration_steps, 1, 10**6)
         super().__init__(given | {name: value for name, value in vars(self).items() if name in given})
         self.priority_beta = Schedule("priority_beta", priority_beta, high=1)
-        self.buffers: dict[str, ReplayBuffer] = {}
         self.uncounted: Experience | None = None
-        self._samplers: dict[str, Sampler] = {}
-        self._saved: Mapping[str, Any] | None = None
-        self._steps_in_buffers = self._waiting = 0
-        self._filled_by: Policy | None = None
+        self._waiting = 0
         self._draws = np.random.default_rng()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"buffers": {}, "_samplers": {}, "_steps_in_buffers": 0, "_filled_by": None}
 
     def train_dataloader(self) -> IterationLoader:
         policy: Any = self.trainer.lightning_module  # type: ignore[union-attr]
@@ -130,6 +115,7 @@ class ReplayDataModule(ReplaySizes):
             self._follow_curriculum(policy, self._horizon(rounds * steps * self.envs.count))
             if self._collector is None:
                 is_whole = self._open_buffers(policy, 1 if self.prioritized else updates * self._room() // steps)
+                self._waiting = 0
                 obstacle = None if is_whole else "the buffer is not as it was"
                 if not self._start_collector(policy, obstacle, next_masks=True):
                     self._draws = np.random.default_rng(self._shuffler.initial_seed())
@@ -142,39 +128,6 @@ class ReplayDataModule(ReplaySizes):
             return ReplayIteration(samplers, rounds * updates, burst, bursts, lambda: self._finish(policy, account))
 
         return IterationLoader(iterate, rounds * updates, self.minibatch_size, rounds * steps * self.envs.count)
-
-    def _open_buffers(self, policy: Policy, draws: int) -> bool:
-        """Returns whether each is a checkpoint's, slot for slot."""
-        if self._filled_by is not policy or self._saved is not None:
-            self.buffers, self._steps_in_buffers, self._filled_by = {}, 0, policy
-        length, device = self.buffer_size // self.envs.count, place_for(self.needed_bytes(policy), policy.device)
-        saved, self._saved, self._samplers, is_whole = self._saved or {}, None, {}, True
-        for name, (member, seats) in self._seats(policy).items():
-            if name not in self.buffers:
-                frames = self._frames(member)[0]
-                priorities = Priorities(seats * length, self.priority_alpha) if self.prioritized else None
-                self.buffers[name] = ReplayBuffer(seats, length, frames, frames - 1 + self.burn_in, device, priorities)
-            buffer = self.buffers[name]
-            try:
-                states = _saved_buffers(saved.get(BUFFERS, {}), name, policy.trainer)
-                is_whole &= len(states) == 1 and buffer.has_layout_of(states[0])
-                for state in states:
-                    buffer.load_state_dict(state)
-                    self._steps_in_buffers = int(saved["steps"])
-                    _check_observations(buffer, member, self._frames(member)[1])
-            except CheckpointError:
-                raise
-            except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
-                raise CheckpointError(f"The saved replay buffer is damaged: {error!r}.") from error
-            self._samplers[name] = Sampler(buffer, member, draws, self.minibatch_size, self.n_step, self.burn_in)
-        if policy.trainer.ckpt_path and not self._steps_in_buffers:
-            warnings.warn(
-                "The run goes on with an empty buffer. To get one back, the checkpoint needs save_buffer on, its "
-                ".replay file beside it, and the same classes of Trainer and DataModule.",
-                stacklevel=1,
-            )
-        self._waiting = 0
-        return is_whole
 
     # An iteration.
 
@@ -265,16 +218,6 @@ class ReplayDataModule(ReplaySizes):
 
     # Checkpoints.
 
-    def state_dict(self) -> dict[str, Any]:
-        if not self.save_buffer:
-            return super().state_dict()
-        if self._saved is not None:
-            return dict(self._saved) | super().state_dict()
-        buffers = {name: buffer.state_dict() for name, buffer in self.buffers.items()}
-        ranks = enumerate(on_first_rank(buffers))
-        buffers = {_key(name, rank): state for rank, own in ranks for name, state in own.items()}
-        return {"steps": self._steps_in_buffers, BUFFERS: buffers} | super().state_dict()
-
     def _progress(self) -> dict[str, Any]:
         if self.uncounted is not None:
             return {"problem": "the checkpoint was taken within an iteration"}
@@ -283,30 +226,6 @@ class ReplayDataModule(ReplaySizes):
     def _go_on_from(self, policy: Policy, progress: dict[str, Any]) -> None:
         super()._go_on_from(policy, progress)
         self._draws.bit_generator.state = progress["draws"]
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self._saved = state_dict
-
-
-def _key(name: str, rank: int) -> str:
-    return f"{name}@{rank}" if rank else name
-
-
-def _saved_buffers(saved: Mapping[str, Any], name: str, trainer: Any) -> list[Any]:
-    """This rank's. Fewer ranks than before share all the buffers out, and more take copies."""
-    keys = list(itertools.takewhile(saved.__contains__, (_key(name, rank) for rank in itertools.count())))
-    return [saved[key] for key in keys[trainer.global_rank % max(len(keys), 1) :: trainer.world_size]]
-
-
-def _check_observations(buffer: ReplayBuffer, policy: Policy, wrapped_frames: int) -> None:
-    if "obs" in buffer.columns:
-        saved, own = (
-            [leaf[0].numel() for leaf in tree_leaves(obs)]
-            for obs in (buffer.columns["obs"], policy.blank_observations(1))
-        )
-        if [size * wrapped_frames for size in saved] != own:
-            raise ValueError("its observations are of another space")
 
 
 def _with_masks(rollout: Batch, policy: Policy) -> Batch:

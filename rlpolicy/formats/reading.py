@@ -11,10 +11,11 @@ from rlpolicy.arguments import choice, count, flag
 from rlpolicy.errors import DataError
 from rlpolicy.formats.assembly import assemble
 from rlpolicy.formats.episodes import Episode, Episodes, Origin
-from rlpolicy.formats.files import Paths, find_sources, origin_of
+from rlpolicy.formats.files import Paths
 from rlpolicy.formats.passes import Reader, Shard
 from rlpolicy.formats.rows import Rows, Rules
 from rlpolicy.formats.schema import Schema
+from rlpolicy.formats.sources import find_sources, origin_of
 
 __all__ = ["ReadEpisodes", "Recording", "Rows", "Shard", "assemble", "read_episodes"]
 
