@@ -102,6 +102,17 @@ def by_name(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[st
     return record({p.name: p.default for p in own})["init_args"] | given
 
 
+def option_names(cls: type) -> set[str]:
+    """The arguments that `cls` takes, with those that its `**kwargs` pass on to its parents."""
+    names: set[str] = set()
+    for base in (base for base in cls.__mro__ if "__init__" in vars(base)):
+        parameters = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
+        names |= {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            break
+    return names
+
+
 class KeepsArguments:
     """Remembers the call that made an instance, apart from its spaces, as `_init_args`."""
 

@@ -96,11 +96,8 @@ class SettingSchedule:
             )
         self._values = [value for _, value in points]
         are_numbers = all(isinstance(value, Real) and not isinstance(value, bool) for value in self._values)
-        if not holds and {isinstance(value, str) for value in self._values if isinstance(value, str | Real)} == {
-            True,
-            False,
-        }:
-            text = next(value for value in self._values if isinstance(value, str))
+        text = next((value for value in self._values if isinstance(value, str)), None)
+        if not holds and text is not None and any(isinstance(value, Real) for value in self._values):
             raise ConfigError(
                 f"{name} has the text {text!r:.60} among numbers. If that is meant, write {{hold: points}}."
             )

@@ -32,10 +32,8 @@ class RecordSteps(Callback):
     def setup(self, trainer: Any, policy: Any, stage: str) -> None:
         if stage == "fit":
             recorder = self.prepare(trainer.datamodule, trainer.global_rank)
-            self._running, self._flushed = (
-                (tracker_for(trainer.datamodule.envs, [recorder]), recorder),
-                time.monotonic(),
-            )
+            self._running = tracker_for(trainer.datamodule.envs, [recorder]), recorder
+            self._flushed = time.monotonic()
 
     def on_train_epoch_end(self, trainer: Any, policy: Any) -> None:
         if self._running is not None:

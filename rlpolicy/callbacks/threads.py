@@ -20,9 +20,8 @@ class OneThreadWhenSmall(Callback):
         self._before: int | None = None
 
     def on_train_start(self, trainer: Any, policy: Any) -> None:
-        work = sum(weight.numel() for weight in policy.parameters()) * getattr(
-            trainer.train_dataloader, "minibatch_size", _SMALL
-        )
+        rows = getattr(trainer.train_dataloader, "minibatch_size", _SMALL)
+        work = sum(weight.numel() for weight in policy.parameters()) * rows
         if work < _SMALL and "OMP_NUM_THREADS" not in os.environ:
             self._before = torch.get_num_threads()
             torch.set_num_threads(1)

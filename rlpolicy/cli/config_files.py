@@ -1,6 +1,5 @@
 """Finding and reading config files."""
 
-import codecs
 import os
 import re
 from pathlib import Path
@@ -9,15 +8,9 @@ from typing import Any
 from rlpolicy.arguments import to_plain
 from rlpolicy.cli import yaml_text
 from rlpolicy.errors import ConfigError, did_you_mean
+from rlpolicy.formats.lines import encoding_of
 
 MAX_BYTES = 256 * 1024
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -41,10 +34,10 @@ def _locate(name: str) -> Path:
     return shipped[short]
 
 
-def _decode(raw: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
+def decoded(raw: bytes) -> str:
+    """The text of a file that a person has edited."""
     # A byte that is not UTF-8 does no harm in a comment; `read_config` refuses it anywhere else.
-    text = raw.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    text = raw.decode(encoding_of(raw), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
     # Text copied from a web page has non-breaking spaces. Only after a quote could one be meant.
     text = re.sub(r"""(?m)^[^'"\n]+""", lambda unquoted: unquoted[0].replace("\xa0", " "), text)
     return text.replace("\t", " ") if text.lstrip().startswith("{") else text  # JSON may be indented by tabs
@@ -62,7 +55,7 @@ def read_config(name: str) -> dict[str, Any]:
         raise ConfigError(f"{path} is not a text file. If it is a checkpoint, pass it as --ckpt_path.")
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path} is past the limit of {MAX_BYTES // 1024} KB for a config file.")
-    text = _decode(raw)
+    text = decoded(raw)
     if "\0" in text:
         raise ConfigError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
     config = yaml_text.parse(text, str(path))

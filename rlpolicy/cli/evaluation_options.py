@@ -24,10 +24,9 @@ def take_evaluation(trainer: dict[str, Any]) -> dict[str, Any]:
 
 def names_own_code(trainer: dict[str, Any]) -> list[str]:
     """Those of the options that would import anything but Gymnasium and the known packages."""
-    env_is_known = trainer.get("eval_env") is None or is_known_env(trainer["eval_env"])
-    return ["eval_env"] * (not env_is_known) + ["eval_wrappers"] * (
-        not are_known_wrappers(trainer.get("eval_wrappers"))
-    )
+    env, wrappers = trainer.get("eval_env"), trainer.get("eval_wrappers")
+    is_known = {"eval_env": env is None or is_known_env(env), "eval_wrappers": are_known_wrappers(wrappers)}
+    return [name for name in is_known if not is_known[name]]
 
 
 def take_saved_evaluation(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,11 @@
 """The settings that a checkpoint may supply. A file never chooses code to import: the user must repeat those."""
 
-import inspect
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
+from rlpolicy.arguments import option_names
 from rlpolicy.checkpoints.format import section_of
 from rlpolicy.cli.evaluation_options import take_saved_evaluation
 from rlpolicy.cli.settings import OBJECT_OPTIONS
@@ -191,12 +191,7 @@ def starting_class(checkpoint: dict[str, Any], given: dict[str, Any]) -> type[Po
 
 def _layout(description: dict[str, Any], cls: type[Policy], given: dict[str, Any]) -> dict[str, Any]:
     """The saved network options that `cls` takes."""
-    takes: set[str] = set()
-    for base in (base for base in cls.__mro__ if "__init__" in vars(base)):
-        parameters = inspect.signature(vars(base)["__init__"]).parameters
-        takes |= set(parameters)
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            break
+    takes = option_names(cls)
     return _options("model", {k: v for k, v in network_options_of(description).items() if k in takes}, given, [])
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlpolicy.arguments import to_plain
 from rlpolicy.cli import yaml_text
-from rlpolicy.cli.config_files import MAX_BYTES, _decode
+from rlpolicy.cli.config_files import MAX_BYTES, decoded
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.scenarios import planned
 
@@ -36,7 +36,7 @@ def read_scenarios(given: Any) -> Any:
         raise ConfigError(f"Cannot read the scenarios in {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path} is past the limit of {MAX_BYTES // 1024} KB for scenarios.")
-    text, suffix = _decode(raw), path.suffix.lower()
+    text, suffix = decoded(raw), path.suffix.lower()
     if "\0" in text or raw.startswith(b"PK\x03\x04"):
         raise ConfigError(f"{path} is not UTF-8 text. Save it as CSV (UTF-8), YAML or JSON.")
     is_table = suffix in (".csv", ".tsv")

@@ -112,12 +112,7 @@ def parse(text: str, source: str) -> Any:
         hint = next((f" {hint}" for character, hint in _HINTS.items() if character in content), "")
         problem = ", ".join(filter(None, (error.context, error.problem)))
         raise ConfigError(f"Cannot read {source}, line {line + 1}: {problem}.{hint}") from None
-    except (
-        yaml.YAMLError,
-        ValueError,
-        KeyError,
-        AttributeError,
-    ) as error:  # the last three: a bad !!tag value
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # the last three: a bad !!tag value
         raise ConfigError(f"Cannot read {source}: {' '.join(str(error).split())}.") from None
 
 

@@ -19,11 +19,8 @@ def step_bytes(roster: Roster) -> int:
 
 def postprocess(policy: Policy, rollouts: list[tuple[Part, Batch]]) -> list[tuple[Part, Batch]]:
     """The rollouts of the policies that learn, each postprocessed with the others' at hand."""
-    everyone, learners, result = (
-        [(part.agents, rollout) for part, rollout in rollouts],
-        policy.current_learners().values(),
-        [],
-    )
+    everyone = [(part.agents, rollout) for part, rollout in rollouts]
+    learners, result = policy.current_learners().values(), []
     for index, (part, rollout) in enumerate(rollouts):
         if part.policy in learners:
             part.policy.postprocessing_company = Company(everyone, index)

@@ -42,13 +42,16 @@ class IterationLoader:
 
     It has an exact length and starts work only on the first `next()`; otherwise Lightning would
     prefetch, and collect with stale weights.
+
+    Attributes:
+        steps: What this rank adds to `Counters.steps` in an iteration.
     """
 
-    def __init__(self, make: Callable[[], Any], updates: int, minibatch_size: int, env_steps: int) -> None:
+    def __init__(self, make: Callable[[], Any], updates: int, minibatch_size: int, steps: int) -> None:
         self._make = make
         self._updates = updates
         self.minibatch_size = minibatch_size
-        self.env_steps = env_steps
+        self.steps = steps
         self.iteration: Iteration | JointIteration | ReplayIteration | None = None
 
     def __len__(self) -> int:
@@ -65,6 +68,21 @@ class IterationLoader:
     def end_iteration(self) -> dict[str, float] | None:
         """The epoch is over, perhaps early. The metrics callback calls this, before it logs."""
         return self.iteration.finish() if isinstance(self.iteration, ReplayIteration) else None
+
+
+def horizon_of(trainer: Any, steps_per_iteration: int) -> int | None:
+    """The run's length in `Counters.steps`, which is what 100% means in a schedule."""
+    if getattr(trainer, "total_steps", None) is not None:
+        return trainer.total_steps
+    if trainer.max_epochs is not None and trainer.max_epochs > 0:
+        left = trainer.max_epochs - trainer.current_epoch
+        return trainer.lightning_module.counters.steps + left * steps_per_iteration
+    return None
+
+
+def sequence_length(policy: Any) -> int:
+    """The steps in one of a policy's rows."""
+    return 1 if policy.memory is None else policy.max_seq_len
 
 
 def storage_for(policy: Policy, rollout: Batch) -> Batch:

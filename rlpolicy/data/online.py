@@ -19,6 +19,7 @@ from rlpolicy.data.agent_minibatches import postprocess
 from rlpolicy.data.collector import Collector
 from rlpolicy.data.curriculum import Curriculum
 from rlpolicy.data.hooks import Listeners, Rollout
+from rlpolicy.data.loader import horizon_of
 from rlpolicy.data.resuming import DAMAGE, PROGRESS, gathered, own_part, random_streams, say_inexact, set_random_streams
 from rlpolicy.data.snapshots import restore, snapshot
 from rlpolicy.envs.diary import NotRestored, close_diary, open_diary, shelled
@@ -36,7 +37,7 @@ from rlpolicy.networks.normalizers import RewardScale
 from rlpolicy.packing import packed
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.casting import Part
-from rlpolicy.spaces.choose import narrowed
+from rlpolicy.spaces.choose import narrowing
 from rlpolicy.spaces.roster import Roster
 
 MAX_ENVS = 2**16
@@ -58,16 +59,15 @@ class OnlineDataModule(LightningDataModule):
         self.num_envs = None if num_envs is None else count("num_envs", num_envs, 1, MAX_ENVS)
         self.vectorization = choice("vectorization", arguments["vectorization"], VECTORIZATIONS)
         self._workers = worker_options(self.vectorization, arguments)
-        if keys is not None and not (isinstance(keys, list | tuple) and keys):
-            raise ConfigError(f"observation_keys must be a list of keys, but it is {keys!r}.")
-        max_entities = None if max_entities is None else count("max_entities", max_entities, 1, 2**16)
-        self._narrow = partial(narrowed, keys=keys, max_entities=max_entities)
+        self._narrow = narrowing(keys, max_entities)
         self.episode_metrics = reductions(arguments["episode_metrics"])
         self.recipe = Recipe(arguments["env"], arguments["env_kwargs"], arguments["wrappers"])
         self._curriculum = Curriculum(arguments.get("curriculum"), self.recipe.kwargs)
         self._outside_wrappers: list[str] = []
         # The policy saves these, so that `rlpolicy test` and resuming can rebuild the environment.
-        self.arguments = record({**arguments, "num_envs": self.num_envs, "max_entities": max_entities})
+        self.arguments = record(
+            {**arguments, "num_envs": self.num_envs, "max_entities": max_entities and int(max_entities)}
+        )
         self.save_hyperparameters({"env": self.recipe.name} | self.arguments["init_args"])
         self._envs: Envs | AgentEnvs | None = None
         self._spaces: tuple[gym.Space[Any], gym.Space[Any]] | None = None
@@ -256,14 +256,9 @@ class OnlineDataModule(LightningDataModule):
         return [(Part("", policy, []), policy.postprocess_rollout(convert(collected.to(policy.device))))]
 
     def _horizon(self, steps_per_iteration: int) -> int | None:
-        """The run's length in environment steps, which is what 100% means in a schedule."""
+        """The run's length, if each rank takes so many environment steps in an iteration."""
         trainer: Any = self.trainer
-        if getattr(trainer, "total_steps", None) is not None:
-            return trainer.total_steps
-        if trainer.max_epochs is not None and trainer.max_epochs > 0:
-            left = (trainer.max_epochs - trainer.current_epoch) * steps_per_iteration
-            return trainer.lightning_module.counters.env_steps + left * trainer.world_size
-        return None
+        return horizon_of(trainer, steps_per_iteration * trainer.world_size)
 
     def on_exception(self, exception: BaseException) -> None:
         self._collector = None  # it may be anywhere within a step

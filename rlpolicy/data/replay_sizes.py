@@ -3,6 +3,7 @@
 import itertools
 
 from rlpolicy.data.capacity import host_memory, slot_bytes, wrapper_frames
+from rlpolicy.data.loader import sequence_length
 from rlpolicy.data.online import OnlineDataModule
 from rlpolicy.envs.limits import NO_REPLAYED_TREES
 from rlpolicy.errors import ConfigError
@@ -61,7 +62,7 @@ class ReplaySizes(OnlineDataModule):
     def check_policy(self, policy: Policy, total_steps: int | None) -> None:
         super().check_policy(policy, total_steps)
         members = [member for member, _ in self._seats(policy).values()]
-        longest = max(1 if member.memory is None else member.max_seq_len for member in members)
+        longest = max(map(sequence_length, members))
         if self.burn_in and all(member.memory is None for member in members):
             raise ConfigError("burn_in warms up a memory, but the policy has none. Set memory, or leave burn_in out.")
         if self.minibatch_size < longest:

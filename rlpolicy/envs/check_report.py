@@ -5,6 +5,8 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from rlpolicy.errors import printable
+
 
 @dataclass
 class Fault:
@@ -109,4 +111,4 @@ class EnvReport:
         for fault in self.faults:
             lines.append(f"FAULT ({fault.kind}{f', {fault.count:,} times' * (fault.count > 1)}): {fault.message}")
         lines += ["No faults."] * self.ok
-        return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
+        return "\n".join(map(printable, lines))

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -15,7 +14,7 @@ from rlpolicy.envs.layers import layers
 from rlpolicy.envs.random_play import Halt, Moment, RandomPlay
 from rlpolicy.envs.recipe import EnvSource, Recipe
 from rlpolicy.errors import ConfigError, EnvError
-from rlpolicy.spaces.choose import MAX_DEPTH, narrowed
+from rlpolicy.spaces.choose import MAX_DEPTH, narrowing
 
 STEPS, MAX_EPISODE_STEPS = 2000, 10_000
 _REPLAYED_MOMENTS = 500
@@ -42,10 +41,7 @@ def check_env(
         max_episode_steps: An episode that is still going after so many steps shows that a time limit is missing.
     """
     steps, seed, cap = count("steps", steps), count("seed", seed, 0), count("max_episode_steps", max_episode_steps)
-    if observation_keys is not None and not isinstance(observation_keys, list | tuple):
-        raise ConfigError(f"observation_keys must be a list of keys, but it is {observation_keys!r}.")
-    entities = None if max_entities is None else count("max_entities", max_entities, 1, 2**16)
-    recipe, narrow = Recipe(env, env_kwargs, wrappers), partial(narrowed, keys=observation_keys, max_entities=entities)
+    narrow, recipe = narrowing(observation_keys, max_entities), Recipe(env, env_kwargs, wrappers)
     with ExitStack() as stack:
 
         def opened() -> RandomPlay:

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rlpolicy.envs.layers import layers
+from rlpolicy.envs.layers import layers, steps_as
 from rlpolicy.envs.members import get_of, set_in
 from rlpolicy.packing import packed, packed_where_possible, unpacked
 
@@ -31,7 +31,7 @@ def _needs_no_replay(wrapper: Any) -> bool:
     kind = type(wrapper)
     if _saves_itself(wrapper) or kind is gym.wrappers.TimeLimit or kind.__module__.startswith("pettingzoo."):
         return True
-    return all(next(base for base in kind.__mro__ if name in vars(base)) in _FORGETFUL for name in ("reset", "step"))
+    return steps_as(wrapper, _FORGETFUL)
 
 
 class Diary:

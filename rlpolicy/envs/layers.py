@@ -1,7 +1,7 @@
 """Looking through wrappers: for the real environment, and for those that change what a policy sees or does."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -23,13 +23,19 @@ def layers(env: Any) -> list[Any]:
     return [*found, real]
 
 
+def steps_as(wrapper: Any, bases: Collection[type]) -> bool:
+    """Whether a wrapper has both its `reset` and its `step` from among `bases`."""
+    return all(
+        next(base for base in type(wrapper).__mro__ if name in vars(base)) in bases for name in ("reset", "step")
+    )
+
+
 def _may_change(wrapper: Any) -> bool:
     kind = type(wrapper)
     package = kind.__module__.partition(".")[0]
     if package == "pettingzoo" or (package == "gymnasium" and kind.__name__ in _HARMLESS):
         return False
-    owners = [next(base for base in kind.__mro__ if name in vars(base)) for name in ("reset", "step")]
-    return not all(owner in _PASS_THROUGH for owner in owners)
+    return not steps_as(wrapper, _PASS_THROUGH)
 
 
 def changing_wrappers(env: Any) -> list[str]:
@@ -58,10 +64,10 @@ def stacked_frames(env: Any, seen: gym.Space[Any]) -> int:
     return 1
 
 
-def copied(value: Any) -> Any:
+def fresh_containers(value: Any) -> Any:
     """Fresh lists and dicts, so that environments which change their arguments do not change each other."""
     if type(value) in (list, dict):
         value = copy.copy(value)
         for key in range(len(value)) if isinstance(value, list) else value:
-            value[key] = copied(value[key])
+            value[key] = fresh_containers(value[key])
     return value

@@ -53,13 +53,10 @@ class Limits:
             trees = envs.info(TREE_KEY)
             self.has_seen_a_tree |= trees is not None
             return None, trees or [None] * envs.count
-        raw = (
-            obs[MASK_KEY]
-            if self._source == "obs"
-            else envs.info(MASK_KEY)
-            if self._source == "info"
-            else envs.action_masks()
-        )
+        if self._source == "obs":
+            raw = obs[MASK_KEY]
+        else:
+            raw = envs.info(MASK_KEY) if self._source == "info" else envs.action_masks()
         if raw is None:
             raise EnvError(f"info has no {MASK_KEY!r}, though that of the first reset had")
         return checked_mask(raw, envs.actions.columns, envs.live()), None

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 
 from rlpolicy.envs.group import Group
-from rlpolicy.envs.layers import copied, layers
+from rlpolicy.envs.layers import fresh_containers, layers
 from rlpolicy.errors import ConfigError, did_you_mean
 
 _MISSING = object()
@@ -95,7 +95,7 @@ def set_in(env: Any, name: str, value: Any) -> list[Any]:
             owner.env.set_attr(name, [value] * owner.env.num_envs)
             continue
         try:
-            setattr(owner, name, copied(value))
+            setattr(owner, name, fresh_containers(value))
         except AttributeError as error:
             raise ConfigError(f"{type(owner).__name__}.{name} cannot be set: {error}.") from error
     return []
@@ -107,4 +107,4 @@ def _call(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     methods = get_of(env, name)
     if not callable(methods[0]):
         raise ConfigError(f"{name} is not a method of the environment. Use data.set_attr or data.get_attr.")
-    return [method(*copied(list(args)), **copied(kwargs)) for method in methods]
+    return [method(*fresh_containers(list(args)), **fresh_containers(kwargs)) for method in methods]

@@ -11,7 +11,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator, parse_env_id
 
 from rlpolicy.envs import envpool, zoo
-from rlpolicy.envs.layers import copied
+from rlpolicy.envs.layers import fresh_containers
 from rlpolicy.errors import ConfigError, did_you_mean, summarize
 from rlpolicy.imports import import_callable, import_module, public_names, split_path
 
@@ -166,7 +166,7 @@ class Recipe:
 
     def _build(self, make: Callable[..., Any]) -> Any:
         try:
-            return make(**copied(self.kwargs))
+            return make(**fresh_containers(self.kwargs))
         except ConfigError:
             raise
         except gym.error.DependencyNotInstalled as error:
@@ -191,7 +191,7 @@ class Recipe:
     def _wrap(self, env: Any) -> AnyEnv:
         for wrapper, kwargs in self.wrappers:
             try:
-                env = wrapper(env, **copied(kwargs))
+                env = wrapper(env, **fresh_containers(kwargs))
             except Exception as error:
                 name = getattr(wrapper, "__name__", wrapper)
                 raise ConfigError(f"The wrapper {name} failed on {self.name} with {summarize(error)}") from error

@@ -68,9 +68,8 @@ class MultiCartPole(pettingzoo.ParallelEnv):
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         self.agents = list(self.possible_agents)
         if seed is not None:
-            for pole, stream in zip(
-                self._poles.values(), np.random.default_rng(seed).spawn(len(self.agents)), strict=True
-            ):
+            streams = np.random.default_rng(seed).spawn(len(self.agents))
+            for pole, stream in zip(self._poles.values(), streams, strict=True):
                 pole.np_random = stream
         return {agent: pole.reset()[0] for agent, pole in self._poles.items()}, {agent: {} for agent in self.agents}
 

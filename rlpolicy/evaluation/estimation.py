@@ -10,7 +10,7 @@ import torch
 from rlpolicy.arguments import choice, count, flag, number
 from rlpolicy.batch import Batch
 from rlpolicy.data.offline.casting import agent_name
-from rlpolicy.data.offline.encoding import as_batch_actions, drawn_actions, encoded, place_of
+from rlpolicy.data.offline.encoding import drawn_actions, encoded, place_of
 from rlpolicy.data.offline.source import agents_of
 from rlpolicy.data.offline.table import Table
 from rlpolicy.errors import ConfigError, DataError
@@ -20,6 +20,7 @@ from rlpolicy.evaluation.target_policy import TargetPolicy
 from rlpolicy.formats.episodes import Episodes
 from rlpolicy.formats.reading import Recording
 from rlpolicy.functional import estimators
+from rlpolicy.policy.action_rows import as_batch_actions
 from rlpolicy.policy.base import Policy
 from rlpolicy.spaces.roster import listed
 

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from rlpolicy.batch import Batch
+from rlpolicy.formats.episodes import rows_of
 from rlpolicy.functional.estimators import backward_sums, times_of
 from rlpolicy.networks.encoders import encoder_for
+from rlpolicy.networks.layers import value_layers
 from rlpolicy.networks.memory import ColumnFeatures
-from rlpolicy.networks.q_functions import value_layers
 from rlpolicy.policy.values import in_passes
 
 _MINIBATCH, _HIDDEN, _RATE = 256, (64, 64), 3e-3
@@ -39,9 +40,7 @@ class Steps:
 
     def of_episodes(self, chosen: np.ndarray) -> tuple["Steps", np.ndarray]:
         """Some of the episodes, and the numbers of their rows."""
-        lengths = np.diff(self.offsets)[chosen]
-        offsets = np.concatenate([[0], lengths.cumsum()])
-        index = np.repeat(self.offsets[chosen], lengths) + times_of(offsets)
+        index, offsets = rows_of(self.offsets, chosen)
         rows = self.rows.map(lambda column: column[torch.from_numpy(index)])
         return Steps(rows, self.rewards[index], self.traces[index], offsets), index
 

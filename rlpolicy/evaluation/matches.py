@@ -10,7 +10,7 @@ from rlpolicy.evaluation.result import Evaluation, Played
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.multiagent.opponents import Opponent
 from rlpolicy.policy.base import Policy
-from rlpolicy.policy.casting import Casting, Part, alike, fits
+from rlpolicy.policy.casting import Casting, fits
 from rlpolicy.spaces.roster import Roster
 
 
@@ -31,9 +31,7 @@ def _against(policy: Policy, opponent: Any, roster: Roster, model: Policy) -> Mu
 
 def _everyone(baseline: Opponent, roster: Roster) -> Casting:
     """A baseline plays every agent, whatever their spaces."""
-    parts = [Part("", baseline.blank_copy(), group) for group in alike(roster, roster.agents)]
-    for part in parts:
-        part.policy.set_agents(roster, part.agents, "the baseline")
+    parts = baseline.parts_for("", roster, roster.agents)
     places = {agent: index for index, part in enumerate(parts) for agent in part.agents}
     return Casting(parts, [{agent: places[agent] for agent in roster.agents}])
 

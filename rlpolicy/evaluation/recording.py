@@ -3,7 +3,6 @@
 import os
 import warnings
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from rlpolicy.evaluation.evaluate import evaluate
 from rlpolicy.evaluation.result import Evaluation
 from rlpolicy.evaluation.tracks import Track
 from rlpolicy.formats.episodes import Episode, Episodes, Tree, map_tree
+from rlpolicy.formats.recording import RecordingWriter
 from rlpolicy.spaces.choose import codec_for
 from rlpolicy.spaces.nested import as_tree
 
@@ -75,10 +75,8 @@ class Recorder:
     """
 
     def __init__(self, folder: str | os.PathLike[str], env_id: str, prefix: str = "") -> None:
-        from rlpolicy.formats.recording import RecordingWriter  # it needs an extra
 
-        self._open = partial(RecordingWriter, folder, env_id=env_id, prefix=prefix)
-        self.writer = self._open()  # so that a folder that cannot be written is refused at once
+        self.writer = RecordingWriter(folder, env_id=env_id, prefix=prefix)
         self.unscored = self._waiting_steps = 0
         self._waiting: dict[Any, list[Episode]] = {}
         self._knows_spaces = False
@@ -86,7 +84,10 @@ class Recorder:
     def __call__(self, tracks: list[Track]) -> None:
         if not self._knows_spaces:
             table, self._knows_spaces = tracks[0].spaces, True
-            self.writer = self._open(*table[None]) if None in table else self._open(agent_spaces=table)
+            if None in table:
+                self.writer.declare(*table[None])
+            else:
+                self.writer.declare(agent_spaces=table)
             first = tracks[0].steps[0]["obs"], table[tracks[0].agent][0]
             if isinstance(first[1], spaces.Dict) and (lost := sorted(map(str, set(first[0]) - set(first[1].spaces)))):
                 warnings.warn(f"The recording leaves out obs.{lost[0]}, which has no space of numbers.", stacklevel=1)

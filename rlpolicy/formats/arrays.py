@@ -59,12 +59,10 @@ class _Npy:
         read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
         self.shape, self.fortran, self.dtype = read_header(stream)
         self.stream, self.start = stream, stream.tell()
+        self.size = size - self.start + first
         self._whole: np.ndarray | None = None
-        if not self.dtype.hasobject and math.prod(self.shape) * self.dtype.itemsize != (
-            size := size - self.start + first
-        ):
-            raise ValueError(f"it claims the shape {self.shape}, but holds {size} bytes")
-        self.size = size
+        if not self.dtype.hasobject and math.prod(self.shape) * self.dtype.itemsize != self.size:
+            raise ValueError(f"it claims the shape {self.shape}, but holds {self.size} bytes")
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         if self.fortran:

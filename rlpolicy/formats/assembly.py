@@ -3,7 +3,7 @@
 import numpy as np
 
 from rlpolicy.errors import DataError
-from rlpolicy.formats.census import CLOCK, ends, rows_by, seats
+from rlpolicy.formats.census import CLOCK, ends, rows_by, trajectories
 from rlpolicy.formats.checks import bad_rows
 from rlpolicy.formats.episodes import Episodes, Origin, Tree, layout, leaves, take
 from rlpolicy.formats.hashes import batches, mix, row_hashes
@@ -96,14 +96,12 @@ class _Assembly:
 
     def __init__(self, steps: Steps, rules: Rules, origin: Origin) -> None:
         self.steps, self.columns, self.rules, self.origin = steps, steps.columns, rules, origin
-        seat = seats(steps)
-        self.key = self.columns["eps_id"] * (seat.max() + 1) + seat
+        self.key = trajectories(steps)
         self.order = np.argsort(self.key, kind="stable")
         self.ended, self.t = ends(self.columns), self.columns.get("t")
         self.cut, self.skipped = np.zeros(len(steps), bool), np.zeros(len(steps), np.int64)
-        # In these, `t` counts an agent's steps from 0. Elsewhere it may count from 1, or count something else.
-        own_count = origin.format.startswith(("rlpolicy", "minari", "rllib-episodes"))
-        self.counts_steps = own_count or (origin.format.startswith("rllib") and not rules.several_agents)
+        # Whether `t` counts an agent's steps from 0. Elsewhere it may count from 1, or count something else.
+        self.counts_steps = origin.keeps_episodes or (origin.format.startswith("rllib") and not rules.several_agents)
 
     def _note(self, sentence: str, rows: np.ndarray) -> None:
         if len(rows):

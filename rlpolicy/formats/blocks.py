@@ -16,6 +16,7 @@ BLOCK_BYTES = 8 << 20
 MAX_CELL_BYTES = 256 << 20
 """Of one line of text, and of one cell or row once it is decompressed."""
 MAX_DEPTH = 32
+TOO_DEEP = f"it is nested past the limit of {MAX_DEPTH} levels"
 
 Reject = Callable[[np.ndarray, Callable[[int], str]], None]
 """Is told which rows of a column are bad, and a function that says what is wrong with one of them."""
@@ -114,4 +115,4 @@ def check_depth(value: Any) -> None:
         parts = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         if not (level := [item for part in parts for item in part if isinstance(item, dict | list)]):
             return
-    raise ValueError(f"it is nested past the limit of {MAX_DEPTH} levels")
+    raise ValueError(TOO_DEEP)

@@ -12,7 +12,7 @@ import numpy as np
 
 from rlpolicy.formats import written
 from rlpolicy.formats.arrow import pa, pc
-from rlpolicy.formats.blocks import MAX_DEPTH, Cells, Reject, cause_of
+from rlpolicy.formats.blocks import MAX_DEPTH, TOO_DEEP, Cells, Reject, cause_of
 from rlpolicy.formats.episodes import Tree, layout, leaves, map_tree
 from rlpolicy.formats.pickles import PACKED, Unpickler
 
@@ -78,7 +78,7 @@ def from_arrow(cells: Cells, reject: Reject, decimal: str = "", depth: int = 0) 
     if is_text(array.type):
         array = written.trimmed(array)
     if depth > MAX_DEPTH:
-        reject(np.ones(len(array), bool), lambda _: f"it is nested past the limit of {MAX_DEPTH} levels")
+        reject(np.ones(len(array), bool), lambda _: TOO_DEEP)
         return np.zeros(len(array))
 
     def inner(part: Any, reject: Reject, metadata: Any = None) -> Tree:
@@ -190,7 +190,7 @@ def numeric(value: Any) -> np.ndarray | None:
 
 def _one_row(value: Any, depth: int = 0) -> Tree:
     if isinstance(value, Unreadable) or depth > MAX_DEPTH:
-        raise ValueError(getattr(value, "cause", f"it is nested past the limit of {MAX_DEPTH} levels"))
+        raise ValueError(getattr(value, "cause", TOO_DEEP))
     if isinstance(value, str):  # among numbers, as when only some lines quote theirs
         number, bad = written.numbers(pa.array([value.strip()]), "")
         if bad[0]:

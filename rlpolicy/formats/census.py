@@ -29,6 +29,12 @@ def seats(steps: Steps) -> np.ndarray:
     return np.asarray(steps.columns["module_id"] * np.int64(len(steps.labels["agent_id"])) + steps.columns["agent_id"])
 
 
+def trajectories(steps: Steps) -> np.ndarray:
+    """For each row, a number for its episode, module and agent."""
+    seat = seats(steps)
+    return np.asarray(steps.columns["eps_id"] * (seat.max() + 1) + seat)
+
+
 def rows_by(keys: np.ndarray) -> list[np.ndarray]:
     """The rows with each value of `keys`."""
     order = np.argsort(keys, kind="stable")

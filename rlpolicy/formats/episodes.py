@@ -49,6 +49,13 @@ def join(trees: Sequence[Tree]) -> Tree:
     return trees[0] if len(trees) == 1 else map_tree(lambda *parts: np.concatenate(parts), *trees)
 
 
+def rows_of(offsets: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of the episodes at the indices `chosen`, and the offsets of those episodes once laid end to end."""
+    lengths = np.diff(offsets)[chosen]
+    own = np.concatenate([[0], np.cumsum(lengths)])
+    return np.arange(own[-1]) + np.repeat(offsets[chosen] - own[:-1], lengths), own
+
+
 def shared_columns(tables: Sequence[dict[str, Tree]]) -> list[str]:
     """The columns that all `tables` have, in one layout."""
     layouts = [{name: layout(column) for name, column in table.items()} for table in tables]
@@ -76,6 +83,11 @@ class Origin:
     env_id: str | None = None
     notes: list[str] = field(default_factory=list)
     _counted: dict[str, tuple[int, str, str]] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def keeps_episodes(self) -> bool:
+        """Whether the format knows episodes: each agent's `t` counts from 0, and final observations are true."""
+        return self.format.startswith(("rlpolicy", "minari", "rllib-episodes"))
 
     def note(self, sentence: str, count: int = 1, first: str = "") -> None:
         """Add `count` cases to the note `sentence`, in which `{count}` is their total and `<is|are>` agrees with it."""
@@ -209,9 +221,7 @@ class Episodes(Sequence[Episode]):
     def select(self, chosen: np.ndarray) -> "Episodes":
         """The episodes at these indices, or where this mask is true."""
         chosen = np.arange(len(self))[chosen]
-        lengths = self.lengths[chosen]
-        offsets = np.concatenate([[0], np.cumsum(lengths)])
-        rows = np.arange(offsets[-1]) + np.repeat(self.offsets[chosen] - offsets[:-1], lengths)
+        rows, offsets = rows_of(self.offsets, chosen)
         own = {name: value for name, value in vars(self).items() if name not in ("columns", "offsets")}
         picked = map_tree(lambda leaf: None if leaf is None else leaf[chosen], own)
         return Episodes(map_tree(lambda leaf: leaf[rows], self.columns), offsets, **picked)

@@ -12,13 +12,12 @@ from rlpolicy.errors import DataError
 from rlpolicy.formats import blocks
 from rlpolicy.formats.arrow import pa, pa_json, pc
 from rlpolicy.formats.batches import BATCH_TYPES, Batches
-from rlpolicy.formats.blocks import MAX_DEPTH, Block, Cells, Chunk, Source
+from rlpolicy.formats.blocks import MAX_DEPTH, TOO_DEEP, Block, Cells, Chunk, Source
 from rlpolicy.formats.episodes import Origin
 from rlpolicy.formats.lines import TextFile
 from rlpolicy.formats.parquet import columns_of, written_by_rllib
 from rlpolicy.formats.pickles import PACKED
 
-_TOO_DEEP = f"it is nested past the limit of {MAX_DEPTH} levels"
 Record = tuple[int, dict[str, Any] | str]
 """A line's number, and its object or what is wrong with it."""
 
@@ -39,11 +38,11 @@ def _too_deep(data: bytes) -> bool:
 def _parsed(text: str, checked: bool) -> Any:
     """The value in `text`; it raises `ValueError` with a cause."""
     if not checked and _too_deep(text.encode()):
-        raise ValueError(_TOO_DEEP)
+        raise ValueError(TOO_DEEP)
     try:
         return json.loads(text)
     except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
+        raise ValueError(TOO_DEEP) from None
 
 
 def _records(text: str, first: int) -> Iterator[Record]:
@@ -108,7 +107,7 @@ class JsonLines(Source):
             limit = blocks.MAX_CELL_BYTES >> 20
             raise DataError(f"{self.name} is one JSON value past the limit of {limit} MB. Write one step a line.")
         if _too_deep(text.encode()):
-            raise DataError(f"{self.name}: {_TOO_DEEP}.")
+            raise DataError(f"{self.name}: {TOO_DEEP}.")
         items, decoder, at, space = [], json.JSONDecoder(), 0, re.compile(r"\s*")
         try:
             while (at := space.match(text, at).end()) < len(text):  # type: ignore[union-attr]

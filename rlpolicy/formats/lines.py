@@ -26,6 +26,11 @@ _WIDE = {
 _MAX_QUOTED_LINES = 10_000
 
 
+def encoding_of(head: bytes) -> str:
+    """The encoding of a text that begins with these bytes."""
+    return next((name for mark, name in _WIDE.items() if head.startswith(mark)), "utf-8-sig")
+
+
 @dataclass
 class TextFile:
     """A file, or a member of a zip file. Any line ends and any encoding with a byte-order mark become `\\n` and UTF-8.
@@ -57,9 +62,8 @@ class TextFile:
                 raw = stack.enter_context(stack.enter_context(zipfile.ZipFile(raw)).open(self.member))
             opener = next((opener for mark, opener in _OPENERS.items() if raw.peek(8).startswith(mark)), None)
             data = stack.enter_context(opener(raw)) if opener else raw
-            encoding = next((name for mark, name in _WIDE.items() if data.peek(4).startswith(mark)), "utf-8-sig")
             # Bytes of another encoding stay apart from each other, so ids do not merge; numbers have none.
-            yield stack.enter_context(io.TextIOWrapper(data, encoding, "backslashreplace")), raw
+            yield stack.enter_context(io.TextIOWrapper(data, encoding_of(data.peek(4)), "backslashreplace")), raw
 
     def _rest_of_line(self, text: io.TextIOWrapper, number: int) -> str:
         line = text.readline(blocks.MAX_CELL_BYTES + 1)

@@ -10,7 +10,7 @@ from rlpolicy.errors import DataError
 from rlpolicy.formats import blocks
 from rlpolicy.formats.arrow import pa, pq
 from rlpolicy.formats.blocks import MAX_CELL_BYTES, Block, Cells, Chunk, Source, reading
-from rlpolicy.formats.cells import is_text
+from rlpolicy.formats.cells import EXTENSION, is_text
 from rlpolicy.formats.episodes import Origin
 from rlpolicy.formats.pickles import PACKED
 from rlpolicy.formats.recording import METADATA_KEY, origin_from
@@ -52,7 +52,7 @@ class Parquet(Source):
         self.weight, schema = file.metadata.num_rows, file.schema_arrow
         self.names: list[str] = schema.names
         self.in_path: dict[str, str] = {}
-        ray_cells = any(b"ray.data" in (f.metadata or {}).get(b"ARROW:extension:name", b"") for f in schema)
+        ray_cells = any(b"ray.data" in (f.metadata or {}).get(EXTENSION, b"") for f in schema)
         if stored := (schema.metadata or {}).get(METADATA_KEY):
             self.origin = origin_from(json.loads(stored), path)
             if missing := {"eps_id", "t", "new_obs", "terminateds", "truncateds"}.difference(schema.names):

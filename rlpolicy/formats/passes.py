@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from rlpolicy.errors import DataError
 from rlpolicy.formats.blocks import Block, Chunk, Source, reading
-from rlpolicy.formats.census import Census, Numbering, ends, rows_by, seats
+from rlpolicy.formats.census import Census, Numbering, ends, rows_by, seats, trajectories
 from rlpolicy.formats.episodes import map_tree
 from rlpolicy.formats.hashes import among, row_hashes, text_hashes
 from rlpolicy.formats.mapping import SCANNED, Mapper
@@ -20,12 +21,11 @@ _NO_ENDS = (
     "The data has no episode ids, end flags or step numbers, so each file is read as one episode. "
     'If each row is an episode, use the schema {"dones": true}.'
 )
-_TRUSTED = ("rlpolicy", "minari", "rllib-episodes")
 
 
 def _mark_stale(steps: Steps) -> None:
     """Mark final observations that are another episode's first, as an environment that resets itself gives them."""
-    key = steps.columns["eps_id"] * (seats(steps).max() + 1) + seats(steps)
+    key = trajectories(steps)
     order = np.argsort(key, kind="stable")
     begins = np.r_[True, (np.diff(key[order]) != 0) | ends(steps.columns)[order[:-1]]]
     firsts, lasts = order[begins], order[np.r_[begins[1:], True]]
@@ -60,10 +60,12 @@ class _Pass:
         with reading(source.name):
             yield from source.chunks(keys, needed if light else list)
 
-    def steps(self, block: Block, source: Source, number: int, light: bool = False) -> list[Steps]:
-        """The rows of a block, each part of one module and layout; with `light`, only their ids and flags."""
-        with reading(source.name):
-            return self._steps(block, source, number, light)
+    def steps(self, chunk: Chunk, source: Source, number: int, light: bool = False) -> Iterator[Steps]:
+        """The rows of a chunk, each part of one module and layout; with `light`, only their ids and flags."""
+        for block in chunk.blocks:
+            with reading(source.name):
+                parts = self._steps(block, source, number, light)
+            yield from parts
 
     def _steps(self, block: Block, source: Source, number: int, light: bool) -> list[Steps]:
         mapper = Mapper(block, source, number, self.schema, self.rules.skip_bad_rows)
@@ -82,7 +84,7 @@ class _Pass:
         names = {"action_logp" if name == "action_prob" else name for name in chosen} - {*IDS, *FLAGS, "new_obs"}
         for part in parts:
             self.census.add(part, names, chosen & set(FLAGS) == {"dones"} and mapper.chosen["dones"] is not True)
-            if not light and not source.origin.format.startswith(_TRUSTED):
+            if not light and not source.origin.keeps_episodes:
                 _mark_stale(part)
         return parts
 
@@ -152,7 +154,7 @@ class Shard:
         for number, (source, numberings) in self._chunks.items():
             for chunk in scan.chunks(source, list(numberings)):
                 scan.numbering = numberings[chunk.key].clone()
-                for steps in (part for block in chunk.blocks for part in scan.steps(block, source, number)):
+                for steps in scan.steps(chunk, source, number):
                     own = among(text_hashes(steps.labels["eps_id"]), self._episodes)[steps.columns["eps_id"]]
                     if own.any():
                         parts.append(steps if own.all() else steps.select(own))
@@ -172,10 +174,10 @@ class Reader:
 
     def rows(self) -> Rows:
         """Everything."""
-        scan, parts = _Pass(self.schema, self.rules), []
+        scan, parts = _Pass(self.schema, self.rules), list[Steps]()
         for number, source in enumerate(self.sources):
             for chunk in scan.chunks(source):
-                parts += [part for block in chunk.blocks for part in scan.steps(block, source, number)]
+                parts += scan.steps(chunk, source, number)
         rules = scan.conclude(self.sources)
         return Rows(_joined(parts, rules), rules, scan.notes)
 
@@ -183,27 +185,24 @@ class Reader:
         """The first steps of a file, and their share of it."""
         scan = _Pass(self.schema, self.rules)
         for chunk in scan.chunks(source):
-            if parts := [part for block in chunk.blocks for part in scan.steps(block, source, 0)]:
+            if parts := list(scan.steps(chunk, source, 0)):
                 return parts, chunk.share
         return [], 1.0
 
-    def _largest(self) -> dict[type, Source]:
-        return {type(source): source for source in sorted(self.sources, key=lambda source: source.weight)}
-
-    def size(self) -> int:
-        """The bytes of all rows, if they are like the first of the largest file."""
-        total = 0.0
-        for kind, largest in self._largest().items():
+    @cached_property
+    def sizes(self) -> tuple[int, float]:
+        """The bytes of all rows and of the widest, if they are like the first of the largest file of their kind."""
+        total, widths = 0.0, []
+        for kind, largest in {type(one): one for one in sorted(self.sources, key=lambda one: one.weight)}.items():
             parts, share = self._sample(largest)
             weight = sum(source.weight for source in self.sources if type(source) is kind)
             total += sum(part.nbytes for part in parts) / share * weight / max(largest.weight, 1)
-        return int(total)
+            widths += [part.nbytes / len(part) for part in parts]
+        return int(total), max(widths, default=1)
 
     def shards(self, max_bytes: int) -> Iterator[Shard]:
         """Episodes in the order of their first rows, dealt into shards."""
-        samples = [part for source in self._largest().values() for part in self._sample(source)[0]]
-        row_bytes = max((part.nbytes / len(part) for part in samples), default=1)
-        scan = _Pass(self.schema, self.rules)
+        row_bytes, scan = self.sizes[1], _Pass(self.schema, self.rules)
         while (found := self._scan(scan, light=len(scan.census.agents) < 2)) is None:
             # Agents' shapes decide their groups, and only a full read shows them.
             agents, scan = scan.census.agents, _Pass(self.schema, self.rules)
@@ -235,7 +234,7 @@ class Reader:
         for number, source in enumerate(self.sources):
             for chunk in scan.chunks(source, light=light):
                 before = scan.numbering.clone()
-                for steps in (part for block in chunk.blocks for part in scan.steps(block, source, number, light)):
+                for steps in scan.steps(chunk, source, number, light):
                     chunks.append((number, chunk.key, before))
                     hashes.append(text_hashes(steps.labels["eps_id"]))
                     counts.append(np.bincount(steps.columns["eps_id"]).astype(np.int32))

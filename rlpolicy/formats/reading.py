@@ -110,7 +110,7 @@ class Recording:
     @cached_property
     def size(self) -> int:
         """An estimate of the bytes that the rows take in memory, from the first few megabytes."""
-        return self._reader.size()
+        return self._reader.sizes[0]
 
     def rows(self) -> Rows:
         """All steps, as the files hold them."""

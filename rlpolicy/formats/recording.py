@@ -116,20 +116,8 @@ class RecordingWriter:
     ) -> None:
         self.folder, self.steps = Path(folder).expanduser(), 0
         self.files: list[Path] = []
-        self._spaces = observation_space, action_space
-        self._agent_spaces = {str(agent): pair for agent, pair in (agent_spaces or {}).items()}
-        metadata = {
-            "version": VERSION,
-            "action_units": "environment",
-            "env_id": env_id,
-            "observation_space": _described(observation_space, "obs"),
-            "action_space": _described(action_space, "actions"),
-            "agent_spaces": {
-                agent: [_described(obs, "obs"), _described(actions, "actions")]
-                for agent, (obs, actions) in self._agent_spaces.items()
-            },
-        }
-        self._metadata = pa.KeyValueMetadata({METADATA_KEY: json.dumps(metadata)})
+        self._env_id = env_id
+        self.declare(observation_space, action_space, agent_spaces)
         self._prefix, self._token = prefix, uuid.uuid4().hex[:12]
         self._waiting: dict[str, list[Episodes]] = {}
         self._waiting_bytes = 0
@@ -141,6 +129,28 @@ class RecordingWriter:
                 raise PermissionError(13, "Permission denied")
         except OSError as error:
             raise DataError(f"Cannot record to the folder {self.folder}: {error.strerror}.") from None
+
+    def declare(
+        self,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+        agent_spaces: Mapping[Any, tuple[Space, Space]] | None = None,
+    ) -> None:
+        """Set the spaces, before the first `write`."""
+        self._spaces = observation_space, action_space
+        self._agent_spaces = {str(agent): pair for agent, pair in (agent_spaces or {}).items()}
+        metadata = {
+            "version": VERSION,
+            "action_units": "environment",
+            "env_id": self._env_id,
+            "observation_space": _described(observation_space, "obs"),
+            "action_space": _described(action_space, "actions"),
+            "agent_spaces": {
+                agent: [_described(obs, "obs"), _described(actions, "actions")]
+                for agent, (obs, actions) in self._agent_spaces.items()
+            },
+        }
+        self._metadata = pa.KeyValueMetadata({METADATA_KEY: json.dumps(metadata)})
 
     def write(self, episodes: Episodes) -> None:
         """Add a copy of `episodes`. They reach the disk when enough have gathered, or at `flush` or `close`."""

@@ -131,11 +131,6 @@ class Ranges:
         return _nest(map_tree(_observed, self.obs)), _nest(actions)
 
 
-def infer_spaces(episodes: Episodes, action_units: str = "environment") -> tuple[Space, Space]:
-    """The observation space and the action space that `episodes` suggest."""
-    return Ranges.of(episodes).spaces(action_units)
-
-
 def action_units_warning(actions: Tree, space: Space, units: str) -> str | None:
     """A sentence if continuous `actions`, as the files hold them, do not look as if they are in these units."""
     for path, leaf, part in paired(actions, space, "actions") if fits(actions, space) else ():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlpolicy.formats.arrow import pa, pc
-from rlpolicy.formats.blocks import MAX_DEPTH, check_depth
+from rlpolicy.formats.blocks import TOO_DEEP, check_depth
 
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
 _WORDS = {
@@ -110,7 +110,7 @@ def nested(cell: str) -> Any:
             text = re.sub(r"(?<=[\d\]e])\s+(?=[-\d\[tf])", ",", re.sub(r"(?<=\d)\.(?!\d)", ".0", text))
             value = json.loads(text.replace(",]", "]"))
     except RecursionError:
-        raise ValueError(f"it is nested past the limit of {MAX_DEPTH} levels") from None
+        raise ValueError(TOO_DEEP) from None
     except ValueError:
         raise ValueError(f"{cell!r:.60} is not a list of numbers") from None
     check_depth(value)

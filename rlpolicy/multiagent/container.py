@@ -194,11 +194,8 @@ class MultiAgent(MembersModule):
         if strangers := [name for name in batches if name not in self.policies]:
             raise ConfigError(f"A MultiAgent's batch is keyed by {listed(self.policies)}, not by {strangers[0]!r}.")
         self._choose()
-        if not (
-            own := {
-                name: p.as_stored_batch(batches[name]) for name, p in self.current_learners().items() if name in batches
-            }
-        ):
+        own = {name: p.as_stored_batch(batches[name]) for name, p in self.current_learners().items() if name in batches}
+        if not own:
             raise ConfigError(f"The batch has nothing for the policies that learn: {listed(self.learning)}.")
         return joined(own)
 

@@ -16,7 +16,7 @@ from rlpolicy.multiagent.mapping import AgentMapping, Lineup
 from rlpolicy.multiagent.opponents import Opponent, PastVersions, Scripted, required_arguments
 from rlpolicy.multiagent.specs import Member, member_from, saved_form, specs_from
 from rlpolicy.policy.base import Policy
-from rlpolicy.policy.casting import Casting, Part, alike
+from rlpolicy.policy.casting import Casting, Part
 from rlpolicy.policy.statistics import Counters
 from rlpolicy.restoring import restore
 from rlpolicy.spaces.roster import Roster, listed
@@ -151,10 +151,8 @@ class MembersModule(Policy):
                 f"policies={{{name!r}: function}}, or as --model.policies.{name}.script module:function."
             )
         if isinstance(member, Opponent):
-            parts = [Part(name, member.blank_copy(), group) for group in alike(roster, agents)]
-            for part in parts:
-                part.policy.set_agents(roster, part.agents, name)
-                self._stand_ins |= {(name, str(agent)): part.policy for agent in part.agents}
+            parts = member.parts_for(name, roster, agents)
+            self._stand_ins |= {(name, str(agent)): part.policy for part in parts for agent in part.agents}
             return parts
         if isinstance(member, PastVersions):
             if member.of not in self.built():
@@ -191,9 +189,8 @@ class MembersModule(Policy):
     def checkpoint_section(self) -> dict[str, Any]:
         opponents: dict[int, dict[str, Any]] = {}
         for (name, agent), player in self._stand_ins.items():
-            opponents.setdefault(id(player), player.checkpoint_section() | {"name": name, "agents": []})[
-                "agents"
-            ].append(agent)
+            entry = opponents.setdefault(id(player), player.checkpoint_section() | {"name": name, "agents": []})
+            entry["agents"].append(agent)
         return {
             "policy": self.describe_call(),
             "spaces": {"observation": {}, "action": {}},

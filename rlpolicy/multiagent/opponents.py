@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,9 +17,12 @@ from rlpolicy.arguments import count, number
 from rlpolicy.data.question import Question
 from rlpolicy.distributions.masks import MASK_KEY, last_mask
 from rlpolicy.errors import ConfigError
+from rlpolicy.policy.action_rows import as_batch_actions
 from rlpolicy.policy.actor import Step
 from rlpolicy.policy.base import Policy
+from rlpolicy.policy.casting import Part, alike
 from rlpolicy.policy.exploration import Random
+from rlpolicy.spaces.roster import Roster
 
 
 class _Blank(nn.Module):
@@ -43,6 +46,13 @@ class Opponent(Policy):
     def blank_copy(self) -> "Opponent":
         """The same player, with no spaces yet."""
         return type(self)()
+
+    def parts_for(self, name: str, roster: Roster, agents: Sequence[Any]) -> list[Part]:
+        """A built copy for each group of these agents that are alike."""
+        parts = [Part(name, self.blank_copy(), group) for group in alike(roster, agents)]
+        for part in parts:
+            part.policy.set_agents(roster, part.agents, name or "the baseline")
+        return parts
 
 
 class RandomPlayer(Opponent):
@@ -146,10 +156,10 @@ class Scripted(Opponent):
 
     def scripted_step(self, actions: Mapping[int, Any], rows: int) -> Step:
         """The columns of a step in which these rows took these actions."""
-        stored = np.zeros((rows, len(self.action_columns)), np.int64 if all(self.action_columns) else np.float32)
+        stored = np.zeros((rows, len(self.action_columns)), np.float32)
         if actions:
             stored[list(actions)] = self.encode_actions(list(actions.values()))
-        return {"actions": stored[:, 0] if self.action_codec.kind == "category" else stored}
+        return {"actions": as_batch_actions(self, stored)}
 
 
 def _wishes(script: Callable[..., Any]) -> tuple[bool, dict[str, str]]:

@@ -1,10 +1,10 @@
 """The ways to name a member of a `MultiAgent`: in Python, in YAML, and in a checkpoint."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from rlpolicy.algorithms import ALGORITHMS
+from rlpolicy.arguments import option_names
 from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.errors import CheckpointError, ConfigError, RLPolicyError, did_you_mean
 from rlpolicy.imports import import_callable
@@ -78,12 +78,10 @@ def _construct(source: Any, options: dict[str, Any]) -> Policy:
 
 
 def _call(cls: type, options: dict[str, Any]) -> Any:
-    signatures = [inspect.signature(vars(base)["__init__"]) for base in cls.__mro__ if "__init__" in vars(base)]
-    open_ended = any(p.kind is p.VAR_KEYWORD for p in signatures[0].parameters.values())
-    known = {name for signature in (signatures if open_ended else signatures[:1]) for name in signature.parameters}
     try:
         return cls(**options)
     except TypeError as error:
+        known = option_names(cls)
         if not (unknown := [option for option in options if option not in known]):
             raise
         raise ConfigError(f"{cls.__name__} has no option {unknown[0]!r}.{did_you_mean(unknown[0], known)}") from error

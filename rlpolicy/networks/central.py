@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from rlpolicy.networks.encoders import Encoder
-from rlpolicy.networks.layers import hidden_layers, orthogonal
+from rlpolicy.networks.layers import value_layers
 
 
 class CentralCritic(nn.Module):
@@ -26,8 +26,7 @@ class CentralCritic(nn.Module):
         super().__init__()
         self.state_encoder, self.observation_encoder = state_encoder, observation_encoder
         width = self.state_encoder.out_features + self.observation_encoder.out_features + extra_features
-        output = orthogonal(nn.Linear([width, *sizes][-1], outputs), gain=0.1)
-        self.layers = nn.Sequential(*hidden_layers(width, sizes, activation), output)
+        self.layers = value_layers(width, sizes, activation, outputs)
 
     def observe(self, state: Any, obs: Any, valid: Tensor) -> None:
         """Show a rollout to the normalisers."""

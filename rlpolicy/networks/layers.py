@@ -38,6 +38,14 @@ def hidden_layers(in_features: int, sizes: Sequence[int], activation: str) -> li
     return layers
 
 
+def value_layers(
+    in_features: int, sizes: Sequence[int], activation: str, outputs: int, gain: float = 0.1
+) -> nn.Sequential:
+    """An MLP. With the usual `gain` of its last layer, its first outputs are near zero."""
+    last = orthogonal(nn.Linear([in_features, *sizes][-1], outputs), gain)
+    return nn.Sequential(*hidden_layers(in_features, sizes, activation), last)
+
+
 class GaussianHead(nn.Module):
     """Logits and means from the features, then learned log standard deviations that do not depend on them."""
 

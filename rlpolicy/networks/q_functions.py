@@ -6,13 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlpolicy.networks.layers import hidden_layers, orthogonal
-
-
-def value_layers(in_features: int, sizes: Sequence[int], activation: str, outputs: int) -> nn.Sequential:
-    """An MLP whose first outputs are near zero."""
-    last = orthogonal(nn.Linear([in_features, *sizes][-1], outputs), gain=0.1)
-    return nn.Sequential(*hidden_layers(in_features, sizes, activation), last)
+from rlpolicy.networks.layers import value_layers
 
 
 class DuelingHead(nn.Module):

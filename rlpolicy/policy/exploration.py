@@ -111,15 +111,10 @@ class EpsilonGreedy(Exploration):
 
     def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
         rows, legal = len(inputs), inputs > -np.inf
-        if (
-            not self.per_env
-            and (share := self.epsilon.value / inputs.shape[1])
-            and np.count_nonzero(legal) == legal.size
-        ):
-            even, best = (
-                math.log(share),
-                math.log1p(share - self.epsilon.value),
-            )  # the usual case, at a third of the cost
+        share = self.epsilon.value / inputs.shape[1]
+        # The usual case, at a third of the cost.
+        if share and not self.per_env and np.count_nonzero(legal) == legal.size:
+            even, best = math.log(share), math.log1p(share - self.epsilon.value)
             behaviour = np.full(inputs.shape, even, np.float32)
             behaviour[np.arange(rows), inputs.argmax(1)] = best
             return behaviour

@@ -16,7 +16,7 @@ from rlpolicy.distributions.trees import TREE_MODES, TreeCategorical
 from rlpolicy.errors import ConfigError, summarize
 from rlpolicy.networks.custom import custom_encoder, refuse_new_parameters
 from rlpolicy.networks.encoders import ImageEncoder, encoder_for
-from rlpolicy.networks.layers import ACTIVATIONS, action_head, hidden_layers, orthogonal
+from rlpolicy.networks.layers import ACTIVATIONS, action_head, hidden_layers, value_layers
 from rlpolicy.networks.memory import ColumnFeatures, Memory
 from rlpolicy.networks.normalizers import RewardScale
 from rlpolicy.policy.forward import ForwardModule
@@ -196,8 +196,7 @@ class NetworkModule(KeepsArguments, ForwardModule):
             sizes = [] if isinstance(self.encoder, ImageEncoder) else [64, 64]
         self.actor = self.default_actor(width, sizes)
         if self.has_critic:
-            output = orthogonal(nn.Linear([width, *sizes][-1], 1), gain=1)
-            self.critic = nn.Sequential(*hidden_layers(width, sizes, self.activation), output)
+            self.critic = value_layers(width, sizes, self.activation, outputs=1, gain=1)
 
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         """The network from features to the distribution's inputs."""

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from rlpolicy.batch import MASK, Batch, following, network_inputs
 from rlpolicy.distributions.categorical import masked
 from rlpolicy.functional.losses import taken
-from rlpolicy.networks.layers import hidden_layers
-from rlpolicy.networks.q_functions import DuelingHead, value_layers
+from rlpolicy.networks.layers import hidden_layers, value_layers
+from rlpolicy.networks.q_functions import DuelingHead
 from rlpolicy.policy.burn_in import warmed_up
 
 

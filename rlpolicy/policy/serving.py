@@ -13,6 +13,7 @@ from rlpolicy.batch import MASK, network_inputs
 from rlpolicy.distributions.masks import MASK_KEY, TREE_KEY, checked_mask
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
 from rlpolicy.policy.acting import ActingModule
+from rlpolicy.policy.action_rows import are_possible, as_batch_actions
 from rlpolicy.policy.actor import Actor
 from rlpolicy.spaces.nested import as_tree
 from rlpolicy.spaces.roster import listed
@@ -211,22 +212,17 @@ class ServingModule(ActingModule):
 
     def checked_actions(self, actions: Any, normalized: bool) -> np.ndarray:
         """A batch of actions, in the policy's units or the environment's, as a rollout would hold it."""
-        columns = np.array(self.action_columns)
         try:
-            flat = (
-                np.asarray(actions, np.float32).reshape(-1, len(columns))
-                if normalized
-                else self.encode_actions(actions)
-            )
-            fits = (
-                np.isfinite(flat).all() and ((columns == 0) | ((flat >= 0) & (flat < columns) & (flat % 1 == 0))).all()
-            )
+            if normalized:
+                flat = np.asarray(actions, np.float32).reshape(-1, len(self.action_columns))
+            else:
+                flat = self.encode_actions(actions)
+            fits = bool(are_possible(self, flat).all())
         except (TypeError, ValueError, KeyError, IndexError):
             fits = False
         if not fits:
             raise ConfigError(f"These are not actions of {self.action_space}: {actions!r:.120}.")
-        flat = flat.astype(np.int64) if columns.all() else flat
-        return flat[:, 0] if self.action_codec.kind == "category" else flat
+        return as_batch_actions(self, flat)
 
     def _actor_at(
         self, obs: Any, states: Any, prev_actions: Any, prev_rewards: Any, explore: bool, agents: Any

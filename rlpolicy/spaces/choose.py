@@ -2,12 +2,14 @@
 
 import copy
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from rlpolicy.arguments import count
 from rlpolicy.errors import ConfigError, did_you_mean
 from rlpolicy.spaces.base import Codec
 from rlpolicy.spaces.leaves import BinaryCodec, BoxCodec, CategoryCodec
@@ -70,6 +72,14 @@ def narrowed(space: spaces.Space[Any], keys: Collection[str] | None, max_entitie
         item = narrowed(space.feature_space, None, max_entities)
         return _sequence(item, getattr(space, "max_length", max_entities), space.stack)
     return _rebuilt(space, {key: narrowed(child, None, max_entities) for key, child in _children(space).items()})
+
+
+def narrowing(keys: Sequence[str] | None, max_entities: int | None) -> Callable[[spaces.Space[Any]], spaces.Space[Any]]:
+    """`narrowed`, with a user's `observation_keys` and `max_entities`."""
+    if keys is not None and not (isinstance(keys, list | tuple | set) and keys):
+        raise ConfigError(f"observation_keys must be a list of keys, but it is {keys!r}.")
+    most = None if max_entities is None else count("max_entities", max_entities, 1, 2**16)
+    return partial(narrowed, keys=keys, max_entities=most)
 
 
 def narrowed_like(space: spaces.Space[Any], model: Any) -> spaces.Space[Any]:

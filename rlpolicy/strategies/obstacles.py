@@ -111,7 +111,7 @@ def repays_compiling(trainer: Trainer) -> bool:
     iterations, costs = math.inf, _CPU_COSTS if policy.device.type == "cpu" else _GPU_COSTS
     if (total_steps := getattr(trainer, "total_steps", None)) is not None:
         ranks = 1 if policy.counters.offline else trainer.world_size  # an update counts once, whoever shares it
-        iterations = (total_steps - policy.counters.steps) / (loader.env_steps * ranks)
+        iterations = (total_steps - policy.counters.steps) / (loader.steps * ranks)
     if trainer.max_epochs is not None and trainer.max_epochs >= 0:
         iterations = min(iterations, trainer.max_epochs - trainer.current_epoch)
     if trainer.max_steps != -1:

@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 from rlpolicy.formats.episodes import Episode, Episodes
-from rlpolicy.formats.spaces import Ranges, action_units_warning, infer_spaces
+from rlpolicy.formats.spaces import Ranges, action_units_warning
 
 
 def episodes(actions, **columns):
@@ -24,17 +24,17 @@ def episodes(actions, **columns):
     ],
 )
 def test_the_action_space_follows_from_the_values_in_all_parts(actions, units, space):
-    assert infer_spaces(episodes(actions), units)[1] == space
+    assert Ranges.of(episodes(actions)).spaces(units)[1] == space
     assert Ranges.of(episodes(actions[:1])).merge(Ranges.of(episodes(actions[1:]))).spaces(units)[1] == space
 
 
 def test_a_mask_tells_of_actions_never_taken():
-    assert infer_spaces(episodes([1], invalid_action_mask=np.ones((1, 4), bool)))[1] == spaces.Discrete(4)
+    assert Ranges.of(episodes([1], invalid_action_mask=np.ones((1, 4), bool))).spaces()[1] == spaces.Discrete(4)
 
 
 def test_observations_are_unbounded_unless_they_are_images():
     obs = {"frame": np.zeros((1, 4, 4, 3), np.uint8), "rest": (np.zeros((1, 2), int),)}
-    assert infer_spaces(episodes([0], obs=obs))[0] == spaces.Dict(
+    assert Ranges.of(episodes([0], obs=obs)).spaces()[0] == spaces.Dict(
         frame=spaces.Box(0, 255, (4, 4, 3), np.uint8), rest=spaces.Tuple([spaces.Box(-np.inf, np.inf, (2,))])
     )
 

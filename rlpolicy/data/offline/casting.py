@@ -74,7 +74,7 @@ class Crew:
     @staticmethod
     def of(source: Source, origin: Origin, of_env: Roster | None, given: Spaces) -> "Crew":
         """Match the recorded agents to an environment's; or, with none, name them and find their spaces."""
-        agents = {agent: group for group, census in source.groups.items() for agent in census.agents}
+        agents = {agent: group for group, totals in source.groups.items() for agent in totals.agents}
         if of_env is not None:
             return Crew(of_env, {agent: _in_roster(agent, of_env) for agent in agents})
         names, observations, actions = {agent: agent_name(agent) for agent in agents}, {}, {}

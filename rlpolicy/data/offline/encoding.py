@@ -11,6 +11,7 @@ from rlpolicy.batch import CONTEXT, MASK
 from rlpolicy.distributions.masks import MASK_KEY
 from rlpolicy.errors import DataError, EnvError, NonFiniteError
 from rlpolicy.formats.episodes import Episodes, Tree, map_tree
+from rlpolicy.policy.action_rows import are_possible, as_batch_actions
 from rlpolicy.spaces.nested import as_tree
 
 # A file's column of one of these names would be taken for the batch's own, so it gets the prefix `recorded_`.
@@ -44,7 +45,7 @@ def _same_axes(codec: Any, values: np.ndarray) -> bool:
     return own == recorded or min(len(own), len(recorded)) <= 1
 
 
-def conformed(codec: Any, values: Tree) -> Tree:
+def _unflattened(codec: Any, values: Tree) -> Tree:
     """`values` in the layout of the codec's space. They may be stored flattened, with categories one-hot or not."""
     if codec.kind == "sequence":
         return values
@@ -52,7 +53,7 @@ def conformed(codec: Any, values: Tree) -> Tree:
         parts = {str(key): part for key, part in (values.items() if isinstance(values, dict) else enumerate(values))}
         if missing := [key for key in codec.children if str(key) not in parts]:
             raise DataError(f"The recorded {codec.path} has no part {missing[0]!r}, only: {', '.join(parts)}.")
-        return codec.build([conformed(child, parts[str(key)]) for key, child in codec.children.items()])
+        return codec.build([_unflattened(child, parts[str(key)]) for key, child in codec.children.items()])
     leaves = _leaves(codec)
     if isinstance(values, np.ndarray) and all(leaf.kind != "sequence" and _same_axes(leaf, values) for leaf in leaves):
         flat = values.reshape(len(values), math.prod(values.shape[1:]))
@@ -80,7 +81,7 @@ def place_of(episodes: Episodes, row: int) -> str:
 
 
 def _observations(codec: Any, values: Tree) -> Tree:
-    values = conformed(codec, values)
+    values = _unflattened(codec, values)
     try:
         with np.errstate(over="ignore"):
             return as_tree(codec.encode(values, codec.length(values)))
@@ -101,20 +102,12 @@ def drawn_actions(policy: Any, episodes: Episodes, units: str) -> np.ndarray:
     codec, values = policy.action_codec, episodes.columns["actions"]
     if policy.actions_per_step > 1 and len(policy.action_columns) > len(codec.columns):
         values = values.reshape(-1, len(codec.columns))
-    flat = _flat_actions(codec, conformed(codec, values), units).reshape(episodes.steps, -1)
-    sizes = np.array(policy.action_columns)
-    fits = np.isfinite(flat) & ((sizes == 0) | ((flat >= 0) & (flat < sizes) & (flat % 1 == 0)))
-    if not fits.all():
-        row = int(np.argmin(fits.all(1)))
+    flat = _flat_actions(codec, _unflattened(codec, values), units).reshape(episodes.steps, -1)
+    if not (fits := are_possible(policy, flat)).all():
+        row = int(fits.argmin())
         action = map_tree(lambda leaf: leaf[row].tolist(), episodes.columns["actions"])
         raise DataError(f"The action at {place_of(episodes, row)} is {action}, outside {policy.action_space}.")
     return flat
-
-
-def as_batch_actions(policy: Any, flat: np.ndarray) -> np.ndarray:
-    """`[row, column]` actions as a batch holds them."""
-    flat = flat.astype(np.int64) if all(policy.action_columns) else flat
-    return flat[:, 0] if policy.action_codec.kind == "category" else flat
 
 
 def _masks(policy: Any, episodes: Episodes, actions: np.ndarray) -> np.ndarray | None:

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rlpolicy.batch import Batch
+from rlpolicy.data.loader import sequence_length
 from rlpolicy.data.offline.prelearner import PreLearner
 from rlpolicy.data.offline.table import Table
 from rlpolicy.errors import DataError
@@ -17,11 +18,6 @@ from rlpolicy.formats.episodes import Episodes
 # A policy that postprocesses does so for every step that an iteration draws from. So that its cost stays in
 # proportion, those are random episodes with about as many steps as the iteration takes, but at least this many.
 MIN_POOL_STEPS = 2**16
-
-
-def sequence_length(policy: Any) -> int:
-    """The steps in one of a policy's rows."""
-    return 1 if policy.memory is None else policy.max_seq_len
 
 
 def rows_first(policy: Any, batch: Batch, generator: torch.Generator) -> Batch:

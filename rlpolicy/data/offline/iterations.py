@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule
 
-from rlpolicy.data.loader import IterationLoader, ReplayIteration
-from rlpolicy.data.offline.feed import sequence_length
+from rlpolicy.data.loader import IterationLoader, ReplayIteration, horizon_of, sequence_length
 from rlpolicy.data.offline.lessons import Lessons
 from rlpolicy.data.offline.source import Source
 from rlpolicy.data.resuming import gathered, own_part, random_streams, say_inexact, set_random_streams
@@ -105,7 +104,7 @@ class OfflineIterations(LightningDataModule):
 
     def _fingerprint(self) -> list[Any]:
         source = self.source
-        return [len(source), source.held_out, list(self._lessons), *(census.steps for census in source.groups.values())]
+        return [len(source), source.held_out, list(self._lessons), *(totals.steps for totals in source.groups.values())]
 
     def _progress(self) -> dict[str, Any] | None:
         feeds = {name: one.feed.position() for name, one in self._lessons.items() if one.feed is not None}
@@ -122,16 +121,11 @@ class OfflineIterations(LightningDataModule):
         self._resumed = state_dict
 
     def _horizon(self, updates_per_iteration: int) -> int | None:
-        """The run's length in updates, which is what 100% means in a schedule."""
+        """The run's length. Here Lightning's `max_steps` gives one too, because both count updates."""
         trainer: Any = self.trainer
-        done = trainer.lightning_module.counters.steps
-        if getattr(trainer, "total_steps", None) is not None:
-            return trainer.total_steps
-        if trainer.max_steps != -1:
-            return done + trainer.max_steps - trainer.global_step
-        if trainer.max_epochs is not None and trainer.max_epochs > 0:
-            return done + (trainer.max_epochs - trainer.current_epoch) * updates_per_iteration
-        return None
+        if getattr(trainer, "total_steps", None) is None and trainer.max_steps != -1:
+            return trainer.lightning_module.counters.steps + trainer.max_steps - trainer.global_step
+        return horizon_of(trainer, updates_per_iteration)
 
     def _finish(self, policy: Policy, account: Experience) -> dict[str, float]:
         started, metrics = time.perf_counter(), {}

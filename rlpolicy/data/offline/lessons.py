@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from rlpolicy.batch import MASK, Iteration
+from rlpolicy.data.loader import sequence_length
 from rlpolicy.data.offline.casting import played_by
-from rlpolicy.data.offline.feed import Feed, row_bytes, rows_first, sequence_length
+from rlpolicy.data.offline.feed import Feed, row_bytes, rows_first
 from rlpolicy.data.offline.prelearner import PreLearner
 from rlpolicy.data.offline.source import Agent, Source
 from rlpolicy.data.offline.table import lacks_next_step, on_device

@@ -2,16 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 from lightning.pytorch.utilities import rank_zero_only
 
-from rlpolicy.arguments import choice, count, flag, number, record
+from rlpolicy.arguments import count, flag, number, record
+from rlpolicy.data.loader import sequence_length
 from rlpolicy.data.offline.casting import Crew, given_space, spaces_of
-from rlpolicy.data.offline.feed import sequence_length
 from rlpolicy.data.offline.iterations import OfflineIterations
 from rlpolicy.data.offline.lessons import Lessons
 from rlpolicy.data.offline.prelearner import PreLearner
@@ -26,7 +25,7 @@ from rlpolicy.formats.reading import Recording
 from rlpolicy.imports import import_callable
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.off_policy import OffPolicy
-from rlpolicy.spaces.choose import codec_for, narrowed
+from rlpolicy.spaces.choose import codec_for, narrowing
 from rlpolicy.spaces.roster import Roster
 
 Paths = str | Path | Sequence[str | Path]
@@ -104,7 +103,7 @@ class OfflineDataModule(OfflineIterations):
         self.num_workers = count("num_workers", num_workers, 0, 256)
         given |= {name: value for name, value in vars(self).items() if name in given}
         self._given = tuple(given_space(name, given[name]) for name in ("observation_space", "action_space"))
-        self._narrow = partial(narrowed, keys=observation_keys, max_entities=None)
+        self._narrow = narrowing(observation_keys, None)
         self._prelearner_class = (
             import_callable(prelearner) if isinstance(prelearner, str) else prelearner or PreLearner
         )
@@ -117,10 +116,10 @@ class OfflineDataModule(OfflineIterations):
         self.recording = Recording(
             path,
             schema,
-            action_units=action_units and choice("action_units", action_units, ("environment", "policy")),
-            skip_bad_rows=flag("skip_bad_rows", skip_bad_rows),
+            action_units=action_units,
+            skip_bad_rows=skip_bad_rows,
             dones=dones,
-            ignore_final_observation=flag("ignore_final_observation", ignore_final_observation),
+            ignore_final_observation=ignore_final_observation,
         )
         # The policy saves these, so that a run can resume from another folder.
         paths = [os.path.abspath(os.path.expanduser(one)) for one in ([path] if isinstance(path, str | Path) else path)]
@@ -156,7 +155,7 @@ class OfflineDataModule(OfflineIterations):
         size = int(self.buffer_megabytes * 1e6)
         stream = self.recording.size > size if self.stream is None else self.stream
         source = Source(self.recording, self.prelearner, stream, size, self.num_workers, self.validation_share)
-        has_agents = any(census.agents for census in source.groups.values())
+        has_agents = any(totals.agents for totals in source.groups.values())
         if self.recipe is not None and has_agents != (roster is not None):
             which = ("data", "environment") if has_agents else ("environment", "data")
             raise DataError(f"The {which[0]} has several agents, but the {which[1]} has one. Check env and path.")
@@ -208,7 +207,7 @@ class OfflineDataModule(OfflineIterations):
                 raise ConfigError(f"minibatch_size is {self.minibatch_size}, less than one sequence ({length} steps).")
         if (self.burn_in or self.recorded_states) and all(learner.memory is None for learner in learners.values()):
             raise ConfigError("burn_in and recorded_states are for a memory, but the policy has none. Set memory.")
-        if self.burn_in >= (longest := max(census.longest for census in source.groups.values())):
+        if self.burn_in >= (longest := max(totals.longest for totals in source.groups.values())):
             raise ConfigError(f"burn_in is {self.burn_in}, but the longest episode has {longest:,} steps. Lower it.")
         if self.n_step > 1 and all(
             p.learns_from == "offline" and not isinstance(p, OffPolicy) for p in learners.values()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlpolicy.batch import Batch
+from rlpolicy.data.loader import sequence_length
 from rlpolicy.data.offline.encoding import encoded
 from rlpolicy.data.offline.table import Table, on_device
 from rlpolicy.formats.episodes import Episode, Episodes, Origin
@@ -42,7 +43,7 @@ class PreLearner:
 
     def to_table(self, policy: Policy, episodes: Episodes) -> Table:
         """Lay encoded episodes out for sampling."""
-        margin = (1 if policy.memory is None else policy.max_seq_len) + self.n_step + self.burn_in
+        margin = sequence_length(policy) + self.n_step + self.burn_in
         return Table(policy, episodes, margin, policy.reads_next_step, self.recorded_states)
 
     def depends_on_weights(self, policy: Policy) -> bool:

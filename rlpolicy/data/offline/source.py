@@ -40,7 +40,7 @@ def draws_of(episodes: Episodes) -> np.ndarray:
 
 
 @dataclass
-class Census:
+class Totals:
     """What one look through a group's episodes found."""
 
     ranges: Ranges
@@ -48,7 +48,6 @@ class Census:
     steps: int = 0
     episodes: int = 0
     longest: int = 0
-    without_final_obs: int = 0
     agents: dict[Agent, None] = field(default_factory=dict)
 
     def add(self, episodes: Episodes) -> None:
@@ -57,7 +56,6 @@ class Census:
         self.columns &= set(episodes.columns)
         self.steps, self.episodes = self.steps + episodes.steps, self.episodes + len(episodes)
         self.longest = max(self.longest, int(episodes.lengths.max()))
-        self.without_final_obs += int(np.count_nonzero(~episodes.has_final_obs & ~episodes.terminated))
         if episodes.agent_ids is not None or episodes.module_ids is not None:
             self.agents |= dict.fromkeys(agents_of(episodes))
 
@@ -126,7 +124,7 @@ class Source:
     ) -> None:
         parts = recording.shards(max(block_bytes // SHARDS_PER_BLOCK, 1)) if stream else [recording]
         self._parts, self._workers, self.streams = _Shards(parts, prelearner), workers, len(parts) > 1
-        self.groups: dict[str, Census] = {}
+        self.groups: dict[str, Totals] = {}
         self.sample: Groups = {}
         draws, seen = [], set[str]()
         for part in parts:
@@ -134,14 +132,14 @@ class Source:
             self.sample = self.sample or groups
             for name, episodes in groups.items():
                 if name not in self.groups:
-                    self.groups[name] = Census(Ranges.of(episodes), set(episodes.columns))
+                    self.groups[name] = Totals(Ranges.of(episodes), set(episodes.columns))
                 self.groups[name].add(episodes)
                 seen |= set(episodes.columns)
                 draws += [draws_of(episodes)] if validation_share else []
         if not self.groups:
             raise DataError(f"No episode could be made of {recording.files[0]}. {' '.join(prelearner.origin.notes)}")
         self.notes = list(dict.fromkeys(prelearner.origin.notes))
-        if partial := seen - set.union(*(census.columns for census in self.groups.values())):
+        if partial := seen - set.union(*(totals.columns for totals in self.groups.values())):
             self.notes.append(f"Only some of the files have {', '.join(sorted(partial))}, which is left out.")
         self._held_below, self.held_out = _split(draws, validation_share)
 

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from rlpolicy.batch import select
-from rlpolicy.data.offline.feed import rows_first, sequence_length
+from rlpolicy.data.loader import sequence_length
+from rlpolicy.data.offline.feed import rows_first
 from rlpolicy.data.offline.prelearner import PreLearner
 from rlpolicy.data.offline.table import on_device
 from rlpolicy.formats.episodes import Episodes

@@ -167,9 +167,9 @@ class Host:
             np.random.set_state(streams[1])
         yield from ()
 
-    def games(self, method: str, *args: Any) -> Frames:
+    def games(self, method: str) -> Frames:
         """Call a method of this worker's `AgentEnvs`."""
-        yield pickled(getattr(self._games, method)(*args))
+        yield pickled(getattr(self._games, method)())
 
     def close(self) -> Frames:
         """Close the environments."""
