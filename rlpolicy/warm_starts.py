@@ -118,6 +118,8 @@ def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Ten
     for option, (suffix, default) in _FIRST_VALUES.items():
         if getattr(policy, option, default) not in (default, description["policy"]["init_args"].get(option)):
             fitting = {key: tensor for key, tensor in fitting.items() if not key.endswith(suffix)}
-    # A target network that the checkpoint lacks starts as a copy, as it does in a new run.
-    targets = {key: key.removeprefix("target.") for key in own if key.startswith("target.") and key not in fitting}
-    return fitting | {key: fitting[source] for key, source in targets.items() if source in fitting}
+    # A target network that the checkpoint lacks starts as a copy, as it does in a new run. It gets no running
+    # moments: it observes nothing, so each iteration would put its normaliser back to those.
+    targets = [key for key in own if key.startswith("target.") and not key.endswith("_extra_state")]
+    sources = {key: key.removeprefix("target.") for key in targets if key not in fitting}
+    return fitting | {key: fitting[source] for key, source in sources.items() if source in fitting}

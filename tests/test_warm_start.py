@@ -154,3 +154,13 @@ def test_other_data_leaves_the_normalisers_alone_and_a_changed_first_value_wins(
     before, after = outputs(old, "Pendulum-v1"), outputs(new, "Pendulum-v1")
     assert after["vf_preds"] == before["vf_preds"]
     assert after["action_dist_inputs"].tolist() == [before["action_dist_inputs"][0], -3]
+
+
+def test_a_new_target_network_follows_the_normaliser_and_never_goes_back_to_the_checkpoints():
+    trained(rp.BC(activation="relu"), "CartPole-v1")
+    policy = rp.DQN(dueling=False, target_update_every=1)
+    rp.warm_start(policy, "start.ckpt")
+    fit(policy, "CartPole-v1", iterations=2)
+    copied = policy.encoder.normalizer.mean.clone()
+    policy.begin_iteration(None)
+    assert torch.equal(policy.target.encoder.normalizer.mean, copied)
