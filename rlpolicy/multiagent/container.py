@@ -242,7 +242,8 @@ class MultiAgent(MembersModule):
         if prev_action_batch is not None:
             raise ConfigError("Each agent's state holds its previous action. To change one, ask its own policy.")
         if agents is None and isinstance(obs_batch, Mapping):
-            return self.compute_agent_actions(obs_batch, state_batches, prev_reward_batch, info_batch, explore=explore)
+            by_agent = obs_batch, state_batches, prev_reward_batch, info_batch
+            return self.compute_agent_actions(*by_agent, explore=explore, timestep=timestep)
         if agents is None:
             raise ConfigError("A MultiAgent must know whose each observation is. Pass agents=, or a dict by agent.")
         given = [[None] * len(agents) if x is None else x for x in (state_batches, prev_reward_batch, info_batch)]

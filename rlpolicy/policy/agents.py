@@ -83,6 +83,7 @@ class AgentsModule(OwnLoopModule):
         infos: Mapping[Any, Any] | None = None,
         *,
         explore: bool = True,
+        timestep: int | None = None,
     ) -> tuple[dict[Any, Any], dict[Any, Any], dict[Any, Any]]:
         """`compute_single_action` for each agent in `observations`, in one forward pass for each policy.
 
@@ -91,6 +92,6 @@ class AgentsModule(OwnLoopModule):
         """
         agents, states = list(observations), states or {}
         given = [[(table or {}).get(agent) for agent in agents] for table in (states, prev_rewards, infos)]
-        results = act_by_agent(self, agents, list(observations.values()), *given, explore=explore)
+        results = act_by_agent(self, agents, list(observations.values()), *given, explore=explore, timestep=timestep)
         actions, new_states, extras = (dict(zip(agents, column, strict=True)) for column in results)
         return actions, {**states, **new_states}, extras

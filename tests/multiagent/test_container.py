@@ -306,3 +306,10 @@ def test_evaluating_with_other_agents_does_not_change_who_learns():
     before = team.checkpoint_section()
     rp.evaluate(team, Timetable, 1, env_kwargs={"turns": {"a": [0]}})
     assert (team.learning, team.checkpoint_section()) == (["a", "b"], before)
+
+
+def test_timestep_sets_the_exploration_of_requests_by_agent():
+    team = rp.MultiAgent({"agent": rp.DQN(exploration={"epsilon": [[0, 1.0], [10_000, 0.0]]})})
+    fit(team, Squad)
+    chances = [team.compute_actions({"agent_0": 1}, timestep=step)[2]["agent_0"]["action_prob"] for step in (0, 10_000)]
+    assert chances == pytest.approx([0.25, 1])
