@@ -25,6 +25,11 @@ def _counts_on_device(group: Mapping[str, Any]) -> bool:
     return bool(group["fused"] or group["capturable"])
 
 
+def computed_once(*values: Tensor) -> tuple[Tensor, ...]:
+    """The same values, stored. Else the compiler writes out their whole formula in each loop that reads them."""
+    return torch.stack(values).unbind()
+
+
 class AdamTensors:
     """The optimizer's own weights and moments, with its step counts and learning rates as vectors."""
 
@@ -64,8 +69,9 @@ class AdamTensors:
 
     def step(self, changes: list[tuple[int, Tensor, Tensor]]) -> None:
         """Update each `(parameter index, gradient, whether it moves)`."""
-        sizes = (self.rates / (1 - self.powers[0])).float()
-        corrections = (1 - self.powers[1]).rsqrt().float()
+        sizes, corrections = computed_once(
+            (self.rates / (1 - self.powers[0])).float(), (1 - self.powers[1]).rsqrt().float()
+        )
         moved = [self.steps.new_zeros((), dtype=torch.bool)] * len(self.parameters)
         for index, gradient, moves in changes:
             group, parameter = self.settings[index], self.parameters[index]

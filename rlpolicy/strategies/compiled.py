@@ -15,10 +15,11 @@ from torch.optim import Optimizer
 from rlpolicy.batch import Iteration, JointIteration
 from rlpolicy.data.loader import ReplayIteration
 from rlpolicy.errors import ConfigError
+from rlpolicy.garbage import without_garbage_collection
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.gradients import clip_factor, gradient_statistics, should_update
 from rlpolicy.policy.statistics import step_statistics
-from rlpolicy.strategies.adam import AdamTensors
+from rlpolicy.strategies.adam import AdamTensors, computed_once
 from rlpolicy.strategies.inductor import compile_graph
 
 _MAX_STATISTICS = 64
@@ -72,9 +73,10 @@ def clipped(
     norms, updated, changes = [], [], []
     for name, own in gradients.items():
         norms.append(functools.reduce(torch.add, [gradient.square().sum() for gradient in own.values()]).sqrt())
-        updated.append(should_update(policy.active[name], norms[-1], rows[name]))
         limit = policy.clip_of(name)
-        factor = 1.0 if limit is None else clip_factor(norms[-1], limit)
+        factor = torch.ones_like(norms[-1]) if limit is None else clip_factor(norms[-1], limit)
+        factor, moves = computed_once(factor, should_update(policy.active[name], norms[-1], rows[name]).to(factor))
+        updated.append(moves > 0)
         changes += [(index, gradient * factor, updated[-1]) for index, gradient in own.items()]
     return changes, gradient_statistics(list(gradients), norms, updated)
 
@@ -148,7 +150,7 @@ class Graph:
         for module in modules:
             module.__dict__["_trainer"] = _NoTrainer()
         try:
-            with _tracing():
+            with _tracing(), without_garbage_collection():
                 result = self._function(*arguments)
         except Exception as error:
             if isinstance(cause := getattr(error, "inner_exception", None), ConfigError):

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from rlpolicy.strategies.capture import CapturedStep, touches_the_host
-from rlpolicy.strategies.products import quicker_products
+from rlpolicy.strategies.direct import DirectCalls
+from rlpolicy.strategies.rewrites import quicker_operators
 
 _CPU_OPTIONS = {
     "cpp_wrapper": True,  # one C++ call for the whole graph
-    "cpp.use_decompose_tanh": True,  # through exp, which is several times faster than the library's tanh
+    "pattern_matcher": False,  # its patterns are for large models, and one would undo a rewrite of ours
     "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-add
     "size_asserts": False,  # Dynamo's guards have checked the sizes
     # The rest shorten a cold compile: no pool of workers, no test programs, no header built for one use.
@@ -70,12 +71,5 @@ def compile_graph(graph: torch.fx.GraphModule, example_inputs: list[Tensor]) -> 
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # Lightning gives the same advice
             return CapturedStep(_compile(graph, example_inputs, _CUDA_OPTIONS), device, capturable)
-    with quicker_products():
-        compiled = _compile(graph, example_inputs, _CPU_OPTIONS)
-
-    def run(repeats: int, *inputs: Tensor) -> Any:
-        for _ in range(repeats - 1):
-            compiled(*inputs)
-        return compiled(*inputs)
-
-    return run
+    with quicker_operators():
+        return DirectCalls(_compile(graph, example_inputs, _CPU_OPTIONS))

@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 
 import rlpolicy as rp
+from rlpolicy.strategies import compiled
 from rlpolicy.strategies.inductor import has_compiler
 from tests.toys import SILENT, History, assert_same_state, fit
 
@@ -33,12 +34,16 @@ def assert_same_run(first, second):
         assert one == pytest.approx(other, rel=1e-3, abs=1e-5)
 
 
-def test_discrete_ppo_equals_plain_lightning_and_its_checkpoints_move_between_paths():
+def test_discrete_ppo_equals_plain_lightning_and_its_checkpoints_move_between_paths(monkeypatch):
+    graphs, compile_graph = [], compiled.compile_graph
+    monkeypatch.setattr(compiled, "compile_graph", lambda *graph: graphs.append(compile_graph(*graph)) or graphs[-1])
+
     def make():
         return rp.PPO(lr=[[0, 3e-3], [600, 0]], entropy_coeff=[[0, 0.1], [300, 0]], kl_stop=0.002)
 
     fused, plain = (run(make, "CartPole-v1", strategy, vectorization="native") for strategy in ("fused", None))
     assert fused[1].strategy.fused
+    assert [graph.is_direct for graph in graphs] == [True]
     assert_same_run(fused, plain)
     assert 0 < min(fused[2].column("train/updated_actor")) < 1
 

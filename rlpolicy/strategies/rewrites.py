@@ -1,7 +1,10 @@
-"""Quicker matrix products for the compiled update. They take most of its time."""
+"""Quicker matrix products and a quicker tanh for the compiled update on the CPU. They take most of its time."""
 
+import functools
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +19,18 @@ _LIBRARY.impl(
     "CPU",
 )
 _LIBRARY.impl("onednn_product", lambda left, right, bias: left.new_empty(len(left), right.shape[1]), "Meta")
+
+# tanh(x) ≈ x·P(x²) / Q(x²), highest power first: a minimax fit on [0, 8], whose relative error there is 2e-8.
+_TANH_P = (2.36892442e-11, -1.4773891e-08, 9.90202208e-06, 0.0029884588, 0.129816641, 1.0)
+_TANH_Q = (0.000237559515, 0.0240386234, 0.463149859, 1.0)
+
+
+def rational_tanh(x: Tensor) -> Tensor:
+    """`tanh` of float32 numbers to a few roundings, with no call to a library's `exp`."""
+    x = x.clamp(-9, 9)  # the fit has passed 1 by then, and tanh has rounded to it
+    square = x * x
+    above, below = (functools.reduce(lambda total, term: total * square + term, p) for p in (_TANH_P, _TANH_Q))
+    return (x * above / below).clamp(-1, 1)
 
 
 def _onednn_is_quicker() -> bool:
@@ -37,23 +52,32 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
 
 
 @contextmanager
-def quicker_products() -> Iterator[None]:
-    """Put these products in Inductor's table of rewrites. Passing it another table would turn its cache off."""
+def quicker_operators() -> Iterator[None]:
+    """Put these in Inductor's table of rewrites. Passing it another table would turn its cache off."""
     from torch._inductor.decomposition import select_decomp_table
 
     table, aten = select_decomp_table(), torch.ops.aten
-    own = {operator: table[operator] for operator in (aten.mm.default, aten.addmm.default)}
+    before = dict(table)
 
     def mm(left: Tensor, right: Tensor) -> Any:
         result = _product(left, right)
-        return own[aten.mm.default](left, right) if result is NotImplemented else result
+        return before[aten.mm.default](left, right) if result is NotImplemented else result
 
     def addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: Any) -> Any:
-        result = NotImplemented if scales else _product(left, right, bias)
-        return own[aten.addmm.default](bias, left, right, **scales) if result is NotImplemented else result
+        if scales:
+            return before[aten.addmm.default](bias, left, right, **scales)
+        result = _product(left, right, bias)
+        return left @ right + bias if result is NotImplemented else result  # the sum joins the activation's loop
 
-    table.update({aten.mm.default: mm, aten.addmm.default: addmm})
+    def tanh(x: Tensor) -> Any:
+        return rational_tanh(x) if x.dtype == torch.float32 else NotImplemented
+
+    table.update({aten.mm.default: mm, aten.addmm.default: addmm, aten.tanh.default: tanh})
+    # The cache's key leaves the table out, so it would hand back a graph that another version rewrote.
+    tag = torch.compiler.config.cache_key_tag + hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
     try:
-        yield
+        with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+            yield
     finally:
-        table.update(own)
+        table.clear()
+        table.update(before)
