@@ -15,6 +15,7 @@ from torch.nn.modules import module as torch_module
 
 from rlpolicy.networks.encoders import FlatEncoder, NestedEncoder, OneHotEncoder
 from rlpolicy.networks.layers import GaussianHead
+from rlpolicy.networks.memory import ColumnFeatures, Memory
 from rlpolicy.networks.normalizers import OBSERVATION_CLIP, ObservationNormalizer, RewardScale
 from rlpolicy.networks.q_functions import DuelingHead
 
@@ -35,9 +36,10 @@ def _view(tensor: Tensor) -> np.ndarray:
 
 
 def _linear(module: nn.Linear) -> list[Function]:
+    weight = _view(module.weight).T
     if module.bias is None:
-        raise _NotMirrored
-    weight, bias = _view(module.weight).T, _view(module.bias)[None]
+        return [lambda x: x.dot(weight)]
+    bias = _view(module.bias)[None]
 
     def linear(x: np.ndarray) -> np.ndarray:
         y = x.dot(weight)
@@ -90,6 +92,36 @@ def _dueling(module: DuelingHead) -> list[Function]:
     return [dueling]
 
 
+def _columns(module: ColumnFeatures) -> list[Function]:
+    source, category = module.source.cpu().numpy(), _view(module.category)
+    return [lambda x: np.where(category < 0, x[:, source], x[:, source] == category).astype(np.float32)]
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return 0.5 * np.tanh(0.5 * x) + 0.5  # which cannot overflow
+
+
+def _memory(module: Memory) -> list[Function]:
+    """One step, from `(features, state)` to the new state."""
+    drive, recur, size = _chain(_steps(module.input)), _chain(_steps(module.hidden)), module.size
+
+    def lstm(pair: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        features, state = pair
+        sums = drive(features) + recur(state[:, :size])
+        admit, keep, _, show = _sigmoid(sums).reshape(-1, 4, size).swapaxes(0, 1)
+        cell = keep * state[:, size:] + admit * np.tanh(sums[:, 2 * size : 3 * size])
+        return np.concatenate([show * np.tanh(cell), cell], 1)
+
+    def gru(pair: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        features, state = pair
+        outer, inner = drive(features), recur(state)
+        gates = _sigmoid(outer[:, :-size] + inner[:, :-size])
+        new = np.tanh(outer[:, -size:] + gates[:, :size] * inner[:, -size:])
+        return new + gates[:, size:] * (state - new)
+
+    return [lstm if module.is_lstm else gru]
+
+
 def _reward_scale(module: RewardScale) -> list[Function]:
     scale = _view(module.scale)
     return [lambda x: x * scale]
@@ -106,6 +138,8 @@ _BUILDERS: dict[type, Callable[[Any], list[Function]]] = {
     NestedEncoder: _nested,
     GaussianHead: _gaussian,
     DuelingHead: _dueling,
+    ColumnFeatures: _columns,
+    Memory: _memory,
     RewardScale: _reward_scale,
 }
 MIRRORED = frozenset(_BUILDERS)

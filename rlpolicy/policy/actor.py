@@ -13,6 +13,7 @@ from rlpolicy.batch import MASK, Batch
 from rlpolicy.distributions.gaussian import DiagGaussian
 from rlpolicy.policy.exploration import Exploration, State
 from rlpolicy.policy.host import HostCopy, host_copy
+from rlpolicy.policy.step_mirror import step_mirror
 
 Step = dict[str, Any]
 """One step's columns, as numpy arrays with a row for each environment."""
@@ -60,6 +61,8 @@ class Actor:
         self._stand_in = None
         if self._exploration is not None and (actor := exploration.actor(modules["actor"])) is not modules["actor"]:
             self._mirror, self._host, self._stand_in = None, None, actor
+        has_history = on_cpu and self._stand_in is None and not self.policy.history.is_empty
+        self._step_mirror = step_mirror(self.policy) if has_history else None
         self.is_mirrored = self._mirror is not None
         self.follows_weights = self.is_mirrored and on_cpu
         self.remembers = not self.policy.history.is_empty or self._exploration is not None
@@ -122,6 +125,10 @@ class Actor:
 
     def _run_networks(self, obs: Any, step: Step) -> np.ndarray:
         self.recall(obs, step)
+        if self._step_mirror is not None:
+            inputs, state = self._step_mirror(self.inputs)
+            step.update({} if state is None else {"new_state_in": state})
+            return inputs
         if self._host is not None and self._host.suits(obs):
             outputs, state_out = self._host.twin.step(self.inputs)
         else:

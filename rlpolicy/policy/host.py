@@ -9,13 +9,12 @@ from torch.nn.modules import module as torch_module
 from torch.utils._pytree import tree_leaves
 
 from rlpolicy.networks.encoders import SetEncoder, StackEncoder
-from rlpolicy.networks.memory import ColumnFeatures, Memory
 from rlpolicy.networks.mirror import MIRRORED, fingerprint, is_altered
 from rlpolicy.policy.forward import ACTING_MODULES, ForwardModule
 
 _NETWORKS = (*ACTING_MODULES, "critic", "reward_scale")
 # A copy of any other type could go out of date unnoticed, through an attribute that is no tensor.
-_COPIED = {*MIRRORED, Memory, ColumnFeatures, SetEncoder, StackEncoder, nn.ModuleList, nn.ELU, nn.SiLU}
+_COPIED = {*MIRRORED, SetEncoder, StackEncoder, nn.ModuleList, nn.ELU, nn.SiLU}
 _MAX_WEIGHTS = 2**20
 _MAX_PRODUCTS = 2**23  # rows times weights; one core takes about as long for these as a round trip does
 

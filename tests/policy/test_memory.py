@@ -7,6 +7,7 @@ from torch import nn
 import rlpolicy as rp
 from rlpolicy.batch import for_training, select
 from rlpolicy.networks.memory import Memory
+from rlpolicy.policy.step_mirror import step_mirror
 from rlpolicy.policy.values import rollout_values
 from tests.toys import Counter, Wanderer, collect, fit
 
@@ -86,3 +87,22 @@ def test_only_a_policy_that_remembers_can_recall(options, learns):
     policy = rp.PPO(lr=0.005, max_seq_len=6, **options)
     fit(policy, Recall, 15, num_envs=8, rollout_steps=24, epochs=4)
     assert (rp.evaluate(policy, Recall, 30).mean_return == 1) == learns
+
+
+@pytest.mark.parametrize("memory", ["lstm", "gru", None])
+@pytest.mark.parametrize("actions", [gym.spaces.MultiDiscrete([2, 3]), gym.spaces.Box(-1, 1, (2,))], ids=str)
+def test_the_numpy_step_equals_the_torch_one_until_a_part_is_changed(memory, actions):
+    spaces = {"observation_space": gym.spaces.Box(-9, 9, (3,)), "action_space": actions}
+    policy = rp.PPO(memory=memory, use_prev_action=True, use_prev_reward=True, **spaces)
+    step = step_mirror(policy)
+    for weight in policy.parameters():
+        nn.init.normal_(weight, std=0.3)
+    obs = torch.randn(5, 3)
+    state = [torch.randn_like(part) for part in policy.history.initial(obs)[:-1]] + [torch.randint(2, (5, 2)).float()]
+    inputs = policy.history.recall(obs, state, 100 * torch.randn(5))
+    with policy.acting():
+        expected = policy.step(inputs)
+    found = [None if array is None else torch.from_numpy(array) for array in step(inputs)]
+    torch.testing.assert_close(found, list(expected), atol=1e-4, rtol=1e-4)
+    policy.features = lambda *_, **__: None
+    assert step_mirror(policy) is None
