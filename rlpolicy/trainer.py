@@ -232,6 +232,8 @@ class Trainer(pl.Trainer):
         model.meet_data(data, self)
         if ended := ended or past_the_end(self.total_steps, model):
             self.print(f"Nothing to train: {ended}")
+            if self.evaluation is not None and ckpt_path is not None:
+                self.evaluation.best.look_beside(ckpt_path)
             self.strategy.connect(model)  # so that save_checkpoint works
             model.trainer = self
             data.teardown("fit")

@@ -6,6 +6,7 @@ import pprint
 import shutil
 import uuid
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -94,14 +95,21 @@ class Best:
         if state := from_all_ranks(self._copy(trainer, old, new) if trainer.is_global_zero else None)[0]:
             self.value, self.mean_return, self.path = state["value"], state["mean_return"], str(new)
 
+    def look_beside(self, path: str) -> None:
+        """Report the best.ckpt of a run that has nothing left to train, whose checkpoint is at `path`."""
+        file = Path(path).with_name("best.ckpt")
+        with suppress(CheckpointError):
+            state = _state(read_checkpoint(file))
+            if _is_sound(state) and state.get("run") == _state(read_checkpoint(path)).get("run"):
+                self.value, self.mean_return, self.path = state["value"], state["mean_return"], str(file)
+
     def _copy(self, trainer: Any, old: Path, new: Path) -> dict[str, Any] | None:
         if not old.is_file():
             return None
         try:
             # Its value is read from the file itself, which may be newer than the checkpoint that is resumed.
             state = _state(read_checkpoint(old))
-            is_sound = all(isinstance(state.get(name), float) for name in ("value", "mean_return"))
-            if is_sound and (state.get("run"), state.get("yardstick")) == (self._run, self._yardstick):
+            if _is_sound(state) and (state.get("run"), state.get("yardstick")) == (self._run, self._yardstick):
                 for file in (*side_files(old), old) if old.resolve() != new.resolve() else ():
                     with whole_file(new.with_name(file.name), keep_suffix=False) as temporary:
                         shutil.copyfile(file, temporary)
@@ -111,6 +119,10 @@ class Best:
             reason = str(error).rstrip(".")
         trainer.print(f"This run's best checkpoint is chosen without {old}: {reason}.")
         return None
+
+
+def _is_sound(state: dict[str, Any]) -> bool:
+    return all(isinstance(state.get(name), float) for name in ("value", "mean_return"))
 
 
 def _state(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,10 @@ class Periodic(Callback):
         self._last_steps = policy.counters.steps
 
     def on_train_epoch_end(self, trainer: Any, policy: Any) -> None:
-        if policy.counters.steps // self.every_steps > self._last_steps // self.every_steps:
+        steps, total_steps = policy.counters.steps, getattr(trainer, "total_steps", None)
+        # After a signal there is no `on_train_end`, and a job that has its length is not run again.
+        is_last = (total_steps is not None and steps >= total_steps) or trainer.current_epoch + 1 == trainer.max_epochs
+        if is_last or steps // self.every_steps > self._last_steps // self.every_steps:
             self._measure_now(trainer, policy)
 
     def on_train_end(self, trainer: Any, policy: Any) -> None:

@@ -173,3 +173,19 @@ def test_a_signal_to_one_process_stops_all_ranks(strategy):
     for rank in (0, 1):
         with pytest.raises(ProcessLookupError):
             os.kill(int(Path(f"rank{rank}.pid").read_text()), 0)
+
+
+def test_a_signal_in_the_last_iteration_keeps_the_final_evaluation_and_a_resubmitted_job_finds_it():
+    def submit():
+        L.seed_everything(0)
+        evaluation = {"eval_every_steps": 1000, "eval_episodes": 1, "eval_env_kwargs": {"numbers": []}}
+        trainer = rp.Trainer(96, **SILENT | SAVING, **evaluation)
+        data = rp.RolloutDataModule(Signalling, 1, 32, env_kwargs={"numbers": [int(signal.SIGTERM)]})
+        trainer.fit(rp.PPO(), datamodule=data, ckpt_path="last")
+        return trainer
+
+    with pytest.raises(SIGTERMException):
+        submit()
+    best = submit().evaluation
+    assert rp.load(best.best_model_path).counters.env_steps == 96
+    assert best.best_return == rp.evaluate(rp.load(best.best_model_path), Counter, episodes=1, seed=0).mean_return
