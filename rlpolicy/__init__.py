@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rlpolicy.garbage import without_garbage_collection
+
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
@@ -52,6 +54,7 @@ if TYPE_CHECKING:
     from rlpolicy.policy.base import Policy as Policy
     from rlpolicy.policy.builder import build_policy as build_policy
     from rlpolicy.policy.exploration import Exploration as Exploration
+    from rlpolicy.report.writing import write_report as write_report
     from rlpolicy.strategies.fused import FusedStrategy as FusedStrategy
     from rlpolicy.trainer import Trainer as Trainer
     from rlpolicy.warm_starts import warm_start as warm_start
@@ -107,6 +110,7 @@ _HOMES = {
     "read_episodes": "formats.reading",
     "record": "evaluation.recording",
     "warm_start": "warm_starts",
+    "write_report": "report.writing",
 }
 __all__ = list(_HOMES)
 
@@ -114,7 +118,8 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rlpolicy' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"rlpolicy.{_HOMES[name]}"), name)
+    with without_garbage_collection():
+        globals()[name] = getattr(import_module(f"rlpolicy.{_HOMES[name]}"), name)
     return globals()[name]
 
 

@@ -16,13 +16,12 @@ def literal(text: str) -> str:
 def fonts_for(texts: Iterable[str]) -> tuple[list[str], dict[int, str]]:
     """The installed families that cover `texts`, and a table for `str.translate` that spells out what none does."""
     missing, families = {ord(letter) for text in texts for letter in text}, []
-    installed = {font.name for font in font_manager.fontManager.ttflist if font.style == "normal"}
+    installed = {f.name: f.fname for f in font_manager.fontManager.ttflist if (f.style, f.weight) == ("normal", 400)}
     # The last resort has a box for everything, and TeX's fonts have other signs than their tables say.
     others = sorted(name for name in installed if not name.startswith(("Last Resort", "cm", "STIX")))
     for family in (FONT, *others):
-        with suppress(OSError, RuntimeError, ValueError):  # a font that is gone, or has bitmaps only
-            file = font_manager.findfont(font_manager.FontProperties(family=[family]), fallback_to_default=False)
-            covered = missing & font_manager.get_font(file).get_charmap().keys()
+        with suppress(OSError, RuntimeError):  # a font that is gone, or has bitmaps only
+            covered = missing & font_manager.get_font(installed[family]).get_charmap().keys()
             families += [family] * bool(covered or family == FONT)
             missing -= covered
         if not missing:

@@ -13,6 +13,8 @@ def draw_band(axes: Axes, band: Band, label: str | None = None, color: str | Non
     name = None if label is None else literal(label)
     marker = "o" if np.isfinite(band.mean).sum() == 1 else ""
     (line,) = axes.plot(band.steps, band.mean, label=name, color=color, marker=marker, linewidth=1.8, zorder=3)
-    if np.isfinite(band.low).any():
+    if marker:  # a single step has no width to shade
+        axes.vlines(band.steps, band.low, band.high, color=line.get_color(), alpha=0.25, linewidth=6)
+    elif np.isfinite(band.low).any():
         axes.fill_between(band.steps, band.low, band.high, color=line.get_color(), alpha=0.16, linewidth=0)
     return line

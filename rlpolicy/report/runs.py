@@ -1,0 +1,157 @@
+"""Finding run folders, and joining a resumed run to its beginning."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import filter as matching
+from pathlib import Path
+
+import numpy as np
+
+from rlpolicy.errors import ConfigError, printable
+from rlpolicy.report.curves import Curve
+from rlpolicy.report.events import EVENT_FILES, ITERATIONS, read_events
+from rlpolicy.report.settings import ALGORITHM, Settings, read_settings
+
+MAX_RUNS = 1000
+
+
+@dataclass(eq=False)
+class Run:
+    """
+    Attributes:
+        folders: The one in which it began, and those of its resumptions, from just above what all runs share.
+        settings: Those of the last folder.
+        started: The clock when the last folder began.
+    """
+
+    folders: list[Path]
+    settings: Settings
+    curves: dict[str, Curve]
+    started: float
+
+    @property
+    def name(self) -> str:
+        return self.folders[-1].as_posix()
+
+    @property
+    def steps(self) -> int:
+        return int(self.curves[ITERATIONS][0][-1])
+
+    @property
+    def axis(self) -> str:
+        return "environment steps" if "counters/env_steps_sampled" in self.curves else "gradient updates"
+
+    @property
+    def is_unfinished(self) -> bool:
+        """It is still running, or was stopped."""
+        return self.steps < (self.settings.total_steps or 0) and not self.settings.ended_early
+
+    def last(self, tag: str) -> float:
+        """The latest value of `tag`, or NaN."""
+        return float(self.curves[tag][1][-1]) if tag in self.curves else math.nan
+
+
+def read_runs(paths: Sequence[str | Path], notes: list[str]) -> list[Run]:
+    """The runs in or under `paths`, oldest first. What the reader should know of them goes to `notes`."""
+    folders = _find(paths)
+    base, parts = Path(os.path.commonpath([folder.parent for folder in folders])).parent, []
+    for folder in folders:
+        name = folder.relative_to(base)
+        try:
+            events = read_events(folder)
+        except (OSError, UnicodeError) as error:
+            notes.append(f"{name} is left out: {error}.")
+            continue
+        if events.is_cut:
+            notes.append(f"{name} has an event file that is cut short or damaged. What comes before that is used.")
+        if ITERATIONS not in events.curves:
+            notes.append(f"{name} is left out: it has logged no iteration to TensorBoard.")
+            continue
+        parts.append(Run([name], read_settings(folder), events.curves, events.started))
+        notes += [f"In {name}, {problem}." for problem in parts[-1].settings.problems]
+    if not parts:
+        raise ConfigError(printable(f"There is nothing to report yet. {notes[-1]} Try again after one has ended."))
+    return _joined(sorted(parts, key=lambda part: part.started), notes)
+
+
+def _find(paths: Sequence[str | Path]) -> list[Path]:
+    if not paths:
+        raise ConfigError("Which runs? Give at least one folder, such as runs.")
+    found: dict[str, Path] = {}
+    for path in paths:
+        root, seen, is_empty = Path(os.path.abspath(os.path.expanduser(path))), set(), True
+        if not os.path.isdir(root):
+            problem = "is a file" if os.path.exists(root) else "does not exist"
+            raise ConfigError(f"{str(path)!r} {problem}. Give a run's folder, or one that holds runs, such as runs.")
+        for folder, inner, files in os.walk(root, followlinks=True):
+            real = os.path.realpath(folder)
+            is_run = matching(files, EVENT_FILES) or ("config.yaml" in files and "checkpoints" in inner)
+            inner[:] = [] if real in seen else sorted(name for name in inner if not name.startswith("."))
+            seen.add(real)
+            if is_run:
+                is_empty = False
+                found.setdefault(real, Path(folder))
+            if len(found) > MAX_RUNS:
+                raise ConfigError(f"A report takes at most {MAX_RUNS:,} run folders. Name fewer.")
+        if is_empty:
+            raise ConfigError(f"There is no run in {str(path)!r}. Give the default_root_dir of `rlpolicy fit`.")
+    return list(found.values())
+
+
+def _joined(parts: list[Run], notes: list[str]) -> list[Run]:
+    """A folder does not record which one it resumes, but its count of iterations goes on from that one's."""
+    runs: list[Run] = []
+    continued: set[Run] = set()
+    replaced: set[Run] = set()
+    for part in parts:
+        before = int(part.curves[ITERATIONS][1][0]) - 1
+        candidates = [run for run in reversed(runs) if before > 0 and _could_precede(run, part, before)]
+        if candidates:
+            earlier = min(candidates, key=lambda run: _distance(run, part, before, run in continued))
+            if changed := [name for name in _changes(earlier, part) if name != "total_steps"]:
+                notes.append(f"{part.name} resumes {earlier.name} with another {', '.join(changed)}.")
+            continued.add(earlier)
+            if earlier.steps <= part.steps:  # else an early checkpoint has only begun a branch
+                replaced.add(earlier)
+            _prepend(earlier, part, _step_of(earlier, before))
+        elif before > 0:
+            notes.append(f"{part.name} resumes a run that is not among these, so its curves begin late.")
+        runs.append(part)
+    return [run for run in runs if run not in replaced]
+
+
+def _step_of(run: Run, iteration: int) -> float:
+    steps, iterations = run.curves[ITERATIONS]
+    return float(min(steps[iterations == iteration], default=math.inf))
+
+
+def _could_precede(run: Run, part: Run, iteration: int) -> bool:
+    seeds = {run.settings.seed, part.settings.seed} - {None}
+    is_alike = len(seeds) < 2 and run.axis == part.axis and not {ALGORITHM, "env"} & set(_changes(run, part))
+    return is_alike and _step_of(run, iteration) < part.curves[ITERATIONS][0][0]
+
+
+def _changes(run: Run, part: Run) -> list[str]:
+    """The settings that both record, with different values."""
+    return [name for name, value in run.settings.values.items() if part.settings.values.get(name, value) != value]
+
+
+def _distance(run: Run, part: Run, iteration: int, is_continued: bool) -> tuple[float, ...]:
+    """Orders the runs that `part` could resume. The last terms are for runs that have no seed to tell them apart."""
+    step, tag, jump = _step_of(run, iteration), "episode/return_mean", 0.0
+    if tag in run.curves and tag in part.curves:
+        jump = abs(np.interp(step, *run.curves[tag]) - part.curves[tag][1][0])
+    differences = len(run.settings.values.items() ^ part.settings.values.items())
+    is_elsewhere = run.folders[-1].parent != part.folders[-1].parent
+    return run.settings.seed != part.settings.seed, differences, is_elsewhere, run.steps != step, is_continued, jump
+
+
+def _prepend(earlier: Run, part: Run, step: float) -> None:
+    part.folders = earlier.folders + part.folders
+    for tag, (steps, values) in earlier.curves.items():
+        later_steps, later_values = part.curves.get(tag, (steps[:0], values[:0]))
+        kept = (steps <= step) & (steps < min(later_steps[:1], default=math.inf))
+        if kept.any():
+            part.curves[tag] = np.append(steps[kept], later_steps), np.append(values[kept], later_values)

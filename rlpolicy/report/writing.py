@@ -1,0 +1,78 @@
+"""`rp.write_report`."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from rlpolicy.checkpoints.whole_file import whole_file
+from rlpolicy.errors import ConfigError, did_you_mean
+from rlpolicy.report.groups import tasks_of
+from rlpolicy.report.runs import read_runs
+from rlpolicy.report.summary import Summary, summarize
+
+
+@dataclass
+class Report:
+    """What `write_report` has written.
+
+    Attributes:
+        page: The HTML file.
+        images: The charts that it embeds, as PNG files.
+        summaries: The numbers, one for each environment.
+        notes: What the page says of runs that are unfinished, damaged or left out.
+    """
+
+    page: Path
+    images: list[Path]
+    summaries: list[Summary]
+    notes: list[str]
+
+
+def write_report(
+    runs: str | Path | Iterable[str | Path], output: str | Path = "report.html", metrics: str | Sequence[str] = ()
+) -> Report:
+    """Compare runs on one self-contained page. Its charts also go to a folder beside it, `report_plots`.
+
+    Args:
+        runs: Run folders, or folders that hold them at any depth.
+        output: The page.
+        metrics: Logged tags to draw beside the returns, such as `train/entropy`.
+    """
+    if missing := [name for name in ("matplotlib", "jinja2") if find_spec(name) is None]:
+        raise ConfigError(f"A report needs {' and '.join(missing)}: pip install 'rlpolicy[report]'")
+    from rlpolicy.report.charts import charts_of
+    from rlpolicy.report.page import render
+
+    page, metrics = Path(os.path.expanduser(output)), [metrics] if isinstance(metrics, str) else metrics
+    if page.suffix.lower() not in (".html", ".htm") or os.path.isdir(page):
+        raise ConfigError(f"The output must be an HTML file, such as report.html, but it is {str(output)!r}.")
+    notes: list[str] = []
+    found = read_runs([runs] if isinstance(runs, str | Path) else list(runs), notes)
+    logged = {tag for run in found for tag in run.curves}
+    for tag in metrics:
+        if tag not in logged:
+            raise ConfigError(f"No run has logged {tag!r}.{did_you_mean(tag, logged)} TensorBoard lists the tags.")
+    summaries = [summarize(task, metrics, notes) for task in tasks_of(found, notes)]
+    sections = [(summary, list(charts_of(summary))) for summary in summaries]
+    images: dict[Path, bytes] = {}
+    for summary, charts in sections:
+        for chart in charts:
+            stem = f"{_slug(summary.task.title)}-{_slug(chart.name)}"
+            while (path := page.with_name(f"{page.stem}_plots") / f"{stem}.png") in images:
+                stem += f"-{len(images)}"
+            images[path] = chart.png
+    try:
+        for path, content in (images | {page: render(sections, notes).encode()}).items():
+            with whole_file(path) as temporary:
+                temporary.write_bytes(content)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another output.") from None
+    return Report(page, list(images), summaries, notes)
+
+
+def _slug(text: str) -> str:
+    """A part of a file's name that is safe on every system."""
+    return re.sub(r"[^a-z0-9]+", "-", text.lower())[-60:].strip("-") or "chart"
