@@ -95,6 +95,7 @@ class FitCLI(LightningCLI):
         steps = "Environment steps, or on recorded data gradient updates; those before a resume too."
         parser.add_argument("--total_steps", type=int | None, help=steps)
         parser.add_argument("--seed_everything", "--seed", type=int | None, help="Null draws one, and records it.")
+        parser.add_argument("--seeds", help="One run for each of these, in turn: a list, 0 1 2, or a range, 0-4.")
         resume = (
             "Resume from this checkpoint or run folder. last is this job's newest, or a fresh start if it has none."
         )
@@ -125,6 +126,8 @@ class FitCLI(LightningCLI):
                 if action.dest in SECTIONS:  # jsonargparse's way to give a section as a file
                     action.help = argparse.SUPPRESS
             parser.parse_args(["--help"])
+        if "seeds" in self._settings:
+            raise ConfigError("A config describes one run, so it cannot hold seeds. Give --seeds 0-4 as a flag.")
         parser.refuse_unknown(option_keys(self._settings, SECTIONS))
         data = dict(self._settings.get("data", {}))
         self.environment = {name: data.pop(name, None) for name in self._untyped_data}

@@ -1,5 +1,6 @@
 """Chooses the command, and turns errors into one message. It imports nothing heavy."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -7,8 +8,9 @@ from importlib import import_module
 
 from rlpolicy import __version__
 from rlpolicy.errors import ConfigError, RLPolicyError, did_you_mean
+from rlpolicy.garbage import without_garbage_collection
 
-_COMMANDS = ("fit", "test", "export", "record", "inspect", "estimate", "check")
+_COMMANDS = ("fit", "test", "export", "record", "inspect", "estimate", "check", "report")
 _HELP = """\
 usage: rlpolicy COMMAND [options]
 
@@ -22,11 +24,14 @@ commands:
   record    write a policy's episodes to files, or film them
   inspect   describe recorded data
   estimate  estimate a policy's return from recorded data, without running it
+  report    compare runs on one HTML page, with curves across seeds
 
 examples:
   rlpolicy fit --model PPO --env CartPole-v1 --total_steps 100000
   rlpolicy fit --config ppo/cartpole --seed 1
   rlpolicy test --ckpt_path runs/version_0/checkpoints/last.ckpt --episodes 20
+  rlpolicy fit --config ppo/cartpole --seeds 0-4
+  rlpolicy report runs --output report.html
 
 `rlpolicy COMMAND --help` lists a command's options, and `rlpolicy --version` prints the version."""
 
@@ -43,7 +48,13 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"There is no command {command!r}.{did_you_mean(command, _COMMANDS)} "
                 f"Start with one of: {', '.join(_COMMANDS)}."
             )
-        import_module(f"rlpolicy.cli.{command}").run(arguments)
+        flags = {argument.partition("=")[0] for argument in arguments}
+        is_several = command == "fit" and "--seeds" in flags and not flags & {"-h", "--help"}
+        with without_garbage_collection():
+            module = import_module(f"rlpolicy.cli.{'seeds' if is_several else command}")
+            if argv is None:  # the process is ours, and what it has imported stays until it ends
+                gc.freeze()
+        module.run(arguments)
     except RLPolicyError as error:
         if os.environ.get("RLPOLICY_DEBUG"):
             raise

@@ -43,6 +43,12 @@ class CommandLine:
         return merged(self.files, self.flags)
 
 
+def describes_a_job(settings: dict[str, Any]) -> bool:
+    """Whether a run can start from these alone, without the settings in a checkpoint that it resumes."""
+    data = settings.get("data", {})
+    return any(source is not None for source in (data.get("env"), data.get("path"), settings.get("init_from")))
+
+
 def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     """`base` with the values of `over`. Dicts merge key by key, unless one names a class of its own."""
     result = dict(base)

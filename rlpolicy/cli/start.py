@@ -8,7 +8,7 @@ from rlpolicy.checkpoints.files import locate, read_checkpoint
 from rlpolicy.checkpoints.format import section_of
 from rlpolicy.checkpoints.jobs import FREE, last_checkpoints
 from rlpolicy.cli.saved import policy_class, saved_settings, starting_class, starting_settings
-from rlpolicy.cli.settings import CommandLine, merged
+from rlpolicy.cli.settings import CommandLine, describes_a_job, merged
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.base import Policy
 from rlpolicy.restoring import saved_class
@@ -35,7 +35,7 @@ def starting_point(line: CommandLine) -> Start:
     cls = None if name is None else policy_class(name)
     resumed, newest = settings.get("ckpt_path"), None
     if means_last(resumed):
-        resumed = newest = None if _describes_a_job(settings) else _newest(settings)
+        resumed = newest = None if describes_a_job(settings) else _newest(settings)
     if resumed is not None:
         path = locate(str(resumed))
         checkpoint = read_checkpoint(path)
@@ -70,11 +70,6 @@ def _first_change(settings: dict[str, Any], checkpoint: dict[str, Any]) -> str |
             if not is_repeated and call.get("init_args", {}).get(name) != value:
                 return f"{part}.{name}"
     return None
-
-
-def _describes_a_job(settings: dict[str, Any]) -> bool:
-    data = settings.get("data", {})
-    return any(source is not None for source in (data.get("env"), data.get("path"), settings.get("init_from")))
 
 
 def _newest(settings: dict[str, Any]) -> Path:
