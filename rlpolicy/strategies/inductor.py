@@ -19,7 +19,9 @@ _CPU_OPTIONS = {
     "pattern_matcher": False,  # its patterns are for large models, and one would undo a rewrite of ours
     "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-add
     "size_asserts": False,  # Dynamo's guards have checked the sizes
-    # The rest shorten a cold compile: no pool of workers, no test programs, no header built for one use.
+    # The rest shorten a cold compile: no pool of workers, no test programs, no header built for one use, and no
+    # tables for a debugger.
+    "aot_inductor.enable_line_tables": False,
     "compile_threads": 1,
     "cpp.vec_isa_ok": True,
     "cpp_cache_precompile_headers": False,
