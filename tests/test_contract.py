@@ -1,4 +1,4 @@
-"""What every algorithm must do. A new one joins with one line in `ALGORITHMS`."""
+"""What every algorithm must do. A new one joins with one line in `ALGORITHMS`, and a column in docs/support.md."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
@@ -37,7 +37,7 @@ ALGORITHMS = {
 }
 
 # A C++ build takes half a minute, so these, which resemble others, are traced but not built.
-TRACED_ONLY = ("bc recurrent masked", "marwil", "cql discrete masked", "dqn recurrent", "built")
+TRACED_ONLY = ("bc recurrent masked", "marwil", "cql discrete masked", "dqn recurrent")
 
 
 @pytest.fixture(params=ALGORITHMS)

@@ -16,6 +16,7 @@ CASES = {
     "mappo": (lambda: rp.MAPPO(lr=0.01, memory="lstm", max_seq_len=2), lambda: Squad(length=3, masked=True)),
     "several": (lambda: rp.MultiAgent({"first": rp.PPO(lr=0.01), "second": rp.COMA(memory=None, grad_clip=1e-3)}), Nim),
 }
+EXPORTED = ("coma", "mappo")
 
 
 @pytest.fixture(params=CASES)
@@ -45,7 +46,7 @@ def test_loads_whole_and_evaluation_changes_nothing(case):
     assert loaded.checkpoint_section() == policy.checkpoint_section()
 
 
-@pytest.mark.parametrize("name", ["coma", "mappo"])
+@pytest.mark.parametrize("name", EXPORTED)
 def test_the_export_acts_as_the_policy_does_through_an_episode(name):
     policy, env = CASES[name][0](), CASES[name][1]()
     fit(policy, CASES[name][1])
