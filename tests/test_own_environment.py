@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +10,8 @@ import pytest
 
 import rlpolicy as rp
 from examples.warehouse import Warehouse, allowed_orders, rule_of_thumb
-from rlpolicy.cli.main import main
-from tests.toys import ROOT, scalars
+from tests.docs.reader import Reader, command, steps_of
+from tests.toys import scalars
 
 SHORTER = {"300000": "3072", "200000": "2048", "100000": "2048", "25000": "1024", "100": "3", "30": "2"}
 
@@ -21,20 +20,11 @@ def shortened(text):
     return re.sub(r"((?:steps|episodes)(?:: |=| ))(\d+)", lambda found: found[1] + SHORTER[found[2]], text)
 
 
-def test_the_guide(capsys):
+def test_the_guide():
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("pyarrow")
-    Path("examples").mkdir()
-    Path("examples/warehouse.py").symlink_to(ROOT / "examples/warehouse.py")
-    for file in (ROOT / "examples").glob("*.yaml"):
-        Path("examples", file.name).write_text(shortened(file.read_text()))
-    guide, names, printed = (ROOT / "docs/own-environment.md").read_text(), {}, []
-    for language, block in re.findall(r"```(bash|python)\n(.*?)```", guide, re.DOTALL):
-        if language == "python":
-            exec(shortened(block), names)
-        for line in shortened(block).replace("\\\n", "").splitlines() if language == "bash" else ():
-            assert main(shlex.split(line)[1:]) == 0, line
-            printed.append(capsys.readouterr().out)
+    reader = Reader(shortened).follow(steps_of("docs/own-environment.md"))
+    names, printed = reader.names, reader.printed
 
     assert "Numbers in info: kpi.fill_rate, kpi.spoiled." in printed[0]
     assert "Policy minus baseline on the same seeds" in printed[5]
@@ -47,8 +37,7 @@ def test_the_guide(capsys):
     with open("episodes.csv", newline="") as table:
         assert [row["name"] for row in csv.DictReader(table)] == ["quiet", "busy", "empty shelves", "short of cash"]
     assert "stock=0 " in Path("decisions.txt").read_text()
-    assert main(["inspect", "logs", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out.splitlines()[-1])["steps"] == 3 * 91
+    assert json.loads(command("inspect logs --json"))["steps"] == 3 * 91
 
     assert names["actions"].tolist() == [names["pallets"]]
     with pytest.raises(rp.ConfigError, match="trained with action masks"):

@@ -1,0 +1,139 @@
+"""Every page's code runs, for a few steps. A new block runs too, unless it is listed here with a reason."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+import rlpolicy as rp
+from rlpolicy.cli import seeds
+from rlpolicy.cli.main import main
+from rlpolicy.evaluation import estimation
+from tests.docs.pages import PAGES
+from tests.docs.reader import Reader, Step, command, steps_of
+from tests.toys import fit
+
+STEPS, EPISODES = 16, 10
+
+OWN_TESTS = {
+    "docs/own-algorithm.md": "tests/docs/test_own_algorithm.py",
+    "docs/own-environment.md": "tests/test_own_environment.py",
+}
+
+# By page, a piece of each step that never runs here.
+NOT_RUN = {
+    "docs/from-rllib.md": {"from ray": "RLlib needs an older Gymnasium"},
+    "docs/gpu.md": {"ppo/pong": "it needs a GPU"},
+    "docs/scaling.md": {
+        "--trainer.devices 2": "a second rank would start pytest again; tests/strategies/test_ranks.py has the like",
+        "devices=2": "the same",
+    },
+    "docs/tuning.md": {"import optuna": "tests/report/test_page.py runs it"},
+}
+
+# A piece of a step, and the module that it needs beyond the dev extra. Where that is installed, the step runs.
+NEEDS = {
+    "stable_baselines3": "stable_baselines3",
+    "MiniGrid-": "minigrid",
+    "halfcheetah": "mujoco",
+    "envpool:": "envpool",
+    "envs.griddly": "griddly",
+}
+
+
+def a_run():
+    fit(rp.PPO(), "CartPole-v1", trainer={"enable_checkpointing": True})
+
+
+def a_run_of_fit():
+    command("fit --env CartPole-v1 --total_steps 1000")
+
+
+def logs(path="logs", env="CartPole-v1"):
+    return lambda: rp.record("random", env, path, episodes=EPISODES if env == "CartPole-v1" else 2)
+
+
+def file(name, text):
+    return lambda: Path(name).write_text(text)
+
+
+MY_ENVS = file(
+    "my_envs.py",
+    "from examples import warehouse\n\n\n"
+    "def Warehouse(size=None, **options):\n    return warehouse.Warehouse(**options)\n",
+)
+
+# What a page takes its reader to have already.
+GIVEN = {
+    "README.md": [MY_ENVS, logs()],
+    "docs/bc.md": [logs()],
+    "docs/checkpoints.md": [a_run_of_fit],
+    "docs/cql.md": [logs(env="Pendulum-v1")],
+    "docs/environments.md": [MY_ENVS],
+    "docs/estimation.md": [a_run, logs("logs/test")],
+    "docs/export.md": [a_run_of_fit],
+    "docs/formats.md": [logs(), file("shop.csv", "price,stock,order,profit\n2.5,7,1,3\n2.5,6,0,4\n")],
+    "docs/iql.md": [logs(env="Pendulum-v1")],
+    "docs/marwil.md": [logs()],
+    "docs/offline.md": [logs("games", "mpe/simple_adversary-v3")],
+    "docs/workers.md": [MY_ENVS],
+}
+
+
+def shortened(text):
+    """Fewer episodes and iterations. `short_runs` limits the steps, which a shipped config may have set."""
+    text = re.sub(r"(episodes(?:: |=| ))(\d+)", lambda found: f"{found[1]}{min(int(found[2]), EPISODES)}", text)
+    return re.sub(r"(max_epochs|total_timesteps)=[\d_]+", r"\1=2", text)
+
+
+@pytest.fixture
+def short_runs(monkeypatch, traced_only):
+    """Each fit takes a few more steps than its policy has, in this process, and builds no C++."""
+    meet_data, fitted = rp.Policy.meet_data, estimation.FittedQ
+
+    def meet_less_data(policy, data, trainer):
+        assert trainer.world_size == 1, "Several ranks cannot run here. List the step in NOT_RUN."
+        if isinstance(data, rp.RolloutDataModule):
+            data.epochs = 1
+        if getattr(trainer, "total_steps", None):
+            trainer.total_steps = min(trainer.total_steps, policy.counters.steps + STEPS)
+        meet_data(policy, data, trainer)
+
+    monkeypatch.setattr(rp.Policy, "meet_data", meet_less_data)
+    monkeypatch.setattr(estimation, "FittedQ", lambda *arguments: fitted(*arguments[:-1], 1))
+    monkeypatch.setattr(seeds._Runner, "run", lambda runner, arguments: main(arguments))
+
+
+def runs_here(page, step):
+    missing = [piece for piece, module in NEEDS.items() if not find_spec(module)]
+    return not any(piece in step.text for piece in (*NOT_RUN.get(page, ()), *missing))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if steps_of(page) and page not in OWN_TESTS])
+def test_a_page(page, short_runs):
+    for provide in GIVEN.get(page, ()):
+        provide()
+    steps = [step for step in steps_of(page) if runs_here(page, step)]
+    reader = Reader(shortened).follow(steps)
+    assert len(reader.printed) == sum(step.language == "bash" for step in steps)
+    assert not any("Nothing to train" in printed for printed in reader.printed)
+
+
+def test_every_exception_still_applies():
+    assert {*OWN_TESTS, *NOT_RUN, *GIVEN} <= set(PAGES)
+    for page, pieces in NOT_RUN.items():
+        assert [piece for piece in pieces if not any(piece in step.text for step in steps_of(page))] == [], page
+
+
+@pytest.mark.parametrize(
+    ("language", "text", "error"),
+    [
+        ("bash", "test --ckpt_path nowhere", AssertionError),
+        ("python", "import rlpolicy as rp\nrp.Nothing", AttributeError),
+        ("yaml", "model: {learning_rate: 0.1}", AssertionError),
+    ],
+)
+def test_a_broken_step_fails_and_names_its_place(language, text, error):
+    with pytest.raises(error, match=r"page\.md:7"):
+        Reader().follow([Step(language, text, "page.md:7")])
