@@ -1,0 +1,61 @@
+"""The names and defaults that the manual gives are the code's."""
+
+import ast
+import inspect
+import re
+from functools import reduce
+
+import pytest
+
+import rlpolicy as rp
+from scripts.write_reference import commands, reference
+from tests.docs.pages import read, tables
+
+
+def defaults_of(target):
+    """By argument. A class also has those that it hands on to its bases."""
+    chain = [base.__init__ for base in reversed(target.__mro__)] if inspect.isclass(target) else [target]
+    return {name: p.default for function in chain for name, p in inspect.signature(function).parameters.items()}
+
+
+def is_true(span):
+    """Whether a command, a logged tag, or `rp.Name.attribute(argument, argument=default)` is as written."""
+    if span.startswith("rlpolicy "):
+        return span.removeprefix("rlpolicy ") in commands()
+    if "/" in span:
+        return f"`{span}`" in read("docs/metrics.md")  # which another test holds to what is logged
+    path, _, listed = span.removesuffix(")").partition("(")
+    root, *parts = path.split(".")
+    target = reduce(lambda owner, name: getattr(owner, name, None), parts, rp)
+    if root != "rp" or target is None:
+        return False
+    call, defaults = ast.parse(f"f({listed})", mode="eval").body, defaults_of(target)
+    return all(name.id in defaults for name in call.args) and all(
+        defaults.get(given.arg, ...) == ast.literal_eval(given.value) for given in call.keywords
+    )
+
+
+def cells(page, column):
+    found = [table for table in tables(page) if table[0][-1] == column]
+    return [span for table in found for row in table[1:] for span in re.findall("`([^`]+)`", row[-1])]
+
+
+@pytest.mark.parametrize("page", ["docs/from-rllib.md", "docs/from-sb3.md"])
+def test_the_tables_of_names(page):
+    spans = cells(page, "rlpolicy")
+    assert len(spans) > 50
+    assert [span for span in spans if not is_true(span)] == []
+
+    classes = rp.PPO, rp.DQN, rp.RolloutDataModule, rp.ReplayDataModule, rp.evaluate
+    advised = set(re.findall(r"(\w+)=", " ".join(cells(page, "to come nearest"))))
+    assert advised
+    assert advised <= {name for target in classes for name in defaults_of(target)}
+
+
+@pytest.mark.parametrize("span", ["rp.A2C", "rp.PPO(n_steps)", "rp.PPO(lr=1)", "rp.PPO.predict", "train/fps", "lr"])
+def test_a_wrong_name_or_default_is_noticed(span):
+    assert not is_true(span)
+
+
+def test_the_reference_is_up_to_date():
+    assert read("docs/reference.md") == reference(), "Run python scripts/write_reference.py."
