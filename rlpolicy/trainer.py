@@ -28,7 +28,8 @@ from rlpolicy.errors import ConfigError, did_you_mean
 from rlpolicy.evaluation.scenarios import Scenarios
 from rlpolicy.policy.base import Policy
 from rlpolicy.ranks import from_all_ranks
-from rlpolicy.strategies.fused import FusedDDPStrategy, FusedStrategy, KeepPath
+from rlpolicy.strategies.fused import FusedDDPStrategy, FusedStrategy
+from rlpolicy.strategies.kept_path import KeepPath
 from rlpolicy.warm_starts import warm_start
 
 

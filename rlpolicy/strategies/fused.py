@@ -4,20 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rlpolicy.checkpoints.format import KEY
 from rlpolicy.errors import ConfigError
-from rlpolicy.ranks import from_all_ranks
+from rlpolicy.ranks import from_all_ranks, link_ranks, unlink_ranks
 from rlpolicy.strategies.compiled import CompiledUpdates, NotCompiled
 from rlpolicy.strategies.obstacles import autocast_type, is_quicker_on_the_cpu, obstacles, repays_compiling
 from rlpolicy.strategies.shared import SharedUpdates
 
 
-class _FusedPath(Strategy):
+class FusedPath(Strategy):
     """Compiles the policy's own `training_step`, and otherwise leaves all to the strategy that it is mixed with.
 
     Lightning still sees a loader of every minibatch. On the first, this strategy does them all and moves
@@ -138,7 +136,7 @@ class _FusedPath(Strategy):
         super().teardown()
 
 
-class FusedStrategy(_FusedPath, SingleDeviceStrategy):
+class FusedStrategy(FusedPath, SingleDeviceStrategy):
     """Lightning's single-device strategy, with an iteration's updates compiled.
 
     Args:
@@ -155,7 +153,7 @@ class FusedStrategy(_FusedPath, SingleDeviceStrategy):
         self.insist = insist
 
 
-class FusedDDPStrategy(_FusedPath, DDPStrategy):
+class FusedDDPStrategy(FusedPath, DDPStrategy):
     """Lightning's DDP strategy, with an iteration's updates compiled. All ranks take the same path."""
 
     @classmethod
@@ -163,6 +161,15 @@ class FusedDDPStrategy(_FusedPath, DDPStrategy):
         """Make `strategy` one of these, in place, because its launcher and the Trainer already hold it."""
         strategy.__class__ = cls
         strategy.insist = insist  # type: ignore[attr-defined]
+
+    def on_train_start(self) -> None:
+        if self.root_device.type == "cpu" and self.num_nodes == 1 and self.world_size > 1:
+            link_ranks(self._timeout.total_seconds() if self._timeout else None)
+        super().on_train_start()
+
+    def teardown(self) -> None:
+        unlink_ranks()
+        super().teardown()
 
     def _obstacle(self) -> str | None:
         if self.root_device.type != "cpu":
@@ -174,21 +181,3 @@ class FusedDDPStrategy(_FusedPath, DDPStrategy):
 
     def _of_any_rank(self, reason: str | None) -> str | None:
         return next(filter(None, from_all_ranks(reason)), None)
-
-
-class KeepPath(Callback):
-    """Keeps a resumed run of unchanged length on its path, because the two paths round differently."""
-
-    @staticmethod
-    def _length(trainer: Any) -> list[int | None]:
-        return [trainer.max_epochs, trainer.max_steps] if trainer.total_steps is None else [trainer.total_steps]
-
-    def on_save_checkpoint(self, trainer: Any, policy: Any, checkpoint: dict[str, Any]) -> None:
-        fused = getattr(trainer.strategy, "fused", False)
-        checkpoint.setdefault(KEY, {})["path"] = {"fused": fused, "run_length": self._length(trainer)}
-
-    def on_load_checkpoint(self, trainer: Any, policy: Any, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint.get(KEY, {}).get("path")
-        if isinstance(trainer.strategy, _FusedPath) and isinstance(saved, dict):
-            is_same_run = saved.get("run_length") == self._length(trainer)
-            trainer.strategy.was_fused = saved.get("fused") is True if is_same_run else None

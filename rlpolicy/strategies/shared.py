@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.base import Policy
-from rlpolicy.ranks import copy_from_first_rank, from_all_ranks
+from rlpolicy.ranks import add_up_over_ranks, copy_from_first_rank, from_all_ranks
 from rlpolicy.strategies.adam import AdamTensors
 from rlpolicy.strategies.compiled import (
     AnyIteration,
@@ -115,7 +115,7 @@ class SharedUpdates(CompiledUpdates):
         def burst() -> None:
             for _ in range(iteration.burst):
                 send(1)
-                dist.all_reduce(message)
+                add_up_over_ranks(message)
                 receive(1)
 
         return burst, [(own_names, own), (common_names, common)]
