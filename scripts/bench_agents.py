@@ -99,7 +99,7 @@ def run(rounds: int, seconds: float, rllib: str | None) -> None:
         for label, runner in runners.items():
             python = rllib if rllib and runner == "rllib" else sys.executable
             job = {"runner": runner, "seconds": seconds}
-            runs[label].append(in_fresh_process(__file__, job, python, RAY_USAGE_STATS_ENABLED="0"))
+            runs[label].append(in_fresh_process(__file__, job, python))
     header("simple_spread", "steps/s", "× RLlib (range)", "of the env's limit (range)", "start-up s", "peak MB")
     for label, results in runs.items():
         rate, start_up, memory = (statistics.median(r[key] for r in results) for key in ("rate", "start_up", "memory"))

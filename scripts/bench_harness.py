@@ -1,5 +1,6 @@
 """What the parts of the speed benchmark share: a clock, fresh processes, and tables."""
 
+import importlib
 import json
 import os
 import resource
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +56,7 @@ def report(result: dict[str, Any], clock: Clock) -> None:
 def in_fresh_process(script: str, job: dict[str, Any], python: str = sys.executable, **environ: str) -> dict[str, Any]:
     """What `script` reports for a job, which it gets as JSON after `--job`. It has one thread."""
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    environ = {"RAY_USAGE_STATS_ENABLED": "0"} | environ
     with tempfile.TemporaryDirectory() as folder:
         start = time.time()
         command = [os.path.abspath(python), str(Path(script).resolve()), "--job", json.dumps(job)]
@@ -66,6 +69,22 @@ def ratio(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], form: str = 
     """The median and the range of the ratios of rates, turn by turn."""
     ratios = [a["rate"] / b["rate"] for a, b in zip(ours, theirs, strict=True)]
     return f"{statistics.median(ratios):{form}} ({min(ratios):{form}}–{max(ratios):{form}})"
+
+
+def against_peers(path: str, runs: dict[str, list[dict[str, Any]]], peers: Collection[str]) -> tuple[str, str]:
+    """A path's rate over SB3's, and for one of ours, over that of the fastest peer."""
+    fastest = max(peers, key=lambda peer: statistics.median(result["rate"] for result in runs[peer]))
+    return (
+        "" if path == "SB3" else ratio(runs[path], runs["SB3"]),
+        "" if path in peers else f"{ratio(runs[path], runs[fastest]).split()[0]} ({fastest})",
+    )
+
+
+def sb3_like(library: str) -> Any:
+    """The package of SB3, or of SBX, which has the same interface."""
+    if library == "SBX" and hasattr(os, "sched_setaffinity"):  # JAX has no setting for one thread
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    return importlib.import_module({"SB3": "stable_baselines3", "SBX": "sbx"}[library])
 
 
 def row(*cells: Any) -> None:

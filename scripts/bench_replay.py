@@ -1,4 +1,4 @@
-"""The replay part of bench_speed.py: DQN and SAC beside Stable-Baselines3, and SAC beside bare matrix products."""
+"""The replay part of bench_speed.py: DQN and SAC beside SB3 and SBX, and SAC beside bare matrix products."""
 
 import json
 import statistics
@@ -6,7 +6,7 @@ import sys
 import timeit
 from typing import Any
 
-from bench_harness import Clock, header, in_fresh_process, marker, ratio, report, row
+from bench_harness import Clock, against_peers, header, in_fresh_process, marker, report, row, sb3_like
 
 # The algorithm, the environment, the hidden size, the minibatch, and the steps for each update.
 WORKLOADS = {
@@ -32,15 +32,14 @@ def train_rlpolicy(name: str, strategy: str, clock: Clock) -> None:
     trainer.fit(getattr(rp, algorithm)(hidden_sizes=[hidden] * 2, **plain), datamodule=data)
 
 
-def train_sb3(name: str, clock: Clock) -> None:
+def train_sb3(name: str, library: str, clock: Clock) -> None:
     import gymnasium as gym
-    import stable_baselines3
 
     algorithm, env, hidden, minibatch, every = WORKLOADS[name]
     sizes = {"buffer_size": BUFFER, "learning_starts": WARM_UP_STEPS, "batch_size": minibatch, "train_freq": every}
     # Its ε falls over a share of the run. This share makes that 10,000 steps, as rlpolicy's is.
     sizes |= {"exploration_fraction": 1e-5} if algorithm == "DQN" else {}
-    model = getattr(stable_baselines3, algorithm)(
+    model = getattr(sb3_like(library), algorithm)(
         "MlpPolicy",
         gym.make(env, disable_env_checker=True),
         device="cpu",
@@ -66,25 +65,27 @@ def work(job: dict[str, Any]) -> None:
     clock, runner, result = Clock(job["seconds"]), job["runner"], {}
     if runner == "products":
         result["rate"] = product_limit()
-    elif runner == "SB3":
-        train_sb3(job["workload"], clock)
+    elif runner in ("SB3", "SBX"):
+        train_sb3(job["workload"], runner, clock)
     else:
         train_rlpolicy(job["workload"], runner, clock)
     report(result, clock)
 
 
-def run(rounds: int, seconds: float) -> None:
-    header("workload", "path", "steps/s", "× SB3 (range)", "start-up s", "peak MB")
+def run(rounds: int, seconds: float, peers: dict[str, str]) -> None:
+    peers = {name: python for name, python in peers.items() if name != "RLlib"}
+    header("workload", "path", "steps/s", "× SB3 (range)", "× the fastest peer", "start-up s", "peak MB")
     for name in WORKLOADS:
-        runs: dict[str, list[dict[str, Any]]] = {"SB3": [], "fused": [], "stock": []}
+        runs: dict[str, list[dict[str, Any]]] = {runner: [] for runner in (*peers, "fused", "stock")}
         runs |= {"products": []} if name == "sac" else {}
         for _ in range(rounds):
             for runner, results in runs.items():
-                results.append(in_fresh_process(__file__, {"workload": name, "runner": runner, "seconds": seconds}))
+                job = {"workload": name, "runner": runner, "seconds": seconds}
+                results.append(in_fresh_process(__file__, job, peers.get(runner, sys.executable)))
         for runner, results in runs.items():
             rate, start_up, memory = (statistics.median(r[k] for r in results) for k in ("rate", "start_up", "memory"))
             process = ("", "") if runner == "products" else (f"{start_up:.1f}", f"{memory:.0f}")
-            row(name, runner, f"{rate:,.0f}", "" if runner == "SB3" else ratio(results, runs["SB3"]), *process)
+            row(name, runner, f"{rate:,.0f}", *against_peers(runner, runs, peers), *process)
 
 
 if __name__ == "__main__":

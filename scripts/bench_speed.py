@@ -1,233 +1,37 @@
-"""rlpolicy beside Stable-Baselines3: the same networks, epochs and minibatches, one thread each.
+"""rlpolicy beside Stable-Baselines3, and optionally SBX and RLlib: the same networks, epochs and minibatches.
 
-Every measurement is a fresh process, and the libraries take turns. rlpolicy runs through its public API
-with its default logging, checkpoints, progress lines and normalisers; SB3 logs and normalises nothing.
+Every measurement is a fresh process with one thread, and the libraries take turns. rlpolicy runs through its public API
+with its default logging, checkpoints, progress lines and normalisers; SB3 and SBX log and normalise nothing.
 Needs the `bench` extra, and an otherwise idle machine. docs/speed.md has the results.
 """
 
 import argparse
-import json
 import platform
-import statistics
-import tempfile
-import timeit
-from dataclasses import dataclass
+import sys
 from importlib.metadata import version
-from pathlib import Path
-from typing import Any
 
 import bench_agents
 import bench_offline
 import bench_replay
+import bench_rollouts
 import bench_scale
 import bench_workers
-from bench_harness import Clock, header, in_fresh_process, marker, ratio, report, row
-
-
-@dataclass(frozen=True)
-class Workload:
-    env: str
-    num_envs: int
-    rollout_steps: int
-    minibatch_size: int
-    epochs: int
-    vectorization: str = "sync"
-    kind: str = "plain"
-
-    @property
-    def rows(self) -> int:
-        return self.num_envs * self.rollout_steps
-
-
-WORKLOADS = {
-    "cartpole": Workload("CartPole-v1", 4, 128, 128, 4),
-    "cheetah": Workload("HalfCheetah-v5", 1, 2048, 64, 10),
-    "wide": Workload("CartPole-v1", 64, 128, 2048, 4),
-    "wide-native": Workload("CartPole-v1", 64, 128, 2048, 4, "native"),
-    "masked": Workload("Taxi", 4, 128, 128, 4, kind="masked"),
-    "recurrent": Workload("CartPole-v1", 8, 128, 256, 4, kind="recurrent"),
-    "pong": Workload("ALE/Pong-v5", 8, 128, 256, 4, kind="atari"),
-}
-
-
-def make_env(load: Workload) -> Any:
-    """One environment, the same for both libraries."""
-    import gymnasium as gym
-
-    if load.kind == "atari":
-        from rlpolicy.cli.config_files import read_config
-        from rlpolicy.envs.recipe import Recipe
-
-        data = read_config("ppo/pong")["data"]
-        return Recipe(data["env"], data["env_kwargs"], data["wrappers"]).make()
-    env = gym.make(load.env, disable_env_checker=True)
-    if load.kind == "masked":  # sb3-contrib asks this method; rlpolicy finds the same mask in the info
-        env.unwrapped.action_masks = lambda: env.unwrapped.action_mask(env.unwrapped.s)
-    return env
-
-
-def train_rlpolicy(load: Workload, strategy: str, steps: int, clock: Clock) -> Any:
-    import lightning
-
-    import rlpolicy as rp
-
-    lightning.seed_everything(0, verbose=False)
-    data = rp.RolloutDataModule(
-        load.env if load.kind == "plain" else lambda: make_env(load),
-        load.num_envs,
-        load.rollout_steps,
-        load.minibatch_size,
-        load.epochs,
-        vectorization=load.vectorization,
-    )
-    trainer = rp.Trainer(steps, strategy=strategy, accelerator="cpu", callbacks=[marker(clock)])
-    trainer.fit(rp.PPO(memory="lstm" if load.kind == "recurrent" else None), datamodule=data)
-    return trainer
-
-
-def train_sb3(load: Workload, steps: int, clock: Clock) -> Any:
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.callbacks import BaseCallback
-    from stable_baselines3.common.env_util import make_vec_env
-
-    class Marker(BaseCallback):
-        enough = False
-
-        def _on_rollout_start(self) -> None:
-            self.enough = bool(self.model.num_timesteps) and clock.mark(self.model.num_timesteps)
-
-        def _on_step(self) -> bool:
-            return not self.enough
-
-    envs = make_vec_env(lambda: make_env(load), load.num_envs, seed=0)
-    sizes = {"n_steps": load.rollout_steps, "batch_size": load.minibatch_size, "n_epochs": load.epochs}
-    algorithm, network, options = PPO, "CnnPolicy" if load.kind == "atari" else "MlpPolicy", {}
-    if load.kind == "masked":
-        from sb3_contrib import MaskablePPO as algorithm
-    if load.kind == "recurrent":
-        from sb3_contrib import RecurrentPPO as algorithm
-
-        network, options = "MlpLstmPolicy", {"lstm_hidden_size": 64, "shared_lstm": True, "enable_critic_lstm": False}
-    model = algorithm(network, envs, device="cpu", seed=0, policy_kwargs=options, **sizes)
-    return model.learn(steps, callback=Marker())
-
-
-def step_environment(load: Workload, clock: Clock) -> None:
-    """The environments alone, with random actions drawn beforehand."""
-    import gymnasium as gym
-
-    native = load.vectorization == "native"
-    if native:
-        envs: list[Any] = [gym.make_vec(load.env, load.num_envs, vectorization_mode="vector_entry_point")]
-    else:
-        envs = [make_env(load) for _ in range(load.num_envs)]
-    for seed, env in enumerate(envs):
-        env.reset(seed=seed)
-    actions = [envs[0].action_space.sample() for _ in range(load.rollout_steps)]
-    while not clock.mark(len(clock.marks) * load.rows):
-        for action in actions:
-            for env in envs:
-                _, _, terminated, truncated, _ = env.step(action)
-                if not native and (terminated or truncated):
-                    env.reset()
-
-
-def time_one_action(load: Workload) -> list[float]:
-    """Microseconds for one greedy action of a saved and loaded policy: SB3's, then rlpolicy's."""
-    import gymnasium as gym
-
-    import rlpolicy as rp
-
-    obs, _ = gym.make(load.env).reset(seed=0)
-    model = train_sb3(load, load.rows, Clock(1e9))
-    model.save("model")
-    train_rlpolicy(load, "stock", load.rows, Clock(1e9)).save_checkpoint("model.ckpt")
-    theirs, ours = type(model).load("model", device="cpu"), rp.load("model.ckpt")
-    calls = [
-        lambda: theirs.predict(obs, deterministic=True),
-        lambda: ours.compute_single_action(obs, explore=False),
-    ]
-    turns = [[timeit.timeit(call, number=500) / 500 * 1e6 for call in calls] for _ in range(30)]
-    return [statistics.median(times) for times in zip(*turns, strict=True)]
-
-
-def work(job: dict[str, Any]) -> None:
-    """One measurement, in this process."""
-    load, runner, clock = WORKLOADS[job["workload"]], job["runner"], Clock(job["seconds"])
-    result: dict[str, Any] = {}
-    if runner == "action":
-        result["microseconds"] = time_one_action(load)
-    elif runner == "env":
-        step_environment(load, clock)
-    elif runner == "sb3":
-        train_sb3(load, job["steps"], clock)
-    else:
-        result["fused"] = train_rlpolicy(load, runner, job["steps"], clock).strategy.fused
-    report(result, clock)
-
-
-def measure(workload: str, runner: str, seconds: float = 1e9, steps: int = 10**9, **environ: str) -> dict[str, Any]:
-    job = {"workload": workload, "runner": runner, "seconds": seconds, "steps": steps}
-    return in_fresh_process(__file__, job, **environ)
-
-
-def steady_state(workloads: list[str], rounds: int, seconds: float) -> None:
-    header("workload", "path", "steps/s", "× SB3 (range)", "of the env's limit", "start-up s", "peak MB")
-    for name in workloads:
-        runs: dict[str, list[dict[str, Any]]] = {"SB3": [], "fused": [], "no compiler": []}
-        for _ in range(rounds):
-            runs["SB3"].append(measure(name, "sb3", seconds))
-            runs["fused"].append(measure(name, "fused", seconds))
-            runs["no compiler"].append(measure(name, "auto", seconds, CXX="no-such-compiler"))
-        limit = measure(name, "env", seconds / 2)["rate"]
-        for path, results in runs.items():
-            assert all(result.get("fused", False) == (path == "fused") for result in results)
-            rate, start_up = (statistics.median(r[key] for r in results) for key in ("rate", "start_up"))
-            times = ratio(results, runs["SB3"]) if path != "SB3" else ""
-            memory = max(result["memory"] for result in results)
-            row(name, path, f"{rate:,.0f}", times, f"{rate / limit:.0%}", f"{start_up:.1f}", f"{memory:.0f}")
-        row(name, "env alone", f"{limit:,.0f}", "", "", "", "")
-
-
-def whole_runs(rounds: int) -> None:
-    header("whole cartpole run", "steps", "path", "seconds", "peak MB")
-
-    def show(label: str, steps: int, results: list[dict[str, Any]]) -> None:
-        path = {None: "", True: "fused", False: "stock"}[results[0].get("fused")]
-        wall, memory = statistics.median(r["wall"] for r in results), max(r["memory"] for r in results)
-        row(label, f"{steps:,}", path, f"{wall:.1f}", f"{memory:.0f}")
-
-    cases = {"SB3": "sb3", "default": "auto", "forced, cold cache": "fused", "forced, warm cache": "fused"}
-    runs: dict[str, list[dict[str, Any]]] = {label: [] for label in cases}
-    with tempfile.TemporaryDirectory() as caches:
-        for number in range(rounds):
-            for label, runner in cases.items():
-                cache = str(Path(caches, f"{runner}-{number}"))  # new, except for the second fused run
-                runs[label].append(measure("cartpole", runner, steps=10**5, TORCHINDUCTOR_CACHE_DIR=cache))
-        for label, results in runs.items():
-            show(label, 10**5, results)
-        show("default, warm cache", 10**6, [measure("cartpole", "auto", steps=10**6, TORCHINDUCTOR_CACHE_DIR=cache)])
-
-
-def single_actions() -> None:
-    header("one action", "SB3 predict µs", "compute_single_action µs", "× SB3")
-    for name in ("cartpole", "cheetah"):
-        theirs, ours = measure(name, "action")["microseconds"]
-        row(name, f"{theirs:.0f}", f"{ours:.0f}", f"{theirs / ours:.1f}")
 
 
 def main() -> None:
     parts = ["steady", "whole", "action", "agents", "replay", "offline", "workers", "scale"]
+    workloads = list(bench_rollouts.WORKLOADS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
     parser.add_argument("--rounds", type=int, default=3, help="turns that each library takes; medians are shown")
     parser.add_argument("--seconds", type=float, default=5, help="timed in each steady-state turn")
-    parser.add_argument("--rllib", metavar="PYTHON", help="an interpreter with ray[rllib], torch and mpe2")
-    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
+    parser.add_argument("--rllib", metavar="PYTHON", help="an interpreter with ray[rllib], torch, mujoco and mpe2")
+    parser.add_argument("--sbx", metavar="PYTHON", help="an interpreter with sbx-rl and mujoco")
     args = parser.parse_args()
-    if args.job:
-        return work(args.job)
+    peers = {
+        name: python for name, python in (("SB3", sys.executable), ("SBX", args.sbx), ("RLlib", args.rllib)) if python
+    }
     packages = ("rlpolicy", "stable-baselines3", "torch", "lightning", "gymnasium")
     print(
         platform.machine(),
@@ -236,15 +40,15 @@ def main() -> None:
         *(f"{name} {version(name)}" for name in packages),
     )
     if "steady" in args.parts:
-        steady_state(args.workloads, args.rounds, args.seconds)
+        bench_rollouts.steady_state(args.workloads, args.rounds, args.seconds, peers)
     if "whole" in args.parts:
-        whole_runs(args.rounds)
+        bench_rollouts.whole_runs(args.rounds)
     if "action" in args.parts:
-        single_actions()
+        bench_rollouts.single_actions()
     if "agents" in args.parts:
         bench_agents.run(args.rounds, args.seconds, args.rllib)
     if "replay" in args.parts:
-        bench_replay.run(args.rounds, args.seconds)
+        bench_replay.run(args.rounds, args.seconds, peers)
     if "offline" in args.parts:
         bench_offline.run(args.rounds, args.seconds, args.rllib)
     if "workers" in args.parts:

@@ -1,4 +1,4 @@
-# docs/sac.md has the results.
+# docs/scores.md has the results.
 total_steps: 20_000
 model:
   class_path: SAC

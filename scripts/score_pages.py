@@ -1,0 +1,76 @@
+"""The docs' tables and learning curves, from the results of bench_scores.py."""
+
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+from score_tasks import TASKS, TUNED, UNTUNED, Task
+
+from rlpolicy.report.curves import band
+from rlpolicy.report.plots import draw_band
+
+Results = dict[str, dict[int, dict[str, Any]]]
+HEADLINE = ("ppo/lunarlander", "ppo/halfcheetah", "sac/pendulum", "mappo/simple_spread")
+
+
+def verdict(task: Task, runs: dict[int, dict[str, Any]]) -> str:
+    """Only a task with all its seeds can have reached its bar."""
+    if len(runs) < task.seeds:
+        return f"**{len(runs)} of {task.seeds} seeds run**"
+    scores = [run["score"] for run in runs.values()]
+    return "reached" if (min if task.every_seed else statistics.mean)(scores) >= task.bar else "**missed**"
+
+
+def _number(value: float) -> str:
+    return (f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}").replace("-", "−")
+
+
+def table(tasks: list[Task], results: Results) -> str:
+    configs = not all(task.options for task in tasks)
+    rows = [["task", *["config"] * configs, "steps", "mean", "each seed", "bar", "", "reference"]]
+    rows.append(["---"] * len(rows[0]))
+    for task in tasks:
+        runs = results[task.name]
+        scores = [runs[seed]["score"] for seed in sorted(runs)]
+        steps = EngFormatter(sep="")(task.steps) + " updates" * bool(task.data)
+        found = [_number(statistics.mean(scores)) if scores else "", "; ".join(map(_number, scores))]
+        config = [f"`{task.name}`"] * configs
+        rows.append([task.title, *config, steps, *found, _number(task.bar), verdict(task, runs), task.reference])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
+
+
+def draw(tasks: list[Task], results: Results, path: Path, columns: int) -> None:
+    """A panel for each task that plays while it learns."""
+    tasks = [task for task in tasks if results[task.name] and not (task.data or task.opponent)]
+    rows = -(-len(tasks) // columns) or 1
+    figure = Figure(figsize=(3.1 * columns, 2.3 * rows), layout="constrained")
+    for place, task in enumerate(tasks, 1):
+        axes, curves = figure.add_subplot(rows, columns, place), [run["curve"] for run in results[task.name].values()]
+        draw_band(axes, band([tuple(np.transpose(curve)) for curve in curves]))
+        axes.axhline(task.bar, color="0.4", linestyle=":", linewidth=1)
+        axes.set_title(task.title, fontsize=9)
+        axes.xaxis.set(major_locator=MaxNLocator(4), major_formatter=EngFormatter(sep=""))
+        axes.tick_params(labelsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("environment steps", fontsize=9)
+    figure.supylabel("return while exploring", fontsize=9)
+    figure.savefig(path, dpi=90, metadata={"Software": None})
+
+
+def with_tables(page: str, results: Results) -> str:
+    """The page, with the table after each of its marks replaced."""
+    for mark, tasks in (("<!-- tuned -->", TUNED), ("<!-- untuned -->", UNTUNED)):
+        page = re.sub(rf"{mark}\n\n(\|.*\n)*", f"{mark}\n\n{table(tasks, results)}\n", page)
+    return page
+
+
+def write(results: Results, docs: Path) -> None:
+    page = docs / "scores.md"
+    page.write_text(with_tables(page.read_text("utf-8"), results), "utf-8")
+    draw(TUNED, results, docs / "scores.png", 3)
+    draw(UNTUNED, results, docs / "scores-defaults.png", 3)
+    draw([TASKS[name] for name in HEADLINE], results, docs / "scores-headline.png", len(HEADLINE))

@@ -1,0 +1,90 @@
+"""The tasks of the scores benchmark: how each is trained and scored, and what it should reach."""
+
+from dataclasses import dataclass
+
+from rlpolicy.cli.config_files import read_config
+
+
+@dataclass(frozen=True)
+class Task:
+    """One row of the table.
+
+    Attributes:
+        name: A shipped config, or for a task with default settings, `defaults/NAME`.
+        title: The algorithm and the task, as the table shows them.
+        bar: The mean score to reach.
+        reference: A published score and its source; for a task with default settings, where its bar comes from.
+        seeds: How many, counted from 0.
+        episodes: Greedy evaluation episodes for each seed.
+        options: Those of `rlpolicy fit` that stand in for a config. The last is its steps.
+        data: The folder of recordings to learn from.
+        opponent: Score the share of episodes won against this.
+        agents: Divide returns by this, for a score per agent.
+        every_seed: The bar holds for the worst seed, and not for the mean.
+    """
+
+    name: str
+    title: str
+    bar: float
+    reference: str
+    seeds: int = 5
+    episodes: int = 100
+    options: str = ""
+    data: str | None = None
+    opponent: str | None = None
+    agents: int = 1
+    every_seed: bool = False
+
+    @property
+    def steps(self) -> int:
+        return int(self.options.split()[-1]) if self.options else read_config(self.name)["total_steps"]
+
+
+CARTPOLE_LOGS, PENDULUM_LOGS = "ray-cartpole-v1-large", "ray-pendulum-v1-enormous"
+
+TUNED = [
+    Task("ppo/cartpole", "PPO, CartPole-v1", 495, "500 (Zoo)"),
+    Task("ppo/lunarlander", "PPO, LunarLander-v3", 234, "242 (Zoo)", seeds=3),
+    Task("ppo/halfcheetah", "PPO, HalfCheetah-v5", 5000, "5,784 (Tianshou)", seeds=3, episodes=20),
+    Task("ppo/hopper", "PPO, Hopper-v5", 2380, "2,609 (Tianshou)", seeds=3, episodes=20),
+    Task("ppo/minigrid_doorkey", "PPO, MiniGrid-DoorKey-5x5", 0.95, "0.964 (Zoo)"),
+    Task("ppo/cartpole_no_velocity", "PPO with LSTM, CartPole without velocities", 475, "500 (Zoo)", episodes=50),
+    Task("ppo/pendulum_no_velocity", "PPO with LSTM, Pendulum without velocity", -250, "−218 (Zoo)"),
+    Task(
+        "ppo/connect_four",
+        "PPO self-play, connect four, share won",
+        0.8,
+        "0.86 (PettingZoo)",
+        episodes=1000,
+        opponent="random",
+    ),
+    Task("dqn/cartpole", "DQN, CartPole-v1", 475, "500 (Zoo)"),
+    Task("dqn/lunarlander", "DQN, LunarLander-v3", 165, "195 (Zoo)"),
+    Task("sac/pendulum", "SAC, Pendulum-v1", -170, "−157 (Zoo)"),
+    Task("td3/pendulum", "TD3, Pendulum-v1", -170, "−152 (Zoo)"),
+    Task("ppo/two_cartpoles", "Independent PPO, two CartPoles, summed", 900, "none", episodes=50),
+    Task("mappo/simple_spread", "MAPPO, simple_spread, per agent", -20, "−19.5 (XuanCe)", 3, 300, agents=3),
+    Task("coma/simple_spread", "COMA, simple_spread, per agent", -20, "−19.3 (XuanCe's VDN)", 3, 300, agents=3),
+    Task("coma/two_step", "COMA, the two-step game", 7, "8 is the best", episodes=5, every_seed=True),
+    Task("bc/cartpole", "BC, CartPole recordings", 350, "350 (RLlib's pass mark)", data=CARTPOLE_LOGS),
+    Task("marwil/cartpole", "MARWIL, CartPole recordings", 250, "250 (RLlib's pass mark)", data=CARTPOLE_LOGS),
+    Task("iql/pendulum", "IQL, Pendulum recordings", -200, "−200 (RLlib's pass mark)", data=PENDULUM_LOGS),
+    Task("cql/pendulum", "CQL, Pendulum recordings", -700, "−700 (RLlib's pass mark)", data=PENDULUM_LOGS),
+]
+
+
+def _untuned(model: str, env: str, steps: int, bar: float, reference: str = "Gymnasium's threshold") -> Task:
+    options = f"--model {model} --env {env} --total_steps {steps}"
+    return Task(f"defaults/{model.lower()}_{env}", f"{model}, {env}", bar, reference, 3, 30, options)
+
+
+# No default or config was chosen by a result on these environments. The bars were set before the first run.
+UNTUNED = [
+    _untuned("PPO", "InvertedPendulum-v5", 100_000, 950),
+    _untuned("PPO", "InvertedDoublePendulum-v5", 300_000, 9100),
+    _untuned("PPO", "Reacher-v5", 300_000, -6, "random play gets about −43"),
+    _untuned("PPO", "FrozenLake-v1", 200_000, 0.6, "the best policy gets about 0.74"),
+    _untuned("PPO", "Walker2d-v5", 300_000, 1000, "random play gets about 1"),
+    _untuned("DQN", "CliffWalking-v1", 30_000, -17, "the best policy gets −13"),
+]
+TASKS = {task.name: task for task in (*TUNED, *UNTUNED)}
