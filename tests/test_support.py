@@ -187,20 +187,9 @@ def assert_refused(name, trial):
     assert attempt.first is None
 
 
-# Each of these stops before training, as the table says, but its error does not tell the cause.
-UNCLEAR = {
-    "Observations: Sequence": ("BC", "MARWIL", "IQL", "CQL"),
-    "Observations: Text": TEAMS,
-    "Learns from: recorded data": TEAMS,
-    "Running: estimates": ("COMA",),
-}
-
-
 @pytest.mark.parametrize("name", ALGORITHMS)
 @pytest.mark.parametrize("row", TRIALS)
-def test_a_cell_by_trying_it(row, name, request):
-    if name in UNCLEAR.get(row, ()):
-        request.applymarker(pytest.mark.xfail(reason="the error is unclear", strict=True))
+def test_a_cell_by_trying_it(row, name):
     trial, cell = TRIALS[row], CELLS[row, name]
     assert cell in ("yes", "no", "Discrete")
     if cell != "no":

@@ -1,26 +1,18 @@
 """`rlpolicy inspect`: describe recorded data. It imports neither torch nor Lightning, so it starts at once."""
 
-import argparse
 import json
-import re
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
+from rlpolicy.cli.plain_parser import PlainParser
 from rlpolicy.cli.schemas import schema_from
-from rlpolicy.errors import ConfigError, did_you_mean, printable
+from rlpolicy.errors import printable
 from rlpolicy.formats.reading import Recording
 from rlpolicy.formats.summary import summarize
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        stray = re.match(r"unrecognized arguments: (\S+)", message)
-        hint = did_you_mean(stray[1], self._option_string_actions) if stray else ""
-        raise ConfigError(f"{message[0].upper()}{message[1:]}.{hint} `{self.prog} --help` lists the options.")
-
-
-def _parser() -> _Parser:
-    parser = _Parser("rlpolicy inspect", description="Describe recorded data.", allow_abbrev=False)
+def _parser() -> PlainParser:
+    parser = PlainParser("rlpolicy inspect", description="Describe recorded data.", allow_abbrev=False)
     add = parser.add_argument
     add("path", nargs="+", help="files, folders (searched recursively) or globs")
     add("--schema", help="the files' names for our columns: a YAML file, or text such as '{rewards: profit}'")

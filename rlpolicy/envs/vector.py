@@ -185,13 +185,13 @@ class PlainEnvs(Envs):
         return list(self.envs)
 
 
-def _row_of(batched: Any, row: int) -> Any:
+def row_of(batched: Any, row: int) -> Any:
     """One environment's part of a vector environment's dict, in which `_key` tells who has `key`."""
     if not isinstance(batched, Mapping):
         return batched[row] if isinstance(batched, list) or getattr(batched, "ndim", 0) > 0 else None
     flags = {f"_{key}" for key in batched}
     held = [key for key in batched if key not in flags and (f"_{key}" not in batched or batched[f"_{key}"][row])]
-    return {key: _row_of(batched[key], row) for key in held}
+    return {key: row_of(batched[key], row) for key in held}
 
 
 class GymVectorEnvs(Envs):
@@ -243,7 +243,7 @@ class GymVectorEnvs(Envs):
         for row in np.flatnonzero(~self._ended & (ended | (self.metrics is not None))).tolist():
             is_reset = ended[row] and self.mode is AutoresetMode.SAME_STEP  # `infos` and `raw` are the next episode's
             sources = (infos.get("final_info"), infos.get("final_obs")) if is_reset else (infos, raw)
-            info, obs = (_row_of(source, row) for source in sources)
+            info, obs = (row_of(source, row) for source in sources)
             if self.metrics is not None:
                 self.metrics.note(row, [(info, obs)])
                 if ended[row]:

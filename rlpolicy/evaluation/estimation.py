@@ -16,7 +16,7 @@ from rlpolicy.data.offline.table import Table
 from rlpolicy.errors import ConfigError, DataError
 from rlpolicy.evaluation.estimates import Estimate, Estimates
 from rlpolicy.evaluation.fitted_q import FittedQ, Steps
-from rlpolicy.evaluation.target_policy import TargetPolicy
+from rlpolicy.evaluation.target_policy import TargetPolicy, refuse_unless_estimable
 from rlpolicy.formats.episodes import Episodes
 from rlpolicy.formats.reading import Recording
 from rlpolicy.functional import estimators
@@ -111,6 +111,7 @@ def estimate_on(
 ) -> Estimates:
     """`estimate`, for one agent's episodes, whose continuous actions are in these `units`."""
     policy.require_spaces()
+    refuse_unless_estimable(policy)
     gamma, asked = number("gamma", policy.gamma if gamma is None else gamma, 0, 1), checked_methods(methods)
     fit_updates, notes = count("fit_updates", fit_updates), _notes_on_ends(episodes)
     rewards, offsets = np.asarray(episodes.columns["rewards"], np.float64), episodes.offsets

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, iterate
 
-from rlpolicy.envs.vector import Envs, GymVectorEnvs, PlainEnvs, _row_of
+from rlpolicy.envs.vector import Envs, GymVectorEnvs, PlainEnvs, row_of
 
 
 def copied(value: Any) -> Any:
@@ -101,7 +101,7 @@ class _WatchedVector(gym.vector.VectorWrapper):
         if _has(result := self.env.reset(**how), 2):
             for index, obs in enumerate(iterate(self.observation_space, result[0])):
                 if chosen[index]:
-                    self._raw_view.show(index, obs, _row_of(result[1], index))
+                    self._raw_view.show(index, obs, row_of(result[1], index))
         return result
 
     def step(self, actions: Any) -> Any:
@@ -109,7 +109,7 @@ class _WatchedVector(gym.vector.VectorWrapper):
         if _has(result := self.env.step(actions), 5):
             observations, _, terminated, truncated, infos = result
             for index, obs in enumerate(iterate(self.observation_space, observations)):
-                info = _row_of(infos, index)
+                info = row_of(infos, index)
                 if self._same_step and (terminated[index] or truncated[index]) and "final_obs" in infos:
                     self._raw_view.move(index, sent[index], infos["final_obs"][index], {})
                     self._raw_view.show(index, obs, info)

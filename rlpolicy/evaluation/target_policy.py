@@ -18,6 +18,12 @@ from rlpolicy.policy.values import in_passes
 DRAWS = 8
 
 
+def refuse_unless_estimable(policy: Any) -> None:
+    """Recorded steps do not say enough about what some policies would have done."""
+    if policy.samples_by_itself or policy.limited_by == "tree" or policy.action_tree or policy.team_agents:
+        raise ConfigError("A policy with action trees, its own sampler or a team's ids cannot be estimated.")
+
+
 class TargetPolicy:
     """A policy's action distribution at each of some rows. Make and use it within `policy.acting()`.
 
@@ -26,8 +32,6 @@ class TargetPolicy:
     """
 
     def __init__(self, policy: Any, rows: Batch, greedy: bool) -> None:
-        if policy.samples_by_itself or policy.limited_by == "tree" or policy.action_tree or policy.team_agents:
-            raise ConfigError("A policy with action trees, its own sampler or a team's ids cannot be estimated.")
         if policy.limited_by == "mask" and MASK not in rows:
             raise DataError(
                 "The policy was trained with action masks, but the data has none. Add the column action_mask."

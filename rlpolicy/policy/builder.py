@@ -24,7 +24,7 @@ Hook = Callable[..., Any] | None
 
 @dataclass(frozen=True)
 class Hooks:
-    """The functions of a built policy. docs/policies.md says what each takes and returns."""
+    """The functions of a built policy. docs/own-algorithm.md says what each takes and returns."""
 
     loss_fn: Callable[..., Any]
     get_batch_divisibility_req: Hook = None

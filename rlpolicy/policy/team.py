@@ -56,7 +56,7 @@ class TeamPolicy(Policy):
         if not self.team_agents:
             raise ConfigError(
                 f"{type(self).__name__} trains a team, so it takes its agents and spaces from a PettingZoo "
-                "environment. For one agent, use PPO."
+                "environment, and learns from its own rollouts. For one agent, use PPO; for recorded data, BC."
             )
         self.state_codec = codec_for(self.state_space, "obs: state()")
         super()._build_all()

@@ -37,6 +37,8 @@ def blank_member(space: Any) -> Any:
         return tuple(map(blank_member, space))
     if isinstance(space, spaces.Sequence):
         return []
+    if space.shape is None:  # its codec refuses it, with the reason, unless the policy leaves it out
+        return None
     return np.zeros(space.shape, space.dtype) + getattr(space, "start", 0)
 
 

@@ -1,12 +1,11 @@
 import json
-import re
 from pathlib import Path
 
 import pytest
 
 import rlpolicy as rp
 from tests.cli.test_commands import CKPT, cli  # noqa: F401
-from tests.toys import ROOT, assert_same_state, scalars
+from tests.toys import assert_same_state, scalars
 
 # ruff: noqa: F811
 
@@ -39,10 +38,3 @@ def test_fit_picks_replay_and_resumes_with_the_buffer(cli, options):
 
 def test_options_of_the_buffer_are_pointed_to(cli):
     assert "Did you mean 'data.n_step'" in cli(f"fit --model DQN --env CartPole-v1 --model.n_step 3 {SMALL}", 2)
-
-
-@pytest.mark.parametrize("page", ["replay", "multi-agent"])
-def test_the_docs_example_trains(page):
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)[1], names)
-    assert names["policy"].counters.env_steps >= 2000

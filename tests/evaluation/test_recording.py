@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from torch.utils._pytree import tree_map
 
 import rlpolicy as rp
 from rlpolicy.callbacks import recording
 from rlpolicy.cli.main import main
+from rlpolicy.data.offline.encoding import encoded
 from rlpolicy.evaluation.recording import record
-from rlpolicy.formats.reading import read_episodes
+from rlpolicy.formats.reading import Recording, read_episodes
 from rlpolicy.multiagent.opponents import Decision
+from rlpolicy.spaces.nested import as_tree
 from rlpolicy.strategies import compiled
 from tests.evaluation.shop import Shop, one
 from tests.games import Nim, Timetable, Unlike, take_one
@@ -311,3 +314,29 @@ def test_a_folder_that_cannot_be_written_is_refused_before_a_run_begins():
     with pytest.raises(rp.DataError, match="Cannot record to the folder file"):
         rp.Trainer(64, **SILENT | {"logger": True}, record_dir="file").fit(rp.PPO(), rp.RolloutDataModule(Counter))
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("stack", [False, True])
+def test_recorded_entities_reach_an_offline_policy_as_they_reach_an_acting_one(stack):
+    entity = spaces.Dict(kind=spaces.Discrete(3, start=5), place=spaces.Box(-1, 1, (2,)))
+    seen = []
+
+    class Crowd(gym.Env):
+        observation_space = spaces.Dict(others=spaces.Sequence(entity, stack=stack, seed=0), own=spaces.Discrete(2))
+        action_space = spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            seen[:] = [self.observation_space.sample()]
+            return seen[-1], {}
+
+        def step(self, action):
+            seen.append(self.observation_space.sample())
+            return seen[-1], 0.0, len(seen) == 9, False, {}
+
+    Crowd.observation_space["others"].max_length = 60
+    record("random", Crowd, "out", episodes=1)
+    policy = rp.BC(observation_space=Crowd.observation_space, action_space=Crowd.action_space)
+    episodes = encoded(policy, Recording("out").read().groups[""], "policy")
+    expected = [as_tree(policy.observation_codec.encode(raw)) for raw in seen[:8]]
+    assert len({int(obs["others"]["mask"].sum()) for obs in expected}) > 1
+    np.testing.assert_equal(episodes.columns["obs"], tree_map(lambda *rows: np.concatenate(rows), *expected))

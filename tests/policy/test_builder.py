@@ -1,8 +1,3 @@
-import json
-import re
-import shlex
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -10,8 +5,7 @@ from torch import nn
 
 import rlpolicy as rp
 from rlpolicy.distributions.categorical import Categorical
-from rlpolicy.strategies.inductor import has_compiler
-from tests.toys import ROOT, Counter, assert_same_state, fit, python
+from tests.toys import Counter, assert_same_state, fit
 
 SPACES = {"observation_space": Counter.observation_space, "action_space": Counter.action_space}
 
@@ -22,17 +16,6 @@ def entropy_loss(policy, batch):
 
 def linear(policy, observation_space, action_space):
     return nn.Linear(1, 2)
-
-
-@pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
-def test_the_algorithm_in_the_docs_trains_fused_from_the_command_line():
-    source, command = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/policies.md").read_text(), re.DOTALL)[:2]
-    Path("pg.py").write_text(source)
-    trained = python("-m", *shlex.split(command), "--seed", "0", "--trainer.accelerator", "cpu")
-    assert trained.returncode == 0, trained.stderr
-    assert "bonus: 0.02" in Path("runs/version_0/config.yaml").read_text()
-    tested = python("-m", "rlpolicy", "test", "--ckpt_path", "runs/version_0", "--model", "pg:PG", "--json")
-    assert json.loads(tested.stdout)["mean_return"] > 100
 
 
 def test_hooks_run_in_order_and_the_dry_run_leaves_no_trace():

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -45,10 +46,20 @@ def _same_axes(codec: Any, values: np.ndarray) -> bool:
     return own == recorded or min(len(own), len(recorded)) <= 1
 
 
+def _entities(codec: Any, padded: Any) -> Any:
+    """Each row's entities, as an environment would give them. A recording pads them, to a length of its own."""
+    if not isinstance(padded, dict) or set(padded) != {"items", "mask"}:
+        raise DataError(f"The recorded {codec.path} is no padded Sequence: it needs the parts items and mask.")
+    return [
+        [map_tree(itemgetter((row, place)), padded["items"]) for place in np.flatnonzero(real)]
+        for row, real in enumerate(padded["mask"])
+    ]
+
+
 def _unflattened(codec: Any, values: Tree) -> Tree:
     """`values` in the layout of the codec's space. They may be stored flattened, with categories one-hot or not."""
     if codec.kind == "sequence":
-        return values
+        return _entities(codec, values)
     if isinstance(values, dict | tuple) and codec.kind == "nested":
         parts = {str(key): part for key, part in (values.items() if isinstance(values, dict) else enumerate(values))}
         if missing := [key for key in codec.children if str(key) not in parts]:
