@@ -3,7 +3,7 @@
     python scripts/bench_scores.py --data FOLDER                # what docs/scores.json lacks; then the docs' page
     python scripts/bench_scores.py 'ppo/*' --results mine.json  # these tasks afresh, with the docs left alone
 
-Stop it at any time: a finished seed is not run again unless its settings have changed, and a broken one goes on
+Stop it at any time: a finished seed is not run again unless its config has changed, and a broken one goes on
 from its last checkpoint. Several copies may share the work. It exits with 1 unless every chosen bar is reached.
 Needs the extras of the tasks, and `report`.
 """
@@ -16,6 +16,7 @@ import json
 import multiprocessing
 import os
 import shlex
+import shutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout, suppress
@@ -52,7 +53,7 @@ def rlpolicy(*arguments: Any) -> str:
 
 
 def fingerprint(task: Task) -> str:
-    """Changes with the task's settings, but not with its config's comments."""
+    """Changes with the task and the values in its config. It knows nothing of the library's code or defaults."""
     settings = [task.options or read_config(task.name), task.episodes, task.data, task.opponent, task.agents]
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
 
@@ -95,8 +96,7 @@ def measure(task: Task, seed: int, folder: Path, data: Path) -> dict[str, Any]:
             raise FileNotFoundError(f"there is no {data / task.data}. Give the folder that holds it as --data.")
         options += ["--data.path", str(data / task.data)]
     rlpolicy("fit", *options, "--seed", seed, "--trainer.default_root_dir", folder, "--ckpt_path", "last")
-    [checkpoint] = folder.glob("*/checkpoints/last.ckpt")
-    run = checkpoint.parent.parent
+    run = max(folder.glob("*/checkpoints/last.ckpt"), key=lambda file: file.stat().st_mtime).parent.parent
     test = ["test", "--ckpt_path", run, "--config", run / "config.yaml", "--episodes", task.episodes, "--json"]
     result = json.loads(rlpolicy(*test, *(["--opponent", task.opponent] if task.opponent else [])))
     return {
@@ -116,6 +116,7 @@ def complete(task: Task, results: Path, runs: Path, data: Path) -> None:
             if seed not in read_results(results)[task.name]:
                 run = measure(task, seed, folder, data)
                 add_result(results, run, runs / "results.lock")
+                shutil.rmtree(folder)  # or a later benchmark would resume it, and score old weights as new
                 print(f"{task.name}, seed {seed}: {run['score']:.5g}", flush=True)
 
 
@@ -124,7 +125,7 @@ def main() -> int:
     parser.add_argument("tasks", nargs="*", default=["*"], help="names or patterns; all by default")
     parser.add_argument("--data", type=Path, default=Path(), help="the folder that holds RLlib's recordings")
     parser.add_argument("--results", type=Path, default=RESULTS)
-    parser.add_argument("--runs", type=Path, default=Path("runs/scores"), help="where the runs' folders go")
+    parser.add_argument("--runs", type=Path, default=Path("runs/scores"), help="where unfinished runs are kept")
     args = parser.parse_args()
     if unknown := [pattern for pattern in args.tasks if not fnmatch.filter(TASKS, pattern)]:
         parser.error(f"No task matches {unknown[0]!r}. There are: {', '.join(TASKS)}.")

@@ -8,6 +8,7 @@ a shipped config through its command line. Needs the `bench` extra, and an other
 import argparse
 import csv
 import json
+import math
 import statistics
 import sys
 import tempfile
@@ -103,15 +104,15 @@ def race_rlpolicy(name: str, seed: int, episode_seeds: list[int]) -> dict[str, A
 
 def measure(name: str, library: str, seed: int, **environ: str) -> dict[str, Any]:
     result = in_fresh_process(__file__, {"race": name, "library": library, "seed": seed}, **environ)
-    result["seconds"] = result["wall"] - result["uncounted"]
+    result["seconds"] = result["wall"] - result["uncounted"] if result["solved"] else math.inf
     print(f"{name}, {library}, seed {seed}: {result}", file=sys.stderr)
     return result
 
 
 def summary(results: list[dict[str, Any]]) -> str:
-    seconds, unsolved = [result["seconds"] for result in results], sum(not result["solved"] for result in results)
+    seconds = [result["seconds"] for result in results]
     spread = f" ({min(seconds):.0f}–{max(seconds):.0f})" if len(seconds) > 1 else ""
-    return f"{statistics.median(seconds):.0f}{spread}" + (f", {unsolved} unsolved" if unsolved else "")
+    return f"{statistics.median(seconds):.0f}{spread}".replace("inf", "unsolved")
 
 
 def main() -> None:
@@ -134,7 +135,7 @@ def main() -> None:
         steps = [f"{statistics.median(result['steps'] for result in results):,.0f}" for results in (theirs, cold)]
         slow, *quick = (statistics.median(result["seconds"] for result in results) for results in (theirs, cold, warm))
         title = f"{RACES[name].algorithm}, {RACES[name].env} to {RACES[name].target:,}".replace(" -", " −")
-        times = (f"{slow / seconds:.1f}" for seconds in quick)
+        times = (f"{slow / seconds:.1f}" if math.isfinite(slow + seconds) else "" for seconds in quick)
         row(title, args.seeds, steps[0], summary(theirs), steps[1], summary(cold), summary(warm), *times)
 
 
