@@ -319,6 +319,9 @@ def test_a_folder_that_cannot_be_written_is_refused_before_a_run_begins():
 @pytest.mark.parametrize("stack", [False, True])
 def test_recorded_entities_reach_an_offline_policy_as_they_reach_an_acting_one(stack):
     entity = spaces.Dict(kind=spaces.Discrete(3, start=5), place=spaces.Box(-1, 1, (2,)))
+    if not stack:  # Gymnasium cannot stack sequences of sequences
+        entity["cargo"] = spaces.Sequence(spaces.Discrete(4), seed=0)
+        entity["cargo"].max_length = 40
     seen = []
 
     class Crowd(gym.Env):

@@ -50,10 +50,16 @@ def _entities(codec: Any, padded: Any) -> Any:
     """Each row's entities, as an environment would give them. A recording pads them, to a length of its own."""
     if not isinstance(padded, dict) or set(padded) != {"items", "mask"}:
         raise DataError(f"The recorded {codec.path} is no padded Sequence: it needs the parts items and mask.")
-    return [
-        [map_tree(itemgetter((row, place)), padded["items"]) for place in np.flatnonzero(real)]
-        for row, real in enumerate(padded["mask"])
-    ]
+    return [_member(codec, map_tree(itemgetter(row), padded)) for row in range(len(padded["mask"]))]
+
+
+def _member(codec: Any, value: Any) -> Any:
+    """One recorded value, without the padding of the sequences in it."""
+    if codec.kind == "sequence":
+        return [_member(codec.item, map_tree(itemgetter(i), value["items"])) for i in np.flatnonzero(value["mask"])]
+    if codec.kind == "nested":
+        return codec.build([_member(child, codec.part(value, key)) for key, child in codec.children.items()])
+    return value
 
 
 def _unflattened(codec: Any, values: Tree) -> Tree:
