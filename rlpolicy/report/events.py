@@ -28,11 +28,13 @@ class Events:
             and `time/other_seconds`, what the clock shows between iterations beyond the logged timers.
         started: The clock at the first event.
         is_cut: A file ends within a record, or has a damaged one. What came before it is kept.
+        is_mixed: A later file begins at the first iteration again. What came before it is dropped.
     """
 
     curves: dict[str, Curve] = field(default_factory=dict)
     started: float = 0.0
     is_cut: bool = False
+    is_mixed: bool = False
 
 
 def read_events(folder: Path) -> Events:
@@ -40,7 +42,7 @@ def read_events(folder: Path) -> Events:
     found = Events()
     series: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
     for file in sorted(filter(Path.is_file, folder.glob(EVENT_FILES))):
-        previous = None
+        previous, written = None, set[str]()
         try:
             for event in _events_in(file):
                 found.started = found.started or event.wall_time
@@ -49,6 +51,12 @@ def read_events(folder: Path) -> Events:
                         kept = bisect_left(steps, event.step)
                         del steps[kept:], values[kept:]
                 scalars = {v.tag: v.simple_value for v in event.summary.value if v.HasField("simple_value")}
+                if scalars.get(ITERATIONS) == 1 and ITERATIONS in series and ITERATIONS not in written:
+                    found.is_mixed, found.started = True, event.wall_time
+                    for tag, (steps, values) in series.items():  # Lightning's logger may have begun this iteration
+                        stale = len(steps) - (tag in written)
+                        del steps[:stale], values[:stale]
+                written.update(scalars)
                 timed = sum(value for tag, value in scalars.items() if tag[:5] == "time/" and TIMER.fullmatch(tag))
                 if timed and "time/learn_seconds" in scalars and previous is None:
                     scalars["time/first_seconds"] = scalars["time/learn_seconds"]

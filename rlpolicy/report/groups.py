@@ -81,7 +81,7 @@ def _independent(runs: list[Run], notes: list[str]) -> list[Run]:
     kept: dict[object, Run] = {}
     for run in sorted(runs, key=lambda run: (run.steps, run.started), reverse=True):
         beginning = run.curves["train/loss"][1][:1].tobytes() if "train/loss" in run.curves else None
-        key = run.folders[0] if run.settings.seed is None else (run.settings.seed, beginning)
+        key = run.origin if run.settings.seed is None else (run.settings.seed, beginning)
         if kept.setdefault(key, run) is not run:
             notes.append(f"{run.name} is left out: it repeats {kept[key].name}, with the same seed and settings.")
     return sorted(kept.values(), key=lambda run: (run.settings.seed or 0, run.started))

@@ -24,12 +24,14 @@ class Run:
         folders: The one in which it began, and those of its resumptions, from just above what all runs share.
         settings: Those of the last folder.
         started: The clock when the last folder began.
+        origin: The clock when the first did, which a copy has too.
     """
 
     folders: list[Path]
     settings: Settings
     curves: dict[str, Curve]
     started: float
+    origin: float
 
     @property
     def name(self) -> str:
@@ -66,10 +68,12 @@ def read_runs(paths: Sequence[str | Path], notes: list[str]) -> list[Run]:
             continue
         if events.is_cut:
             notes.append(f"{name} has an event file that is cut short or damaged. What comes before that is used.")
+        if events.is_mixed:
+            notes.append(f"{name} has the logs of several runs. The latest is used, and may have had other settings.")
         if ITERATIONS not in events.curves:
             notes.append(f"{name} is left out: it has logged no iteration to TensorBoard.")
             continue
-        parts.append(Run([name], read_settings(folder), events.curves, events.started))
+        parts.append(Run([name], read_settings(folder), events.curves, events.started, events.started))
         notes += [f"In {name}, {problem}." for problem in parts[-1].settings.problems]
     if not parts:
         raise ConfigError(printable(f"There is nothing to report yet. {notes[-1]} Try again after one has ended."))
@@ -149,7 +153,7 @@ def _distance(run: Run, part: Run, iteration: int, is_continued: bool) -> tuple[
 
 
 def _prepend(earlier: Run, part: Run, step: float) -> None:
-    part.folders = earlier.folders + part.folders
+    part.folders, part.origin = earlier.folders + part.folders, earlier.origin
     for tag, (steps, values) in earlier.curves.items():
         later_steps, later_values = part.curves.get(tag, (steps[:0], values[:0]))
         kept = (steps <= step) & (steps < min(later_steps[:1], default=math.inf))

@@ -19,6 +19,7 @@ _OUTPUTS = tuple(
         *("checkpoint_every_", "enable_", "log_every_"),
     )
 )
+_IGNORED = (*_OUTPUTS, "worker_timeout", "worker_restarts", "save_buffer")  # and how it survives a fault
 _FOLDERS = ("dirpath", "save_dir")
 
 
@@ -27,10 +28,9 @@ class Settings:
     """
     Attributes:
         values: As text, by the options' names without `model.` or `data.`. Null ones are left out.
-        total_steps: Only the command line records it.
         ended_early: `target_return` or `EarlyStopping` has ended the run.
         spaces: A digest of the spaces, which tells apart environments that are functions of the same name.
-        problems: Why a file could not be read.
+        problems: Why a file was not used.
     """
 
     values: dict[str, str] = field(default_factory=dict)
@@ -42,16 +42,29 @@ class Settings:
 
 
 def read_settings(folder: Path) -> Settings:
-    """From `config.yaml`; without one, from `hparams.yaml` and the checkpoint, which alone knows class and seed."""
-    found, files = Settings(), {}
+    """The checkpoint's copy of the config comes first: `config.yaml` is what people edit to start the next run."""
+    files, problems = {}, []
     for name in ("config.yaml", "hparams.yaml"):
         try:
             files[name] = read_yaml(folder / name) if (folder / name).is_file() else {}
         except (OSError, ValueError) as error:
             files[name] = {}
-            found.problems.append(f"{name} is passed over: {error}")
+            problems.append(f"{name} is passed over: {error}")
     config, hparams = files.values()
     section = read_section(folder / "checkpoints" / "last.ckpt")
+    saved = _part(section, "config")
+    found = _settings(saved or config, hparams, section)
+    if saved and config:
+        written = _settings(config, hparams, section)
+        if (written.values, written.seed) != (found.values, found.seed):
+            problems.append("config.yaml differs from the settings in last.ckpt, which are used")
+    found.problems += problems
+    return found
+
+
+def _settings(config: dict[str, Any], hparams: dict[str, Any], section: dict[str, Any]) -> Settings:
+    """A run from Python has no config, and only its checkpoint knows its class, seed and length."""
+    found = Settings()
     job = _part(section, "job")
     if model := _part(config, "model"):
         values = {ALGORITHM: model.get("class_path")} | _part(model, "init_args") | _part(config, "data")
@@ -64,23 +77,36 @@ def read_settings(folder: Path) -> Settings:
         named = {str(name): value for name, value in _part(job, "settings").items() if "." in str(name)}
         values |= {name.removeprefix("model.").removeprefix("data."): value for name, value in named.items()}
         values |= _named_env(values) if isinstance(values.get("env"), dict) else {}
+        values |= _length(_part(section, "path").get("run_length"))
         seed = job.get("seed")
+    if type(values.get("total_steps")) is int:
+        found.total_steps = values["total_steps"]
+        values.pop("trainer.max_time", None)  # it can only leave the run unfinished
     if isinstance(path := values[ALGORITHM], str) and path.startswith("rlpolicy."):
         values[ALGORITHM] = path.replace(":", ".").rpartition(".")[2]
     try:
-        found.values = dict(_flat({k: v for k, v in values.items() if not k.startswith(_OUTPUTS)}, itertools.count()))
+        found.values = dict(_flat({k: v for k, v in values.items() if not k.startswith(_IGNORED)}, itertools.count()))
         if spaces := section.get("spaces"):
             found.spaces = hashlib.sha256(ascii(_text(spaces, itertools.count())).encode()).hexdigest()[:6]
     except (ValueError, RecursionError):
         found.problems.append(f"settings past the limit of {MAX_VALUES:,} values are passed over")
     found.seed = seed if type(seed) is int else None
-    found.total_steps = config["total_steps"] if type(config.get("total_steps")) is int else None
     found.ended_early = bool(job.get("ended_by"))
     return found
 
 
 def _part(whole: dict[str, Any], name: str) -> dict[str, Any]:
     return whole[name] if isinstance(whole.get(name), dict) else {}
+
+
+def _length(limits: Any) -> dict[str, Any]:
+    """The options that a checkpoint's `run_length` stands for."""
+    match limits:
+        case [total_steps]:
+            return {"total_steps": total_steps}
+        case [max_epochs, max_steps]:
+            return {"trainer.max_epochs": max_epochs, "trainer.max_steps": max_steps}
+    return {}
 
 
 def _named_env(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Run folders with known numbers, written without training."""
 
 import itertools
+import pickle
+import zipfile
 from pathlib import Path
 
 import yaml
@@ -29,6 +31,13 @@ def log(folder, values, first=1, tag=RETURN, offline=False, restart=False, more=
                 event.summary.value.add(tag=name, simple_value=number)
             writer.write(event.SerializeToString())
     return path
+
+
+def checkpoint(folder, **section):
+    """A `last.ckpt` with only rlpolicy's section."""
+    Path(folder, "checkpoints").mkdir()
+    with zipfile.ZipFile(Path(folder, "checkpoints", "last.ckpt"), "w") as archive:
+        archive.writestr("last/data.pkl", pickle.dumps({"rlpolicy": section}))
 
 
 def run(folder, values, seed=0, env="CartPole-v1", total_steps=None, model=None, data=None, **how):

@@ -114,4 +114,4 @@ def test_the_search_in_the_docs_prunes_and_reports():
     assert not list(Path("runs/search").glob("*/version_1"))
     text = Page("search.html").text
     assert "6 runs of 6 configurations" in text
-    assert len(re.findall(r"\s768\s", text)) == states.count("COMPLETE")
+    assert text.count(", unfinished") == states.count("PRUNED")

@@ -3,6 +3,7 @@
 import math
 import os
 import pickle
+import shutil
 import zipfile
 from functools import partial
 from pathlib import Path
@@ -10,13 +11,14 @@ from pathlib import Path
 import gymnasium as gym
 import lightning as L
 import pytest
+import yaml
 
 import rlpolicy as rp
 from rlpolicy.cli.main import main
 from rlpolicy.report.groups import differing, tasks_of
 from rlpolicy.report.runs import read_runs
 from rlpolicy.report.summary import summarize
-from tests.report.fakes import RETURN, log, run
+from tests.report.fakes import RETURN, checkpoint, log, run
 from tests.toys import scalars
 
 
@@ -97,6 +99,53 @@ def test_a_repeat_of_a_seed_counts_once():
     (summary,), notes = summed()
     assert summary.rows[0].scores == [2, 4]
     assert "runs/killed is left out: it repeats runs/whole" in notes
+
+
+def test_a_copy_of_a_run_without_a_seed_counts_once():
+    run("runs/a/0", [1], seed=None), run("runs/a/1", [2], seed=None), run("runs/a/2", [3], seed=None, first=2)
+    shutil.copytree("runs/a", "runs/backup")
+    assert len(summed()[0][0].rows[0].scores) == 2
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("lr: 0.001", "lr: 0.5"), ("everything: 1", "everything: 7"), ("steps: 100", "steps: 900")]
+)
+def test_editing_a_config_for_the_next_run_does_not_change_the_one_that_wrote_it(before, after):
+    for seed in range(3):
+        run(f"runs/{seed}", [seed], seed=seed, total_steps=100)
+        checkpoint(f"runs/{seed}", config=yaml.safe_load(Path(f"runs/{seed}/config.yaml").read_text()))
+    Path("runs/1/config.yaml").write_text(Path("runs/1/config.yaml").read_text().replace(before, after))
+    Path("runs/2/config.yaml").unlink()
+    (summary,), notes = summed()
+    assert scores(summary) == {"PPO": [0, 1, 2]}
+    assert notes == "In runs/1, config.yaml differs from the settings in last.ckpt, which are used."
+
+
+def test_runs_from_python_are_told_apart_by_length_and_can_be_unfinished():
+    runs = [([1, 2], [200]), ([1, 4], [200]), ([0], [200]), ([7, 8, 9], [300]), ([-1], [1, -1]), ([-1, -2], [2, -1])]
+    for seed, (values, length) in enumerate(runs):
+        log(f"runs/{seed}", values)
+        checkpoint(f"runs/{seed}", policy={"class": "A"}, job={"seed": seed}, path={"run_length": length})
+    (summary,), notes = summed()
+    assert [row.scores for row in summary.rows] == [[9], [2, 4], [-1], [-2]]
+    assert "runs/2 has 100 of its 200 steps" in notes
+
+
+@pytest.mark.parametrize(("total_steps", "groups"), [(100, 1), (None, 2)])
+def test_precautions_against_faults_make_no_other_configuration(total_steps, groups):
+    run("runs/0", [1], seed=0, total_steps=total_steps)
+    run("runs/1", [2], seed=1, total_steps=total_steps, data={"worker_timeout": 9, "worker_restarts": 3})
+    config = Path("runs/1/config.yaml")
+    config.write_text(config.read_text().replace("trainer:", "trainer:\n  max_time: '00:01:00:00'"))
+    assert len(summed()[0][0].rows) == groups
+
+
+def test_a_folder_that_two_runs_have_written_gives_only_the_later():
+    run("runs/0", [1, 2, 3], more={"eval/return_mean": 500})
+    run("runs/0", [4, 5])
+    (summary,), notes = summed()
+    assert (summary.rows[0].scores, returns(summary)) == ([5], [[4, 5]])
+    assert "runs/0 has the logs of several runs" in notes
 
 
 def test_an_unfinished_run_stays_out_of_the_mean_unless_all_are():
@@ -195,7 +244,7 @@ def test_real_runs_from_python_and_from_the_command_line():
         data = rp.RolloutDataModule(env, num_envs=1, rollout_steps=32, epochs=1)
         rp.Trainer(steps, accelerator="cpu").fit(kind(hidden_sizes=(8,)), datamodule=data, **resume)
 
-    train(rp.PPO, 0), train(rp.PPO, 1), train(Variant, 0), train(rp.PPO, 0, 128, ckpt_path="runs/version_0")
+    train(rp.PPO, 0), train(rp.PPO, 1, 128), train(Variant, 0), train(rp.PPO, 0, 128, ckpt_path="runs/version_0")
     train(rp.PPO, 0, 32, lambda: gym.make("CartPole-v1")), train(rp.PPO, 1, 32, lambda: gym.make("Acrobot-v1"))
     train(rp.PPO, 0, 32, partial(gym.make, "Acrobot-v1")), train(rp.PPO, 0, 32, gym.make("Pendulum-v1"))
     (first, second, cartpole, *others), _ = summed()
@@ -203,7 +252,7 @@ def test_real_runs_from_python_and_from_the_command_line():
     assert [other.task.title for other in others] == ["Pendulum-v1", "make (args=[Acrobot-v1])"]
     found = {row.group.label.rpartition(".")[2]: row.group.runs for row in cartpole.rows}
     assert {label: [(one.settings.seed, one.steps) for one in runs] for label, runs in found.items()} == {
-        "PPO": [(0, 128), (1, 64)],
+        "PPO": [(0, 128), (1, 128)],
         "Variant": [(0, 64)],
     }
     logged = scalars("runs/version_0")[RETURN] + scalars("runs/version_3")[RETURN]
