@@ -54,7 +54,8 @@ def rlpolicy(*arguments: Any) -> str:
 
 def fingerprint(task: Task) -> str:
     """Changes with the task and the values in its config. It knows nothing of the library's code or defaults."""
-    settings = [task.options or read_config(task.name), task.episodes, task.data, task.opponent, task.agents]
+    config = task.options or read_config(task.name) | {"total_steps": task.steps}
+    settings = [config, task.episodes, task.data, task.opponent, task.agents]
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
 
 
@@ -90,7 +91,7 @@ def learning_curve(run: Path, divisor: int) -> list[list[float]]:
 
 
 def measure(task: Task, seed: int, folder: Path, data: Path) -> dict[str, Any]:
-    options = task.options.split() or ["--config", task.name]
+    options = task.options.split() or ["--config", task.name, "--total_steps", task.steps]
     if task.data:
         if not (data / task.data).exists():
             raise FileNotFoundError(f"there is no {data / task.data}. Give the folder that holds it as --data.")

@@ -1,0 +1,34 @@
+"""The scores page says what the results file holds, and a miss is printed as one."""
+
+import pytest
+
+from tests.toys import ROOT
+
+
+@pytest.fixture
+def scripts(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    import bench_scores
+
+    return bench_scores, bench_scores.score_pages
+
+
+def test_the_page_has_the_results_of_todays_configs(scripts):
+    bench, pages = scripts
+    page = (ROOT / "docs" / "scores.md").read_text("utf-8")
+    assert pages.with_tables(page, bench.read_results(bench.RESULTS)) == page, "Run scripts/bench_scores.py."
+
+
+@pytest.mark.parametrize(
+    ("scores", "every_seed", "expected"),
+    [
+        ([6, 8], False, "| 7 | 6; 8 | 7 | reached |"),
+        ([6, 8], True, "| 7 | 6; 8 | 7 | **missed** |"),
+        ([6, 7.5], False, "| 6.75 | 6; 7.5 | 7 | **missed** |"),
+        ([9], False, "| 9 | 9 | 7 | **1 of 2 seeds run** |"),
+    ],
+)
+def test_only_all_seeds_can_reach_a_bar(scripts, scores, every_seed, expected):
+    bench, pages = scripts
+    task = bench.Task("coma/two_step", "game", 7, "none", seeds=2, every_seed=every_seed)
+    assert expected in pages.table([task], {task.name: dict(enumerate({"score": score} for score in scores))})
