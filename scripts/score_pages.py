@@ -2,6 +2,7 @@
 
 import re
 import statistics
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from rlpolicy.report.curves import band
 from rlpolicy.report.plots import draw_band
 
 Results = dict[str, dict[int, dict[str, Any]]]
-HEADLINE = ("ppo/lunarlander", "ppo/halfcheetah", "sac/pendulum", "mappo/simple_spread")
+HEADLINE = ("ppo/lunarlander", "ppo/halfcheetah", "ppo/hopper", "mappo/simple_spread")
 
 
 def verdict(task: Task, runs: dict[int, dict[str, Any]]) -> str:
@@ -52,12 +53,14 @@ def draw(tasks: list[Task], results: Results, path: Path, columns: int) -> None:
         axes, curves = figure.add_subplot(rows, columns, place), [run["curve"] for run in results[task.name].values()]
         draw_band(axes, band([tuple(np.transpose(curve)) for curve in curves]))
         axes.axhline(task.bar, color="0.4", linestyle=":", linewidth=1)
-        axes.set_title(task.title, fontsize=9)
+        scores = [run["score"] for run in results[task.name].values()]
+        axes.plot([task.steps] * len(scores), scores, "o", color="C1", markersize=4, zorder=4)
+        axes.set_title(textwrap.fill(task.title, 36), fontsize=9)
         axes.xaxis.set(major_locator=MaxNLocator(4), major_formatter=EngFormatter(sep=""))
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("environment steps", fontsize=9)
-    figure.supylabel("return while exploring", fontsize=9)
+    figure.supylabel("return", fontsize=9)
     figure.savefig(path, dpi=90, metadata={"Software": None})
 
 
