@@ -20,6 +20,7 @@ from rlpolicy.callbacks.recording import RecordSteps
 from rlpolicy.callbacks.resuming import past_the_end, resume, starting_afresh
 from rlpolicy.callbacks.run_folder import RunFolder, means_last
 from rlpolicy.callbacks.signals import SignalConnector, StopOnSignal
+from rlpolicy.callbacks.spawned import hear_from_ranks
 from rlpolicy.callbacks.tensorboard import RunLogger
 from rlpolicy.callbacks.threads import OneThreadWhenSmall
 from rlpolicy.checkpoints.files import AtomicCheckpointIO, WriteError, locate
@@ -168,6 +169,7 @@ class Trainer(pl.Trainer):
                 **kwargs,
             )
         self._signal_connector = SignalConnector(self)
+        hear_from_ranks(self.strategy.launcher)
         if isinstance(strategy, str) and strategy.startswith(("auto", "fused", "ddp")):
             self._fuse(insist=strategy == "fused")
         if self.strategy._checkpoint_io is None:
@@ -256,7 +258,7 @@ class Trainer(pl.Trainer):
 
     def _fit_impl(self, *args: Any, **kwargs: Any) -> None:
         """What each rank runs, in whichever process Lightning has put it."""
-        with self.stop_on_signal.in_rank(self):
+        with quiet_lightning(), self.stop_on_signal.in_rank(self):
             super()._fit_impl(*args, **kwargs)
 
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:

@@ -17,7 +17,6 @@ class Task:
         seeds: How many, counted from 0.
         episodes: Greedy evaluation episodes for each seed.
         options: Those of `rlpolicy fit` that stand in for a config. The last is its steps.
-        cut_to: Steps in place of the config's. Its schedules shrink with them.
         data: The folder of recordings to learn from.
         opponent: Score the share of episodes won against this.
         agents: Divide returns by this, for a score per agent.
@@ -35,11 +34,10 @@ class Task:
     opponent: str | None = None
     agents: int = 1
     every_seed: bool = False
-    cut_to: int | None = None
 
     @property
     def steps(self) -> int:
-        return int(self.options.split()[-1]) if self.options else self.cut_to or read_config(self.name)["total_steps"]
+        return int(self.options.split()[-1]) if self.options else read_config(self.name)["total_steps"]
 
 
 CARTPOLE_LOGS, PENDULUM_LOGS = "ray-cartpole-v1-large", "ray-pendulum-v1-enormous"
@@ -66,16 +64,7 @@ TUNED = [
     Task("td3/pendulum", "TD3, Pendulum-v1", -170, "−152 (Zoo)"),
     Task("ppo/two_cartpoles", "Independent PPO, two CartPoles, summed", 900, "none", episodes=50),
     Task("mappo/simple_spread", "MAPPO, simple_spread, per agent", -20, "−19.5 (XuanCe)", 3, 300, agents=3),
-    Task(
-        "coma/simple_spread",
-        "COMA, simple_spread, per agent",
-        -20,
-        "−19.3 (XuanCe's VDN)",
-        3,
-        300,
-        agents=3,
-        cut_to=400_000,
-    ),
+    Task("coma/simple_spread", "COMA, simple_spread, per agent", -20, "−19.3 (XuanCe's VDN)", 3, 300, agents=3),
     Task("coma/two_step", "COMA, the two-step game", 7, "8 is the best", episodes=5, every_seed=True),
     Task("bc/cartpole", "BC, CartPole recordings", 350, "350 (RLlib's pass mark)", data=CARTPOLE_LOGS),
     Task("marwil/cartpole", "MARWIL, CartPole recordings", 250, "250 (RLlib's pass mark)", data=CARTPOLE_LOGS),
@@ -94,9 +83,9 @@ UNTUNED = [
     _untuned("PPO", "InvertedPendulum-v5", 100_000, 950),
     _untuned("PPO", "InvertedDoublePendulum-v5", 300_000, 9100),
     _untuned("PPO", "Reacher-v5", 300_000, -6, "random play gets about −43"),
-    _untuned("PPO", "FrozenLake-v1", 200_000, 0.6, "the best policy gets about 0.74"),
-    _untuned("PPO", "Walker2d-v5", 300_000, 1000, "random play gets about 1"),
-    _untuned("PPO", "Taxi-v4", 200_000, 7, "the best policy gets about 8"),
+    _untuned("PPO", "FrozenLake-v1", 200_000, 0.6, "the best policy gets 0.744"),
+    _untuned("PPO", "Walker2d-v5", 300_000, 1000, "random play gets about 2"),
+    _untuned("PPO", "Taxi-v4", 200_000, 7, "the best policy gets 7.93"),
     _untuned("DQN", "CliffWalking-v1", 30_000, -17, "the best policy gets −13"),
 ]
 TASKS = {task.name: task for task in (*TUNED, *UNTUNED)}

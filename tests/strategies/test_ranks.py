@@ -72,3 +72,27 @@ def test_the_command_line_on_two_nodes_under_slurm_and_on_two_devices_with_a_rea
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Fused path") == 1
     torch.testing.assert_close(weights_of_the_one_run("runs", fused=True), stock, rtol=1e-3, atol=1e-5)
+
+
+LAUNCHED = """
+import sys, torch, rlpolicy as rp
+
+if __name__ == "__main__":
+    policy, data = rp.PPO(), rp.RolloutDataModule("CartPole-v1", 2, 16)
+    trainer = rp.Trainer(128, strategy=sys.argv[1], devices=2, accelerator="cpu", eval_every_steps=64, eval_episodes=2)
+    trainer.fit(policy, data)
+    saved = rp.load(trainer.last_checkpoint.last_model_path)
+    torch.testing.assert_close(list(policy.parameters()), list(saved.parameters()), rtol=0, atol=0)
+    assert policy.counters.steps == saved.counters.steps == 128
+    best = rp.evaluate(rp.load(trainer.evaluation.best_model_path), "CartPole-v1", episodes=2, seed=0)
+    assert best.mean_return == trainer.evaluation.best_return
+"""
+
+
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
+def test_the_process_that_launches_the_ranks_learns_what_they_wrote(strategy):
+    Path("train.py").write_text(LAUNCHED)
+    result = python("train.py", strategy)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Checkpoint: ") == result.stdout.count("Best checkpoint: ") == 1
+    assert "deprecated" not in result.stderr
