@@ -3,14 +3,21 @@
 import json
 import statistics
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from bench_harness import Clock, header, in_fresh_process, marker, ratio, report, row
 
 # The environment, num_envs, rollout_steps, minibatch_size and epochs of each rank.
 WIDE = ("CartPole-v1", 64, 128, 2048, 4)
-# Ranks and path. The first is what the others are compared with.
-RUNNERS = [(1, "fused"), (2, "fused"), (2, "stock")]
+# Runs at once, the ranks of each, and the path. The first is what the others are compared with. Two runs that
+# share nothing show what the machine's second core is worth.
+RUNNERS = {
+    "one fused process": (1, 1, "fused"),
+    "two fused ranks": (1, 2, "fused"),
+    "two separate fused runs": (2, 1, "fused"),
+    "two stock ranks": (1, 2, "stock"),
+}
 
 
 def work(job: dict[str, Any]) -> None:
@@ -29,16 +36,24 @@ def work(job: dict[str, Any]) -> None:
         report({}, clock)
 
 
+def measure(copies: int, ranks: int, path: str, seconds: float) -> dict[str, Any]:
+    job = {"ranks": ranks, "path": path, "seconds": seconds}
+    with ThreadPoolExecutor(copies) as pool:
+        results = list(pool.map(in_fresh_process, [__file__] * copies, [job] * copies))
+    return results[0] | {"rate": sum(result["rate"] for result in results)}
+
+
 def run(rounds: int, seconds: float) -> None:
-    header("ranks", "path", "steps/s over all ranks", "× one fused process (range)", "start-up s", "peak MB a rank")
-    runs: list[list[dict[str, Any]]] = [[] for _ in RUNNERS]
+    header("wide", "steps/s in all", "× one fused process (range)", "start-up s", "peak MB a process")
+    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in RUNNERS}
     for _ in range(rounds):
-        for (ranks, path), results in zip(RUNNERS, runs, strict=True):
-            results.append(in_fresh_process(__file__, {"ranks": ranks, "path": path, "seconds": seconds}))
-    for (ranks, path), results in zip(RUNNERS, runs, strict=True):
+        for name, how in RUNNERS.items():
+            runs[name].append(measure(*how, seconds))
+    alone = runs["one fused process"]
+    for name, results in runs.items():
         rate, start_up, memory = (statistics.median(r[k] for r in results) for k in ("rate", "start_up", "memory"))
-        gain = "" if results is runs[0] else ratio(results, runs[0], ".2f")
-        row(ranks, path, f"{rate:,.0f}", gain, f"{start_up:.1f}", f"{memory:.0f}")
+        gain = "" if results is alone else ratio(results, alone, ".2f")
+        row(name, f"{rate:,.0f}", gain, f"{start_up:.1f}", f"{memory:.0f}")
 
 
 if __name__ == "__main__":
