@@ -19,7 +19,12 @@ Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
     """`layer` with orthogonal weights and no bias to start from."""
-    nn.init.orthogonal_(layer.weight, gain)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # a QR decomposition rounds by the number of threads, and a seed should give one start
+    try:
+        nn.init.orthogonal_(layer.weight, gain)
+    finally:
+        torch.set_num_threads(threads)
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
     return layer
