@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,14 @@ settings.register_profile("quick", max_examples=50, derandomize=True, deadline=N
 settings.load_profile("quick")
 torch.set_num_threads(1)
 os.environ["SDL_VIDEODRIVER"] = "dummy"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--build-all", action="store_true", help="build every algorithm's update as C++, not only a few")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that collections skip what the imports made
 
 
 @pytest.fixture(autouse=True)
@@ -27,3 +36,10 @@ def traced_only(monkeypatch):
     from rlpolicy.strategies import compiled
 
     monkeypatch.setattr(compiled, "compile_graph", lambda graph, _: lambda n, *x: [graph(*x) for _ in range(n)][-1])
+
+
+@pytest.fixture
+def built_on_request(request):
+    """A build takes up to a minute, so an update that resembles another is built only with --build-all."""
+    if not request.config.getoption("--build-all"):
+        request.getfixturevalue("traced_only")

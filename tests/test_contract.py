@@ -36,8 +36,7 @@ ALGORITHMS = {
     "built": (Built, {}, "Pendulum-v1"),
 }
 
-# A C++ build takes half a minute, so these, which resemble others, are traced but not built.
-TRACED_ONLY = ("bc recurrent masked", "marwil", "cql discrete masked", "dqn recurrent")
+ALWAYS_BUILT = ("ppo recurrent masked", "sac")  # test_fused.py builds discrete and continuous PPO
 
 
 @pytest.fixture(params=ALGORITHMS)
@@ -123,8 +122,8 @@ def test_exports_a_program_that_acts_alike(trained):
 
 @pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
 def test_a_plain_trainer_and_the_fused_path_reach_the_same_weights(case, request):
-    if request.node.callspec.id in TRACED_ONLY:
-        request.getfixturevalue("traced_only")
+    if request.node.callspec.id not in ALWAYS_BUILT:
+        request.getfixturevalue("built_on_request")
     policies = []
     for trainer in (L.Trainer(max_epochs=2, **SILENT), rp.Trainer(max_epochs=2, strategy="fused", **SILENT)):
         torch.manual_seed(0)

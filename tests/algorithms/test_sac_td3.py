@@ -151,7 +151,7 @@ def test_a_squashed_policy_reports_the_true_density_of_each_exploration(explorat
 
 
 @pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
-def test_prioritised_replay_inside_a_multi_agent_is_the_same_on_both_paths():
+def test_prioritised_replay_inside_a_multi_agent_is_the_same_on_both_paths(built_on_request):
     teams, buffers = [], []
     for strategy in ("stock", "fused"):
         torch.manual_seed(0)

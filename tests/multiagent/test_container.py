@@ -57,7 +57,7 @@ def test_a_function_can_change_who_learns():
 @pytest.mark.parametrize(
     "strategy", ["stock", pytest.param("fused", marks=pytest.mark.skipif(not has_compiler(), reason=""))]
 )
-def test_a_policy_with_no_data_does_not_move(strategy):
+def test_a_policy_with_no_data_does_not_move(strategy, built_on_request):
     history, weights = History(), []
 
     class Watch(L.Callback):

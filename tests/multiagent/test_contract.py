@@ -25,7 +25,7 @@ def case(request):
 
 
 @pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
-def test_a_plain_trainer_and_the_fused_path_reach_the_same_weights_and_logs(case):
+def test_a_plain_trainer_and_the_fused_path_reach_the_same_weights_and_logs(case, built_on_request):
     policies, logs = [], []
     for trainer in (L.Trainer(max_epochs=2, **SILENT), rp.Trainer(max_epochs=2, strategy="fused", **SILENT)):
         torch.manual_seed(0)
