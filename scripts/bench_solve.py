@@ -54,7 +54,8 @@ def zoo_settings(name: str) -> tuple[int, int, dict[str, Any]]:
     return 1, 10**6, loss | steps | {"policy_kwargs": networks}
 
 
-def race_sb3(name: str, seed: int, episode_seeds: list[int]) -> dict[str, Any]:
+def race_sb3(name: str, seed: int, episode_seeds: list[int], patience: float) -> dict[str, Any]:
+    deadline = time.time() + patience
     import gymnasium as gym
     import stable_baselines3
     from stable_baselines3.common.env_util import make_vec_env
@@ -65,7 +66,7 @@ def race_sb3(name: str, seed: int, episode_seeds: list[int]) -> dict[str, Any]:
     if name == "cheetah":
         envs = VecNormalize(envs, gamma=options["gamma"])
     model = getattr(stable_baselines3, race.algorithm)("MlpPolicy", envs, device="cpu", seed=seed, **options)
-    result = {"solved": False, "uncounted": 0.0}
+    result = {"solved": False, "stopped": False, "uncounted": 0.0}
 
     def play(seed: int) -> float:
         (obs, _), total, ended = judge.reset(seed=seed), 0.0, False
@@ -79,9 +80,11 @@ def race_sb3(name: str, seed: int, episode_seeds: list[int]) -> dict[str, Any]:
         # One step past the mark, so that the update on the steps up to it has been made.
         if model.num_timesteps % race.every_steps == count and model.num_timesteps > count:
             start = time.time()
-            result["solved"] = statistics.mean(map(play, episode_seeds)) >= race.target
+            result["return"] = statistics.mean(map(play, episode_seeds))
+            result["solved"] = result["return"] >= race.target
             result["uncounted"] += time.time() - start
-        return not result["solved"]
+        result["stopped"] = not result["solved"] and time.time() - result["uncounted"] > deadline
+        return not (result["solved"] or result["stopped"])
 
     model.learn(steps, callback=goes_on)
     return result | {"steps": model.num_timesteps - count * result["solved"]}
@@ -99,12 +102,13 @@ def race_rlpolicy(name: str, seed: int, episode_seeds: list[int]) -> dict[str, A
     with open("runs/version_0/evaluations.csv", encoding="utf-8-sig") as file:
         last = list(csv.DictReader(file))[-race.episodes :]
     solved = statistics.mean(float(episode["return"]) for episode in last) >= race.target
-    return {"solved": solved, "steps": int(last[0]["steps"]), "uncounted": 0.0}
+    return {"solved": solved, "stopped": False, "steps": int(last[0]["steps"]), "uncounted": 0.0}
 
 
-def measure(name: str, library: str, seed: int, **environ: str) -> dict[str, Any]:
-    result = in_fresh_process(__file__, {"race": name, "library": library, "seed": seed}, **environ)
-    result["seconds"] = result["wall"] - result["uncounted"] if result["solved"] else math.inf
+def measure(name: str, library: str, seed: int, patience: float = math.inf, **environ: str) -> dict[str, Any]:
+    job = {"race": name, "library": library, "seed": seed, "patience": patience}
+    result = in_fresh_process(__file__, job, **environ)
+    result["seconds"] = result["wall"] - result["uncounted"] if result["solved"] or result["stopped"] else math.inf
     print(f"{name}, {library}, seed {seed}: {result}", file=sys.stderr)
     return result
 
@@ -119,24 +123,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--races", nargs="+", choices=list(RACES), default=list(RACES))
     parser.add_argument("--seeds", type=int, default=3, help="how many, counted from 0; medians are shown")
+    parser.add_argument("--patience", type=float, default=math.inf, help="stop SB3 after so many seconds, for a bound")
     parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if job := args.job:
-        run = race_sb3 if job["library"] == "SB3" else race_rlpolicy
-        return report(run(job["race"], job["seed"], list(range(1000, 1000 + RACES[job["race"]].episodes))), Clock(0))
+        race = job["race"], job["seed"], list(range(1000, 1000 + RACES[job["race"]].episodes))
+        return report(race_sb3(*race, job["patience"]) if job["library"] == "SB3" else race_rlpolicy(*race), Clock(0))
     header("task", "seeds", "SB3 steps", "SB3 s", "steps", "s, cold", "s, warm", "times sooner, cold", "warm")
     for name in args.races:
         theirs, cold, warm = [], [], []
         for seed in range(args.seeds):
-            theirs.append(measure(name, "SB3", seed))
+            theirs.append(measure(name, "SB3", seed, args.patience))
             with tempfile.TemporaryDirectory() as cache:  # the first run finds the compiler's cache empty
                 for results in (cold, warm):
                     results.append(measure(name, "rlpolicy", seed, TORCHINDUCTOR_CACHE_DIR=cache))
         steps = [f"{statistics.median(result['steps'] for result in results):,.0f}" for results in (theirs, cold)]
         slow, *quick = (statistics.median(result["seconds"] for result in results) for results in (theirs, cold, warm))
         title = f"{RACES[name].algorithm}, {RACES[name].env} to {RACES[name].target:,}".replace(" -", " −")
-        times = (f"{slow / seconds:.1f}" if math.isfinite(slow + seconds) else "" for seconds in quick)
-        row(title, args.seeds, steps[0], summary(theirs), steps[1], summary(cold), summary(warm), *times)
+        over = "over " * any(result["stopped"] for result in theirs)
+        times = (f"{over}{slow / seconds:.1f}" if math.isfinite(slow + seconds) else "" for seconds in quick)
+        row(title, args.seeds, over + steps[0], over + summary(theirs), steps[1], summary(cold), summary(warm), *times)
 
 
 if __name__ == "__main__":
