@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -25,12 +26,21 @@ _TANH_P = (2.36892442e-11, -1.4773891e-08, 9.90202208e-06, 0.0029884588, 0.12981
 _TANH_Q = (0.000237559515, 0.0240386234, 0.463149859, 1.0)
 
 
-def rational_tanh(x: Tensor) -> Tensor:
-    """`tanh` of float32 numbers to a few roundings, with no call to a library's `exp`."""
-    x = x.clamp(-9, 9)  # the fit has passed 1 by then, and tanh has rounded to it
-    square = x * x
-    above, below = (functools.reduce(lambda total, term: total * square + term, p) for p in (_TANH_P, _TANH_Q))
-    return (x * above / below).clamp(-1, 1)
+def _tanh_in_cpp() -> str:
+    """A C++ function for `tanh` of a vector of float32 numbers, to a few roundings, with no call to `exp`.
+
+    As tensor code, the compiler would write it out again for each reader, and take minutes over an LSTM.
+    """
+
+    def polynomial(terms: tuple[float, ...]) -> str:
+        return functools.reduce("({} * square + {})".format, [f"V({term}f)" for term in terms])
+
+    def within(x: str, limit: int) -> str:
+        return f"at::vec::clamp_max(at::vec::clamp_min({x}, V(-{limit}.0f)), V({limit}.0f))"  # these keep a NaN
+
+    # The fit has passed 1 at 9, and tanh has rounded to it.
+    start = f"using V = decltype(given); V x = {within('given', 9)}, square = x * x;"
+    return f"[](auto given) {{ {start} return {within(f'x * {polynomial(_TANH_P)} / {polynomial(_TANH_Q)}', 1)}; }}"
 
 
 def _onednn_is_quicker() -> bool:
@@ -53,11 +63,12 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
 
 @contextmanager
 def quicker_operators() -> Iterator[None]:
-    """Put these in Inductor's table of rewrites. Passing it another table would turn its cache off."""
+    """Put these in Inductor's own tables for a while. Passing it another table would turn its cache off."""
+    from torch._inductor.codegen.cpp import CppVecOverrides
     from torch._inductor.decomposition import select_decomp_table
 
     table, aten = select_decomp_table(), torch.ops.aten
-    before = dict(table)
+    before, usual_tanh, quick_tanh = dict(table), CppVecOverrides.tanh, _tanh_in_cpp()
 
     def mm(left: Tensor, right: Tensor) -> Any:
         result = _product(left, right)
@@ -69,15 +80,14 @@ def quicker_operators() -> Iterator[None]:
         result = _product(left, right, bias)
         return left @ right + bias if result is NotImplemented else result  # the sum joins the activation's loop
 
-    def tanh(x: Tensor) -> Any:
-        return rational_tanh(x) if x.dtype == torch.float32 else NotImplemented
+    def tanh(vector: Any) -> Any:
+        return f"{quick_tanh}({vector})" if vector.dtype == torch.float32 else usual_tanh(vector)
 
-    table.update({aten.mm.default: mm, aten.addmm.default: addmm, aten.tanh.default: tanh})
-    # The cache's key leaves the table out, so it would hand back a graph that another version rewrote.
+    # The cache's key leaves these out, so it would hand back a graph that another version rewrote.
     tag = torch.compiler.config.cache_key_tag + hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
-    try:
-        with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
-            yield
-    finally:
-        table.clear()
-        table.update(before)
+    with (
+        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+        mock.patch.dict(table, {aten.mm.default: mm, aten.addmm.default: addmm}),
+        mock.patch.object(CppVecOverrides, "tanh", staticmethod(tanh)),
+    ):
+        yield

@@ -3,28 +3,46 @@ import math
 
 import pytest
 import torch
+from torch._inductor.codegen.cpp import CppVecOverrides
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.output_code import CompiledFxGraph
 
 from rlpolicy.garbage import without_garbage_collection
 from rlpolicy.strategies.direct import DirectCalls
-from rlpolicy.strategies.rewrites import quicker_operators, rational_tanh
+from rlpolicy.strategies.inductor import compile_graph, has_compiler
+from rlpolicy.strategies.rewrites import quicker_operators
 
 
+@pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
 def test_the_quick_tanh_is_right_to_a_few_roundings_at_every_size():
-    x = torch.cat([torch.linspace(-12, 12, 200_001), torch.logspace(-30, 30, 1001)])
-    torch.testing.assert_close(rational_tanh(x).double(), x.double().tanh(), rtol=5e-7, atol=0)
-    assert rational_tanh(x).abs().max() == 1
-    assert rational_tanh(torch.tensor([-math.inf, 0, 9, math.inf])).tolist() == [-1, 0, 1, 1]
-    assert rational_tanh(torch.tensor(math.nan)).isnan()
+    edges = torch.tensor([-math.inf, 0, 9, math.inf, math.nan])
+    x = torch.cat([edges, torch.linspace(-12, 12, 200_001), torch.logspace(-30, 30, 1001)])
+    single, double, both = torch.empty_like(x), x.double(), x.double()
+
+    def fill(x, single, double, both):
+        single.copy_(x.tanh())
+        double.tanh_()
+        both.copy_(x.tanh())  # beside float64, a loop's vectors may have another type
+        return ()
+
+    tensors = x, single, double, both
+    compile_graph(torch.fx.symbolic_trace(fill), list(tensors))(1, *tensors)
+    wanted = x.double().tanh()
+    for found, error in ((single.double(), 5e-7), (both, 5e-7), (double, 1e-14)):
+        torch.testing.assert_close(found, wanted, rtol=error, atol=0, equal_nan=True)
+    assert single[:4].tolist() == [-1, 0, 1, 1]
+    assert single[5:].abs().max() == 1
+    assert not torch.equal(single[5:], x[5:].tanh())
 
 
 def test_the_rewrites_do_not_reach_a_users_own_compiling():
-    before = dict(select_decomp_table()), torch.compiler.config.cache_key_tag
+    def tables():
+        return dict(select_decomp_table()), CppVecOverrides.tanh, torch.compiler.config.cache_key_tag
+
+    before = tables()
     with quicker_operators():
-        assert torch.ops.aten.tanh.default in select_decomp_table()
-        assert torch.compiler.config.cache_key_tag != before[1]
-    assert (select_decomp_table(), torch.compiler.config.cache_key_tag) == before
+        assert all(new != old for new, old in zip(tables(), before, strict=True))
+    assert tables() == before
 
 
 class Adding:
