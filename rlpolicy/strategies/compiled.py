@@ -227,4 +227,6 @@ def _reason(error: BaseException) -> str:
         return "training_step uses self.log or the Trainer; return statistics in its dict instead"
     if "side effect" in text:
         return "training_step changes a Python object; change tensors in place instead"
+    if raised := re.search(r": (?:got|raised exception) (\w+\(.*\))$", text, re.MULTILINE):  # in the loss itself
+        text = raised[1]
     return f"training_step does not compile as one graph: {text.splitlines()[0][:200]}"

@@ -146,6 +146,19 @@ def test_a_step_that_cannot_fuse_says_so_once_and_gives_the_stock_result(cls, re
     assert_same_run(auto, run(cls, "CartPole-v1", None, 5))
 
 
+@pytest.mark.parametrize(
+    ("fault", "named"),
+    [(lambda batch: batch["obs"] * torch.ones(1001), "RuntimeError.*1001"), (lambda batch: batch.typo, "typo")],
+)
+def test_an_error_that_tracing_meets_is_named(fault, named, traced_only):
+    class Faulty(rp.PPO):
+        def training_step(self, batch, batch_idx):
+            return fault(batch) if torch.compiler.is_compiling() else super().training_step(batch, batch_idx)
+
+    with pytest.raises(rp.ConfigError, match=f"one graph: .*{named}"):
+        run(Faulty, "CartPole-v1", "fused", 1)
+
+
 def test_compiling_again_and_again_is_an_error_that_names_the_cause(traced_only):
     with pytest.raises(rp.ConfigError, match=r"max_retraces=1 .*counters\.iterations"):
         run(lambda: Drifts(max_retraces=1), "CartPole-v1", "fused", 3)
