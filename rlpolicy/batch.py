@@ -109,7 +109,7 @@ def valid_first(rollout: Batch) -> Batch:
     return rollout.map(lambda column: column[times, seats])
 
 
-def select(storage: Batch, rows: Tensor, keep: Tensor) -> Batch:
+def select(storage: Batch, rows: Tensor, keep: Tensor | bool = True) -> Batch:
     """The minibatch of `rows`, in which those that `keep` leaves out are not valid. Sequences come time first."""
     minibatch = storage.map(lambda column: column.index_select(0, rows))
     if storage["valid"].dim() == 2:

@@ -33,9 +33,9 @@ def _isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def traced_only(monkeypatch):
     """Trace the update as usual, but run the graph without the slow C++ build."""
-    from rlpolicy.strategies import compiled
+    from tests.toys import unbuilt
 
-    monkeypatch.setattr(compiled, "compile_graph", lambda graph, _: lambda n, *x: [graph(*x) for _ in range(n)][-1])
+    monkeypatch.setattr("rlpolicy.strategies.compiled.compile_graph", unbuilt)
 
 
 @pytest.fixture

@@ -82,7 +82,7 @@ def dry_run(policy: Any) -> set[str]:
                 rollout = policy.postprocess_rollout(blank.to(policy.device))
             storage = for_training(rollout, policy.max_seq_len)
             rows = torch.arange(len(storage["valid"]), device=policy.device)
-            minibatch = select(storage, rows, rows >= 0)
+            minibatch = select(storage, rows)
             batch = _Watched(_as_replayed(policy, minibatch) if policy.learns_from == "replay" else minibatch)
             policy.losses_of(batch)
         except RLPolicyError:

@@ -80,4 +80,4 @@ def in_sequences(batch: Batch, max_seq_len: int) -> Batch:
         return batch
     storage = for_training(batch.map(lambda column: column.unsqueeze(1)), max_seq_len)
     rows = torch.arange(len(storage["valid"]), device=follows.device)
-    return select(storage, rows, rows >= 0)
+    return select(storage, rows)

@@ -17,7 +17,6 @@ from rlpolicy.evaluation.recording import record
 from rlpolicy.formats.reading import Recording, read_episodes
 from rlpolicy.multiagent.opponents import Decision
 from rlpolicy.spaces.nested import as_tree
-from rlpolicy.strategies import compiled
 from tests.evaluation.shop import Shop, one
 from tests.games import Nim, Timetable, Unlike, take_one
 from tests.toys import SILENT, Counter, Masked, Strict, fit, python
@@ -143,8 +142,7 @@ def test_a_run_records_the_probabilities_that_it_trains_with():
     assert len(set(seen)) > 6
 
 
-def test_recording_keeps_the_fused_path(monkeypatch):
-    monkeypatch.setattr(compiled, "compile_graph", lambda graph, _: lambda n, *x: [graph(*x) for _ in range(n)][-1])
+def test_recording_keeps_the_fused_path(traced_only):
     assert fit(rp.PPO(), Counter, 2, {"record_dir": "out", "strategy": "fused"}).strategy.fused
     assert read_episodes("out").steps == 64
 

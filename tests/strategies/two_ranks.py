@@ -19,7 +19,7 @@ from rlpolicy.ranks import from_all_ranks
 from rlpolicy.strategies import compiled, fused, obstacles
 from tests.games import Squad, Timetable
 from tests.test_exact_resume import CASES, SMALL, SPREAD, assert_same_bits, run
-from tests.toys import Counter
+from tests.toys import Counter, unbuilt
 
 RANK = int(os.environ["RANK"])
 
@@ -243,7 +243,7 @@ CHECKS = {name: lambda patch, name=name: check_algorithm(name, patch) for name i
 }
 
 if __name__ == "__main__":
-    compiled.compile_graph = lambda graph, _: lambda n, *x: [graph(*x) for _ in range(n)][-1]
+    compiled.compile_graph = unbuilt
     for chosen in sys.argv[1:] or CHECKS:
         with pytest.MonkeyPatch.context() as own_patch:
             CHECKS[chosen](own_patch)

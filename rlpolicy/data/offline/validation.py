@@ -34,7 +34,7 @@ class Validation:
                 batch = self.prelearner.to_batch(policy, table, self.starts[done : done + self.rows])
                 storage = on_device(policy, rows_first(policy, batch, noise))
                 rows = torch.arange(len(storage["valid"]), device=policy.device)
-                batch = select(storage, rows, rows >= 0)
+                batch = select(storage, rows)
                 statistics.add_updates(step_statistics(policy.training_step(batch, 0)), batch["valid"].sum())
             for tensor, before in kept:
                 tensor.copy_(before)
