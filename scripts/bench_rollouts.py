@@ -54,22 +54,22 @@ def make_env(load: Workload) -> Any:
     return env
 
 
+def rollouts_of(load: Workload) -> Any:
+    import rlpolicy as rp
+
+    env = load.env if load.kind == "plain" else lambda: make_env(load)
+    sizes = load.num_envs, load.rollout_steps, load.minibatch_size, load.epochs
+    return rp.RolloutDataModule(env, *sizes, vectorization=load.vectorization)
+
+
 def train_rlpolicy(load: Workload, strategy: str, steps: int, clock: Clock) -> Any:
     import lightning
 
     import rlpolicy as rp
 
     lightning.seed_everything(0, verbose=False)
-    data = rp.RolloutDataModule(
-        load.env if load.kind == "plain" else lambda: make_env(load),
-        load.num_envs,
-        load.rollout_steps,
-        load.minibatch_size,
-        load.epochs,
-        vectorization=load.vectorization,
-    )
     trainer = rp.Trainer(steps, strategy=strategy, accelerator="cpu", callbacks=[marker(clock)])
-    trainer.fit(rp.PPO(memory="lstm" if load.kind == "recurrent" else None), datamodule=data)
+    trainer.fit(rp.PPO(memory="lstm" if load.kind == "recurrent" else None), datamodule=rollouts_of(load))
     return trainer
 
 
