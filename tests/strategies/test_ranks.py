@@ -16,7 +16,7 @@ from rlpolicy.strategies.inductor import has_compiler
 from tests.toys import ROOT, python, scalars
 
 FIT = "-m rlpolicy fit --model PPO --env CartPole-v1 --data.num_envs 2 --data.rollout_steps 16 --total_steps 192"
-FIT += " --seed 0 --trainer.accelerator cpu"
+FIT += " --seed 0 --trainer.accelerator cpu --model.hidden_sizes [8]"
 
 
 def torchrun(rank):
