@@ -1,10 +1,14 @@
-# docs/scores.md has the results.
+# Few, large updates, so that the run needs no compiling. docs/scores.md has the results.
 total_steps: 20_000
 model:
   class_path: SAC
   init_args:
     gamma: 0.98
-    lr: [[0, 2e-3], [100%, 0]]
+    lr: [[0, 1e-2], [100%, 0]]
+    tau: 0.05
+    alpha: 0.2
     hidden_sizes: [64, 64]
 data:
   env: Pendulum-v1
+  rollout_steps: 20
+  updates_per_step: 0.25
