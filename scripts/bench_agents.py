@@ -109,10 +109,10 @@ def run(rounds: int, seconds: float, rllib: str | None) -> None:
 
     header(f"acting in {NUM_ENVS} environments", "3 agents µs", "30 agents µs", "ratio")
     for model in ("PPO", "COMA"):
-        few, many = (
-            in_fresh_process(__file__, {"runner": "act", "model": model, "agents": agents})["microseconds"]
-            for agents in (3, 30)
-        )
+        jobs = [{"runner": "act", "model": model, "agents": agents} for agents in (3, 30)]
+        # A turn lasts a fraction of a second, and on a shared machine one can be four times as slow as the next.
+        turns = [[in_fresh_process(__file__, job)["microseconds"] for job in jobs] for _ in range(2 * rounds + 1)]
+        few, many = map(statistics.median, zip(*turns, strict=True))
         row(model, f"{few:.0f}", f"{many:.0f}", f"{many / few:.1f}")
 
 
