@@ -134,6 +134,15 @@ def test_a_checkpoint_knows_of_a_restart():
     assert saver.rows == [["a worker had just been replaced"], [None] * 3]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="SCHED_BATCH is Linux's")
+def test_waking_a_worker_does_not_interrupt_the_run():
+    own = os.sched_getscheduler(0)
+    data = rp.RolloutDataModule(Ticker, 2, **WORKERS)
+    policies = [os.sched_getscheduler(worker.process.pid) for worker in data.envs.pool.workers]
+    assert policies == [os.SCHED_BATCH if own == os.SCHED_OTHER else own] * 2
+    assert os.sched_getscheduler(0) == own
+
+
 def test_workers_ignore_the_signals_that_stop_a_run():
     data = rp.RolloutDataModule(Ticker, 2, **WORKERS)
     for worker in data.envs.pool.workers:
