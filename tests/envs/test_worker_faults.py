@@ -143,6 +143,14 @@ def test_waking_a_worker_does_not_interrupt_the_run():
     assert os.sched_getscheduler(0) == own
 
 
+def test_an_idle_worker_sleeps():
+    data = rp.RolloutDataModule(Ticker, 2, **WORKERS)
+    before = data.envs.apply(lambda env: time.process_time(), None)
+    time.sleep(0.5)
+    after = data.envs.apply(lambda env: time.process_time(), None)
+    assert max(after[0] - before[0], after[1] - before[1]) < 0.05
+
+
 def test_workers_ignore_the_signals_that_stop_a_run():
     data = rp.RolloutDataModule(Ticker, 2, **WORKERS)
     for worker in data.envs.pool.workers:

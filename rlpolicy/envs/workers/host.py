@@ -246,3 +246,4 @@ def serve(parent: int, memory: int, bell: int, lifeline: int) -> None:
     with suppress(ConnectionError):
         while True:
             mailbox.send(answer(mailbox.wait()))
+            mailbox.linger()

@@ -4,13 +4,16 @@ import io
 import mmap
 import os
 import pickle
+import select
 import socket
 import tempfile
+import time
 from collections.abc import Iterable
 from typing import Any
 
 _WORD = 8
 _FIRST_SIZE = 2**16
+_LINGER_SECONDS = 0.002
 
 
 def new_memory() -> int:
@@ -53,6 +56,13 @@ class Mailbox:
             self._memory[start : start + _WORD] = len(data).to_bytes(_WORD)
             self._memory[start + _WORD : end] = data
         self.bell.sendall(end.to_bytes(_WORD))
+
+    def linger(self) -> None:
+        """Stay awake a moment for the next ring, giving way to any other process. A sleeping core is slow to wake."""
+        bell, until = select.poll(), time.monotonic() + _LINGER_SECONDS
+        bell.register(self.bell, select.POLLIN)
+        while not bell.poll(0) and time.monotonic() < until:
+            os.sched_yield()
 
     def wait(self) -> int:
         """Where the other side's message ends, once there is one; `ConnectionError` if that side has gone."""
