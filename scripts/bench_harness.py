@@ -1,6 +1,6 @@
 """What the parts of the speed benchmark share: a clock, fresh processes, and tables."""
 
-import importlib
+import importlib.util
 import json
 import os
 import resource
@@ -78,6 +78,12 @@ def against_peers(path: str, runs: dict[str, list[dict[str, Any]]], peers: Colle
         "" if path == "SB3" else ratio(runs[path], runs["SB3"]),
         "" if path in peers else f"{ratio(runs[path], runs[fastest]).split()[0]} ({fastest})",
     )
+
+
+def require_peers() -> None:
+    """Stop before anything is measured if the `bench` extra is missing."""
+    if missing := [name for name in ("stable_baselines3", "sb3_contrib") if not importlib.util.find_spec(name)]:
+        sys.exit(f"This comparison needs {' and '.join(missing)}. In the checkout, run: pip install -e '.[bench]'")
 
 
 def sb3_like(library: str) -> Any:

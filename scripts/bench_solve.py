@@ -16,7 +16,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from bench_harness import Clock, header, in_fresh_process, report, row
+from bench_harness import Clock, header, in_fresh_process, report, require_peers, row
 
 
 @dataclass(frozen=True)
@@ -129,6 +129,7 @@ def main() -> None:
     if job := args.job:
         race = job["race"], job["seed"], list(range(1000, 1000 + RACES[job["race"]].episodes))
         return report(race_sb3(*race, job["patience"]) if job["library"] == "SB3" else race_rlpolicy(*race), Clock(0))
+    require_peers()
     header("task", "seeds", "SB3 steps", "SB3 s", "steps", "s, cold", "s, warm", "times sooner, cold", "warm")
     for name in args.races:
         theirs, cold, warm = [], [], []

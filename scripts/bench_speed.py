@@ -16,6 +16,7 @@ import bench_replay
 import bench_rollouts
 import bench_scale
 import bench_workers
+from bench_harness import require_peers
 
 
 def main() -> None:
@@ -32,7 +33,10 @@ def main() -> None:
     peers = {
         name: python for name, python in (("SB3", sys.executable), ("SBX", args.sbx), ("RLlib", args.rllib)) if python
     }
-    packages = ("rlpolicy", "stable-baselines3", "torch", "lightning", "gymnasium")
+    packages = ["rlpolicy", "torch", "lightning", "gymnasium"]
+    if {"steady", "whole", "action", "replay"} & set(args.parts):
+        require_peers()
+        packages.append("stable-baselines3")
     print(
         platform.machine(),
         "Python",

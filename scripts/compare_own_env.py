@@ -16,6 +16,7 @@ import gymnasium as gym
 import lightning as L
 import numpy as np
 import torch
+from bench_harness import require_peers
 from gymnasium import spaces
 
 import rlpolicy as rp
@@ -93,6 +94,8 @@ def main():
     parser.add_argument("--episodes", type=int, default=100)
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     options = parser.parse_args()
+    if "maskable_ppo" in options.only:
+        require_peers()
     torch.set_num_threads(1)
     for name in options.only:
         rows = []
