@@ -1,12 +1,16 @@
 """Environments that raise, crash or hang, and runs that are killed."""
 
+import itertools
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
 import traceback
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +18,7 @@ import torch
 
 import rlpolicy as rp
 from rlpolicy.data.buffer import STEP
+from rlpolicy.envs.workers import mailbox
 from tests.envs.simulators import Crew, Ticker, arm, crew_in_turns
 from tests.envs.test_workers import WORKERS, Witness
 from tests.toys import ROOT, SILENT, data_for
@@ -134,13 +139,15 @@ def test_a_checkpoint_knows_of_a_restart():
     assert saver.rows == [["a worker had just been replaced"], [None] * 3]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="SCHED_BATCH is Linux's")
-def test_waking_a_worker_does_not_interrupt_the_run():
-    own = os.sched_getscheduler(0)
-    data = rp.RolloutDataModule(Ticker, 2, **WORKERS)
-    policies = [os.sched_getscheduler(worker.process.pid) for worker in data.envs.pool.workers]
-    assert policies == [os.SCHED_BATCH if own == os.SCHED_OTHER else own] * 2
-    assert os.sched_getscheduler(0) == own
+@pytest.mark.parametrize(("worked", "lingers"), [(0.0001, False), (0.004, True)])
+def test_a_worker_stays_awake_only_after_long_work_and_not_for_long(worked, lingers, monkeypatch):
+    yields, clock = [], itertools.count(step=0.0003)
+    ours, theirs = socket.socketpair()
+    with theirs, closing(mailbox.Mailbox(mailbox.new_memory(), ours)) as box:
+        monkeypatch.setattr(mailbox, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+        monkeypatch.setattr(os, "sched_yield", lambda: yields.append(True))
+        box.linger(worked)
+    assert len(yields) == (6 if lingers else 0)  # 1.8 ms of the 2
 
 
 def test_an_idle_worker_sleeps():

@@ -211,13 +211,6 @@ def _end_with(parent: int, lifeline: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _wake_politely() -> None:
-    """Else Linux may give a woken worker the run's own core, before the run has woken the other workers."""
-    with suppress(AttributeError, OSError):  # another system, or a sandbox that forbids it
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
 def serve(parent: int, memory: int, bell: int, lifeline: int) -> None:
     """A worker's whole life. The last three are file descriptors, and it leads a process group of its own."""
     # A scheduler signals every process of a job, and it is the run that decides when to stop. These are handlers
@@ -231,7 +224,6 @@ def serve(parent: int, memory: int, bell: int, lifeline: int) -> None:
     for descriptor in (memory, bell, lifeline):
         os.set_inheritable(descriptor, False)
     _end_with(parent, lifeline)
-    _wake_politely()
     mailbox = Mailbox(memory, socket.socket(fileno=bell))
     host = Host(mailbox)
 
@@ -245,5 +237,6 @@ def serve(parent: int, memory: int, bell: int, lifeline: int) -> None:
 
     with suppress(ConnectionError):
         while True:
-            mailbox.send(answer(mailbox.wait()))
-            mailbox.linger()
+            end, started = mailbox.wait(), time.thread_time()
+            mailbox.send(answer(end))
+            mailbox.linger(time.thread_time() - started)

@@ -14,6 +14,7 @@ from typing import Any
 _WORD = 8
 _FIRST_SIZE = 2**16
 _LINGER_SECONDS = 0.002
+_LONG_WORK_SECONDS = 0.001
 
 
 def new_memory() -> int:
@@ -57,8 +58,13 @@ class Mailbox:
             self._memory[start + _WORD : end] = data
         self.bell.sendall(end.to_bytes(_WORD))
 
-    def linger(self) -> None:
-        """Stay awake a moment for the next ring, giving way to any other process. A sleeping core is slow to wake."""
+    def linger(self, worked: float) -> None:
+        """Stay awake a moment for the next ring, because a sleeping core is slow to wake.
+
+        `worked` is the answer's CPU seconds. After a short one, this would mostly take a core from the run itself.
+        """
+        if worked < _LONG_WORK_SECONDS:
+            return
         bell, until = select.poll(), time.monotonic() + _LINGER_SECONDS
         bell.register(self.bell, select.POLLIN)
         while not bell.poll(0) and time.monotonic() < until:
