@@ -12,7 +12,7 @@ os.environ["SDL_VIDEODRIVER"] = "dummy"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--build-all", action="store_true", help="build every algorithm's update as C++, not only a few")
+    parser.addoption("--build-all", action="store_true", help="build every update as C++, and run all on two ranks")
 
 
 def pytest_collection_finish():

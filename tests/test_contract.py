@@ -36,8 +36,6 @@ ALGORITHMS = {
     "built": (Built, {}, "Pendulum-v1"),
 }
 
-ALWAYS_BUILT = ("ppo recurrent masked", "sac")  # test_fused.py builds discrete and continuous PPO
-
 
 @pytest.fixture(params=ALGORITHMS)
 def case(request):
@@ -121,9 +119,7 @@ def test_exports_a_program_that_acts_alike(trained):
 
 
 @pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
-def test_a_plain_trainer_and_the_fused_path_reach_the_same_weights(case, request):
-    if request.node.callspec.id not in ALWAYS_BUILT:
-        request.getfixturevalue("built_on_request")
+def test_a_plain_trainer_and_the_fused_path_reach_the_same_weights(case, built_on_request):
     policies = []
     for trainer in (L.Trainer(max_epochs=2, **SILENT), rp.Trainer(max_epochs=2, strategy="fused", **SILENT)):
         torch.manual_seed(0)

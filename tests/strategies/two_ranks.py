@@ -1,4 +1,7 @@
-"""What both ranks run for test_ranks.py, as two nodes in one launch. Each check that passes prints its name."""
+"""What both ranks run for test_ranks.py, as two nodes in one launch. Each check that passes prints its name.
+
+The arguments name checks to leave out.
+"""
 
 import copy
 import os
@@ -244,7 +247,7 @@ CHECKS = {name: lambda patch, name=name: check_algorithm(name, patch) for name i
 
 if __name__ == "__main__":
     compiled.compile_graph = unbuilt
-    for chosen in sys.argv[1:] or CHECKS:
+    for chosen in (name for name in CHECKS if name not in sys.argv[1:]):
         with pytest.MonkeyPatch.context() as own_patch:
             CHECKS[chosen](own_patch)
         print(f"passed: {chosen}.", flush=True)
