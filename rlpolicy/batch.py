@@ -126,14 +126,14 @@ class _OneBurst:
         """The updates in a burst."""
         return len(self)  # type: ignore[arg-type]
 
-    def advance(self) -> bool:
-        """Prepare the next burst, if there is one. It changes tensors in place, and nothing else."""
+    def advance(self, before_hooks: Callable[[], None] | None = None) -> bool:
+        """Prepare the next burst, if there is one. Unless it calls `before_hooks`, only tensors change, in place."""
         return False
 
 
 @dataclass
 class Iteration(_OneBurst):
-    """One Lightning epoch of training data, which the stock and the fused path both consume.
+    """One Lightning epoch of training data, which every path consumes.
 
     Attributes:
         storage: Columns laid out `[row, ...]`, where a row is a step or a sequence.
@@ -149,7 +149,7 @@ class Iteration(_OneBurst):
         return len(self.rows)
 
     def minibatch(self, update: int | Tensor) -> Batch:
-        """The data of one gradient update. In a compiled graph, `update` is a tensor of one element."""
+        """The data of one gradient update. In a graph, `update` is a tensor of one element."""
         if isinstance(update, Tensor):
             return select(self.storage, self.rows.index_select(0, update)[0], self.keep.index_select(0, update)[0])
         return select(self.storage, self.rows[update], self.keep[update])

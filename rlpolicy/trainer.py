@@ -29,7 +29,7 @@ from rlpolicy.errors import ConfigError, did_you_mean
 from rlpolicy.evaluation.scenarios import Scenarios
 from rlpolicy.policy.base import Policy
 from rlpolicy.ranks import from_all_ranks
-from rlpolicy.strategies.fused import FusedDDPStrategy, FusedStrategy
+from rlpolicy.strategies.fused import FastPath, FusedDDPStrategy, FusedStrategy
 from rlpolicy.strategies.kept_path import KeepPath
 from rlpolicy.warm_starts import warm_start
 
@@ -45,7 +45,7 @@ class _CountSteps(pl.Callback):
 
 
 class Trainer(pl.Trainer):
-    """Adds `total_steps`, the fused strategy, one progress bar, TensorBoard logs and `last.ckpt`.
+    """Adds `total_steps`, the fast path, one progress bar, TensorBoard logs and `last.ckpt`.
 
     It takes every `lightning.Trainer` argument. One epoch is one iteration: a rollout and its updates.
     Steps are environment steps; on recorded data, they are gradient updates.
@@ -68,9 +68,9 @@ class Trainer(pl.Trainer):
         estimate_every_steps: On recorded data, log off-policy estimates every so many updates and at the end.
         record_dir: Write every step of the environments here, with its action's probability, as `rlpolicy record` does.
         timeline_dir: Write a Chrome trace of the run here. RLPOLICY_TIMELINE_DIR does the same.
-        strategy: auto compiles the update where that is possible and repays the time; fused insists on it;
-            stock never does. All three use DDP on several devices. Lightning's own names work too; ddp chooses as
-            auto does.
+        strategy: auto traces the update where that is possible, and also compiles it where that repays the time.
+            traced and fused insist on the one or the other; stock does neither. All use DDP on several devices.
+            Lightning's own names work too; ddp chooses as auto does.
         default_root_dir: Each run gets a folder version_N in here. Null means runs.
         logger: Null or true logs to TensorBoard in the run's folder; false turns logging off.
         callbacks: Lightning callbacks. One with a per-step hook selects the stock path.
@@ -115,7 +115,7 @@ class Trainer(pl.Trainer):
         self.total_steps = None if total_steps is None else count("total_steps", total_steps)
         if isinstance(strategy, str):
             strategy = strategy.lower()
-            names = ["auto", "fused", "stock", *StrategyRegistry.available_strategies()]
+            names = ["auto", "traced", "fused", "stock", *StrategyRegistry.available_strategies()]
             if strategy not in names:
                 raise ConfigError(f"There is no strategy {strategy!r}.{did_you_mean(strategy, names)} Try auto or ddp.")
         count("accumulate_grad_batches", kwargs.get("accumulate_grad_batches", 1))
@@ -156,7 +156,7 @@ class Trainer(pl.Trainer):
             logger = RunLogger(root) if logger is None or logger is True else logger
         with quiet_lightning():
             super().__init__(
-                strategy="auto" if strategy in ("fused", "stock") else strategy,
+                strategy="auto" if strategy in ("traced", "fused", "stock") else strategy,
                 default_root_dir=root,
                 logger=logger,
                 callbacks=callbacks,
@@ -170,26 +170,27 @@ class Trainer(pl.Trainer):
             )
         self._signal_connector = SignalConnector(self)
         hear_from_ranks(self.strategy.launcher)
-        if isinstance(strategy, str) and strategy.startswith(("auto", "fused", "ddp")):
-            self._fuse(insist=strategy == "fused")
+        if isinstance(strategy, str) and strategy.startswith(("auto", "traced", "fused", "ddp")):
+            self._add_fast_path(strategy if strategy in ("traced", "fused") else "auto")
         if self.strategy._checkpoint_io is None:
             self.strategy.checkpoint_io = AtomicCheckpointIO()
 
-    def _fuse(self, insist: bool) -> None:
-        """Swap in the fused strategy, now that Lightning has chosen the device, precision and plugins."""
+    def _add_fast_path(self, wanted: str) -> None:
+        """Swap in our own strategy, now that Lightning has chosen the device, precision and plugins."""
         chosen = self.strategy
         if type(chosen) is SingleDeviceStrategy:
             self._accelerator_connector.strategy = FusedStrategy(
                 chosen.root_device,
-                insist,
                 accelerator=chosen.accelerator,
                 checkpoint_io=chosen._checkpoint_io,
                 precision_plugin=chosen.precision_plugin,
             )
         elif type(chosen) is DDPStrategy:
-            FusedDDPStrategy.adopt(chosen, insist)
-        elif insist:
-            raise ConfigError(f"strategy='fused' cannot be used with {type(chosen).__name__}. Use strategy='auto'.")
+            FusedDDPStrategy.adopt(chosen)
+        if isinstance(self.strategy, FastPath):
+            self.strategy.wanted = wanted
+        elif wanted != "auto":
+            raise ConfigError(f"strategy={wanted!r} cannot be used with {type(chosen).__name__}. Use strategy='auto'.")
 
     @property
     def log_dir(self) -> str | None:

@@ -12,7 +12,7 @@ os.environ["SDL_VIDEODRIVER"] = "dummy"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--build-all", action="store_true", help="build every update as C++, and run all on two ranks")
+    parser.addoption("--build-all", action="store_true", help="build every update as C++, and do not only trace it")
 
 
 def pytest_collection_finish():
@@ -31,15 +31,24 @@ def _isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def traced_only(monkeypatch):
-    """Trace the update as usual, but run the graph without the slow C++ build."""
-    from tests.toys import unbuilt
+def unbuilt(monkeypatch):
+    """The fused path as usual, but with the traced graph in place of the slow C++ build. Lists what was "built"."""
+    from rlpolicy.strategies import fused, runner
 
-    monkeypatch.setattr("rlpolicy.strategies.compiled.compile_graph", unbuilt)
+    graphs = []
+    monkeypatch.setattr(runner, "compile_graph", lambda graph, _: graphs.append(graph) or runner.Replay(graph))
+    monkeypatch.setattr(fused, "missing_tool", lambda device: None)
+    return graphs
 
 
 @pytest.fixture
-def built_on_request(request):
-    """A build takes up to a minute, so an update that resembles another is built only with --build-all."""
-    if not request.config.getoption("--build-all"):
-        request.getfixturevalue("traced_only")
+def long_run(monkeypatch, unbuilt):
+    """`auto` takes any run for one that repays compiling."""
+    monkeypatch.setattr("rlpolicy.strategies.fused.repays_compiling", lambda trainer: True)
+    return unbuilt
+
+
+@pytest.fixture
+def fast(request):
+    """The fast path to test. A build takes up to a minute, so it is the fused one only with --build-all."""
+    return "fused" if request.config.getoption("--build-all") else "traced"

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import rlpolicy as rp
-from rlpolicy.strategies.inductor import has_compiler
 from tests.toys import SILENT, Masked, assert_same_state, collect, data_for, fit
 
 
@@ -118,10 +117,9 @@ def test_exports_a_program_that_acts_alike(trained):
     np.testing.assert_allclose(program(*map(torch.from_numpy, inputs))[0], expected, atol=1e-5)
 
 
-@pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
-def test_a_plain_trainer_and_the_fused_path_reach_the_same_weights(case, built_on_request):
+def test_a_plain_trainer_and_the_fast_path_reach_the_same_weights(case, fast):
     policies = []
-    for trainer in (L.Trainer(max_epochs=2, **SILENT), rp.Trainer(max_epochs=2, strategy="fused", **SILENT)):
+    for trainer in (L.Trainer(max_epochs=2, **SILENT), rp.Trainer(max_epochs=2, strategy=fast, **SILENT)):
         torch.manual_seed(0)
         policies.append(case[0]())
         trainer.fit(policies[-1], datamodule=data_for(policies[-1], case[1], minibatch_size=12))

@@ -90,7 +90,7 @@ def run(case, ckpt_path=None, trainer=rp.Trainer, data=None, **options):
         seed(0 if ckpt_path is None else 1)
     policy, history = make(), History()
     options = {"max_epochs": 5, "callbacks": [history, *[SaveAt()] * (ckpt_path is None)]} | SILENT | options
-    trainer = trainer(**options)
+    trainer = trainer(**({"strategy": "stock"} if trainer is rp.Trainer else {}) | options)
     trainer.fit(policy, datamodule=data_for(policy, env, **own | (data or {})), ckpt_path=ckpt_path)
     logged = [{tag: x for tag, x in row.items() if not tag.startswith("time/")} for row in history.rows[-2:]]
     return policy.state_dict(), trainer.optimizers[0].state_dict()["state"], logged, trainer
@@ -103,14 +103,14 @@ def assert_same_bits(first, second):
 
 @pytest.mark.parametrize("case", CASES)
 def test_every_algorithm_on_the_stock_path(case, capsys):
-    assert_same_bits(run(case), run(case, "3.ckpt"))
+    assert_same_bits(run(case, strategy="stock"), run(case, "3.ckpt", strategy="stock"))
     assert "will differ" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("case", ["ppo", "dqn prioritized", "sac", "td3", "mappo", "iql"])
-def test_the_fused_path(case, traced_only):
-    assert_same_bits(run(case, strategy="fused"), resumed := run(case, "2.ckpt", strategy="fused"))
-    assert resumed[3].strategy.fused
+@pytest.mark.parametrize("case", ["ppo", "dqn prioritized", "sac", "td3", "mappo", "iql", "self-play", "bc"])
+def test_the_traced_path(case):
+    assert_same_bits(run(case, strategy="auto"), resumed := run(case, "2.ckpt", strategy="auto"))
+    assert resumed[3].strategy.path == "traced"
 
 
 def test_a_plain_trainer_and_a_checkpoint_saved_after_its_run():
@@ -185,7 +185,7 @@ class SavingShop(Shop):
 @pytest.mark.parametrize("env", [Shop, SavingShop])
 def test_settings_that_a_curriculum_changes_come_back_as_they_were(env, capsys):
     case = (rp.PPO, env, {"curriculum": {"days": {"hold": [[0, 20], [90, 7]]}, "noise": [[0, 1], [160, 3]]}})
-    assert_same_bits(run(case), run(case, "3.ckpt"))
+    assert_same_bits(run(case, strategy="stock"), run(case, "3.ckpt", strategy="stock"))
     assert "will differ" not in capsys.readouterr().out
 
 

@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 import rlpolicy as rp
 from rlpolicy.cli.main import main
 from rlpolicy.data.loader import ReplayIteration
-from rlpolicy.strategies import compiled, inductor
+from rlpolicy.strategies import inductor, runner
 from rlpolicy.strategies.adam import AdamTensors
 from rlpolicy.strategies.capture import CapturedStep
 from tests.games import Nim, Squad
@@ -100,16 +100,11 @@ def _full_precision_convolutions(monkeypatch):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """The `CapturedStep` of each graph that is compiled."""
-    made, make = [], compiled.compile_graph
-    monkeypatch.setattr(compiled, "compile_graph", lambda *arguments: made.append(make(*arguments)) or made[-1])
+    """The `CapturedStep` of each graph."""
+    made, make = [], runner.captured
+    for module in (runner, inductor):
+        monkeypatch.setattr(module, "captured", lambda *arguments: made.append(make(*arguments)) or made[-1])
     return made
-
-
-@pytest.fixture
-def traced_only(monkeypatch):
-    """Capture the traced graph itself, without the slow build of its kernels."""
-    monkeypatch.setattr(inductor, "_compile", lambda graph, *_: graph)
 
 
 @dataclass
@@ -141,33 +136,34 @@ def forbid_waiting(patch):
     load, store, advance, loads = AdamTensors.load, AdamTensors.store, ReplayIteration.advance, []
 
     def in_mode(function, during, after):
-        def wrapper(self, *arguments):
+        def wrapper(self, *arguments, **options):
             loads.extend([self] * (function is load))
             with warnings.catch_warnings(action="ignore"):
                 torch.cuda.set_sync_debug_mode(during if len(loads) > 1 else 0)
-                result = function(self, *arguments)
+                result = function(self, *arguments, **options)
                 torch.cuda.set_sync_debug_mode(after if len(loads) > 1 else 0)
             return result
 
         return wrapper
 
-    patch.setattr(AdamTensors, "load", in_mode(load, "error", "error"))
+    patch.setattr(AdamTensors, "load", in_mode(load, 0, "error"))
     patch.setattr(AdamTensors, "store", in_mode(store, 0, 0))
     patch.setattr(ReplayIteration, "advance", in_mode(advance, 0, "error"))
 
 
-def test_fused_updates_never_wait_and_equal_the_stock_ones(case, steps, monkeypatch):
+@pytest.mark.parametrize("path", ["traced", "fused"])
+def test_fast_updates_never_wait_and_equal_the_stock_ones(case, path, steps, monkeypatch):
     stock = run(case)
     with monkeypatch.context() as patch:
         forbid_waiting(patch)
-        fused = run(case, "fused")
+        fused = run(case, path)
     [step] = steps
     assert step.captures
     assert_same_run(fused, stock)
 
     fused.trainer.save_checkpoint("fused.ckpt")
     stock.trainer.save_checkpoint("stock.ckpt")
-    assert_same_run(run(case, "fused", 6, "stock.ckpt"), run(case, "stock", 6, "fused.ckpt"))
+    assert_same_run(run(case, path, 6, "stock.ckpt"), run(case, "stock", 6, "fused.ckpt"))
 
 
 def test_a_checkpoint_loads_acts_exports_and_resumes_on_either_device(case):
@@ -194,8 +190,8 @@ def test_the_gpu_learns_what_the_cpu_does(name):
     assert_same_run(run(CASES[name]), run(CASES[name], accelerator="cpu"))
 
 
-def test_bfloat16_fuses_and_equals_the_stock_path(case, steps, traced_only):
-    fused, stock = (run(case, strategy, 2, precision="bf16-mixed") for strategy in ("fused", "stock"))
+def test_bfloat16_is_traced_and_equals_the_stock_path(case, steps):
+    fused, stock = (run(case, strategy, 2, precision="bf16-mixed") for strategy in ("traced", "stock"))
     assert steps[0].captures
     assert_same_state(fused.policy, stock.policy, 5e-3)
     assert fused.history.column("train/loss") == pytest.approx(stock.history.column("train/loss"), rel=0.02, abs=1e-3)
@@ -273,8 +269,8 @@ class PlainAdam(rp.PPO):
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 
 
-def test_an_adam_that_counts_on_the_cpu_fuses(traced_only):
-    assert_same_run(*(run(Case(PlainAdam, "CartPole-v1"), strategy) for strategy in ("fused", "stock")))
+def test_an_adam_that_counts_on_the_cpu_is_traced():
+    assert_same_run(*(run(Case(PlainAdam, "CartPole-v1"), strategy) for strategy in ("traced", "stock")))
 
 
 class Draws(rp.PPO):
@@ -295,17 +291,18 @@ def test_a_loss_draws_new_numbers_at_every_update_and_a_seed_gives_one_result(st
 
 
 @pytest.mark.parametrize(
-    ("width", "updates", "fused", "told"), [(64, 2000, False, True), (64, 4000, True, True), (1024, 4000, True, False)]
+    ("width", "updates", "path", "told"),
+    [(64, 2000, "traced", True), (64, 10**6, "fused", True), (1024, 10**6, "fused", False)],
 )
-def test_auto_fuses_a_long_run_and_says_when_the_cpu_is_quicker(width, updates, fused, told, traced_only, capsys):
+def test_auto_fuses_a_long_run_and_says_when_the_cpu_is_quicker(width, updates, path, told, capsys):
     stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
     case = Case(lambda: rp.PPO(hidden_sizes=[width, width]), "CartPole-v1")
-    assert run(case, "auto", updates // 2, callbacks=[stop]).trainer.strategy.fused == fused
+    assert run(case, "auto", updates // 2, callbacks=[stop]).trainer.strategy.path == path
     assert ("too small to gain from a GPU" in capsys.readouterr().out) == told
 
 
-def test_evaluating_between_iterations_changes_nothing(traced_only):
-    runs = [run(CASES["sac"], "fused", **options) for options in ({"eval_every_steps": 32, "eval_episodes": 1}, {})]
+def test_evaluating_between_iterations_changes_nothing():
+    runs = [run(CASES["sac"], "traced", **options) for options in ({"eval_every_steps": 32, "eval_episodes": 1}, {})]
     assert "eval/return_mean" in runs[0].history.rows[-1]
     assert_same_state(runs[0].policy, runs[1].policy)
 
@@ -316,14 +313,14 @@ def test_float16_takes_the_stock_path():
     assert np.isfinite(run(CASES["ppo"], precision="16-mixed").history.column("train/loss")).all()
 
 
-def test_capturing_again_takes_no_more_memory(traced_only, steps):
+def test_capturing_again_takes_no_more_memory(steps):
     reserved, kept = [], []
 
     def note(trainer, policy):
         kept.append(policy.active)  # so that the next iteration's flags lie elsewhere
         reserved.append(torch.cuda.memory_reserved())
 
-    run(CASES["ppo"], "fused", 40, callbacks=[LambdaCallback(on_train_epoch_end=note)])
+    run(CASES["ppo"], "traced", 40, callbacks=[LambdaCallback(on_train_epoch_end=note)])
     assert steps[0].captures == 40
     assert reserved[-1] <= reserved[9]
 

@@ -159,8 +159,3 @@ def python(*arguments):
     """Run a fresh interpreter."""
     environ = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environ, timeout=300)
-
-
-def unbuilt(graph, _):
-    """Stands in for `compile_graph`: it runs the traced graph as it is."""
-    return lambda repeats, *inputs: [graph(*inputs) for _ in range(repeats)][-1]

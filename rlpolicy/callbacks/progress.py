@@ -29,7 +29,9 @@ def show_files(trainer: Any) -> None:
 
 
 class RunProgress(ProgressBar):
-    """Steps, steps per second, time left and mean return: a bar on a terminal, plain lines elsewhere.
+    """Steps, steps per second, time left, mean return and what is logged with `prog_bar=True`.
+
+    It is a bar on a terminal, and plain lines elsewhere.
 
     Args:
         line_seconds: The time between plain lines.
@@ -96,6 +98,7 @@ class RunProgress(ProgressBar):
         else:
             mean = metrics.get("episode/return_mean")
             parts.append("no episode has ended" if mean is None else f"mean return {float(mean):,.5g}")
+        parts += [f"{name} {value:,.5g}" for name, value in trainer.progress_bar_metrics.items()]
         if not sys.stdout.isatty():
             self.print(" | ".join(parts))
             return

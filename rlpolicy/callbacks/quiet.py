@@ -50,6 +50,8 @@ def quiet_lightning() -> Iterator[None]:
             warnings.filterwarnings("ignore", r"The number of training batches \(\d+\) is smaller")
             # Target networks are, on purpose.
             warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")
+            # The strategy says in one line why a loss could not be traced.
+            warnings.filterwarnings("ignore", "Dynamo (does not know how to trace|detected a call to)")
             yield
     finally:
         for name in _LOGGERS:

@@ -16,21 +16,26 @@ class ReplayIteration:
 
     Attributes:
         samplers: By policy name, which is empty for a lone policy.
-        bursts: Each `next` makes the samplers ready for `burst` more updates.
+        bursts: It gives true when the samplers are ready for `burst` more updates, and false before hooks run.
         finish: Counts the iteration's steps and episodes, and may give metrics to log.
     """
 
     samplers: dict[str, Any]
     updates: int
     burst: int
-    bursts: Iterator[None]
+    bursts: Iterator[bool]
     finish: Callable[[], dict[str, float] | None]
 
     def __len__(self) -> int:
         return self.updates
 
-    def advance(self) -> bool:
-        return next(self.bursts, False) is None
+    def advance(self, before_hooks: Callable[[], None] | None = None) -> bool:
+        for is_ready in self.bursts:
+            if is_ready:
+                return True
+            if before_hooks is not None:
+                before_hooks()
+        return False
 
     def minibatch(self, update: int | torch.Tensor) -> Batch:
         batches = {name: sampler.minibatch(update) for name, sampler in self.samplers.items()}

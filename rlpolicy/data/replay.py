@@ -131,8 +131,8 @@ class ReplayDataModule(ReplayStore):
 
     # An iteration.
 
-    def _bursts(self, policy: Policy, account: Experience, rounds: int, per_round: int) -> Iterator[None]:
-        """Collects, and stops whenever the samplers are ready for a burst of updates."""
+    def _bursts(self, policy: Policy, account: Experience, rounds: int, per_round: int) -> Iterator[bool]:
+        """Collects, and stops whenever the samplers are ready for a burst of updates, or hooks are about to run."""
         trainer, envs, steps = policy.trainer, self.envs.count, self._round()[0]
         horizon, total = self._horizon(rounds * steps * envs), getattr(trainer, "total_steps", None)
         # Counted in calls of `step`, which are the same on every rank, so that all ranks end together.
@@ -151,6 +151,8 @@ class ReplayDataModule(ReplayStore):
             self._play(policy, account, steps, room, is_first=index == 0)
             is_due = index == 0 or self._waiting >= min(room, self._steps_in_buffers / envs / WAITING_SHARE)
             if is_due:
+                if index:
+                    yield False
                 self._file(policy, account)
             for burst in range(per_round):
                 if self.prioritized or (is_due and not burst):
@@ -158,7 +160,7 @@ class ReplayDataModule(ReplayStore):
                     for sampler in samplers:
                         sampler.refill(self.priority_beta.value, self._draws, self._shuffler)
                     account.seconds["load"] += time.perf_counter() - started
-                yield
+                yield True
                 for sampler in samplers:
                     sampler.take_errors()
 

@@ -120,9 +120,12 @@ class MultiAgent(MembersModule):
             self.active |= {f"{name}/{group}": flag for group, flag in policy.active.items()}
             self.group_rows |= {f"{name}/{group}": self._rows[name] for group in policy.active}
 
-    def clip_of(self, group: str) -> float | None:
-        name, _, own = group.partition("/")
-        return self.policies[name].clip_of(own)
+    def clip_limits(self, gradient_clip_val: float | None = None) -> dict[str, float | None]:
+        return {
+            f"{name}/{group}": limit
+            for name, policy in self.current_learners().items()
+            for group, limit in policy.clip_limits(gradient_clip_val).items()
+        }
 
     def row_counts(self) -> dict[str, Tensor]:
         return {f"{name}/rows": rows.clone() for name, rows in self._rows.items()}

@@ -40,7 +40,9 @@ class Memory(nn.Module):
             parts = self._cell(self.input(features), state.split(self.size, -1))
             return parts[0], torch.cat(parts, -1)
         parts, outputs = list(state[0].split(self.size, -1)), []
-        for driven, goes_on in zip(self.input(features), (~resets).unsqueeze(-1).to(state.dtype), strict=True):
+        # Unbound at once: a traced loop over a tensor would give each step a gradient as large as the whole.
+        steps = self.input(features).unbind(), (~resets).unsqueeze(-1).to(state.dtype).unbind()
+        for driven, goes_on in zip(*steps, strict=True):
             parts = self._cell(driven, [part * goes_on for part in parts])
             outputs.append(parts[0])
         return torch.stack(outputs), torch.cat(parts, -1)

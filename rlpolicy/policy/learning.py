@@ -1,9 +1,12 @@
 """The update: parameter groups, optimizers and clipping."""
 
-from collections.abc import Sequence
+import functools
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 from lightning.pytorch.core.optimizer import _configure_optimizers
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -14,6 +17,14 @@ from rlpolicy.policy.serving import ServingModule
 from rlpolicy.policy.statistics import Statistics
 from rlpolicy.ranks import summed_over_ranks
 from rlpolicy.schedules import Schedule
+
+_LOG_OPTIONS = tuple(inspect.signature(LightningModule.log).parameters)[3:]
+
+
+@functools.cache
+def _default_grad_clip(cls: type) -> Any:
+    signatures = (inspect.signature(base.__init__).parameters for base in cls.__mro__)  # type: ignore[misc]
+    return next(options["grad_clip"].default for options in signatures if "grad_clip" in options)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -28,6 +39,7 @@ class LearningModule(ServingModule):
         groups: The trained parameters of each group.
         active: Whether each group still learns in this iteration.
         group_rows: For a group that does not learn from the whole minibatch, the valid rows that it does.
+        step_log: While an update is traced, what takes the calls of `log`.
     """
 
     lr: Schedule
@@ -39,6 +51,14 @@ class LearningModule(ServingModule):
     group_rows: dict[str, Tensor]
     _own_optimizers: list[Optimizer]
     saved_optimizer_states: Sequence[dict[str, Any]] = ()
+    step_log: Callable[..., None] | None = None
+
+    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """`LightningModule.log`, which also works in a traced update."""
+        if self.step_log is None:
+            super().log(name, value, *args, **kwargs)
+        else:
+            self.step_log(name, value, **dict(zip(_LOG_OPTIONS, args, strict=False)), **kwargs)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         """The groups that are clipped apart. Whatever is not the critic's goes with the actor."""
@@ -107,15 +127,18 @@ class LearningModule(ServingModule):
             raise ConfigError(f"parameter_groups() has no group {group!r}.{did_you_mean(group, self.active)}")
         return self.active[group]
 
-    def clip_of(self, group: str) -> float | None:
-        """The largest gradient norm of a group."""
-        return self.grad_clip
+    def clip_limits(self, gradient_clip_val: float | None = None) -> dict[str, float | None]:
+        """The largest gradient norm of each group. A Trainer's `gradient_clip_val` replaces the default `grad_clip`."""
+        is_replaced = gradient_clip_val and self.grad_clip == _default_grad_clip(type(self))  # type: ignore[arg-type]
+        return dict.fromkeys(self.groups, None if is_replaced else self.grad_clip)
 
     def row_counts(self) -> dict[str, Tensor]:
         """The weights of statistics that do not stand for the whole minibatch; see `Statistics`."""
         return {}
 
-    def _limit(self, gradients: dict[int, Tensor], rows: Tensor, suffix: str = "") -> dict[str, Tensor]:
+    def _limit(
+        self, gradients: dict[int, Tensor], rows: Tensor, suffix: str = "", gradient_clip_val: float | None = None
+    ) -> dict[str, Tensor]:
         """Clip gradients, keyed by parameter id, in place, and remove those of groups that must not move."""
         if not self.active:
             self.activate_groups()
@@ -125,7 +148,7 @@ class LearningModule(ServingModule):
             rows, group_rows = counts[0], dict(zip(group_rows, counts[1:], strict=False))
             for flag, stops in zip(self.active.values(), counts[1 + len(group_rows) :], strict=True):
                 flag.copy_(stops == 0)
-        names, norms, updated = [], [], []
+        names, norms, updated, limits = [], [], [], self.clip_limits(gradient_clip_val)
         for name, parameters in self.groups.items():
             if not (own := [gradients[id(p)] for p in parameters if id(p) in gradients]):
                 continue
@@ -135,7 +158,7 @@ class LearningModule(ServingModule):
             if not updated[-1]:
                 for parameter in parameters:
                     gradients.pop(id(parameter), None)
-            elif (limit := self.clip_of(name)) is not None:
+            elif (limit := limits.get(name)) is not None:
                 torch._foreach_mul_(own, clip_factor(norms[-1], limit))
         if self._scales_gradients():  # a scaler probes with overflowing gradients on purpose
             norms = [norm.nan_to_num(0, 0) for norm in norms]
@@ -162,7 +185,8 @@ class LearningModule(ServingModule):
         """Clip each group, and take the gradients from a group that must not move, so that Adam skips it."""
         parameters = parameters_of(optimizer)
         gradients = {id(p): p.grad for p in parameters if p.grad is not None}
-        self.statistics.add_updates(self._limit(gradients, self.step_rows), self.step_rows)
+        statistics = self._limit(gradients, self.step_rows, gradient_clip_val=gradient_clip_val)
+        self.statistics.add_updates(statistics, self.step_rows)
         for parameter in parameters:
             if id(parameter) not in gradients:
                 parameter.grad = None
@@ -170,4 +194,4 @@ class LearningModule(ServingModule):
             self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
     def after_update(self) -> None:
-        """Runs after each gradient update, without gradients. Keep it to tensor code, so that it fuses."""
+        """Runs after each gradient update, without gradients. Keep it to tensor code, so that it can be traced."""

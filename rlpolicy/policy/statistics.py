@@ -131,10 +131,11 @@ class Statistics:
         """Each statistic's weighted sum, and its weight."""
         by_names = defaultdict(list)
         for statistics, rows in self._entries:
-            by_names[tuple(statistics)].append([rows, *(value.to(rows.device) for value in statistics.values())])
+            line = [rows, *(value.to(rows.device) for value in statistics.values())]
+            by_names[tuple(statistics), rows.shape].append(line)
         sums: dict[str, float] = defaultdict(float)
         weights: dict[str, float] = defaultdict(float)
-        for names, entries in by_names.items():
+        for (names, _), entries in by_names.items():
             table = torch.stack([value for entry in entries for value in entry]).cpu().double().numpy()
             table = table.reshape(len(entries), 1 + len(names), -1)
             places = {name: place for place, name in enumerate(names, 1)}

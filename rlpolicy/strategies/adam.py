@@ -17,12 +17,9 @@ def unsupported(optimizer: Optimizer) -> str | None:
     for option in ("amsgrad", "maximize", "differentiable"):
         if any(group[option] for group in optimizer.param_groups):
             return f"Adam has {option}=True"
+    if any(parameter.is_complex() for group in optimizer.param_groups for parameter in group["params"]):
+        return "a parameter is complex"
     return None
-
-
-def _counts_on_device(group: Mapping[str, Any]) -> bool:
-    """Whether torch keeps the step counts of this group beside its weights, and not on the CPU."""
-    return bool(group["fused"] or group["capturable"])
 
 
 def computed_once(*values: Tensor) -> tuple[Tensor, ...]:
@@ -30,66 +27,129 @@ def computed_once(*values: Tensor) -> tuple[Tensor, ...]:
     return torch.stack(values).unbind()
 
 
+def flattened(tensors: Sequence[Tensor]) -> Tensor:
+    """Tensors end to end, as one vector."""
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+class Cohort:
+    """Parameters of one group that Adam treats alike: they have the same settings, and have taken as many steps.
+
+    Their moments lie end to end, so that each line of Adam is one operator for them all.
+    """
+
+    def __init__(self, group: str, parameters: list[Tensor]) -> None:
+        self.group, self.parameters = group, parameters
+        self.sizes = [parameter.numel() for parameter in parameters]
+        self.means, self.squares = (parameters[0].new_zeros(sum(self.sizes)) for _ in range(2))
+        self.numbers = torch.zeros(6, dtype=torch.float64, device=parameters[0].device)
+        self._moments = [*self._shaped(self.means), *self._shaped(self.squares)]
+
+    def _shaped(self, vector: Tensor) -> list[Tensor]:
+        return [part.view(own.shape) for part, own in zip(vector.split(self.sizes), self.parameters, strict=True)]
+
+    def load(self, settings: dict[str, Any], states: list[dict[str, Tensor]]) -> None:
+        """Take the settings of an optimizer's group, and its state of each parameter."""
+        self.eps, self.decay = float(settings["eps"]), float(settings["weight_decay"])
+        self.is_decoupled = settings["decoupled_weight_decay"]
+        self._step_counts = [state["step"] for state in states]
+        self._stored = [state[name] for name in ("exp_avg", "exp_avg_sq") for state in states]
+        torch._foreach_copy_(self._moments, self._stored)
+        steps, betas = float(self._step_counts[0]), [float(beta) for beta in settings["betas"]]
+        # β to the power of the coming step is carried along, so that the graph needs no `pow`.
+        numbers = [steps, float(settings["lr"]), *betas, *(beta ** (steps + 1) for beta in betas)]
+        self.numbers.copy_(torch.tensor(numbers, dtype=torch.float64))
+
+    def store(self) -> None:
+        """Give the optimizer its state back."""
+        torch._foreach_copy_(self._stored, self._moments)
+        torch._foreach_copy_(self._step_counts, [self.numbers[0]] * len(self._step_counts))
+
+    def step(self, gradient: Tensor, moves: Tensor) -> None:
+        """One step along a flattened gradient. Unless it `moves`, nothing changes, whatever the gradient holds."""
+        steps, betas, powers = self.numbers[0], self.numbers[2:4], self.numbers[4:]
+        share = moves.double()
+        rate, weights, corrections = self.numbers[1] * share, (1 - betas) * share, 1 - powers
+        root = corrections[1].sqrt()
+        factors = weights[0], weights[1], rate * root / corrections[0], self.eps * root + (1 - share), rate * self.decay
+        mean_weight, square_weight, size, eps, shrinking = torch.stack(factors).to(self.means.dtype).unbind()
+        self.numbers.copy_(
+            torch.cat([(steps + share)[None], self.numbers[1:4], torch.where(moves, powers * betas, powers)])
+        )
+
+        if self.decay and not self.is_decoupled:
+            gradient = gradient + self.decay * flattened(self.parameters)
+        gradient = torch.where(moves, gradient, 0)
+        self.means.lerp_(gradient, mean_weight)
+        self.squares.lerp_(gradient * gradient, square_weight)
+        change = self.means / (self.squares.sqrt() + eps) * size
+        if self.decay and self.is_decoupled:
+            change = change + shrinking * flattened(self.parameters)
+        for parameter, own in zip(self.parameters, self._shaped(change), strict=True):
+            parameter.sub_(own)
+
+
 class AdamTensors:
-    """The optimizer's own weights and moments, with its step counts and learning rates as vectors."""
+    """An optimizer's trained parameters and their state, as cohorts. It holds the state from `load` to `store`.
+
+    Attributes:
+        parameters: Those of all cohorts, in order.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
+        self.cohorts: list[Cohort] = []
+        self.parameters: list[Tensor] = []
+        self._unreached: set[Tensor] = set()
+        self._layout: list[Any] = []
 
     def load(self, groups: Mapping[str, Sequence[Tensor]]) -> None:
         """Read the optimizer, which a scheduler or the stock path may have changed, for a policy's `groups`."""
-        self.parameters: list[Tensor] = []
-        self.members: dict[str, list[int]] = {}
+        self._groups, states = groups, self.optimizer.state
+        settings = self.optimizer.param_groups
+        places = {parameter: place for place, own in enumerate(settings) for parameter in own["params"]}
+        alike: dict[tuple[Any, ...], list[Tensor]] = {}
         for name, group in groups.items():
-            learning = [parameter for parameter in group if parameter.requires_grad]
-            self.members[name] = list(range(len(self.parameters), len(self.parameters) + len(learning)))
-            self.parameters += learning
-        owners = {id(parameter): group for group in self.optimizer.param_groups for parameter in group["params"]}
-        self.settings: list[dict[str, Any]] = [owners[id(parameter)] for parameter in self.parameters]
-        states = [self.optimizer.state[parameter] for parameter in self.parameters]
-        for parameter, state, settings in zip(self.parameters, states, self.settings, strict=True):
-            if not state:
-                zeros, place = torch.zeros_like(parameter), parameter.device if _counts_on_device(settings) else "cpu"
-                step = torch.zeros((), dtype=torch.float32, device=place)
-                state.update(step=step, exp_avg=zeros, exp_avg_sq=zeros.clone())
-        self.means = [state["exp_avg"] for state in states]
-        self.squares = [state["exp_avg_sq"] for state in states]
-        self._step_counts = [state["step"] for state in states]
-        device = self.parameters[0].device
-        self.steps = torch.stack([step.to(device, non_blocking=True) for step in self._step_counts]).double()
-        rates = [(float(group["lr"]), *map(float, group["betas"])) for group in self.settings]
-        table = torch.tensor(rates, dtype=torch.float64).to(device, non_blocking=True)
-        self.rates, self.betas = table[:, 0].clone(), table[:, 1:].T.contiguous()
-        # β to the power of the coming step, carried along so that the graph needs no `pow`.
-        self.powers = self.betas ** (self.steps + 1)
+            for parameter in (parameter for parameter in group if parameter.requires_grad):
+                place = places[parameter]
+                steps = float((states[parameter] or self._begin_state(parameter, settings[place]))["step"])
+                key = name, place, steps, parameter.dtype, parameter in self._unreached
+                alike.setdefault(key, []).append(parameter)
+        layout = [(key[0], [(id(p), p.shape, p.dtype) for p in own]) for key, own in alike.items()]
+        if layout != self._layout:
+            self._layout, self.cohorts = layout, [Cohort(key[0], own) for key, own in alike.items()]
+            self.parameters = [parameter for own in alike.values() for parameter in own]
+        for cohort, (_, place, *_) in zip(self.cohorts, alike, strict=True):
+            cohort.load(settings[place], [states[parameter] for parameter in cohort.parameters])
+
+    def _begin_state(self, parameter: Tensor, settings: Mapping[str, Any]) -> dict[str, Tensor]:
+        device = parameter.device if settings["fused"] or settings["capturable"] else "cpu"  # as torch has it
+        state, zeros = self.optimizer.state[parameter], torch.zeros_like(parameter)
+        state.update(step=torch.zeros((), dtype=torch.float32, device=device), exp_avg=zeros, exp_avg_sq=zeros.clone())
+        return state
 
     def store(self) -> None:
-        """Give the step counts back."""
-        torch._foreach_copy_(self._step_counts, self.steps.unbind())
+        """Give the optimizer its state back."""
+        for cohort in self.cohorts:
+            cohort.store()
 
-    def step(self, changes: list[tuple[int, Tensor, Tensor]]) -> None:
-        """Update each `(parameter index, gradient, whether it moves)`."""
-        sizes, corrections = computed_once(
-            (self.rates / (1 - self.powers[0])).float(), (1 - self.powers[1]).rsqrt().float()
-        )
-        moved = [self.steps.new_zeros((), dtype=torch.bool)] * len(self.parameters)
-        for index, gradient, moves in changes:
-            group, parameter = self.settings[index], self.parameters[index]
-            (beta1, beta2), decay, weights = group["betas"], group["weight_decay"], parameter
-            if decay and group["decoupled_weight_decay"]:
-                weights = weights * (1 - self.rates[index] * decay).float()
-            elif decay:
-                gradient = gradient + decay * weights
-            mean = self.means[index] + (1 - beta1) * (gradient - self.means[index])
-            square = beta2 * self.squares[index] + (1 - beta2) * gradient * gradient
-            weights = weights - sizes[index] * mean / (square.sqrt() * corrections[index] + group["eps"])
-            for tensor, new in (
-                (parameter, weights),
-                (self.means[index], mean),
-                (self.squares[index], square),
-            ):
-                tensor.copy_(torch.where(moves, new, tensor))
-            moved[index] = moves
-        advanced = torch.stack(moved)
-        self.steps.add_(advanced)
-        self.powers.mul_(torch.where(advanced, self.betas, 1.0))
+    def gradients(self, loss: Tensor) -> tuple[dict[int, Tensor], list[bool]]:
+        """By its index, the flattened gradient of each cohort that `loss` reaches whole; and whether it reaches
+        each of `parameters`."""
+        found = torch.autograd.grad(loss, self.parameters, allow_unused=True)
+        gradients, start = {}, 0
+        for index, cohort in enumerate(self.cohorts):
+            own, start = found[start : start + len(cohort.parameters)], start + len(cohort.parameters)
+            if all(gradient is not None for gradient in own):
+                gradients[index] = flattened(own)
+        return gradients, [gradient is not None for gradient in found]
+
+    def split_by(self, reached: Sequence[bool]) -> bool:
+        """Set apart the parameters that a loss does not reach, which Adam skips. Returns whether a cohort was split."""
+        unreached = {parameter for parameter, flag in zip(self.parameters, reached, strict=True) if not flag}
+        if all(len({parameter in unreached for parameter in cohort.parameters}) == 1 for cohort in self.cohorts):
+            return False
+        self.store()
+        self._unreached = unreached
+        self.load(self._groups)
+        return True

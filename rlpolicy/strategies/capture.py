@@ -1,4 +1,4 @@
-"""Running a compiled update as a CUDA graph: one launch, in place of one for each kernel."""
+"""Running an update as a CUDA graph: one launch, in place of one for each kernel."""
 
 import gc
 import warnings
@@ -11,11 +11,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 
-def touches_the_host(graph: torch.fx.GraphModule) -> bool:
-    """Whether Dynamo's graph has a tensor on the CPU, whose value a capture would freeze."""
+def captured(step: Callable[..., Any], graph: torch.fx.GraphModule, device: torch.device) -> "CapturedStep":
+    """`step`, which is Dynamo's `graph` or what was compiled from it, as a CUDA graph if it can be one."""
+    return CapturedStep(step, device, capturable=not _touches_the_host(graph))
+
+
+def _touches_the_host(graph: torch.fx.GraphModule) -> bool:
+    """Whether the graph has a tensor on the CPU or a changing Python number, whose value a capture would freeze."""
     graphs = [module.graph for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
     values = tree_leaves([node.meta.get("example_value") for each in graphs for node in each.nodes])
-    return any(isinstance(value, Tensor) and not value.is_cuda for value in values)
+    return any(not x.is_cuda if isinstance(x, Tensor) else isinstance(x, torch.SymInt) for x in values)
 
 
 @contextmanager
@@ -51,6 +56,10 @@ class CapturedStep:
         self._stream = torch.cuda.Stream(device)
         self._pool_owner: torch.cuda.CUDAGraph | None = None
 
+    def bind(self, inputs: Sequence[Tensor]) -> Callable[[int], Any]:
+        """A function that runs the step so many times on these inputs."""
+        return lambda repeats: self(repeats, *inputs)
+
     def __call__(self, repeats: int, *inputs: Tensor) -> Any:
         with torch.cuda.device(self._device):
             while repeats and (self._calls < 2 or not self._capturable):
@@ -76,9 +85,9 @@ class CapturedStep:
         if not self._capturable or any("called a synchronizing" in str(each.message) for each in caught):
             self._capturable = False
             warnings.warn(
-                "The update uses tensors on the CPU or waits for the GPU, so it is compiled but not captured as a "
-                "CUDA graph, which is slower. The usual causes are a tensor that is no buffer of the policy, and a "
-                "replay buffer too large for the GPU.",
+                "The update uses tensors on the CPU or waits for the GPU, so it is not captured as a CUDA graph, "
+                "which is slower. The usual causes are a tensor that is no buffer of the policy, a Python number "
+                "that changes, and a replay buffer too large for the GPU.",
                 stacklevel=1,
             )
         return outputs

@@ -6,14 +6,21 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import LambdaCallback, LearningRateMonitor, ModelCheckpoint, Timer
+from lightning.pytorch.callbacks import (
+    LambdaCallback,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    RichProgressBar,
+    Timer,
+    TQDMProgressBar,
+)
 from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 
 from rlpolicy.data.loader import IterationLoader
 from rlpolicy.policy.base import Policy
 from rlpolicy.policy.metrics import MetricsCallback
 from rlpolicy.strategies import adam
-from rlpolicy.strategies.inductor import missing_tool
+from rlpolicy.strategies.loop import FillProgressBar
 
 _CALLBACK_HOOKS = (
     "on_train_batch_start",
@@ -25,6 +32,7 @@ _CALLBACK_HOOKS = (
 )
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _MODULE_HOOKS = ("backward", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
+_SERVED_ONCE = (MetricsCallback, FillProgressBar, Timer, LearningRateMonitor, TQDMProgressBar, RichProgressBar)
 
 
 class _Costs(NamedTuple):
@@ -39,7 +47,7 @@ class _Costs(NamedTuple):
 # Measured as docs/speed.md and docs/gpu.md say. A rule from sizes, not from a clock, keeps runs reproducible.
 _CPU_COSTS, _GPU_COSTS = _Costs(18.0, 2e-3, 1e-6, 4), _Costs(15.0, 5e-3, 0.0, 8)
 # Trained weights times minibatch rows, under which a GPU's launches and transfers outweigh its arithmetic.
-_SMALL_WHEN_FUSED, _SMALL_WHEN_STOCK = 5e6, 2e7
+_SMALL_AS_A_GRAPH, _SMALL_WHEN_STOCK = 5e6, 2e7
 
 
 def _overrides(instance: Any, base: type, hook: str) -> bool:
@@ -50,9 +58,7 @@ def _harmless_base(callback: Callback) -> type:
     """A class whose per-step hooks, as this callback is set up, need to run only once an iteration."""
     if isinstance(callback, ModelCheckpoint) and not callback._every_n_train_steps:
         return ModelCheckpoint
-    if isinstance(callback, LearningRateMonitor) and callback.logging_interval == "epoch":
-        return LearningRateMonitor
-    return next((base for base in (MetricsCallback, Timer) if isinstance(callback, base)), Callback)
+    return next((base for base in _SERVED_ONCE if isinstance(callback, base)), Callback)
 
 
 def autocast_type(trainer: Trainer) -> torch.dtype | None:
@@ -78,7 +84,6 @@ def obstacles(trainer: Trainer) -> Iterator[str]:
         yield "a learning-rate scheduler steps with every update"
     settings = {
         "accumulate_grad_batches": trainer.accumulate_grad_batches != 1,
-        "gradient_clip_val": trainer.gradient_clip_val,
         "max_steps": trainer.max_steps != -1,
         "limit_train_batches": trainer.num_training_batches != len(trainer.train_dataloader),
         "val_check_interval": trainer.enable_validation and trainer.val_check_batch != trainer.num_training_batches,
@@ -99,8 +104,8 @@ def obstacles(trainer: Trainer) -> Iterator[str]:
                 yield f"{type(callback).__name__}.{hook} runs with every update"
     if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in policy.parameters()):
         yield "a parameter has a gradient hook"
-    if missing := missing_tool(policy.device):
-        yield missing
+    if policy.device.type not in ("cpu", "cuda"):
+        yield f"the update is traced on the CPU and on CUDA only, and the device is {policy.device}"
 
 
 def repays_compiling(trainer: Trainer) -> bool:
@@ -127,7 +132,7 @@ def repays_compiling(trainer: Trainer) -> bool:
     return saved * (1 + unrolled / costs.doubling_steps) > costs.compiling * (1 + unrolled / 7)
 
 
-def is_quicker_on_the_cpu(trainer: Trainer, fused: bool) -> bool:
+def is_quicker_on_the_cpu(trainer: Trainer, is_graph: bool) -> bool:
     """Whether the run is on a GPU, with networks too small to gain from one."""
     loader, policy = trainer.train_dataloader, trainer.lightning_module
     if policy.device.type == "cpu" or not isinstance(loader, IterationLoader):
@@ -135,4 +140,4 @@ def is_quicker_on_the_cpu(trainer: Trainer, fused: bool) -> bool:
     if any(isinstance(module, torch.nn.modules.conv._ConvNd) for module in policy.modules()):
         return False  # it uses each weight many times a row
     weights = sum(weight.numel() for weight in policy.parameters() if weight.requires_grad)
-    return weights * loader.minibatch_size < (_SMALL_WHEN_FUSED if fused else _SMALL_WHEN_STOCK)
+    return weights * loader.minibatch_size < (_SMALL_AS_A_GRAPH if is_graph else _SMALL_WHEN_STOCK)

@@ -1,131 +1,96 @@
-"""A gradient update on several ranks: compiled gradients, one all-reduce of a flat buffer, and a compiled step."""
+"""A gradient update on several ranks: a graph for the gradients, one all-reduce, and a graph for the step."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.optim import Optimizer
 
-from rlpolicy.errors import ConfigError
-from rlpolicy.policy.base import Policy
-from rlpolicy.ranks import add_up_over_ranks, copy_from_first_rank, from_all_ranks
-from rlpolicy.strategies.adam import AdamTensors
-from rlpolicy.strategies.compiled import (
-    AnyIteration,
-    CompiledUpdates,
-    Graph,
-    NotCompiled,
-    clipped,
-    differentiate,
-    write_line,
-)
-
-Layout = dict[str, list[int]]
-"""For each group that the loss reaches, the indices of the parameters that it reaches."""
+from rlpolicy.ranks import add_up_over_ranks, copy_from_first_rank
+from rlpolicy.strategies.adam import flattened
+from rlpolicy.strategies.runner import Part, Run, UpdateRunner
+from rlpolicy.strategies.update import AnyIteration, Columns, Update
 
 
 def _send(
-    policy: Policy,
-    adam: AdamTensors,
-    iteration: AnyIteration,
-    cursor: Tensor,
-    table: Tensor,
-    flat: Tensor,
-    buffers: list[Tensor],
-    is_first_rank: Tensor,
-) -> tuple[list[str], Layout, int]:
-    """Fill `flat` so that its sum over the ranks is all that `_receive` needs. Returns also how much it fills.
+    update: Update, iteration: AnyIteration, table: Tensor, flat: Tensor, buffers: list[Tensor], is_first_rank: Tensor
+) -> tuple[Columns, tuple[list[bool], list[int], int]]:
+    """Fill `flat` so that its sum over the ranks is all that `_receive` needs.
 
     Each group has its valid rows, a vote to stand still, and its gradients times those rows. Then come the
-    first rank's buffers, as DDP would broadcast them.
+    first rank's buffers, as DDP would broadcast them. Returns also which parameters and which cohorts the loss
+    reaches, and how much of `flat` is filled.
     """
-    gradients, rows, statistics = differentiate(policy, adam, iteration, cursor, None)
+    log_calls = update.log.begin()
+    gradients, reached, rows, statistics = update.differentiate(iteration)
     with torch.no_grad():
         parts = []
-        for name, own in gradients.items():
-            parts += [rows[name], ~policy.active[name], *(gradient * rows[name] for gradient in own.values())]
+        for name, members in update.by_group(gradients).items():
+            parts += [rows[name], ~update.policy.active[name], *(gradients[index] * rows[name] for index in members)]
         parts += [torch.where(is_first_rank, buffer, 0) for buffer in buffers]
-        message = torch.cat([part.flatten().to(flat.dtype) for part in parts])
+        message = flattened([part.to(flat.dtype) for part in parts])
         flat[: len(message)].copy_(message)
-        write_line(table, cursor, statistics)
-    return list(statistics), {name: list(own) for name, own in gradients.items()}, len(message)
+        update.write_line(table, statistics)
+    return Columns(list(statistics), log_calls), (reached, list(gradients), len(message))
 
 
 def _receive(
-    policy: Policy,
-    adam: AdamTensors,
-    cursor: Tensor,
-    table: Tensor,
-    flat: Tensor,
-    buffers: list[Tensor],
-    layout: Layout,
-) -> list[str]:
-    """Make the update that one process would make on the rows of all ranks, and advance `cursor`."""
+    update: Update, iteration: AnyIteration, table: Tensor, flat: Tensor, buffers: list[Tensor], cohorts: list[int]
+) -> tuple[Columns, None]:
+    """Make the update that one process would make on the rows of all ranks."""
+    log_calls = update.log.begin()
     with torch.no_grad():
         start, rows, gradients = 0, {}, {}
-        for name, members in layout.items():
-            rows[name], own = flat[start], {}
-            policy.active[name].copy_(flat[start + 1] == 0)
+        for name, members in update.by_group(cohorts).items():
+            rows[name] = flat[start]
+            update.policy.active[name].copy_(flat[start + 1] == 0)
             start += 2
             for index in members:
-                end = start + adam.parameters[index].numel()
-                own[index], start = flat[start:end].view(adam.parameters[index].shape) / rows[name].clamp(min=1), end
-            gradients[name] = own
+                means = update.adam.cohorts[index].means
+                gradients[index] = (flat[start : start + len(means)] / rows[name].clamp(min=1)).to(means.dtype)
+                start += len(means)
         for buffer in buffers:
             buffer.copy_(flat[start : start + buffer.numel()].view(buffer.shape))
             start += buffer.numel()
-        changes, statistics = clipped(policy, gradients, rows)
-        write_line(table, cursor, statistics)
-        adam.step(changes)
-        policy.after_update()
-        cursor.add_(1)
-    return list(statistics)
+        statistics = update.step(gradients, rows)
+        update.write_line(table, statistics)
+        update.cursor.add_(1)
+    return Columns(list(statistics), log_calls), None
 
 
-class SharedUpdates(CompiledUpdates):
-    """`CompiledUpdates` on every rank of a run. If one rank cannot compile, all of them raise `NotCompiled`."""
+class SharedRunner(UpdateRunner):
+    """`UpdateRunner` on every rank of a run."""
 
-    def __init__(self, policy: Policy, optimizer: Optimizer) -> None:
-        super().__init__(policy, optimizer)
-        self._sender, self._receiver = Graph(_send, policy), Graph(_receive, policy)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._flat = self._message = torch.zeros(0)
+        self._is_first_rank = torch.tensor(dist.get_rank() == 0)
 
-    def _bind(
-        self, iteration: AnyIteration, cursor: Tensor
-    ) -> tuple[Callable[[], Any], list[tuple[list[str], Tensor]]]:
-        policy, adam = self.policy, self.adam
-        copy_from_first_rank(list(policy.buffers()))
+    def _bind(self, iteration: AnyIteration) -> tuple[list[Part], Run]:
+        copy_from_first_rank(list(self.policy.buffers()))
+        return super()._bind(iteration)
+
+    def _trace(self, iteration: AnyIteration) -> tuple[list[Part], list[bool]]:
+        adam = self.update.adam
         dtype = adam.parameters[0].dtype
-        buffers = [buffer for buffer in policy.buffers() if buffer.dtype == dtype]
-        room = sum(tensor.numel() for tensor in (*adam.parameters, *buffers)) + 2 * len(adam.members)
-        flat, own, common = torch.zeros(room, dtype=dtype), self._table(iteration), self._table(iteration)
-        outcome: Layout | Exception
-        try:
-            send, (own_names, layout, size) = self._sender.bind(
-                policy, adam, iteration, cursor, own, flat, buffers, torch.tensor(dist.get_rank() == 0)
-            )
-            receive, common_names = self._receiver.bind(policy, adam, cursor, common, flat, buffers, layout)
-            outcome = layout
-        except (NotCompiled, ConfigError) as error:
-            outcome = error
-        _agree(outcome)
-        message = flat[:size]
+        buffers = [buffer for buffer in self.policy.buffers() if buffer.dtype == dtype]
+        room = sum(tensor.numel() for tensor in (*adam.parameters, *buffers)) + 2 * len(self.policy.groups)
+        if (len(self._flat), self._flat.dtype) != (room, dtype):
+            self._flat = torch.zeros(room, dtype=dtype)
+        sender, (reached, cohorts, size) = self._part(_send, iteration, self._flat, buffers, self._is_first_rank)
+        if adam.split_by(reached):
+            return self._trace_again(iteration)
+        self._message = self._flat[:size]
+        return [sender, self._part(_receive, iteration, self._flat, buffers, cohorts)[0]], reached
 
-        def burst() -> None:
-            for _ in range(iteration.burst):
+    def _joined(self, runs: Sequence[Run]) -> Run:
+        (send, receive), message = runs, self._message
+
+        def run(repeats: int) -> None:
+            for _ in range(repeats):
                 send(1)
                 add_up_over_ranks(message)
                 receive(1)
 
-        return burst, [(own_names, own), (common_names, common)]
-
-
-def _agree(outcome: Layout | Exception) -> None:
-    """Raise on every rank unless all have compiled the same update. Nothing has run yet."""
-    outcomes = from_all_ranks(outcome)
-    if errors := [other for other in outcomes if isinstance(other, Exception)]:
-        error = max(errors, key=lambda other: isinstance(other, ConfigError))  # that ends the run, on all ranks
-        raise outcome if isinstance(outcome, type(error)) else error
-    if any(other != outcome for other in outcomes):
-        raise NotCompiled("the ranks' losses reach different parameters")
+        return run

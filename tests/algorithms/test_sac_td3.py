@@ -9,7 +9,6 @@ from gymnasium import spaces
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import rlpolicy as rp
-from rlpolicy.strategies.inductor import has_compiler
 from tests.games import Squad
 from tests.toys import SILENT, History, assert_same_state, data_for, fit
 
@@ -150,10 +149,9 @@ def test_a_squashed_policy_reports_the_true_density_of_each_exploration(explorat
         assert extras["unsquashed_actions"].mean() == pytest.approx(0.8, abs=0.03)
 
 
-@pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
-def test_prioritised_replay_inside_a_multi_agent_is_the_same_on_both_paths(built_on_request):
+def test_prioritised_replay_inside_a_multi_agent_is_the_same_on_both_paths(fast):
     teams, buffers = [], []
-    for strategy in ("stock", "fused"):
+    for strategy in ("stock", fast):
         torch.manual_seed(0)
         members = {"chief": rp.TD3(hidden_sizes=[4]), "crew": rp.SAC(hidden_sizes=[4], learn_alpha=False)}
         teams.append(rp.MultiAgent(members, {"agent_0": "chief", "*": "crew"}))

@@ -313,20 +313,3 @@ def test_two_ranks_share_the_rows_with_none_lost_or_repeated():
     for stream in ("false", "true"):
         assert sorted(first[stream][0] + second[stream][0]) == [row["rewards"] for row in rows]
         assert first[stream][1] == second[stream][1]
-
-
-def test_auto_takes_its_first_iteration_before_it_compiles(traced_only, monkeypatch):
-    monkeypatch.setattr("rlpolicy.strategies.fused.repays_compiling", lambda trainer: True)
-    path, policies, steps = write(played("CartPole-v1", 2)), [], []
-    counter = L.pytorch.callbacks.LambdaCallback(on_fit_start=lambda trainer, _: count_steps_of(trainer.optimizers[0]))
-
-    def count_steps_of(optimizer):
-        step = optimizer.step
-        optimizer.step = lambda **arguments: steps.append(step(**arguments))
-
-    for options in ({"strategy": "stock"}, {"strategy": "auto", "callbacks": [counter]}):
-        torch.manual_seed(0)
-        policies.append(rp.BC(hidden_sizes=[4]))
-        trainer = train(policies[-1], path, 8, options, iteration_updates=3, minibatch_size=8)
-    assert (len(steps), trainer.strategy.fused, trainer.global_step) == (3, True, 8)
-    assert_same_state(*policies, 1e-5)

@@ -88,7 +88,7 @@ def shortened(text):
 
 
 @pytest.fixture
-def short_runs(monkeypatch, traced_only):
+def short_runs(monkeypatch, unbuilt):
     """Each fit takes a few more steps than its policy has, in this process, and builds no C++."""
     meet_data, fitted = rp.Policy.meet_data, estimation.FittedQ
 

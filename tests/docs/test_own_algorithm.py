@@ -1,23 +1,19 @@
 """The guide's algorithms, at the guide's own lengths."""
 
-import pytest
-
 import rlpolicy as rp
 from rlpolicy.checkpoints.files import read_checkpoint
-from rlpolicy.strategies.inductor import has_compiler
 from tests.docs.reader import Reader, steps_of
 from tests.toys import scalars
 
 RUNS = ["cautious.Cautious", "a2c.A2C", "soft_q.SoftQ", "pg.PG", "built_q.BuiltQ"]
 
 
-@pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
-def test_each_is_one_graph_and_learns(traced_only):
+def test_each_is_one_graph_and_learns():
     names = Reader().follow(steps_of("docs/own-algorithm.md")).names
     for number, name in enumerate(RUNS):
         path = f"runs/version_{number}/checkpoints/last.ckpt"
         module, cls = name.split(".")
-        assert read_checkpoint(path)["rlpolicy"]["path"]["fused"], name
+        assert read_checkpoint(path)["rlpolicy"]["path"]["traced"], name
         policy = rp.load(path, cls=getattr(names[module], cls))
         assert rp.evaluate(policy, "CartPole-v1", episodes=5).mean_return > 80, name  # random play gets 22
         if cls == "PG":

@@ -142,8 +142,8 @@ def test_a_run_records_the_probabilities_that_it_trains_with():
     assert len(set(seen)) > 6
 
 
-def test_recording_keeps_the_fused_path(traced_only):
-    assert fit(rp.PPO(), Counter, 2, {"record_dir": "out", "strategy": "fused"}).strategy.fused
+def test_recording_keeps_the_fast_path():
+    assert fit(rp.PPO(), Counter, 2, {"record_dir": "out", "strategy": "auto"}).strategy.path == "traced"
     assert read_episodes("out").steps == 64
 
 

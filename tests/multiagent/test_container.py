@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import rlpolicy as rp
-from rlpolicy.strategies.inductor import has_compiler
 from tests.games import Nim, Squad, Timetable, Unlike, follow_cue, gather, take_one
 from tests.toys import SILENT, History, assert_same_state, fit, python
 
@@ -54,10 +53,8 @@ def test_a_function_can_change_who_learns():
     assert not torch.equal(team.policies["b"].actor[0].weight, b.actor[0].weight)
 
 
-@pytest.mark.parametrize(
-    "strategy", ["stock", pytest.param("fused", marks=pytest.mark.skipif(not has_compiler(), reason=""))]
-)
-def test_a_policy_with_no_data_does_not_move(strategy, built_on_request):
+@pytest.mark.parametrize("strategy", ["stock", "traced"])
+def test_a_policy_with_no_data_does_not_move(strategy):
     history, weights = History(), []
 
     class Watch(L.Callback):

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import rlpolicy as rp
-from rlpolicy.strategies.inductor import has_compiler
 from tests.games import Nim, Squad
 from tests.toys import SILENT, assert_same_state, fit
 
@@ -24,10 +23,9 @@ def case(request):
     return CASES[request.param]
 
 
-@pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
-def test_a_plain_trainer_and_the_fused_path_reach_the_same_weights_and_logs(case, built_on_request):
+def test_a_plain_trainer_and_the_fast_path_reach_the_same_weights_and_logs(case, fast):
     policies, logs = [], []
-    for trainer in (L.Trainer(max_epochs=2, **SILENT), rp.Trainer(max_epochs=2, strategy="fused", **SILENT)):
+    for trainer in (L.Trainer(max_epochs=2, **SILENT), rp.Trainer(max_epochs=2, strategy=fast, **SILENT)):
         torch.manual_seed(0)
         policies.append(case[0]())
         trainer.fit(policies[-1], datamodule=rp.RolloutDataModule(case[1], 2, 15, 12, 2))

@@ -12,13 +12,10 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 
 import rlpolicy as rp
 from rlpolicy.checkpoints.files import read_checkpoint
-from rlpolicy.strategies.inductor import has_compiler
 from tests.toys import ROOT, python, scalars
 
 FIT = "-m rlpolicy fit --model PPO --env CartPole-v1 --data.num_envs 2 --data.rollout_steps 16 --total_steps 192"
 FIT += " --seed 0 --trainer.accelerator cpu --model.hidden_sizes [8]"
-# PPO, a team of PPOs, DQN and BC stand for these, unless --build-all is given.
-LIKE_OTHERS = ["mappo", "coma", "sac", "td3", "marwil", "iql", "cql"]
 
 
 def torchrun(rank):
@@ -50,30 +47,28 @@ def on_two_nodes(variables, *arguments):
     return printed
 
 
-def weights_of_the_one_run(root, fused):
+def weights_of_the_one_run(root, path_taken):
     (folder,) = Path(root).iterdir()
     assert len(list(folder.glob("events.*"))) == 1
     assert scalars(folder)["counters/env_steps_sampled"] == [(64, 64), (128, 128), (192, 192)]
     (path,) = (folder / "checkpoints").iterdir()
-    assert read_checkpoint(path)["rlpolicy"]["path"]["fused"] is fused
+    assert read_checkpoint(path)["rlpolicy"]["path"][path_taken]
     return rp.load(path).state_dict()
 
 
-def test_the_algorithms_on_both_paths_as_two_nodes_under_torchrun(pytestconfig):
-    left_out = [] if pytestconfig.getoption("--build-all") else LIKE_OTHERS
-    for printed in on_two_nodes(torchrun, str(Path(__file__).with_name("two_ranks.py")), *left_out):
-        assert len(re.findall("^passed: ", printed, re.MULTILINE)) == 17 - len(left_out)
+def test_the_algorithms_on_both_paths_as_two_nodes_under_torchrun():
+    for printed in on_two_nodes(torchrun, str(Path(__file__).with_name("two_ranks.py"))):
+        assert len(re.findall("^passed: ", printed, re.MULTILINE)) == 18
         assert "will differ" not in printed
 
 
-def test_the_command_line_on_two_nodes_under_slurm_and_on_two_devices(pytestconfig):
-    on_two_nodes(slurm, *FIT.split(), "--trainer.num_nodes", "2", "--trainer.default_root_dir", "stock")
-    stock = weights_of_the_one_run("stock", fused=False)
-    fused = pytestconfig.getoption("--build-all") and has_compiler()
-    result = python(*FIT.split(), "--trainer.strategy", "fused" if fused else "ddp", "--trainer.devices", "2")
+def test_the_command_line_on_two_nodes_under_slurm_and_on_two_devices(fast):
+    on_two_nodes(slurm, *FIT.split(), "--trainer.num_nodes", "2", "--trainer.default_root_dir", "nodes")
+    nodes = weights_of_the_one_run("nodes", "traced")
+    result = python(*FIT.split(), "--trainer.strategy", fast, "--trainer.devices", "2")
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Fused path" if fused else "Stock path") == 1
-    torch.testing.assert_close(weights_of_the_one_run("runs", fused), stock, rtol=1e-3, atol=1e-5)
+    assert result.stdout.count(f"{fast.capitalize()} path") == 1
+    torch.testing.assert_close(weights_of_the_one_run("runs", fast), nodes, rtol=1e-3, atol=1e-5)
 
 
 LAUNCHED = """

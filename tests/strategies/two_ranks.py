@@ -1,6 +1,6 @@
 """What both ranks run for test_ranks.py, as two nodes in one launch. Each check that passes prints its name.
 
-The arguments name checks to leave out.
+The arguments, if there are any, name the checks to run.
 """
 
 import copy
@@ -19,10 +19,10 @@ from rlpolicy.batch import Iteration
 from rlpolicy.data.priorities import Priorities
 from rlpolicy.data.sampler import Sampler
 from rlpolicy.ranks import from_all_ranks
-from rlpolicy.strategies import compiled, fused, obstacles
+from rlpolicy.strategies import fused, runner
 from tests.games import Squad, Timetable
 from tests.test_exact_resume import CASES, SMALL, SPREAD, assert_same_bits, run
-from tests.toys import Counter, unbuilt
+from tests.toys import Counter
 
 RANK = int(os.environ["RANK"])
 
@@ -115,7 +115,7 @@ def on_two(case, strategy, ckpt_path=None, callbacks=None, **options):
 
 
 def assert_near(first, second):
-    # Only the fused path makes Adam's state for weights that never move.
+    # Only a fast path makes Adam's state for weights that never move.
     states = [(own[0], {key: state for key, state in own[1].items() if state["step"]}) for own in (first, second)]
     torch.testing.assert_close(*states, rtol=1e-3, atol=2e-4)
     for ours, theirs in zip(first[2], second[2], strict=True):
@@ -127,15 +127,15 @@ def check_algorithm(name, patch):
     case, reference = ALGORITHMS[name], BesideOneProcess()
     on_two(case, "ddp", callbacks=[reference], trainer=L.Trainer if name == "ppo" else rp.Trainer)
     assert reference.unequal
-    stock, fast = on_two(case, "stock"), on_two(case, "fused")
-    assert not hasattr(stock[3].strategy, "fused")
-    assert fast[3].strategy.fused
+    stock, fast = on_two(case, "stock"), on_two(case, "traced")
+    assert not hasattr(stock[3].strategy, "path")
+    assert fast[3].strategy.path == "traced"
     assert_near(fast, stock)
     if name == "team":  # only rank 1 has data for b
         assert fast[3].optimizers[0].state[fast[3].lightning_module.policies["b"].actor[0].weight]["step"] > 0
     if name in RESUMED:
         assert_same_bits(fast, resumed := on_two(case, "ddp", "1.ckpt"))
-        assert resumed[3].strategy.fused
+        assert resumed[3].strategy.path == "traced"
 
 
 class Uneven(rp.BC):
@@ -158,7 +158,7 @@ def steps_of(result):
 
 def check_a_stop_and_a_buffer(patch):
     case = (lambda: Uneven(**SMALL), "CartPole-v1", {})
-    stock, fast = on_two(case, "stock"), on_two(case, "fused")
+    stock, fast = on_two(case, "stock"), on_two(case, "traced")
     assert steps_of(fast) == {2 * 3}
     assert fast[0]["seen"].any()
     assert_near(fast, stock)
@@ -166,7 +166,7 @@ def check_a_stop_and_a_buffer(patch):
 
 def check_one_rank_ends_episodes_and_passes_the_kl(patch):
     case = (lambda: rp.PPO(kl_stop=1e-5, **SMALL), lambda: Counter(5 if RANK else 500), {})
-    stock, fast = on_two(case, "stock"), on_two(case, "fused")
+    stock, fast = on_two(case, "stock"), on_two(case, "traced")
     assert_near(fast, stock)
     last = fast[2][-1]
     assert 0 < last["train/updated_actor"] < 1
@@ -179,7 +179,7 @@ class Poisoned(rp.BC):
 
 
 def check_nan_on_one_rank(patch):
-    for strategy in ("stock", "fused"):
+    for strategy in ("stock", "traced"):
         policy = Poisoned(**SMALL)
         with pytest.raises(rp.errors.NonFiniteError, match="No such gradient was applied"):
             on_two((lambda policy=policy: policy, "CartPole-v1", {}), strategy)
@@ -199,15 +199,27 @@ class Untraceable(rp.BC):
             torch._dynamo.graph_break()
 
 
-def check_one_rank_cannot_compile(patch):
-    patch.setattr(fused, "repays_compiling", lambda trainer: True)
+def check_one_rank_cannot_trace(patch):
     case = (lambda: Untraceable(**SMALL), "CartPole-v1", {})
     result = on_two(case, "auto")
-    assert "does not compile as one graph" in result[3].strategy.reason
+    assert "is not one graph" in result[3].strategy.reason
     assert_near(result, on_two(case, "stock"))
 
-    patch.setattr(obstacles, "missing_tool", lambda device: "no compiler" if RANK else None)
-    assert on_two(case, "ddp")[3].strategy.reason == "no compiler"
+
+def check_one_rank_cannot_compile(patch):
+    def compile_graph(graph, inputs):
+        if RANK:
+            raise runner.NotCompiled("another torch")
+        return runner.Replay(graph)
+
+    case = ALGORITHMS["bc"]
+    patch.setattr(fused, "repays_compiling", lambda trainer: True)
+    patch.setattr(fused, "missing_tool", lambda device: None)
+    patch.setattr(runner, "compile_graph", compile_graph)
+    strategy = on_two(case, "auto")[3].strategy
+    assert (strategy.path, strategy.reason) == ("traced", "another torch")
+
+    patch.setattr(fused, "missing_tool", lambda device: "no compiler" if RANK else None)
     with pytest.raises(rp.ConfigError, match="'fused' cannot be used: no compiler"):
         on_two(case, "fused")
 
@@ -239,6 +251,7 @@ CHECKS = {name: lambda patch, name=name: check_algorithm(name, patch) for name i
         check_a_stop_and_a_buffer,
         check_one_rank_ends_episodes_and_passes_the_kl,
         check_nan_on_one_rank,
+        check_one_rank_cannot_trace,
         check_one_rank_cannot_compile,
         check_gradients_taken_by_hand,
         check_a_callback_stops_one_rank,
@@ -246,8 +259,7 @@ CHECKS = {name: lambda patch, name=name: check_algorithm(name, patch) for name i
 }
 
 if __name__ == "__main__":
-    compiled.compile_graph = unbuilt
-    for chosen in (name for name in CHECKS if name not in sys.argv[1:]):
+    for chosen in sys.argv[1:] or CHECKS:
         with pytest.MonkeyPatch.context() as own_patch:
             CHECKS[chosen](own_patch)
         print(f"passed: {chosen}.", flush=True)

@@ -74,7 +74,7 @@ class OfflineIterations(LightningDataModule):
             total = getattr(trainer, "total_steps", None)
             wanted = batches if total is None else min(batches, group * max(total - policy.counters.steps, 1))
             burst = math.gcd(wanted, batches)
-            bursts = itertools.repeat(None, wanted // burst - 1)
+            bursts = itertools.repeat(True, wanted // burst - 1)
             return ReplayIteration(parts, batches, burst, bursts, lambda: self._finish(policy, account))
 
         return IterationLoader(iterate, batches, size, batches // group)

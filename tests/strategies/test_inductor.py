@@ -3,14 +3,10 @@ import math
 
 import pytest
 import torch
-from torch._inductor.codegen.cpp import CppVecOverrides
-from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.output_code import CompiledFxGraph
 
 from rlpolicy.garbage import without_garbage_collection
-from rlpolicy.strategies.direct import DirectCalls
+from rlpolicy.strategies import inductor
 from rlpolicy.strategies.inductor import compile_graph, has_compiler
-from rlpolicy.strategies.rewrites import quicker_operators
 
 
 @pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
@@ -26,23 +22,13 @@ def test_the_quick_tanh_is_right_to_a_few_roundings_at_every_size():
         return ()
 
     tensors = x, single, double, both
-    compile_graph(torch.fx.symbolic_trace(fill), list(tensors))(1, *tensors)
+    compile_graph(torch.fx.symbolic_trace(fill), tensors).bind(tensors)(1)
     wanted = x.double().tanh()
     for found, error in ((single.double(), 5e-7), (both, 5e-7), (double, 1e-14)):
         torch.testing.assert_close(found, wanted, rtol=error, atol=0, equal_nan=True)
     assert single[:4].tolist() == [-1, 0, 1, 1]
     assert single[5:].abs().max() == 1
     assert not torch.equal(single[5:], x[5:].tanh())
-
-
-def test_the_rewrites_do_not_reach_a_users_own_compiling():
-    def tables():
-        return dict(select_decomp_table()), CppVecOverrides.tanh, torch.compiler.config.cache_key_tag
-
-    before = tables()
-    with quicker_operators():
-        assert all(new != old for new, old in zip(tables(), before, strict=True))
-    assert tables() == before
 
 
 class Adding:
@@ -63,15 +49,17 @@ class Adding:
     ids=["idle wrappers", "an input is copied", "there is a result"],
 )
 def test_wrappers_are_left_out_only_if_they_do_nothing(monkeypatch, prepare, results, is_direct):
-    monkeypatch.setattr(CompiledFxGraph, "__call__", lambda graph, arguments: graph.current_callable(arguments))
     wrapped = []
 
-    def wrapper(total, unused, amount):
-        wrapped.append(CompiledFxGraph.__call__(Adding(results), [prepare(amount), total]))
+    def compile_with_a_wrapper(*_, inner_compile, **hooks):
+        graph = inner_compile()
+        return lambda total, unused, amount: wrapped.append(graph.current_callable([prepare(amount), total]))
 
-    calls, first, second = DirectCalls(wrapper), torch.zeros(()), torch.zeros(())
-    calls(3, first, torch.ones(()), torch.tensor(2.0))
-    calls(2, second, torch.ones(()), torch.tensor(5.0))
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", lambda: Adding(results))
+    monkeypatch.setattr(inductor, "_compile", compile_with_a_wrapper)
+    calls, first, second = inductor.CompiledOnCPU(None, []), torch.zeros(()), torch.zeros(())
+    calls.bind([first, torch.ones(()), torch.tensor(2.0)])(3)
+    calls.bind([second, torch.ones(()), torch.tensor(5.0)])(2)
     assert (first, second, calls.is_direct, len(wrapped)) == (6, 10, is_direct, 1 if is_direct else 5)
 
 

@@ -1,0 +1,148 @@
+"""Tracing a function into a graph, with Dynamo's guards to say when it no longer holds.
+
+Every private call to Dynamo is here.
+"""
+
+import hashlib
+import itertools
+import os
+import re
+import types
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch._dynamo.source import RandomValueSource
+
+from rlpolicy.garbage import without_garbage_collection
+
+_SETTINGS = {
+    "trace_autograd_ops": True,
+    # Each of these would happen once an iteration, and not once an update.
+    "side_effect_replay_policy": "error",
+    "use_numpy_random_stream": True,
+    # `max_retraces` stands in for these.
+    "recompile_limit": 2**30,
+    "accumulated_recompile_limit": 2**30,
+}
+# What Lightning changes between updates, as it stands in a guard's path.
+_PER_UPDATE = re.compile(r"\.(epoch_loop|_logger_connector)\b|(?<!autograd)(?<!func)\.grad$")
+_USES_TRAINER = "training_step reads what Lightning changes with every update, such as global_step; use batch_idx"
+_serial_numbers = itertools.count()
+
+
+class NotTraced(Exception):
+    """The function cannot be one graph. Nothing was run."""
+
+
+@dataclass(eq=False)
+class Trace:
+    """One graph.
+
+    Attributes:
+        runners: By path, what has been made to run it.
+    """
+
+    graph: torch.fx.GraphModule
+    runners: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for equal graphs, in any process."""
+        return hashlib.sha256(self.graph.code.encode()).hexdigest()
+
+
+class TrainerView:
+    """What a traced loss may read of the Trainer: that which does not change within an iteration."""
+
+    def __init__(self, trainer: Any) -> None:
+        names = ("current_epoch", "max_epochs", "total_steps", "global_rank", "world_size", "is_global_zero")
+        vars(self).update({name: getattr(trainer, name) for name in names if hasattr(trainer, name)})
+
+    def __getattr__(self, name: str) -> Any:
+        raise NotTraced(_USES_TRAINER)
+
+
+def _entry(function: Callable[..., Any], *arguments: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        raise NotTraced("torch's tracer is turned off")
+    return function(*arguments)
+
+
+class Tracer:
+    """Traces a function that changes tensors in place and returns only plain values.
+
+    Args:
+        is_static: Trace again for each new value of a Python number. Otherwise one that has changed becomes an input.
+
+    Attributes:
+        traces: How many graphs it has made.
+        last_change: What made it trace again.
+    """
+
+    def __init__(self, function: Callable[..., Any], is_static: bool) -> None:
+        self.traces, self.last_change = 0, ""
+        self._function = function
+        self._called: tuple[Trace, tuple[Any, ...]] | None = None
+        self._settings = _SETTINGS | {"allow_unspec_int_on_nn_module": not is_static}
+        # Dynamo keeps its graphs with a code object, and what it has seen change with that one's name.
+        code = _entry.__code__.replace(co_name=f"update_{next(_serial_numbers)}")
+        self._guarded = torch._dynamo.optimize(
+            self._backend,
+            nopython=True,
+            dynamic=False if is_static else None,
+            guard_fail_fn=self._note_change,
+            guard_export_fn=_check_guards,
+        )(types.FunctionType(code, globals()))
+
+    def _note_change(self, failure: Any) -> None:
+        self.last_change = re.sub(r"^\d+/\d+: ", "", str(failure.reason)).partition("#")[0].strip()
+
+    def _backend(self, graph: torch.fx.GraphModule, _: Any) -> Callable[..., Any]:
+        for node in graph.graph.find_nodes(op="placeholder"):
+            if isinstance(getattr(node.meta.get("grapharg"), "source", None), RandomValueSource):
+                raise NotTraced("training_step draws from Python's random module; draw with torch instead")
+        self.traces += 1
+        trace, outputs = Trace(graph), [None] * len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
+
+        def note_inputs(*inputs: Any) -> Any:
+            self._called = trace, inputs
+            return outputs
+
+        return note_inputs
+
+    def trace(self, *arguments: Any) -> tuple[Trace, tuple[Any, ...], Any]:
+        """The graph that holds for these arguments, its inputs, and what the function returns. Nothing is run."""
+        try:
+            with torch._dynamo.config.patch(self._settings), without_garbage_collection():
+                result = self._guarded(self._function, *arguments)
+        except Exception as error:
+            raise NotTraced(_reason(error)) from error
+        called, self._called = self._called, None
+        assert called is not None
+        return *called, result
+
+
+def _check_guards(guards: Iterable[Any]) -> None:
+    """A script's own variable leads to the real Trainer, and its guards would be checked only once an iteration."""
+    if any(_PER_UPDATE.search(guard.name) for guard in guards):
+        raise NotTraced(_USES_TRAINER)
+
+
+def _reason(error: BaseException) -> str:
+    inner = getattr(error, "inner_exception", error)
+    text = str(inner).strip() or type(inner).__name__
+    if own := re.search(r"NotTraced(?:: |\([^'\"]*['\"])([^\n]*?)(?:['\"]\)|\n|$)", f"{type(inner).__name__}: {text}"):
+        return own[1]
+    if "side effect" in text:
+        return "training_step changes a Python object; change tensors in place instead"
+    if raised := re.search(r": (?:got|raised exception) (\w+\(.*\))$", text, re.MULTILINE):  # in the loss itself
+        text = raised[1]
+    torch_folder = os.path.dirname(torch.__file__)
+    frames = [
+        frame for frame in getattr(error, "real_stack", None) or () if not frame.filename.startswith(torch_folder)
+    ]
+    place = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
+    return f"training_step is not one graph: {text.splitlines()[0][:200].rstrip('.')}{place}"
