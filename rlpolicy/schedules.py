@@ -19,7 +19,7 @@ Scheduled = float | Sequence[Sequence[float | str]]
 
 
 class Schedule(nn.Module):
-    """A piecewise linear setting. Calling it gives a tensor, so a compiled loss sees each new value."""
+    """A piecewise linear setting. Calling it gives a tensor, so a traced loss sees each new value."""
 
     current: Tensor
 

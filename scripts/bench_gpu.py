@@ -19,6 +19,7 @@ from bench_harness import Clock, header, in_fresh_process, marker, report, row
 
 PATHS = {
     "gpu-fused": {"accelerator": "gpu", "strategy": "fused"},
+    "gpu-traced": {"accelerator": "gpu", "strategy": "traced"},
     "gpu-bf16": {"accelerator": "gpu", "strategy": "fused", "precision": "bf16-mixed"},
     "gpu-stock": {"accelerator": "gpu", "strategy": "stock"},
     "cpu-fused": {"accelerator": "cpu", "strategy": "fused"},

@@ -14,6 +14,9 @@ from pathlib import Path
 from typing import Any
 
 WARM_UP_ITERATIONS = 2
+# How rlpolicy runs beside its peers, and the path that each way must take.
+OUR_WAYS = {"fused": {"runner": "fused"}, "no compiler": {"runner": "auto", "CXX": "no-such-compiler"}}
+PATHS = {"fused": "fused", "no compiler": "traced"}
 
 
 class Clock:

@@ -6,7 +6,7 @@ import sys
 import timeit
 from typing import Any
 
-from bench_harness import Clock, against_peers, header, in_fresh_process, marker, report, row, sb3_like
+from bench_harness import OUR_WAYS, PATHS, Clock, against_peers, header, in_fresh_process, marker, report, row, sb3_like
 
 # The algorithm, the environment, the hidden size, the minibatch, and the steps for each update.
 WORKLOADS = {
@@ -19,7 +19,7 @@ WARM_UP_STEPS, STEPS_PER_MARK, BUFFER = 100, 200, 10**6
 FORWARD, TO_INPUT, TO_WEIGHT = 8, 5, 3
 
 
-def train_rlpolicy(name: str, strategy: str, clock: Clock) -> None:
+def train_rlpolicy(name: str, strategy: str, clock: Clock) -> str:
     import rlpolicy as rp
 
     algorithm, env, hidden, minibatch, every = WORKLOADS[name]
@@ -30,6 +30,7 @@ def train_rlpolicy(name: str, strategy: str, clock: Clock) -> None:
     data = rp.ReplayDataModule(env, 1, every, minibatch, 1 / every, **sizes)
     trainer = rp.Trainer(10**9, strategy=strategy, accelerator="cpu", callbacks=[marker(clock)])
     trainer.fit(getattr(rp, algorithm)(hidden_sizes=[hidden] * 2, **plain), datamodule=data)
+    return trainer.strategy.path
 
 
 def train_sb3(name: str, library: str, clock: Clock) -> None:
@@ -68,21 +69,26 @@ def work(job: dict[str, Any]) -> None:
     elif runner in ("SB3", "SBX"):
         train_sb3(job["workload"], runner, clock)
     else:
-        train_rlpolicy(job["workload"], runner, clock)
+        result["path"] = train_rlpolicy(job["workload"], runner, clock)
     report(result, clock)
+
+
+def measure(workload: str, seconds: float, runner: str, **how: str) -> dict[str, Any]:
+    return in_fresh_process(__file__, {"workload": workload, "runner": runner, "seconds": seconds}, **how)
 
 
 def run(rounds: int, seconds: float, peers: dict[str, str]) -> None:
     peers = {name: python for name, python in peers.items() if name != "RLlib"}
     header("workload", "path", "steps/s", "× SB3 (range)", "× the fastest peer", "start-up s", "peak MB")
     for name in WORKLOADS:
-        runs: dict[str, list[dict[str, Any]]] = {runner: [] for runner in (*peers, "fused", "stock")}
-        runs |= {"products": []} if name == "sac" else {}
+        ways = {peer: {"runner": peer, "python": python} for peer, python in peers.items()} | OUR_WAYS
+        ways |= {"products": {"runner": "products"}} if name == "sac" else {}
+        runs: dict[str, list[dict[str, Any]]] = {way: [] for way in ways}
         for _ in range(rounds):
-            for runner, results in runs.items():
-                job = {"workload": name, "runner": runner, "seconds": seconds}
-                results.append(in_fresh_process(__file__, job, peers.get(runner, sys.executable)))
+            for way, how in ways.items():
+                runs[way].append(measure(name, seconds, **how))
         for runner, results in runs.items():
+            assert all(result.get("path") == PATHS.get(runner) for result in results)
             rate, start_up, memory = (statistics.median(r[k] for r in results) for k in ("rate", "start_up", "memory"))
             process = ("", "") if runner == "products" else (f"{start_up:.1f}", f"{memory:.0f}")
             row(name, runner, f"{rate:,.0f}", *against_peers(runner, runs, peers), *process)

@@ -1,4 +1,4 @@
-"""The PPO parts of bench_speed.py: steady state beside the peers, whole runs, and one action."""
+"""The PPO parts of bench_speed.py: steady state beside the peers, whole runs, Lightning's habits, and one action."""
 
 import json
 import statistics
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench_harness import Clock, against_peers, header, in_fresh_process, marker, report, row, sb3_like
+from bench_harness import OUR_WAYS, PATHS, Clock, against_peers, header, in_fresh_process, marker, ratio, report, row, sb3_like
 
 
 @dataclass(frozen=True)
@@ -62,14 +62,22 @@ def rollouts_of(load: Workload) -> Any:
     return rp.RolloutDataModule(env, *sizes, vectorization=load.vectorization)
 
 
-def train_rlpolicy(load: Workload, strategy: str, steps: int, clock: Clock) -> Any:
+def train_rlpolicy(load: Workload, strategy: str, steps: int, clock: Clock, has_habits: bool = False) -> Any:
     import lightning
+    from lightning.pytorch.callbacks import LearningRateMonitor, TQDMProgressBar
 
     import rlpolicy as rp
 
+    class Logging(rp.PPO):
+        def training_step(self, batch: Any, batch_idx: int) -> Any:
+            output = super().training_step(batch, batch_idx)
+            self.log("mine", output["entropy"], prog_bar=True)
+            return output
+
+    algorithm, callbacks = (Logging, [TQDMProgressBar(), LearningRateMonitor()]) if has_habits else (rp.PPO, [])
     lightning.seed_everything(0, verbose=False)
-    trainer = rp.Trainer(steps, strategy=strategy, accelerator="cpu", callbacks=[marker(clock)])
-    trainer.fit(rp.PPO(memory="lstm" if load.kind == "recurrent" else None), datamodule=rollouts_of(load))
+    trainer = rp.Trainer(steps, strategy=strategy, accelerator="cpu", callbacks=[marker(clock), *callbacks])
+    trainer.fit(algorithm(memory="lstm" if load.kind == "recurrent" else None), datamodule=rollouts_of(load))
     return trainer
 
 
@@ -172,7 +180,8 @@ def work(job: dict[str, Any]) -> None:
     elif runner == "RLlib":
         train_rllib(load, clock)
     else:
-        result["fused"] = train_rlpolicy(load, runner, job["steps"], clock).strategy.fused
+        strategy, _, habits = runner.partition(" with ")
+        result["path"] = getattr(train_rlpolicy(load, strategy, job["steps"], clock, bool(habits)).strategy, "path", "")
     report(result, clock)
 
 
@@ -189,14 +198,14 @@ def steady_state(workloads: list[str], rounds: int, seconds: float, peers: dict[
         load = WORKLOADS[name]
         present = peers if load.kind == "plain" else {"SB3": peers["SB3"]}
         ways = {peer: {"runner": peer, "python": python} for peer, python in present.items()}
-        ways |= {"fused": {"runner": "fused"}, "no compiler": {"runner": "auto", "CXX": "no-such-compiler"}}
+        ways |= OUR_WAYS
         runs: dict[str, list[dict[str, Any]]] = {path: [] for path in ways}
         for _ in range(rounds):
             for path, how in ways.items():
                 runs[path].append(measure(name, seconds=seconds, **how))
         limit = measure(name, "env", seconds / 2)["rate"]
         for path, results in runs.items():
-            assert all(result.get("fused", False) == (path == "fused") for result in results)
+            assert all(result.get("path") == PATHS.get(path) for result in results)
             rate, start_up = (statistics.median(r[key] for r in results) for key in ("rate", "start_up"))
             memory, times = max(result["memory"] for result in results), against_peers(path, runs, present)
             row(name, path, f"{rate:,.0f}", *times, f"{rate / limit:.0%}", f"{start_up:.1f}", f"{memory:.0f}")
@@ -204,23 +213,31 @@ def steady_state(workloads: list[str], rounds: int, seconds: float, peers: dict[
 
 
 def whole_runs(rounds: int) -> None:
-    header("whole cartpole run", "steps", "path", "seconds", "peak MB")
+    header("whole cartpole run of 100,000 steps", "path", "seconds", "× SB3 (range)", "peak MB")
 
-    def show(label: str, steps: int, results: list[dict[str, Any]]) -> None:
-        path = {None: "", True: "fused", False: "stock"}[results[0].get("fused")]
-        wall, memory = statistics.median(r["wall"] for r in results), max(r["memory"] for r in results)
-        row(label, f"{steps:,}", path, f"{wall:.1f}", f"{memory:.0f}")
-
-    cases = {"SB3": "SB3", "default": "auto", "forced, cold cache": "fused", "forced, warm cache": "fused"}
+    cases = {"SB3": "SB3", "default, cold cache": "auto", "fused, cold cache": "fused", "fused, warm cache": "fused"}
     runs: dict[str, list[dict[str, Any]]] = {label: [] for label in cases}
     with tempfile.TemporaryDirectory() as caches:
         for number in range(rounds):
             for label, runner in cases.items():
                 cache = str(Path(caches, f"{runner}-{number}"))  # new, except for the second fused run
                 runs[label].append(measure("cartpole", runner, steps=10**5, TORCHINDUCTOR_CACHE_DIR=cache))
-        for label, results in runs.items():
-            show(label, 10**5, results)
-        show("default, warm cache", 10**6, [measure("cartpole", "auto", steps=10**6, TORCHINDUCTOR_CACHE_DIR=cache)])
+    for label, results in runs.items():
+        wall, memory = statistics.median(r["wall"] for r in results), max(r["memory"] for r in results)
+        speeds = [[{"rate": 1 / result["wall"]} for result in each] for each in (results, runs["SB3"])]
+        row(label, results[0].get("path", ""), f"{wall:.1f}", ratio(*speeds) * (label != "SB3"), f"{memory:.0f}")
+
+
+def lightning_habits(rounds: int, seconds: float) -> None:
+    """A subclass that calls `self.log`, with a TQDM bar and `LearningRateMonitor`, beside plain PPO."""
+    header("cartpole", "plain steps/s", "with Lightning's habits", "share (range)")
+    for path in ("traced", "fused"):
+        plain, habits = [], []
+        for _ in range(rounds):
+            plain.append(measure("cartpole", path, seconds))
+            habits.append(measure("cartpole", f"{path} with habits", seconds))
+        rates = (f"{statistics.median(result['rate'] for result in results):,.0f}" for results in (plain, habits))
+        row(path, *rates, ratio(habits, plain, ".0%"))
 
 
 def single_actions() -> None:

@@ -20,7 +20,7 @@ from bench_harness import require_peers
 
 
 def main() -> None:
-    parts = ["steady", "whole", "action", "agents", "replay", "offline", "workers", "scale"]
+    parts = ["steady", "whole", "habits", "action", "agents", "replay", "offline", "workers", "scale"]
     workloads = list(bench_rollouts.WORKLOADS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
@@ -47,6 +47,8 @@ def main() -> None:
         bench_rollouts.steady_state(args.workloads, args.rounds, args.seconds, peers)
     if "whole" in args.parts:
         bench_rollouts.whole_runs(args.rounds)
+    if "habits" in args.parts:
+        bench_rollouts.lightning_habits(args.rounds, args.seconds)
     if "action" in args.parts:
         bench_rollouts.single_actions()
     if "agents" in args.parts:

@@ -40,7 +40,7 @@ SECTIONS = {
     },
     "Training": {
         "cli.md#fit": "Trainer",
-        "speed.md#when-the-update-is-compiled": "FusedStrategy",
+        "speed.md#the-fast-path": "FusedStrategy",
         "environments.md#callbacks": "Callback EpisodeResult Rollout",
         "checkpoints.md#loading": "load",
         "checkpoints.md#starting-from-a-checkpoint": "warm_start",

@@ -214,9 +214,9 @@ def rank_cases():
     return algorithms_of(case[0] for case in two_ranks.ALGORITHMS.values())
 
 
-# These need a compiler or a second process, or take long, so a cell stands for a case of the test that does so.
+# These need a second process, or take long, so a cell stands for a case of the test that does so.
 TESTED_ELSEWHERE = {
-    "Running: fused update": lambda: contract_cases(team_contract.CASES),
+    "Running: traced update": lambda: contract_cases(team_contract.CASES),
     "Running: several ranks": rank_cases,
     "Running: exact resume": lambda: algorithms_of(case[0] for case in test_exact_resume.CASES.values()),
     "Running: export": lambda: contract_cases(team_contract.EXPORTED),

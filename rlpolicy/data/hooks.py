@@ -62,7 +62,7 @@ class Rollout:
 
 
 class Callback(pl.Callback):
-    """A Lightning callback with two more hooks, which keep the fused path. Each rank calls them for its own steps."""
+    """A Lightning callback with two more hooks, which keep the fast path. Each rank calls them for its own steps."""
 
     def on_episode_end(self, trainer: pl.Trainer, policy: Any, episode: EpisodeResult) -> None:
         """Called for each episode that has ended in a rollout, oldest first, once that rollout is collected."""

@@ -1,4 +1,4 @@
-"""Minibatches from a replay buffer. Drawing is numpy; gathering is tensor code, which the fused graph holds."""
+"""Minibatches from a replay buffer. Drawing is numpy; gathering is tensor code, which the update's graph holds."""
 
 import math
 from typing import Any
@@ -84,7 +84,7 @@ class Sampler:
         return column[slots] if isinstance(column, Tensor) else tree_map(lambda leaf: leaf[slots], column)
 
     def minibatch(self, update: int | Tensor) -> Batch:
-        """The data of one gradient update. In a compiled graph, `update` is a tensor of one element."""
+        """The data of one gradient update. In a graph, `update` is a tensor of one element."""
         buffer, length, row = self.buffer, self.length, update % len(self.slots)
         start, noise = (
             t.index_select(0, row.to(t.device))[0] if isinstance(row, Tensor) else t[row]

@@ -38,7 +38,7 @@ class MultiAgent(MembersModule):
             adversary_0 or adversary.
         policies_to_train: Names, or a function of a name that is asked at every iteration. The others do not change.
             Null trains all that can learn.
-        max_retraces: Compiling the update again more often than this is an error. Null allows any number.
+        max_retraces: Leave the fast path after tracing the update again so often. Null allows any number.
     """
 
     def __init__(

@@ -44,7 +44,7 @@ class Policy(SavingModule):
         grad_clip: The largest gradient norm of the actor and of the critic. Null turns it off.
         exploration: stochastic, random, epsilon_greedy, soft_q, gaussian_noise, ornstein_uhlenbeck or
             parameter_noise; with options, as {type: epsilon_greedy, epsilon: 0.2}.
-        max_retraces: Compiling the update again more often than this is an error. Null allows any number.
+        max_retraces: Leave the fast path after tracing the update again so often. Null allows any number.
         observation_space: Builds the networks at once, together with action_space.
         action_space: See observation_space.
     """

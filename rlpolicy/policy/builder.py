@@ -268,7 +268,7 @@ def build_policy(
     critic: bool = False,
     **hooks: Any,
 ) -> type[BuiltPolicy]:
-    """A policy class that works with the command line, checkpoints and the fused strategy.
+    """A policy class that works with the command line, checkpoints and the fast path.
 
     Args:
         name: The class's name. Assign the class to it, so that checkpoints and `--model` find it.

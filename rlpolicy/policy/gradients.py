@@ -1,4 +1,4 @@
-"""The rule that turns a parameter group's gradients into an update, shared by the stock and fused paths."""
+"""The rule that turns a parameter group's gradients into an update, on every path."""
 
 from collections.abc import Sequence
 

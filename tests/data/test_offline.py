@@ -261,7 +261,7 @@ def test_a_policy_counts_environment_steps_again_when_it_goes_online():
 
 def test_one_seed_gives_one_run_under_a_plain_trainer_too():
     path, policies = write(played("CartPole-v1", 5)), []
-    for trainer in (L.Trainer(max_steps=9, **SILENT), rp.Trainer(9, **SILENT)):
+    for trainer in (L.Trainer(max_steps=9, **SILENT), rp.Trainer(9, strategy="stock", **SILENT)):
         torch.manual_seed(1)
         policies.append(rp.MARWIL())
         trainer.fit(policies[-1], datamodule=rp.OfflineDataModule(path, iteration_updates=3))

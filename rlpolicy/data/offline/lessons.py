@@ -21,7 +21,7 @@ from rlpolicy.formats.episodes import Episodes
 from rlpolicy.networks.normalizers import ObservationNormalizer, RewardScale
 
 _SURVEY_STEPS, _SURVEY_BYTES = 10**6, 2**28
-# Validation takes larger minibatches than training, because it is never compiled.
+# Validation takes larger minibatches than training, because it is never traced.
 _VALIDATION_MINIBATCHES = 8
 
 
