@@ -9,7 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench_harness import OUR_WAYS, PATHS, Clock, against_peers, header, in_fresh_process, marker, ratio, report, row, sb3_like
+from bench_harness import (
+    OUR_WAYS,
+    PATHS,
+    Clock,
+    against_peers,
+    header,
+    in_fresh_process,
+    marker,
+    ratio,
+    report,
+    row,
+    sb3_like,
+)
 
 
 @dataclass(frozen=True)

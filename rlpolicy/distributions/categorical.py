@@ -68,9 +68,9 @@ class Categorical(Family):
         return inputs.argmax(-1)
 
     def score(self, inputs: np.ndarray, actions: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
-        if len(inputs) > 16 or mask is not None:
+        if inputs.size > 2048 or mask is not None:
             return super().score(inputs, actions, mask)
-        total = np.logaddexp.reduce(inputs.astype(np.float64), -1)
+        total = np.logaddexp.reduce(inputs.T.astype(np.float64, "C"))
         return (inputs[np.arange(len(actions)), actions] - total).astype(inputs.dtype)
 
 

@@ -32,7 +32,7 @@ def checked_mask(rows: Any, columns: Sequence[int], live: np.ndarray | None = No
             rows = np.array([np.hstack(row) if isinstance(row, tuple | list) else np.ravel(row) for row in rows])
         raw = rows.reshape(len(rows), -1)
         mask = raw.astype(bool)
-        sound = raw.shape[1] == width and (raw.dtype == bool or (raw.dtype.kind in "iuf" and (raw == mask).all()))
+        sound = raw.shape[1] == width and raw.dtype.kind in "biuf" and not np.count_nonzero(raw != mask)
     except (TypeError, ValueError):
         sound = False
     if not sound:
@@ -40,7 +40,7 @@ def checked_mask(rows: Any, columns: Sequence[int], live: np.ndarray | None = No
     if live is not None:
         mask[~live] = True
     possible = np.logical_or.reduceat(mask, offsets, 1)
-    if not possible.all():
+    if np.count_nonzero(possible) < possible.size:  # quicker than `all`
         row, choice = np.argwhere(~possible)[0]
         part = f" for component {choice}" if len(sizes) > 1 else ""
         raise EnvError(f"the action mask of environment {row} allows nothing{part}, but its episode goes on")

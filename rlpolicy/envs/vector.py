@@ -18,6 +18,7 @@ from rlpolicy.spaces.choose import codec_for
 
 Narrow = Callable[[gym.Space[Any]], gym.Space[Any]]
 """Picks the part of an observation space that a policy sees."""
+_INTEGERS = (int, np.int64)
 
 
 @dataclass
@@ -149,7 +150,8 @@ class PlainEnvs(Envs):
                 raise
             except (TypeError, ValueError, OverflowError) as error:
                 raise bad_step(result, error, self.observations) from None
-            if type(raw) is not np.ndarray or raw.shape != shape:  # assigning may have broadcast it
+            # Assigning may have broadcast it, or cut a fraction off.
+            if raw.shape != shape if type(raw) is np.ndarray else type(raw) not in _INTEGERS or shape != ():
                 self.observations.check(raw)
             if metrics is not None:
                 metrics.note(index, [(infos[index], raw)])
@@ -169,7 +171,7 @@ class PlainEnvs(Envs):
 
     def info(self, key: str) -> Any:
         values = [info.get(key) if isinstance(info, dict) else None for info in self._infos]
-        return None if all(value is None for value in values) else values
+        return values if values[0] is not None or any(value is not None for value in values) else None
 
     def action_masks(self) -> Any:
         masks: list[Any] = []

@@ -6,6 +6,7 @@ Only the exact module types below are mirrored: a subclass or a hook may change 
 """
 
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -64,9 +65,13 @@ def _one_hot(module: OneHotEncoder) -> list[Function]:
     category = _view(module.features.category)
     offsets = np.flatnonzero(category == 0)
 
+    @lru_cache(maxsize=1)
+    def starts(rows: int) -> np.ndarray:
+        return np.arange(rows)[:, None] * len(category) + offsets
+
     def one_hot(x: np.ndarray) -> np.ndarray:
         features = np.zeros((len(x), len(category)), np.float32)
-        features[np.arange(len(x))[:, None], x.reshape(len(x), -1) + offsets] = 1
+        features.put(x.reshape(len(x), -1) + starts(len(x)), 1)
         return features
 
     return [one_hot]
@@ -79,7 +84,11 @@ def _nested(module: NestedEncoder) -> list[Function]:
 
 def _gaussian(module: GaussianHead) -> list[Function]:
     log_std = _view(module.log_std)[None]
-    return [*_steps(module.mean), lambda mean: np.concatenate((mean, log_std.repeat(len(mean), 0)), 1)]
+
+    def with_log_std(mean: np.ndarray) -> np.ndarray:
+        return np.concatenate((mean, log_std if len(mean) == 1 else log_std.repeat(len(mean), 0)), 1)
+
+    return [*_steps(module.mean), with_log_std]
 
 
 def _dueling(module: DuelingHead) -> list[Function]:
@@ -131,7 +140,7 @@ _BUILDERS: dict[type, Callable[[Any], list[Function]]] = {
     nn.Sequential: lambda module: [step for child in module for step in _steps(child)],
     nn.Linear: _linear,
     nn.Tanh: lambda _: [np.tanh],
-    nn.ReLU: lambda _: [lambda x: np.maximum(x, np.float32(0))],
+    nn.ReLU: lambda _: [partial(np.maximum, np.zeros((), np.float32))],
     ObservationNormalizer: _normalizer,
     FlatEncoder: _flat,
     OneHotEncoder: _one_hot,

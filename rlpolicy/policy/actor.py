@@ -63,6 +63,7 @@ class Actor:
             self._mirror, self._host, self._stand_in = None, None, actor
         has_history = on_cpu and self._stand_in is None and not self.policy.history.is_empty
         self._step_mirror = step_mirror(self.policy) if has_history else None
+        self._uses_rewards = self.policy.use_prev_reward
         self.is_mirrored = self._mirror is not None
         self.follows_weights = self.is_mirrored and on_cpu
         self.remembers = not self.policy.history.is_empty or self._exploration is not None
@@ -77,7 +78,7 @@ class Actor:
         else:
             inputs = self._run_networks(obs, step)
         if mask is not None:
-            inputs[:, : mask.shape[1]][~mask] = -np.inf
+            np.copyto(inputs[:, : mask.shape[1]], -np.inf, where=~mask)
         step["action_dist_inputs"] = behaviour = inputs
         if self._exploration is not None:
             inputs = inputs if self._recentre is None else self._recentre(inputs)
@@ -161,9 +162,9 @@ class Actor:
     def observe(self, rewards: np.ndarray, restarted: np.ndarray) -> None:
         """Take the step's rewards, and forget the episodes of the `restarted` environments."""
         self._starts = restarted
-        if self.policy.use_prev_reward:
+        if self._uses_rewards:
             self.prev_rewards = torch.from_numpy(np.where(restarted, 0, rewards).astype(np.float32))
-        if restarted.any():
+        if np.count_nonzero(restarted):
             rows = torch.from_numpy(np.flatnonzero(restarted))
             self.state = self.state and [part.index_fill(0, rows, 0) for part in self.state]
             for array in self._exploration_state.values():

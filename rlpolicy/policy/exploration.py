@@ -4,6 +4,7 @@ So masks apply to it as they do to the policy's own, and the probability that it
 """
 
 import copy
+import functools
 import inspect
 import math
 from collections.abc import Mapping
@@ -96,6 +97,15 @@ def _levels(codec: Any) -> list[float]:
     return [] if any(codec.columns) else ((codec.high - codec.low + 1) * codec.whole).tolist()
 
 
+@functools.lru_cache(maxsize=8)
+def _by_best_action(epsilon: float, actions: int) -> np.ndarray:
+    """The log-probabilities of ε-greedy, as `[best action, action]`. Its rows are windows on one vector."""
+    share = epsilon / actions
+    values = np.full(2 * actions - 1, math.log(share), np.float32)
+    values[actions - 1] = math.log1p(share - epsilon)
+    return np.lib.stride_tricks.sliding_window_view(values, actions)[::-1]
+
+
 class EpsilonGreedy(Exploration):
     """`epsilon_greedy`: a random legal action with probability ε, and otherwise the best one.
 
@@ -110,15 +120,12 @@ class EpsilonGreedy(Exploration):
         self.needs(policy.action_codec.kind == "category", "a Discrete action space")
 
     def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
+        schedule: Any = self._modules["epsilon"]  # a module's attributes are slow to look up
+        # The usual case, in which every action is legal, at a fifth of the cost.
+        if schedule.value and not self.per_env and inputs.item(inputs.argmin()) > -math.inf:
+            return _by_best_action(schedule.value, inputs.shape[1])[inputs.argmax(1)]
         rows, legal = len(inputs), inputs > -np.inf
-        share = self.epsilon.value / inputs.shape[1]
-        # The usual case, at a third of the cost.
-        if share and not self.per_env and np.count_nonzero(legal) == legal.size:
-            even, best = math.log(share), math.log1p(share - self.epsilon.value)
-            behaviour = np.full(inputs.shape, even, np.float32)
-            behaviour[np.arange(rows), inputs.argmax(1)] = best
-            return behaviour
-        epsilon = self.epsilon.value ** (np.linspace(1, 8, rows) if self.per_env else np.ones(rows))
+        epsilon = schedule.value ** (np.linspace(1, 8, rows) if self.per_env else np.ones(rows))
         probabilities = legal * (epsilon / legal.sum(1))[:, None]
         probabilities[np.arange(rows), inputs.argmax(1)] += 1 - epsilon
         with np.errstate(divide="ignore"):

@@ -131,7 +131,7 @@ class Statistics:
         """Each statistic's weighted sum, and its weight."""
         by_names = defaultdict(list)
         for statistics, rows in self._entries:
-            line = [rows, *(value.to(rows.device) for value in statistics.values())]
+            line = [rows, *(x if x.device == rows.device else x.to(rows.device) for x in statistics.values())]
             by_names[tuple(statistics), rows.shape].append(line)
         sums: dict[str, float] = defaultdict(float)
         weights: dict[str, float] = defaultdict(float)

@@ -53,7 +53,7 @@ class Codec(ABC):
 
     def split(self, batch: Any) -> list[Any]:
         """The members of a batch from `decode`."""
-        return list(batch) if self.kind == "category" else [batch[index, ...] for index in range(len(batch))]
+        return list(batch.flat) if self.kind == "category" else [batch[index, ...] for index in range(len(batch))]
 
     def length(self, batch: Any) -> int:
         """The number of members in a batch."""

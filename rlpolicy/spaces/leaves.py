@@ -65,9 +65,10 @@ class CategoryCodec(LeafCodec):
         self._shifted = bool(self.start.any())
 
     def admit(self, observations: np.ndarray, first: int = 0) -> None:
-        observations -= self.start
+        if self._shifted:
+            observations -= self.start
         outside = observations.view(np.uint64) >= self._counts  # negative numbers wrap to huge ones
-        if outside.any():
+        if np.count_nonzero(outside):  # quicker than `any`
             value, index = (observations + self.start)[outside][0], first + np.argwhere(outside)[0][0]
             raise EnvError(f"{self._name} of environment {index} is {value}, outside {self.space}")
 
@@ -117,6 +118,9 @@ class BoxCodec(LeafCodec):
         low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
         self.centre, self.radius = (high + low) / 2, (high - low) / 2
         self._rescales = bool(self.centre.any() or (self.radius != 1).any())
+        # As one row, and if possible in the actions' own type, because numpy is then twice as quick with one action.
+        is_single = space.dtype == np.float32 and not self._rescales
+        self._limits = [bound[None].astype(np.float32 if is_single else np.float64) for bound in (self.low, self.high)]
 
     def admit(self, observations: np.ndarray, first: int = 0) -> None:
         # One dot product finds any NaN or infinity; only when it overflows is the slow test needed.
@@ -131,9 +135,9 @@ class BoxCodec(LeafCodec):
             actions = actions * self.radius + self.centre
         if self.whole:
             actions = np.rint(actions)
-        # The float64 bounds are exact in the space's own type, so the cast cannot round past them.
-        actions = np.minimum(np.maximum(actions, self.low), self.high)
-        return actions.astype(self.space.dtype).reshape(-1, *self.shape)
+        # The bounds are exact in the space's own type, so the cast cannot round past them.
+        actions = np.minimum(np.maximum(actions, self._limits[0]), self._limits[1])
+        return actions.astype(self.space.dtype, copy=False).reshape(-1, *self.shape)
 
     def encode_actions(self, batch: Any) -> np.ndarray:
         offsets = np.asarray(batch, np.float64).reshape(-1, len(self.columns)) - self.centre

@@ -121,8 +121,9 @@ class FastPath(Strategy):
         except NotCompiled as error:
             self._refuse(str(error))
         self.fingerprint = runner.fingerprint
+        if runner.path == "stock":
+            self._close_runner()
         if runner.path != self.path:
-            self._runner = None if runner.path == "stock" else runner
             self._take(runner.path, runner.reason)
         for outcome in outcomes:
             policy.statistics.add_updates(outcome.statistics, outcome.rows)
@@ -140,8 +141,13 @@ class FastPath(Strategy):
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return closure_loss if self._outcomes else super().backward(closure_loss, *args, **kwargs)
 
-    def teardown(self) -> None:
+    def _close_runner(self) -> None:
+        if self._runner is not None:
+            self._runner.close()
         self._runner = None
+
+    def teardown(self) -> None:
+        self._close_runner()
         super().teardown()
 
 

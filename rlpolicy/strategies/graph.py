@@ -88,14 +88,18 @@ class Tracer:
         self._called: tuple[Trace, tuple[Any, ...]] | None = None
         self._settings = _SETTINGS | {"allow_unspec_int_on_nn_module": not is_static}
         # Dynamo keeps its graphs with a code object, and what it has seen change with that one's name.
-        code = _entry.__code__.replace(co_name=f"update_{next(_serial_numbers)}")
+        self._code = _entry.__code__.replace(co_name=f"update_{next(_serial_numbers)}")
         self._guarded = torch._dynamo.optimize(
             self._backend,
             nopython=True,
             dynamic=False if is_static else None,
             guard_fail_fn=self._note_change,
             guard_export_fn=_check_guards,
-        )(types.FunctionType(code, globals()))
+        )(types.FunctionType(self._code, dict(globals())))
+
+    def close(self) -> None:
+        """Free the graphs, which Dynamo would keep for as long as the process lives."""
+        torch._dynamo.reset_code(self._code)
 
     def _note_change(self, failure: Any) -> None:
         self.last_change = re.sub(r"^\d+/\d+: ", "", str(failure.reason)).partition("#")[0].strip()

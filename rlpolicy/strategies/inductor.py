@@ -19,7 +19,7 @@ from torch import Tensor
 from rlpolicy.errors import summarize
 from rlpolicy.garbage import without_garbage_collection
 from rlpolicy.strategies.capture import captured
-from rlpolicy.strategies.products import onednn_is_quicker, onednn_product
+from rlpolicy.strategies.products import gains_from_a_copy, onednn_is_quicker, onednn_product
 
 _CPU_OPTIONS = {
     "cpp_wrapper": True,  # one C++ call for the whole graph
@@ -45,6 +45,7 @@ _CUDA_OPTIONS = {
 # tanh(x) ≈ x·P(x²) / Q(x²), highest power first: a minimax fit on [0, 8], whose relative error there is 2e-8.
 _TANH_P = (2.36892442e-11, -1.4773891e-08, 9.90202208e-06, 0.0029884588, 0.129816641, 1.0)
 _TANH_Q = (0.000237559515, 0.0240386234, 0.463149859, 1.0)
+_MAX_QUICK_TANHS = 24  # each takes most of a second to compile, and an unrolled memory has dozens
 
 # An operator of our own, because Inductor lowers oneDNN's linear only for weights that never change.
 _LIBRARY = torch.library.Library("rlpolicy", "FRAGMENT")
@@ -121,7 +122,9 @@ class CompiledOnCPU:
 
         # The cache of whole results would skip `keeping`. Inductor's own, which saves the C++ build, stays on.
         with config.patch(enable_autograd_cache=False):
-            self._wrapped = _compile(graph, inputs, _CPU_OPTIONS, inner_compile=keeping, decompositions=_rewrites())
+            self._wrapped = _compile(
+                graph, inputs, _CPU_OPTIONS, inner_compile=keeping, decompositions=_rewrites(graph)
+            )
         (self._kernel,) = self._kernels
         self._inner = self._kernel.current_callable
 
@@ -160,7 +163,7 @@ class CompiledOnCPU:
                 inner(arguments.copy())
 
 
-def _rewrites() -> dict[Any, Callable[..., Any]]:
+def _rewrites(graph: torch.fx.GraphModule) -> dict[Any, Callable[..., Any]]:
     """Inductor's decompositions, with quicker products and a quicker tanh. They take most of an update's time."""
     from torch._inductor.decomposition import select_decomp_table
 
@@ -176,7 +179,10 @@ def _rewrites() -> dict[Any, Callable[..., Any]]:
         result = _product(left, right, bias)
         return left @ right + bias if result is NotImplemented else result  # the sum joins the activation's loop
 
-    return {**usual, aten.mm.default: mm, aten.addmm.default: addmm, aten.tanh.default: _tanh}
+    table = {**usual, aten.mm.default: mm, aten.addmm.default: addmm}
+    if sum(node.target in ("tanh", torch.tanh) for node in graph.graph.nodes) <= _MAX_QUICK_TANHS:
+        table[aten.tanh.default] = _tanh
+    return table
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
@@ -187,18 +193,26 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
     if not left.is_contiguous():
         # A first layer's weight gradient: a thin result is up to five times slower than its transpose.
         return (right.T @ left.T).T if bias is None and columns <= 24 < rows else NotImplemented
-    return torch.ops.rlpolicy.onednn_product(left, right, bias) if onednn_is_quicker(left, right) else NotImplemented
+    if onednn_is_quicker(left, right):
+        return torch.ops.rlpolicy.onednn_product(left, right, bias)
+    if bias is None and gains_from_a_copy(rows, right.shape, right.stride()):
+        return left @ _stored(right.contiguous())
+    return NotImplemented
+
+
+def _stored(tensor: Tensor) -> Tensor:
+    """`tensor`, which the compiler must write to memory, in this layout."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    return force_stride_order(tensor, tensor.stride())
 
 
 def _tanh(given: Tensor) -> Any:
     """`tanh` of float32 numbers, to a few roundings, with no call to `exp`."""
-    from torch._inductor.inductor_prims import force_stride_order
-
     if given.dtype != torch.float32 or not given.dim():
         return NotImplemented
     x = given.clamp(-9, 9)  # the fit has passed 1 there, and tanh has rounded to it
     square = x * x
     above, below = (functools.reduce(lambda total, term: total * square + term, terms) for terms in (_TANH_P, _TANH_Q))
-    result = (x * above / below).clamp(-1, 1)
-    # Stored. Else the compiler writes it out again for each reader, and takes minutes over an LSTM.
-    return force_stride_order(result, result.stride())
+    # Else the compiler writes the formula out again for each reader, which takes long.
+    return _stored((x * above / below).clamp(-1, 1))

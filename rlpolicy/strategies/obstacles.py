@@ -36,16 +36,17 @@ _SERVED_ONCE = (MetricsCallback, FillProgressBar, Timer, LearningRateMonitor, TQ
 
 
 class _Costs(NamedTuple):
-    """In seconds, but for the last: the unrolled steps of memory that double what an update saves."""
+    """The seconds that compiling takes, and saves over tracing; and the steps of memory that double a saving."""
 
     compiling: float
     saved_per_update: float
     saved_per_row: float
+    saved_per_weight: float
     doubling_steps: int
 
 
-# Measured as docs/speed.md and docs/gpu.md say. A rule from sizes, not from a clock, keeps runs reproducible.
-_CPU_COSTS, _GPU_COSTS = _Costs(18.0, 2e-3, 1e-6, 4), _Costs(15.0, 5e-3, 0.0, 8)
+# As docs/speed.md and docs/gpu.md say. A rule from sizes, not from a clock, keeps runs reproducible.
+_CPU_COSTS, _GPU_COSTS = _Costs(18.0, 1.5e-4, 2e-7, 5e-9, 4), _Costs(15.0, 5e-4, 0.0, 0.0, 8)
 # Trained weights times minibatch rows, under which a GPU's launches and transfers outweigh its arithmetic.
 _SMALL_AS_A_GRAPH, _SMALL_WHEN_STOCK = 5e6, 2e7
 
@@ -108,6 +109,10 @@ def obstacles(trainer: Trainer) -> Iterator[str]:
         yield f"the update is traced on the CPU and on CUDA only, and the device is {policy.device}"
 
 
+def _trained_weights(policy: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in policy.parameters() if weight.requires_grad)
+
+
 def repays_compiling(trainer: Trainer) -> bool:
     """Whether what is left of the run should save more time than a cold compile takes."""
     loader, policy = trainer.train_dataloader, trainer.lightning_module
@@ -124,7 +129,8 @@ def repays_compiling(trainer: Trainer) -> bool:
     timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
     if any((timer._duration or math.inf) < 2 * costs.compiling for timer in timers):
         return False
-    saved = iterations * len(loader) * (costs.saved_per_update + costs.saved_per_row * loader.minibatch_size)
+    by_size = costs.saved_per_row * loader.minibatch_size + costs.saved_per_weight * _trained_weights(policy)
+    saved = iterations * len(loader) * (costs.saved_per_update + by_size)
     # Unrolled memory multiplies both the time that an update saves and, by less, the time to compile it.
     unrolled = max(
         0 if learner.memory is None else learner.max_seq_len for learner in policy.current_learners().values()
@@ -139,5 +145,4 @@ def is_quicker_on_the_cpu(trainer: Trainer, is_graph: bool) -> bool:
         return False
     if any(isinstance(module, torch.nn.modules.conv._ConvNd) for module in policy.modules()):
         return False  # it uses each weight many times a row
-    weights = sum(weight.numel() for weight in policy.parameters() if weight.requires_grad)
-    return weights * loader.minibatch_size < (_SMALL_AS_A_GRAPH if is_graph else _SMALL_WHEN_STOCK)
+    return _trained_weights(policy) * loader.minibatch_size < (_SMALL_AS_A_GRAPH if is_graph else _SMALL_WHEN_STOCK)

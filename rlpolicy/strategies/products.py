@@ -1,11 +1,18 @@
-"""Large matrix products through oneDNN, on the processors where torch's usual library is slow."""
+"""Quicker ways to some matrix products on the CPU, for both fast paths."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 _MIN_MULTIPLICATIONS = 2**21  # a call of oneDNN costs as much as a small product
+_MAX_COPIED_WEIGHTS = 2**15
+
+
+def gains_from_a_copy(rows: int, shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether so many rows are multiplied sooner by a contiguous copy of a matrix, such as transposed weights."""
+    return strides[1] != 1 and min(rows, *shape) >= 8 and shape[0] * shape[1] <= _MAX_COPIED_WEIGHTS
 
 
 @functools.cache

@@ -104,6 +104,11 @@ class UpdateRunner:
         ends = [*(start for start, _ in stretches[1:]), done]
         return [self._outcome(parts, start, end) for (start, parts), end in zip(stretches, ends, strict=False)]
 
+    def close(self) -> None:
+        """Free the graphs and their memory."""
+        for tracer in self._tracers.values():
+            tracer.close()
+
     def _outcome(self, parts: list[Part], start: int, end: int) -> Outcome:
         statistics, calls, logged = dict[str, Tensor](), [], []
         for part in parts:

@@ -91,7 +91,7 @@ class Update:
         """Clip the cohorts' gradients, take Adam's step and call `after_update`. Returns the gradients' statistics."""
         groups, norms, updated, factors = self.by_group(gradients), [], [], []
         for name, members in groups.items():
-            norm = functools.reduce(torch.add, [gradients[index].square().sum() for index in members]).sqrt()
+            norm = functools.reduce(torch.add, [gradients[index].dot(gradients[index]) for index in members]).sqrt()
             limit = self.limits.get(name)
             factor = torch.ones_like(norm) if limit is None else clip_factor(norm, limit)
             factor, moves = computed_once(factor, should_update(self.policy.active[name], norm, rows[name]).to(factor))

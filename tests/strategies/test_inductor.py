@@ -56,6 +56,7 @@ def test_wrappers_are_left_out_only_if_they_do_nothing(monkeypatch, prepare, res
         return lambda total, unused, amount: wrapped.append(graph.current_callable([prepare(amount), total]))
 
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", lambda: Adding(results))
+    monkeypatch.setattr(inductor, "_rewrites", lambda graph: {})
     monkeypatch.setattr(inductor, "_compile", compile_with_a_wrapper)
     calls, first, second = inductor.CompiledOnCPU(None, []), torch.zeros(()), torch.zeros(())
     calls.bind([first, torch.ones(()), torch.tensor(2.0)])(3)

@@ -78,6 +78,8 @@ OPERATORS |= {
     "sum last": lambda a, b: a.sum(-1, dtype=b.dtype) if b.dtype == torch.float64 else a.sum(-1),
     "sum middle": lambda a, b: torch.stack([a, a]).sum(1),
     "argmax": lambda a, b: a.argmax(-1) + a.argmax(-1, keepdim=True)[..., 0],
+    "log_softmax": lambda a, b: a.log_softmax(-1),
+    "dot sum": lambda a, b: a.reshape(-1).dot(b.expand_as(a).reshape(-1)),
     "cumsum": lambda a, b: a.cumsum(0),
     "index": lambda a, b: a[places_in(a, b) % len(a) - 1],
     "index_select": lambda a, b: a.index_select(-1, places_in(a, b).reshape(-1)[:5]),
@@ -94,7 +96,7 @@ OPERATORS |= {
     "select backward": gradient_of(lambda a: a[-1]),
 }
 SHAPES = [((), ()), ((1,), (1,)), ((7,), ()), ((5, 1), (5, 1)), ((6, 3), (3,)), ((12, 9), (12, 9)), ((128, 64), (64,))]
-SHAPES += [((260, 64), ())]
+SHAPES += [((1040, 64), ())]
 
 
 def cases(count):

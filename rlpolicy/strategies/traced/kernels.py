@@ -20,8 +20,10 @@ from rlpolicy.strategies.traced.recording import aten, leaves
 Call = Callable[[], Any]
 Kernel = Callable[..., list[Call] | None]
 
-_MAX_ELEMENTS = 2**14  # past this torch's own loops are as quick, and may use several threads
+_MAX_ELEMENTS = 2**16  # past this torch's own loops are as quick, and may use several threads
+_MAX_IN_PASSES = 2**14  # where torch makes one pass over the memory, and numpy several
 _MAX_PRODUCT = 2**18  # multiplications; past this numpy's BLAS starts threads that torch cannot limit
+_MAX_DOT = 10_000  # likewise
 _MAX_BLOCKS, _MIN_BLOCK_ROWS = 8, 16
 _TYPES: dict[torch.dtype, Any] = {
     torch.float32: np.float32,
@@ -184,7 +186,7 @@ def _power(out: Tensor, base: Tensor, exponent: Any) -> list[Call] | None:
 
 @_kernel(aten.clamp.default, aten.clamp.Tensor)
 def _clamp(out: Tensor, values: Tensor, low: Any, high: Any) -> list[Call] | None:
-    if out.numel() > _MAX_ELEMENTS // 8:
+    if out.numel() > _MAX_IN_PASSES // 8:  # against one number, numpy's loop is slow
         return None
     if low is None or high is None:
         return _arithmetic(np.minimum if low is None else np.maximum, out, values, high if low is None else low)
@@ -193,7 +195,7 @@ def _clamp(out: Tensor, values: Tensor, low: Any, high: Any) -> list[Call] | Non
 
 @_kernel(aten.lerp_.Tensor)
 def _lerp(out: Tensor, _: Tensor, end: Tensor, weight: Tensor) -> list[Call] | None:
-    if out.numel() > _MAX_ELEMENTS:
+    if out.numel() > _MAX_IN_PASSES:
         return [partial(out.lerp_, end, weight)]
     way = torch.empty_like(out)
     return _all(
@@ -206,14 +208,14 @@ def _lerp(out: Tensor, _: Tensor, end: Tensor, weight: Tensor) -> list[Call] | N
 
 @_kernel(aten.relu.default)
 def _relu(out: Tensor, values: Tensor) -> list[Call] | None:
-    if out.numel() > _MAX_ELEMENTS:
+    if out.numel() > _MAX_IN_PASSES:
         return [partial(torch.clamp_min, values, 0, out=out)]
     return _arithmetic(np.maximum, out, values, torch.zeros_like(out))  # against one number, numpy's loop is slow
 
 
 @_kernel(aten.sigmoid.default)
 def _sigmoid(out: Tensor, values: Tensor) -> list[Call] | None:
-    if out.numel() > _MAX_ELEMENTS // 4:
+    if out.numel() > _MAX_IN_PASSES // 4:
         return None
     denominator = _apply(np.negative, out, values), _apply(np.exp, out, out), _apply(np.add, out, out, 1)
     return _all(*denominator, _apply(np.divide, out, 1, out))
@@ -221,12 +223,16 @@ def _sigmoid(out: Tensor, values: Tensor) -> list[Call] | None:
 
 @_kernel(aten.sigmoid_backward.default)
 def _sigmoid_backward(out: Tensor, gradient: Tensor, result: Tensor) -> list[Call] | None:
+    if out.numel() > _MAX_IN_PASSES:
+        return None
     slope = _apply(np.subtract, out, 1, result), _apply(np.multiply, out, out, result)
     return _all(*slope, _apply(np.multiply, out, out, gradient))
 
 
 @_kernel(aten.tanh_backward.default)
 def _tanh_backward(out: Tensor, gradient: Tensor, result: Tensor) -> list[Call] | None:
+    if out.numel() > _MAX_IN_PASSES:
+        return None
     slope = _apply(np.multiply, out, result, result), _apply(np.subtract, out, 1, out)
     return _all(*slope, _apply(np.multiply, out, out, gradient))
 
@@ -323,7 +329,7 @@ def _index_copy(out: Tensor, _: Tensor, dim: int, index: Tensor, source: Tensor)
 
 def _places(index: Tensor, dim: int, indexed: Tensor) -> Callable[[], Any] | None:
     """A function that gives the places in `indexed`, counted through all its axes, that `index` names along `dim`."""
-    if index.numel() > _MAX_ELEMENTS // 8 or not (index.dim() == indexed.dim() > 0 and indexed.is_contiguous()):
+    if index.numel() > _MAX_IN_PASSES // 8 or not (index.dim() == indexed.dim() > 0 and indexed.is_contiguous()):
         return None
     grid = list(np.indices(tuple(index.shape)))
     grid[dim] = index.numpy()
@@ -354,6 +360,27 @@ def _index(out: Tensor, source: Tensor, indices: Sequence[Tensor | None]) -> lis
 # Sums and products.
 
 
+@_kernel(aten.dot.default)
+def _dot(out: Tensor, left: Tensor, right: Tensor) -> list[Call]:
+    if len(left) > _MAX_DOT or not out.is_floating_point():
+        return [partial(torch.dot, left, right, out=out)]
+    return [partial(left.numpy()[None].dot, right.numpy(), out.numpy()[None])]
+
+
+@_kernel(aten._log_softmax.default)
+def _log_softmax(out: Tensor, logits: Tensor, dim: int, half_to_float: bool) -> list[Call] | None:
+    """Both libraries pay for each row, so short rows are turned into columns."""
+    if out.dim() < 2 or dim % out.dim() != out.dim() - 1 or out.shape[-1] > 32 or out.numel() > _MAX_IN_PASSES:
+        return None
+    logits, out = logits.movedim(-1, 0), out.movedim(-1, 0)
+    shifted, powers = (torch.empty(out.shape, dtype=out.dtype) for _ in range(2))
+    total = torch.empty(out.shape[1:], dtype=out.dtype)
+    largest = partial(np.maximum.reduce, shifted.numpy(), 0, None, total.numpy())
+    shifting = [_copying(shifted, logits), largest], _apply(np.subtract, shifted, shifted, total)
+    summing = _apply(np.exp, powers, shifted), _sum(total, powers, [0], False, None), _apply(np.log, total, total)
+    return _all(*shifting, *summing, _apply(np.subtract, out, shifted, total))
+
+
 @_kernel(aten.argmax.default)
 def _argmax(out: Tensor, values: Tensor, dim: int | None, keepdim: bool) -> list[Call] | None:
     if dim is None or not values.dim() or values.numel() > _MAX_ELEMENTS:
@@ -375,10 +402,11 @@ def _sum_of_all(out: Tensor, values: Tensor, dtype: Any) -> list[Call] | None:
 
 @_kernel(aten.sum.dim_IntList)
 def _sum(out: Tensor, values: Tensor, dims: Sequence[int] | None, keepdim: bool, dtype: Any) -> list[Call] | None:
-    if values.numel() > _MAX_ELEMENTS or not values.dim() or out.dtype == torch.bool:
+    if values.numel() > _MAX_IN_PASSES or not values.dim() or out.dtype == torch.bool:
         return None
     axes = tuple(sorted(dim % values.dim() for dim in dims or range(values.dim())))
-    if values.dtype == out.dtype and out.is_floating_point() and values.is_contiguous() and out.is_contiguous():
+    is_dense = values.is_contiguous() and out.is_contiguous()
+    if values.dtype == out.dtype and out.is_floating_point() and is_dense and values.numel() <= _MAX_DOT:
         # A product with ones is several times quicker than numpy's sum along an axis.
         ones = np.ones(values.numel() // out.numel(), _TYPES[out.dtype])
         if axes == tuple(range(len(axes))):
@@ -388,7 +416,7 @@ def _sum(out: Tensor, values: Tensor, dims: Sequence[int] | None, keepdim: bool,
     return [partial(np.add.reduce, values.numpy(), axes, _TYPES[out.dtype], out.numpy(), keepdim)]
 
 
-def blocks_for_numpy(rows: int, inner: int, columns: int) -> int | None:
+def _blocks_for_numpy(rows: int, inner: int, columns: int) -> int | None:
     """Into how many blocks of rows a matrix product must be cut to run in numpy, if it is to run there."""
     if inner < 2:  # BLAS skips a lone factor of 0, and with it a NaN
         return None
@@ -401,10 +429,10 @@ def blocks_for_numpy(rows: int, inner: int, columns: int) -> int | None:
 def _product(out: Tensor, left: Tensor, right: Tensor) -> list[Call] | None:
     if onednn_is_quicker(left, right):
         return [lambda: out.copy_(onednn_product(left, right, None))]
-    if left.shape[1] == 1 and (calls := _arithmetic(np.multiply, out, left, right)):
+    if left.shape[1] == 1 and out.numel() <= _MAX_IN_PASSES and (calls := _arithmetic(np.multiply, out, left, right)):
         return calls
     is_dense = out.is_contiguous() and all(x.is_contiguous() or x.T.is_contiguous() for x in (left, right))
-    blocks = blocks_for_numpy(len(left), *right.shape)
+    blocks = _blocks_for_numpy(len(left), *right.shape)
     if not (is_dense and blocks and out.is_floating_point()):
         return [partial(torch.mm, left, right, out=out)]
     if blocks == 1:
@@ -419,6 +447,6 @@ def _affine(out: Tensor, bias: Tensor, left: Tensor, right: Tensor, beta: Any, a
         return None
     if onednn_is_quicker(left, right) and bias.shape == out.shape[1:]:
         return [lambda: out.copy_(onednn_product(left, right, bias))]
-    if blocks_for_numpy(len(left), *right.shape) and (adding := _apply(np.add, out, out, bias)):
-        return _all(_product(out, left, right), adding)
-    return [partial(torch.addmm, bias, left, right, out=out)]
+    if out.numel() > _MAX_IN_PASSES:
+        return [partial(torch.addmm, bias, left, right, out=out)]
+    return _all(_product(out, left, right), _apply(np.add, out, out, bias))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from rlpolicy.strategies.traced.kernels import blocks_for_numpy
+from rlpolicy.strategies.products import gains_from_a_copy
 from rlpolicy.strategies.traced.recording import Operation, Recording, View, aten, leaves, mapped
 
 # A constant has memory of its own for the whole run, so a larger one is computed again in memory that is shared.
@@ -35,8 +35,8 @@ def _with_weights_by_rows(recording: Recording) -> list[Operation]:
     for operation in recording.operations:
         if operation.operator in (aten.mm.default, aten.addmm.default):
             left, right = operation.arguments.get("mat1") or operation.arguments["self"], operation.arguments["mat2"]
-            (rows, inner), columns = left.shape, right.shape[1]
-            if right.strides[1] != 1 and min(rows, inner, columns) >= 8 and blocks_for_numpy(rows, inner, columns):
+            if gains_from_a_copy(left.shape[0], right.shape, right.strides):
+                inner, columns = right.shape
                 copy = View(len(recording.sizes), 0, right.shape, (columns, 1), right.dtype)
                 recording.sizes.append(inner * columns * right.dtype.itemsize)
                 operations.append(Operation(aten.clone.default, {"self": right}, (copy,), set(), True))
