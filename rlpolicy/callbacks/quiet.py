@@ -11,6 +11,7 @@ _LOGGERS = (
     "lightning.fabric.utilities.distributed",
     "lightning.fabric.utilities.seed",
     "lightning.pytorch.accelerators.cuda",
+    "torch._subclasses.fake_tensor",
 )
 _NOTICES = (
     "GPU available",
@@ -30,6 +31,8 @@ _NOTICES = (
 
 
 def _is_news(record: logging.LogRecord) -> bool:
+    if record.name.startswith("torch."):  # a mistake in a loss, met while tracing; the stock path raises it plainly
+        return not record.getMessage().startswith("failed while attempting to run meta")
     return record.levelno > logging.INFO or not any(notice in record.getMessage() for notice in _NOTICES)
 
 

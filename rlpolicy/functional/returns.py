@@ -1,9 +1,5 @@
 """Returns over `[time, ...]` tensors. Nothing crosses an episode's end."""
 
-from contextlib import nullcontext
-from typing import Any
-
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,23 +12,14 @@ def discounted_scan(values: Tensor, decay: Tensor) -> Tensor:
     Each pass doubles the span that every entry has summed, so T steps take log2(T) passes, not T.
     """
     same_shape(values=values, decay=decay)
-    result = values.clone()
-    total: Any = result
-    factors: Any = decay.clone()
-    if _suits_numpy(values) and _suits_numpy(decay):  # the same arithmetic, at a third of the cost of a call
-        total, factors = total.numpy(), factors.numpy()
+    total, decay = values.clone(), decay.clone()
     span = 1
-    with np.errstate(all="ignore") if total is not result else nullcontext():
-        while span < len(total):
-            total[:-span] += factors[:-span] * total[span:]
-            factors[:-span] = factors[:-span] * factors[span:]
-            span *= 2
-    return result
-
-
-def _suits_numpy(tensor: Tensor) -> bool:
-    is_plain = type(tensor) is Tensor and not torch.compiler.is_compiling() and not tensor.requires_grad
-    return is_plain and tensor.is_cpu and tensor.dtype == torch.float32
+    while span < len(total):
+        near = decay[:-span]
+        total[:-span].add_(near * total[span:])
+        near.copy_(near * decay[span:])
+        span *= 2
+    return total
 
 
 def lambda_returns(

@@ -41,9 +41,10 @@ class Cohort:
     def __init__(self, group: str, parameters: list[Tensor]) -> None:
         self.group, self.parameters = group, parameters
         self.sizes = [parameter.numel() for parameter in parameters]
-        self.means, self.squares = (parameters[0].new_zeros(sum(self.sizes)) for _ in range(2))
+        self.means, self.squares, self.gradient = (parameters[0].new_zeros(sum(self.sizes)) for _ in range(3))
         self.numbers = torch.zeros(6, dtype=torch.float64, device=parameters[0].device)
         self._moments = [*self._shaped(self.means), *self._shaped(self.squares)]
+        self._gradients = self._shaped(self.gradient)
 
     def _shaped(self, vector: Tensor) -> list[Tensor]:
         return [part.view(own.shape) for part, own in zip(vector.split(self.sizes), self.parameters, strict=True)]
@@ -65,6 +66,11 @@ class Cohort:
         torch._foreach_copy_(self._stored, self._moments)
         torch._foreach_copy_(self._step_counts, [self.numbers[0]] * len(self._step_counts))
 
+    def show_gradients(self) -> None:
+        """Leave the last update's gradient in each `.grad`, where a callback would find it on the stock path."""
+        for parameter, gradient in zip(self.parameters, self._gradients, strict=True):
+            parameter.grad = gradient
+
     def step(self, gradient: Tensor, moves: Tensor) -> None:
         """One step along a flattened gradient. Unless it `moves`, nothing changes, whatever the gradient holds."""
         steps, betas, powers = self.numbers[0], self.numbers[2:4], self.numbers[4:]
@@ -77,9 +83,9 @@ class Cohort:
             torch.cat([(steps + share)[None], self.numbers[1:4], torch.where(moves, powers * betas, powers)])
         )
 
+        gradient = self.gradient.copy_(torch.where(moves, gradient, 0))
         if self.decay and not self.is_decoupled:
             gradient = gradient + self.decay * flattened(self.parameters)
-        gradient = torch.where(moves, gradient, 0)
         self.means.lerp_(gradient, mean_weight)
         self.squares.lerp_(gradient * gradient, square_weight)
         change = self.means / (self.squares.sqrt() + eps) * size
@@ -96,16 +102,15 @@ class AdamTensors:
         parameters: Those of all cohorts, in order.
     """
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
+    def __init__(self) -> None:
         self.cohorts: list[Cohort] = []
         self.parameters: list[Tensor] = []
         self._unreached: set[Tensor] = set()
         self._layout: list[Any] = []
 
-    def load(self, groups: Mapping[str, Sequence[Tensor]]) -> None:
-        """Read the optimizer, which a scheduler or the stock path may have changed, for a policy's `groups`."""
-        self._groups, states = groups, self.optimizer.state
+    def load(self, optimizer: Optimizer, groups: Mapping[str, Sequence[Tensor]]) -> None:
+        """Read an optimizer, which a scheduler or the stock path may have changed, for a policy's `groups`."""
+        self.optimizer, self._groups, states = optimizer, groups, optimizer.state
         settings = self.optimizer.param_groups
         places = {parameter: place for place, own in enumerate(settings) for parameter in own["params"]}
         alike: dict[tuple[Any, ...], list[Tensor]] = {}
@@ -151,5 +156,5 @@ class AdamTensors:
             return False
         self.store()
         self._unreached = unreached
-        self.load(self._groups)
+        self.load(self.optimizer, self._groups)
         return True

@@ -2,13 +2,14 @@
 
 import gc
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
+
+from rlpolicy.garbage import without_garbage_collection
 
 
 def captured(step: Callable[..., Any], graph: torch.fx.GraphModule, device: torch.device) -> "CapturedStep":
@@ -21,18 +22,6 @@ def _touches_the_host(graph: torch.fx.GraphModule) -> bool:
     graphs = [module.graph for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
     values = tree_leaves([node.meta.get("example_value") for each in graphs for node in each.nodes])
     return any(not x.is_cuda if isinstance(x, Tensor) else isinstance(x, torch.SymInt) for x in values)
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Destroying some other graph in the middle of a capture would spoil it."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class CapturedStep:
@@ -108,7 +97,8 @@ class CapturedStep:
         # `torch.cuda.graph` would also wait for the GPU and empty torch's cache, which is too slow to repeat.
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self._stream.wait_stream(current)
-        with torch.cuda.stream(self._stream), _no_collection():
+        # Destroying some other graph in the middle of a capture would spoil it.
+        with torch.cuda.stream(self._stream), without_garbage_collection():
             graph.capture_begin(pool, capture_error_mode="thread_local")  # other threads may be acting
             try:
                 outputs = work()

@@ -76,7 +76,7 @@ class FastPath(Strategy):
         self._take(*self._choose(), is_news=False)
         if self.path != "stock":
             policy, insist = trainer.lightning_module, self.wanted != "auto"
-            self._runner = self._runner_class(policy, self.optimizers[0], self.path, insist, autocast_type(trainer))
+            self._runner = self._runner_class(policy, self.path, insist, self._obstacle, autocast_type(trainer))
             self._runner.fingerprint = self.fingerprint
         if is_quicker_on_the_cpu(trainer, self.path != "stock"):
             trainer.print(
@@ -112,6 +112,8 @@ class FastPath(Strategy):
             return closure()  # Lightning insists on it; it finds the work done
         finally:
             self._outcomes = None
+            for cohort in self._runner.update.adam.cohorts if self._runner else ():
+                cohort.show_gradients()  # only now, because the closure has cleared them
 
     def _run_iteration(self, runner: UpdateRunner) -> list[Outcome]:
         trainer, policy = self._trainer, runner.policy

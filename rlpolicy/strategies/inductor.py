@@ -179,7 +179,7 @@ def _rewrites(graph: torch.fx.GraphModule) -> dict[Any, Callable[..., Any]]:
         result = _product(left, right, bias)
         return left @ right + bias if result is NotImplemented else result  # the sum joins the activation's loop
 
-    table = {**usual, aten.mm.default: mm, aten.addmm.default: addmm}
+    table: dict[Any, Any] = {**usual, aten.mm.default: mm, aten.addmm.default: addmm}
     if sum(node.target in ("tanh", torch.tanh) for node in graph.graph.nodes) <= _MAX_QUICK_TANHS:
         table[aten.tanh.default] = _tanh
     return table

@@ -103,8 +103,11 @@ def obstacles(trainer: Trainer) -> Iterator[str]:
         for hook in _CALLBACK_HOOKS:
             if _overrides(callback, base, hook):
                 yield f"{type(callback).__name__}.{hook} runs with every update"
-    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in policy.parameters()):
+    trained = [parameter for group in policy.groups.values() for parameter in group]
+    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in trained):
         yield "a parameter has a gradient hook"
+    if len(set(map(id, trained))) < len(trained):
+        yield "a parameter is in two of parameter_groups()"
     if policy.device.type not in ("cpu", "cuda"):
         yield f"the update is traced on the CPU and on CUDA only, and the device is {policy.device}"
 

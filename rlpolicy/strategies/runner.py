@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from rlpolicy.policy.base import Policy
 from rlpolicy.ranks import from_all_ranks
@@ -56,6 +55,7 @@ class UpdateRunner:
     Args:
         path: traced or fused.
         insist: Raise `NotCompiled` where the fused path would otherwise give way to the traced one.
+        obstacle: Says what would now rule a graph out, if anything.
 
     Attributes:
         path: The path from now on, which is stock once a graph is impossible.
@@ -64,17 +64,16 @@ class UpdateRunner:
     """
 
     def __init__(
-        self, policy: Policy, optimizer: Optimizer, path: str, insist: bool, autocast: torch.dtype | None = None
+        self, policy: Policy, path: str, insist: bool, obstacle: Callable[[], str | None], autocast: torch.dtype | None
     ) -> None:
-        self.policy, self.path, self.insist = policy, path, insist
+        self.policy, self.path, self.insist, self._obstacle = policy, path, insist, obstacle
         self.reason: str | None = None
         self.fingerprint: str | None = None
         width = MAX_VALUES * len(policy.possible_learners())
-        self.update = Update(policy, AdamTensors(optimizer), StepLog(width, policy.device), autocast)
+        self.update = Update(policy, AdamTensors(), StepLog(width, policy.device), autocast)
         self._width = width
         self._tracers: dict[Any, Tracer] = {}
         self._tables: dict[Any, Tensor] = {}
-        self._splits = 0
 
     def run(self, iteration: AnyIteration) -> list[Outcome]:
         """Do the iteration's updates. If the path turns to stock, only those that came before are done."""
@@ -106,8 +105,8 @@ class UpdateRunner:
 
     def close(self) -> None:
         """Free the graphs and their memory."""
-        for tracer in self._tracers.values():
-            tracer.close()
+        while self._tracers:
+            self._tracers.popitem()[1].close()
 
     def _outcome(self, parts: list[Part], start: int, end: int) -> Outcome:
         statistics, calls, logged = dict[str, Tensor](), [], []
@@ -127,11 +126,13 @@ class UpdateRunner:
     def _bind(self, iteration: AnyIteration) -> tuple[list[Part], Run]:
         """The update's graphs as they are now, and a function that makes so many updates. All ranks agree on both."""
         policy, update, trainer = self.policy, self.update, self.policy.trainer
-        update.adam.load(policy.groups)
         update.clip_value, update.clips_by_value = trainer.gradient_clip_val, trainer.gradient_clip_algorithm == "value"
         update.limits = policy.clip_limits(update.clip_value)
         parts, reached, failure = list[Part](), None, None
         try:
+            if obstacle := self._obstacle():
+                raise NotTraced(obstacle)
+            update.adam.load(trainer.optimizers[0], policy.groups)
             with self._tracing():
                 parts, reached = self._trace(iteration)
         except NotTraced as error:
@@ -153,7 +154,8 @@ class UpdateRunner:
         return self._trace_again(iteration) if self.update.adam.split_by(reached) else ([part], reached)
 
     def _trace_again(self, iteration: AnyIteration) -> tuple[list[Part], list[bool]]:
-        self._splits += 1
+        """After a cohort was split. A new start keeps Dynamo from taking the cohorts' sizes for changing numbers."""
+        self.close()
         return self._trace(iteration)
 
     def _part(self, function: Callable[..., Any], iteration: AnyIteration, *arguments: Any) -> tuple[Part, Any]:
@@ -164,7 +166,7 @@ class UpdateRunner:
             self._tables[function] = self.update.cursor.new_zeros((len(iteration), self._width), dtype=torch.float32)
         tracer, table, limit = self._tracers[function], self._tables[function], self.policy.max_retraces
         trace, inputs, (columns, result) = tracer.trace(self.update, iteration, table, *arguments)
-        if limit is not None and tracer.traces - self._splits - 1 > limit:
+        if limit is not None and tracer.traces - 1 > limit:
             raise NotTraced(
                 f"the update was traced again more than max_retraces={limit} times, because this kept changing: "
                 f"{tracer.last_change}. Keep that value in a tensor"
@@ -205,12 +207,14 @@ class UpdateRunner:
             self.path, self.reason = "traced", failure
 
     def _runner(self, part: Part) -> Any:
-        runners, graph = part.trace.runners, part.trace.graph
+        trace, runners = part.trace, part.trace.runners
         if self.path == "fused" and "fused" in runners:
             return runners["fused"]
         if "traced" not in runners:
-            device = self.policy.device
-            runners["traced"] = captured(graph, graph, device) if device.type == "cuda" else Replay(graph)
+            if self.policy.device.type == "cuda":
+                runners["traced"] = captured(trace.graph, trace.graph, self.policy.device)
+            else:
+                runners["traced"] = Replay(trace.graph, trace.numbers, trace.has_fixed_shapes)
         return runners["traced"]
 
     def _joined(self, runs: Sequence[Run]) -> Run:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlpolicy.strategies.graph import NotTraced
+from rlpolicy.strategies.graph import refuse
 
 MAX_VALUES = 256
 """The statistics and logged values of one policy's update."""
@@ -40,8 +40,6 @@ class StepLog:
 
     @torch.compiler.assume_constant_result
     def _note(self, name: str, **options: Any) -> int:
-        if len(self._calls) == len(self._line):
-            raise NotTraced(f"training_step logs more than {len(self._line)} values")
         self._calls.append(LogCall(name, options))
         return len(self._calls) - 1
 
@@ -52,8 +50,10 @@ class StepLog:
     def __call__(self, name: str, value: Any, **options: Any) -> None:
         is_number = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
         if not is_number or isinstance(options.get("batch_size"), Tensor):
-            raise NotTraced("training_step gives self.log something other than one number and plain options")
-        place = self._line[self._note(name, **options)]
+            refuse("training_step gives self.log something other than one number and plain options")
+        if (index := self._note(name, **options)) >= len(self._line):
+            refuse("training_step logs too many values")
+        place = self._line[index]
         if isinstance(value, Tensor):
             place.copy_(value.detach().reshape(()))
         else:

@@ -14,7 +14,7 @@ from rlpolicy.policy.base import Policy
 from rlpolicy.policy.gradients import clip_factor, gradient_statistics, should_update
 from rlpolicy.policy.statistics import step_statistics
 from rlpolicy.strategies.adam import AdamTensors, computed_once
-from rlpolicy.strategies.graph import NotTraced
+from rlpolicy.strategies.graph import refuse
 from rlpolicy.strategies.step_log import StepLog
 
 AnyIteration = Iteration | JointIteration | ReplayIteration
@@ -99,8 +99,8 @@ class Update:
             updated.append(moves > 0)
             factors.append(factor)
         if groups and self.clip_value and not self.clips_by_value:
-            sizes = [torch.where(*each, 0) for each in zip(updated, map(torch.mul, norms, factors), strict=True)]
-            overall = clip_factor(torch.stack(sizes).square().sum().sqrt(), self.clip_value)
+            clipped_norms = torch.where(torch.stack(updated), torch.stack(norms) * torch.stack(factors), 0)
+            overall = clip_factor(clipped_norms.square().sum().sqrt(), self.clip_value)
             factors = list(computed_once(*[factor * overall for factor in factors]))
         for members, factor, moves in zip(groups.values(), factors, updated, strict=True):
             for index in members:
@@ -116,5 +116,5 @@ class Update:
         values = torch.stack([value.to(table.device, torch.float32) for value in statistics.values()])
         logged = self.log.values()
         if (spare := table.shape[1] - len(values) - len(logged)) < 0:
-            raise NotTraced("training_step returns and logs too many values")
+            refuse("training_step returns and logs too many values")
         table.index_copy_(0, self.cursor, torch.cat([values, logged, table.new_zeros(spare)])[None])

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import Logger
 import rlpolicy as rp
 from tests.games import Nim
 from tests.strategies.runs import assert_same_run, run
-from tests.toys import fit
+from tests.toys import fit, python
 
 
 class Lines(Logger):
@@ -127,3 +127,28 @@ def test_a_plain_trainer_takes_the_strategy_as_an_object():
     trainer = L.Trainer(strategy=rp.FusedStrategy(insist=False), max_epochs=1, logger=False, enable_checkpointing=False)
     trainer.fit(Logs(), rp.RolloutDataModule("CartPole-v1", 2, 16, 8, 1))
     assert (trainer.strategy.path, trainer.global_step, trainer.callback_metrics["index"]) == ("traced", 4, 3)
+
+
+def test_a_callback_finds_the_last_gradients_at_an_epochs_end():
+    found = []
+    note = LambdaCallback(
+        on_train_epoch_end=lambda _, policy: found.append([p.grad.clone() for p in policy.parameters()])
+    )
+    for strategy in ("traced", None):
+        run(rp.PPO, "CartPole-v1", strategy, 2, options={"callbacks": [note]})
+    torch.testing.assert_close(found[:2], found[2:])
+
+
+def test_a_traced_run_leaves_torchs_distributions_validating():
+    script = """
+import torch, rlpolicy as rp
+from tests.toys import fit
+
+class Sampling(rp.PPO):
+    def training_step(self, batch, batch_idx):
+        return torch.distributions.Normal(self(batch["obs"]), 1.0).log_prob(torch.ones(())).mean()
+
+fit(Sampling(), "CartPole-v1", 2, {"strategy": "traced"})
+torch.distributions.Normal(0.0, -1.0)
+"""
+    assert "ValueError: Expected parameter scale" in python("-c", script).stderr

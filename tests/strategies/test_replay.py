@@ -130,9 +130,9 @@ def test_each_kernel_gives_what_torch_does_for_any_types_layouts_and_edge_values
                 continue  # torch has no such operation
             found = torch.empty(found.shape, dtype=found.dtype)
             replay = Replay(lambda out, a, b, function=function: out.copy_(function(a, b)))
-            replay.bind([found, *first])
-            replay.bind([found, *second])(1)
-            assert replay.recordings == 1
+            recorded = replay.bind([found, *first])
+            assert replay.bind([found, *second]) == recorded  # so what runs was recorded on other values
+            recorded(1)
             # Terms of a long sum cancel, so its error is not relative to its result.
             is_long = "mm" in name or "sum" in name or name in ("linear", "scatter_add", "log_softmax backward")
             tolerance = {"rtol": 1e-5, "atol": 3e-4 * math.sqrt(second[0].numel()) if is_long else 1e-5}
@@ -226,9 +226,9 @@ def test_inputs_that_move_or_come_to_share_memory_are_followed():
     replay, out, whole = Replay(function), torch.zeros(()), torch.zeros(2)
     replay.bind([torch.zeros(()), torch.zeros(()), out])(1)
     replay.bind([torch.zeros(()), torch.ones(()), out])(1)
-    assert (out, replay.recordings) == (22, 1)
+    assert out == 22
     replay.bind([whole[1], whole[1], out])(1)
-    assert (out, replay.recordings) == (12, 2)
+    assert out == 12
 
 
 @pytest.mark.parametrize("place", [-1, 3])
@@ -261,4 +261,4 @@ def test_a_large_input_is_let_go_between_iterations():
     large = torch.full((2**20,), 2.0)
     assert memory() is None
     replay.bind([large, out])(1)
-    assert (out, replay.recordings) == (2**21, 1)
+    assert out == 2**21

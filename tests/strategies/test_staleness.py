@@ -5,7 +5,9 @@ import random
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback
+from torch.nn.functional import one_hot
+from torch.utils.checkpoint import checkpoint
 
 import rlpolicy as rp
 from tests.strategies.runs import assert_same_run, run
@@ -22,6 +24,7 @@ def with_term(term, base=rp.PPO):
             super().__init__(hidden_sizes=[8], lr=0.01, grad_clip=None, **options)
             self.weight, self.calls, self.mode = 0.5, 0, "plain"
             self.register_buffer("offset", torch.zeros(()))
+            self.table = np.ones(3, np.float32)
             SETTINGS["weight"] = 0.5
             random.seed(0)
             np.random.seed(0)
@@ -39,6 +42,7 @@ def change_everything(trainer, policy):
     policy.offset = policy.offset + 1
     policy.calls += 1
     policy.mode += "er"
+    policy.table[0] -= 1
 
 
 def both_paths(cls, iterations=5, hooks=None, **options):
@@ -53,6 +57,8 @@ FOLLOWED = {
     "a float": lambda policy, *_: policy.weight,
     "an int, a global and the epoch": lambda policy, *_: policy.calls * SETTINGS["weight"] + policy.current_epoch,
     "a branch on a number": lambda policy, *_: 1.0 if policy.counters.iterations > 3 else -1.0,
+    "one_hot": lambda _, batch, __: one_hot(batch["actions"].long(), num_classes=2)[:, 0].float().mean(),
+    "a numpy array": lambda policy, *_: torch.from_numpy(policy.table).sum(),
     "a new tensor": lambda policy, *_: policy.offset,
     "torch's random numbers": lambda policy, batch, _: torch.randn(()) + torch.dropout(batch["obs"], 0.5, True).mean(),
 }
@@ -79,12 +85,36 @@ def counts(policy, *_):
     return policy.calls
 
 
+def tries_the_step(policy, *_):
+    try:
+        return policy.global_step
+    except Exception:
+        return 1
+
+
+def assigns(policy, *_):
+    policy.offset.data = policy.offset + 1
+    return policy.offset
+
+
+def recomputes(policy, batch, _):
+    return checkpoint(lambda obs: torch.dropout(policy(obs), 0.5, True), batch["obs"], use_reentrant=False).mean()
+
+
+def item_without_gradients(_, batch, output):
+    with torch.no_grad():
+        return output["entropy"].item()
+
+
 LEFT = {
+    "the step, with a fallback": (tries_the_step, "global_step"),
+    "an assignment to data": (assigns, ".data"),
+    "a checkpoint around dropout": (recomputes, "torch.utils.checkpoint"),
     "a branch on a tensor": (
         lambda _, batch, output: 1.0 if output["entropy"] > 0.69 else -1.0,
         "test_staleness.py, line",
     ),
-    "a Python side effect": (counts, "changes a Python object"),
+    "a Python side effect": (counts, "changes a Python object (self)"),
     "the step": (lambda policy, *_: policy.global_step, "global_step"),
     "the step of a script's Trainer": (lambda *_: SETTINGS["trainer"].global_step, "global_step"),
     "Python's random numbers": (lambda *_: random.uniform(0, 1), "random module"),
@@ -107,8 +137,13 @@ def test_the_run_leaves_the_graph_and_says_why_once(name, capsys):
 
 @pytest.mark.parametrize(
     "term",
-    [lambda _, batch, output: output["entropy"].item(), lambda _, batch, output: batch["obs"][batch["obs"] > 0].sum()],
-    ids=["item", "mask"],
+    [
+        item_without_gradients,
+        lambda policy, *_: policy.offset.add_(1).item(),
+        lambda _, batch, output: batch["obs"][batch["obs"] > 0].sum(),
+        lambda _, batch, output: batch["obs"].tensor_split(batch["actions"].long().sum()[None])[0].sum(),
+    ],
+    ids=["item", "item of a buffer", "mask", "split"],
 )
 def test_values_and_shapes_that_depend_on_the_data_are_not_frozen(term):
     with pytest.warns(UserWarning, match="runs through autograd"):
@@ -122,6 +157,57 @@ def test_tracing_again_and_again_ends_and_names_the_cause():
     assert_same_run(auto, plain)
     with pytest.raises(rp.ConfigError, match=r"max_retraces=1 .*mode"):
         run(lambda: cls(max_retraces=1), "CartPole-v1", "traced", 3, options={"callbacks": auto[1].callbacks[1:2]})
+
+
+def at_epoch_one(change):
+    return LambdaCallback(
+        on_train_epoch_start=lambda trainer, policy: trainer.current_epoch == 1 and change(trainer, policy)
+    )
+
+
+def replace_optimizer(trainer, policy):
+    trainer.optimizers = [torch.optim.Adam(policy.parameters(), lr=0.01, eps=1e-5)]
+
+
+LATE = {
+    "accumulation": (GradientAccumulationScheduler({1: 3}), "stock"),
+    "another optimizer": (at_epoch_one(replace_optimizer), "traced"),
+    "maximize": (at_epoch_one(lambda trainer, _: trainer.optimizers[0].param_groups[0].update(maximize=True)), "stock"),
+    "a gradient hook": (at_epoch_one(lambda _, policy: policy.actor[0].weight.register_hook(torch.neg)), "stock"),
+    "a forward hook": (at_epoch_one(lambda _, p: p.critic[0].register_forward_hook(lambda m, x, y: -y)), "traced"),
+}
+
+
+@pytest.mark.parametrize("name", LATE)
+def test_what_a_callback_sets_up_during_the_run_takes_effect(name):
+    callback, path = LATE[name]
+    auto, plain = (run(rp.PPO, "CartPole-v1", each, 3, options={"callbacks": [callback]}) for each in ("auto", None))
+    assert auto[1].strategy.path == path
+    assert_same_run(auto, plain)
+
+
+def test_a_parameter_in_two_groups_takes_one_step():
+    class Overlapping(rp.PPO):
+        def parameter_groups(self):
+            return super().parameter_groups() | {"all": list(self.parameters())}
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), eps=1e-5)
+
+    assert_same_run(*(run(Overlapping, "CartPole-v1", strategy, 1) for strategy in ("auto", None)))
+
+
+def test_a_parameter_that_the_loss_never_reaches_leaves_the_graph_fit_to_compile(long_run):
+    class Spare(rp.PPO):
+        def build(self):
+            super().build()
+            self.spare = torch.nn.Parameter(torch.ones(2))
+
+    assert run(Spare, "CartPole-v1", "auto", 3)[1].strategy.path == "fused"
+    [graph] = long_run
+    assert all(
+        isinstance(node.meta["example_value"], torch.Tensor) for node in graph.graph.find_nodes(op="placeholder")
+    )
 
 
 class BetweenBursts(rp.Callback):

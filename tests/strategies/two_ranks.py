@@ -173,6 +173,27 @@ def check_one_rank_ends_episodes_and_passes_the_kl(patch):
     assert (last["counters/env_steps_sampled"], last["counters/episodes"], last["episode/return_mean"]) == (192, 18, 5)
 
 
+class Counting(rp.BC):
+    """One graph reads a buffer as a Python number, and the other changes it."""
+
+    def build(self):
+        super().build()
+        self.register_buffer("count", torch.zeros(()))
+
+    def training_step(self, batch, batch_idx):
+        self.log("both", batch_idx + RANK + 0.0, on_epoch=True, sync_dist=True, batch_size=1)
+        return super().training_step(batch, batch_idx) | {"count": self.count.item()}
+
+    def after_update(self):
+        self.count.add_(1)
+
+
+def check_a_counter_and_a_synchronised_log(patch):
+    case = (lambda: Counting(**SMALL), "CartPole-v1", {})
+    assert_near(fast := on_two(case, "traced"), on_two(case, "stock"))
+    assert (fast[2][-1]["train/count"], fast[2][-1]["both_epoch"]) == (9.5, 2)  # updates 8 to 11; 0 to 3 and 1 to 4
+
+
 class Poisoned(rp.BC):
     def training_step(self, batch, batch_idx):
         return super().training_step(batch, batch_idx)["loss"] * (float("nan") if RANK else 1)
@@ -250,6 +271,7 @@ CHECKS = {name: lambda patch, name=name: check_algorithm(name, patch) for name i
     for check in (
         check_a_stop_and_a_buffer,
         check_one_rank_ends_episodes_and_passes_the_kl,
+        check_a_counter_and_a_synchronised_log,
         check_nan_on_one_rank,
         check_one_rank_cannot_trace,
         check_one_rank_cannot_compile,

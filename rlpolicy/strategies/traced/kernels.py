@@ -376,9 +376,9 @@ def _log_softmax(out: Tensor, logits: Tensor, dim: int, half_to_float: bool) -> 
     shifted, powers = (torch.empty(out.shape, dtype=out.dtype) for _ in range(2))
     total = torch.empty(out.shape[1:], dtype=out.dtype)
     largest = partial(np.maximum.reduce, shifted.numpy(), 0, None, total.numpy())
-    shifting = [_copying(shifted, logits), largest], _apply(np.subtract, shifted, shifted, total)
+    shifting = _all([_copying(shifted, logits), largest], _apply(np.subtract, shifted, shifted, total))
     summing = _apply(np.exp, powers, shifted), _sum(total, powers, [0], False, None), _apply(np.log, total, total)
-    return _all(*shifting, *summing, _apply(np.subtract, out, shifted, total))
+    return _all(shifting, *summing, _apply(np.subtract, out, shifted, total))
 
 
 @_kernel(aten.argmax.default)

@@ -78,38 +78,38 @@ class Recording:
         sizes: The bytes of each buffer.
         inputs: The buffer of each input, or `None` for one that is no tensor.
         outside: The buffers that were neither passed in nor made by an operation.
-        numbers: By their place, the inputs that were read as Python numbers, and so became constants.
     """
 
     operations: list[Operation] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     inputs: list[int | None] = field(default_factory=list)
     outside: dict[int, torch.UntypedStorage] = field(default_factory=dict)
-    numbers: dict[int, Any] = field(default_factory=dict)
 
 
-def record(function: Callable[..., Any], inputs: Sequence[Any]) -> Recording:
-    """Run `function` once to see what it does, and then undo that: it changes no input and draws no random number."""
-    recorder = _Recorder(inputs)
+def record(function: Callable[..., Any], inputs: Sequence[Any], numbers: Sequence[int] = ()) -> Recording:
+    """Run `function` once to see what it does, and then undo that: it changes no input and draws no random number.
+
+    Of its tensors it may read as Python numbers only those at the places in `numbers`.
+    """
+    recorder = _Recorder(inputs, numbers)
+    # A graph switches these with plain calls, so one that fails halfway would leave them switched.
+    grad_mode, autocast = torch.enable_grad(), torch.autocast("cpu", enabled=torch.is_autocast_enabled("cpu"))
     try:
-        with torch.random.fork_rng(devices=[]), recorder:
+        with grad_mode, autocast, torch.random.fork_rng(devices=[]), recorder:
             function(*inputs)
     finally:
         for tensor, before in reversed(recorder.originals):
             tensor.data.copy_(before)
-    recording = recorder.recording
-    if recorder.changed & {recording.inputs[place] for place in recording.numbers}:
-        raise NotReplayable("it reads a tensor that it also changes as a Python number")
-    return recording
+    return recorder.recording
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, inputs: Sequence[Any]) -> None:
+    def __init__(self, inputs: Sequence[Any], numbers: Sequence[int]) -> None:
         super().__init__()
-        self.recording, self.changed = Recording(), set[int]()
+        self.recording = Recording()
         self.originals: list[tuple[Tensor, Tensor]] = []
         self._buffers: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
-        self._inputs = inputs
+        self._numbers = [inputs[place] for place in numbers]
         self.recording.inputs = [self._view(x, is_new=True).buffer if isinstance(x, Tensor) else None for x in inputs]
         self._lasting = set(self.recording.inputs)
 
@@ -131,7 +131,9 @@ class _Recorder(TorchDispatchMode):
         if operator is aten.lift_fresh.default:  # `torch.tensor([1, 2])`, which each call makes anew
             operator = aten.clone.default
         if operator is aten._local_scalar_dense.default:
-            return self._number(args[0])
+            if not any(args[0] is number for number in self._numbers):
+                raise NotReplayable("it reads a tensor as a Python number, as .item() and float() do")
+            return args[0].item()
         parameters, tags, kwargs = operator._schema.arguments, operator.tags, kwargs or {}
         given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
         given = {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
@@ -162,15 +164,7 @@ class _Recorder(TorchDispatchMode):
             changed.add(buffer := self._view(tensor).buffer)
             if buffer in self._lasting:
                 self.originals.append((tensor, tensor.clone()))
-        self.changed |= changed
         return changed
-
-    def _number(self, tensor: Tensor) -> Any:
-        """Dynamo passes a Python number that has changed as a tensor, and reads it back."""
-        for place, given in enumerate(self._inputs):
-            if given is tensor and not tensor.dim():
-                return self.recording.numbers.setdefault(place, tensor.item())
-        raise NotReplayable("it reads a tensor as a Python number")
 
 
 def _refuse_unless_static(operator: Any, given: dict[str, Any]) -> None:

@@ -23,22 +23,26 @@ class Replay:
     The function is recorded when it is first bound, and again when the inputs' layout or a Python number has
     changed. One that cannot be replayed is called as it is, with a warning.
 
-    Attributes:
-        recordings: How often it was recorded.
+    Args:
+        numbers: The places of the inputs that are Python numbers in tensors. Their values become constants.
+        has_fixed_shapes: False if some are known to depend on the data.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.recordings = 0
-        self._function = function
+    def __init__(
+        self, function: Callable[..., Any], numbers: Sequence[int] = (), has_fixed_shapes: bool = True
+    ) -> None:
+        self._function, self._numbers, self._has_fixed_shapes = function, numbers, has_fixed_shapes
         self._program: _Program | None = None
         self._is_replayable = True
 
     def bind(self, inputs: Sequence[Any]) -> Callable[[int], None]:
         """A function that runs it so many times on these inputs. It holds until the next `bind` or `release`."""
         if self._is_replayable and not (self._program is not None and self._program.take(inputs)):
-            self._program, self.recordings = None, self.recordings + 1
+            self._program = None
             try:
-                self._program = _Program(self._function, inputs)
+                if not self._has_fixed_shapes:
+                    raise NotReplayable("a tensor's shape depends on the data, as that of x[mask] does")
+                self._program = _Program(self._function, inputs, self._numbers)
             except Exception as error:  # a fault of the function itself comes again when it is called
                 self._is_replayable = False
                 reason = str(error) if isinstance(error, NotReplayable) else repr(error)
@@ -72,10 +76,10 @@ def _layout(inputs: Sequence[Any]) -> list[Any]:
 class _Program:
     """A recording as a flat list of calls, each bound to its memory."""
 
-    def __init__(self, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
-        recording = record(function, inputs)
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[Any], numbers: Sequence[int]) -> None:
+        recording = record(function, inputs, numbers)
         once, self._operations, self._memory = plan(recording)
-        self._layout, self._numbers = _layout(inputs), recording.numbers
+        self._layout, self._numbers = _layout(inputs), {place: inputs[place].item() for place in numbers}
         self._places = {buffer: place for place, buffer in enumerate(recording.inputs) if buffer is not None}
         self._addresses: dict[int, int] = {}
         self._tensors: dict[int, dict[View, Tensor]] = defaultdict(dict)
@@ -86,9 +90,7 @@ class _Program:
         self._lowered: list[list[Call] | None] = [None] * len(self._operations)
         self._calls: list[Call] = []
         with torch.inference_mode():
-            self._calls = [call for operation in once for call in self._lower(operation)]
-        self.run(1)
-        self._calls = []
+            _run([call for operation in once for call in self._lower(operation)], 1)
         self.take(inputs)
 
     def _tensor(self, view: View) -> Tensor:
@@ -129,8 +131,11 @@ class _Program:
             del self._addresses[buffer], self._memory[buffer]
 
     def run(self, repeats: int) -> None:
-        calls = self._calls
-        with torch.inference_mode(), np.errstate(all="ignore"):  # torch gives infinities and NaNs in silence too
-            for _ in range(repeats):
-                for call in calls:
-                    call()
+        _run(self._calls, repeats)
+
+
+def _run(calls: list[Call], repeats: int) -> None:
+    with torch.inference_mode(), np.errstate(all="ignore"):  # torch gives infinities and NaNs in silence too
+        for _ in range(repeats):
+            for call in calls:
+                call()
