@@ -4,10 +4,12 @@ Every private call to that loop is here.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import LearningRateMonitor
+from torch import Tensor
 
 from rlpolicy.strategies.runner import Outcome
 from rlpolicy.strategies.step_log import log_updates
@@ -43,10 +45,19 @@ def write_logs(trainer: Any, outcomes: Sequence[Outcome]) -> None:
             loop._batches_that_stepped = due
             for monitor in monitors if due != first else ():
                 monitor.on_train_batch_start(trainer, policy)
-            log_updates(policy.log, outcome.log_calls, outcome.logged[step - start : due + 1 - start])
+            log_updates(partial(_log, trainer), outcome.log_calls, outcome.logged[step - start : due + 1 - start])
             if due != last:
                 trainer._logger_connector.update_train_step_metrics()
             step = due + 1
+
+
+def _log(trainer: Any, name: str, value: Tensor, batch_size: int, **options: Any) -> None:
+    """`self.log`. Its checks cost as much as several updates, so a name goes through them once."""
+    results, key = trainer._results, f"training_step.{name}"
+    if key in results:
+        results.update_metrics(key, value, batch_size)
+    else:  # a subclass's own `log` has run already, in the graph
+        LightningModule.log(trainer.lightning_module, name, value, batch_size=batch_size, **options)
 
 
 class FillProgressBar(Callback):

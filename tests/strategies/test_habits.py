@@ -78,6 +78,14 @@ def test_the_policies_of_a_multi_agent_log_too():
     assert_same_lines(*loggers)
 
 
+def test_a_subclass_that_renames_what_it_logs_does_so_once():
+    class Prefixed(Logs):
+        def log(self, name, *args, **kwargs):
+            super().log(f"mine/{name}", *args, **kwargs)
+
+    assert run(Prefixed, "CartPole-v1", "traced", 1)[1].callback_metrics["mine/index"] == 5
+
+
 def test_prog_bar_shows_in_the_runs_own_progress(capsys):
     run(Logs, "CartPole-v1", "auto", 1, options={"enable_progress_bar": True})
     assert "| index 5" in capsys.readouterr().out

@@ -38,7 +38,9 @@ def gradient_of(function):
         a = a.detach().requires_grad_()
         output = function(a)
         return torch.autograd.grad(
-            output, a, b.to(output.dtype).expand_as(a).reshape(-1)[: output.numel()].view_as(output)
+            output,
+            a,
+            b.nan_to_num(math.nan, 9, -9).to(output.dtype).expand_as(a).reshape(-1)[: output.numel()].view_as(output),
         )[0]
 
     return backward
