@@ -90,12 +90,18 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Tensor]) -> Any:
 
 
 def _compile(graph: torch.fx.GraphModule, inputs: Sequence[Tensor], options: dict[str, Any], **hooks: Any) -> Any:
+    from torch._guards import TracingContext, tracing
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx  # slow to import, and only the fused path needs it
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     known = config.get_config_copy()
+    patches = {name: value for name, value in options.items() if name in known}
     own = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))  # Inductor changes the graph that it is given
-    return compile_fx(own, list(inputs), config_patches={k: v for k, v in options.items() if k in known}, **hooks)
+    # Every shape is fixed, but without a `ShapeEnv` Inductor does not use its cache.
+    with tracing(TracingContext(FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True))):
+        return compile_fx(own, list(inputs), config_patches=patches, ignore_shape_env=True, **hooks)
 
 
 class CompiledOnCPU:
@@ -117,6 +123,7 @@ class CompiledOnCPU:
         self._places: list[int] | None = None
 
         def keeping(*args: Any, **kwargs: Any) -> Any:
+            kwargs.pop("get_decomp_fn", None)  # ours have been applied, and the cache can make no key of them
             self._kernels.append(compile_fx_inner(*args, **kwargs))
             return self._kernels[-1]
 

@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from rlpolicy.garbage import without_garbage_collection
 from rlpolicy.strategies import inductor
@@ -10,7 +11,7 @@ from rlpolicy.strategies.inductor import compile_graph, has_compiler
 
 
 @pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
-def test_the_quick_tanh_is_right_to_a_few_roundings_at_every_size():
+def test_the_quick_tanh_is_right_to_a_few_roundings_at_every_size_and_its_build_is_cached():
     edges = torch.tensor([-math.inf, 0, 9, math.inf, math.nan])
     x = torch.cat([edges, torch.linspace(-12, 12, 200_001), torch.logspace(-30, 30, 1001)])
     single, double, both = torch.empty_like(x), x.double(), x.double()
@@ -29,6 +30,10 @@ def test_the_quick_tanh_is_right_to_a_few_roundings_at_every_size():
     assert single[:4].tolist() == [-1, 0, 1, 1]
     assert single[5:].abs().max() == 1
     assert not torch.equal(single[5:], x[5:].tanh())
+
+    hits = counters["inductor"]["fxgraph_cache_hit"]  # the same build serves to check that a second is saved
+    compile_graph(torch.fx.symbolic_trace(fill), tensors)
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
 
 
 class Adding:
