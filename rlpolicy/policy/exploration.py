@@ -121,7 +121,7 @@ class EpsilonGreedy(Exploration):
 
     def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
         schedule: Any = self._modules["epsilon"]  # a module's attributes are slow to look up
-        # The usual case, in which every action is legal, at a fifth of the cost.
+        # The usual case, in which every action is legal, needs only a look-up.
         if schedule.value and not self.per_env and inputs.item(inputs.argmin()) > -math.inf:
             return _by_best_action(schedule.value, inputs.shape[1])[inputs.argmax(1)]
         rows, legal = len(inputs), inputs > -np.inf

@@ -118,7 +118,7 @@ class BoxCodec(LeafCodec):
         low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
         self.centre, self.radius = (high + low) / 2, (high - low) / 2
         self._rescales = bool(self.centre.any() or (self.radius != 1).any())
-        # As one row, and if possible in the actions' own type, because numpy is then twice as quick with one action.
+        # As one row, and if possible in the actions' own type, so that one action needs no broadcast and no cast.
         is_single = space.dtype == np.float32 and not self._rescales
         self._limits = [bound[None].astype(np.float32 if is_single else np.float64) for bound in (self.low, self.high)]
 
