@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rlpolicy.garbage import without_garbage_collection
+from rlpolicy.garbage import gc_paused
 from rlpolicy.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from rlpolicy.algorithms.td3 import TD3 as TD3
     from rlpolicy.batch import Batch as Batch
     from rlpolicy.callbacks.estimation import OffPolicyEstimation as OffPolicyEstimation
-    from rlpolicy.data.hooks import Callback as Callback
-    from rlpolicy.data.hooks import EpisodeResult as EpisodeResult
-    from rlpolicy.data.hooks import Rollout as Rollout
+    from rlpolicy.collect.hooks import Callback as Callback
+    from rlpolicy.collect.hooks import EpisodeResult as EpisodeResult
+    from rlpolicy.collect.hooks import Rollout as Rollout
     from rlpolicy.data.offline.module import OfflineDataModule as OfflineDataModule
     from rlpolicy.data.offline.prelearner import PreLearner as PreLearner
     from rlpolicy.data.replay import ReplayDataModule as ReplayDataModule
@@ -50,9 +50,9 @@ if TYPE_CHECKING:
     from rlpolicy.multiagent.container import MultiAgent as MultiAgent
     from rlpolicy.multiagent.opponents import Decision as Decision
     from rlpolicy.multiagent.opponents import PastVersions as PastVersions
-    from rlpolicy.policy.base import Policy as Policy
     from rlpolicy.policy.builder import build_policy as build_policy
     from rlpolicy.policy.exploration import Exploration as Exploration
+    from rlpolicy.policy.policy import Policy as Policy
     from rlpolicy.report.writing import write_report as write_report
     from rlpolicy.strategies.fused import FusedStrategy as FusedStrategy
     from rlpolicy.trainer import Trainer as Trainer
@@ -64,7 +64,7 @@ _HOMES = {
     "Batch": "batch",
     "COMA": "algorithms.coma",
     "CQL": "algorithms.cql",
-    "Callback": "data.hooks",
+    "Callback": "collect.hooks",
     "CheckpointError": "errors",
     "Comparison": "evaluation.comparison",
     "ConfigError": "errors",
@@ -73,7 +73,7 @@ _HOMES = {
     "Decision": "multiagent.opponents",
     "EnvError": "errors",
     "Episode": "formats.episodes",
-    "EpisodeResult": "data.hooks",
+    "EpisodeResult": "collect.hooks",
     "Episodes": "formats.episodes",
     "Estimate": "evaluation.estimates",
     "Estimates": "evaluation.estimates",
@@ -89,11 +89,11 @@ _HOMES = {
     "OfflineDataModule": "data.offline.module",
     "PPO": "algorithms.ppo",
     "PastVersions": "multiagent.opponents",
-    "Policy": "policy.base",
+    "Policy": "policy.policy",
     "PreLearner": "data.offline.prelearner",
     "RLPolicyError": "errors",
     "ReplayDataModule": "data.replay",
-    "Rollout": "data.hooks",
+    "Rollout": "collect.hooks",
     "RolloutDataModule": "data.rollout",
     "SAC": "algorithms.sac",
     "TD3": "algorithms.td3",
@@ -117,7 +117,7 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rlpolicy' has no attribute {name!r}")
-    with without_garbage_collection():
+    with gc_paused():
         globals()[name] = getattr(import_module(f"rlpolicy.{_HOMES[name]}"), name)
     return globals()[name]
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def without_garbage_collection() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """For importing torch and for compiling, of which collecting would take a tenth or more."""
     was_enabled = gc.isenabled()
     gc.disable()

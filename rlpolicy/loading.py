@@ -6,7 +6,7 @@ from typing import Any
 from rlpolicy.algorithms import ALGORITHMS
 from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.multiagent.container import MultiAgent
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 from rlpolicy.restoring import restore, saved_class
 
 MODELS = ALGORITHMS | {"MultiAgent": MultiAgent}

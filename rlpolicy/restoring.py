@@ -7,7 +7,7 @@ import torch
 
 from rlpolicy.checkpoints.format import section_of
 from rlpolicy.errors import CheckpointError
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 
 
 def _descendants(cls: type[Policy]) -> Iterator[type[Policy]]:

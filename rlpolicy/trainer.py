@@ -25,11 +25,11 @@ from rlpolicy.callbacks.spawned import hear_from_ranks
 from rlpolicy.callbacks.tensorboard import RunLogger
 from rlpolicy.callbacks.threads import OneThreadWhenSmall
 from rlpolicy.checkpoints.files import AtomicCheckpointIO, WriteError, locate
-from rlpolicy.envs.recipe import EnvSource
+from rlpolicy.envs.factory import EnvSource
 from rlpolicy.errors import ConfigError, did_you_mean
 from rlpolicy.evaluation.scenarios import Scenarios
 from rlpolicy.launchers import launched_ranks, refuse_lone_rank
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.strategies.fused import FastPath, FusedDDPStrategy, FusedStrategy
 from rlpolicy.strategies.kept_path import KeepPath

@@ -8,11 +8,11 @@ from torch import Tensor
 from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.checkpoints.format import section_of
 from rlpolicy.errors import CheckpointError
-from rlpolicy.policy.base import Policy
 from rlpolicy.policy.forward import ACTING_MODULES
 from rlpolicy.policy.networks import network_options_of
+from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.saving import shape_of
-from rlpolicy.spaces.roster import listed
+from rlpolicy.spaces.agents import listed
 
 # What belongs to a run's progress, and not to its networks.
 _PROGRESS = ("kl_adaptation", "updates_since_copy", "updates_since_actor")

@@ -56,10 +56,10 @@ def make_env(load: Workload) -> Any:
 
     if load.kind == "atari":
         from rlpolicy.cli.config_files import read_config
-        from rlpolicy.envs.recipe import Recipe
+        from rlpolicy.envs.factory import EnvFactory
 
         data = read_config("ppo/pong")["data"]
-        return Recipe(data["env"], data["env_kwargs"], data["wrappers"]).make()
+        return EnvFactory(data["env"], data["env_kwargs"], data["wrappers"]).make()
     env = gym.make(load.env, disable_env_checker=True)
     if load.kind == "masked":  # sb3-contrib asks this method; rlpolicy finds the same mask in the info
         env.unwrapped.action_masks = lambda: env.unwrapped.action_mask(env.unwrapped.s)

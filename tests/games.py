@@ -5,7 +5,7 @@ from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
 import rlpolicy as rp
-from rlpolicy.data.agent_collector import AgentCollector
+from rlpolicy.collect.agent_collector import AgentCollector
 
 
 class Timetable(ParallelEnv):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import rlpolicy as rp
-from rlpolicy.envs import diary
+from rlpolicy.envs import snapshot as diary
 from rlpolicy.packing import packed, unpacked
 from tests.games import Nim, Squad
 from tests.toys import SILENT, History, Masked, Wanderer, data_for, python

@@ -10,7 +10,7 @@ from rlpolicy.algorithms.marwil import MARWIL
 from rlpolicy.algorithms.ppo import PPO
 from rlpolicy.algorithms.sac import SAC
 from rlpolicy.algorithms.td3 import TD3
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 
 ALGORITHMS: dict[str, type[Policy]] = {
     cls.__name__: cls for cls in (PPO, DQN, SAC, TD3, MAPPO, COMA, BC, MARWIL, IQL, CQL)

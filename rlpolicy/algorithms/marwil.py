@@ -10,8 +10,8 @@ from rlpolicy.batch import Batch
 from rlpolicy.functional.losses import advantage_weights
 from rlpolicy.functional.masked import masked_mean
 from rlpolicy.functional.returns import lambda_returns
-from rlpolicy.policy.base import Policy
 from rlpolicy.policy.burn_in import warmed_up
+from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.values import rollout_values
 from rlpolicy.schedules import Scheduled
 

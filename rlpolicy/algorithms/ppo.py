@@ -14,7 +14,7 @@ from rlpolicy.functional.losses import clipped_surrogate, sampled_kl, value_erro
 from rlpolicy.functional.masked import masked_mean
 from rlpolicy.functional.returns import lambda_returns
 from rlpolicy.networks.normalizers import Moments
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.values import in_passes, rollout_values
 from rlpolicy.schedules import Schedule, Scheduled
 

@@ -20,7 +20,7 @@ from rlpolicy.checkpoints.whole_file import whole_file
 from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.multiagent.opponents import PastVersions
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 from rlpolicy.ranks import from_all_ranks
 
 LEARNER_RETURN = "learner_return_mean"

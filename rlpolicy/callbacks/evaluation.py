@@ -16,8 +16,8 @@ from rlpolicy.checkpoints.format import KEY
 from rlpolicy.checkpoints.jobs import outline
 from rlpolicy.checkpoints.outputs import EVALUATIONS, set_aside
 from rlpolicy.credentials import hidden
+from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.envs.layers import changing_wrappers
-from rlpolicy.envs.recipe import EnvSource, Recipe
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.training_wrappers import refuse_missing_wrappers
 from rlpolicy.errors import ConfigError, RLPolicyError
@@ -80,9 +80,9 @@ class PeriodicEvaluation(Periodic):
         """Its checkpoint, once there is one."""
         return self.best.path
 
-    def _recipe(self, training: Recipe | None) -> Recipe:
+    def _recipe(self, training: EnvFactory | None) -> EnvFactory:
         if self.env is not None and (training is None or self.env not in (training.name, training.source)):
-            recipe = Recipe(self.env, self.env_kwargs, None)
+            recipe = EnvFactory(self.env, self.env_kwargs, None)
             recipe.wrappers = [] if training is None else training.wrappers
         elif training is None:
             raise ConfigError("eval_every_steps needs an environment to play in, and the data has none. Set eval_env.")
@@ -94,12 +94,12 @@ class PeriodicEvaluation(Periodic):
                 "eval_every_steps needs a second environment. Pass its id or class, not a built one, or set eval_env."
             )
         if self.wrappers is not None:
-            recipe.wrappers = Recipe(recipe.make, None, self.wrappers).wrappers
+            recipe.wrappers = EnvFactory(recipe.make, None, self.wrappers).wrappers
         else:  # a second RecordVideo would overwrite the videos of training
             recipe.wrappers = [entry for entry in recipe.wrappers if entry[0] is not gym.wrappers.RecordVideo]
         return recipe
 
-    def _refuse_shared_env(self, recipe: Recipe, data: Any) -> None:
+    def _refuse_shared_env(self, recipe: EnvFactory, data: Any) -> None:
         """A callable may hand out one environment again and again. With several copies, training has found that."""
         in_training = envs_in_training(data)
         may_repeat = not (isinstance(recipe.source, EnvSpec | type) or recipe.is_envpool)

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from rlpolicy.callbacks.tensorboard import RunLogger
 from rlpolicy.errors import printable, shown_path
-from rlpolicy.spaces.roster import listed
+from rlpolicy.spaces.agents import listed
 
 _LISTED_FIELDS = 40
 _OFFLINE_TAGS = {"train/loss": "loss", "val/loss": "held-out loss", "eval/return_mean": "evaluation return"}

@@ -14,7 +14,7 @@ from rlpolicy.checkpoints.format import KEY
 from rlpolicy.checkpoints.jobs import is_of_the_same_run
 from rlpolicy.data.resuming import say_in_doubt
 from rlpolicy.errors import CheckpointError, shown_path
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 from rlpolicy.version import __version__
 
 

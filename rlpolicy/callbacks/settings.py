@@ -18,12 +18,12 @@ from rlpolicy.checkpoints.format import KEY
 from rlpolicy.checkpoints.outputs import SETTINGS_FILE, SETTINGS_VERSION
 from rlpolicy.checkpoints.whole_file import whole_file
 from rlpolicy.credentials import hidden
+from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.layers import layers
-from rlpolicy.envs.recipe import Recipe
 from rlpolicy.envs.zoo import registered_id
 from rlpolicy.errors import NonFiniteError
 from rlpolicy.multiagent.container import MultiAgent
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 
 _OUTPUTS = ("default_root_dir", "logger", "record_dir", "timeline_dir", "profiler")
 _ONLY_WATCH = (
@@ -161,7 +161,7 @@ def _data_settings(data: Any) -> dict[str, Any]:
     return {name: describe(value) for name, value in options.items()}
 
 
-def _environment(recipe: Recipe) -> dict[str, Any]:
+def _environment(recipe: EnvFactory) -> dict[str, Any]:
     """`env` and `env_kwargs`, which make a report's section, and the wrappers that a built environment came with."""
     source = recipe.source
     if isinstance(source, EnvSpec) or is_importable(source):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rlpolicy.errors import CheckpointError
-from rlpolicy.spaces.roster import STATE_PATH
+from rlpolicy.spaces.agents import STATE_PATH
 
 FORMAT_VERSION = 4
 KEY = "rlpolicy"

@@ -21,7 +21,7 @@ from rlpolicy.credentials import hidden, refuse_hidden
 from rlpolicy.errors import ConfigError, RLPolicyError
 from rlpolicy.loading import MODELS
 from rlpolicy.multiagent.container import MultiAgent
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 from rlpolicy.trainer import Trainer
 
 _ENCODER = {

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlpolicy.cli.scenario_files import read_scenarios
-from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
+from rlpolicy.envs.factory import are_known_wrappers, is_known_env
 from rlpolicy.errors import CheckpointError, ConfigError
 
 EVAL_OPTIONS = {

@@ -17,10 +17,10 @@ from rlpolicy.cli.evaluation_options import names_own_code
 from rlpolicy.cli.settings import read_command_line
 from rlpolicy.cli.start import starting_point
 from rlpolicy.credentials import HIDDEN, hidden_options
-from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
+from rlpolicy.envs.factory import are_known_wrappers, is_known_env
 from rlpolicy.errors import CheckpointError, ConfigError, shown_path
 from rlpolicy.loading import class_name
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 
 
 class _KeepConfig(Callback):

@@ -8,7 +8,7 @@ from importlib import import_module
 
 from rlpolicy import __version__
 from rlpolicy.errors import ConfigError, RLPolicyError, did_you_mean
-from rlpolicy.garbage import without_garbage_collection
+from rlpolicy.garbage import gc_paused
 
 _COMMANDS = ("fit", "test", "export", "record", "inspect", "estimate", "check", "report")
 _HELP = """\
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             )
         flags = {argument.partition("=")[0] for argument in arguments}
         is_several = command == "fit" and "--seeds" in flags and not flags & {"-h", "--help"}
-        with without_garbage_collection():
+        with gc_paused():
             module = import_module(f"rlpolicy.cli.{'seeds' if is_several else command}")
             if argv is None:  # the process is ours, and what it has imported stays until it ends
                 gc.freeze()

@@ -11,7 +11,7 @@ from rlpolicy.evaluation.baselines import Player
 from rlpolicy.evaluation.evaluate import evaluate
 from rlpolicy.evaluation.recording import record
 from rlpolicy.evaluation.video import Video
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 
 
 def _film(player: Player, settings: dict[str, Any], path: Path) -> None:

@@ -9,12 +9,12 @@ from rlpolicy.arguments import option_names
 from rlpolicy.checkpoints.format import section_of
 from rlpolicy.cli.evaluation_options import take_saved_evaluation
 from rlpolicy.cli.settings import OBJECT_OPTIONS
-from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
+from rlpolicy.envs.factory import are_known_wrappers, is_known_env
 from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
 from rlpolicy.imports import import_callable
 from rlpolicy.loading import MODELS
 from rlpolicy.multiagent.specs import specs_from
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 from rlpolicy.restoring import saved_class
 from rlpolicy.warm_starts import members_of, network_options_of
 

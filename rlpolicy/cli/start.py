@@ -11,7 +11,7 @@ from rlpolicy.cli.saved import policy_class, saved_settings, starting_class, sta
 from rlpolicy.cli.settings import CommandLine, describes_a_job, merged
 from rlpolicy.credentials import hidden
 from rlpolicy.errors import ConfigError
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 from rlpolicy.restoring import saved_class
 
 

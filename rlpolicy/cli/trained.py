@@ -20,7 +20,7 @@ from rlpolicy.evaluation.evaluate import MAX_EPISODE_STEPS, vectorization_like
 from rlpolicy.imports import import_callable
 from rlpolicy.loading import load
 from rlpolicy.multiagent.specs import member_from
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 from rlpolicy.restoring import restore, saved_class
 
 

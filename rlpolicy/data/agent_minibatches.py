@@ -4,20 +4,20 @@ import torch
 
 from rlpolicy.batch import Batch, Iteration, JointIteration, valid_first
 from rlpolicy.data.loader import dealt_passes, storage_for
-from rlpolicy.policy.base import Policy
-from rlpolicy.policy.casting import Part
+from rlpolicy.policy.mapping import PolicyGroup
+from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.trajectories import Company
+from rlpolicy.spaces.agents import AgentSpaces
 from rlpolicy.spaces.choose import codec_for
-from rlpolicy.spaces.roster import Roster
 
 
-def step_bytes(roster: Roster) -> int:
+def step_bytes(roster: AgentSpaces) -> int:
     """The observations of one environment step. Each agent's row has its own copy of the global state."""
     spaces = [*roster.observations.values(), *[roster.state] * len(roster.agents)]
     return sum(codec_for(space, "obs").allocate(1).nbytes for space in spaces if space is not None)
 
 
-def postprocess(policy: Policy, rollouts: list[tuple[Part, Batch]]) -> list[tuple[Part, Batch]]:
+def postprocess(policy: Policy, rollouts: list[tuple[PolicyGroup, Batch]]) -> list[tuple[PolicyGroup, Batch]]:
     """The rollouts of the policies that learn, each postprocessed with the others' at hand."""
     everyone = [(part.agents, rollout) for part, rollout in rollouts]
     learners, result = policy.current_learners().values(), []
@@ -32,7 +32,11 @@ def postprocess(policy: Policy, rollouts: list[tuple[Part, Batch]]) -> list[tupl
 
 
 def deal(
-    rollouts: list[tuple[Part, Batch]], roster: Roster, minibatches: int, epochs: int, generator: torch.Generator
+    rollouts: list[tuple[PolicyGroup, Batch]],
+    roster: AgentSpaces,
+    minibatches: int,
+    epochs: int,
+    generator: torch.Generator,
 ) -> Iteration | JointIteration:
     """Every update takes an equal share of each policy's rows, in room for the most that it can have."""
     iterations = {}

@@ -12,9 +12,9 @@ import torch
 
 from rlpolicy.arguments import record, to_plain
 from rlpolicy.credentials import hidden
-from rlpolicy.envs.diary import note_change
 from rlpolicy.envs.group import Group
 from rlpolicy.envs.members import Member
+from rlpolicy.envs.snapshot import note_change
 from rlpolicy.errors import CheckpointError, ConfigError
 from rlpolicy.schedules import SettingSchedule
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rlpolicy.batch import Batch, Iteration, JointIteration, for_training, joined
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 
 
 @dataclass

@@ -14,32 +14,32 @@ from lightning.pytorch import LightningDataModule
 
 from rlpolicy.arguments import choice, count, record
 from rlpolicy.batch import Batch
+from rlpolicy.collect.agent_collector import AgentCollector
+from rlpolicy.collect.collector import Collector
+from rlpolicy.collect.hooks import Listeners, Rollout
+from rlpolicy.collect.snapshots import restore, snapshot
 from rlpolicy.credentials import hidden
-from rlpolicy.data.agent_collector import AgentCollector
 from rlpolicy.data.agent_minibatches import postprocess
-from rlpolicy.data.collector import Collector
 from rlpolicy.data.curriculum import Curriculum
-from rlpolicy.data.hooks import Listeners, Rollout
 from rlpolicy.data.loader import horizon_of
 from rlpolicy.data.resuming import DAMAGE, PROGRESS, gathered, own_part, random_streams, say_inexact, set_random_streams
-from rlpolicy.data.snapshots import restore, snapshot
-from rlpolicy.envs.diary import NotRestored, close_diary, open_diary, shelled
 from rlpolicy.envs.episode_metrics import reductions
+from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.layers import changing_wrappers
 from rlpolicy.envs.members import Member
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
-from rlpolicy.envs.recipe import Recipe
 from rlpolicy.envs.seeding import Stream, derive_seed
+from rlpolicy.envs.snapshot import NotRestored, close_diary, open_diary, shelled
 from rlpolicy.envs.vector import Envs
 from rlpolicy.envs.workers.options import worker_options
 from rlpolicy.errors import CheckpointError, ConfigError
 from rlpolicy.networks.normalizers import RewardScale
 from rlpolicy.packing import packed
-from rlpolicy.policy.base import Policy
-from rlpolicy.policy.casting import Part
+from rlpolicy.policy.mapping import PolicyGroup
+from rlpolicy.policy.policy import Policy
+from rlpolicy.spaces.agents import AgentSpaces
 from rlpolicy.spaces.choose import narrowing
-from rlpolicy.spaces.roster import Roster
 
 MAX_ENVS = 2**16
 
@@ -62,7 +62,7 @@ class OnlineDataModule(LightningDataModule):
         self._workers = worker_options(self.vectorization, arguments)
         self._narrow = narrowing(keys, max_entities)
         self.episode_metrics = reductions(arguments["episode_metrics"])
-        self.recipe = Recipe(arguments["env"], arguments["env_kwargs"], arguments["wrappers"])
+        self.recipe = EnvFactory(arguments["env"], arguments["env_kwargs"], arguments["wrappers"])
         self._curriculum = Curriculum(arguments.get("curriculum"), self.recipe.kwargs)
         self._outside_wrappers: list[str] = []
         # The policy saves these, so that `rlpolicy test` and resuming can rebuild the environment.
@@ -186,7 +186,7 @@ class OnlineDataModule(LightningDataModule):
         """The action space of one environment; with several agents, a `Dict` of each one's."""
         return self._known_spaces()[1]
 
-    def roster(self, with_state: bool = False) -> Roster | None:
+    def roster(self, with_state: bool = False) -> AgentSpaces | None:
         """The agents of a multi-agent environment; `None` for any other."""
         self._known_spaces()
         if not self._is_multi_agent:
@@ -245,16 +245,16 @@ class OnlineDataModule(LightningDataModule):
         for learner in policy.possible_learners().values():
             learner.outside_wrappers = tuple(self._outside_wrappers)
 
-    def _postprocess(self, policy: Policy, collected: Any, env_steps: int) -> list[tuple[Part, Batch]]:
+    def _postprocess(self, policy: Policy, collected: Any, env_steps: int) -> list[tuple[PolicyGroup, Batch]]:
         """What the collector gave, as the postprocessed rollout of each policy that learns. Callbacks see it first."""
         if self._listeners:
-            parts = collected if self._is_multi_agent else [(Part("", policy, []), collected)]
+            parts = collected if self._is_multi_agent else [(PolicyGroup("", policy, []), collected)]
             batches, agents = {p.name: batch for p, batch in parts}, {p.name: p.agents for p, _ in parts}
             self._listeners.tell(Rollout(batches, agents, self._collector.episodes, env_steps))
         convert = self.trainer.precision_plugin.convert_input  # type: ignore[union-attr]
         if self._is_multi_agent:
             return postprocess(policy, [(part, convert(rollout.to(policy.device))) for part, rollout in collected])
-        return [(Part("", policy, []), policy.postprocess_rollout(convert(collected.to(policy.device))))]
+        return [(PolicyGroup("", policy, []), policy.postprocess_rollout(convert(collected.to(policy.device))))]
 
     def _horizon(self, steps_per_iteration: int) -> int | None:
         """The run's length, if each rank takes so many environment steps in an iteration."""

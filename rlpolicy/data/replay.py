@@ -15,12 +15,12 @@ from rlpolicy.data.loader import IterationLoader, ReplayIteration
 from rlpolicy.data.replay_sizes import WAITING_SHARE
 from rlpolicy.data.replay_store import ReplayStore
 from rlpolicy.envs.episode_metrics import MetricNames
-from rlpolicy.envs.recipe import EnvSource
+from rlpolicy.envs.factory import EnvSource
 from rlpolicy.envs.workers.options import DEFAULT_TIMEOUT
 from rlpolicy.errors import ConfigError
-from rlpolicy.policy.base import Policy
-from rlpolicy.policy.casting import Part
-from rlpolicy.policy.statistics import Experience
+from rlpolicy.policy.mapping import PolicyGroup
+from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.statistics import RolloutStats
 from rlpolicy.schedules import Schedule, Scheduled
 
 
@@ -98,7 +98,7 @@ class ReplayDataModule(ReplayStore):
         self.iteration_steps = count("iteration_steps", iteration_steps, 1, 10**6)
         super().__init__(given | {name: value for name, value in vars(self).items() if name in given})
         self.priority_beta = Schedule("priority_beta", priority_beta, high=1)
-        self.uncounted: Experience | None = None
+        self.uncounted: RolloutStats | None = None
         self._waiting = 0
         self._draws = np.random.default_rng()
         self._with_first_weights: list[str] | None = None  # of a resumed run: the policies that began from given ones
@@ -123,7 +123,7 @@ class ReplayDataModule(ReplayStore):
                     self._draws = np.random.default_rng(self._shuffler.initial_seed())
                     for buffer in self.buffers.values():
                         buffer.end_episodes()
-            self.uncounted = account = Experience(0, [], [], {"sample": 0.0, "load": 0.0})
+            self.uncounted = account = RolloutStats(0, [], [], {"sample": 0.0, "load": 0.0})
             bursts = self._bursts(policy, account, rounds, updates // burst)
             next(bursts)
             samplers = {name: self._samplers[name] for name in policy.current_learners()}
@@ -133,7 +133,7 @@ class ReplayDataModule(ReplayStore):
 
     # An iteration.
 
-    def _bursts(self, policy: Policy, account: Experience, rounds: int, per_round: int) -> Iterator[bool]:
+    def _bursts(self, policy: Policy, account: RolloutStats, rounds: int, per_round: int) -> Iterator[bool]:
         """Collects, and stops whenever the samplers are ready for a burst of updates, or hooks are about to run."""
         trainer, envs, steps = policy.trainer, self.envs.count, self._round()[0]
         horizon, total = self._horizon(rounds * steps * envs), getattr(trainer, "total_steps", None)
@@ -166,7 +166,7 @@ class ReplayDataModule(ReplayStore):
                 for sampler in samplers:
                     sampler.take_errors()
 
-    def _warm_up(self, policy: Policy, account: Experience, steps: int) -> None:
+    def _warm_up(self, policy: Policy, account: RolloutStats, steps: int) -> None:
         learners, room = policy.current_learners(), self._room()
         try:
             for name, learner in learners.items():
@@ -184,7 +184,7 @@ class ReplayDataModule(ReplayStore):
             return self._with_first_weights
         return [name for name, learner in policy.possible_learners().items() if learner.is_warm_started]
 
-    def _play(self, policy: Policy, account: Experience, steps: int, room: int, is_first: bool) -> None:
+    def _play(self, policy: Policy, account: RolloutStats, steps: int, room: int, is_first: bool) -> None:
         started = time.perf_counter()
         # Entering evaluation mode and checking the mirrors cost more than a step, and mirrors need neither.
         is_plain = not is_first and self._collector.follows_weights
@@ -195,7 +195,7 @@ class ReplayDataModule(ReplayStore):
         self._waiting += steps
         account.seconds["sample"] += time.perf_counter() - started
 
-    def _file(self, policy: Policy, account: Experience) -> None:
+    def _file(self, policy: Policy, account: RolloutStats) -> None:
         """Postprocess the steps that wait, and put them in the buffers."""
         started = time.perf_counter()
         with policy.lock, policy.acting():
@@ -218,7 +218,7 @@ class ReplayDataModule(ReplayStore):
 
     def _before_hooks(self, policy: Policy, collected: Any) -> dict[str, Batch]:
         """Copies of the rollouts that a user's hook is about to see, by policy name."""
-        parts = collected if self._is_multi_agent else [(Part("", policy, []), collected)]
+        parts = collected if self._is_multi_agent else [(PolicyGroup("", policy, []), collected)]
         copies = {}
         for part, rollout in parts:
             if part.name in self.buffers and (self._listeners or _postprocesses(part.policy)):
@@ -226,7 +226,7 @@ class ReplayDataModule(ReplayStore):
                 copies[part.name] = _with_masks(copy, part.policy) if part.agents else copy
         return copies
 
-    def _finish(self, policy: Policy, account: Experience) -> None:
+    def _finish(self, policy: Policy, account: RolloutStats) -> None:
         for name in policy.current_learners():
             self._samplers[name].take_errors(insist=False)
         if self._waiting:

@@ -5,9 +5,9 @@ import itertools
 from rlpolicy.data.capacity import host_memory, slot_bytes, wrapper_frames
 from rlpolicy.data.loader import sequence_length
 from rlpolicy.data.online import OnlineDataModule
-from rlpolicy.envs.limits import NO_REPLAYED_TREES
+from rlpolicy.envs.masks import NO_REPLAYED_TREES
 from rlpolicy.errors import ConfigError
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 
 _DEFAULT_WARMUP = 1000
 # Filing a rollout costs several steps' time however short it is. So steps wait to be filed together, but

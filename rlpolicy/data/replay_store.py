@@ -15,7 +15,7 @@ from rlpolicy.data.replay_sizes import ReplaySizes
 from rlpolicy.data.resuming import on_first_rank
 from rlpolicy.data.sampler import Sampler
 from rlpolicy.errors import CheckpointError
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 
 
 class ReplayStore(ReplaySizes):

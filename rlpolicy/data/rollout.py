@@ -12,15 +12,15 @@ from rlpolicy.data.capacity import host_memory
 from rlpolicy.data.loader import IterationLoader, shuffled_passes, storage_for
 from rlpolicy.data.online import OnlineDataModule
 from rlpolicy.envs.episode_metrics import MetricNames
-from rlpolicy.envs.recipe import EnvSource
+from rlpolicy.envs.factory import EnvSource
 from rlpolicy.envs.vector import Envs
 from rlpolicy.envs.workers.options import DEFAULT_TIMEOUT
 from rlpolicy.errors import ConfigError
-from rlpolicy.policy.base import Policy
-from rlpolicy.policy.casting import Part
+from rlpolicy.policy.mapping import PolicyGroup
+from rlpolicy.policy.policy import Policy
 
 _SMALL_MINIBATCH, _LARGE_MINIBATCH, _MINIBATCHES_IN_A_PASS = 64, 256, 16
-_Rollouts = list[tuple[Part, Batch]]
+_Rollouts = list[tuple[PolicyGroup, Batch]]
 
 
 class RolloutDataModule(OnlineDataModule):

@@ -11,9 +11,9 @@ import numpy as np
 
 from rlpolicy.arguments import count
 from rlpolicy.envs.check_report import EnvReport, Fault, Range
+from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.envs.layers import layers
 from rlpolicy.envs.random_play import Halt, Moment, RandomPlay
-from rlpolicy.envs.recipe import EnvSource, Recipe
 from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.spaces.choose import MAX_DEPTH, narrowing
 
@@ -42,7 +42,7 @@ def check_env(
         max_episode_steps: An episode that is still going after so many steps shows that a time limit is missing.
     """
     steps, seed, cap = count("steps", steps), count("seed", seed, 0), count("max_episode_steps", max_episode_steps)
-    narrow, recipe = narrowing(observation_keys, max_entities), Recipe(env, env_kwargs, wrappers)
+    narrow, recipe = narrowing(observation_keys, max_entities), EnvFactory(env, env_kwargs, wrappers)
     with chdir(os.getcwd()), ExitStack() as stack:  # an environment may change the folder
 
         def opened() -> RandomPlay:

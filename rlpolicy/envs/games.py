@@ -14,7 +14,7 @@ from rlpolicy.envs.interface import BOOLEANS, episode_end
 from rlpolicy.envs.mask_attributes import agent_mask, owner_of
 from rlpolicy.envs.vector import Narrow
 from rlpolicy.errors import ConfigError, EnvError
-from rlpolicy.spaces.roster import Roster, blank_member
+from rlpolicy.spaces.agents import AgentSpaces, blank_member
 
 DIFFERENT_COPIES = "Every copy of the environment must have the same possible_agents and spaces."
 _MASK_NAMES = frozenset(MASK_NAMES)
@@ -110,7 +110,7 @@ class AgentEnvs(Group):
     """Several copies of a PettingZoo environment. In a turn-based one, a step is one agent's move.
 
     Attributes:
-        witness: If set, a `Match` tells it what the seats `chose`, and what each `turn` brought.
+        witness: If set, a `MultiAgentStepper` tells it what the seats `chose`, and what each `turn` brought.
     """
 
     witness: Any = None
@@ -215,7 +215,7 @@ def observation_spaces(env: Any) -> dict[Any, spaces.Space[Any]]:
     return {agent: env.observation_space(agent) for agent in env.possible_agents}
 
 
-def _roster_of(env: Any, narrow: Narrow) -> Roster:
+def _roster_of(env: Any, narrow: Narrow) -> AgentSpaces:
     name, agents = type(getattr(env, "unwrapped", env)).__name__, list(getattr(env, "possible_agents", None) or ())
     if not agents or len({str(agent) for agent in agents}) < len(agents):
         raise ConfigError(f"{name} must set self.possible_agents in its __init__, to every agent's id, once each.")
@@ -227,4 +227,6 @@ def _roster_of(env: Any, narrow: Narrow) -> Roster:
             f"{name} must have the methods observation_space(agent) and action_space(agent), for each of its "
             f"possible_agents: {error!r}."
         ) from error
-    return Roster({agent: narrow(space) for agent, space in observations.items()}, actions, hasattr(env, "agent_iter"))
+    return AgentSpaces(
+        {agent: narrow(space) for agent, space in observations.items()}, actions, hasattr(env, "agent_iter")
+    )

@@ -47,6 +47,6 @@ class Group(ABC):
             env.close()
 
 
-def blame(error: Exception, index: int) -> None:
+def add_env_index(error: Exception, index: int) -> None:
     """Have the traceback of an environment's own exception say which environment it was."""
     error.add_note(f"It was raised by environment {index}.")

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rlpolicy.envs.group import blame
+from rlpolicy.envs.group import add_env_index
 from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.spaces.base import Codec
 
@@ -99,6 +99,6 @@ def reset_one(env: gym.Env[Any, Any], index: int, **how: Any) -> tuple[Any, dict
     except Exception as error:
         if isinstance(error, TypeError) and any(f"argument {name!r}" in str(error) for name in how):
             raise EnvError("reset() must be declared as reset(self, *, seed=None, options=None)") from error
-        blame(error, index)
+        add_env_index(error, index)
         raise
     return checked_reset(result)

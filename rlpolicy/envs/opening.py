@@ -6,8 +6,8 @@ from typing import Any
 import gymnasium as gym
 
 from rlpolicy.envs.envpool import refuse_async
+from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.games import AgentEnvs
-from rlpolicy.envs.recipe import Recipe
 from rlpolicy.envs.vector import Envs, GymVectorEnvs, Narrow, PlainEnvs
 from rlpolicy.envs.workers.options import WorkerOptions
 from rlpolicy.envs.zoo import is_multi_agent
@@ -20,7 +20,7 @@ _NATIVE_FROM = 16
 
 
 def open_envs(
-    recipe: Recipe,
+    recipe: EnvFactory,
     num_envs: int | None,
     default_count: int,
     vectorization: str,
@@ -59,7 +59,7 @@ def _adapt_vector(env: Any, num_envs: int | None, narrow: Narrow) -> Envs:
     return GymVectorEnvs(env, narrow)
 
 
-def _equal_native(recipe: Recipe, count: int, plain: gym.Env[Any, Any], narrow: Narrow) -> Envs | None:
+def _equal_native(recipe: EnvFactory, count: int, plain: gym.Env[Any, Any], narrow: Narrow) -> Envs | None:
     try:
         native = _adapt_vector(recipe.make_native(count), count, narrow)
     except ConfigError:  # it may not take the same env_kwargs

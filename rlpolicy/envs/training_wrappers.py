@@ -13,9 +13,9 @@ import gymnasium as gym
 
 from rlpolicy.arguments import to_plain
 from rlpolicy.credentials import hidden
+from rlpolicy.envs.factory import EnvFactory, are_known_wrappers, wrapper_entry
 from rlpolicy.envs.layers import changing_wrappers, layers
 from rlpolicy.envs.partial import KeepFeatures
-from rlpolicy.envs.recipe import Recipe, are_known_wrappers, wrapper_entry
 from rlpolicy.errors import ConfigError
 
 _ONLY_WATCH = ("RecordVideo", "HumanRendering", "RenderCollection", "RecordEpisodeStatistics")
@@ -26,7 +26,7 @@ def _last_name(path: str) -> str:
     return re.split("[.:]", path)[-1]
 
 
-def _source_name(recipe: Recipe) -> str:
+def _source_name(recipe: EnvFactory) -> str:
     """The environment's name; empty where two different ones could share it, as lambdas do."""
     source = recipe.source
     if recipe.is_instance:
@@ -50,7 +50,7 @@ class TrainingWrappers:
     wrappers: list[tuple[str, dict[str, Any] | None]]
 
     @classmethod
-    def of(cls, recipe: Recipe, sees_rewards: bool) -> "TrainingWrappers":
+    def of(cls, recipe: EnvFactory, sees_rewards: bool) -> "TrainingWrappers":
         """Those that bear on a score. Returns are taken from beneath reward wrappers."""
         entries: list[tuple[str, dict[str, Any] | None]] = []
         for wrapper, kwargs in recipe.wrappers:
@@ -83,7 +83,7 @@ class TrainingWrappers:
                 return cls(env, [(name, kwargs) for name, kwargs in named if _last_name(name) not in _ONLY_WATCH])
         return cls(env, [("that its checkpoint could not hold", None)])
 
-    def for_env(self, recipe: Recipe) -> list[dict[str, Any]]:
+    def for_env(self, recipe: EnvFactory) -> list[dict[str, Any]]:
         """The `wrappers` to play with: these in the environment that they were put around, and none in another."""
         if not self.env or self.env != _source_name(recipe):
             return []
@@ -92,7 +92,7 @@ class TrainingWrappers:
                 raise self._refusal("which cannot all be built from their names")
         return [{name: kwargs} for name, kwargs in self.wrappers]
 
-    def refuse_if_unsure(self, recipe: Recipe, env: Any) -> None:
+    def refuse_if_unsure(self, recipe: EnvFactory, env: Any) -> None:
         """A lambda may be the one of training, which needs these, or may bring its own."""
         if not recipe.is_instance and not (self.env and _source_name(recipe)):
             for name, kwargs in self.wrappers:

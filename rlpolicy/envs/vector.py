@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 from rlpolicy.distributions.masks import value_at
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
-from rlpolicy.envs.group import Group, blame
+from rlpolicy.envs.group import Group, add_env_index
 from rlpolicy.envs.interface import (
     BOOLEANS,
     TIME_LIMIT_KEY,
@@ -164,7 +164,7 @@ class PlainEnvs(Envs):
             try:
                 result = env.step(each[index])
             except Exception as error:
-                blame(error, index)
+                add_env_index(error, index)
                 raise
             try:
                 raw, reward, terminated, truncated, infos[index] = result
@@ -209,7 +209,7 @@ class PlainEnvs(Envs):
             for read in self._mask_readers:
                 masks.append(read())
         except Exception as error:
-            blame(error, len(masks))
+            add_env_index(error, len(masks))
             raise
         return masks
 

@@ -9,12 +9,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.layers import changing_wrappers, layers
-from rlpolicy.envs.recipe import Recipe
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.raw import copied
 from rlpolicy.multiagent.opponents import RandomPlayer, Scripted
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 from rlpolicy.spaces.choose import codec_for, narrowed
 
 Player = Policy | Callable[..., Any] | str
@@ -51,7 +51,7 @@ def storable(space: spaces.Space[Any]) -> spaces.Space[Any]:
     return spaces.Dict(kept) if kept else space
 
 
-def for_a_function(recipe: Recipe, is_recorded: bool) -> Recipe:
+def for_a_function(recipe: EnvFactory, is_recorded: bool) -> EnvFactory:
     """The environment without the `wrappers` that only translate for a policy, which a rule of thumb never knew of.
 
     A recording keeps them, because a policy that learns from it will have them. The function then sees the

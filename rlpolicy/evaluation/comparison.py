@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlpolicy.arguments import number
-from rlpolicy.envs.recipe import EnvSource, Recipe
+from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.envs.training_wrappers import time_limits
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.baselines import Player, as_policy
@@ -19,7 +19,7 @@ from rlpolicy.evaluation.result import Evaluation, originals
 from rlpolicy.evaluation.tables import write_csv
 from rlpolicy.functional.student import t_quantile
 from rlpolicy.multiagent.opponents import Opponent
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Comparison:
 def compare(
     policy: Player,
     baseline: Player,
-    env: EnvSource | Recipe,
+    env: EnvSource | EnvFactory,
     episodes: int | None = None,
     seed: int = 0,
     *,
@@ -105,9 +105,9 @@ def compare(
     _share_mask_key(list(players.values()))
     wrappers = options.pop("wrappers", None)
     trained = [player for player in players.values() if training_wrappers(player) is not None]
-    infers_wrappers = wrappers is None and not isinstance(env, Recipe) and bool(trained)
+    infers_wrappers = wrappers is None and not isinstance(env, EnvFactory) and bool(trained)
     if infers_wrappers:
-        wrappers = _shared_wrappers(trained, Recipe(env, options.get("env_kwargs"), None))  # type: ignore[arg-type]
+        wrappers = _shared_wrappers(trained, EnvFactory(env, options.get("env_kwargs"), None))  # type: ignore[arg-type]
     for title, player in players.items():
         if options.get("trace") is not None:
             print(f"{title}\n", file=options["trace"])
@@ -134,7 +134,7 @@ def _share_mask_key(players: list[Policy]) -> None:
             baseline.mask_key = key
 
 
-def _shared_wrappers(trained: list[Policy], bare: Recipe) -> list[dict[str, Any]]:
+def _shared_wrappers(trained: list[Policy], bare: EnvFactory) -> list[dict[str, Any]]:
     """The wrappers for a baseline that has none of its own. A trained policy keeps its own, if that is fair."""
     first, *others = (wrappers_for(player, bare) for player in trained)
     if others and time_limits(first) != time_limits(others[0]):

@@ -5,11 +5,11 @@ from typing import Any
 
 import gymnasium as gym
 
+from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.group import Group
-from rlpolicy.envs.recipe import Recipe
 from rlpolicy.envs.training_wrappers import TrainingWrappers, refuse_missing_wrappers
 from rlpolicy.errors import ConfigError
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 
 
 def training_wrappers(player: Policy) -> TrainingWrappers | None:
@@ -17,13 +17,13 @@ def training_wrappers(player: Policy) -> TrainingWrappers | None:
     return next(filter(None, (policy.training_wrappers for policy in player.current_learners().values())), None)
 
 
-def wrappers_for(player: Policy, bare: Recipe) -> list[dict[str, Any]]:
+def wrappers_for(player: Policy, bare: EnvFactory) -> list[dict[str, Any]]:
     """What `wrappers=None` stands for."""
     known = training_wrappers(player)
     return [] if known is None else known.for_env(bare)
 
 
-def check_wrappers(player: Policy, recipe: Recipe, envs: Group, who: str = "policy") -> None:
+def check_wrappers(player: Policy, recipe: EnvFactory, envs: Group, who: str = "policy") -> None:
     """Refuse environments that lack what the player was trained behind. It is for when the user named no wrappers."""
     for policy in player.current_learners().values():
         refuse_missing_wrappers(policy.outside_wrappers, envs.built()[0], who)

@@ -23,9 +23,9 @@ from rlpolicy.formats.reading import Recording
 from rlpolicy.formats.schema import REORDERED, in_order_of
 from rlpolicy.functional import estimators
 from rlpolicy.policy.action_rows import as_batch_actions
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 from rlpolicy.ranks import on_this_rank
-from rlpolicy.spaces.roster import listed
+from rlpolicy.spaces.agents import listed
 
 METHODS = ("importance_sampling", "weighted_importance_sampling", "direct_method", "doubly_robust")
 FIT_UPDATES = 3000

@@ -11,9 +11,9 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from rlpolicy.arguments import choice, count
 from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
+from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
-from rlpolicy.envs.recipe import EnvSource, Recipe
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.baselines import Player, as_policy, for_a_function, storable
@@ -27,7 +27,7 @@ from rlpolicy.evaluation.trace import Trace
 from rlpolicy.evaluation.tracks import Sink, tracker_for
 from rlpolicy.multiagent.opponents import Opponent
 from rlpolicy.multiagent.specs import member_from
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 from rlpolicy.spaces.choose import narrowed_like
 
 MAX_EPISODE_STEPS = 100_000
@@ -40,7 +40,7 @@ def vectorization_like(training: Any) -> str:
 
 def evaluate(
     policy: Player,
-    env: EnvSource | Recipe,
+    env: EnvSource | EnvFactory,
     episodes: int | None = None,
     seed: int = 0,
     *,
@@ -84,15 +84,15 @@ def evaluate(
     for player in policy.modules() if explore else ():
         if isinstance(player, Policy):
             player.move_exploration()
-    is_recorded, infers_wrappers = bool(sinks), wrappers is None and not isinstance(env, Recipe)
+    is_recorded, infers_wrappers = bool(sinks), wrappers is None and not isinstance(env, EnvFactory)
     sinks = [*sinks, *([] if trace is None else [Trace(trace, episodes_to_play)])]
     here = chdir(os.getcwd())  # an environment may leave the current folder
     with here, isolate_rng(include_cuda=policy.device.type == "cuda"), policy.lock, policy.acting():
         Scenario(int(seed)).begin()  # an environment may draw as it is built
         opponent = None if opponent is None else member_from("opponent", opponent)
         if infers_wrappers:
-            wrappers = wrappers_for(policy, Recipe(env, env_kwargs, None))  # type: ignore[arg-type]
-        recipe = env if isinstance(env, Recipe) else Recipe(env, env_kwargs, wrappers)
+            wrappers = wrappers_for(policy, EnvFactory(env, env_kwargs, None))  # type: ignore[arg-type]
+        recipe = env if isinstance(env, EnvFactory) else EnvFactory(env, env_kwargs, wrappers)
         if policy.scripted_by is not None:
             recipe = for_a_function(recipe, is_recorded)
         narrow = storable if isinstance(policy, Opponent) else partial(narrowed_like, model=policy.observation_space)

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from rlpolicy.data.match import Match
+from rlpolicy.collect.multi_agent_stepper import MultiAgentStepper
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
 from rlpolicy.evaluation.plan import Plan
 from rlpolicy.evaluation.result import Evaluation, Played, checksum
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.multiagent.opponents import Opponent
-from rlpolicy.policy.base import Policy
-from rlpolicy.policy.casting import Casting, fits
-from rlpolicy.spaces.roster import Roster
+from rlpolicy.policy.mapping import PolicyMapping, fits
+from rlpolicy.policy.policy import Policy
+from rlpolicy.spaces.agents import AgentSpaces
 
 
-def _against(policy: Policy, opponent: Any, roster: Roster, model: Policy) -> MultiAgent:
+def _against(policy: Policy, opponent: Any, roster: AgentSpaces, model: Policy) -> MultiAgent:
     """`policy` in the place of each agent that `model` fits in turn, and `opponent` in all the others."""
     own, model = policy.only_policy(), model.only_policy()
     places = [agent for agent in roster.agents if isinstance(model, Opponent) or fits(model, roster, agent)]
@@ -29,11 +29,11 @@ def _against(policy: Policy, opponent: Any, roster: Roster, model: Policy) -> Mu
     return table
 
 
-def _everyone(baseline: Opponent, roster: Roster) -> Casting:
+def _everyone(baseline: Opponent, roster: AgentSpaces) -> PolicyMapping:
     """A baseline plays every agent, whatever their spaces."""
     parts = baseline.parts_for("", roster, roster.agents)
     places = {agent: index for index, part in enumerate(parts) for agent in part.agents}
-    return Casting(parts, [{agent: places[agent] for agent in roster.agents}])
+    return PolicyMapping(parts, [{agent: places[agent] for agent in roster.agents}])
 
 
 def play_matches(policy: Policy, opponent: Any, envs: AgentEnvs, plan: Plan, model: Policy) -> Evaluation:
@@ -45,7 +45,7 @@ def play_matches(policy: Policy, opponent: Any, envs: AgentEnvs, plan: Plan, mod
     played = []
     with table.acting():
         for episode, scenario in enumerate(plan.scenarios):
-            match = Match(envs, casting, plan.explore, plan.metrics)
+            match = MultiAgentStepper(envs, casting, plan.explore, plan.metrics)
             course = episode if is_random else 0
             try:
                 match.start(0, episode, scenario.seed, **scenario.begin())

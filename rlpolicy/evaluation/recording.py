@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlpolicy.envs.recipe import EnvSource, Recipe
+from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.evaluation.baselines import Player
 from rlpolicy.evaluation.evaluate import evaluate
@@ -130,7 +130,7 @@ class Recorded:
 
 def record(
     policy: Player,
-    env: EnvSource | Recipe,
+    env: EnvSource | EnvFactory,
     output: str | os.PathLike[str],
     episodes: int | None = None,
     seed: int | None = None,
@@ -146,7 +146,7 @@ def record(
     """
     seed = secrets.randbelow(2**31) if seed is None else seed
     output = Path(output).expanduser().absolute()
-    recorder = Recorder(output, env.name if isinstance(env, Recipe) else Recipe(env, None, None).name)
+    recorder = Recorder(output, env.name if isinstance(env, EnvFactory) else EnvFactory(env, None, None).name)
     try:
         evaluation = evaluate(policy, env, episodes, seed, explore=explore, sinks=[recorder], **options)
     finally:

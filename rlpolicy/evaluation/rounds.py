@@ -6,8 +6,7 @@ import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rlpolicy.batch import MASK
-from rlpolicy.data.question import Question
-from rlpolicy.envs.limits import Limits
+from rlpolicy.envs.masks import MaskReader
 from rlpolicy.envs.vector import Envs
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
 from rlpolicy.evaluation.baselines import bare_observation
@@ -15,7 +14,8 @@ from rlpolicy.evaluation.plan import Plan
 from rlpolicy.evaluation.raw import RawView
 from rlpolicy.evaluation.result import Evaluation, Played, checksum
 from rlpolicy.policy.actor import Actor, Step
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.script import ScriptInput
 from rlpolicy.spaces.nested import as_tree
 
 
@@ -53,7 +53,7 @@ def _play(
     seeds = [plan.scenarios[first + env * bool(playing[env])].seed for env in range(envs.count)]
     out.obs[1] = envs.reset(seeds, **plan.scenarios[first].begin())
     wants_trees = policy.action_tree is not None or policy.limited_by == "tree"
-    limits = Limits(envs, as_tree(out.obs[1]), wants_trees, policy.distribution.walks, policy.mask_key)
+    limits = MaskReader(envs, as_tree(out.obs[1]), wants_trees, policy.distribution.walks, policy.mask_key)
     if policy.limited_by == "mask" and limits.kind is None:
         raise ConfigError("The policy was trained with action masks, but this environment gives none.")
     sums, steps = np.zeros(envs.count), np.zeros(envs.count, int)
@@ -94,7 +94,7 @@ def _ask_script(policy: Any, envs: Envs, view: RawView, mask: np.ndarray | None,
     live, space = envs.live(), envs.actions.space
     built = envs.built()[0]
     questions = {
-        env: Question(bare_observation(built, obs), info, None if mask is None else mask[env].copy(), None, who)
+        env: ScriptInput(bare_observation(built, obs), info, None if mask is None else mask[env].copy(), None, who)
         for env, (obs, info) in enumerate(view.shown)
         if live is None or live[env]
     }

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from rlpolicy.batch import MASK
-from rlpolicy.data.seats import Seats
+from rlpolicy.collect.agent_batch import AgentBatch
 from rlpolicy.envs.games import AgentEnvs, Turn, observation_spaces
 from rlpolicy.envs.vector import Envs, Steps
 from rlpolicy.evaluation.baselines import storable
@@ -165,7 +165,7 @@ class AgentTracker:
         self._shown: list[dict[Any, Any]] = [{} for _ in range(envs.count)]
         self._numbers, self._times, self._episodes = [0] * envs.count, [0] * envs.count, 0
 
-    def chose(self, seats: Seats, step: Step, actions: list[dict[Any, Any]]) -> None:
+    def chose(self, seats: AgentBatch, step: Step, actions: list[dict[Any, Any]]) -> None:
         """The seats that are due are about to send their `actions`."""
         choices = _choices(seats.actor, step if seats.mask is None else {MASK: seats.mask} | step)
         for seat in np.flatnonzero(seats.due).tolist():

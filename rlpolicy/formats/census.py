@@ -148,7 +148,7 @@ class Numbering:
         steps.columns["eps_id"], steps.labels["eps_id"] = coded.indices.to_numpy(), coded.dictionary.cast(pa.string())
 
 
-class Census:
+class DatasetIndex:
     """Gathers the facts in `Rules` from every block."""
 
     def __init__(self) -> None:

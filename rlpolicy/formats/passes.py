@@ -10,7 +10,7 @@ import numpy as np
 from rlpolicy.errors import DataError
 from rlpolicy.formats.arrow import pa
 from rlpolicy.formats.blocks import Block, Cells, Chunk, Source, reading
-from rlpolicy.formats.census import Census, Numbering, ends, rows_by, seats, trajectories
+from rlpolicy.formats.census import DatasetIndex, Numbering, ends, rows_by, seats, trajectories
 from rlpolicy.formats.copies import Copies
 from rlpolicy.formats.episodes import Tree, map_tree
 from rlpolicy.formats.hashes import among, row_hashes, text_hashes
@@ -54,7 +54,7 @@ class _Pass:
     needs_all: bool = False
     categories: dict[tuple[str, str], Tree] = field(default_factory=dict)
     numbering: Numbering = field(default_factory=Numbering)
-    census: Census = field(default_factory=Census)
+    census: DatasetIndex = field(default_factory=DatasetIndex)
     notes: list[tuple[str, int, str]] = field(default_factory=list)
 
     def chunks(self, source: Source, keys: Sequence[Any] | None = None, light: bool = False) -> Iterator[Chunk]:

@@ -15,11 +15,11 @@ from rlpolicy.errors import ConfigError
 from rlpolicy.multiagent.mapping import Lineup
 from rlpolicy.multiagent.members import MembersModule
 from rlpolicy.multiagent.opponents import PastVersions
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.requests import act_by_agent
-from rlpolicy.policy.statistics import Experience, Statistics, step_statistics
+from rlpolicy.policy.statistics import RolloutStats, Statistics, step_statistics
 from rlpolicy.schedules import Schedule
-from rlpolicy.spaces.roster import listed
+from rlpolicy.spaces.agents import listed
 
 _LOOP_HOOKS = [
     *(name for name in vars(ModelHooks) if name.startswith(("on_train", "on_fit", "on_before", "on_after"))),
@@ -162,7 +162,7 @@ class MultiAgent(MembersModule):
         for policy in self.built().values():
             policy.forget_episodes()
 
-    def record_experience(self, experience: Experience) -> None:
+    def record_experience(self, experience: RolloutStats) -> None:
         super().record_experience(experience)
         for policy in self.current_learners().values():
             policy.counters = replace(self.counters)

@@ -6,7 +6,7 @@ from typing import Any
 
 from rlpolicy.errors import ConfigError, did_you_mean
 from rlpolicy.multiagent.opponents import required_arguments
-from rlpolicy.spaces.roster import listed
+from rlpolicy.spaces.agents import listed
 
 Lineup = Mapping[Any, str] | Callable[[Any], str]
 

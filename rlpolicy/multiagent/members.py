@@ -15,11 +15,11 @@ from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
 from rlpolicy.multiagent.mapping import AgentMapping, Lineup
 from rlpolicy.multiagent.opponents import Opponent, PastVersions, Scripted, required_arguments
 from rlpolicy.multiagent.specs import Member, member_from, saved_form, specs_from
-from rlpolicy.policy.base import Policy
-from rlpolicy.policy.casting import Casting, Part
+from rlpolicy.policy.mapping import PolicyGroup, PolicyMapping
+from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.statistics import Counters
 from rlpolicy.restoring import restore
-from rlpolicy.spaces.roster import Roster, listed
+from rlpolicy.spaces.agents import AgentSpaces, listed
 
 
 class MembersModule(Policy):
@@ -129,20 +129,20 @@ class MembersModule(Policy):
         if unbuilt := needed - set(self.built()):
             raise ConfigError(f"{listed(sorted(unbuilt))} has no networks yet. Fit it, or load it from a checkpoint.")
 
-    def cast_agents(self, roster: Roster) -> Casting:
+    def cast_agents(self, roster: AgentSpaces) -> PolicyMapping:
         lineups = self.mapping.resolve(roster.agents)
         playing = {name for lineup in lineups for name in lineup.values()}
         members = self._of_kind(Policy).items()
         named = {name: policy.mask_key for name, policy in members if isinstance(policy.mask_key, str)}
         mask_keys = {agent: named[name] for lineup in lineups for agent, name in lineup.items() if name in named}
-        parts: list[Part] = []
+        parts: list[PolicyGroup] = []
         for name in sorted(playing, key=lambda name: (isinstance(self.policies[name], PastVersions), name)):
             agents = [agent for agent in roster.agents if any(lineup[agent] == name for lineup in lineups)]
             parts += self._parts_of(name, roster, agents, mask_keys)
         places = {(part.name, agent): index for index, part in enumerate(parts) for agent in part.agents}
-        return Casting(parts, [{agent: places[name, agent] for agent, name in one.items()} for one in lineups])
+        return PolicyMapping(parts, [{agent: places[name, agent] for agent, name in one.items()} for one in lineups])
 
-    def take_casting(self, casting: Casting, roster: Roster) -> None:
+    def take_casting(self, casting: PolicyMapping, roster: AgentSpaces) -> None:
         playing = {part.name for part in casting.parts}
         if playing != self._playing and (idle := sorted(set(self.policies) - playing)):
             warnings.warn(f"mapping gives no agent to {listed(idle)}, which will not act or learn.", stacklevel=1)
@@ -150,7 +150,9 @@ class MembersModule(Policy):
         self.learning = self.choose_learners()
         super().take_casting(casting, roster)
 
-    def _parts_of(self, name: str, roster: Roster, agents: list[Any], mask_keys: dict[Any, str]) -> list[Part]:
+    def _parts_of(
+        self, name: str, roster: AgentSpaces, agents: list[Any], mask_keys: dict[Any, str]
+    ) -> list[PolicyGroup]:
         member = self.policies[name]
         if isinstance(member, Scripted) and member.is_missing:
             raise ConfigError(
@@ -167,7 +169,7 @@ class MembersModule(Policy):
             member.bind(self.policies[member.of])
             member = member.player
         try:
-            return [Part(name, member, member.set_agents(roster, agents, "one policy"))]
+            return [PolicyGroup(name, member, member.set_agents(roster, agents, "one policy"))]
         except ConfigError as error:
             raise ConfigError(f"In the policy {name!r}: {error}") from error
 

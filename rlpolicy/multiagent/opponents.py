@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from rlpolicy.arguments import count, number
-from rlpolicy.data.question import Question
 from rlpolicy.distributions.masks import MASK_KEY, last_mask
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.action_rows import as_batch_actions
 from rlpolicy.policy.actor import Step
-from rlpolicy.policy.base import Policy
-from rlpolicy.policy.casting import Part, alike
 from rlpolicy.policy.exploration import Random
-from rlpolicy.spaces.roster import Roster
+from rlpolicy.policy.mapping import PolicyGroup, alike
+from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.script import ScriptInput
+from rlpolicy.spaces.agents import AgentSpaces
 
 
 class _Blank(nn.Module):
@@ -48,13 +48,13 @@ class Opponent(Policy):
         return type(self)()
 
     def parts_for(
-        self, name: str, roster: Roster, agents: Sequence[Any], mask_keys: Mapping[Any, str] | None = None
-    ) -> list[Part]:
+        self, name: str, roster: AgentSpaces, agents: Sequence[Any], mask_keys: Mapping[Any, str] | None = None
+    ) -> list[PolicyGroup]:
         """A built copy for each group of these agents that are alike.
 
         `mask_keys` has the `mask_key` of other agents' policies. It serves for agents with the same action space too.
         """
-        parts = [Part(name, self.blank_copy(), group) for group in alike(roster, agents)]
+        parts = [PolicyGroup(name, self.blank_copy(), group) for group in alike(roster, agents)]
         for part in parts:
             actions = roster.actions[part.agents[0]]
             known = (key for agent, key in (mask_keys or {}).items() if roster.actions[agent] == actions)
@@ -113,9 +113,9 @@ class Scripted(Opponent):
         mask = (obs if isinstance(obs, Mapping) and MASK_KEY in obs else info or {}).get(MASK_KEY)
         if self.action_space is not None and any(self.action_columns):
             mask = last_mask(mask, self.action_columns)
-        return self._decide(Question(obs, info, mask, who, who))[0]
+        return self._decide(ScriptInput(obs, info, mask, who, who))[0]
 
-    def _decide(self, question: Question) -> tuple[Any, float | None]:
+    def _decide(self, question: ScriptInput) -> tuple[Any, float | None]:
         assert self.scripted_by is not None
         named = {parameter: getattr(question, field) for parameter, field in self._asks.items()}
         action, probability = self.scripted_by(*question[: 1 + self._takes_info], **named), None
@@ -139,7 +139,7 @@ class Scripted(Opponent):
             )
         return action, probability
 
-    def scripted_moves(self, questions: Mapping[int, Question], rows: int) -> tuple[dict[int, Any], Step]:
+    def scripted_moves(self, questions: Mapping[int, ScriptInput], rows: int) -> tuple[dict[int, Any], Step]:
         """The action of each row that is asked, and the step's columns; `action_logp` is NaN where it is unknown."""
         decisions = {row: self._decide(question) for row, question in questions.items()}
         actions = {row: action for row, (action, _) in decisions.items()}
@@ -171,7 +171,7 @@ class Scripted(Opponent):
 
 
 def _wishes(script: Callable[..., Any]) -> tuple[bool, dict[str, str]]:
-    """Whether the info is the second argument; and which parameters get which field of a `Question`."""
+    """Whether the info is the second argument; and which parameters get which field of a `ScriptInput`."""
     try:
         _, *others = inspect.signature(script).parameters.values()
     except (TypeError, ValueError):

@@ -10,7 +10,7 @@ from rlpolicy.errors import CheckpointError, ConfigError, RLPolicyError, did_you
 from rlpolicy.imports import import_callable
 from rlpolicy.multiagent.opponents import PastVersions, RandomPlayer, Scripted
 from rlpolicy.networks.custom import already_imported
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 from rlpolicy.restoring import class_at, restore, saved_class
 
 Member = Policy | PastVersions

@@ -5,10 +5,10 @@ from typing import Any
 
 from rlpolicy.envs.training_wrappers import TrainingWrappers
 from rlpolicy.errors import ConfigError
-from rlpolicy.policy.casting import Casting, Part, refuse_unequal
+from rlpolicy.policy.mapping import PolicyGroup, PolicyMapping, refuse_unequal
 from rlpolicy.policy.own_loop import OwnLoopModule
 from rlpolicy.policy.requests import act_by_agent
-from rlpolicy.spaces.roster import Roster
+from rlpolicy.spaces.agents import AgentSpaces
 
 
 class AgentsModule(OwnLoopModule):
@@ -43,12 +43,12 @@ class AgentsModule(OwnLoopModule):
             for learner in learners:
                 learner.training_wrappers = wrappers
 
-    def cast_agents(self, roster: Roster) -> Casting:
+    def cast_agents(self, roster: AgentSpaces) -> PolicyMapping:
         """Who plays which agent. It builds the networks, or refuses agents that they do not fit."""
         agents = self.set_agents(roster, roster.agents, f"one {type(self).__name__}")
-        return Casting([Part("", self, agents)], [dict.fromkeys(roster.agents, 0)])
+        return PolicyMapping([PolicyGroup("", self, agents)], [dict.fromkeys(roster.agents, 0)])
 
-    def take_casting(self, casting: Casting, roster: Roster) -> None:
+    def take_casting(self, casting: PolicyMapping, roster: AgentSpaces) -> None:
         """This is the casting to train with. That of an evaluation is never taken."""
         for part in casting.parts:
             if part.policy in self.possible_learners().values():
@@ -78,13 +78,13 @@ class AgentsModule(OwnLoopModule):
             )
         return self
 
-    def set_agents(self, roster: Roster, agents: Sequence[Any], who: str) -> list[Any]:
+    def set_agents(self, roster: AgentSpaces, agents: Sequence[Any], who: str) -> list[Any]:
         """`set_spaces`, for agents that share the policy that `who` names. Returns them in the policy's order."""
         refuse_unequal(roster, agents, self.observation_space, who)
         self.set_spaces(roster.observations[agents[0]], roster.actions[agents[0]], str(agents[0]))
         return list(agents)
 
-    def train_with(self, roster: Roster, agents: Sequence[Any], who: str) -> None:
+    def train_with(self, roster: AgentSpaces, agents: Sequence[Any], who: str) -> None:
         """The policy is to learn from these agents. It may refuse some that it could play."""
 
     def compute_agent_actions(

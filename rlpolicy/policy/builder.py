@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from rlpolicy.arguments import count
 from rlpolicy.batch import Batch
 from rlpolicy.errors import ConfigError, did_you_mean
-from rlpolicy.policy.base import Policy
 from rlpolicy.policy.dry_run import dry_run
 from rlpolicy.policy.networks import NetworkModule
 from rlpolicy.policy.own_loop import Gradients
+from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.statistics import step_statistics
 from rlpolicy.policy.user_batches import stored_batch
 

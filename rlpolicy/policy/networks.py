@@ -25,11 +25,11 @@ from rlpolicy.networks.normalizers import RewardScale
 from rlpolicy.networks.preprocessor import Preprocessor
 from rlpolicy.policy.forward import ForwardModule
 from rlpolicy.policy.history import History
+from rlpolicy.spaces.agents import listed
 from rlpolicy.spaces.base import Codec
 from rlpolicy.spaces.choose import codec_for, leaves_of, narrowed_like
 from rlpolicy.spaces.images import Images, field_name
 from rlpolicy.spaces.nested import as_tree
-from rlpolicy.spaces.roster import listed
 
 NETWORK_OPTIONS = (
     *("hidden_sizes", "activation", "normalize_observations", "memory", "memory_size", "use_prev_action"),

@@ -12,7 +12,7 @@ from rlpolicy.functional.masked import masked_mean
 from rlpolicy.networks.encoders import Encoder
 from rlpolicy.networks.q_functions import TwinCritic
 from rlpolicy.networks.targets import target_of
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 
 
 def refuse_memory(policy: Policy) -> None:

@@ -15,7 +15,7 @@ from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
 from rlpolicy.policy.acting import ActingModule
 from rlpolicy.policy.action_rows import are_possible, as_batch_actions
 from rlpolicy.policy.actor import Actor
-from rlpolicy.spaces.roster import listed
+from rlpolicy.spaces.agents import listed
 
 Result = tuple[Any, list[np.ndarray], dict[str, Any]]
 

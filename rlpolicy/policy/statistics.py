@@ -42,8 +42,8 @@ class Counters:
         """What `total_steps`, schedules and curves count: environment steps, or on recorded data, updates."""
         return self.offline_updates if self.offline else self.env_steps
 
-    def add(self, experience: "Experience") -> None:
-        """Count the steps and episodes of an account that `Experience.add` has summed."""
+    def add(self, experience: "RolloutStats") -> None:
+        """Count the steps and episodes of an account that `RolloutStats.add` has summed."""
         self.env_steps += experience.env_steps
         self.timestep += experience.env_steps
         self.agent_steps += experience.agent_steps or 0
@@ -52,7 +52,7 @@ class Counters:
 
 
 @dataclass
-class Experience:
+class RolloutStats:
     """A DataModule's account of one iteration on one rank.
 
     Attributes:
@@ -72,7 +72,7 @@ class Experience:
         """Take the values of the user's `episode_metrics`."""
         self.series |= {f"episode/{name}": values for name, values in metrics.items()}
 
-    def add(self, other: "Experience") -> None:
+    def add(self, other: "RolloutStats") -> None:
         """Take in the steps and episodes of another rank, or of a later rollout."""
         self.env_steps += other.env_steps
         self.agent_steps = (self.agent_steps or 0) + (

@@ -11,9 +11,9 @@ from rlpolicy.errors import ConfigError
 from rlpolicy.networks.central import CentralCritic
 from rlpolicy.networks.encoders import encoder_for
 from rlpolicy.networks.preprocessor import Preprocessor
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
+from rlpolicy.spaces.agents import STATE_PATH, AgentSpaces, listed
 from rlpolicy.spaces.choose import codec_for, space_from
-from rlpolicy.spaces.roster import STATE_PATH, Roster, listed
 
 
 class TeamPolicy(Policy):
@@ -34,14 +34,14 @@ class TeamPolicy(Policy):
     reads_state = True
     turn_based = False
 
-    def set_agents(self, roster: Roster, agents: Sequence[Any], who: str) -> list[Any]:
+    def set_agents(self, roster: AgentSpaces, agents: Sequence[Any], who: str) -> list[Any]:
         if self.observation_space is None and roster.state is not None:
             self.team_agents, self.state_space = [str(agent) for agent in agents], roster.state
         super().set_agents(roster, agents, who)
         places = dict(zip(agents, self.ids_of(agents), strict=True))
         return sorted(agents, key=places.__getitem__)
 
-    def train_with(self, roster: Roster, agents: Sequence[Any], who: str) -> None:
+    def train_with(self, roster: AgentSpaces, agents: Sequence[Any], who: str) -> None:
         self.turn_based = roster.turn_based
         if len(agents) != len(self.team_agents):
             raise ConfigError(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rlpolicy.garbage import without_garbage_collection
+from rlpolicy.garbage import gc_paused
 
 
 def captured(step: Callable[..., Any], graph: torch.fx.GraphModule, device: torch.device) -> "CapturedStep":
@@ -98,7 +98,7 @@ class CapturedStep:
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self._stream.wait_stream(current)
         # Destroying some other graph in the middle of a capture would spoil it.
-        with torch.cuda.stream(self._stream), without_garbage_collection():
+        with torch.cuda.stream(self._stream), gc_paused():
             graph.capture_begin(pool, capture_error_mode="thread_local")  # other threads may be acting
             try:
                 outputs = work()

@@ -21,7 +21,7 @@ from torch.distributions import Distribution
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from rlpolicy.garbage import without_garbage_collection
+from rlpolicy.garbage import gc_paused
 
 _SETTINGS = {
     "trace_autograd_ops": True,
@@ -152,7 +152,7 @@ class Tracer:
     def trace(self, *arguments: Any) -> tuple[Trace, tuple[Any, ...], Any]:
         """The graph that holds for these arguments, its inputs, and what the function returns. Nothing is run."""
         try:
-            with torch._dynamo.config.patch(self._settings), _without_validation(), without_garbage_collection():
+            with torch._dynamo.config.patch(self._settings), _without_validation(), gc_paused():
                 result = self._guarded(self._function, *arguments)
         except Exception as error:
             raise NotTraced(_reason(error)) from error

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from rlpolicy.errors import summarize
-from rlpolicy.garbage import without_garbage_collection
+from rlpolicy.garbage import gc_paused
 from rlpolicy.strategies.capture import captured
 from rlpolicy.strategies.products import gains_from_a_copy, onednn_is_quicker, onednn_product
 
@@ -80,7 +80,7 @@ def missing_tool(device: torch.device) -> str | None:
 def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Tensor]) -> Any:
     """What runs the compiled graph: its `bind(inputs)` gives a function of the number of repeats."""
     try:
-        with without_garbage_collection(), warnings.catch_warnings():
+        with gc_paused(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # Lightning gives the same advice
             if device := next((tensor.device for tensor in inputs if tensor.is_cuda), None):
                 return captured(_compile(graph, inputs, _CUDA_OPTIONS), graph, device)

@@ -17,8 +17,8 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 
 from rlpolicy.data.loader import IterationLoader
-from rlpolicy.policy.base import Policy
 from rlpolicy.policy.metrics import MetricsCallback
+from rlpolicy.policy.policy import Policy
 from rlpolicy.strategies import adam
 from rlpolicy.strategies.loop import FillProgressBar
 

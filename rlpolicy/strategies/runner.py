@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.strategies.adam import AdamTensors
 from rlpolicy.strategies.capture import captured

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rlpolicy.batch import Iteration, JointIteration
 from rlpolicy.data.loader import ReplayIteration
-from rlpolicy.policy.base import Policy
 from rlpolicy.policy.gradients import clip_factor, gradient_statistics, should_update
+from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.statistics import step_statistics
 from rlpolicy.strategies.adam import AdamTensors, computed_once
 from rlpolicy.strategies.graph import refuse

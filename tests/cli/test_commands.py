@@ -11,7 +11,7 @@ import rlpolicy as rp
 from rlpolicy.cli import yaml_text
 from rlpolicy.cli.config_files import shipped_configs
 from rlpolicy.cli.main import main
-from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
+from rlpolicy.envs.factory import are_known_wrappers, is_known_env
 from tests.toys import assert_same_state, fit, python, scalars
 
 SMALL = "--data.num_envs 2 --data.rollout_steps 16 --data.epochs 1 --trainer.accelerator cpu --total_steps 64"
@@ -34,7 +34,7 @@ def cli(capsys):
 
 OWN_CODE = """
 import rlpolicy as rp
-from rlpolicy.envs.recipe import are_known_wrappers, is_known_env
+from rlpolicy.envs.factory import are_known_wrappers, is_known_env
 from tests.toys import Counter
 
 class Shop(Counter):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import rlpolicy as rp
-from rlpolicy.envs.recipe import is_known_env
+from rlpolicy.envs.factory import is_known_env
 from tests.cli.test_commands import CKPT, SMALL, cli  # noqa: F401
 from tests.toys import assert_same_state, scalars
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rlpolicy as rp
-from rlpolicy.envs.recipe import is_known_env
+from rlpolicy.envs.factory import is_known_env
 from tests.toys import collect, fit
 
 TASK = "envpool:CartPole-v1"

@@ -198,10 +198,10 @@ def test_nothing_outlives_a_run_that_is_killed():
     """One worker is idle, one hangs while it holds the GIL, and each has started a process."""
     program = """
 import os, subprocess
-from rlpolicy.envs.recipe import Recipe
+from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.workers.pool import Pool, WorkerOptions
 from tests.envs.simulators import Ticker, fail
-pool = Pool(Recipe(Ticker, None, None), 2, None, WorkerOptions(2))
+pool = Pool(EnvFactory(Ticker, None, None), 2, None, WorkerOptions(2))
 print(*pool.apply(lambda env: f"{os.getpid()} {subprocess.Popen(['sleep', '99']).pid}", None), flush=True)
 pool.apply(lambda env, how: how and fail(how), [None, "hang"])
 """

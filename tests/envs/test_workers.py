@@ -198,7 +198,7 @@ def test_a_script_needs_no_main_guard():
     Path("my_env.py").write_text("from tests.envs.simulators import Ticker\nclass Mine(Ticker):\n    level = 7.0\n")
     Path("script.py").write_text("""
 import enum, gymnasium as gym
-from rlpolicy.envs.opening import open_envs, Recipe
+from rlpolicy.envs.opening import open_envs, EnvFactory
 from rlpolicy.envs.members import Member
 from tests.envs.simulators import Ticker
 
@@ -209,7 +209,7 @@ class Local(Ticker):
 gym.register("Local-v0", Local)
 
 for env in ("my_env.py:Mine", Local, "Local-v0", lambda: gym.make("Local-v0")):
-    [level] = Member(open_envs(Recipe(env, None, None), 1, 1, "workers", lambda space: space), "level").get()
+    [level] = Member(open_envs(EnvFactory(env, None, None), 1, 1, "workers", lambda space: space), "level").get()
     print(level is Mood.CALM or level)
 """)
     done = python("script.py")

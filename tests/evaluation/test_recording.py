@@ -25,7 +25,7 @@ pytest.importorskip("pyarrow")
 MODES = [None, *gym.vector.AutoresetMode]
 
 
-class Diary(gym.Env):
+class EnvSnapshot(gym.Env):
     """Writes down all that happens to it. It reuses its buffer, and scribbles on the action that it is given."""
 
     observation_space = spaces.Dict(x=spaces.Box(-np.inf, np.inf, (2,), np.float64), k=spaces.Discrete(3, start=-1))
@@ -58,7 +58,7 @@ def diary(continuous=False, mode=None):
     book = []
 
     def plain():
-        return Diary(book, continuous)
+        return EnvSnapshot(book, continuous)
 
     if mode is None:
         return book, lambda: gym.wrappers.ClipReward(plain(), -1, 1)

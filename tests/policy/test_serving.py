@@ -10,8 +10,8 @@ from pettingzoo.utils import BaseParallelWrapper
 
 import rlpolicy as rp
 from rlpolicy.cli.main import main
+from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.layers import changing_wrappers, saved_changing_wrappers
-from rlpolicy.envs.recipe import Recipe
 from tests.games import Squad
 from tests.toys import Counter, Masked, fit
 
@@ -87,7 +87,7 @@ class Renames(BaseParallelWrapper):
     ],
 )
 def test_the_wrappers_that_may_change_observations_or_actions(env, wrappers, names):
-    assert changing_wrappers(Recipe(env, None, wrappers).make()) == names
+    assert changing_wrappers(EnvFactory(env, None, wrappers).make()) == names
 
 
 def test_a_checkpoint_without_that_list_is_judged_by_its_wrappers():

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from rlpolicy.garbage import without_garbage_collection
+from rlpolicy.garbage import gc_paused
 from rlpolicy.strategies import inductor
 from rlpolicy.strategies.inductor import compile_graph, has_compiler
 
@@ -73,7 +73,7 @@ def test_wrappers_are_left_out_only_if_they_do_nothing(monkeypatch, prepare, res
 def test_the_garbage_collector_is_left_as_it_was(was_enabled):
     (gc.enable if was_enabled else gc.disable)()
     try:
-        with pytest.raises(ZeroDivisionError), without_garbage_collection():
+        with pytest.raises(ZeroDivisionError), gc_paused():
             1 / gc.isenabled()
         assert gc.isenabled() == was_enabled
     finally:

@@ -11,9 +11,9 @@ import numpy as np
 from rlpolicy.data.offline.source import Agent, Source, agents_of
 from rlpolicy.errors import ConfigError, DataError
 from rlpolicy.formats.episodes import Episodes, Origin
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
+from rlpolicy.spaces.agents import AgentSpaces, listed
 from rlpolicy.spaces.choose import space_from
-from rlpolicy.spaces.roster import Roster, listed
 
 Spaces = tuple[gym.Space[Any] | None, gym.Space[Any] | None]
 
@@ -60,7 +60,7 @@ def spaces_of(source: Source, origin: Origin, group: str, known: Spaces) -> tupl
 
 
 @dataclass
-class Crew:
+class DatasetAgents:
     """The agents of multi-agent data.
 
     Attributes:
@@ -68,25 +68,27 @@ class Crew:
         names: For each recorded agent, the roster's.
     """
 
-    roster: Roster
+    roster: AgentSpaces
     names: dict[Agent, Any]
 
     @staticmethod
-    def of(source: Source, origin: Origin, of_env: Roster | None, given: Spaces, built: Mapping[str, Spaces]) -> "Crew":
+    def of(
+        source: Source, origin: Origin, of_env: AgentSpaces | None, given: Spaces, built: Mapping[str, Spaces]
+    ) -> "DatasetAgents":
         """Match the recorded agents to an environment's; or, with none, name them and find their spaces.
 
         Those that the user has `given` come first, then the files', and then those of policies that are `built`.
         """
         agents = {agent: group for group, totals in source.groups.items() for agent in totals.agents}
         if of_env is not None:
-            return Crew(of_env, {agent: _in_roster(agent, of_env) for agent in agents})
+            return DatasetAgents(of_env, {agent: _in_roster(agent, of_env) for agent in agents})
         names, observations, actions = {agent: agent_name(agent) for agent in agents}, {}, {}
         for agent, group in agents.items():
             declared = origin.agent_spaces.get(str(agent[0]), (origin.observation_space, origin.action_space))
             choices = zip(given, declared, built.get(names[agent], (None, None)), strict=True)
             known = tuple(next((space for space in spaces if space is not None), None) for spaces in choices)
             observations[names[agent]], actions[names[agent]], _ = spaces_of(source, origin, group, known)  # type: ignore[arg-type]
-        return Crew(Roster(observations, actions), names)
+        return DatasetAgents(AgentSpaces(observations, actions), names)
 
     def teachers(self, policy: Policy) -> dict[str, set[Agent]]:
         """The recorded agents from which each policy learns, by its name."""
@@ -110,7 +112,7 @@ def agent_name(agent: Agent) -> str:
     return str(module if own is None else f"{module}_{own}" if module is not None and own.isdecimal() else own)
 
 
-def _in_roster(agent: Agent, roster: Roster) -> Any:
+def _in_roster(agent: Agent, roster: AgentSpaces) -> Any:
     by_text, own = {str(name): name for name in roster.agents}, str(agent[0] or agent[1])
     if own in by_text:
         return by_text[own]

@@ -35,7 +35,7 @@ def row_bytes(storage: Batch) -> int:
     return sum(leaf[0].nbytes for leaf in tree_leaves(storage))
 
 
-class Feed:
+class RowIterator:
     """Every step comes once in each pass over the data.
 
     Args:

@@ -9,14 +9,14 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from rlpolicy.data.loader import IterationLoader, ReplayIteration, horizon_of, sequence_length
-from rlpolicy.data.offline.lessons import Lessons
+from rlpolicy.data.offline.lessons import PolicyDataset
 from rlpolicy.data.offline.prelearner import PreLearner
 from rlpolicy.data.offline.source import Source
 from rlpolicy.data.resuming import gathered, own_part, random_streams, say_inexact, set_random_streams
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.errors import CheckpointError, DataError
-from rlpolicy.policy.base import Policy
-from rlpolicy.policy.statistics import Experience
+from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.statistics import RolloutStats
 from rlpolicy.ranks import from_all_ranks
 
 # An iteration's minibatches are gathered at once, so rows as large as images make it shorter.
@@ -24,7 +24,7 @@ _ITERATION_BYTES = 2**27
 
 
 class OfflineIterations(LightningDataModule):
-    """Turns the `Lessons` that a subclass's `check_policy` has prepared into iterations."""
+    """Turns the `PolicyDataset` that a subclass's `check_policy` has prepared into iterations."""
 
     minibatch_size: int
     iteration_updates: int
@@ -34,7 +34,7 @@ class OfflineIterations(LightningDataModule):
 
     def __init__(self) -> None:
         super().__init__()
-        self._lessons: dict[str, Lessons] = {}
+        self._lessons: dict[str, PolicyDataset] = {}
         self._prepared_for: Policy | None = None
         self._resumed: dict[str, Any] | None = None
         self._last_progress: dict[str, Any] | None = None
@@ -59,7 +59,7 @@ class OfflineIterations(LightningDataModule):
         per_update = sum(one.row_bytes * (size // sequence_length(one.policy)) for one in self._lessons.values())
         group = trainer.accumulate_grad_batches
         batches = group * max(min(self.iteration_updates, _ITERATION_BYTES // (per_update * group)), 1)
-        account = Experience(0, [], [], {})
+        account = RolloutStats(0, [], [], {})
 
         def iterate() -> ReplayIteration:
             started, horizon = time.perf_counter(), self._horizon(batches // group)
@@ -139,7 +139,7 @@ class OfflineIterations(LightningDataModule):
             return trainer.lightning_module.counters.steps + trainer.max_steps - trainer.global_step
         return horizon_of(trainer, updates_per_iteration)
 
-    def _finish(self, policy: Policy, account: Experience) -> dict[str, float]:
+    def _finish(self, policy: Policy, account: RolloutStats) -> dict[str, float]:
         started, metrics = time.perf_counter(), {}
         for name in policy.current_learners():
             lessons, prefix = self._lessons[name], f"{name}/" * bool(name)

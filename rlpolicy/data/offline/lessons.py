@@ -10,7 +10,7 @@ import torch
 from rlpolicy.batch import MASK, Iteration
 from rlpolicy.data.loader import sequence_length
 from rlpolicy.data.offline.casting import played_by
-from rlpolicy.data.offline.feed import Feed, row_bytes, rows_first
+from rlpolicy.data.offline.feed import RowIterator, row_bytes, rows_first
 from rlpolicy.data.offline.prelearner import PreLearner
 from rlpolicy.data.offline.source import Agent, Source
 from rlpolicy.data.offline.table import lacks_next_step, on_device
@@ -26,7 +26,7 @@ _SURVEY_STEPS, _SURVEY_BYTES = 10**6, 2**28
 _VALIDATION_MINIBATCHES = 8
 
 
-class Lessons:
+class PolicyDataset:
     """It encodes the first episodes when it is made, so that data which the policy cannot use is refused then.
 
     Args:
@@ -39,7 +39,7 @@ class Lessons:
 
     def __init__(self, policy: Any, source: Source, prelearner: PreLearner, agents: set[Agent] | None) -> None:
         self.policy, self.source, self.prelearner, self.agents = policy, source, prelearner, agents
-        self.feed: Feed | None = None
+        self.feed: RowIterator | None = None
         self.validation: Validation | None = None
         first = next(self._encoded(source.fixed_order), None)
         if first is None:
@@ -116,7 +116,7 @@ class Lessons:
             return kept or self._encoded((order[rank::ranks] if by_shard else order).tolist())
 
         share, noise_seed = (0, 1) if by_shard else (rank, ranks), derive_seed(seed, Stream.ACTIONS, rank)
-        self.feed = Feed(policy, self.prelearner, blocks, not source.streams, share, seed, noise_seed)
+        self.feed = RowIterator(policy, self.prelearner, blocks, not source.streams, share, seed, noise_seed)
 
     def hold_out(self, steps: int, minibatch_size: int) -> None:
         """Set `validation` up, on about so many held-out steps."""

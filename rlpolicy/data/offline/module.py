@@ -12,27 +12,27 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from rlpolicy.arguments import count, flag, number, record
 from rlpolicy.data.loader import sequence_length
-from rlpolicy.data.offline.casting import Crew, Spaces, given_space, played_by, spaces_of
+from rlpolicy.data.offline.casting import DatasetAgents, Spaces, given_space, played_by, spaces_of
 from rlpolicy.data.offline.encoding import recorded_units
 from rlpolicy.data.offline.iterations import OfflineIterations
-from rlpolicy.data.offline.lessons import Lessons
+from rlpolicy.data.offline.lessons import PolicyDataset
 from rlpolicy.data.offline.prelearner import PreLearner
 from rlpolicy.data.offline.report import describe
 from rlpolicy.data.offline.source import Source
 from rlpolicy.envs.episode_metrics import MetricNames, reductions
+from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.layers import layers
 from rlpolicy.envs.opening import open_envs
-from rlpolicy.envs.recipe import EnvSource, Recipe
 from rlpolicy.envs.vector import PlainEnvs
 from rlpolicy.errors import ConfigError, DataError, printable
 from rlpolicy.formats.reading import Recording
 from rlpolicy.formats.schema import REORDERED, in_order_of, merged
 from rlpolicy.imports import import_callable
-from rlpolicy.policy.base import Policy
 from rlpolicy.policy.off_policy import OffPolicy
+from rlpolicy.policy.policy import Policy
+from rlpolicy.spaces.agents import AgentSpaces
 from rlpolicy.spaces.choose import codec_for, narrowing
-from rlpolicy.spaces.roster import Roster
 
 Paths = str | Path | Sequence[str | Path]
 
@@ -122,7 +122,7 @@ class OfflineDataModule(OfflineIterations):
             raise ConfigError(f"prelearner must be a subclass of rlpolicy.PreLearner, but it is {prelearner!r}.")
         if env is None and (env_kwargs or wrappers or episode_metrics):
             raise ConfigError("env_kwargs, wrappers and episode_metrics go with an environment. Give env too.")
-        self.recipe = None if env is None else Recipe(env, env_kwargs, wrappers)
+        self.recipe = None if env is None else EnvFactory(env, env_kwargs, wrappers)
         self.episode_metrics = reductions(episode_metrics)
         self._reading: dict[str, Any] = {"schema": schema, "dones": dones, "action_units": action_units}
         self._open = partial(
@@ -141,7 +141,7 @@ class OfflineDataModule(OfflineIterations):
         self._source: Source | None = None
         self._built_spaces: dict[str, Spaces] = {}
 
-    def _of_env(self) -> tuple[Any, Any, Roster | None, int | None]:
+    def _of_env(self) -> tuple[Any, Any, AgentSpaces | None, int | None]:
         """The environment's spaces or roster, and its time limit."""
         if self.recipe is None:
             return None, None, None, None
@@ -177,7 +177,7 @@ class OfflineDataModule(OfflineIterations):
         if self.recipe is not None and has_agents != (roster is not None):
             which = ("data", "environment") if has_agents else ("environment", "data")
             raise DataError(f"The {which[0]} has several agents, but the {which[1]} has one. Check env and path.")
-        self._crew = Crew.of(source, origin, roster, self._given, self._built_spaces) if has_agents else None  # type: ignore[arg-type]
+        self._crew = DatasetAgents.of(source, origin, roster, self._given, self._built_spaces) if has_agents else None  # type: ignore[arg-type]
         if self._crew is None:
             seen, acted, self._inferred = spaces_of(source, origin, next(iter(source.groups)), known)  # type: ignore[arg-type]
             self._spaces = self._narrow(seen), acted
@@ -205,7 +205,7 @@ class OfflineDataModule(OfflineIterations):
         _ = self.source
         return self._inferred
 
-    def roster(self, with_state: bool = False) -> Roster | None:
+    def roster(self, with_state: bool = False) -> AgentSpaces | None:
         """The agents of multi-agent data; `None` for any other."""
         _ = self.source
         return None if self._crew is None else self._crew.roster
@@ -218,7 +218,7 @@ class OfflineDataModule(OfflineIterations):
                 with suppress(ConfigError):  # no policy plays it yet
                     player = policy.policy_of(agent)
                     self._built_spaces[agent] = player.observation_space, player.action_space
-            self._crew = Crew.of(self.source, self.prelearner.origin, None, self._given, self._built_spaces)  # type: ignore[arg-type]
+            self._crew = DatasetAgents.of(self.source, self.prelearner.origin, None, self._given, self._built_spaces)  # type: ignore[arg-type]
 
     def _is_inferred(self, action_space: gym.Space[Any]) -> bool:
         own = self._crew.roster.actions.values() if self._crew else [self._spaces[1]]
@@ -281,7 +281,7 @@ class OfflineDataModule(OfflineIterations):
             ],
         )
         self._lessons = {
-            name: Lessons(learner, source, self.prelearner, teachers[name]) for name, learner in taught.items()
+            name: PolicyDataset(learner, source, self.prelearner, teachers[name]) for name, learner in taught.items()
         }
         if not knows_data:
             for lessons in self._lessons.values():

@@ -13,7 +13,7 @@ from rlpolicy.data.offline.table import Table, on_device
 from rlpolicy.formats.episodes import Episode, Episodes, Origin
 from rlpolicy.formats.reading import assemble
 from rlpolicy.formats.rows import Rows
-from rlpolicy.policy.base import Policy
+from rlpolicy.policy.policy import Policy
 
 
 @dataclass

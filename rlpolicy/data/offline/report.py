@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
-from rlpolicy.data.offline.lessons import Lessons
+from rlpolicy.data.offline.lessons import PolicyDataset
 from rlpolicy.data.offline.source import Source
 from rlpolicy.formats.episodes import Origin
-from rlpolicy.spaces.roster import listed
+from rlpolicy.spaces.agents import listed
 
 
-def describe(origin: Origin, source: Source, lessons: Mapping[str, Lessons], inferred: bool) -> Iterator[str]:
+def describe(origin: Origin, source: Source, lessons: Mapping[str, PolicyDataset], inferred: bool) -> Iterator[str]:
     """Its size, its spaces and units, and all that was dropped, cut or assumed."""
     steps, episodes = (sum(getattr(one, name) for one in source.groups.values()) for name in ("steps", "episodes"))
     how = f"streamed in {len(source):,} shards" if source.streams else "held in memory"

@@ -9,14 +9,14 @@ from typing import Any
 
 import gymnasium as gym
 
+from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.games import DIFFERENT_COPIES, AgentEnvs, Turn
 from rlpolicy.envs.group import Group
-from rlpolicy.envs.recipe import Recipe
 from rlpolicy.envs.vector import Narrow, PlainEnvs, Steps
 from rlpolicy.envs.workers.options import WorkerOptions
 from rlpolicy.envs.workers.pool import Pool
 from rlpolicy.errors import ConfigError
-from rlpolicy.spaces.roster import Roster
+from rlpolicy.spaces.agents import AgentSpaces
 
 
 class _InWorkers(Group):
@@ -127,13 +127,13 @@ class WorkerAgentEnvs(_InWorkers, AgentEnvs):
         return self.pool.extra(index)
 
 
-def open_in_workers(recipe: Recipe, count: int, narrow: Narrow, options: WorkerOptions) -> PlainEnvs | AgentEnvs:
+def open_in_workers(recipe: EnvFactory, count: int, narrow: Narrow, options: WorkerOptions) -> PlainEnvs | AgentEnvs:
     """`count` environments, none of which is ever built in this process."""
     if recipe.is_instance:
         raise ConfigError("Workers build their own environments. Pass an id, a class or a function, not a built one.")
     pool = Pool(recipe, count, narrow, options)
     try:
-        return WorkerAgentEnvs(pool) if isinstance(pool.descriptions[0], Roster) else WorkerEnvs(pool, narrow)
+        return WorkerAgentEnvs(pool) if isinstance(pool.descriptions[0], AgentSpaces) else WorkerEnvs(pool, narrow)
     except BaseException:
         pool.close()
         raise

@@ -17,11 +17,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.games import AgentEnvs, Turn
 from rlpolicy.envs.interface import check_copies, episode_end
 from rlpolicy.envs.mask_attributes import reader_of
 from rlpolicy.envs.raw_rewards import refuse_outside_normalizers, tap_rewards
-from rlpolicy.envs.recipe import Recipe
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import Narrow
 from rlpolicy.envs.workers.mailbox import Mailbox
@@ -66,7 +66,7 @@ class Host:
         self._first = indices[0]
         _seed_global_streams(seed)
         try:
-            maker: Recipe = pickle.loads(recipe)
+            maker: EnvFactory = pickle.loads(recipe)
         except Exception as error:
             raise ConfigError(
                 f"A worker could not load the environment: {summarize(error)}. Define it in a file that can be "
@@ -195,7 +195,7 @@ def _as_tuple(turn: Any) -> Any:
     return (turn.due, turn.rewards, turn.ends, turn.infos, turn.is_over) if type(turn) is Turn else turn
 
 
-def _make(recipe: Recipe, specs: Sequence[bytes]) -> Any:
+def _make(recipe: EnvFactory, specs: Sequence[bytes]) -> Any:
     """The run's own registrations are loaded only if they are missed, because that may import much."""
     try:
         return recipe.make()

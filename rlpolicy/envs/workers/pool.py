@@ -12,8 +12,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.group import Group
-from rlpolicy.envs.recipe import Recipe
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import Narrow
 from rlpolicy.envs.workers.host import EXTRA, RESULT
@@ -80,7 +80,7 @@ class Pool:
         standing_orders: What a new worker is told before that.
     """
 
-    def __init__(self, recipe: Recipe, count: int, narrow: Narrow, options: WorkerOptions) -> None:
+    def __init__(self, recipe: EnvFactory, count: int, narrow: Narrow, options: WorkerOptions) -> None:
         self.slots, self.restarts = [Slot() for _ in range(count)], 0
         self.on_restart: list[Callable[[Group], Any]] = []
         self.standing_orders: list[Order] = []

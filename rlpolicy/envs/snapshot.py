@@ -41,7 +41,7 @@ def _needs_no_replay(wrapper: Any) -> bool:
     return steps_as(wrapper, _FORGETFUL)
 
 
-class Diary:
+class EnvSnapshot:
     """Stands in for an environment's `reset` and `step`, and notes what it takes to get to the same point again.
 
     That is the state of its random generators before the episode, and the episode's actions. An environment with
@@ -212,14 +212,14 @@ def _beneath_watchers(env: Any) -> Any:
     return _beneath_watchers(env.env) if getattr(type(env), "only_watches", False) else env
 
 
-def _diary_of(env: Any) -> Diary | None:
+def _diary_of(env: Any) -> EnvSnapshot | None:
     owner = getattr(vars(_beneath_watchers(env)).get("step"), "__self__", None)
-    return owner if isinstance(owner, Diary) else None
+    return owner if isinstance(owner, EnvSnapshot) else None
 
 
 def open_diary(env: Any) -> None:
     """Begin to take notes, at the next reset."""
-    (_diary_of(env) or Diary(_beneath_watchers(env))).next_reset = None
+    (_diary_of(env) or EnvSnapshot(_beneath_watchers(env))).next_reset = None
 
 
 def close_diary(env: Any) -> None:
@@ -232,7 +232,7 @@ def close_diary(env: Any) -> None:
 
 
 def note_change(env: Any, change: dict[str, Any]) -> None:
-    """As `Diary.note`, if there is a diary."""
+    """As `EnvSnapshot.note`, if there is a diary."""
     if (diary := _diary_of(env)) is not None:
         diary.note(change)
 

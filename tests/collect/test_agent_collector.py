@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import rlpolicy as rp
 from rlpolicy.data.agent_minibatches import deal, postprocess
-from rlpolicy.policy.casting import Part
+from rlpolicy.policy.mapping import PolicyGroup
 from tests.games import Nim, Squad, Timetable, gather, take_one, transitions
 from tests.toys import History, fit
 
@@ -97,7 +97,7 @@ def test_minibatches_hold_each_move_once_and_replay_its_probability(options, env
     rollouts, _ = gather(env, 7, policy, rollouts=3, num_envs=3, **kwargs)
     for rollout in rollouts:
         with policy.acting():
-            parts = postprocess(policy, [(Part("", policy, data.roster().agents), rollout[""])])
+            parts = postprocess(policy, [(PolicyGroup("", policy, data.roster().agents), rollout[""])])
         iteration, seen = deal(parts, data.roster(), 2, 1, torch.Generator()), []
         for batch in map(iteration.minibatch, range(2)):
             logp, valid = policy.action_distribution(batch).logp(batch["actions"]), batch["valid"]

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlpolicy.errors import ConfigError
+from rlpolicy.spaces.agents import AgentSpaces
 from rlpolicy.spaces.choose import codec_for, narrowed_like
-from rlpolicy.spaces.roster import Roster
 
 
 @dataclass(frozen=True)
-class Part:
+class PolicyGroup:
     """A policy and the agents that it may play, all with the same spaces. `name` is empty for a lone policy."""
 
     name: str
@@ -19,14 +19,14 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Casting:
+class PolicyMapping:
     """The parts, and the line-ups that episodes take in turn: for each agent, the index of its part."""
 
-    parts: list[Part]
+    parts: list[PolicyGroup]
     lineups: list[dict[Any, int]]
 
 
-def alike(roster: Roster, agents: Sequence[Any], model: Any = None) -> list[list[Any]]:
+def alike(roster: AgentSpaces, agents: Sequence[Any], model: Any = None) -> list[list[Any]]:
     """`agents` in groups that one network can serve. With a `model` space, only its keys are compared."""
     groups: list[tuple[Any, list[Any]]] = []
     for agent in agents:
@@ -41,7 +41,7 @@ def alike(roster: Roster, agents: Sequence[Any], model: Any = None) -> list[list
     return [members for _, members in groups]
 
 
-def refuse_unequal(roster: Roster, agents: Sequence[Any], model: Any, who: str) -> None:
+def refuse_unequal(roster: AgentSpaces, agents: Sequence[Any], model: Any, who: str) -> None:
     """Stop unless `agents` can share the policy that `who` names."""
     first, *others = (group[0] for group in alike(roster, agents, model))
     if others:
@@ -54,7 +54,7 @@ def refuse_unequal(roster: Roster, agents: Sequence[Any], model: Any, who: str) 
         )
 
 
-def fits(policy: Any, roster: Roster, agent: Any) -> bool:
+def fits(policy: Any, roster: AgentSpaces, agent: Any) -> bool:
     """Whether a built policy can play `agent`."""
     try:
         policy.set_agents(roster, [agent], "the policy")

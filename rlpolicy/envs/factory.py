@@ -122,7 +122,7 @@ def _is_env(env: Any) -> bool:
     return isinstance(env, gym.Env | gym.vector.VectorEnv) or zoo.is_multi_agent(env)
 
 
-class Recipe:
+class EnvFactory:
     """How to build an environment. The arguments are those of `RolloutDataModule`."""
 
     def __init__(self, env: EnvSource, env_kwargs: Mapping[str, Any] | None, wrappers: Sequence[Any] | None) -> None:

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from torch.utils._pytree import tree_map
 
-from rlpolicy.data.seats import Inbox, Seats
+from rlpolicy.collect.agent_batch import AgentBatch, Inbox
 from rlpolicy.envs.games import AgentEnvs, Turn
-from rlpolicy.envs.group import blame
+from rlpolicy.envs.group import add_env_index
 from rlpolicy.errors import EnvError, summarize
+from rlpolicy.spaces.agents import STATE_PATH
 from rlpolicy.spaces.choose import codec_for, widened
 from rlpolicy.spaces.nested import as_tree
-from rlpolicy.spaces.roster import STATE_PATH
 
 
 class GlobalState:
@@ -34,7 +34,7 @@ class GlobalState:
             self.after_step.put(env, self._envs.state(env))
         except Exception as error:
             if not turn.is_over:
-                blame(error, env)
+                add_env_index(error, env)
                 raise
             if not all(terminated for _, terminated in turn.ends.values()):  # else no target reads this state
                 raise EnvError(
@@ -56,7 +56,7 @@ class GlobalState:
 class TeamView:
     """The columns that `TeamPolicy` describes, with a row for each seat."""
 
-    def __init__(self, seats: Seats, state: GlobalState) -> None:
+    def __init__(self, seats: AgentBatch, state: GlobalState) -> None:
         self._seats, self._state, self._team_size = seats, state, len(seats.part.agents)
         self._no_action = np.array([-1 if size else 0 for size in seats.policy.action_columns], np.float32)
         self._latest = np.tile(self._no_action, (seats.size // self._team_size, self._team_size, 1))

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from rlpolicy.batch import Batch
 from rlpolicy.errors import ConfigError
-from rlpolicy.spaces.roster import listed
+from rlpolicy.spaces.agents import listed
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 
 from rlpolicy.batch import MASK, Batch
-from rlpolicy.data.episodes import EpisodeTally
-from rlpolicy.data.hooks import EpisodeResult, kept
+from rlpolicy.collect.episodes import EpisodeTally
+from rlpolicy.collect.hooks import EpisodeResult, kept
 from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
-from rlpolicy.envs.limits import NO_REPLAYED_TREES, Limits
+from rlpolicy.envs.masks import NO_REPLAYED_TREES, MaskReader
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import Envs, Steps
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
 from rlpolicy.policy.actor import Actor, Step
-from rlpolicy.policy.base import Policy
-from rlpolicy.policy.statistics import Experience
+from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.statistics import RolloutStats
 from rlpolicy.spaces.nested import as_tree
 
 
@@ -59,7 +59,7 @@ class Collector:
         except (EnvError, NonFiniteError) as error:
             raise located("the first reset", error) from None
         obs, wants_trees = as_tree(self._obs), policy.action_tree is not None
-        self._limits = Limits(envs, obs, wants_trees, policy.distribution.walks, policy.mask_key)
+        self._limits = MaskReader(envs, obs, wants_trees, policy.distribution.walks, policy.mask_key)
         self._limits.refuse_doubtful(obs)
         if self._limits.kind == "tree" and policy.samples_by_itself:
             raise ConfigError("action_sampler_fn cannot draw from action trees. Leave it out, or give a flat mask.")
@@ -92,7 +92,7 @@ class Collector:
         """Take up the policy's current weights."""
         self._actor.refresh()
 
-    def collect(self, steps: int) -> tuple[Batch, Experience]:
+    def collect(self, steps: int) -> tuple[Batch, RolloutStats]:
         """`steps` steps of every environment, as `[time, env]` columns on the CPU. Call it within `acting()`."""
         self.refresh()
         self.play(steps, room=steps)
@@ -126,7 +126,7 @@ class Collector:
         except (EnvError, NonFiniteError) as error:
             raise located(self._step(t), error) from None
 
-    def take(self) -> tuple[Batch, Experience]:
+    def take(self) -> tuple[Batch, RolloutStats]:
         """The rollout of the steps that were played since the last one."""
         taken, self._taken = self._taken, []
         steps, out = len(taken), self._out.first(len(taken))
@@ -160,7 +160,7 @@ class Collector:
         self._truncate_broken(out, **ends)
         rollout = self._actor.rollout(taken, rewards=rewards, valid=out.valid, **observations, **ends)
         rollout = self.policy.store_observations(rollout)
-        experience = Experience(int(np.count_nonzero(out.valid)), *episodes)
+        experience = RolloutStats(int(np.count_nonzero(out.valid)), *episodes)
         if self._reports:
             noted, self._ends = self._ends, []
             self.episodes = [

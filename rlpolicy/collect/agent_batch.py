@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlpolicy.data.question import Question
 from rlpolicy.distributions.masks import TREE_KEY
-from rlpolicy.envs.limits import NO_REPLAYED_TREES
+from rlpolicy.envs.masks import NO_REPLAYED_TREES
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
 from rlpolicy.policy.actor import Actor, Step
-from rlpolicy.policy.casting import Part
+from rlpolicy.policy.mapping import PolicyGroup
+from rlpolicy.policy.script import ScriptInput
 from rlpolicy.spaces.base import Codec
 from rlpolicy.spaces.choose import widened
 from rlpolicy.spaces.nested import as_tree
@@ -58,7 +58,7 @@ def renamed(error: Exception, name: Callable[[int], str]) -> Exception:
     return type(error)(re.sub(r"environment (\d+)", lambda match: name(int(match[1])), str(error), count=1))
 
 
-class Seats:
+class AgentBatch:
     """A seat is one agent in one environment: seat `env * len(agents) + agent`.
 
     Every seat goes through the forward pass, so that shapes are fixed, but only those that are due move on.
@@ -75,7 +75,7 @@ class Seats:
         learns: Whether the policy learns from them.
     """
 
-    def __init__(self, part: Part, num_envs: int, explore: bool) -> None:
+    def __init__(self, part: PolicyGroup, num_envs: int, explore: bool) -> None:
         self.part, self.policy, self.size = part, part.policy, num_envs * len(part.agents)
         codec = widened(part.policy.observation_codec, everything=part.policy.preprocessor.is_centred)
         self.obs, self.finals = (Inbox(codec, self.size, self.name) for _ in range(2))
@@ -198,9 +198,9 @@ class Seats:
         self._is_new &= ~self.due
         return step
 
-    def _question(self, seat: int) -> Question:
+    def _question(self, seat: int) -> ScriptInput:
         agents, mask = self.part.agents, None if self.mask is None else self.mask[seat].copy()
-        return Question(self._raw[seat], self.infos[seat], mask, agents[seat % len(agents)], self.name(seat))
+        return ScriptInput(self._raw[seat], self.infos[seat], mask, agents[seat % len(agents)], self.name(seat))
 
     def _choose(self, generator: torch.Generator | None) -> Step:
         actor, trees = self.actor, None

@@ -15,7 +15,7 @@ NO_REPLAYED_TREES = (
 )
 
 
-class Limits:
+class MaskReader:
     """Reads masks or trees from wherever environments that were just reset turn out to give them.
 
     Attributes:

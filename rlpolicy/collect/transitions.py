@@ -6,12 +6,12 @@ import numpy as np
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rlpolicy.batch import MASK, Batch
-from rlpolicy.data.seats import Seats
+from rlpolicy.collect.agent_batch import AgentBatch
 from rlpolicy.policy.actor import Step
 from rlpolicy.spaces.nested import as_tree
 
 
-class Ledger:
+class TransitionBuilder:
     """A transition opens when a seat acts, and closes at its next turn or at its episode's end.
 
     A rollout holds the transitions that closed in it, as `[time, seat]` columns. Each seat's follow one
@@ -22,7 +22,7 @@ class Ledger:
         cut_off: The seats whose episode was abandoned before they had a transition in the coming rollout.
     """
 
-    def __init__(self, seats: Seats) -> None:
+    def __init__(self, seats: AgentBatch) -> None:
         self.seats = seats
         self._all = np.arange(seats.size)
         self._moves: list[Step] = []

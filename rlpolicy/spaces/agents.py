@@ -11,7 +11,7 @@ STATE_PATH = "obs: state()"
 
 
 @dataclass(frozen=True)
-class Roster:
+class AgentSpaces:
     """Every agent that may ever take part.
 
     Attributes:

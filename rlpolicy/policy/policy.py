@@ -27,7 +27,7 @@ from rlpolicy.policy.metrics import MetricsCallback
 from rlpolicy.policy.networks import NetworkModule
 from rlpolicy.policy.older_runs import KeepsFormerSettings, with_other_groups
 from rlpolicy.policy.saving import SavingModule
-from rlpolicy.policy.statistics import Counters, Experience, Statistics
+from rlpolicy.policy.statistics import Counters, RolloutStats, Statistics
 from rlpolicy.policy.trajectories import Company, Episode, by_trajectory
 from rlpolicy.policy.user_batches import stored_batch
 from rlpolicy.ranks import from_all_ranks
@@ -95,7 +95,7 @@ class Policy(KeepsFormerSettings, SavingModule):
         self.max_retraces = None if max_retraces is None else count("max_retraces", max_retraces, 0)
         self.counters = Counters()
         self.statistics = Statistics()
-        self.experience: Experience | None = None
+        self.experience: RolloutStats | None = None
         self.step_rows = torch.ones(())
         self.groups, self.active, self._own_optimizers, self._exploration_state = {}, {}, [], {}
         self.group_rows = {}
@@ -234,9 +234,9 @@ class Policy(KeepsFormerSettings, SavingModule):
         """Add to, or change, the `[time]` columns of one episode's piece. Override it, or `postprocess_rollout`."""
         return stored_batch(self, batch)
 
-    def record_experience(self, experience: Experience) -> None:
+    def record_experience(self, experience: RolloutStats) -> None:
         """Count an iteration's steps and episodes, on all ranks."""
-        self.experience = Experience(0, [], [], experience.seconds)
+        self.experience = RolloutStats(0, [], [], experience.seconds)
         for rank in from_all_ranks(experience):
             self.experience.add(rank)
         self.counters.add(self.experience)

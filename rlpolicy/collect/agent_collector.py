@@ -7,18 +7,18 @@ import numpy as np
 import torch
 
 from rlpolicy.batch import Batch
-from rlpolicy.data.collector import located
-from rlpolicy.data.hooks import EpisodeResult
-from rlpolicy.data.ledger import Ledger
-from rlpolicy.data.match import Match
-from rlpolicy.data.team_view import GlobalState, TeamView
+from rlpolicy.collect.collector import located
+from rlpolicy.collect.hooks import EpisodeResult
+from rlpolicy.collect.multi_agent_stepper import MultiAgentStepper
+from rlpolicy.collect.team_view import GlobalState, TeamView
+from rlpolicy.collect.transitions import TransitionBuilder
 from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.errors import EnvError, NonFiniteError
-from rlpolicy.policy.base import Policy
-from rlpolicy.policy.casting import Part
-from rlpolicy.policy.statistics import Experience
+from rlpolicy.policy.mapping import PolicyGroup
+from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.statistics import RolloutStats
 
 
 class AgentCollector:
@@ -40,14 +40,16 @@ class AgentCollector:
         reports: bool = False,
     ) -> None:
         self.envs, self.policy = envs, policy
-        self._match = Match(envs, policy.cast_agents(envs.roster), True, EpisodeMetrics(metrics, envs.count))
+        self._match = MultiAgentStepper(
+            envs, policy.cast_agents(envs.roster), True, EpisodeMetrics(metrics, envs.count)
+        )
         self._match.results = [] if reports else None
         self.episodes: list[EpisodeResult] = []
         self.cut_off: dict[str, np.ndarray] = {}
         for seats in self._match.seats:
             seats.learns = seats.policy in policy.possible_learners().values()
             seats.is_replayed = next_masks and seats.learns
-        self._ledgers = [Ledger(seats) for seats in self._match.seats]
+        self._ledgers = [TransitionBuilder(seats) for seats in self._match.seats]
         self._generator = torch.Generator().manual_seed(derive_seed(seed, Stream.ACTIONS, *place))
         self._steps_taken = self._steps_when_taken = self._played = 0
         try:
@@ -77,7 +79,7 @@ class AgentCollector:
         for seats in self._match.seats:
             seats.actor.refresh()
 
-    def collect(self, steps: int) -> tuple[list[tuple[Part, Batch]], Experience]:
+    def collect(self, steps: int) -> tuple[list[tuple[PolicyGroup, Batch]], RolloutStats]:
         """`steps` steps of every environment, as `[time, seat]` columns on the CPU. Call it within `acting()`."""
         self.refresh()
         self.play(steps, room=steps)
@@ -93,7 +95,7 @@ class AgentCollector:
         except (EnvError, NonFiniteError) as error:
             raise located(f"step {self._steps_taken:,}", error) from None
 
-    def take(self) -> tuple[list[tuple[Part, Batch]], Experience]:
+    def take(self) -> tuple[list[tuple[PolicyGroup, Batch]], RolloutStats]:
         """The rollouts of the steps that were played since the last ones."""
         match, steps, self._played = self._match, self._played, 0
         self.cut_off = {each.seats.part.name: np.array(sorted(each.cut_off)) for each in self._ledgers if each.cut_off}
@@ -102,7 +104,7 @@ class AgentCollector:
         outcomes, match.outcomes = match.outcomes, []
         if match.results is not None:
             self.episodes, match.results = match.results, []
-        experience = Experience(steps * self.envs.count, [o.total for o in outcomes], [o.length for o in outcomes])
+        experience = RolloutStats(steps * self.envs.count, [o.total for o in outcomes], [o.length for o in outcomes])
         experience.agent_steps = experience.agent_steps_trained = 0
         for seats, (part, rollout) in zip(match.seats, rollouts, strict=True):
             part.policy.store_observations(rollout, learns=part.policy in learners)
@@ -146,5 +148,5 @@ class AgentCollector:
             timeline.add("step environments", began, perf_counter())
 
     @staticmethod
-    def _for_seats(ledger: Ledger, **by_env: Any) -> dict[str, np.ndarray]:
+    def _for_seats(ledger: TransitionBuilder, **by_env: Any) -> dict[str, np.ndarray]:
         return {name: np.asarray(values).repeat(len(ledger.seats.part.agents)) for name, values in by_env.items()}

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlpolicy.data.hooks import EpisodeResult, kept
-from rlpolicy.data.seats import Seats
+from rlpolicy.collect.agent_batch import AgentBatch
+from rlpolicy.collect.hooks import EpisodeResult, kept
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
 from rlpolicy.envs.games import AgentEnvs, Turn
-from rlpolicy.envs.group import blame
+from rlpolicy.envs.group import add_env_index
 from rlpolicy.errors import EnvError, NonFiniteError
 from rlpolicy.policy.actor import Step
-from rlpolicy.policy.casting import Casting
+from rlpolicy.policy.mapping import PolicyMapping
 from rlpolicy.timeline import Timeline
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -51,8 +51,8 @@ class Outcome:
         return sum((self.agents.get(agent, 0.0) for agent in agents), 0.0)
 
 
-class Match:
-    """Collecting and evaluating both play through one of these. A step is `act`, `step`, and each `Seats.close`.
+class MultiAgentStepper:
+    """Collecting and evaluating both play through one of these. A step is `act`, `step`, and each `AgentBatch.close`.
 
     Attributes:
         seats: One for each part of the casting.
@@ -64,16 +64,16 @@ class Match:
             their seats had open has no outcome.
     """
 
-    def __init__(self, envs: AgentEnvs, casting: Casting, explore: bool, metrics: EpisodeMetrics) -> None:
+    def __init__(self, envs: AgentEnvs, casting: PolicyMapping, explore: bool, metrics: EpisodeMetrics) -> None:
         self.envs, self.metrics = envs, metrics
-        self.seats = [Seats(part, envs.count, explore) for part in casting.parts]
+        self.seats = [AgentBatch(part, envs.count, explore) for part in casting.parts]
         self.outcomes: list[Outcome] = []
         self.results: list[EpisodeResult] | None = None
         self._last_infos: list[dict[Any, Any]] = [{} for _ in range(envs.count)]
         self.episodes, self.lengths = [0] * envs.count, [0] * envs.count
         self.broken: Collection[int] = ()
         self._lineups = casting.lineups
-        self._places: list[dict[Any, tuple[Seats, int]]] = [{} for _ in range(envs.count)]
+        self._places: list[dict[Any, tuple[AgentBatch, int]]] = [{} for _ in range(envs.count)]
         self._returns: list[dict[Any, float]] = [{} for _ in range(envs.count)]
         self._actions: list[dict[Any, Any]] = [{} for _ in range(envs.count)]
 
@@ -87,7 +87,7 @@ class Match:
         try:
             turn = self.envs.reset(env, seed, **how)
         except Exception as error:
-            blame(error, env)
+            add_env_index(error, env)
             raise
         self._deliver(env, turn)
 
@@ -121,7 +121,7 @@ class Match:
             try:
                 turn = self.envs.step(env, actions)
             except Exception as error:
-                blame(error, env)
+                add_env_index(error, env)
                 raise
             self.lengths[env] += 1
             self._deliver(env, turn)
@@ -191,7 +191,7 @@ class Match:
         self.metrics.end(env)
 
 
-def _as_reward(raw: Any, seats: Seats, seat: int) -> float:
+def _as_reward(raw: Any, seats: AgentBatch, seat: int) -> float:
     try:
         reward = float(raw.item() if type(raw) is np.ndarray else math.nan if raw is None else raw + 0)
     except (TypeError, ValueError, OverflowError):

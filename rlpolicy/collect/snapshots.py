@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from rlpolicy.data.agent_collector import AgentCollector
-from rlpolicy.data.collector import Collector
+from rlpolicy.collect.agent_collector import AgentCollector
+from rlpolicy.collect.collector import Collector
 from rlpolicy.data.resuming import say_in_doubt
-from rlpolicy.envs.diary import NotRestored, follow_diary, read_diary, unrestored_attribute
+from rlpolicy.envs.snapshot import NotRestored, follow_diary, read_diary, unrestored_attribute
 from rlpolicy.errors import EnvError
 from rlpolicy.packing import packed, packed_where_possible, unpacked
 from rlpolicy.spaces.nested import as_tree

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
-class Question(NamedTuple):
+class ScriptInput(NamedTuple):
     """What a script may ask for, by the names of its parameters; and `who`, the agent or environment in a message."""
 
     obs: Any
