@@ -1,4 +1,4 @@
-# rlpolicy fit --config examples/warehouse.yaml, from the repository's root. docs/own-environment.md explains it.
+# rlpolicy fit --config examples/warehouse.yaml, from the repository's root. docs/guide/own-environment.md explains it.
 total_steps: 200000
 seed_everything: 0
 model: PPO

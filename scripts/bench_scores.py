@@ -1,6 +1,6 @@
 """Train every task of score_tasks.py over fixed seeds, through the command line, and keep the results in one file.
 
-    python scripts/bench_scores.py --data FOLDER                # what docs/scores.json lacks; then the docs' page
+    python scripts/bench_scores.py --data FOLDER                # what scores.json lacks; then the docs' page
     python scripts/bench_scores.py 'ppo/*' --results mine.json  # these tasks afresh, with the docs left alone
 
 Stop it at any time: a finished seed is not run again unless its config has changed, and a broken one goes on
@@ -33,7 +33,7 @@ from rlpolicy.cli.config_files import read_config
 from rlpolicy.cli.main import main as command_line
 from rlpolicy.report.events import read_events
 
-RESULTS = Path(__file__).resolve().parent.parent / "docs" / "scores.json"
+RESULTS = Path(__file__).resolve().parent.parent / "docs/benchmarks/scores.json"
 FORMAT, CURVE_POINTS = 1, 25
 
 

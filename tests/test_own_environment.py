@@ -23,7 +23,7 @@ def shortened(text):
 def test_the_guide():
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("pyarrow")
-    reader = Reader(shortened).follow(steps_of("docs/own-environment.md"))
+    reader = Reader(shortened).follow(steps_of("docs/guide/own-environment.md"))
     names, printed = reader.names, reader.printed
 
     assert "Numbers in info: kpi.fill_rate, kpi.spoiled." in printed[0]

@@ -1,4 +1,4 @@
-"""Every cell of the table in docs/support.md: a yes trains and acts, and a no is refused before any update."""
+"""Every cell of the table in docs/algorithms/index.md: a yes trains and acts, and a no is refused before any update."""
 
 import tempfile
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from tests.toys import SILENT, Masked, Strict
 
 def read_cells():
     """Each cell by its row's label and its algorithm. A label begins with its section."""
-    ((header, *rows),) = tables("docs/support.md")
+    ((header, *rows),) = tables("docs/algorithms/index.md")
     names, section, cells = [plain(name) for name in header[1:]], "", {}
     for label, *answers in rows:
         if label.startswith("**"):

@@ -1,4 +1,4 @@
-# Give recordings of Pendulum as --data.path. docs/scores.md has the results.
+# Give recordings of Pendulum as --data.path. docs/benchmarks/scores.md has the results.
 total_steps: 10_000
 model:
   class_path: CQL

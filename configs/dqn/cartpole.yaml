@@ -1,4 +1,4 @@
-# CartPole from replay. docs/scores.md has the results.
+# CartPole from replay. docs/benchmarks/scores.md has the results.
 total_steps: 50_000
 model:
   class_path: DQN

@@ -1,4 +1,4 @@
-# Needs the box2d extra. docs/scores.md has the results.
+# Needs the box2d extra. docs/benchmarks/scores.md has the results.
 total_steps: 100_000
 model:
   class_path: DQN

@@ -1,4 +1,4 @@
-# Give recordings of CartPole as --data.path. docs/scores.md has the results.
+# Give recordings of CartPole as --data.path. docs/benchmarks/scores.md has the results.
 total_steps: 5000
 model:
   class_path: MARWIL

@@ -1,4 +1,4 @@
-# CartPole, solved (a return of 500) in seconds. docs/scores.md has the results.
+# CartPole, solved (a return of 500) in seconds. docs/benchmarks/scores.md has the results.
 total_steps: 100_000
 model:
   class_path: PPO

@@ -1,4 +1,4 @@
-# Few, large updates, which make the run short. docs/scores.md has the results.
+# Few, large updates, which make the run short. docs/benchmarks/scores.md has the results.
 total_steps: 20_000
 model:
   class_path: SAC

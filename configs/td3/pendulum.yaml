@@ -1,4 +1,4 @@
-# docs/scores.md has the results.
+# docs/benchmarks/scores.md has the results.
 total_steps: 20_000
 model:
   class_path: TD3

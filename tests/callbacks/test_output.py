@@ -20,7 +20,9 @@ def test_the_event_file_holds_the_documented_metrics_against_environment_steps(p
         trainer = rp.Trainer(90, accelerator="cpu")
     trainer.fit(rp.PPO(kl_coeff=0.1), datamodule=data)
     logged = scalars(trainer.log_dir)
-    documented = re.findall(r"`((?:episode|train|counters|time)/\w+)`", (ROOT / "docs/metrics.md").read_text())
+    documented = re.findall(
+        r"`((?:episode|train|counters|time)/\w+)`", (ROOT / "docs/reference/metrics.md").read_text()
+    )
     assert set(logged) == set(documented) - {"episode/learner_return_mean"}  # which is a MultiAgent's
     assert all([step for step, _ in points] == [30, 60, 90] for points in logged.values())
     assert logged["episode/return_mean"][-1] == (90, 3000)

@@ -17,19 +17,19 @@ from tests.toys import fit
 STEPS, EPISODES = 16, 10
 
 OWN_TESTS = {
-    "docs/own-algorithm.md": "tests/docs/test_own_algorithm.py",
-    "docs/own-environment.md": "tests/test_own_environment.py",
+    "docs/guide/own-algorithm.md": "tests/docs/test_own_algorithm.py",
+    "docs/guide/own-environment.md": "tests/test_own_environment.py",
 }
 
 # By page, a piece of each step that never runs here.
 NOT_RUN = {
-    "docs/from-rllib.md": {"from ray": "RLlib needs an older Gymnasium"},
-    "docs/gpu.md": {"ppo/pong": "it needs a GPU"},
-    "docs/scaling.md": {
+    "docs/migrating/from-rllib.md": {"from ray": "RLlib needs an older Gymnasium"},
+    "docs/guide/gpu.md": {"ppo/pong": "it needs a GPU"},
+    "docs/guide/scaling.md": {
         "--trainer.devices 2": "a second rank would start pytest again; tests/strategies/test_ranks.py has the like",
         "devices=2": "the same",
     },
-    "docs/tuning.md": {"import optuna": "tests/report/test_page.py runs it"},
+    "docs/guide/tuning.md": {"import optuna": "tests/report/test_page.py runs it"},
 }
 
 # A piece of a step, and the module that it needs beyond the dev extra. Where that is installed, the step runs.
@@ -67,17 +67,17 @@ MY_ENVS = file(
 # What a page takes its reader to have already.
 GIVEN = {
     "README.md": [MY_ENVS, logs()],
-    "docs/bc.md": [logs()],
-    "docs/checkpoints.md": [a_run_of_fit],
-    "docs/cql.md": [logs(env="Pendulum-v1")],
-    "docs/environments.md": [MY_ENVS],
-    "docs/estimation.md": [a_run, logs("logs/test")],
-    "docs/export.md": [a_run_of_fit],
-    "docs/formats.md": [logs(), file("shop.csv", "price,stock,order,profit\n2.5,7,1,3\n2.5,6,0,4\n")],
-    "docs/iql.md": [logs(env="Pendulum-v1")],
-    "docs/marwil.md": [logs()],
-    "docs/offline.md": [logs("games", "mpe/simple_adversary-v3")],
-    "docs/workers.md": [MY_ENVS],
+    "docs/algorithms/bc.md": [logs()],
+    "docs/guide/checkpoints.md": [a_run_of_fit],
+    "docs/algorithms/cql.md": [logs(env="Pendulum-v1")],
+    "docs/guide/environments.md": [MY_ENVS],
+    "docs/guide/estimation.md": [a_run, logs("logs/test")],
+    "docs/guide/export.md": [a_run_of_fit],
+    "docs/reference/formats.md": [logs(), file("shop.csv", "price,stock,order,profit\n2.5,7,1,3\n2.5,6,0,4\n")],
+    "docs/algorithms/iql.md": [logs(env="Pendulum-v1")],
+    "docs/algorithms/marwil.md": [logs()],
+    "docs/guide/offline.md": [logs("games", "mpe/simple_adversary-v3")],
+    "docs/guide/workers.md": [MY_ENVS],
 }
 
 

@@ -8,8 +8,13 @@ from functools import reduce
 import pytest
 
 import rlpolicy as rp
-from scripts.write_reference import commands, reference
 from tests.docs.pages import read, tables
+from tests.docs.reader import command
+
+
+def commands():
+    listed = command("--help").partition("commands:\n")[2].partition("\n\n")[0]
+    return [line.split()[0] for line in listed.splitlines()]
 
 
 def defaults_of(target):
@@ -23,7 +28,7 @@ def is_true(span):
     if span.startswith("rlpolicy "):
         return span.removeprefix("rlpolicy ") in commands()
     if "/" in span:
-        return f"`{span}`" in read("docs/metrics.md")  # which another test holds to what is logged
+        return f"`{span}`" in read("docs/reference/metrics.md")  # which another test holds to what is logged
     path, _, listed = span.removesuffix(")").partition("(")
     root, *parts = path.split(".")
     target = reduce(lambda owner, name: getattr(owner, name, None), parts, rp)
@@ -40,7 +45,7 @@ def cells(page, column):
     return [span for table in found for row in table[1:] for span in re.findall("`([^`]+)`", row[-1])]
 
 
-@pytest.mark.parametrize("page", ["docs/from-rllib.md", "docs/from-sb3.md"])
+@pytest.mark.parametrize("page", ["docs/migrating/from-rllib.md", "docs/migrating/from-sb3.md"])
 def test_the_tables_of_names(page):
     spans = cells(page, "rlpolicy")
     assert len(spans) > 50
@@ -55,7 +60,3 @@ def test_the_tables_of_names(page):
 @pytest.mark.parametrize("span", ["rp.A2C", "rp.PPO(n_steps)", "rp.PPO(lr=1)", "rp.PPO.predict", "train/fps", "lr"])
 def test_a_wrong_name_or_default_is_noticed(span):
     assert not is_true(span)
-
-
-def test_the_reference_is_up_to_date():
-    assert read("docs/reference.md") == reference(), "Run python scripts/write_reference.py."

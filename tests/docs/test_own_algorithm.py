@@ -9,7 +9,7 @@ RUNS = ["cautious.Cautious", "a2c.A2C", "soft_q.SoftQ", "pg.PG", "built_q.BuiltQ
 
 
 def test_each_is_one_graph_and_learns():
-    names = Reader().follow(steps_of("docs/own-algorithm.md")).names
+    names = Reader().follow(steps_of("docs/guide/own-algorithm.md")).names
     for number, name in enumerate(RUNS):
         path = f"runs/version_{number}/checkpoints/last.ckpt"
         module, cls = name.split(".")

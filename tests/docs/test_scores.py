@@ -15,7 +15,7 @@ def scripts(monkeypatch):
 
 def test_the_page_has_the_results_of_todays_configs(scripts):
     bench, pages = scripts
-    page = (ROOT / "docs" / "scores.md").read_text("utf-8")
+    page = (ROOT / "docs/benchmarks/scores.md").read_text("utf-8")
     assert pages.with_tables(page, bench.read_results(bench.RESULTS)) == page, "Run scripts/bench_scores.py."
 
 

@@ -105,7 +105,7 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
 
 
 def test_the_search_in_the_docs_prunes_and_reports():
-    block = re.search(r"```python\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)[1]
+    block = re.search(r"```python\n(.*?)```", (ROOT / "docs/guide/tuning.md").read_text(), re.DOTALL)[1]
     small, changes = re.subn(r"(?m)^(TRIALS, STEPS, EVAL_EVERY =) .*", r"\1 4, 512, 256", block)
     assert changes == 1
     small, changes = re.subn(r"optuna\.pruners\.MedianPruner\(.*\)", "EveryOther()", small)
