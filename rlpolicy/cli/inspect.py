@@ -8,7 +8,6 @@ from rlpolicy.cli.plain_parser import PlainParser
 from rlpolicy.cli.schemas import schema_from
 from rlpolicy.errors import printable
 from rlpolicy.formats.reading import DONES, Recording
-from rlpolicy.formats.summary import summarize
 
 
 def _parser() -> PlainParser:
@@ -58,7 +57,7 @@ def run(arguments: Sequence[str]) -> None:
     words = [w for w, before in zip(arguments, ["", *arguments], strict=False) if w != "true" or before[:2] != "--"]
     options = vars(_parser().parse_intermixed_args(words))
     as_json, schema = options.pop("json"), options.pop("schema")
-    found = summarize(Recording(schema=schema and schema_from(schema), **options))
+    found = Recording(schema=schema and schema_from(schema), **options).summary()
     if as_json:
         print(json.dumps(found))
         return

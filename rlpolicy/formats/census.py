@@ -26,7 +26,7 @@ def ends(columns: dict[str, Any]) -> np.ndarray:
     return np.asarray(columns["terminateds"] | columns["truncateds"] | columns["dones"])
 
 
-def stand_out(last: np.ndarray, low: float, high: float) -> bool:
+def final_rewards_stand_out(last: np.ndarray, low: float, high: float) -> bool:
     """Whether the rewards of some `last` steps lie far outside the range of all others: the task pays at its end."""
     width = high - low
     return bool(width >= 0 and np.count_nonzero((last < low - width) | (last > high + width)) >= 2)
@@ -221,7 +221,7 @@ class DatasetIndex:
         if low == high and (last == low).all():  # all steps pay alike, so the last holds nothing that could be lost
             return longest, "time_limit"
         is_fixed = at_limit >= done.sum() - 1  # a log may begin within an episode
-        return longest, "terminated" if is_fixed and stand_out(last, low, high) else ""
+        return longest, "terminated" if is_fixed and final_rewards_stand_out(last, low, high) else ""
 
 
 def _merged(keys: np.ndarray, lengths: np.ndarray, done: np.ndarray, paid: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -231,3 +231,6 @@ def _merged(keys: np.ndarray, lengths: np.ndarray, done: np.ndarray, paid: np.nd
     firsts = np.flatnonzero(np.r_[True, (keys[1:] != keys[:-1]) | done[:-1]])
     lengths, paid = (np.add.reduceat(column[order], firsts) for column in (lengths, paid))
     return keys[firsts], lengths, np.logical_or.reduceat(done, firsts), paid
+
+
+stand_out = final_rewards_stand_out  # MOVED

@@ -10,16 +10,36 @@ import numpy as np
 from rlpolicy.arguments import choice, count, flag
 from rlpolicy.errors import DataError
 from rlpolicy.formats.assembly import assemble
+from rlpolicy.formats.census import final_rewards_stand_out
 from rlpolicy.formats.episodes import Episode, Episodes, Origin
 from rlpolicy.formats.files import Paths
 from rlpolicy.formats.passes import Reader, Shard
 from rlpolicy.formats.rows import Rows, Rules
-from rlpolicy.formats.schema import Schema
+from rlpolicy.formats.schema import SCHEMA_REORDERED, Schema, align_schema, merge_schemas
 from rlpolicy.formats.sources import find_sources, origin_of
+from rlpolicy.formats.spaces import Ranges
+from rlpolicy.formats.summary import summarize
+from rlpolicy.formats.units import infer_action_units
 
-__all__ = ["ReadEpisodes", "Recording", "Rows", "Shard", "assemble", "read_episodes"]
+__all__ = [
+    "DONES",
+    "SCHEMA_REORDERED",
+    "Paths",
+    "Ranges",
+    "ReadEpisodes",
+    "Recording",
+    "Rows",
+    "Shard",
+    "align_schema",
+    "assemble",
+    "final_rewards_stand_out",
+    "infer_action_units",
+    "merge_schemas",
+    "read_episodes",
+]
 
 DONES = ("auto", "terminated", "truncated", "time_limit")
+SUMMARY_SHARD_BYTES = 256 << 20
 
 
 @dataclass(repr=False)
@@ -128,6 +148,12 @@ class Recording:
     def shards(self, max_bytes: int) -> list[Shard]:
         """Parts of about `max_bytes` at most that hold each episode once, and whole. This scans all the files."""
         return list(self._reader.shards(count("max_bytes", max_bytes)))
+
+    def summary(self) -> dict[str, Any]:
+        """The figures that `rlpolicy inspect` shows, as plain data. Large data is read shard by shard."""
+        origin = self.origin.copy()
+        parts = self.shards(SUMMARY_SHARD_BYTES) if self.size > SUMMARY_SHARD_BYTES else [self]
+        return summarize((assemble(part.rows(), origin) for part in parts), origin, self.files)
 
 
 def read_episodes(path: Paths, schema: Mapping[str, Any] | None = None, **options: Any) -> ReadEpisodes:

@@ -37,7 +37,7 @@ IDS = ("eps_id", "agent_id", "module_id")
 FLAGS = ("terminateds", "truncateds", "dones")
 REQUIRED = ("obs", "actions", "rewards")
 MAX_CARRIED = 256
-REORDERED = "The schema's categories and columns are taken in the order that the policy was trained with."
+SCHEMA_REORDERED = "The schema's categories and columns are taken in the order that the policy was trained with."
 _NOT_CARRIED = ("infos", "unroll_id", "agent_index", "seq_lens", "type")
 
 
@@ -174,7 +174,7 @@ class Schema:
         return chosen | markers | {name: name for name in spare[:MAX_CARRIED] if name and not name.startswith("_")}
 
 
-def in_order_of(schema: Mapping[str, Any] | None, trained: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+def align_schema(schema: Mapping[str, Any] | None, trained: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
     """`schema` with its categories and its vectors' columns in the order of `trained`, which a policy has learned.
 
     It is the same object if they are in that order already.
@@ -188,7 +188,7 @@ def in_order_of(schema: Mapping[str, Any] | None, trained: Mapping[str, Any] | N
     return schema if (given, categories) == (own.given, own.categories) else given | {"categories": categories}
 
 
-def merged(older: Mapping[str, Any] | None, newer: Mapping[str, Any] | None) -> dict[str, Any]:
+def merge_schemas(older: Mapping[str, Any] | None, newer: Mapping[str, Any] | None) -> dict[str, Any]:
     """What two schemas say, as plain data. The newer one wins."""
     old, new = Schema(older), Schema(newer)
     return old.given | new.given | {"categories": old.categories | new.categories}
@@ -281,3 +281,8 @@ class _Header:
             if all(_bare(name) in self._by_bare for name in mentioned(twin(obs, form))):
                 return {"new_obs": self.named(twin(obs, form), "new_obs")}
         return {}
+
+
+in_order_of = align_schema  # MOVED
+merged = merge_schemas  # MOVED
+REORDERED = SCHEMA_REORDERED  # MOVED

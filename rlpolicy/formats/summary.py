@@ -1,6 +1,6 @@
 """What `rlpolicy inspect` says about a recording. Large data is gone through shard by shard."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,11 +9,9 @@ from gymnasium import spaces
 
 from rlpolicy.errors import DataError
 from rlpolicy.formats.episodes import Episodes, Origin, Tree, join, leaves, take
-from rlpolicy.formats.reading import Recording, assemble
 from rlpolicy.formats.spaces import Ranges, fits, paired
-from rlpolicy.formats.units import settled_units
+from rlpolicy.formats.units import infer_action_units
 
-SHARD_BYTES = 256 << 20
 _ACTIONS_KEPT = 20_000
 
 
@@ -32,11 +30,6 @@ class _Group:
 
 def _declared(origin: Origin, agent: str) -> tuple[Any, Any]:
     return origin.agent_spaces.get(agent, (origin.observation_space, origin.action_space))
-
-
-def _parts(recording: Recording, origin: Origin) -> Iterator[dict[str, Episodes]]:
-    for part in recording.shards(SHARD_BYTES) if recording.size > SHARD_BYTES else [recording]:
-        yield assemble(part.rows(), origin)
 
 
 def _look_closer(episodes: Episodes, observation_space: Any, origin: Origin) -> None:
@@ -63,13 +56,13 @@ def _spread(values: np.ndarray) -> dict[str, float]:
     return {name: float(getattr(np, name)(values)) for name in ("mean", "std", "min", "median", "max")}
 
 
-def summarize(recording: Recording) -> dict[str, Any]:
+def summarize(parts: Iterable[dict[str, Episodes]], origin: Origin, files: list[str]) -> dict[str, Any]:
     """The figures of a recording, as plain data. An episode is one `eps_id`, with all its agents and pieces."""
-    origin, returns, lengths = recording.origin.copy(), [], []
+    returns, lengths = [], []
     groups: dict[str, _Group] = {}
     ends = np.zeros(3, int)
     rewards: list[float] = []
-    for part in filter(None, _parts(recording, origin)):
+    for part in filter(None, parts):
         for name, episodes in part.items():
             ranges, agent = Ranges.of(episodes), "" if episodes.agent_ids is None else str(episodes.agent_ids[0])
             group = groups.setdefault(name, _Group(ranges, list(episodes.columns), agent))
@@ -89,14 +82,14 @@ def summarize(recording: Recording) -> dict[str, Any]:
         returns.append(np.bincount(which, np.concatenate([episodes.returns for episodes in part.values()])))
         lengths.append(np.bincount(which, np.concatenate([episodes.lengths for episodes in part.values()])))
     if not groups:
-        raise DataError(f"No row of {recording.files[0]} can be used. {' '.join(origin.notes)}")
+        raise DataError(f"No row of {files[0]} can be used. {' '.join(origin.notes)}")
     described = {name: _described(group, origin) for name, group in groups.items()}
     units = {group["action_units"] for group in described.values()}
     if min(rewards) == max(rewards) == 0:
         origin.notes.append("Every reward is 0.")
     return {
         "format": origin.format,
-        "files": len(recording.files),
+        "files": len(files),
         "env_id": origin.env_id,
         "action_units": units.pop() if len(units) == 1 else None,
         "steps": sum(group.steps for group in groups.values()),
@@ -114,7 +107,7 @@ def summarize(recording: Recording) -> dict[str, Any]:
 def _described(group: _Group, origin: Origin) -> dict[str, Any]:
     declared, units = _declared(origin, group.agent), None
     try:
-        units = settled_units(join(group.actions), declared[1], origin, "action_dist_inputs" in group.columns)
+        units = infer_action_units(join(group.actions), declared[1], origin, "action_dist_inputs" in group.columns)
     except DataError as question:
         origin.notes.append(str(question))
     if units not in (None, origin.action_units):

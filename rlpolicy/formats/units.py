@@ -58,7 +58,7 @@ def _in_space(entries: list[tuple[np.ndarray, float, float]], usual: str) -> str
     return "policy" if are_draws or any(map(_squashed, columns)) else None
 
 
-def settled_units(actions: Tree, space: Space | None, origin: Origin, has_distribution: bool = False) -> str:
+def infer_action_units(actions: Tree, space: Space | None, origin: Origin, has_distribution: bool = False) -> str:
     """The units that the files or the user state, or that the values and the space leave; else it raises `DataError`.
 
     Args:
@@ -84,3 +84,6 @@ def settled_units(actions: Tree, space: Space | None, origin: Origin, has_distri
             "stand for its bounds."
         )
     return found
+
+
+settled_units = infer_action_units  # MOVED

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from rlpolicy.cli.main import main
-from rlpolicy.formats import summary
+from rlpolicy.formats import reading
 from rlpolicy.formats.reading import read_episodes
 
 SAMPLES = Path(os.environ.get("RLPOLICY_SHARED") or Path(__file__).parents[3] / "shared") / "data"
@@ -49,8 +49,8 @@ def test_large_data_gives_the_same_figures_through_shards(capsys, monkeypatch):
     Path("log.csv").write_text(LOG)
     Path("schema.yaml").write_text("obs: [price]\nrewards: profit\n")
     whole = json.loads(inspect(capsys, "log.csv", "--schema", "schema.yaml", "--json"))
-    monkeypatch.setattr(summary, "SHARD_BYTES", 1)
-    monkeypatch.delattr(summary.Recording, "rows")
+    monkeypatch.setattr(reading, "SUMMARY_SHARD_BYTES", 1)
+    monkeypatch.delattr(reading.Recording, "rows")
     assert json.loads(inspect(capsys, "--json", "log.csv", "--schema", SCHEMA)) == whole
     assert (whole["steps"], whole["episodes"], whole["reward_sum"]) == (3, 2, 7)
 

@@ -14,7 +14,7 @@ from rlpolicy.errors import DataError
 from rlpolicy.formats import blocks
 from rlpolicy.formats.episodes import Origin
 from rlpolicy.formats.reading import Recording, assemble, read_episodes
-from rlpolicy.formats.units import settled_units
+from rlpolicy.formats.units import infer_action_units
 from tests.formats import writers
 
 SIZES = [4, 2, 6, 3]
@@ -254,8 +254,8 @@ def test_exports_that_overlap_and_copies_of_long_episodes_or_of_datasets_are_rea
 def test_actions_that_end_at_one_in_a_wider_space_do_not_tell_their_units():
     scaled, torque = np.tanh(np.random.default_rng(0).normal(0, 2, (500, 1))), gym.spaces.Box(-2, 2, (1,))
     with pytest.raises(rp.DataError, match="action_units"):
-        settled_units(scaled, torque, Origin("npz", "environment"))
-    assert settled_units(2 * scaled, torque, Origin("npz", "environment")) == "environment"
+        infer_action_units(scaled, torque, Origin("npz", "environment"))
+    assert infer_action_units(2 * scaled, torque, Origin("npz", "environment")) == "environment"
 
 
 def test_a_folder_named_after_a_setting_is_no_end_flag():

@@ -5,7 +5,7 @@ from gymnasium import spaces
 from rlpolicy.errors import DataError
 from rlpolicy.formats.episodes import Episode, Episodes, Origin
 from rlpolicy.formats.spaces import Ranges
-from rlpolicy.formats.units import settled_units
+from rlpolicy.formats.units import infer_action_units
 
 
 def episodes(actions, **columns):
@@ -70,7 +70,7 @@ TORQUE, PRICE = spaces.Box(-2, 2, (1,)), spaces.Box(10, 50, (1,))
 def test_the_values_and_the_space_settle_the_units_or_the_user_must(actions, space, usual, units):
     if units is None:
         with pytest.raises(DataError, match=r'action_units="environment".*action_units="policy"'):
-            settled_units(actions, space, Origin("any", usual))
+            infer_action_units(actions, space, Origin("any", usual))
     else:
-        assert settled_units(actions, space, Origin("any", usual)) == units
-    assert settled_units(actions, space, Origin("any", usual, states_units=True)) == usual
+        assert infer_action_units(actions, space, Origin("any", usual)) == units
+    assert infer_action_units(actions, space, Origin("any", usual, states_units=True)) == usual
