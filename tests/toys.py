@@ -13,7 +13,7 @@ from gymnasium import spaces
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rlpolicy as rp
-from rlpolicy.collect.collector import Collector
+from rlpolicy.collect.old import Collector
 
 ROOT = Path(__file__).parents[1]
 SILENT = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from rlpolicy.batch import Batch
-from rlpolicy.collect.collector import located
 from rlpolicy.collect.hooks import EpisodeResult
 from rlpolicy.collect.multi_agent_stepper import MultiAgentStepper
+from rlpolicy.collect.old import located
 from rlpolicy.collect.team_view import GlobalState, TeamView
 from rlpolicy.collect.transitions import TransitionBuilder
 from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames

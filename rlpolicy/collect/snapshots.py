@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from rlpolicy.collect.agent_collector import AgentCollector
-from rlpolicy.collect.collector import Collector
+from rlpolicy.collect.old import Collector
 from rlpolicy.data.resuming import say_in_doubt
 from rlpolicy.envs.snapshot import NotRestored, follow_diary, read_diary, unrestored_attribute
 from rlpolicy.errors import EnvError

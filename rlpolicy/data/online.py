@@ -15,8 +15,8 @@ from lightning.pytorch import LightningDataModule
 from rlpolicy.arguments import choice, count, record
 from rlpolicy.batch import Batch
 from rlpolicy.collect.agent_collector import AgentCollector
-from rlpolicy.collect.collector import Collector
 from rlpolicy.collect.hooks import Listeners, Rollout
+from rlpolicy.collect.old import Collector
 from rlpolicy.collect.snapshots import restore, snapshot
 from rlpolicy.credentials import hidden
 from rlpolicy.data.agent_minibatches import postprocess
