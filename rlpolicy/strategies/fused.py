@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rlpolicy.checkpoints.format import KEY
 from rlpolicy.errors import ConfigError
-from rlpolicy.ranks import from_all_ranks, link_ranks, unlink_ranks
+from rlpolicy.ranks import from_all_ranks
 from rlpolicy.strategies.inductor import NotCompiled, missing_tool
 from rlpolicy.strategies.loop import FillProgressBar, count_updates, write_logs
 from rlpolicy.strategies.obstacles import autocast_type, is_quicker_on_the_cpu, obstacles, repays_compiling
@@ -183,16 +185,62 @@ class FusedDDPStrategy(FastPath, DDPStrategy):
         """Make `strategy` one of these, in place, because its launcher and the Trainer already hold it."""
         strategy.__class__ = cls
 
-    def on_train_start(self) -> None:
-        if self.root_device.type == "cpu" and self.num_nodes == 1 and self.world_size > 1:
-            link_ranks(self._timeout.total_seconds() if self._timeout else None)
-        super().on_train_start()
-
-    def teardown(self) -> None:
-        unlink_ranks()
-        super().teardown()
-
     def _obstacle(self) -> str | None:
         if self.root_device.type != "cpu":
             return f"under DDP the update is traced on the CPU only, and the device is {self.root_device}"
         return super()._obstacle()
+
+
+def with_fast_path(chosen: Strategy, name: str) -> Strategy:
+    """The strategy for `rp.Trainer(strategy=name)`: a fast one with the settings of the one that Lightning chose."""
+    if not name.startswith(("auto", "traced", "fused", "ddp")):
+        return chosen
+    wanted = name if name in ("traced", "fused") else "auto"
+    shared: dict[str, Any] = {
+        "accelerator": chosen.accelerator,
+        "checkpoint_io": chosen._checkpoint_io,
+        "precision_plugin": chosen.precision_plugin,
+    }
+    strategy: FastPath
+    if type(chosen) is SingleDeviceStrategy:
+        strategy = FusedStrategy(chosen.root_device, **shared)
+    elif type(chosen) is DDPStrategy:
+        strategy = FusedDDPStrategy(
+            parallel_devices=chosen.parallel_devices,
+            cluster_environment=chosen.cluster_environment,
+            start_method=chosen._start_method,
+            **chosen._ddp_kwargs,
+            **shared,
+        )
+        strategy.num_nodes, strategy._layer_sync = chosen.num_nodes, chosen._layer_sync
+        strategy._configure_launcher()
+    elif wanted == "auto":
+        return chosen
+    else:
+        raise ConfigError(f"strategy={wanted!r} cannot be used with {type(chosen).__name__}. Use strategy='auto'.")
+    strategy.wanted = wanted
+    return strategy
+
+
+class KeepPath(Callback):
+    """Keeps a resumed run of unchanged length on its path, because the paths round differently."""
+
+    @staticmethod
+    def _length(trainer: Any) -> list[int | None]:
+        return [trainer.max_epochs, trainer.max_steps] if trainer.total_steps is None else [trainer.total_steps]
+
+    def on_save_checkpoint(self, trainer: Any, policy: Any, checkpoint: dict[str, Any]) -> None:
+        path = getattr(trainer.strategy, "path", "stock")
+        checkpoint.setdefault(KEY, {})["path"] = {
+            "fused": path == "fused",
+            "traced": path == "traced",
+            "graph": getattr(trainer.strategy, "fingerprint", None),
+            "run_length": self._length(trainer),
+        }
+
+    def on_load_checkpoint(self, trainer: Any, policy: Any, checkpoint: dict[str, Any]) -> None:
+        saved, strategy = checkpoint.get(KEY, {}).get("path"), trainer.strategy
+        if isinstance(strategy, FastPath) and isinstance(saved, dict):
+            path = next((name for name in ("fused", "traced") if saved.get(name) is True), "stock")
+            strategy.resumed_path = path if saved.get("run_length") == self._length(trainer) else None
+            strategy.fingerprint = saved.get("graph")
