@@ -1,7 +1,6 @@
 """The data that flows from a DataModule to a policy."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -116,57 +115,6 @@ def select(storage: Batch, rows: Tensor, keep: Tensor | bool = True) -> Batch:
         minibatch = minibatch.map(lambda column: column.transpose(0, 1))
     minibatch["valid"] = minibatch["valid"] & keep
     return minibatch
-
-
-class _OneBurst:
-    """The updates of an iteration come in bursts, between which it may collect. A rollout's are all one."""
-
-    @property
-    def burst(self) -> int:
-        """The updates in a burst."""
-        return len(self)  # type: ignore[arg-type]
-
-    def advance(self, before_hooks: Callable[[], None] | None = None) -> bool:
-        """Prepare the next burst, if there is one. Unless it calls `before_hooks`, only tensors change, in place."""
-        return False
-
-
-@dataclass
-class Iteration(_OneBurst):
-    """One Lightning epoch of training data, which every path consumes.
-
-    Attributes:
-        storage: Columns laid out `[row, ...]`, where a row is a step or a sequence.
-        rows: `[update, minibatch_size]`, the storage rows of each gradient update.
-        keep: The same shape; false where a short last minibatch is padded.
-    """
-
-    storage: Batch
-    rows: Tensor
-    keep: Tensor
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def minibatch(self, update: int | Tensor) -> Batch:
-        """The data of one gradient update. In a graph, `update` is a tensor of one element."""
-        if isinstance(update, Tensor):
-            return select(self.storage, self.rows.index_select(0, update)[0], self.keep.index_select(0, update)[0])
-        return select(self.storage, self.rows[update], self.keep[update])
-
-
-@dataclass
-class JointIteration(_OneBurst):
-    """The iterations of several named policies, all with the same number of updates."""
-
-    parts: dict[str, Iteration]
-
-    def __len__(self) -> int:
-        return len(next(iter(self.parts.values())))
-
-    def minibatch(self, update: int | Tensor) -> Batch:
-        """Every policy's data for one gradient update."""
-        return joined({name: part.minibatch(update) for name, part in self.parts.items()})
 
 
 def joined(batches: dict[str, Batch]) -> Batch:

@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 import rlpolicy as rp
 from rlpolicy.cli.main import main
-from rlpolicy.data.loader import ReplayIteration
+from rlpolicy.data.iteration import Iteration
 from rlpolicy.strategies import inductor, runner
 from rlpolicy.strategies.adam import AdamTensors
 from rlpolicy.strategies.capture import CapturedStep
@@ -133,7 +133,7 @@ def assert_same_run(first, second):
 
 def forbid_waiting(patch):
     """From the second iteration on, a wait for the GPU within the updates is an error. Replay may collect."""
-    load, store, advance, loads = AdamTensors.load, AdamTensors.store, ReplayIteration.advance, []
+    load, store, refill, loads = AdamTensors.load, AdamTensors.store, Iteration.refill, []
 
     def in_mode(function, during, after):
         def wrapper(self, *arguments, **options):
@@ -148,7 +148,7 @@ def forbid_waiting(patch):
 
     patch.setattr(AdamTensors, "load", in_mode(load, 0, "error"))
     patch.setattr(AdamTensors, "store", in_mode(store, 0, 0))
-    patch.setattr(ReplayIteration, "advance", in_mode(advance, 0, "error"))
+    patch.setattr(Iteration, "refill", in_mode(refill, 0, "error"))
 
 
 @pytest.mark.parametrize("path", ["traced", "fused"])

@@ -13,7 +13,7 @@ import lightning as L, torch, rlpolicy as rp
 
 class Keep(L.Callback):
     def on_train_end(self, trainer, policy):
-        obs = trainer.train_dataloader.iteration.storage["obs"]
+        obs = trainer.train_dataloader.iteration.samplers[""].storage["obs"]
         torch.save({"state": policy.state_dict(), "obs": obs}, f"rank{trainer.global_rank}.pt")
 
 L.seed_everything(0, verbose=False)

@@ -2,7 +2,8 @@
 
 import torch
 
-from rlpolicy.batch import Batch, Iteration, JointIteration, valid_first
+from rlpolicy.batch import Batch, valid_first
+from rlpolicy.data.iteration import Iteration
 from rlpolicy.data.loader import dealt_passes, storage_for
 from rlpolicy.policy.mapping import PolicyGroup
 from rlpolicy.policy.policy import Policy
@@ -37,9 +38,9 @@ def deal(
     minibatches: int,
     epochs: int,
     generator: torch.Generator,
-) -> Iteration | JointIteration:
+) -> Iteration:
     """Every update takes an equal share of each policy's rows, in room for the most that it can have."""
-    iterations = {}
+    samplers = {}
     for part, rollout in rollouts:
         (steps, seats), agents = rollout["valid"].shape, len(part.agents)
         length = min(part.policy.max_seq_len, steps) if "state_in" in rollout else 1
@@ -49,5 +50,5 @@ def deal(
         unit = part.policy.batch_divisibility
         size = -(-most * (seats // agents) // (minibatches * unit)) * unit
         storage = storage_for(part.policy, valid_first(rollout) if length > 1 else rollout)
-        iterations[part.name] = dealt_passes(storage, minibatches, size, epochs, generator)
-    return iterations[""] if "" in iterations else JointIteration(iterations)
+        samplers[part.name] = dealt_passes(storage, minibatches, size, epochs, generator)
+    return Iteration(samplers, epochs * minibatches)

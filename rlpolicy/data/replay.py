@@ -11,7 +11,7 @@ import torch
 
 from rlpolicy.arguments import count, flag, number
 from rlpolicy.batch import MASK, Batch
-from rlpolicy.data.loader import IterationLoader, ReplayIteration
+from rlpolicy.data.iteration import Iteration, IterationLoader
 from rlpolicy.data.replay_sizes import WAITING_SHARE
 from rlpolicy.data.replay_store import ReplayStore
 from rlpolicy.envs.episode_metrics import MetricNames
@@ -113,7 +113,7 @@ class ReplayDataModule(ReplayStore):
         rounds = max(round(self.iteration_steps / (steps * self.envs.count)), 1)
         burst = 1 if self.prioritized else updates  # each draw by priority sees the last update's errors
 
-        def iterate() -> ReplayIteration:
+        def iterate() -> Iteration:
             self._follow_curriculum(policy, self._horizon(rounds * steps * self.envs.count))
             if self._collector is None:
                 is_whole = self._open_buffers(policy, 1 if self.prioritized else updates * self._room() // steps)
@@ -127,9 +127,15 @@ class ReplayDataModule(ReplayStore):
             bursts = self._bursts(policy, account, rounds, updates // burst)
             next(bursts)
             samplers = {name: self._samplers[name] for name in policy.current_learners()}
-            return ReplayIteration(samplers, rounds * updates, burst, bursts, lambda: self._finish(policy, account))
+            return Iteration(samplers, rounds * updates, burst, bursts)
 
-        return IterationLoader(iterate, rounds * updates, self.minibatch_size, rounds * steps * self.envs.count)
+        return IterationLoader(
+            iterate,
+            lambda: self._finish(policy),
+            rounds * updates,
+            self.minibatch_size,
+            rounds * steps * self.envs.count,
+        )
 
     # An iteration.
 
@@ -226,7 +232,9 @@ class ReplayDataModule(ReplayStore):
                 copies[part.name] = _with_masks(copy, part.policy) if part.agents else copy
         return copies
 
-    def _finish(self, policy: Policy, account: RolloutStats) -> None:
+    def _finish(self, policy: Policy) -> dict[str, float]:
+        account = self.uncounted
+        assert account is not None
         for name in policy.current_learners():
             self._samplers[name].take_errors(insist=False)
         if self._waiting:
@@ -237,6 +245,7 @@ class ReplayDataModule(ReplayStore):
                 learner.statistics.report("priority_beta", self.priority_beta.value)
         self.uncounted = None
         policy.record_experience(account)
+        return {}
 
     # Checkpoints.
 

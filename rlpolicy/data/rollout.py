@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any
 
 from rlpolicy.arguments import count
-from rlpolicy.batch import Batch, Iteration, JointIteration
+from rlpolicy.batch import Batch
 from rlpolicy.data.agent_minibatches import deal, step_bytes
 from rlpolicy.data.capacity import host_memory
-from rlpolicy.data.loader import IterationLoader, shuffled_passes, storage_for
+from rlpolicy.data.iteration import Iteration, IterationLoader
+from rlpolicy.data.loader import shuffled_passes, storage_for
 from rlpolicy.data.online import OnlineDataModule
 from rlpolicy.envs.episode_metrics import MetricNames
 from rlpolicy.envs.factory import EnvSource
@@ -123,14 +124,14 @@ class RolloutDataModule(OnlineDataModule):
             minibatches = -(-steps // size)
             rows = size * (1 if roster.turn_based else len(roster.agents))
             dealer = partial(self._deal_by_policy, minibatches=minibatches)
-            return IterationLoader(partial(self._iterate, dealer), self.epochs * minibatches, rows, steps)
+            return IterationLoader(partial(self._iterate, dealer), dict, self.epochs * minibatches, rows, steps)
         rows, size = self.envs.count * -(-self.rollout_steps // length), size // length
         if size * length % policy.batch_divisibility:
             raise ConfigError(
                 f"{type(policy).__name__} needs a minibatch_size that {policy.batch_divisibility} divides."
             )
         iterate = partial(self._iterate, partial(self._shuffle, minibatch_rows=size))
-        return IterationLoader(iterate, self.epochs * -(-rows // size), size * length, steps)
+        return IterationLoader(iterate, dict, self.epochs * -(-rows // size), size * length, steps)
 
     def _progress(self) -> dict[str, Any]:
         trainer = self._collector.policy.trainer
@@ -142,12 +143,13 @@ class RolloutDataModule(OnlineDataModule):
 
     def _shuffle(self, rollouts: _Rollouts, minibatch_rows: int) -> Iteration:
         [(part, rollout)] = rollouts
-        return shuffled_passes(storage_for(part.policy, rollout), minibatch_rows, self.epochs, self._shuffler)
+        sampler = shuffled_passes(storage_for(part.policy, rollout), minibatch_rows, self.epochs, self._shuffler)
+        return Iteration({"": sampler}, len(sampler.rows))
 
-    def _deal_by_policy(self, rollouts: _Rollouts, minibatches: int) -> Iteration | JointIteration:
+    def _deal_by_policy(self, rollouts: _Rollouts, minibatches: int) -> Iteration:
         return deal(rollouts, self.envs.roster, minibatches, self.epochs, self._shuffler)
 
-    def _iterate(self, dealer: Callable[[_Rollouts], Iteration | JointIteration]) -> Iteration | JointIteration:
+    def _iterate(self, dealer: Callable[[_Rollouts], Iteration]) -> Iteration:
         trainer: Any = self.trainer
         policy: Policy = trainer.lightning_module
         started = time.perf_counter()

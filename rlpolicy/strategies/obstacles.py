@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 
-from rlpolicy.data.loader import IterationLoader
+from rlpolicy.data.iteration import IterationLoader
 from rlpolicy.policy.metrics import MetricsCallback
 from rlpolicy.policy.policy import Policy
 from rlpolicy.strategies import adam

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rlpolicy.data.iteration import Iteration
 from rlpolicy.policy.policy import Policy
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.strategies.adam import AdamTensors
@@ -17,7 +18,7 @@ from rlpolicy.strategies.graph import NotTraced, Trace, Tracer, TrainerView
 from rlpolicy.strategies.inductor import NotCompiled, compile_graph
 from rlpolicy.strategies.step_log import MAX_VALUES, LogCall, StepLog
 from rlpolicy.strategies.traced.replay import Replay
-from rlpolicy.strategies.update import ROWS, AnyIteration, Columns, Update
+from rlpolicy.strategies.update import ROWS, Columns, Update
 
 Run = Callable[[int], Any]
 
@@ -75,7 +76,7 @@ class UpdateRunner:
         self._tracers: dict[Any, Tracer] = {}
         self._tables: dict[Any, Tensor] = {}
 
-    def run(self, iteration: AnyIteration) -> list[Outcome]:
+    def run(self, iteration: Iteration) -> list[Outcome]:
         """Do the iteration's updates. If the path turns to stock, only those that came before are done."""
         adam, done = self.update.adam, 0
         stretches: list[tuple[int, list[Part]]] = []
@@ -89,7 +90,7 @@ class UpdateRunner:
 
         self.update.cursor.zero_()
         try:
-            while done < len(iteration) and (not done or iteration.advance(before_hooks=hand_back)):
+            while done < len(iteration) and (not done or iteration.refill(before_hooks=hand_back)):
                 if run is None:
                     parts, run = self._bind(iteration)
                     if not stretches or [p.trace for p in stretches[-1][1]] != [p.trace for p in parts]:
@@ -123,7 +124,7 @@ class UpdateRunner:
 
     # Tracing.
 
-    def _bind(self, iteration: AnyIteration) -> tuple[list[Part], Run]:
+    def _bind(self, iteration: Iteration) -> tuple[list[Part], Run]:
         """The update's graphs as they are now, and a function that makes so many updates. All ranks agree on both."""
         policy, update, trainer = self.policy, self.update, self.policy.trainer
         update.clip_value, update.clips_by_value = trainer.gradient_clip_val, trainer.gradient_clip_algorithm == "value"
@@ -148,17 +149,17 @@ class UpdateRunner:
             self._compile(parts, hashlib.sha256(repr(fingerprints).encode()).hexdigest(), all(are_built))
         return parts, self._joined([self._runner(part).bind(part.inputs) for part in parts])
 
-    def _trace(self, iteration: AnyIteration) -> tuple[list[Part], list[bool]]:
+    def _trace(self, iteration: Iteration) -> tuple[list[Part], list[bool]]:
         """The update's graphs, and which parameters the loss reaches."""
         part, reached = self._part(Update.whole, iteration)
         return self._trace_again(iteration) if self.update.adam.split_by(reached) else ([part], reached)
 
-    def _trace_again(self, iteration: AnyIteration) -> tuple[list[Part], list[bool]]:
+    def _trace_again(self, iteration: Iteration) -> tuple[list[Part], list[bool]]:
         """After a cohort was split. A new start keeps Dynamo from taking the cohorts' sizes for changing numbers."""
         self.close()
         return self._trace(iteration)
 
-    def _part(self, function: Callable[..., Any], iteration: AnyIteration, *arguments: Any) -> tuple[Part, Any]:
+    def _part(self, function: Callable[..., Any], iteration: Iteration, *arguments: Any) -> tuple[Part, Any]:
         """Trace a function of `(update, iteration, table, *arguments)` that returns `Columns` and one more value."""
         if function not in self._tracers:
             self._tracers[function] = Tracer(function, is_static=self.insist and self.path == "fused")

@@ -7,14 +7,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rlpolicy.data.iteration import Iteration
 from rlpolicy.ranks import add_up_over_ranks, copy_from_first_rank
 from rlpolicy.strategies.adam import flattened
 from rlpolicy.strategies.runner import Part, Run, UpdateRunner
-from rlpolicy.strategies.update import AnyIteration, Columns, Update
+from rlpolicy.strategies.update import Columns, Update
 
 
 def _send(
-    update: Update, iteration: AnyIteration, table: Tensor, flat: Tensor, buffers: list[Tensor], is_first_rank: Tensor
+    update: Update, iteration: Iteration, table: Tensor, flat: Tensor, buffers: list[Tensor], is_first_rank: Tensor
 ) -> tuple[Columns, tuple[list[bool], list[int], int]]:
     """Fill `flat` so that its sum over the ranks is all that `_receive` needs.
 
@@ -36,7 +37,7 @@ def _send(
 
 
 def _receive(
-    update: Update, iteration: AnyIteration, table: Tensor, flat: Tensor, buffers: list[Tensor], cohorts: list[int]
+    update: Update, iteration: Iteration, table: Tensor, flat: Tensor, buffers: list[Tensor], cohorts: list[int]
 ) -> tuple[Columns, None]:
     """Make the update that one process would make on the rows of all ranks."""
     log_calls = update.log.begin()
@@ -67,11 +68,11 @@ class SharedRunner(UpdateRunner):
         self._flat = self._message = torch.zeros(0)
         self._is_first_rank = torch.tensor(dist.get_rank() == 0)
 
-    def _bind(self, iteration: AnyIteration) -> tuple[list[Part], Run]:
+    def _bind(self, iteration: Iteration) -> tuple[list[Part], Run]:
         copy_from_first_rank(list(self.policy.buffers()))
         return super()._bind(iteration)
 
-    def _trace(self, iteration: AnyIteration) -> tuple[list[Part], list[bool]]:
+    def _trace(self, iteration: Iteration) -> tuple[list[Part], list[bool]]:
         adam = self.update.adam
         dtype = adam.parameters[0].dtype
         buffers = [buffer for buffer in self.policy.buffers() if buffer.dtype == dtype]

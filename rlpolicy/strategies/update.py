@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlpolicy.batch import Iteration, JointIteration
-from rlpolicy.data.loader import ReplayIteration
+from rlpolicy.data.iteration import Iteration
 from rlpolicy.policy.gradients import clip_factor, gradient_statistics, should_update
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.statistics import step_statistics
@@ -17,7 +16,6 @@ from rlpolicy.strategies.adam import AdamTensors, computed_once
 from rlpolicy.strategies.graph import refuse
 from rlpolicy.strategies.step_log import StepLog
 
-AnyIteration = Iteration | JointIteration | ReplayIteration
 ROWS = "valid rows"
 
 
@@ -48,7 +46,7 @@ class Update:
         self.clip_value: float | None = None
         self.clips_by_value = False
 
-    def whole(self, iteration: AnyIteration, table: Tensor) -> tuple[Columns, list[bool]]:
+    def whole(self, iteration: Iteration, table: Tensor) -> tuple[Columns, list[bool]]:
         """Do one update and write its line of `table`. Returns also which parameters the loss reaches."""
         log_calls = self.log.begin()
         gradients, reached, rows, statistics = self.differentiate(iteration)
@@ -59,7 +57,7 @@ class Update:
         return Columns(list(statistics), log_calls), reached
 
     def differentiate(
-        self, iteration: AnyIteration
+        self, iteration: Iteration
     ) -> tuple[dict[int, Tensor], list[bool], dict[str, Tensor], dict[str, Tensor]]:
         """What `AdamTensors.gradients` gives, each group's valid rows, and the loss's statistics."""
         cursor = self.cursor

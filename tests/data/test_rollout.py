@@ -16,7 +16,7 @@ def test_every_epoch_holds_every_valid_row_once(rows, size, epochs):
     size = min(size, rows)
     storage = rp.Batch(row=torch.arange(rows), valid=torch.arange(rows) % 5 != 4)
     iteration = shuffled_passes(storage, size, epochs, torch.Generator())
-    batches = [iteration.minibatch(update) for update in range(len(iteration))]
+    batches = [iteration.minibatch(update) for update in range(len(iteration.rows))]
     assert {len(batch["row"]) for batch in batches} == {size}
     for epoch in torch.cat([batch["row"][batch["valid"]] for batch in batches]).view(epochs, -1):
         assert sorted(epoch.tolist()) == storage["row"][storage["valid"]].tolist()

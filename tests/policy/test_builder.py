@@ -46,7 +46,12 @@ def test_hooks_run_in_order_and_the_dry_run_leaves_no_trace():
     assert (calls, seen["rows"]) == (list(hooks), 32)
     np.testing.assert_equal(*seen["states"])
     assert seen["streams"][0] == seen["streams"][1]
-    assert set(fit(policy, Counter).train_dataloader.iteration.storage) == {"obs", "actions", "rewards", "valid"}
+    assert set(fit(policy, Counter).train_dataloader.iteration.samplers[""].storage) == {
+        "obs",
+        "actions",
+        "rewards",
+        "valid",
+    }
 
 
 def test_each_loss_trains_only_its_own_optimizer():

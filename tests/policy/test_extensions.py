@@ -75,7 +75,7 @@ def test_a_trajectory_hook_sees_each_episodes_piece_and_its_rewards_count(calls_
         Shaped(gamma=0.5, lambda_=1), lambda: gym.vector.SyncVectorEnv([Counter]), num_envs=1, rollout_steps=6
     )
     assert pieces == [([0, 1, 2], True, False), ([0, 1], False, False)]
-    assert trainer.train_dataloader.iteration.storage["value_targets"][:3].tolist() == [3.5, 3, 2]
+    assert trainer.train_dataloader.iteration.samplers[""].storage["value_targets"][:3].tolist() == [3.5, 3, 2]
     assert trainer.callback_metrics["episode/return_mean"] == 3
 
 

@@ -90,7 +90,7 @@ def test_reported_returns_are_from_beneath_reward_wrappers(options):
     home = "gymnasium.wrappers.vector" if "vectorization" in options else "gymnasium.wrappers"
     wrappers, policy = [{f"{home}.ClipReward": {"max_reward": 0.125}}], rp.PPO()
     trainer = fit(policy, "CartPole-v1", rollout_steps=100, wrappers=wrappers, **options)
-    assert trainer.train_dataloader.iteration.storage["rewards"].max() == 0.125
+    assert trainer.train_dataloader.iteration.samplers[""].storage["rewards"].max() == 0.125
     assert trainer.callback_metrics["episode/return_mean"] == trainer.callback_metrics["episode/length_mean"]
     result = rp.evaluate(
         policy, "CartPole-v1", 3, wrappers=wrappers, vectorization=options.get("vectorization", "sync")

@@ -15,7 +15,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import rlpolicy as rp
-from rlpolicy.batch import Iteration
+from rlpolicy.data.iteration import IndexSampler
 from rlpolicy.data.priorities import Priorities
 from rlpolicy.data.sampler import Sampler
 from rlpolicy.ranks import from_all_ranks
@@ -54,7 +54,7 @@ RESUMED = ("ppo", "dqn")
 
 def thin_out(patch):
     """Leave rank 1 two thirds of its valid rows, so that a plain mean over the ranks is wrong."""
-    for kind in (Iteration, Sampler) if RANK else ():
+    for kind in (IndexSampler, Sampler) if RANK else ():
 
         def minibatch(self, update, whole=kind.minibatch):
             batch = whole(self, update)

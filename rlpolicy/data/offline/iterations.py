@@ -1,14 +1,13 @@
 """The half of `OfflineDataModule` that runs: its iterations, and its place in the data."""
 
-import itertools
-import math
 import time
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
 
-from rlpolicy.data.loader import IterationLoader, ReplayIteration, horizon_of, sequence_length
+from rlpolicy.data.iteration import Iteration, IterationLoader
+from rlpolicy.data.loader import horizon_of, sequence_length
 from rlpolicy.data.offline.lessons import PolicyDataset
 from rlpolicy.data.offline.prelearner import PreLearner
 from rlpolicy.data.offline.source import Source
@@ -61,7 +60,7 @@ class OfflineIterations(LightningDataModule):
         batches = group * max(min(self.iteration_updates, _ITERATION_BYTES // (per_update * group)), 1)
         account = RolloutStats(0, [], [], {})
 
-        def iterate() -> ReplayIteration:
+        def iterate() -> Iteration:
             started, horizon = time.perf_counter(), self._horizon(batches // group)
             with policy.lock:
                 policy.begin_iteration(horizon)
@@ -75,11 +74,9 @@ class OfflineIterations(LightningDataModule):
             # A run's last iteration has the shapes of every other, and stops early.
             total = getattr(trainer, "total_steps", None)
             wanted = batches if total is None else min(batches, group * max(total - policy.counters.steps, 1))
-            burst = math.gcd(wanted, batches)
-            bursts = itertools.repeat(True, wanted // burst - 1)
-            return ReplayIteration(parts, batches, burst, bursts, lambda: self._finish(policy, account))
+            return Iteration(parts, batches, burst=wanted)
 
-        return IterationLoader(iterate, batches, size, batches // group)
+        return IterationLoader(iterate, lambda: self._finish(policy, account), batches, size, batches // group)
 
     def _start_lessons(self, policy: Policy, trainer: Any) -> None:
         resumes = self._resumed or trainer.ckpt_path is not None

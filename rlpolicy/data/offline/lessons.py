@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlpolicy.batch import MASK, Iteration
+from rlpolicy.batch import MASK
+from rlpolicy.data.iteration import IndexSampler
 from rlpolicy.data.loader import sequence_length
 from rlpolicy.data.offline.casting import played_by
 from rlpolicy.data.offline.feed import RowIterator, row_bytes, rows_first
@@ -129,14 +130,14 @@ class PolicyDataset:
             size = minibatch_size * _VALIDATION_MINIBATCHES
             self.validation = Validation(self.policy, self.prelearner, Episodes.concatenate(parts), steps, size)
 
-    def iteration(self, updates: int, minibatch_size: int, convert: Any) -> Iteration:
+    def iteration(self, updates: int, minibatch_size: int, convert: Any) -> IndexSampler:
         """The next rows, as so many minibatches on the policy's device."""
         assert self.feed is not None
         policy, size = self.policy, minibatch_size // sequence_length(self.policy)
         with policy.acting():
             storage = convert(self.feed.take(updates * size).to(policy.device))
         rows = torch.arange(updates * size, device=policy.device).view(updates, size)
-        return Iteration(storage, rows, rows >= 0)
+        return IndexSampler(storage, rows, rows >= 0)
 
     def close(self) -> None:
         """Stop the workers that read ahead."""
