@@ -12,11 +12,9 @@ from typing import Any
 
 from rlpolicy.arguments import choice
 from rlpolicy.callbacks.signals import say
-from rlpolicy.checkpoints.files import WriteError, read_checkpoint
+from rlpolicy.checkpoints.files import WriteError, read_checkpoint, replay_files
 from rlpolicy.checkpoints.format import KEY
-from rlpolicy.checkpoints.outputs import set_aside
-from rlpolicy.checkpoints.replay import side_files
-from rlpolicy.checkpoints.whole_file import whole_file
+from rlpolicy.checkpoints.outputs import set_aside, whole_file
 from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.multiagent.opponents import PastVersions
@@ -140,11 +138,11 @@ class Best:
         if state is not None and old.resolve() == new.resolve():
             return state
         if new.exists():
-            trainer.print(f"{new} is moved to {set_aside([new, *side_files(new)])}.")
+            trainer.print(f"{new} is moved to {set_aside([new, *replay_files(new)])}.")
         if state is None:
             return None
         try:
-            for file in (*side_files(old), old):
+            for file in (*replay_files(old), old):
                 with whole_file(new.with_name(file.name), keep_suffix=False) as temporary:
                     shutil.copyfile(file, temporary)
         except OSError as error:

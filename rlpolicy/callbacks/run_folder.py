@@ -20,7 +20,7 @@ from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.checkpoints.format import section_of
 from rlpolicy.checkpoints.job_file import JobFile
 from rlpolicy.checkpoints.jobs import INSIDE, Job, job_in, last_checkpoints, newest_of
-from rlpolicy.checkpoints.locks import locked_within
+from rlpolicy.checkpoints.outputs import locked
 from rlpolicy.errors import CheckpointError, ConfigError, shown_path
 from rlpolicy.ranks import from_all_ranks
 
@@ -208,8 +208,8 @@ class RunFolder(Callback):
         self._is_holding = False
         if trainer.is_global_zero and trainer.last_checkpoint in trainer.callbacks and not trainer.fast_dev_run:
             # Runs that start together take turns here, so the second of two submissions finds the first.
-            with locked_within(folder.parent, _PATIENCE_SECONDS):
-                if self._held.enter_context(locked_within(folder, 1.0)) is False:
+            with locked(folder.parent, _PATIENCE_SECONDS):
+                if self._held.enter_context(locked(folder, 1.0)) is False:
                     raise ConfigError(f"Another run is writing to {shown_path(folder)}. Give this one its own folder.")
                 if self._is_last:
                     self._refuse_twin(trainer, 0.0)
@@ -273,7 +273,7 @@ def _holds(file: Path, policy: Any) -> bool:
 
 
 def _refuse_if_held(folder: Path, seconds: float) -> None:
-    with locked_within(folder, seconds) as is_ours:
+    with locked(folder, seconds) as is_ours:
         if is_ours is False:
             raise ConfigError(
                 f"The same job is still running in {shown_path(folder)}. Stop it first, or give this one another "

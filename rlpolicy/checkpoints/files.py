@@ -1,7 +1,13 @@
-"""Writing a checkpoint whole or not at all, and reading one without running code from it."""
+"""Writing a checkpoint whole or not at all, and reading one without running code from it.
 
+Replay buffers are large, and only a resumed run needs them, so they go in a replay file beside the checkpoint.
+"""
+
+import glob
 import os
 import pickle
+import re
+import uuid
 import warnings
 import zipfile
 from contextlib import suppress
@@ -11,14 +17,16 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from rlpolicy.checkpoints.format import loadable
-from rlpolicy.checkpoints.replay import rejoined, side_file_of, side_files, split_off, with_earlier_side_file
-from rlpolicy.checkpoints.whole_file import whole_file
+from rlpolicy.checkpoints.format import BUFFERS, IS_EARLIER, loadable
+from rlpolicy.checkpoints.outputs import whole_file
 from rlpolicy.errors import CheckpointError
+
+REPLAY_VERSION = 1
+_REPLAY_FILE = "replay_file"  # takes the place of BUFFERS in a DataModule's state
 
 
 class WriteError(CheckpointError):
-    """The disk has refused a checkpoint. It may take the next one."""
+    """A checkpoint could not be written, as on a full disk. A later attempt may succeed."""
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: str | Path) -> None:
@@ -71,64 +79,105 @@ def read_checkpoint(path: str | Path, mmap: bool = False) -> dict[str, Any]:
     return checkpoint
 
 
-def _remove_stray_side_files(path: Path) -> None:
-    """Keep only the replay file that the checkpoint on the disk names."""
-    with suppress(CheckpointError, OSError):
-        if sides := side_files(path):
-            named = side_file_of(read_checkpoint(path, mmap=True), path) if path.exists() else None
-            for side in set(sides) - {named}:
-                side.unlink()
-
-
-def _write_pair(checkpoint: dict[str, Any], path: Path, sides: dict[Path, dict[str, Any]]) -> None:
-    try:
-        for side, content in sides.items():
-            write_checkpoint(content, side)
-        write_checkpoint(checkpoint, path)
-    except BaseException:
-        _remove_stray_side_files(path)
-        raise
+def replay_files(path: Path) -> list[Path]:
+    """Every replay file that was written for a checkpoint of this name."""
+    return list(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.replay"))
 
 
 class AtomicCheckpointIO(CheckpointIO):
-    """Lightning's own writer may copy across file systems, and swallows permission errors."""
+    """Keeps a whole checkpoint with its own replay file on the disk at every moment.
+
+    Lightning's own writer may copy across file systems, and swallows permission errors.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._side_files: dict[Path, Path | None] = {}  # of the checkpoints that this run has written or resumed
+        self._replay_files: dict[Path, Path | None] = {}  # of the checkpoints that this run has written or resumed
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if storage_options is not None or "://" in str(path):
             raise CheckpointError(f"Cannot write {path}: checkpoints go to a local folder, with no storage_options.")
         path = Path(path).absolute()
-        checkpoint, sides = split_off(checkpoint, path)
-        if len(side_files(path)) > 1:  # a killed save has left one, which takes room
-            _remove_stray_side_files(path)
-        side = next(iter(sides), None)
+        if len(replay_files(path)) > 1:  # a killed save has left one, which takes room
+            _remove_unused_replay_files(path)
+        replay = None
+        if (key := _state_with(checkpoint, BUFFERS)) is None:
+            write_checkpoint(checkpoint, path)
+        else:
+            replay = self._save_with_replay(checkpoint, key, path)
+        for unused in set(replay_files(path)) - {replay}:
+            unused.unlink(missing_ok=True)
+        self._replay_files[path] = replay
+
+    def _save_with_replay(self, checkpoint: dict[str, Any], key: str, path: Path) -> Path | None:
+        """Write the buffers in `checkpoint[key]` and then the rest. Returns the replay file that `path` names."""
+        state = dict(checkpoint[key])
+        # The name is new each time, so that a failed write leaves the previous pair whole.
+        replay = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.replay")
         try:
-            _write_pair(checkpoint, path, sides)
-        except WriteError:
-            if side is None:
+            write_checkpoint({"format_version": REPLAY_VERSION, BUFFERS: state.pop(BUFFERS)}, replay)
+            write_checkpoint(checkpoint | {key: state | {_REPLAY_FILE: replay.name}}, path)
+            return replay
+        except BaseException as error:
+            _remove_unused_replay_files(path)
+            if not isinstance(error, WriteError):
                 raise
-            # The weights are small and matter most, so they never wait for room for the buffer.
-            side = self._side_files.get(path)
-            _write_pair(with_earlier_side_file(checkpoint, side), path, {})
-            kept = "without a replay buffer" if side is None else "with an earlier replay buffer"
-            warnings.warn(f"{path} is saved {kept}, because the disk has no room for this one.", stacklevel=1)
-        for stray in set(side_files(path)) - {side}:
-            stray.unlink(missing_ok=True)
-        self._side_files[path] = side
+        # The weights are small and matter most, so they are saved even if the buffers do not fit.
+        earlier = self._replay_files.get(path)
+        if earlier is not None:
+            state |= {_REPLAY_FILE: earlier.name, IS_EARLIER: True}
+        write_checkpoint(checkpoint | {key: state}, path)
+        kept = "without a replay buffer" if earlier is None else "with an earlier replay buffer"
+        warnings.warn(f"{path} is saved {kept}, because the disk has no room for this one.", stacklevel=1)
+        return earlier
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
         path = locate(path).absolute()
         checkpoint = read_checkpoint(path)
-        side = side_file_of(checkpoint, path)
-        self._side_files[path] = side
-        return checkpoint if side is None else rejoined(checkpoint, read_checkpoint(side, mmap=True))
+        replay = self._replay_files[path] = _replay_file_of(checkpoint, path)
+        if replay is not None:
+            state = checkpoint[str(_state_with(checkpoint, _REPLAY_FILE))]
+            state[BUFFERS] = _read_buffers(replay)
+            del state[_REPLAY_FILE]
+        return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:
-        for file in (Path(path), *side_files(Path(path))):
+        for file in (Path(path), *replay_files(Path(path))):
             file.unlink(missing_ok=True)
 
     def teardown(self) -> None:
-        self._side_files.clear()
+        self._replay_files.clear()
+
+
+def _state_with(checkpoint: dict[str, Any], key: str) -> str | None:
+    """The name of the entry that has `key`. Lightning keeps a DataModule's state under the name of its class."""
+    return next((name for name, state in checkpoint.items() if isinstance(state, dict) and key in state), None)
+
+
+def _replay_file_of(checkpoint: dict[str, Any], path: Path) -> Path | None:
+    """The replay file that the checkpoint at `path` names, if that is beside it."""
+    if (key := _state_with(checkpoint, _REPLAY_FILE)) is None:
+        return None
+    name = str(checkpoint[key][_REPLAY_FILE])
+    if not re.fullmatch(r"[^/\\\0]{1,240}\.replay", name):
+        raise CheckpointError(f"The checkpoint names {name!r:.100} as its replay file, which cannot be.")
+    return next((file for file in (path.with_name(name), path.resolve().with_name(name)) if file.is_file()), None)
+
+
+def _read_buffers(path: Path) -> Any:
+    content = read_checkpoint(path, mmap=True)
+    if content.get("format_version") != REPLAY_VERSION or BUFFERS not in content:
+        raise CheckpointError(
+            f"The replay file has format version {content.get('format_version')!r}, but this rlpolicy reads version "
+            f"{REPLAY_VERSION}. Upgrade rlpolicy, or move the file away to resume with an empty buffer."
+        )
+    return content[BUFFERS]
+
+
+def _remove_unused_replay_files(path: Path) -> None:
+    """Keep only the replay file that the checkpoint on the disk names."""
+    with suppress(CheckpointError, OSError):
+        if files := replay_files(path):
+            named = _replay_file_of(read_checkpoint(path, mmap=True), path) if path.exists() else None
+            for file in set(files) - {named}:
+                file.unlink()

@@ -1,4 +1,4 @@
-"""rlpolicy's own section of a Lightning checkpoint. docs/checkpoints.md describes it."""
+"""rlpolicy's own section of a Lightning checkpoint. docs/reference/checkpoint-format.md describes it."""
 
 import copy
 import os
@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlpolicy.checkpoints.migrations import upgrade_section, upgrade_weights
 from rlpolicy.errors import CheckpointError
-from rlpolicy.spaces.agents import STATE_PATH
 
 FORMAT_VERSION = 4
 KEY = "rlpolicy"
+
+# Keys of a DataModule's state: its replay buffers, and a mark that those are older than the rest of the checkpoint.
+BUFFERS = "replay_buffers"
+IS_EARLIER = "replay_is_earlier"
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _FIELDS: dict[str, dict[str, type]] = {
@@ -23,7 +27,7 @@ _FIELDS: dict[str, dict[str, type]] = {
 
 
 def section_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The checked section. A checkpoint of an earlier format is first brought up to date, in place."""
+    """Check a checkpoint, bring it up to today's format in place, and return a copy of rlpolicy's section."""
     section = checkpoint.get(KEY)
     if not isinstance(section, dict) or not isinstance(checkpoint.get("state_dict"), dict):
         raise CheckpointError("This is not an rlpolicy checkpoint. Use one that `rlpolicy fit` or a Trainer saved.")
@@ -37,78 +41,17 @@ def section_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
         for name, kind in fields.items():
             if not isinstance(section.get(part), dict) or not isinstance(section[part].get(name), kind):
                 raise CheckpointError(f"The checkpoint is damaged: it lacks {part}.{name}. Use an earlier one.")
-    section = section if "reading" in section else _with_reading(section)
-    if version != FORMAT_VERSION:
-        # What version 3 adds to 2 has defaults: the counters of recorded data, and `networks`.
-        try:
-            section = _from_version_3(_from_version_1(section) if version == 1 else section)
-            _absorb_epsilon(checkpoint["state_dict"])
-        except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
-            raise CheckpointError(f"The checkpoint's spaces or normalisers are damaged: {error!r}.") from error
-        checkpoint[KEY] = section = section | {"format_version": FORMAT_VERSION}
+    try:
+        section = upgrade_section(section) | {"format_version": FORMAT_VERSION}
+        upgrade_weights(checkpoint["state_dict"], version)
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise CheckpointError(f"The checkpoint's spaces, settings or normalisers are damaged: {error!r}.") from error
+    checkpoint[KEY] = section
     return dict(section)
 
 
-def _from_version_3(section: dict[str, Any]) -> dict[str, Any]:
-    """Up to version 3, one rule chose the images, and a mask was read only under its standard names."""
-    if "members" in section:
-        members = {name: _from_version_3(member) for name, member in section["members"].items()}
-        return section | {"members": members, "opponents": [_from_version_3(each) for each in section["opponents"]]}
-    images = _version_3_images(section["spaces"]["observation"], "obs")
-    if "team" in section:
-        images += _version_3_images(section["team"]["state"], STATE_PATH)
-    return {"images": images, "mask_key": False} | section
-
-
-def _version_3_images(space: dict[str, Any], path: str) -> list[str]:
-    if space["type"] in ("Dict", "Tuple"):
-        return [found for key, part in space["spaces"].items() for found in _version_3_images(part, f"{path}.{key}")]
-    if space["type"] == "Sequence":
-        return _version_3_images(space["item"], f"{path}[]")
-    if space["type"] != "Box" or path.endswith(".action_mask"):
-        return []
-    if np.dtype(space["dtype"]).kind in "biu" and np.min(space["low"]) >= 0 and np.max(space["high"]) <= 1:
-        return []
-    has_pixel_bounds, is_bytes = space["low"] == 0 and space["high"] in (1, 255), space["dtype"] == "uint8"
-    is_image = {3: has_pixel_bounds or is_bytes, 2: has_pixel_bounds and is_bytes}.get(len(space["shape"]))
-    return [path] if is_image else []
-
-
-def _absorb_epsilon(weights: dict[str, Any]) -> None:
-    """Up to version 3, 1e-8 was added to each standard deviation. Where that mattered, it becomes part of it.
-
-    The next update of the statistics then leaves a tiny feature at the size that the weights were trained on.
-    """
-    for name, state in weights.items():
-        if name.endswith("normalizer._extra_state"):
-            numbers = state.clone()
-            variance = numbers[1 + len(numbers) // 2 :]
-            is_small = (variance > 0) & (variance < 1e-8)
-            variance[is_small] = (variance[is_small].sqrt() + 1e-8).square()
-            weights[name] = numbers
-
-
-def _with_reading(section: dict[str, Any]) -> dict[str, Any]:
-    """A run that noted no `reading` took ends that pile up for a time limit, and actions in their format's units."""
-    data = section["data"].get("init_args") if isinstance(section.get("data"), dict) else None
-    if not isinstance(data, dict) or "path" not in data:
-        return section
-    reading = {name: data.get(name) for name in ("path", "schema", "dones", "action_units")}
-    if reading["dones"] == "auto":
-        reading["dones"] = "time_limit"
-    if isinstance(members := section.get("members"), dict):
-        section = section | {"members": {name: {"reading": reading} | own for name, own in members.items()}}
-    return section | {"reading": reading}
-
-
-def _from_version_1(section: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 knew one agent, so it did not count agent steps."""
-    steps = dict.fromkeys(("agent_steps", "agent_steps_trained"), section["counters"]["env_steps"])
-    return section | {"counters": section["counters"] | steps}
-
-
 def loadable(value: Any, where: str = "checkpoint") -> Any:
-    """`value` with numpy scalars and paths as plain data. It refuses whatever else could not be loaded."""
+    """`value` with numpy scalars and paths as plain data. Raises for anything that `weights_only` cannot load."""
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, os.PathLike):

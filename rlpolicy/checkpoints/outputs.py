@@ -1,31 +1,112 @@
-"""An output replaces only an earlier output of its own kind, and never an input or another run's results."""
+"""Writing files safely: whole or not at all, and never over an input or another kind of file. It needs no torch."""
 
+import errno
+import glob
 import itertools
+import json
 import mmap
 import os
 import re
+import sys
+import time
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from rlpolicy.checkpoints.whole_file import whole_file
 from rlpolicy.errors import ConfigError
+
+if sys.platform != "win32":
+    import fcntl
 
 SETTINGS_FILE = "settings.yaml"
 SETTINGS_VERSION = 1
 
+RUN_RECORD = "run.json"
+RUN_RECORD_VERSION = 1
+
 _HEAD_BYTES = 2**20
+_MAX_RECORD_BYTES = 2**22
+
+
+@contextmanager
+def locked(path: Path, wait_seconds: float = 0.0) -> Iterator[bool | None]:
+    """Lock a file or folder within this block. The system releases the lock if the process dies.
+
+    Yields true if we have the lock, false if another still has it after the wait, and `None` where there are no locks.
+    """
+    deadline = time.monotonic() + wait_seconds
+    while True:
+        with ExitStack() as stack:
+            is_ours = _try_lock(path, stack)
+            if is_ours is not False or time.monotonic() >= deadline:
+                yield is_ours
+                return
+        time.sleep(0.05)
+
+
+def _try_lock(path: Path, stack: ExitStack) -> bool | None:
+    if sys.platform == "win32":
+        return None
+    try:
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return False if isinstance(error, BlockingIOError) else None
+    stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child would keep it otherwise
+    return True
+
+
+@contextmanager
+def whole_file(path: Path, keep_suffix: bool = True) -> Iterator[Path]:
+    """Write atomically: yield a temporary file, which replaces `path` if the block ends without an error.
+
+    Args:
+        path: The file to write.
+        keep_suffix: Give the temporary file the same suffix, for writers that choose a format by it. Turn this off
+            so that a search such as `*.ckpt` never finds half a file.
+    """
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+    temporary = path.with_name(f".{path.stem}.{uuid.uuid4().hex[:8]}.tmp{path.suffix * keep_suffix}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _remove_leftovers(path)
+    temporary.touch()
+    try:
+        with locked(temporary):
+            yield temporary
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+            os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    with suppress(OSError):  # where a folder can be synced, the new name then outlasts a power cut
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def _remove_leftovers(path: Path) -> None:
+    """Remove the temporary files that killed writers have left, of `path` and of files named after it."""
+    for leftover in path.parent.glob(f".{glob.escape(path.stem)}*.{'[0-9a-f]' * 8}.tmp*"):
+        with locked(leftover) as is_ours, suppress(OSError):
+            if is_ours:
+                leftover.unlink()
 
 
 @dataclass(frozen=True)
 class Kind:
-    """A kind of output, known by its content, since a name can lie.
+    """A kind of output, recognised by its content and not by its file name.
 
     Attributes:
-        name: For a message.
+        name: What messages call it.
         start: A regular expression that such a file begins with.
-        mark: Bytes that it has somewhere.
+        mark: Bytes that such a file contains.
     """
 
     name: str
@@ -88,3 +169,30 @@ def set_aside(files: Sequence[Path]) -> Path:
     for file in files:
         file.rename(folder / file.name)
     return folder
+
+
+def read_run_record(folder: Path) -> dict[str, Any]:
+    """The content of a run's `run.json`; empty if it has none. Raises `ValueError` if the file cannot be used."""
+    path = folder / RUN_RECORD
+    try:
+        if not path.is_file():
+            return {}
+        if path.stat().st_size > _MAX_RECORD_BYTES:
+            raise ValueError(f"it is larger than {_MAX_RECORD_BYTES:,} bytes")
+        record = json.loads(path.read_bytes())
+    except (OSError, RecursionError) as error:
+        raise ValueError(str(error)) from error
+    if not isinstance(record, dict) or record.get("format_version") != RUN_RECORD_VERSION:
+        raise ValueError(f"it is not a run's record of format version {RUN_RECORD_VERSION}")
+    return record
+
+
+def update_run_record(folder: Path, **fields: Any) -> None:
+    """Set some fields of a run's `run.json`. A full disk is ignored here, because checkpoints report it."""
+    try:
+        record = read_run_record(folder)
+    except ValueError:  # it holds no results, so a damaged one is replaced
+        record = {}
+    text = json.dumps({"format_version": RUN_RECORD_VERSION} | record | fields, indent=1)
+    with suppress(OSError), whole_file(folder / RUN_RECORD, keep_suffix=False) as temporary:
+        temporary.write_text(text)

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 import rlpolicy as rp
 from rlpolicy.callbacks import checkpoint
 from rlpolicy.checkpoints.files import AtomicCheckpointIO
-from rlpolicy.checkpoints.whole_file import whole_file
+from rlpolicy.checkpoints.outputs import whole_file
 from tests.toys import SILENT, Counter, History, data_for, fit, scalars
 
 resource = pytest.importorskip("resource")

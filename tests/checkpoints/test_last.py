@@ -20,7 +20,7 @@ from tensorboard.backend.event_processing import plugin_event_accumulator
 import rlpolicy as rp
 from rlpolicy.callbacks import run_folder
 from rlpolicy.checkpoints.files import read_checkpoint
-from rlpolicy.checkpoints.locks import locked
+from rlpolicy.checkpoints.outputs import locked
 from rlpolicy.cli.main import main
 from tests.toys import Counter, scalars
 
