@@ -34,7 +34,7 @@ _INTEGERS = (int, np.int64)
 
 
 @dataclass
-class Steps:
+class StepArrays:
     """Preallocated `[time, env]` arrays that `Envs.step` writes. Writing copies, so buffers may be reused.
 
     Attributes:
@@ -54,10 +54,14 @@ class Steps:
     finals: list[tuple[int, int, Any]] = field(default_factory=list)
     broken: list[tuple[int, int]] = field(default_factory=list)
 
-    def first(self, steps: int) -> "Steps":
+    def first(self, steps: int) -> "StepArrays":
         """Views of the first rows."""
         names = ("rewards", "terminateds", "truncateds", "valid", "raw_rewards")
         return replace(self, obs=self.obs[: steps + 1], **{name: getattr(self, name)[:steps] for name in names})
+
+
+Steps = StepArrays  # MOVED
+OnEnd = Callable[[int, int, Any, Any, bool], None]
 
 
 class Envs(Group):
@@ -67,16 +71,17 @@ class Envs(Group):
         metrics: If set, it is shown every step.
         on_end: If set, it gets the step, the environment, the last observation and info of each episode that ends,
             and whether the environment is still in that state.
-        on_step: If set, whoever acts calls it after each step, with the actor, its columns, the `Steps` and their row.
+        on_step: If set, whoever acts calls it after each step, with the actor, its columns and the row.
         info_keys: The keys that `info` will be asked for. Others may be left behind in a worker.
         shown_keys: The keys of a raw observation at the last reset, with any that the space leaves out.
     """
 
     metrics: EpisodeMetrics | None = None
     on_end: Callable[[int, int, Any, Any, bool], None] | None = None
-    on_step: Callable[[Any, dict[str, Any], Steps, int], None] | None = None
+    on_step: Callable[[Any, dict[str, Any], StepArrays, int], None] | None = None
     info_keys: Sequence[str] = ()
     shown_keys: Sequence[Any] = ()
+    full_observation_space: gym.Space[Any]
 
     def __init__(self, count: int, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
         self.count = count
@@ -93,18 +98,28 @@ class Envs(Group):
     def _raw_rewards(self) -> np.ndarray:
         return np.hstack([tap.take() for tap in self._taps])
 
-    def allocate(self, steps: int) -> Steps:
+    def allocate(self, steps: int) -> StepArrays:
         """Room for `steps` steps."""
         rewards, ends = np.zeros((steps, self.count)), np.zeros((steps, self.count), bool)
         raw_rewards = rewards.copy() if self._taps else rewards
-        return Steps(self.observations.allocate(steps + 1, self.count), rewards, ends, ends.copy(), ~ends, raw_rewards)
+        return StepArrays(
+            self.observations.allocate(steps + 1, self.count), rewards, ends, ends.copy(), ~ends, raw_rewards
+        )
 
     @abstractmethod
     def reset(self, seeds: Sequence[int], **how: Any) -> Any:
         """Start every environment anew, and return the stored form of the observations. `how` may hold `options`."""
 
     @abstractmethod
-    def step(self, actions: Any, out: Steps, t: int, restart: bool = True) -> None:
+    def step(
+        self,
+        actions: Any,
+        out: StepArrays,
+        t: int,
+        restart: bool = True,
+        on_end: OnEnd | None = None,
+        metrics: EpisodeMetrics | None = None,
+    ) -> None:
         """Send env-ready `actions` and write row `t`. Without `restart`, no reset is asked for at an end."""
 
     @abstractmethod
@@ -114,6 +129,10 @@ class Envs(Group):
     @abstractmethod
     def first_info(self) -> Any:
         """The info of the first environment's latest observation."""
+
+    @abstractmethod
+    def latest(self, index: int) -> tuple[Any, Any]:
+        """The observation and info that an environment's next action is chosen on, as it gave them."""
 
     def read_masks_from(self, name: str) -> None:
         """Have `action_masks` read this attribute or method."""
@@ -129,7 +148,7 @@ class Envs(Group):
         """Whose next action counts; `None` if everyone's does."""
         return None
 
-    def _keep_final(self, out: Steps, t: int, index: int, raw: Any) -> None:
+    def _keep_final(self, out: StepArrays, t: int, index: int, raw: Any) -> None:
         final = self.observations.allocate(1)
         final[0] = self.observations.check(raw)
         out.finals.append((t, index, final))
@@ -141,7 +160,8 @@ class PlainEnvs(Envs):
     def __init__(self, envs: Sequence[gym.Env[Any, Any]], narrow: Narrow) -> None:
         check_copies(envs)
         super().__init__(len(envs), narrow(envs[0].observation_space), envs[0].action_space)
-        self.envs = envs
+        self.envs, self.full_observation_space = envs, envs[0].observation_space
+        self._raw: list[Any] = [None for _ in envs]
         self._infos: list[Any] = [{} for _ in envs]
         self._inspect(envs)
 
@@ -149,16 +169,25 @@ class PlainEnvs(Envs):
         observations = self.observations.allocate(self.count)
         for index, (env, seed) in enumerate(zip(self.envs, seeds, strict=True)):
             raw, self._infos[index] = reset_one(env, index, seed=seed, **how)
-            observations[index] = self.observations.check(raw)
+            observations[index], self._raw[index] = self.observations.check(raw), raw
         self.shown_keys = list(raw) if isinstance(raw, Mapping) else []
         self.observations.admit(observations)
         for tap in self._taps:
             tap.take()
         return observations
 
-    def step(self, actions: Any, out: Steps, t: int, restart: bool = True) -> None:
+    def step(
+        self,
+        actions: Any,
+        out: StepArrays,
+        t: int,
+        restart: bool = True,
+        on_end: OnEnd | None = None,
+        metrics: EpisodeMetrics | None = None,
+    ) -> None:
         observations, rewards = out.obs[t + 1], out.rewards[t]
-        shape, infos, metrics = getattr(self.observations, "shape", None), self._infos, self.metrics
+        shape, infos, metrics = getattr(self.observations, "shape", None), self._infos, metrics or self.metrics
+        on_end = on_end or self.on_end
         each = self.actions.split(actions)
         for index, env in enumerate(self.envs):
             try:
@@ -184,13 +213,14 @@ class PlainEnvs(Envs):
             if terminated or truncated:
                 if metrics is not None:
                     metrics.end(index)
-                if self.on_end is not None:
-                    self.on_end(t, index, raw, infos[index], True)
+                if on_end is not None:
+                    on_end(t, index, raw, infos[index], True)
                 out.terminateds[t, index], out.truncateds[t, index] = terminated, truncated
                 if restart:
                     self._keep_final(out, t, index, raw)
                     raw, infos[index] = reset_one(env, index)
                     observations[index] = self.observations.check(raw)
+            self._raw[index] = raw
         self.observations.admit(observations)
         if self._taps:
             out.raw_rewards[t] = self._raw_rewards()
@@ -202,6 +232,9 @@ class PlainEnvs(Envs):
 
     def first_info(self) -> Any:
         return self._infos[0]
+
+    def latest(self, index: int) -> tuple[Any, Any]:
+        return self._raw[index], self._infos[index]
 
     def action_masks(self) -> Any:
         masks: list[Any] = []
@@ -226,12 +259,22 @@ def row_of(batched: Any, row: int) -> Any:
     return {key: row_of(batched[key], row) for key in held}
 
 
+def _observation_row(space: gym.Space[Any] | None, batch: Any, row: int) -> Any:
+    """One environment's part of a vector environment's observations."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: _observation_row(space.spaces.get(key), part, row) for key, part in batch.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(_observation_row(child, part, row) for child, part in zip(space, batch, strict=True))
+    return batch[row] if isinstance(batch, tuple) else row_of(batch, row)
+
+
 class GymVectorEnvs(Envs):
     """A `gymnasium.vector.VectorEnv`, in any autoreset mode."""
 
     def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any], narrow: Narrow) -> None:
         super().__init__(env.num_envs, narrow(env.single_observation_space), env.single_action_space)
-        self.env = env
+        self.env, self.full_observation_space = env, env.single_observation_space
+        self._shown: list[tuple[Any, Any]] = []
         self._inspect([env])
         # The attribute comes first: vector environments of one class can share one metadata dict.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
@@ -248,9 +291,18 @@ class GymVectorEnvs(Envs):
             tap.take()
         raw, self._info = checked_reset(self.env.reset(seed=seed, **how))
         self.shown_keys = list(raw) if isinstance(raw, Mapping) else []
+        self._shown = [(raw, self._info)] * self.count
         return self.observations.encode(raw, self.count)
 
-    def step(self, actions: Any, out: Steps, t: int, restart: bool = True) -> None:
+    def step(
+        self,
+        actions: Any,
+        out: StepArrays,
+        t: int,
+        restart: bool = True,
+        on_end: OnEnd | None = None,
+        metrics: EpisodeMetrics | None = None,
+    ) -> None:
         result = self.env.step(actions)
         try:
             raw, rewards, terminated, truncated, info = result
@@ -267,8 +319,10 @@ class GymVectorEnvs(Envs):
         observations, self._info = out.obs[t + 1], info
         observations[...] = self.observations.check(raw, self.count)
         ended = out.terminateds[t] | out.truncateds[t]
-        if self.metrics is not None or (self.on_end is not None and ended.any()):
-            self._follow(t, info, raw, ended)
+        self._shown = [(raw, info)] * self.count
+        on_end, metrics = on_end or self.on_end, metrics or self.metrics
+        if metrics is not None or (on_end is not None and ended.any()):
+            self._follow(t, info, ended, on_end, metrics)
         if self.mode is AutoresetMode.NEXT_STEP:
             np.logical_not(self._ended, out=out.valid[t])
             self._ended = ended & out.valid[t]
@@ -283,25 +337,32 @@ class GymVectorEnvs(Envs):
     def _are_flags(self, raw: Any) -> bool:
         return type(raw) is np.ndarray and raw.dtype == bool and raw.shape == self._ended.shape
 
-    def _read_time_limits(self, infos: Any, out: Steps, t: int) -> None:
+    def _read_time_limits(self, infos: Any, out: StepArrays, t: int) -> None:
         lasts = infos.get("final_info", infos) if self.mode is AutoresetMode.SAME_STEP else infos
         for row in np.flatnonzero(out.terminateds[t]).tolist():
             ends = episode_end(0.0, True, out.truncateds[t, row], row_of(lasts, row))
             out.terminateds[t, row], out.truncateds[t, row] = ends
 
-    def _follow(self, t: int, infos: Any, raw: Any, ended: np.ndarray) -> None:
-        for row in np.flatnonzero(~self._ended & (ended | (self.metrics is not None))).tolist():
+    def _follow(
+        self, t: int, infos: Any, ended: np.ndarray, on_end: OnEnd | None, metrics: EpisodeMetrics | None
+    ) -> None:
+        for row in np.flatnonzero(~self._ended & (ended | (metrics is not None))).tolist():
             is_reset = ended[row] and self.mode is AutoresetMode.SAME_STEP  # `infos` and `raw` are the next episode's
-            sources = (infos.get("final_info"), infos.get("final_obs")) if is_reset else (infos, raw)
-            info, obs = (row_of(source, row) for source in sources)
-            if self.metrics is not None:
-                self.metrics.note(row, [(info, obs)])
+            obs, info = (
+                (row_of(infos.get(k), row) for k in ("final_obs", "final_info")) if is_reset else self.latest(row)
+            )
+            if metrics is not None:
+                metrics.note(row, [(info, obs)])
                 if ended[row]:
-                    self.metrics.end(row)
-            if self.on_end is not None and ended[row]:
-                self.on_end(t, row, obs, info, not is_reset)
+                    metrics.end(row)
+            if on_end is not None and ended[row]:
+                on_end(t, row, obs, info, not is_reset)
 
-    def _restart(self, ended: np.ndarray, info: dict[str, Any], out: Steps, t: int) -> None:
+    def latest(self, index: int) -> tuple[Any, Any]:
+        observations, infos = self._shown[index]
+        return _observation_row(self.full_observation_space, observations, index), row_of(infos, index)
+
+    def _restart(self, ended: np.ndarray, info: dict[str, Any], out: StepArrays, t: int) -> None:
         same_step = self.mode is AutoresetMode.SAME_STEP
         if same_step and "final_obs" not in info:
             raise EnvError("in same-step autoreset mode an episode's end must come with info['final_obs']")
@@ -316,6 +377,7 @@ class GymVectorEnvs(Envs):
             fresh = self.observations.allocate(self.count)
             fresh[...] = self.observations.check(raw, self.count)
             observations[ended] = fresh[ended]
+            self._shown = [(raw, fresh_info) if is_new else old for is_new, old in zip(ended, self._shown, strict=True)]
             self._info = dict(info)
             for key in self.info_keys:
                 old, new = value_at(info, key), value_at(fresh_info, key)

@@ -12,7 +12,7 @@ import gymnasium as gym
 from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.games import DIFFERENT_COPIES, AgentEnvs, Turn
 from rlpolicy.envs.group import Group
-from rlpolicy.envs.vector import Narrow, PlainEnvs, Steps
+from rlpolicy.envs.vector import Narrow, PlainEnvs, StepArrays
 from rlpolicy.envs.workers.options import WorkerOptions
 from rlpolicy.envs.workers.pool import Pool
 from rlpolicy.errors import ConfigError
@@ -85,15 +85,18 @@ class WorkerEnvs(_InWorkers, PlainEnvs):
         self.pool.reset(dict(enumerate(seeds)), how)
         return super().reset(seeds, **how)
 
-    def step(self, actions: Any, out: Steps, t: int, restart: bool = True) -> None:
-        is_watched = self.metrics is not None or self.envs is not self._stand_ins
+    def step(
+        self, actions: Any, out: StepArrays, t: int, restart: bool = True, on_end: Any = None, metrics: Any = None
+    ) -> None:
+        metrics = metrics or self.metrics
+        is_watched = metrics is not None or self.envs is not self._stand_ins
         broken = self.pool.step(self.actions.split(actions), restart, None if is_watched else self.info_keys)
-        super().step(actions, out, t, restart)
+        super().step(actions, out, t, restart, on_end, metrics)
         for index in broken:
             out.valid[t, index] = False
             out.broken.append((t, index))
-            if self.metrics is not None:
-                self.metrics.forget(index)
+            if metrics is not None:
+                metrics.forget(index)
 
 
 class WorkerAgentEnvs(_InWorkers, AgentEnvs):
