@@ -48,11 +48,11 @@ if TYPE_CHECKING:
     from rlpolicy.functional.returns import lambda_returns as lambda_returns
     from rlpolicy.loading import load as load
     from rlpolicy.multiagent.container import MultiAgent as MultiAgent
-    from rlpolicy.multiagent.opponents import Decision as Decision
     from rlpolicy.multiagent.opponents import PastVersions as PastVersions
     from rlpolicy.policy.builder import build_policy as build_policy
     from rlpolicy.policy.exploration import Exploration as Exploration
     from rlpolicy.policy.policy import Policy as Policy
+    from rlpolicy.policy.script import Decision as Decision
     from rlpolicy.report.writing import write_report as write_report
     from rlpolicy.strategies.fused import FusedStrategy as FusedStrategy
     from rlpolicy.trainer import Trainer as Trainer
@@ -70,7 +70,7 @@ _HOMES = {
     "ConfigError": "errors",
     "DQN": "algorithms.dqn",
     "DataError": "errors",
-    "Decision": "multiagent.opponents",
+    "Decision": "policy.script",
     "EnvError": "errors",
     "Episode": "formats.episodes",
     "EpisodeResult": "collect.hooks",

@@ -1,9 +1,10 @@
 """Checks of constructor arguments, and their plain-data form for checkpoints."""
 
+import functools
 import inspect
 import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from numbers import Real
 from typing import Any, Self
 
@@ -118,14 +119,35 @@ def option_names(cls: type) -> set[str]:
     return names
 
 
-class KeepsArguments:
-    """Remembers the call that made an instance, apart from its spaces, as `_init_args`."""
+@functools.cache
+def default_of(cls: type, option: str) -> Any:
+    """The default of an option, in the first constructor of `cls` or its parents that declares it."""
+    signatures = (inspect.signature(vars(base)["__init__"]) for base in cls.__mro__ if "__init__" in vars(base))
+    return next((each.parameters[option].default for each in signatures if option in each.parameters), None)
 
-    _init_args: dict[str, Any]
+
+def required_arguments(function: Callable[..., Any]) -> int:
+    """How many positional arguments a call needs."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return 1
+    return sum(p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
+
+
+class KeepsArguments:
+    """Remembers the call that made an instance. It is a base class, as jsonargparse would read a class's own `__new__`.
+
+    Attributes:
+        init_args: The arguments that repeat the call, apart from the spaces.
+        given_options: The keywords that the call had.
+    """
+
+    init_args: dict[str, Any]
+    given_options: set[str]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # Only here is the outermost call visible, which is the one that `rp.load` must repeat.
-        instance = super().__new__(cls)
-        arguments = by_name(cls, args, kwargs)
-        instance.__dict__["_init_args"] = {k: v for k, v in arguments.items() if k not in SPACE_ARGUMENTS}
+        instance = super().__new__(cls)  # only here is the outermost call visible, which `rp.load` must repeat
+        init_args = {name: value for name, value in by_name(cls, args, kwargs).items() if name not in SPACE_ARGUMENTS}
+        instance.__dict__.update(init_args=init_args, given_options=set(kwargs))
         return instance

@@ -7,7 +7,7 @@ from rlpolicy.algorithms import ALGORITHMS
 from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.policy.policy import Policy
-from rlpolicy.restoring import restore, saved_class
+from rlpolicy.policy.saving import restore, saved_class
 
 MODELS = ALGORITHMS | {"MultiAgent": MultiAgent}
 """The classes that have short names."""

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.checkpoints.format import section_of
+from rlpolicy.checkpoints.migrations import saved_network_options
 from rlpolicy.errors import CheckpointError
-from rlpolicy.policy.forward import ACTING_MODULES
-from rlpolicy.policy.networks import network_options_of
+from rlpolicy.policy.model import ACTING_MODULES
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.saving import shape_of
 from rlpolicy.spaces.agents import listed
@@ -64,12 +64,7 @@ def warm_start(policy: Policy, path: str | Path, data: Any = None) -> str:
     said = []
     for name, tensors in plans.items():  # only now, so that a refusal changes nothing
         member = own[name]
-        member.load_state_dict(member.state_dict() | tensors)
-        member.is_warm_started = True
-        member.preprocessor.keep_as_trained()
-        member.limited_by = saved[sources[name]].get("limited_by") or member.limited_by
-        if reading := saved[sources[name]].get("reading"):  # it says what the observations and actions stand for
-            member.reading = {"schema": reading["schema"]}
+        member.take_first_weights(tensors, saved[sources[name]])
         trained = {key.partition(".")[0] for key, weight in member.named_parameters() if weight.requires_grad}
         copied = trained & {key.partition(".")[0] for key in tensors}
         fresh = f" (new: {', '.join(sorted(trained - copied))})" if trained - copied else ""
@@ -81,7 +76,7 @@ def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Ten
     """The saved tensors that mean the same in `policy`."""
     policy.require_spaces()
     policy.take_networks(description)
-    kind, options = description["policy"]["class"].rpartition(".")[2], network_options_of(description)
+    kind, options = description["policy"]["class"].rpartition(".")[2], saved_network_options(description)
     own = policy.state_dict()
     theirs, ours = (
         {key: shape_of(key, state) for key in state if key.partition(".")[0] in ACTING_MODULES}
@@ -110,3 +105,6 @@ def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Ten
     targets = [key for key in own if key.startswith("target.") and not key.endswith("_extra_state")]
     sources = {key: key.removeprefix("target.") for key in targets if key not in fitting}
     return fitting | {key: fitting[source] for key, source in sources.items() if source in fitting}
+
+
+network_options_of = saved_network_options  # MOVED

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rlpolicy.batch import Batch
 from rlpolicy.functional.masked import masked_mean
-from rlpolicy.policy.burn_in import warmed_up
+from rlpolicy.policy.model import warmed_up
 from rlpolicy.policy.policy import Policy
 from rlpolicy.schedules import Scheduled
 

@@ -11,11 +11,10 @@ from rlpolicy.arguments import count, layer_sizes, positive_or_none
 from rlpolicy.batch import MASK, Batch, following, network_inputs
 from rlpolicy.distributions.categorical import Softmax, floored
 from rlpolicy.errors import ConfigError
-from rlpolicy.functional.losses import clipped_surrogate, counterfactual_advantage, sampled_kl, taken
+from rlpolicy.functional.losses import clipped_surrogate, counterfactual_advantage, gather_actions, sampled_kl
 from rlpolicy.functional.masked import masked_mean
 from rlpolicy.functional.returns import lambda_returns
-from rlpolicy.networks.central import CentralCritic
-from rlpolicy.networks.targets import follow, target_of
+from rlpolicy.networks.critics import CentralCritic, polyak_update, target_of
 from rlpolicy.policy.exploration import EpsilonFloor
 from rlpolicy.policy.team import TeamPolicy
 from rlpolicy.policy.values import in_passes, now_and_next
@@ -126,7 +125,7 @@ class COMA(TeamPolicy):
         self.statistics.report("reward_scale", self.reward_scale.scale.item())
         rollout = super().postprocess_rollout(rollout)
         _, next_values = now_and_next(
-            lambda rows: taken(self.q_values(rows, self.target_critic), rows["actions"]),
+            lambda rows: gather_actions(self.q_values(rows, self.target_critic), rows["actions"]),
             Batch(rollout, **self._next_actions(rollout)),
             _CRITIC_READS,
         )
@@ -136,7 +135,7 @@ class COMA(TeamPolicy):
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         valid, actions, unit = batch["valid"], batch["actions"], self.reward_scale.scale
         q_values = self.q_values(batch) / unit
-        critic_loss = masked_mean((taken(q_values, actions) - batch["value_targets"] / unit).square(), valid)
+        critic_loss = masked_mean((gather_actions(q_values, actions) - batch["value_targets"] / unit).square(), valid)
 
         distribution = self.action_distribution(batch)
         advantages = counterfactual_advantage(q_values, distribution.log_probs.exp(), actions).detach()
@@ -157,4 +156,4 @@ class COMA(TeamPolicy):
 
     def after_update(self) -> None:
         self.updates_since_copy.copy_((self.updates_since_copy + 1) % self.target_update_every)
-        follow(self.target_critic, self.central_critic, when=self.updates_since_copy == 0)
+        polyak_update(self.target_critic, self.central_critic, when=self.updates_since_copy == 0)

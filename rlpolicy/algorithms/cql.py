@@ -13,11 +13,10 @@ from rlpolicy.arguments import count, flag, number
 from rlpolicy.batch import MASK, Batch
 from rlpolicy.distributions.categorical import masked
 from rlpolicy.errors import ConfigError
-from rlpolicy.functional.losses import taken
+from rlpolicy.functional.losses import gather_actions
 from rlpolicy.functional.masked import masked_mean
-from rlpolicy.policy.off_policy import OffPolicy
-from rlpolicy.policy.q_learning import q_network, values_and_targets
-from rlpolicy.policy.target_actor import TargetActor
+from rlpolicy.policy.model import target_model
+from rlpolicy.policy.off_policy import OffPolicy, q_network, values_and_targets
 
 
 class CQL(SAC):
@@ -58,7 +57,7 @@ class CQL(SAC):
         self.is_discrete = self.action_codec.kind == "category"
         if self.is_discrete:
             OffPolicy.build(self)
-            self.target = TargetActor(self)
+            self.target = target_model(self)
             if "log_alpha" in self._parameters:  # only continuous actions have a temperature
                 self.log_alpha.requires_grad_(False)
         elif any(self.action_columns):
@@ -86,8 +85,8 @@ class CQL(SAC):
 
     def _discrete_terms(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
         """Double DQN's loss, and `log Σ exp Q − Q(recorded action)` over the legal actions."""
-        q_values, targets = values_and_targets(self, batch, double_q=True)
-        q = taken(q_values, batch["actions"])
+        q_values, targets = values_and_targets(self, self.target, batch, double_q=True)
+        q = gather_actions(q_values, batch["actions"])
         loss, q_mean = masked_mean((q - targets).square() / 2, batch["valid"]), masked_mean(q, batch["valid"])
         terms = {"loss": loss, "critic_loss": loss, "q_mean": q_mean}
         return terms, masked(q_values, batch.get(MASK)).logsumexp(-1) - q
@@ -114,6 +113,6 @@ class CQL(SAC):
 
     def after_update(self) -> None:
         if self.is_discrete:
-            self.target.follow(self, self.tau)
+            self.target.polyak_update(self, self.tau)
         else:
             super().after_update()

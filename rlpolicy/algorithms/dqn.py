@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from rlpolicy.arguments import count, flag, positive_or_none
 from rlpolicy.batch import Batch
 from rlpolicy.errors import ConfigError
-from rlpolicy.functional.losses import huber, taken
+from rlpolicy.functional.losses import gather_actions, huber
 from rlpolicy.functional.masked import masked_mean
-from rlpolicy.policy.off_policy import OffPolicy
-from rlpolicy.policy.q_learning import q_network, values_and_targets
-from rlpolicy.policy.target_actor import TargetActor
+from rlpolicy.policy.model import target_model
+from rlpolicy.policy.off_policy import OffPolicy, q_network, values_and_targets
 from rlpolicy.schedules import Scheduled
 
 
@@ -67,7 +66,7 @@ class DQN(OffPolicy):
         if self.action_codec.kind != "category":
             raise ConfigError(f"DQN needs a Discrete action space, but it is {self.action_space}. Use SAC, TD3 or PPO.")
         super().build()
-        self.target = TargetActor(self)
+        self.target = target_model(self)
 
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         return q_network(in_features, sizes, self.activation, self.distribution.logits, self.dueling)
@@ -76,8 +75,8 @@ class DQN(OffPolicy):
         return {"q": super().parameter_groups()["actor"]}
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
-        q_values, targets = values_and_targets(self, batch, self.double_q)
-        q = taken(q_values, batch["actions"])
+        q_values, targets = values_and_targets(self, self.target, batch, self.double_q)
+        q = gather_actions(q_values, batch["actions"])
         return {
             "loss": self.weighted_mean(huber(q - targets, self.huber_delta), batch),
             "q_mean": masked_mean(q, batch["valid"]),
@@ -86,4 +85,4 @@ class DQN(OffPolicy):
 
     def after_update(self) -> None:
         self.updates_since_copy.copy_((self.updates_since_copy + 1) % self.target_update_every)
-        self.target.follow(self, when=self.updates_since_copy == 0)
+        self.target.polyak_update(self, when=self.updates_since_copy == 0)

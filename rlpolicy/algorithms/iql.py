@@ -11,10 +11,9 @@ from rlpolicy.arguments import number
 from rlpolicy.batch import Batch
 from rlpolicy.functional.losses import advantage_weights, expectile_error
 from rlpolicy.functional.masked import masked_mean
+from rlpolicy.networks.critics import TwinCritic, polyak_update, target_of
 from rlpolicy.networks.encoders import Encoder
 from rlpolicy.networks.memory import ColumnFeatures
-from rlpolicy.networks.q_functions import TwinCritic
-from rlpolicy.networks.targets import follow, target_of
 from rlpolicy.policy.off_policy import OffPolicy, refuse_memory
 from rlpolicy.schedules import Scheduled
 
@@ -63,7 +62,7 @@ class IQL(OffPolicy):
         refuse_memory(self)
         super().build()
         self.action_inputs = ColumnFeatures(self.action_columns)
-        width = self._output_width(self.encoder, "encoder") + self.action_inputs.out_features
+        width = self.output_width(self.encoder, "encoder") + self.action_inputs.out_features
         self.critics = TwinCritic(copy.deepcopy(self.encoder), width, self.hidden_sizes or (256,), self.activation)
         self.target_critics = target_of(self.critics)
 
@@ -103,4 +102,4 @@ class IQL(OffPolicy):
         }
 
     def after_update(self) -> None:
-        follow(self.target_critics, self.critics, self.tau)
+        polyak_update(self.target_critics, self.critics, self.tau)

@@ -10,7 +10,7 @@ from rlpolicy.batch import Batch
 from rlpolicy.functional.losses import advantage_weights
 from rlpolicy.functional.masked import masked_mean
 from rlpolicy.functional.returns import lambda_returns
-from rlpolicy.policy.burn_in import warmed_up
+from rlpolicy.policy.model import warmed_up
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.values import rollout_values
 from rlpolicy.schedules import Scheduled

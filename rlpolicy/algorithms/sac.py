@@ -12,8 +12,8 @@ from rlpolicy.arguments import flag, number
 from rlpolicy.batch import Batch
 from rlpolicy.distributions.squashed import SquashedGaussian
 from rlpolicy.functional.masked import masked_mean
+from rlpolicy.networks.critics import polyak_update
 from rlpolicy.networks.layers import hidden_layers, orthogonal
-from rlpolicy.networks.targets import follow
 from rlpolicy.policy.off_policy import TwinCriticPolicy
 from rlpolicy.schedules import Scheduled
 
@@ -109,4 +109,4 @@ class SAC(TwinCriticPolicy):
         return {"loss": loss, **critic, "actor_loss": actor_loss, "entropy": entropy, "alpha": alpha + 0 * entropy}
 
     def after_update(self) -> None:
-        follow(self.target_critics, self.critics, self.tau)
+        polyak_update(self.target_critics, self.critics, self.tau)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from rlpolicy.arguments import count, number
 from rlpolicy.batch import Batch
 from rlpolicy.functional.masked import masked_mean
+from rlpolicy.networks.critics import polyak_update
 from rlpolicy.networks.layers import GaussianHead, hidden_layers, orthogonal
-from rlpolicy.networks.targets import follow
+from rlpolicy.policy.model import target_model
 from rlpolicy.policy.off_policy import TwinCriticPolicy
-from rlpolicy.policy.target_actor import TargetActor
 from rlpolicy.schedules import Scheduled
 
 
@@ -69,7 +69,7 @@ class TD3(TwinCriticPolicy):
     def build(self) -> None:
         self.replay_noise_size = len(self.action_columns)
         super().build()
-        self.target = TargetActor(self)
+        self.target = target_model(self)
 
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         """The action, and then a fixed log deviation, which most explorations replace with their own."""
@@ -97,5 +97,5 @@ class TD3(TwinCriticPolicy):
     def after_update(self) -> None:
         is_due = self.updates_since_actor + 1 >= self.policy_delay
         self.updates_since_actor.copy_(torch.where(is_due, 0, self.updates_since_actor + 1))
-        self.target.follow(self, self.tau, is_due)
-        follow(self.target_critics, self.critics, self.tau, is_due)
+        self.target.polyak_update(self, self.tau, is_due)
+        polyak_update(self.target_critics, self.critics, self.tau, is_due)

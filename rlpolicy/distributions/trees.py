@@ -6,12 +6,13 @@ Drawing records the mask that each level had. The loss replays those masks and n
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlpolicy.distributions.categorical import MultiCategorical, Softmax, gumbel, masked
-from rlpolicy.errors import EnvError
+from rlpolicy.errors import ConfigError, EnvError
 
 TREE_MODES = ("conditional", "collapsed", "none")
 _CONTEXT = 32
@@ -110,3 +111,19 @@ class TreeCategorical(MultiCategorical):
             action[level] = choices[keys[places].argmax()]
             if self.mode == "conditional":
                 paths = paths[paths[:, level] == action[level]]
+
+
+def tree_family(
+    space: gym.Space[Any], mode: str | None, allow_nop: bool, draws: int, is_autoregressive: bool
+) -> TreeCategorical | None:
+    """The family of an action space that trees can limit. Any other gives `None`, or with a `mode`, an error."""
+    if isinstance(space, gym.spaces.MultiDiscrete) and not space.start.any():
+        sizes = space.nvec.reshape(-1, space.shape[-1])
+        if space.nvec.ndim == 1 or (1 < draws == len(sizes) and (sizes == sizes[0]).all()):
+            return TreeCategorical(sizes[0].tolist(), mode or "conditional", allow_nop, draws, is_autoregressive)
+    if mode is not None:
+        raise ConfigError(
+            "action_tree, allow_nop and actions_per_step need a MultiDiscrete action space that starts at 0, "
+            f"with one axis or with one row for each of actions_per_step, but it is {space}."
+        )
+    return None

@@ -41,7 +41,7 @@ def advantage_weights(advantages: Tensor, beta: float, limit: float) -> Tensor:
     return (beta * advantages).clamp(max=math.log(limit)).exp()
 
 
-def taken(values: Tensor, actions: Tensor) -> Tensor:
+def gather_actions(values: Tensor, actions: Tensor) -> Tensor:
     """From `[..., action]` values, that of each row's action."""
     same_shape(rows=values[..., 0], actions=actions)
     return values.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
@@ -50,7 +50,7 @@ def taken(values: Tensor, actions: Tensor) -> Tensor:
 def counterfactual_advantage(q_values: Tensor, probabilities: Tensor, actions: Tensor) -> Tensor:
     """`Q(u) − Σ π(a)·Q(a)`, over the last axis, which holds one agent's own actions."""
     same_shape(q_values=q_values, probabilities=probabilities)
-    return taken(q_values, actions) - (probabilities * q_values).sum(-1)
+    return gather_actions(q_values, actions) - (probabilities * q_values).sum(-1)
 
 
 def sampled_kl(log_ratio: Tensor) -> Tensor:

@@ -1,25 +1,32 @@
 """Several policies as one LightningModule, with one summed loss and one optimizer."""
 
+import re
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import torch
 from lightning.pytorch.core.hooks import ModelHooks
 from lightning.pytorch.core.optimizer import _configure_optimizers
 from torch import Tensor, nn
 
+from rlpolicy.arguments import required_arguments
 from rlpolicy.batch import Batch, joined
-from rlpolicy.errors import ConfigError
-from rlpolicy.multiagent.mapping import Lineup
-from rlpolicy.multiagent.members import MembersModule
-from rlpolicy.multiagent.opponents import PastVersions
+from rlpolicy.checkpoints.format import KEY, section_of
+from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
+from rlpolicy.multiagent.mapping import AgentMapping, Lineup
+from rlpolicy.multiagent.opponents import Opponent, PastVersions, Scripted
+from rlpolicy.multiagent.specs import Member, member_from, saved_form, specs_from
+from rlpolicy.policy.mapping import PolicyGroup, PolicyMapping
 from rlpolicy.policy.policy import Policy
-from rlpolicy.policy.requests import act_by_agent
-from rlpolicy.policy.statistics import RolloutStats, Statistics, step_statistics
+from rlpolicy.policy.serving import act_by_agent
+from rlpolicy.policy.statistics import Counters, RolloutStats, Statistics, step_statistics
+from rlpolicy.policy.update import UpdateRule
 from rlpolicy.schedules import Schedule
-from rlpolicy.spaces.agents import listed
+from rlpolicy.spaces.agents import AgentSpaces, listed
 
 _LOOP_HOOKS = [
     *(name for name in vars(ModelHooks) if name.startswith(("on_train", "on_fit", "on_before", "on_after"))),
@@ -27,7 +34,48 @@ _LOOP_HOOKS = [
 ]
 
 
-class MultiAgent(MembersModule):
+class JointUpdateRule(UpdateRule):
+    """Gives each member its own groups, clipping and learning rate, and counts its own valid rows.
+
+    Attributes:
+        member_rows: The valid rows of each member that learns, in the present minibatch.
+    """
+
+    policy: "MultiAgent"
+
+    def __init__(self, policy: "MultiAgent") -> None:
+        super().__init__(policy)
+        self.member_rows: dict[str, Tensor] = {}
+
+    def trained_groups(self) -> dict[str, list[nn.Parameter]]:
+        return self.policy.parameter_groups()
+
+    def activate_groups(self) -> None:
+        super().activate_groups()
+        self.active = {group: ~flag for group, flag in self.active.items()}  # only the learners' groups are active
+        self.member_rows, self.group_rows = {}, {}
+        for name, member in self.policy.current_learners().items():
+            member.update_rule.activate_groups()
+            flags = member.update_rule.active
+            self.member_rows[name] = rows = torch.zeros((), dtype=torch.int64, device=self.policy.device)
+            self.active |= {f"{name}/{group}": flag for group, flag in flags.items()}
+            self.group_rows |= {f"{name}/{group}": rows for group in flags}
+
+    def clip_limits(self, gradient_clip_val: float | None = None) -> dict[str, float | None]:
+        return {
+            f"{name}/{group}": limit
+            for name, member in self.policy.current_learners().items()
+            for group, limit in member.update_rule.clip_limits(gradient_clip_val).items()
+        }
+
+    def row_counts(self) -> dict[str, Tensor]:
+        return {f"{name}/rows": rows.clone() for name, rows in self.member_rows.items()}
+
+    def scheduled_rate(self, group: Mapping[str, Any]) -> float:
+        return self.policy.policies[group["policy"]].update_rule.scheduled_rate(group)
+
+
+class MultiAgent(Policy):
     """Several policies in one PettingZoo environment. Each keeps its own options, normalisers and clipping.
 
     Args:
@@ -39,7 +87,15 @@ class MultiAgent(MembersModule):
         policies_to_train: Names, or a function of a name that is asked at every iteration. The others do not change.
             Null trains all that can learn.
         max_retraces: Leave the fast path after tracing the update again so often. Null allows any number.
+
+    Attributes:
+        policies: The members, by name.
+        learning: The names of those that learn in this iteration.
     """
+
+    update_rule_class = JointUpdateRule
+    update_rule: JointUpdateRule
+    policies_to_train: Any
 
     def __init__(
         self,
@@ -48,17 +104,171 @@ class MultiAgent(MembersModule):
         policies_to_train: Collection[str] | Callable[..., bool] | None = None,
         max_retraces: int | None = 20,
     ) -> None:
-        MembersModule.__init__(self, policies, mapping, policies_to_train, max_retraces)
-        self._rows: dict[str, Tensor] = {}
+        Policy.__init__(self, max_retraces=max_retraces)  # without super(), Lightning does not copy the members
+        if not (isinstance(policies, Mapping) and policies):
+            raise ConfigError(f"policies must be like {{hunter: PPO, prey: random}}, but it is {policies!r:.100}.")
+        self.policies: Any = nn.ModuleDict()
+        for name, spec in sorted(((str(key), spec) for key, spec in policies.items()), key=lambda pair: pair[0]):
+            if not re.fullmatch(r"[\w-]+", name):
+                raise ConfigError(f"A policy's name may have letters, digits, _ and - only, but one is {name!r}.")
+            self.policies._modules[name] = self._checked(name, member_from(name, spec))  # `train` is a fair name too
+        for name, pool in self._of_kind(PastVersions).items():
+            if pool.of not in self.networks():
+                raise ConfigError(f"{name} holds past versions of {pool.of!r}, not one of: {listed(self.networks())}.")
+        self.mapping = AgentMapping(mapping, list(self.policies))
+        self.__dict__["policies_to_train"] = self._checked_names(policies_to_train)  # a function may be a module
+        self._playing: set[str] | None = None
+        self._learned: set[str] = set()  # those that a function has chosen so far
+        self._stand_ins: dict[tuple[str, str], Opponent] = {}
+        self.learning = self.choose_learners()
+        self.hparams.clear()
+        self.hparams.update(self.describe_call()["init_args"])
+        self._hparams_initial = dict(self.hparams)
         self.statistics = Statistics(by_policy=True)
 
+    def _checked(self, name: str, member: Member) -> Member:
+        if isinstance(member, MultiAgent):
+            raise ConfigError(f"{name} is a MultiAgent itself. Give one of its policies.")
+        if twins := [other for other, known in self.policies.items() if known is member]:
+            raise ConfigError(f"{twins[0]} and {name} are one object. To share it, map both agents to one name.")
+        return member
+
+    def _checked_names(self, names: Any) -> Any:
+        if names is None or callable(names):
+            return names
+        if not isinstance(names, list | tuple | set | frozenset | str):
+            raise ConfigError(f"policies_to_train must be a list of names or a function, but it is {names!r}.")
+        names = [names] if isinstance(names, str) else sorted(map(str, names))
+        for name in names:
+            if name not in self.policies:
+                raise ConfigError(
+                    f"policies_to_train names {name!r}, which is not one of: {listed(self.policies)}."
+                    f"{did_you_mean(name, self.policies)}"
+                )
+            if name not in self.networks():
+                raise ConfigError(f"policies_to_train names {name!r}, which is an opponent with nothing to learn.")
+        return names
+
+    # The members, and which of them learn.
+
+    def _of_kind(self, kind: type) -> dict[str, Any]:
+        return {name: member for name, member in self.policies.items() if isinstance(member, kind)}
+
+    def networks(self) -> dict[str, Policy]:
+        """The members that have weights of their own."""
+        return {name: member for name, member in self._of_kind(Policy).items() if not isinstance(member, Opponent)}
+
+    def built(self) -> dict[str, Policy]:
+        """Those of `networks` that know their spaces."""
+        return {name: policy for name, policy in self.networks().items() if policy.observation_space is not None}
+
+    def choose_learners(self) -> list[str]:
+        """Those that play and that `policies_to_train` picks now."""
+        rule = self.policies_to_train
+        names = [name for name in self.networks() if self._playing is None or name in self._playing]
+        if callable(rule):  # RLlib's takes a batch as well
+            return [name for name in names if rule(name, *[None] * (required_arguments(rule) - 1))]
+        return [name for name in names if rule is None or name in rule]
+
+    def _choose(self) -> None:
+        self.learning = self.choose_learners()
+        if not self.learning:
+            raise ConfigError("No policy would learn. Check policies_to_train, and that mapping gives those an agent.")
+
+    def current_learners(self) -> dict[str, Policy]:
+        return {name: self.policies[name] for name in self.learning}
+
     def possible_learners(self) -> dict[str, Policy]:
-        return self.built() if callable(self.__dict__["policies_to_train"]) else self.current_learners()
+        return self.built() if callable(self.policies_to_train) else self.current_learners()
+
+    def learner_names(self) -> list[str]:
+        return sorted(self._learned.union(self.learning))
+
+    def only_policy(self, name: str | None = None) -> Policy:
+        choices = self.built()
+        if name is None and len(candidates := self.learning or list(choices)) == 1:
+            name = candidates[0]
+        if name not in choices:
+            start = "There are several policies" if name is None else f"There is no trained policy {name!r}"
+            raise ConfigError(f"{start}. Name one as policy, from: {listed(choices)}.")
+        return choices[str(name)]
+
+    @property
+    def reads_state(self) -> bool:  # type: ignore[override]
+        """Whether any member's critic reads the global state."""
+        return any(policy.reads_state for policy in self.networks().values())
 
     @property
     def learns_from(self) -> str | None:  # type: ignore[override]
         """What the first of the policies that learn declares."""
         return next(filter(None, (policy.learns_from for policy in self.current_learners().values())), None)
+
+    # Who plays which agent.
+
+    def set_spaces(self, observation_space: gym.Space[Any], action_space: gym.Space[Any], source: str = "") -> None:
+        raise ConfigError("A MultiAgent needs a PettingZoo environment. For one agent, use one of its policies.")
+
+    def require_spaces(self) -> None:
+        named = {name for lineup in self.mapping.lineups if isinstance(lineup, dict) for name in lineup.values()}
+        needed = set(self.networks()) & (set(self.policies) if self._playing is None else self._playing | named)
+        if unbuilt := needed - set(self.built()):
+            raise ConfigError(f"{listed(sorted(unbuilt))} has no networks yet. Fit it, or load it from a checkpoint.")
+
+    def cast_agents(self, roster: AgentSpaces) -> PolicyMapping:
+        lineups = self.mapping.resolve(roster.agents)
+        playing = {name for lineup in lineups for name in lineup.values()}
+        members = self._of_kind(Policy).items()
+        named = {name: policy.mask_key for name, policy in members if isinstance(policy.mask_key, str)}
+        mask_keys = {agent: named[name] for lineup in lineups for agent, name in lineup.items() if name in named}
+        parts: list[PolicyGroup] = []
+        for name in sorted(playing, key=lambda name: (isinstance(self.policies[name], PastVersions), name)):
+            agents = [agent for agent in roster.agents if any(lineup[agent] == name for lineup in lineups)]
+            parts += self._parts_of(name, roster, agents, mask_keys)
+        places = {(part.name, agent): index for index, part in enumerate(parts) for agent in part.agents}
+        return PolicyMapping(parts, [{agent: places[name, agent] for agent, name in one.items()} for one in lineups])
+
+    def take_casting(self, casting: PolicyMapping, roster: AgentSpaces) -> None:
+        playing = {part.name for part in casting.parts}
+        if playing != self._playing and (idle := sorted(set(self.policies) - playing)):
+            warnings.warn(f"mapping gives no agent to {listed(idle)}, which will not act or learn.", stacklevel=1)
+        self._playing = playing
+        self.learning = self.choose_learners()
+        super().take_casting(casting, roster)
+
+    def _parts_of(
+        self, name: str, roster: AgentSpaces, agents: list[Any], mask_keys: dict[Any, str]
+    ) -> list[PolicyGroup]:
+        member = self.policies[name]
+        if isinstance(member, Scripted) and member.is_missing:
+            raise ConfigError(
+                f"A checkpoint cannot hold the function of the scripted policy {name!r}. Give it again: to rp.load as "
+                f"policies={{{name!r}: function}}, or as --model.policies.{name}.script module:function."
+            )
+        if isinstance(member, Opponent):
+            parts = member.parts_for(name, roster, agents, mask_keys)
+            self._stand_ins |= {(name, str(agent)): part.policy for part in parts for agent in part.agents}
+            return parts
+        if isinstance(member, PastVersions):
+            if member.of not in self.built():
+                raise ConfigError(f"{name} holds past versions of {member.of}, but mapping gives that no agent.")
+            member.bind(self.policies[member.of])
+            member = member.player
+        try:
+            return [PolicyGroup(name, member, member.set_agents(roster, agents, "one policy"))]
+        except ConfigError as error:
+            raise ConfigError(f"In the policy {name!r}: {error}") from error
+
+    def policy_of(self, agent: Any) -> Policy:
+        """The policy that plays `agent`; with several line-ups, one that learns if there is such."""
+        names = self.mapping.names_of(agent)
+        name = next((name for name in names if name in self.learning), names[0])
+        member = self.policies[name]
+        if isinstance(member, PastVersions):
+            self.policies[member.of].require_spaces()
+            member.bind(self.policies[member.of])
+            return member.player
+        stand_in = self._stand_ins.get((name, str(agent)), member)
+        return member if isinstance(member, Scripted) and stand_in.scripted_by is not member.scripted_by else stand_in
 
     def take_spaces_of(self, data: Any) -> None:
         super().take_spaces_of(data)
@@ -71,11 +281,6 @@ class MultiAgent(MembersModule):
                     f"The policy {name!r} {what}, but Lightning's loop sees only the MultiAgent. "
                     "Move that to a Callback or to a subclass of MultiAgent."
                 )
-
-    def _choose(self) -> None:
-        self.learning = self.choose_learners()
-        if not self.learning:
-            raise ConfigError("No policy would learn. Check policies_to_train, and that mapping gives those an agent.")
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -107,34 +312,8 @@ class MultiAgent(MembersModule):
         return {
             f"{name}/{group}": parameters
             for name, policy in self.built().items()
-            for group, parameters in policy.trained_groups().items()
+            for group, parameters in policy.update_rule.trained_groups().items()
         }
-
-    def trained_groups(self) -> dict[str, list[nn.Parameter]]:
-        return self.parameter_groups()
-
-    def activate_groups(self) -> None:
-        super().activate_groups()
-        self.active = {group: ~flag for group, flag in self.active.items()}
-        self._rows = {name: torch.zeros((), dtype=torch.int64, device=self.device) for name in self.learning}
-        self.group_rows = {}
-        for name, policy in self.current_learners().items():
-            policy.activate_groups()
-            self.active |= {f"{name}/{group}": flag for group, flag in policy.active.items()}
-            self.group_rows |= {f"{name}/{group}": self._rows[name] for group in policy.active}
-
-    def clip_limits(self, gradient_clip_val: float | None = None) -> dict[str, float | None]:
-        return {
-            f"{name}/{group}": limit
-            for name, policy in self.current_learners().items()
-            for group, limit in policy.clip_limits(gradient_clip_val).items()
-        }
-
-    def row_counts(self) -> dict[str, Tensor]:
-        return {f"{name}/rows": rows.clone() for name, rows in self._rows.items()}
-
-    def scheduled_rate(self, group: Mapping[str, Any]) -> float:
-        return self.policies[group["policy"]].scheduled_rate(group)
 
     def logged_schedules(self) -> dict[str, Schedule]:
         members = self.possible_learners().items()
@@ -142,7 +321,7 @@ class MultiAgent(MembersModule):
 
     def begin_iteration(self, horizon: int | None) -> None:
         self._choose()
-        if callable(self.__dict__["policies_to_train"]):
+        if callable(self.policies_to_train):
             self._learned.update(self.learning)
         self.counters.horizon, self.counters.updates_at_sampling = horizon or 0, self.counters.updates
         for name, policy in self.built().items():
@@ -155,15 +334,15 @@ class MultiAgent(MembersModule):
         for pool in self._of_kind(PastVersions).values():
             if pool.versions:
                 pool.begin_iteration(self.policies[pool.of], self.counters.iterations)
-        self.activate_groups()
-        self.move_rates()
+        self.update_rule.activate_groups()
+        self.update_rule.move_rates()
 
     def forget_episodes(self) -> None:
         for policy in self.built().values():
             policy.forget_episodes()
 
-    def record_experience(self, experience: RolloutStats) -> None:
-        super().record_experience(experience)
+    def count_steps(self, stats: RolloutStats) -> None:
+        super().count_steps(stats)
         for policy in self.current_learners().values():
             policy.counters = replace(self.counters)
 
@@ -174,11 +353,13 @@ class MultiAgent(MembersModule):
             output = self.policies[name].training_step(own, batch_idx)
             losses.append(output if isinstance(output, Tensor) else output["loss"])
             statistics |= {f"{name}/{key}": value for key, value in step_statistics(output).items()}
-            self._rows[name].copy_(own["valid"].sum())
-        if not torch.compiler.is_compiling() and self._is_distributed():  # DDP wants a gradient for every weight
+            self.update_rule.member_rows[name].copy_(own["valid"].sum())
+        if (
+            not torch.compiler.is_compiling() and self.update_rule.is_distributed
+        ):  # DDP wants a gradient for every weight
             frozen = [policy for name, policy in self.built().items() if name not in batch["policies"]]
             losses += [0 * p.sum() for policy in frozen for p in policy.parameters() if p.requires_grad]
-        return {"loss": torch.stack(losses).sum(), **statistics, **self.row_counts()}
+        return {"loss": torch.stack(losses).sum(), **statistics, **self.update_rule.row_counts()}
 
     def after_update(self) -> None:
         for policy in self.current_learners().values():
@@ -229,10 +410,7 @@ class MultiAgent(MembersModule):
         if agent is None:
             raise ConfigError("A MultiAgent must know whose observation it is. Pass agent=.")
         with self.lock:
-            policy: Any = self.policy_of(agent)
-            if policy.scripted_by is not None:
-                return policy.follow_script(obs, kwargs.get("info") or (args[3:] or [{}])[0], agent), [], {}
-            return policy.compute_single_action(obs, *args, agent=agent, **kwargs)
+            return self.policy_of(agent).compute_single_action(obs, *args, agent=agent, **kwargs)
 
     def compute_actions(
         self,
@@ -268,3 +446,72 @@ class MultiAgent(MembersModule):
         for name, policy in self.built().items():
             policy.export_model(Path(export_dir) / name, onnx)
         return Path(export_dir)
+
+    # Checkpoints.
+
+    def describe_call(self) -> dict[str, Any]:
+        call = super().describe_call()
+        rule = self.policies_to_train
+        own = {
+            "policies": {name: saved_form(member) for name, member in self.policies.items()},
+            "mapping": self.mapping.as_plain(),
+            "policies_to_train": list(self.learning) if callable(rule) else rule,
+        }
+        return call | {"init_args": call["init_args"] | own, "unsaved": [n for n in call["unsaved"] if n not in own]}
+
+    def checkpoint_section(self) -> dict[str, Any]:
+        opponents: dict[int, dict[str, Any]] = {}
+        for (name, agent), player in self._stand_ins.items():
+            entry = opponents.setdefault(id(player), player.checkpoint_section() | {"name": name, "agents": []})
+            entry["agents"].append(agent)
+        return {
+            "policy": self.describe_call(),
+            "spaces": {"observation": {}, "action": {}},
+            "counters": asdict(self.counters),
+            "members": {name: policy.checkpoint_section() for name, policy in self.built().items()},
+            "opponents": list(opponents.values()),
+            "playing": sorted(self._playing or ()),
+            "learned": sorted(self._learned),
+        }
+
+    def take_description(self, section: Mapping[str, Any]) -> None:
+        if "members" not in section:
+            raise CheckpointError("The checkpoint holds one policy. Make it a member, as {checkpoint: PATH}.")
+        for name, description in section["members"].items():
+            if name not in self.networks():
+                raise CheckpointError(f"The checkpoint has weights for {name!r}. Leave that policy as it was.")
+            self.policies[name].take_description(description)
+        for pool in self._of_kind(PastVersions).values():
+            if pool.of in self.built():
+                pool.versions = nn.ModuleList()  # the checkpoint may have had that policy's networks built anew
+                pool.bind(self.policies[pool.of])
+        for description in section["opponents"]:
+            if isinstance(member := dict(self.policies).get(description["name"]), Opponent):
+                (player := member.blank_copy()).take_description(description)
+                self._stand_ins |= {(description["name"], agent): player for agent in description["agents"]}
+        self.counters, rule = Counters(**section["counters"]), self.policies_to_train
+        if callable(rule) or rule == section["policy"]["init_args"].get("policies_to_train"):
+            self._learned = set(section.get("learned", ())) & set(self.policies)
+        if self._playing is None:
+            self._playing = set(section["playing"])
+
+    def restore_from(self, checkpoint: dict[str, Any], strict: bool | None = None) -> None:
+        """A member that has its networks already, or needs none, was put in by the user, and stays as it is."""
+        section, pools = section_of(checkpoint), self._of_kind(PastVersions)
+        kept = {*self.built(), *self._of_kind(Opponent)}
+        kept |= {name for name, pool in pools.items() if pool.of in kept}
+        forms = section["policy"]["init_args"].get("policies", {})
+        if not self.built() and all(saved_form(self.policies[name]) == forms.get(name) for name in kept):
+            return super().restore_from(checkpoint, strict)
+        for name in kept & set(pools):
+            pools[name].bind(self.policies[pools[name].of])
+        prefixes = tuple(f"policies.{name}." for name in kept)
+        state = {key: value for key, value in checkpoint["state_dict"].items() if not key.startswith(prefixes)}
+        state |= {key: value for key, value in self.state_dict().items() if key.startswith(prefixes)}
+        members = {name: value for name, value in section.get("members", {}).items() if name not in kept}
+        return super().restore_from({KEY: section | {"members": members}, "state_dict": state}, strict)
+
+    @classmethod
+    def arguments_from(cls, saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+        policies = specs_from(saved["init_args"].get("policies"), overrides.get("policies"))
+        return super().arguments_from(saved, overrides) | {"policies": policies}

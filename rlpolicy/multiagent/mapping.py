@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from rlpolicy.arguments import required_arguments
 from rlpolicy.errors import ConfigError, did_you_mean
-from rlpolicy.multiagent.opponents import required_arguments
 from rlpolicy.spaces.agents import listed
 
 Lineup = Mapping[Any, str] | Callable[[Any], str]

@@ -11,7 +11,7 @@ from rlpolicy.imports import import_callable
 from rlpolicy.multiagent.opponents import PastVersions, RandomPlayer, Scripted
 from rlpolicy.networks.custom import already_imported
 from rlpolicy.policy.policy import Policy
-from rlpolicy.restoring import class_at, restore, saved_class
+from rlpolicy.policy.saving import class_at, restore, saved_class
 
 Member = Policy | PastVersions
 _KINDS = {"class_path", "checkpoint", "script", "past"}

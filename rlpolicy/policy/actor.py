@@ -1,8 +1,8 @@
-"""A policy at work in several environments: one forward pass a step, and the state of each episode."""
+"""Choosing actions for several environments: one forward pass a step, and the state of each episode."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,8 +12,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from rlpolicy.batch import MASK, Batch
 from rlpolicy.distributions.gaussian import DiagGaussian
 from rlpolicy.policy.exploration import Exploration, State
-from rlpolicy.policy.host import HostCopy, host_copy
-from rlpolicy.policy.step_mirror import step_mirror
+from rlpolicy.policy.model import Model
+from rlpolicy.policy.numpy_backend import Backend
+from rlpolicy.policy.spec import ActingSpec
 
 Step = dict[str, Any]
 """One step's columns, as numpy arrays with a row for each environment."""
@@ -21,67 +22,96 @@ Step = dict[str, Any]
 _BEHAVIOUR = "behaviour_inputs"
 
 
+class ActorSource(Protocol):
+    """What an `Actor` asks of its policy whenever it syncs."""
+
+    @property
+    def acting_spec(self) -> ActingSpec:
+        """Its spaces and options."""
+
+    def acting_backend(self) -> Backend:
+        """Its model, with the newest weights."""
+
+    def acting_exploration(self) -> Exploration:
+        """How it explores now."""
+
+
 class Actor:
     """Collecting, evaluating and `compute_actions` all act through one of these, so they cannot disagree.
 
-    Make a new one, or `refresh` it, after the weights change. Call it within `policy.acting()`, unless
-    `is_mirrored`. It takes raw observations, as `Preprocessor` does, or with `takes_stored`, converted ones.
-    Its stacked frames and its rollouts keep the form that it was given.
+    `policy.new_actor` makes one. Call `sync` after the weights change. Call `act` in evaluation mode and without
+    gradients, as within `policy.acting()`, unless `uses_numpy`.
+
+    Args:
+        source: The policy.
+        explore: Draw actions from the policy's exploration; else take the likeliest ones.
+        agents: Whose each row is, for a policy that tells the agents of a team apart.
+        exploration_state: What the exploration remembers, if it is to outlive this actor.
+        takes_stored: Observations come in stored form. By default they are raw, as `Preprocessor` takes them.
+            Stacked frames and rollouts keep the form that was given.
+        extra_outputs: Gives more columns to keep from a step, from those that it has.
 
     Attributes:
-        state: The policy's `History` state; `None` before the first step.
-        prev_rewards: Each environment's last reward, if the policy uses it.
-        agent_ids: Each row's place in the policy's `team_agents`, if it has one.
+        spec: The policy's spaces and options, as of the last `sync`.
+        state: The state that `History` describes; `None` before the first step.
         inputs: What the networks took at the last step.
+        uses_numpy: Whether each step runs wholly in numpy.
+        follows_weights: Whether it acts through views of the weights, and so needs no `sync` after an update.
+        remembers: Whether it has any state, and so needs `observe`.
     """
 
     def __init__(
-        self, policy: Any, explore: bool, exploration_state: State | None = None, takes_stored: bool = False
+        self,
+        source: ActorSource,
+        explore: bool,
+        agents: Sequence[int] | None = None,
+        *,
+        exploration_state: State | None = None,
+        takes_stored: bool = False,
+        extra_outputs: Callable[[Batch], Mapping[str, Tensor]] | None = None,
     ) -> None:
-        self.policy, self.explore, self._takes_stored = policy, explore, takes_stored
+        self.explore, self._source = explore, source
+        self._takes_stored, self._extra_outputs = takes_stored, extra_outputs
+        self.agent_ids = None if agents is None else torch.tensor(agents)
         self.state: list[Tensor] | None = None
         self.prev_rewards: Tensor | None = None
-        self.agent_ids: Tensor | None = None
         self.inputs: dict[str, Any] = {}
         self._frames: Any = None
         self._starts: np.ndarray | None = None
         self._exploration_state = {} if exploration_state is None else exploration_state
-        self.refresh()
+        self.sync()
 
-    def refresh(self) -> None:
-        """Take up the policy's current weights."""
-        modules = self.policy._modules  # a module's attributes are slow to look up
-        self._family, exploration = modules["distribution"], self.policy._at_random or modules["exploration"]
+    def sync(self, model: Model | None = None) -> None:
+        """Take up the policy's newest weights, or from now until the next call, those of another `model`."""
+        spec = self.spec = self._source.acting_spec
+        backend = self.backend = self._source.acting_backend() if model is None else Backend(model, spec.device)
+        self._preprocess = None if self._takes_stored else spec.preprocessor
+        self._family, self._recentre, self._noisy_head = spec.distribution, None, None
+        exploration = self._source.acting_exploration()
         self._exploration = exploration if self.explore and type(exploration) is not Exploration else None
-        self._store = None if self._takes_stored else self.policy.preprocessor
-        self._recentre = None
-        if self._family.squashes and self._exploration is not None and exploration.in_action_units:
-            self._recentre, self._family = self._family.around_mode, DiagGaussian(self._family.means)
-        on_cpu = self.policy.device.type == "cpu"
-        self._host: HostCopy | None = None if on_cpu else host_copy(self.policy)
-        if on_cpu:
-            self._mirror, self.critic_mirror = self.policy.mirrors()
-        else:
-            self._mirror, self.critic_mirror = (None, None) if self._host is None else self._host.mirrors
-        self._stand_in = None
-        if self._exploration is not None and (actor := exploration.actor(modules["actor"])) is not modules["actor"]:
-            self._mirror, self._host, self._stand_in = None, None, actor
-        has_history = on_cpu and self._stand_in is None and not self.policy.history.is_empty
-        self._step_mirror = step_mirror(self.policy) if has_history else None
-        self._uses_rewards = self.policy.use_prev_reward
-        self.is_mirrored = self._mirror is not None
-        self.follows_weights = self.is_mirrored and on_cpu
-        self.remembers = not self.policy.history.is_empty or self._exploration is not None
+        if self._exploration is not None:
+            if self._family.squashes and exploration.in_action_units:
+                self._recentre, self._family = self._family.around_mode, DiagGaussian(self._family.means)
+            own_head = backend.model._modules["actor"]  # a module's attributes are slow to look up
+            if (head := exploration.actor(own_head)) is not own_head:  # type: ignore[arg-type]
+                self._noisy_head = head
+        is_simple = self._noisy_head is None and self._extra_outputs is None and not spec.samples_by_itself
+        self._numpy_outputs = backend.outputs if is_simple else None
+        self.uses_numpy = self._numpy_outputs is not None
+        self.follows_weights = self.uses_numpy and backend.cpu_copy is None
+        self.remembers = not spec.history.is_empty or self._exploration is not None
+
+    def noise(self, shape: tuple[int, ...], generator: torch.Generator | None) -> np.ndarray | None:
+        """The random numbers for `act`, with these leading axes; `None` if it does not explore."""
+        return self.spec.distribution.noise(shape, generator) if self.explore else None
 
     def act(self, obs: Any, mask: np.ndarray | None, trees: Sequence[Any] | None, noise: np.ndarray | None) -> Step:
-        """Choose an action for each row of observations; with `noise` if exploring."""
+        """Choose an action for each row of observations, within its mask or its tree."""
         step: Step = {} if mask is None else {MASK: mask}
-        if self._mirror is not None and (self._host is None or self._host.suits(obs)):
-            inputs = self._mirror(obs if self._store is None else self._store(obs))
-        elif self.policy.samples_by_itself:
-            return self._sample_by_itself(obs, step)
+        if self._numpy_outputs is not None and (self.follows_weights or self._suits_cpu(obs)):
+            inputs = self._numpy_outputs(obs if self._preprocess is None else self._preprocess(obs))
         else:
-            inputs = self._run_networks(obs, step)
+            inputs = self._run_model(obs, step)
         if mask is not None:
             np.copyto(inputs[:, : mask.shape[1]], -np.inf, where=~mask)
         step["action_dist_inputs"] = behaviour = inputs
@@ -95,27 +125,46 @@ class Actor:
         if self._exploration is not None:
             actions = self._exploration.drawn(actions, inputs, self._exploration_state)
         step["actions"] = actions
-        if self._mirror is None:
+        if not self.uses_numpy:
             self._finish(step)
         return step
 
+    def _suits_cpu(self, obs: Any) -> bool:
+        return self.backend.cpu_copy is None or self.backend.cpu_copy.suits(obs)
+
+    def _run_model(self, obs: Any, step: Step) -> np.ndarray:
+        self.recall(obs, step)
+        backend, is_quick = self.backend, self._noisy_head is None and self._suits_cpu(obs)
+        if is_quick and backend.step is not None:
+            inputs, state = backend.step(self.inputs)
+        else:
+            if is_quick and backend.cpu_copy is not None:
+                outputs, state_out = backend.cpu_copy.model.step(self.inputs)
+            else:
+                outputs, state_out = self.on_device(backend.model.step, self.inputs, self._noisy_head)
+            inputs = outputs.float().numpy().copy()  # the outputs may be a view of an input or of a weight
+            state = None if state_out is None else state_out.float().numpy()
+        if state is not None:
+            step["new_state_in"] = state
+        return inputs
+
     def on_device(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call a method of the policy on CPU tensors, and give its tensors back as CPU ones."""
-        device, dtype = self.policy.device, self.policy.dtype
+        """Call `function` with CPU tensors moved to the policy's device and type, and give its tensors back."""
+        device, dtype = self.spec.device, self.spec.dtype
         if device.type == "cpu" and dtype == torch.float32:
             return function(*arguments)
 
         def moved(to: Any, floats: Any) -> Callable[[Any], Any]:
             return lambda x: x.to(to, floats if x.is_floating_point() else x.dtype) if isinstance(x, Tensor) else x
 
-        with torch.no_grad():  # a mirrored actor sends many rows here, outside `acting()`
+        with torch.no_grad():  # an actor that uses numpy sends many rows here, outside `acting()`
             return tree_map(moved("cpu", torch.float32), function(*tree_map(moved(device, dtype), arguments)))
 
     def recall(self, obs: Any, step: Step) -> None:
         """Set `inputs` for these observations, and note in `step` what the loss will need of them."""
-        history = self.policy.history
-        if self._store is not None and history.frames == 1:
-            obs = self._store(obs)
+        history = self.spec.history
+        if self._preprocess is not None and history.frames == 1:
+            obs = self._preprocess(obs)
         obs = torch.from_numpy(obs) if isinstance(obs, np.ndarray) else tree_map(torch.from_numpy, obs)
         if history.is_empty:
             self.inputs = {"obs": obs}
@@ -129,56 +178,44 @@ class Actor:
         if history.frames > 1:
             self._frames = self.inputs["obs"]
             step["obs"] = tree_map(Tensor.numpy, self._frames)
-            if self._store is not None:
-                self.inputs["obs"] = tree_map(torch.from_numpy, self._store(step["obs"]))
+            if self._preprocess is not None:
+                self.inputs["obs"] = tree_map(torch.from_numpy, self._preprocess(step["obs"]))
         if history.memory:
             step["resets"] = np.ones(len(self.prev_rewards), bool) if self._starts is None else self._starts
 
-    def _run_networks(self, obs: Any, step: Step) -> np.ndarray:
-        self.recall(obs, step)
-        if self._step_mirror is not None:
-            inputs, state = self._step_mirror(self.inputs)
-            step.update({} if state is None else {"new_state_in": state})
-            return inputs
-        if self._host is not None and self._host.suits(obs):
-            outputs, state_out = self._host.twin.step(self.inputs)
-        else:
-            outputs, state_out = self.on_device(self.policy.step, self.inputs, self._stand_in)
-        if state_out is not None:
-            step["new_state_in"] = state_out.float().numpy()
-        return outputs.float().numpy().copy()  # the outputs may be a view of an input or of a weight
-
-    def _sample_by_itself(self, obs: Any, step: Step) -> Step:
-        self.recall(obs, step)
-        batch = Batch(self.inputs | ({MASK: torch.from_numpy(step[MASK])} if MASK in step else {}))
-        actions, logp = self.on_device(self.policy.sample_actions, batch, self.explore)
-        step["actions"] = actions.numpy()
-        if logp is not None:
-            step["action_logp"] = logp.numpy()
-        self._finish(step)
-        return step
-
     def _finish(self, step: Step) -> None:
-        policy = self.policy
-        if policy.adds_outputs:
+        """Add the extra outputs to a step that has its actions, and move the state on."""
+        spec = self.spec
+        if self._extra_outputs is not None:
             batch = Batch(tree_map(torch.from_numpy, step) | self.inputs)
-            step.update({k: v.numpy() for k, v in self.on_device(policy.extra_action_outputs, batch).items()})
-        if not policy.history.is_empty:
-            if policy.use_prev_action:  # as the environment gets it, which is all that a caller can repeat
-                step["new_prev_actions"] = policy.encode_actions(policy.decode_actions(step["actions"]))
-            news = (torch.from_numpy(step[k]) if k in step else None for k in ("new_state_in", "new_prev_actions"))
-            self.state = policy.history.remember({"obs": self._frames}, *news)
+            step.update({name: column.numpy() for name, column in self.on_device(self._extra_outputs, batch).items()})
+        if spec.history.is_empty:
+            return
+        state_out = torch.from_numpy(step["new_state_in"]) if "new_state_in" in step else None
+        sent = None
+        if spec.history.action_columns:  # as the environment gets it, which is all that a caller can repeat
+            step["new_prev_actions"] = spec.encode_actions(spec.decode_actions(step["actions"]))
+            sent = torch.from_numpy(step["new_prev_actions"])
+        self.state = spec.history.remember({"obs": self._frames}, state_out, sent)
 
     def observe(self, rewards: np.ndarray, restarted: np.ndarray) -> None:
-        """Take the step's rewards, and forget the episodes of the `restarted` environments."""
-        self._starts = restarted
-        if self._uses_rewards:
-            self.prev_rewards = torch.from_numpy(np.where(restarted, 0, rewards).astype(np.float32))
-        if np.count_nonzero(restarted):
-            rows = torch.from_numpy(np.flatnonzero(restarted))
-            self.state = self.state and [part.index_fill(0, rows, 0) for part in self.state]
-            for array in self._exploration_state.values():
-                array[restarted] = 0
+        """Take the step's rewards, and `reset` the rows whose episode has `restarted`."""
+        if self.spec.history.uses_reward:
+            self.prev_rewards = torch.from_numpy(rewards.astype(np.float32))
+        self.reset(restarted)
+
+    def reset(self, rows: np.ndarray) -> None:
+        """The rows that are marked true begin a new episode at the next step, and the others go on."""
+        self._starts = rows
+        if not np.count_nonzero(rows):
+            return
+        indices = torch.from_numpy(np.flatnonzero(rows))
+        if self.state:
+            self.state = [part.index_fill(0, indices, 0) for part in self.state]
+        if self.prev_rewards is not None and self.spec.history.uses_reward:
+            self.prev_rewards = self.prev_rewards.index_fill(0, indices, 0)
+        for array in self._exploration_state.values():
+            array[rows] = 0
 
     @contextmanager
     def only(self, rows: np.ndarray) -> Iterator[None]:
@@ -200,13 +237,6 @@ class Actor:
             if self._exploration is not None:
                 step["action_logp"] += self._exploration.log_correction(step["actions"])
 
-    def log_likelihoods(self, obs: Any, mask: np.ndarray | None, actions: np.ndarray) -> np.ndarray:
-        """What `action_logp` would be, had these actions been drawn. The exploration's state stays as it is."""
-        self._exploration_state = dict(self._exploration_state)
-        step = self.act(obs, mask, None, None) | {"actions": actions}
-        self.score(step)
-        return step["action_logp"]
-
     def rollout(self, steps: list[Step], **columns: Any) -> Batch:
         """A `[time, env]` batch of these steps, and of the environments' `columns` (`obs` and `new_obs` too)."""
         if stacks := [step.pop("obs") for step in steps if "obs" in step]:
@@ -224,13 +254,51 @@ class Actor:
         columns |= {name: column.reshape(*shape, *column.shape[1:]) for name, column in own.items()}
         batch = Batch(
             {
-                k: torch.from_numpy(v) if isinstance(v, np.ndarray) else tree_map(torch.from_numpy, v)
-                for k, v in columns.items()
+                name: torch.from_numpy(column) if isinstance(column, np.ndarray) else tree_map(torch.from_numpy, column)
+                for name, column in columns.items()
             }
         )
-        if self.policy.frame_stack > 1:
-            batch["new_obs"] = self.policy.history.next_frames(batch["obs"], batch["new_obs"])
+        if self.spec.history.frames > 1:
+            batch["new_obs"] = self.spec.history.next_frames(batch["obs"], batch["new_obs"])
         for name, source in (("prev_rewards", "rewards"), ("agent_ids", "agent_ids")):
             if name in batch:
                 batch[f"new_{name}"] = batch[source].clone()
         return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """What it remembers of the unfinished episodes."""
+        noise = self._exploration_state
+        return {"state": self.state, "prev_rewards": self.prev_rewards, "starts": self._starts, "noise": noise}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on with those episodes. Entries that are left out stay as they are."""
+        own = self.state_dict() | dict(state)
+        self.state, self.prev_rewards = own["state"], own["prev_rewards"]
+        self._starts, self._exploration_state = own["starts"], own["noise"]
+
+    refresh = sync  # MOVED
+
+    @property
+    def policy(self) -> Any:  # MOVED
+        return self._source
+
+
+class SamplerActor(Actor):
+    """Leaves the choice to a `sampler`, which gives actions and perhaps their log-probabilities for a batch."""
+
+    def __init__(
+        self, *args: Any, sampler: Callable[[Batch, bool], tuple[Tensor, Tensor | None]], **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._sampler = sampler
+
+    def act(self, obs: Any, mask: np.ndarray | None, trees: Sequence[Any] | None, noise: np.ndarray | None) -> Step:
+        step: Step = {} if mask is None else {MASK: mask}
+        self.recall(obs, step)
+        batch = Batch(self.inputs if mask is None else self.inputs | {MASK: torch.from_numpy(mask)})
+        actions, logp = self.on_device(self._sampler, batch, self.explore)
+        step["actions"] = actions.numpy()
+        if logp is not None:
+            step["action_logp"] = logp.numpy()
+        self._finish(step)
+        return step

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -12,19 +13,19 @@ from torch import Tensor, nn
 from rlpolicy.arguments import count
 from rlpolicy.batch import Batch
 from rlpolicy.errors import ConfigError, did_you_mean
+from rlpolicy.policy.actor import Actor
+from rlpolicy.policy.batches import stored_batch
 from rlpolicy.policy.dry_run import dry_run
-from rlpolicy.policy.networks import NetworkModule
-from rlpolicy.policy.own_loop import Gradients
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.statistics import step_statistics
-from rlpolicy.policy.user_batches import stored_batch
+from rlpolicy.policy.update import Gradients, UpdateRule
 
 Hook = Callable[..., Any] | None
 
 
 @dataclass(frozen=True)
 class Hooks:
-    """The functions of a built policy. docs/own-algorithm.md says what each takes and returns."""
+    """The functions of a built policy. docs/reference/hooks.md says what each takes and returns."""
 
     loss_fn: Callable[..., Any]
     get_batch_divisibility_req: Hook = None
@@ -56,12 +57,50 @@ class Hooks:
                 raise ConfigError(f"{name} needs make_model: the default networks would never be used.")
 
 
+class BuiltUpdateRule(UpdateRule):
+    """Calls a built policy's hooks for its losses, its gradients and its optimizers' steps."""
+
+    policy: "BuiltPolicy"
+
+    def losses_of(self, batch: Batch) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
+        output = self.policy.call_hook("loss_fn", batch)
+        named = dict(output) if isinstance(output, Mapping) else {"loss": output}
+        losses: list[Any] = list(loss) if isinstance(loss := named.get("loss"), list | tuple) else [loss]
+        if not all(isinstance(loss, Tensor) and loss.dim() == 0 for loss in losses):
+            raise ConfigError("loss_fn must return a scalar tensor for each optimizer; reduce with rp.masked_mean.")
+        if len(losses) != max(len(self.policy.made_optimizers), 1):
+            raise ConfigError(f"loss_fn must return one loss for each optimizer, but it returned {len(losses)}.")
+        named["loss"] = sum(losses)
+        if len(losses) > 1:
+            named |= {f"loss_{index}": loss for index, loss in enumerate(losses)}
+        named |= (self.policy.call_hook("stats_fn", batch) or {}) | (
+            self.policy.call_hook("extra_learn_fetches_fn") or {}
+        )
+        return losses, step_statistics(named)
+
+    def differentiate(self, loss: Tensor, parameters: list[Tensor]) -> Sequence[Tensor | None]:
+        if self.policy.hooks.compute_gradients_fn:
+            return self.policy.call_hook("compute_gradients_fn", loss, parameters)
+        return super().differentiate(loss, parameters)
+
+    def gradients_of(self, batch: Batch) -> tuple[Gradients, dict[str, Tensor]]:
+        gradients, statistics = super().gradients_of(batch)
+        return gradients, statistics | step_statistics(self.policy.call_hook("grad_stats_fn", batch, gradients) or {})
+
+    def step_optimizers(self, gradients: Sequence[Any]) -> None:
+        if self.policy.hooks.apply_gradients_fn:
+            return self.policy.call_hook("apply_gradients_fn", gradients)
+        return super().step_optimizers(gradients)
+
+
 class BuiltPolicy(Policy):
     """The base of what `build_policy` returns. Each method here calls a hook, if there is one."""
 
     hooks: ClassVar[Hooks]
     defaults: ClassVar[dict[str, Any]]
     mixins: ClassVar[tuple[type, ...]]
+    made_optimizers: list[Any]
+    update_rule_class = BuiltUpdateRule
 
     @classmethod
     def with_updates(cls, name: str | None = None, **changes: Any) -> type["BuiltPolicy"]:
@@ -75,16 +114,17 @@ class BuiltPolicy(Policy):
         """What `make_model` returned, or else the default actor."""
         return self.actor
 
-    def _call(self, name: str, *arguments: Any) -> Any:
+    def call_hook(self, name: str, *arguments: Any) -> Any:
+        """What the hook of this name returns; `None` if there is none."""
         hook = getattr(self.hooks, name)
         return None if hook is None else hook(self, *arguments)
 
     def build(self) -> None:
         hooks, spaces = self.hooks, (self.observation_space, self.action_space)
         if hooks.get_batch_divisibility_req:
-            self.batch_divisibility = count("get_batch_divisibility_req", self._call("get_batch_divisibility_req"))
-        self._call("validate_spaces", *spaces)
-        self._call("before_init")
+            self.batch_divisibility = count("get_batch_divisibility_req", self.call_hook("get_batch_divisibility_req"))
+        self.call_hook("validate_spaces", *spaces)
+        self.call_hook("before_init")
         if not (hooks.make_model or hooks.make_model_and_action_dist):
             return super().build()
         unused = {
@@ -98,78 +138,51 @@ class BuiltPolicy(Policy):
             raise ConfigError(f"make_model replaces the default networks, so {clash[0]} cannot be set with it.")
         self.encoder = nn.Identity()
         if hooks.make_model:
-            self.actor = self._call("make_model", *spaces)
+            self.actor = self.call_hook("make_model", *spaces)
         else:
-            self.actor, self.distribution = self._call("make_model_and_action_dist", *spaces)
+            self.actor, self.distribution = self.call_hook("make_model_and_action_dist", *spaces)
         if not (hooks.action_sampler_fn or hooks.action_distribution_fn):
-            width, wanted = self._output_width(self.actor, "model"), self.distribution.input_size
+            width, wanted = self.output_width(self.actor, "model"), self.distribution.input_size
             if width != wanted:
                 raise ConfigError(f"The model has {width} outputs, but policy.distribution.input_size is {wanted}.")
 
     def _build_all(self) -> None:
         super()._build_all()
-        self._call("before_loss_init")
-        made = self._call("optimizer_fn")
-        self._own_optimizers = [] if made is None else list(made) if isinstance(made, list | tuple) else [made]
-        self._made_optimizers = list(self._own_optimizers)
+        self.call_hook("before_loss_init")
+        made = self.call_hook("optimizer_fn")
+        self.made_optimizers = [] if made is None else list(made) if isinstance(made, list | tuple) else [made]
         # Lightning's automatic optimization has one optimizer and does the gradients itself.
         by_hand = ("compute_gradients_fn", "apply_gradients_fn", "grad_stats_fn")
-        self.automatic_optimization = len(self._own_optimizers) < 2 and not any(vars(self.hooks)[n] for n in by_hand)
+        self.automatic_optimization = len(self.made_optimizers) < 2 and not any(vars(self.hooks)[n] for n in by_hand)
         if made is not None and self.lr.varies:
             raise ConfigError("optimizer_fn sets its own learning rate, so lr cannot be a schedule.")
         unused = dry_run(self)
         self.unused_columns = () if self.hooks.grad_stats_fn else unused  # that hook reads the batch too
-        self._call("after_init")
+        self.call_hook("after_init")
 
     def configure_optimizers(self) -> Any:
-        return self._made_optimizers or super().configure_optimizers()
-
-    def losses_of(self, batch: Batch) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
-        output = self._call("loss_fn", batch)
-        named = dict(output) if isinstance(output, Mapping) else {"loss": output}
-        losses: list[Any] = list(loss) if isinstance(loss := named.get("loss"), list | tuple) else [loss]
-        if not all(isinstance(loss, Tensor) and loss.dim() == 0 for loss in losses):
-            raise ConfigError("loss_fn must return a scalar tensor for each optimizer; reduce with rp.masked_mean.")
-        if len(losses) != max(len(self._made_optimizers), 1):
-            raise ConfigError(f"loss_fn must return one loss for each optimizer, but it returned {len(losses)}.")
-        named["loss"] = sum(losses)
-        if len(losses) > 1:
-            named |= {f"loss_{index}": loss for index, loss in enumerate(losses)}
-        named |= (self._call("stats_fn", batch) or {}) | (self._call("extra_learn_fetches_fn") or {})
-        return losses, step_statistics(named)
+        return self.made_optimizers or super().configure_optimizers()
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         if self.automatic_optimization:
-            losses, statistics = self.losses_of(batch)
+            losses, statistics = self.update_rule.losses_of(batch)
             return statistics | {"loss": losses[0]}
-        gradients, statistics = self.gradients_of(batch)
+        gradients, statistics = self.update_rule.gradients_of(batch)
         with torch.no_grad():
-            self.step_optimizers(gradients)
+            self.update_rule.step_optimizers(gradients)
             self.after_update()
         # Stepping through Lightning would add one to `global_step` for each optimizer.
         self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
         return statistics
 
-    def differentiate(self, loss: Tensor, parameters: list[Tensor]) -> Sequence[Tensor | None]:
-        if self.hooks.compute_gradients_fn:
-            return self._call("compute_gradients_fn", loss, parameters)
-        return super().differentiate(loss, parameters)
-
-    def gradients_of(self, batch: Batch) -> tuple[Gradients, dict[str, Tensor]]:
-        gradients, statistics = super().gradients_of(batch)
-        return gradients, statistics | step_statistics(self._call("grad_stats_fn", batch, gradients) or {})
-
-    def step_optimizers(self, gradients: Sequence[Any]) -> None:
-        if self.hooks.apply_gradients_fn:
-            return self._call("apply_gradients_fn", gradients)
-        return super().step_optimizers(gradients)
+    def new_actor(self, explore: bool, agents: Sequence[int] | None = None, **options: Any) -> Actor:
+        if self.hooks.extra_action_out_fn:
+            options["extra_outputs"] = partial(self.hooks.extra_action_out_fn, self)
+        return super().new_actor(explore, agents, **options)
 
     def sample_actions(self, batch: Batch, explore: bool) -> tuple[Tensor, Tensor | None]:
-        result = self._call("action_sampler_fn", batch, explore)
+        result = self.call_hook("action_sampler_fn", batch, explore)
         return result if isinstance(result, tuple) else (result, None)
-
-    def extra_action_outputs(self, batch: Batch) -> dict[str, Tensor]:
-        return self._call("extra_action_out_fn", batch)
 
 
 def _no_distribution(self: BuiltPolicy, *arguments: Any, **context: Any) -> Any:
@@ -191,9 +204,7 @@ def _signature(defaults: Mapping[str, Any]) -> inspect.Signature:
     """Every option, typed by its default, which is what makes them flags."""
     inherited = {
         name: parameter.replace(kind=parameter.KEYWORD_ONLY, default=defaults.get(name, parameter.default))
-        for base in (Policy, NetworkModule)
-        for name, parameter in list(inspect.signature(base.__init__).parameters.items())[1:]
-        if parameter.kind is not parameter.VAR_KEYWORD
+        for name, parameter in list(inspect.signature(Policy.__init__).parameters.items())[1:]
     }
     own = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value, annotation=_type_of(value))
@@ -237,23 +248,19 @@ def _make_class(
     members = {
         "__init__": __init__,
         "__module__": sys._getframe(2).f_globals["__name__"],  # the caller's, where pickle and --model look
-        "__doc__": f"{name}.\n\nArgs:"
-        + "".join(str(b.__doc__).partition("Args:")[2].rstrip() for b in (Policy, NetworkModule)).replace(
-            "\n    ", "\n"
-        ),
+        "__doc__": f"{name}.\n\nArgs:" + inspect.cleandoc(str(Policy.__doc__)).partition("Args:")[2],
         "hooks": hooks,
         "defaults": defaults,
         "mixins": tuple(mixins),
         "has_critic": critic,
         "samples_by_itself": hooks.action_sampler_fn is not None,
-        "adds_outputs": hooks.extra_action_out_fn is not None,
     }
     if hooks.action_distribution_fn:
-        members["forward"] = lambda self, obs: self._call("action_distribution_fn", obs)
+        members["forward"] = lambda self, obs: self.call_hook("action_distribution_fn", obs)
     elif hooks.action_sampler_fn and not hooks.make_model_and_action_dist:
         members["forward"] = _no_distribution
     if hooks.postprocess_fn:
-        members["postprocess_trajectory"] = lambda self, batch, other_agent_batches=None, episode=None: self._call(
+        members["postprocess_trajectory"] = lambda self, batch, other_agent_batches=None, episode=None: self.call_hook(
             "postprocess_fn", stored_batch(self, batch), other_agent_batches, episode
         )
     return type(name, (*mixins, BuiltPolicy), members)

@@ -10,13 +10,13 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from rlpolicy.batch import CONTEXT, MASK, Batch, for_training, select
 from rlpolicy.errors import ConfigError, RLPolicyError, summarize
 from rlpolicy.networks.custom import refuse_new_parameters
-from rlpolicy.policy.actor import Actor
+from rlpolicy.policy.policy import Policy
 from rlpolicy.spaces.nested import as_tree
 
 _STEPS, _ENVS = 8, 4
 
 
-class _Watched(Batch):
+class _ReadColumns(Batch):
     """Notes which columns are read. Going through all of them counts as reading all."""
 
     def __init__(self, columns: Batch) -> None:
@@ -47,8 +47,8 @@ class _Watched(Batch):
         return [self[name] for name in self]
 
 
-def _blank_rollout(policy: Any, envs: int) -> Batch:
-    actor, obs = Actor(policy, explore=True), policy.observation_codec.allocate(_STEPS, envs)
+def _blank_rollout(policy: Policy, envs: int) -> Batch:
+    actor, obs = policy.new_actor(explore=True), policy.observation_codec.allocate(_STEPS, envs)
     noise, never = policy.distribution.noise((_STEPS, envs), None), np.zeros((_STEPS, envs), bool)
     trees = [None] * envs if policy.action_tree else None
     logits = policy.distribution.logits
@@ -59,7 +59,7 @@ def _blank_rollout(policy: Any, envs: int) -> Batch:
     return actor.rollout(steps, obs=as_tree(obs), new_obs=as_tree(obs.copy()), rewards=rewards, **ends)
 
 
-def _as_replayed(policy: Any, batch: Batch) -> Batch:
+def _as_replayed(policy: Policy, batch: Batch) -> Batch:
     """`batch` with blank stand-ins for the columns that a replay buffer adds."""
     ones = torch.ones(batch["valid"].shape, device=policy.device)
     batch.update(discounts=ones, weights=ones, noise=ones.new_zeros(*ones.shape, policy.replay_noise_size))
@@ -71,7 +71,7 @@ def _as_replayed(policy: Any, batch: Batch) -> Batch:
     return batch
 
 
-def dry_run(policy: Any) -> set[str]:
+def dry_run(policy: Policy) -> set[str]:
     """Act, postprocess and compute the loss, leaving no trace. Returns the columns that the loss did not read."""
     saved, parameters = copy.deepcopy((policy.state_dict(), policy.counters)), dict(policy.named_parameters())
     buffers = [(buffer, buffer.clone()) for buffer in policy.buffers()]
@@ -83,8 +83,8 @@ def dry_run(policy: Any) -> set[str]:
             storage = for_training(rollout, policy.max_seq_len)
             rows = torch.arange(len(storage["valid"]), device=policy.device)
             minibatch = select(storage, rows)
-            batch = _Watched(_as_replayed(policy, minibatch) if policy.learns_from == "replay" else minibatch)
-            policy.losses_of(batch)
+            batch = _ReadColumns(_as_replayed(policy, minibatch) if policy.learns_from == "replay" else minibatch)
+            policy.update_rule.losses_of(batch)
         except RLPolicyError:
             raise
         except Exception as error:

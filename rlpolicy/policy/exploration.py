@@ -8,7 +8,7 @@ import functools
 import inspect
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ from rlpolicy.distributions.categorical import floored
 from rlpolicy.distributions.gaussian import LOG_ROOT_TWO_PI
 from rlpolicy.errors import ConfigError, did_you_mean
 from rlpolicy.schedules import Schedule, Scheduled
+
+if TYPE_CHECKING:
+    from rlpolicy.policy.policy import Policy
 
 State = dict[str, np.ndarray]
 """What an exploration remembers, with a row for each environment. A row is zeroed when its episode ends."""
@@ -33,7 +36,7 @@ class Exploration(nn.Module):
 
     in_action_units = False
 
-    def bind(self, policy: Any) -> None:
+    def bind(self, policy: "Policy") -> None:
         """Learn what is needed of a built policy, and refuse one that this cannot serve."""
 
     def needs(self, condition: bool, what: str) -> None:
@@ -67,7 +70,7 @@ class Random(Exploration):
 
     in_action_units = True
 
-    def bind(self, policy: Any) -> None:
+    def bind(self, policy: "Policy") -> None:
         self.needs(policy.action_codec.bounded, "bounded actions")
         self.needs(not policy.autoregressive_actions, "draws that are not autoregressive")
         self._numbers = np.flatnonzero(np.array(policy.action_columns) == 0)
@@ -116,7 +119,7 @@ class EpsilonGreedy(Exploration):
         super().__init__()
         self.epsilon, self.per_env = Schedule("epsilon", epsilon, high=1), flag("per_env", per_env)
 
-    def bind(self, policy: Any) -> None:
+    def bind(self, policy: "Policy") -> None:
         self.needs(policy.action_codec.kind == "category", "a Discrete action space")
 
     def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
@@ -151,7 +154,7 @@ class SoftQ(Exploration):
         super().__init__()
         self.temperature = Schedule("temperature", temperature, low=1e-6)
 
-    def bind(self, policy: Any) -> None:
+    def bind(self, policy: "Policy") -> None:
         self.needs(all(policy.action_columns), "discrete actions")
         self.needs(not policy.autoregressive_actions, "draws that are not autoregressive")
 
@@ -168,7 +171,7 @@ class GaussianNoise(Exploration):
         super().__init__()
         self.std = Schedule("exploration_std", std, low=1e-8)
 
-    def bind(self, policy: Any) -> None:
+    def bind(self, policy: "Policy") -> None:
         self.needs(not any(policy.action_columns), "continuous actions")
         self._size = len(policy.action_columns)
 
@@ -205,7 +208,7 @@ class ParameterNoise(Exploration):
         super().__init__()
         self.std = Schedule("exploration_std", std)
 
-    def bind(self, policy: Any) -> None:
+    def bind(self, policy: "Policy") -> None:
         self.needs(policy.is_plain(), "a policy that does not override forward or value")
         self.register_buffer("noise", torch.randn(sum(parameter.numel() for parameter in policy.actor.parameters())))
 

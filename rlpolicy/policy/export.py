@@ -8,7 +8,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
@@ -21,6 +21,9 @@ from rlpolicy.distributions.categorical import masked
 from rlpolicy.distributions.masks import MASK_KEY
 from rlpolicy.errors import ConfigError
 from rlpolicy.networks.normalizers import LARGEST_STORED
+
+if TYPE_CHECKING:
+    from rlpolicy.policy.policy import Policy
 
 EXPORT_VERSION = 1
 DEFAULT_OPSET = 18
@@ -85,7 +88,7 @@ def _decoded(codec: Any, name: str, columns: Tensor) -> tuple[dict[str, Tensor],
 
 
 class _Served(nn.Module):
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: "Policy") -> None:
         super().__init__()
         self.policy = policy
         normalizers = policy.preprocessor.normalizers.items()
@@ -96,15 +99,15 @@ class _Served(nn.Module):
         observed = list(self.examples)
         if self.takes_mask:
             self.examples[MASK_KEY] = torch.ones(_ROWS, policy.distribution.logits, dtype=torch.bool)
+        others = {}
         if policy.use_prev_reward:
-            self.examples["prev_reward"] = torch.zeros(_ROWS)
+            others["prev_reward"] = torch.zeros(_ROWS)
         if policy.team_agents:
-            self.examples["agent_id"] = torch.zeros(_ROWS, dtype=torch.int64)
+            others["agent_id"] = torch.zeros(_ROWS, dtype=torch.int64)
         state = policy.history.initial(policy.blank_observations(_ROWS))
-        self.examples |= {f"state_in_{index}": part for index, part in enumerate(state)}
-        others = ["prev_reward"] * policy.use_prev_reward + ["agent_id"] * bool(policy.team_agents)
-        others += [f"state_in_{index}" for index in range(len(state))]
-        _refuse_repeats(observed + others)
+        others |= {f"state_in_{index}": part for index, part in enumerate(state)}
+        _refuse_repeats([*observed, *others])
+        self.examples |= others
 
     def named_outputs(self, *inputs: Tensor) -> dict[str, Tensor]:
         policy, queue = self.policy, iter(inputs)
@@ -145,7 +148,7 @@ def _rename(graph: Any, names: dict[str, list[str]]) -> None:
         value.name = name
 
 
-def export(policy: Any, path: Path, opset: int | None) -> dict[str, list[str]]:
+def export(policy: "Policy", path: Path, opset: int | None) -> dict[str, list[str]]:
     """Write an ONNX file, or without `opset` a `torch.export` one, and return its input and output names."""
     policy.require_spaces()
     if policy.action_tree or policy.limited_by == "tree" or policy.samples_by_itself:

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlpolicy.errors import ConfigError
 from rlpolicy.spaces.agents import AgentSpaces
 from rlpolicy.spaces.choose import codec_for, narrowed_like
+
+if TYPE_CHECKING:
+    from rlpolicy.policy.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -14,7 +17,7 @@ class PolicyGroup:
     """A policy and the agents that it may play, all with the same spaces. `name` is empty for a lone policy."""
 
     name: str
-    policy: Any
+    policy: "Policy"
     agents: list[Any]
 
 
@@ -54,7 +57,7 @@ def refuse_unequal(roster: AgentSpaces, agents: Sequence[Any], model: Any, who: 
         )
 
 
-def fits(policy: Any, roster: AgentSpaces, agent: Any) -> bool:
+def fits(policy: "Policy", roster: AgentSpaces, agent: Any) -> bool:
     """Whether a built policy can play `agent`."""
     try:
         policy.set_agents(roster, [agent], "the policy")

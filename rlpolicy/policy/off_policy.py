@@ -1,17 +1,21 @@
-"""The bases of algorithms that learn from replay."""
+"""What the algorithms that learn from replay share: their base classes, and Q-learning's targets."""
 
 import copy
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlpolicy.batch import MASK, Batch
+from rlpolicy.batch import MASK, Batch, following, network_inputs
+from rlpolicy.distributions.categorical import masked
 from rlpolicy.errors import ConfigError
+from rlpolicy.functional.losses import gather_actions
 from rlpolicy.functional.masked import masked_mean
+from rlpolicy.networks.critics import DuelingHead, TwinCritic, target_of
 from rlpolicy.networks.encoders import Encoder
-from rlpolicy.networks.q_functions import TwinCritic
-from rlpolicy.networks.targets import target_of
+from rlpolicy.networks.layers import hidden_layers, value_layers
+from rlpolicy.policy.model import Model, Networks, warmed_up
 from rlpolicy.policy.policy import Policy
 
 
@@ -69,7 +73,7 @@ class TwinCriticPolicy(OffPolicy):
             )
         refuse_memory(self)
         super().build()
-        width = self._output_width(self.encoder, "encoder") + len(self.action_columns)
+        width = self.output_width(self.encoder, "encoder") + len(self.action_columns)
         self.critics = TwinCritic(copy.deepcopy(self.encoder), width, self.hidden_sizes or (256,), self.activation)
         self.target_critics = target_of(self.critics)
 
@@ -96,3 +100,31 @@ class TwinCriticPolicy(OffPolicy):
             "q_mean": masked_mean(first, batch["valid"]),
             "td_error": errors,
         }
+
+
+def q_network(in_features: int, sizes: Sequence[int], activation: str, actions: int, dueling: bool) -> nn.Module:
+    """From features to one value for each action."""
+    if not dueling:
+        return value_layers(in_features, sizes, activation, actions)
+    head = DuelingHead([in_features, *sizes[:-1]][-1], sizes[-1:], activation, actions)
+    return nn.Sequential(*hidden_layers(in_features, sizes[:-1], activation), head)
+
+
+def q_values_of(network: Networks, steps: Mapping[str, Any], burn_in: Batch | None = None) -> Tensor:
+    """The Q-values of `steps`. A memory starts from its recorded state, before `burn_in` if there is one."""
+    obs, context = network_inputs(warmed_up(network, steps, burn_in))
+    return network.actor(network.features(obs, **context)[0])
+
+
+def values_and_targets(policy: Networks, target: Model, batch: Batch, double_q: bool) -> tuple[Tensor, Tensor]:
+    """The policy's Q-values of every action, and from the `target`, what that of the action taken should be."""
+    # A sequence runs on past its end, as far as its targets look. Single steps have `new_` columns.
+    after, burn_in, rows = batch.get("ahead") or following(batch), batch.get("burn_in"), batch.get("new_rows")
+    q_values = q_values_of(policy, batch if rows is None else after, burn_in)
+    with torch.no_grad():
+        choosing = valuing = q_values_of(target, after, burn_in)
+        if double_q:
+            choosing = q_values_of(policy, after) if rows is None else q_values
+        next_values = gather_actions(valuing, masked(choosing, after.get(MASK)).argmax(-1))
+        targets = batch["rewards"] + batch["discounts"] * (next_values if rows is None else next_values.gather(0, rows))
+    return q_values[: len(targets)], targets

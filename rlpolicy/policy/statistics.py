@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,18 +42,18 @@ class Counters:
         """What `total_steps`, schedules and curves count: environment steps, or on recorded data, updates."""
         return self.offline_updates if self.offline else self.env_steps
 
-    def add(self, experience: "RolloutStats") -> None:
-        """Count the steps and episodes of an account that `RolloutStats.add` has summed."""
-        self.env_steps += experience.env_steps
-        self.timestep += experience.env_steps
-        self.agent_steps += experience.agent_steps or 0
-        self.agent_steps_trained += experience.agent_steps_trained or 0
-        self.episodes += len(experience.returns)
+    def add(self, stats: "RolloutStats") -> None:
+        """Count the steps and episodes that `RolloutStats.add` has summed."""
+        self.env_steps += stats.env_steps
+        self.timestep += stats.env_steps
+        self.agent_steps += stats.agent_steps or 0
+        self.agent_steps_trained += stats.agent_steps_trained or 0
+        self.episodes += len(stats.returns)
 
 
 @dataclass
 class RolloutStats:
-    """A DataModule's account of one iteration on one rank.
+    """What one rank has collected in an iteration.
 
     Attributes:
         agent_steps: With `agent_steps_trained`; `None` where each environment step is one agent's.
@@ -84,6 +84,19 @@ class RolloutStats:
         self.lengths += other.lengths
         for tag, values in other.series.items():
             self.series.setdefault(tag, []).extend(values)
+
+
+class IterationReport(NamedTuple):
+    """What the end of an iteration gives to be logged: the loss's mean statistics, and the DataModule's metrics."""
+
+    statistics: dict[str, float]
+    data_metrics: dict[str, float]
+
+
+def is_vital(statistic: str) -> bool:
+    """Whether a NaN in this statistic means that an update was lost."""
+    name = statistic.rpartition("/")[2]
+    return name == "loss" or name.startswith("grad_norm")
 
 
 def step_statistics(output: Any) -> dict[str, Tensor]:

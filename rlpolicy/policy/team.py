@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
-from torch import nn
+from torch import Tensor, nn
 
 from rlpolicy.batch import Batch
 from rlpolicy.errors import ConfigError
-from rlpolicy.networks.central import CentralCritic
+from rlpolicy.networks.critics import CentralCritic
 from rlpolicy.networks.encoders import encoder_for
 from rlpolicy.networks.preprocessor import Preprocessor
+from rlpolicy.policy.model import one_hot_ids
 from rlpolicy.policy.policy import Policy
 from rlpolicy.spaces.agents import STATE_PATH, AgentSpaces, listed
 from rlpolicy.spaces.choose import codec_for, space_from
@@ -38,7 +39,7 @@ class TeamPolicy(Policy):
         if self.observation_space is None and roster.state is not None:
             self.team_agents, self.state_space = [str(agent) for agent in agents], roster.state
         super().set_agents(roster, agents, who)
-        places = dict(zip(agents, self.ids_of(agents), strict=True))
+        places = dict(zip(agents, self.acting_spec.ids_of(agents), strict=True))
         return sorted(agents, key=places.__getitem__)
 
     def train_with(self, roster: AgentSpaces, agents: Sequence[Any], who: str) -> None:
@@ -71,6 +72,10 @@ class TeamPolicy(Policy):
         state = encoder_for(self.state_codec, self.normalize_observations)
         own = encoder_for(self.observation_codec, self.normalize_observations, self.frame_stack)
         return CentralCritic(state, own, len(self.team_agents) + extra_features, sizes, outputs, self.activation)
+
+    def id_features(self, agent_ids: Tensor) -> Tensor:
+        """One feature for each agent of the team, which is 1 for a row's own."""
+        return one_hot_ids(agent_ids, len(self.team_agents)).to(self.reward_scale.scale.dtype)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         critic = list(self.central_critic.parameters())

@@ -11,8 +11,9 @@ from gymnasium import spaces
 
 from rlpolicy.arguments import count
 from rlpolicy.errors import ConfigError, did_you_mean
+from rlpolicy.spaces.agents import listed
 from rlpolicy.spaces.base import Codec
-from rlpolicy.spaces.images import Images
+from rlpolicy.spaces.images import Images, field_name
 from rlpolicy.spaces.leaves import BinaryCodec, BoxCodec, CategoryCodec
 from rlpolicy.spaces.nested import NestedCodec, SequenceCodec
 
@@ -153,3 +154,22 @@ def space_from(description: dict[str, Any]) -> spaces.Space[Any]:
     box = spaces.Box(low.astype(dtype), high.astype(dtype), shape, dtype.type)
     box.bounded_below, box.bounded_above = below, above
     return box
+
+
+def image_names(codec: Codec) -> list[str]:
+    """The names of the fields that are taken for images."""
+    return [field_name(leaf.path) for leaf in leaves_of(codec) if leaf.kind == "image"]
+
+
+def check_images(images: Images, codec: Codec) -> None:
+    """Refuse an `images` that asks for something which the space lacks."""
+    found, fields = image_names(codec), [field_name(leaf.path) for leaf in leaves_of(codec)]
+    if images is True and not found:
+        raise ConfigError(f"images is true, but {codec.space!r:.200} has no Box of two to four axes.")
+    for name in images if isinstance(images, list | tuple) else ():
+        if name not in fields:
+            raise ConfigError(
+                f"images names {name!r}, but the fields are: {listed(fields)}.{did_you_mean(name, fields)}"
+            )
+        if name not in found:
+            raise ConfigError(f"images names {name!r}, which is no Box of two to four axes.")

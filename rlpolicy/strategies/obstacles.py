@@ -17,8 +17,8 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 
 from rlpolicy.data.iteration import IterationLoader
-from rlpolicy.policy.metrics import MetricsCallback
 from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.update import UpdateHooks
 from rlpolicy.strategies import adam
 from rlpolicy.strategies.loop import FillProgressBar
 
@@ -32,7 +32,7 @@ _CALLBACK_HOOKS = (
 )
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _MODULE_HOOKS = ("backward", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
-_SERVED_ONCE = (MetricsCallback, FillProgressBar, Timer, LearningRateMonitor, TQDMProgressBar, RichProgressBar)
+_SERVED_ONCE = (UpdateHooks, FillProgressBar, Timer, LearningRateMonitor, TQDMProgressBar, RichProgressBar)
 
 
 class _Costs(NamedTuple):

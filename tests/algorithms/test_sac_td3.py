@@ -205,7 +205,7 @@ def test_a_subclass_may_name_the_group_of_what_it_adds_and_leave_the_actor_out()
             return super().parameter_groups() | {"actor": [], "mine": [self.extra]}
 
     policy = Named(**SPACES)
-    sizes = {name: len(group) for name, group in policy.trained_groups().items()}
+    sizes = {name: len(group) for name, group in policy.update_rule.trained_groups().items()}
     assert sizes == {"actor": 0, "critic": 12, "alpha": 1, "mine": 1, "other": 2}
 
 

@@ -7,7 +7,6 @@ from torch import nn
 import rlpolicy as rp
 from rlpolicy.batch import for_training, select
 from rlpolicy.networks.memory import Memory
-from rlpolicy.policy.step_mirror import step_mirror
 from rlpolicy.policy.values import rollout_values
 from tests.toys import Counter, Wanderer, collect, fit
 
@@ -94,7 +93,7 @@ def test_only_a_policy_that_remembers_can_recall(options, learns):
 def test_the_numpy_step_equals_the_torch_one_until_a_part_is_changed(memory, actions):
     spaces = {"observation_space": gym.spaces.Box(-9, 9, (3,)), "action_space": actions}
     policy = rp.PPO(memory=memory, use_prev_action=True, use_prev_reward=True, **spaces)
-    step = step_mirror(policy)
+    step = policy.acting_backend().step
     for weight in policy.parameters():
         nn.init.normal_(weight, std=0.3)
     obs = torch.randn(5, 3)
@@ -105,4 +104,4 @@ def test_the_numpy_step_equals_the_torch_one_until_a_part_is_changed(memory, act
     found = [None if array is None else torch.from_numpy(array) for array in step(inputs)]
     torch.testing.assert_close(found, list(expected), atol=1e-4, rtol=1e-4)
     policy.features = lambda *_, **__: None
-    assert step_mirror(policy) is None
+    assert policy.acting_backend().step is None

@@ -88,4 +88,4 @@ def test_weights_of_16_bits_are_refused_before_they_are_rounded(precision):
         fit(policy, "CartPole-v1", trainer={"precision": precision})
     assert {weight.dtype for weight in policy.parameters()} == {torch.float32}
     with pytest.raises(rp.ConfigError, match="bf16-mixed"):
-        policy.bfloat16().activate_groups()
+        policy.bfloat16().update_rule.activate_groups()

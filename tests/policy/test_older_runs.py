@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import rlpolicy as rp
+from rlpolicy.checkpoints.migrations import upgrade_optimizer_state
 from rlpolicy.cli.main import main
-from rlpolicy.policy.older_runs import with_other_groups
 from tests.toys import SILENT, data_for, fit
 
 STORED = Path(__file__).parents[1] / "checkpoints" / "stored" / "v3"
@@ -68,8 +68,8 @@ def test_adams_moments_stay_with_their_parameters_when_a_group_comes_between():
         "state": {0: "first", 2: "third"},
         "param_groups": [{"name": "a/actor", "params": [0, 1], "lr": 1}, {"name": "b/actor", "params": [2], "lr": 2}],
     }
-    groups = {"a/actor": [..., ...], "a/critic": [], "a/other": [..., ...], "b/actor": [...]}
-    assert with_other_groups(saved, groups) == {
+    groups = {"a/actor": 2, "a/critic": 0, "a/other": 2, "b/actor": 1}
+    assert upgrade_optimizer_state(saved, groups) == {
         "state": {0: "first", 4: "third"},
         "param_groups": [
             {"name": "a/actor", "params": [0, 1], "lr": 1},

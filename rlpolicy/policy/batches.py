@@ -1,7 +1,8 @@
-"""From the columns that a user's own loop gathered to the batch that a loss takes."""
+"""Batches as a user's code sees them: one episode's piece for a hook, and the columns of a loop of their own."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,8 +12,80 @@ from rlpolicy.batch import MASK, Batch, as_batch, for_training, select
 from rlpolicy.distributions.masks import MASK_KEY
 from rlpolicy.errors import ConfigError
 
+if TYPE_CHECKING:
+    from rlpolicy.policy.policy import Policy
 
-def stored_batch(policy: Any, columns: Mapping[str, Any]) -> Batch:
+
+@dataclass(frozen=True)
+class EpisodePiece:
+    """Which episode a piece belongs to.
+
+    Attributes:
+        env_index: Its environment.
+        is_done: Whether it ends with this piece; if not, the rollout cut it.
+        agent: Whose piece it is, in a multi-agent environment.
+    """
+
+    env_index: int
+    is_done: bool
+    agent: Any = None
+
+
+@dataclass(frozen=True)
+class OtherAgents:
+    """The `[time, row]` rollouts of every policy in a multi-agent environment, each with its agents."""
+
+    rollouts: Sequence[tuple[Sequence[Any], Batch]]
+    own: int
+
+    def around(self, row: int, t: int, is_done: bool) -> tuple[dict[Any, Batch], EpisodePiece]:
+        """The other agents' pieces of the episode that holds this step of the policy's own rollout."""
+        agents, rollout = self.rollouts[self.own]
+        (env, index), episode, others = divmod(row, len(agents)), rollout["eps_id"][t, row], {}
+        for members, steps in self.rollouts:
+            for column, agent in enumerate(members, env * len(members)):
+                times = (steps["valid"][:, column] & (steps["eps_id"][:, column] == episode)).nonzero()[:, 0]
+                if agent != agents[index] and len(times):
+                    others[agent] = steps.map(lambda x, place=(times, column): x[place])  # type: ignore[misc]
+        return others, EpisodePiece(env, is_done, agents[index])
+
+
+def by_trajectory(
+    rollout: Batch,
+    hook: Callable[[Batch, dict[Any, Batch], EpisodePiece], Mapping[str, Any]],
+    other_agents: OtherAgents | None = None,
+) -> Batch:
+    """`rollout` with what `hook` makes of each run of valid steps within one episode."""
+    result, valid = rollout.map(torch.clone), rollout["valid"].T.tolist()
+    for env, ends in enumerate((rollout["terminateds"] | rollout["truncateds"]).T.tolist()):
+        start = 0
+        for t, ended in enumerate(ends):
+            if not valid[env][t]:
+                start = t + 1
+            elif ended or t == len(ends) - 1:
+                place, start = (slice(start, t + 1), env), t + 1
+                context = ({}, EpisodePiece(env, ended)) if other_agents is None else other_agents.around(env, t, ended)
+                piece = hook(rollout.map(lambda column, place=place: column[place].clone()), *context)  # type: ignore[misc]
+                _write(result, place, piece)
+    return result
+
+
+def _write(rollout: Batch, place: tuple[slice, int], piece: Mapping[str, Any]) -> None:
+    if not isinstance(piece, Mapping):
+        raise ConfigError(f"postprocess_trajectory must return the batch, but it returned {piece!r:.80}.")
+    steps, valid = place[0].stop - place[0].start, rollout["valid"]
+    for name, column in as_batch(piece).items():
+        if any(leaf.shape[:1] != (steps,) for leaf in tree_leaves(column)):
+            raise ConfigError(
+                f"postprocess_trajectory must keep one row for each of {steps} steps, but {name} has not."
+            )
+        if name not in rollout:
+            rollout[name] = tree_map(lambda x: x.new_zeros(*valid.shape, *x.shape[1:], device=valid.device), column)
+        for whole, part in zip(tree_leaves(rollout[name]), tree_leaves(column), strict=True):
+            whole[place] = part.to(whole.device)
+
+
+def stored_batch(policy: "Policy", columns: Mapping[str, Any]) -> Batch:
     """`columns` in the policy's units, on its device.
 
     A `Batch`, or columns whose observations are tensors, are in those units already. Others are raw: what
@@ -28,7 +101,7 @@ def stored_batch(policy: Any, columns: Mapping[str, Any]) -> Batch:
         observations = codec.join(raw[name])
         raw[name] = policy.preprocessor.encode(observations, codec.length(observations))
     if (normalized := raw.pop("normalized_actions", None)) is not None or "actions" in raw:
-        raw["actions"] = policy.checked_actions(
+        raw["actions"] = policy.acting_spec.checked_actions(
             raw.get("actions") if normalized is None else normalized, normalized is not None
         )
     mask = raw.pop(MASK_KEY, policy.masks.find(raw["obs"]))
@@ -46,20 +119,20 @@ def stored_batch(policy: Any, columns: Mapping[str, Any]) -> Batch:
     return batch.to(policy.device)
 
 
-def _add_history(policy: Any, batch: Batch, state: list[Tensor]) -> None:
+def _add_history(policy: "Policy", batch: Batch, state: list[Tensor]) -> None:
     """Replay the steps, from `state` or an episode's start, for what the networks saw at each."""
     if missing := {"actions", "rewards", "new_obs"} - set(batch):
         raise ConfigError(f"A policy with a state needs the columns {sorted(missing)} too, in the order of the steps.")
-    history, steps = policy.history, []
+    spec, history, steps = policy.acting_spec, policy.history, []
     ends = (batch.get("terminateds", ~batch["valid"]).bool() | batch.get("truncateds", ~batch["valid"]).bool()).tolist()
     reward, starts = batch.get("prev_rewards", torch.zeros(1))[:1].float(), not state
     with policy.acting():
         for t, ended in enumerate(ends):
             row = batch.map(lambda column, t=t: column[t : t + 1])  # type: ignore[misc]
-            ids = row["agent_ids"] if history.uses_id else None
+            ids = row["agent_ids"] if history.agents else None
             inputs = history.recall(row["obs"], history.initial(row["obs"]) if starts else state, reward, ids)
             state_out = policy.step(tree_map(lambda x: x.to(policy.device), inputs))[1] if history.memory else None
-            sent = torch.from_numpy(policy.encode_actions(policy.decode_actions(row["actions"].numpy())))
+            sent = torch.from_numpy(spec.encode_actions(spec.decode_actions(row["actions"].numpy())))
             state = history.remember(
                 inputs, None if state_out is None else state_out.cpu(), sent if history.action_columns else None
             )

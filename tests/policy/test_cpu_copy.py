@@ -9,9 +9,14 @@ import torch
 from gymnasium import spaces
 
 import rlpolicy as rp
-from rlpolicy.policy.host import host_copy
+from rlpolicy.policy.numpy_backend import Backend
 
 SPACES = {"observation_space": spaces.Box(-9, 9, (3,)), "action_space": spaces.Discrete(4)}
+
+
+def backend_of(policy):
+    """The backend that the policy would have on another device."""
+    return Backend(policy.as_model(), torch.device("meta"))
 
 
 def scramble(policy):
@@ -20,30 +25,32 @@ def scramble(policy):
             tensor.normal_(std=0.3)
 
 
-def test_its_mirrors_take_up_new_weights_when_it_is_asked_for_again():
+def test_its_numpy_functions_take_up_new_weights_when_they_are_pulled():
     policy, obs = rp.PPO(**SPACES), torch.randn(5, 3)
-    host = host_copy(policy)
-    before = host.mirrors[0](obs.numpy())
+    host = backend_of(policy)
+    before = host.outputs(obs.numpy())
     scramble(policy)
-    np.testing.assert_array_equal(host.mirrors[0](obs.numpy()), before)
-    assert host_copy(policy) is host
-    np.testing.assert_allclose(host.mirrors[0](obs.numpy()), policy(obs).detach(), atol=1e-5)
-    np.testing.assert_allclose(host.mirrors[1](obs.numpy())[:, 0], policy.value(obs).detach(), atol=1e-5)
+    np.testing.assert_array_equal(host.outputs(obs.numpy()), before)
+    host.cpu_copy.pull()
+    np.testing.assert_allclose(host.outputs(obs.numpy()), policy(obs).detach(), atol=1e-5)
+    np.testing.assert_allclose(host.value(obs.numpy())[:, 0], policy.value(obs).detach(), atol=1e-5)
 
 
-def test_its_mirror_of_categories_is_right_from_the_first():
+def test_its_numpy_form_of_categories_is_right_from_the_first():
     policy = rp.PPO(observation_space=spaces.MultiDiscrete([3, 4]), action_space=spaces.Discrete(2))
     obs = torch.tensor([[0, 3], [2, 1]])
-    np.testing.assert_allclose(host_copy(policy).mirrors[0](obs.numpy()), policy(obs).detach(), atol=1e-7)
+    np.testing.assert_allclose(backend_of(policy).outputs(obs.numpy()), policy(obs).detach(), atol=1e-7)
 
 
 def test_it_steps_a_memory_and_notices_a_replaced_layer():
     policy = rp.PPO(memory="gru", use_prev_action=True, **SPACES)
     inputs = {"obs": torch.randn(2, 3), "state_in": torch.randn(2, 64), "prev_actions": torch.tensor([[1.0], [3.0]])}
-    host_copy(policy)
+    first = policy.acting_backend()
+    assert policy.acting_backend() is first
     policy.actor[-1] = torch.nn.Linear(64, 4)
     scramble(policy)
-    torch.testing.assert_close(host_copy(policy).twin.step(inputs), policy.step(inputs))
+    assert policy.acting_backend() is not first
+    torch.testing.assert_close(backend_of(policy).cpu_copy.model.step(inputs), policy.step(inputs))
 
 
 class Doubled(rp.PPO):
@@ -60,12 +67,13 @@ class Doubled(rp.PPO):
     ],
 )
 def test_there_is_none_of_a_large_or_unknown_network(make):
-    assert host_copy(make()) is None
+    assert backend_of(make()).cpu_copy is None
 
 
 def test_many_rows_are_left_to_the_gpu_and_a_copy_of_the_policy_has_its_own():
     policy = rp.PPO(**SPACES)
-    host = host_copy(policy)
-    assert [host.suits(np.zeros((rows, 3))) for rows in (64, 10_000)] == [True, False]
+    host = backend_of(policy)
+    assert [host.cpu_copy.suits(np.zeros((rows, 3))) for rows in (64, 10_000)] == [True, False]
+    own = policy.acting_backend()
     for other in (copy.deepcopy(policy), pickle.loads(pickle.dumps(policy))):
-        assert host_copy(other).twin.actor is not host.twin.actor
+        assert other.acting_backend().model.actor is other.actor is not own.model.actor

@@ -1,0 +1,94 @@
+"""Networks that value states and actions, and their target copies."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from rlpolicy.networks.encoders import Encoder
+from rlpolicy.networks.layers import value_layers
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class DuelingHead(nn.Module):
+    """`Q = V + A − mean(A)`, from two streams (Wang et al., 2016)."""
+
+    def __init__(self, in_features: int, sizes: Sequence[int], activation: str, actions: int) -> None:
+        super().__init__()
+        self.value, self.advantage = (value_layers(in_features, sizes, activation, n) for n in (1, actions))
+
+    def forward(self, features: Tensor) -> Tensor:
+        advantages = self.advantage(features)
+        return advantages + (self.value(features) - advantages.mean(-1, keepdim=True))
+
+
+class TwinCritic(nn.Module):
+    """Two values of a continuous action. They share an encoder, which is not the actor's."""
+
+    def __init__(self, encoder: nn.Module, in_features: int, sizes: Sequence[int], activation: str) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.heads = nn.ModuleList(value_layers(in_features, sizes, activation, 1) for _ in range(2))
+
+    def forward(self, features: Tensor, actions: Tensor) -> list[Tensor]:
+        """Both values, from the `encoder`'s features."""
+        inputs = torch.cat([features, actions], -1)
+        return [head(inputs).squeeze(-1) for head in self.heads]
+
+    def frozen(self, features: Tensor, actions: Tensor, index: int) -> Tensor:
+        """One of the values, with a gradient for the actions alone: an actor's loss must not train the critic."""
+        x: Any = torch.cat([features.detach(), actions], -1)
+        for layer in self.heads[index].children():
+            is_linear = isinstance(layer, nn.Linear)
+            x = nn.functional.linear(x, layer.weight.detach(), layer.bias.detach()) if is_linear else layer(x)  # type: ignore[operator]
+        return x.squeeze(-1)
+
+
+class CentralCritic(nn.Module):
+    """An MLP over the global state, one agent's observation, and `extra_features` more. It has no memory."""
+
+    def __init__(
+        self,
+        state_encoder: Encoder,
+        observation_encoder: Encoder,
+        extra_features: int,
+        sizes: Sequence[int],
+        outputs: int,
+        activation: str,
+    ) -> None:
+        super().__init__()
+        self.state_encoder, self.observation_encoder = state_encoder, observation_encoder
+        width = self.state_encoder.out_features + self.observation_encoder.out_features + extra_features
+        self.layers = value_layers(width, sizes, activation, outputs)
+
+    def observe(self, state: Any, obs: Any, valid: Tensor) -> None:
+        """Show a rollout to the normalisers."""
+        self.state_encoder.observe(state, valid)
+        self.observation_encoder.observe(obs, valid)
+
+    def forward(self, state: Any, obs: Any, extra: Tensor) -> Tensor:
+        """`[..., outputs]`, where the leading axes are those of `extra`."""
+        leading = extra.shape[:-1]
+        if len(leading) > 1:
+            state, obs = tree_map(lambda leaf: leaf.flatten(0, len(leading) - 1), (state, obs))
+        parts = [self.state_encoder(state), self.observation_encoder(obs), extra.flatten(0, -2)]
+        return self.layers(torch.cat(parts, -1)).unflatten(0, leading)
+
+
+def target_of(module: Module) -> Module:
+    """A copy that no gradient reaches, and that its policy keeps in evaluation mode."""
+    target = copy.deepcopy(module).requires_grad_(False).eval()
+    target.__dict__["_is_target"] = True
+    return target
+
+
+def polyak_update(target: nn.Module, source: nn.Module, tau: float = 1.0, when: Tensor | None = None) -> None:
+    """Move the target's weights a share `tau` of the way to the source's, and copy its buffers; only `when`."""
+    weights = zip(target.parameters(), source.parameters(), strict=True)
+    pairs = [(old, new if tau == 1 else old + tau * (new - old)) for old, new in weights]
+    for old, new in [*pairs, *zip(target.buffers(), source.buffers(), strict=True)]:
+        old.copy_(new if when is None else torch.where(when, new, old))
