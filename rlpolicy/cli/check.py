@@ -4,11 +4,10 @@ import json
 import sys
 from contextlib import redirect_stdout
 
-from rlpolicy.cli import yaml_text
-from rlpolicy.cli.parser import Parser, option_keys
-from rlpolicy.cli.settings import SECTIONS, read_command_line
+from rlpolicy.cli.parser import Parser, parse_command
 from rlpolicy.envs.checking import MAX_EPISODE_STEPS, STEPS, check_env
 from rlpolicy.errors import ConfigError, EnvError
+from rlpolicy.yaml_files import scalar
 
 _DATA_OPTIONS = {
     "env_kwargs": "Arguments of the environment: --data.env_kwargs.NAME VALUE.",
@@ -21,7 +20,7 @@ _DATA_OPTIONS = {
 def run(arguments: list[str]) -> None:
     """Try an environment. A fault gives the exit status 1."""
     parser = Parser(
-        prog="rlpolicy check",
+        "check",
         usage="rlpolicy check ENV [--json] [options]",
         description="Take random legal actions in an environment, and report its spaces, values, speed and faults.",
     )
@@ -31,20 +30,19 @@ def run(arguments: list[str]) -> None:
     add("-c", "--config", metavar="FILE", help="A config of fit, to take the environment from.")
     for name, text in _DATA_OPTIONS.items():
         add(f"--data.{name}", metavar=name.upper(), help=text)
-    add("--steps", default=STEPS, help="The least number of steps; the last episode is played to its end.")
-    add("--max_episode_steps", default=MAX_EPISODE_STEPS, help="A longer episode shows that a time limit is missing.")
-    add("--seed_everything", "--seed", default=0, help="The seed of the environment and of the actions.")
+    steps = "The least number of steps: %(default)s. The last episode is played to its end."
+    add("--steps", type=scalar, default=STEPS, help=steps)
+    longest = "An episode past this, %(default)s by default, shows that a time limit is missing."
+    add("--max_episode_steps", type=scalar, default=MAX_EPISODE_STEPS, help=longest)
+    add("--seed_everything", "--seed", metavar="SEED", help="The seed of the environment and of the actions: 0.")
     add("--json", action="store_true", help="Print one JSON object.")
-    line = read_command_line(arguments)
-    options = parser.parse_args(line.rest)
-    parser.refuse_unknown(option_keys(line.flags, SECTIONS))
+    options, line = parse_command(parser, arguments)
     data = line.settings.get("data", {})
     if (env := options.name or data.get("env")) is None:
         raise ConfigError("Which environment? Write rlpolicy check CartPole-v1, say, or my_env.py:Name.")
-    settings = {name: data.get(name) for name in _DATA_OPTIONS}
-    settings |= {name: yaml_text.scalar(str(options[name])) for name in ("steps", "max_episode_steps")}
+    seed, settings = line.flags.get("seed_everything", 0), {name: data.get(name) for name in _DATA_OPTIONS}
     with redirect_stdout(sys.stderr):  # what an environment prints must not spoil the JSON
-        report = check_env(env, seed=line.flags.get("seed_everything", 0), **settings)
+        report = check_env(env, options.steps, seed, max_episode_steps=options.max_episode_steps, **settings)
     print(json.dumps(report.as_dict(), allow_nan=False) if options.json else report, flush=True)
     if not report.ok:
-        raise EnvError(f"{report.env} has {len(report.faults)} fault{'s' * (len(report.faults) > 1)}.")
+        raise EnvError(f"{report.env} has {len(report.faults)} {'fault' if len(report.faults) == 1 else 'faults'}.")

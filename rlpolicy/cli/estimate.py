@@ -5,18 +5,18 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from rlpolicy.cli import yaml_text
-from rlpolicy.cli.schemas import schema_from
-from rlpolicy.cli.trained import Trained, checkpoint_parser
+from rlpolicy.cli.config import read_schema
+from rlpolicy.cli.trained import CheckpointCommand, checkpoint_parser
 from rlpolicy.errors import ConfigError, RLPolicyError, printable
 from rlpolicy.evaluation.estimates import Estimates
 from rlpolicy.evaluation.estimation import FIT_UPDATES, METHODS, estimate
 from rlpolicy.formats.reading import Recording
+from rlpolicy.yaml_files import scalar
 
 _READING = ("schema", "action_units", "dones")
 
 
-def table(result: Estimates) -> str:
+def _table(result: Estimates) -> str:
     """The estimates, one method a line, and the notes."""
     first = next(iter(result.values()))
     lines = [
@@ -31,22 +31,22 @@ def table(result: Estimates) -> str:
     return "\n".join(lines + [printable(note) for note in result.notes])
 
 
-def _reading(trained: Trained, paths: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """The reader's options: the flags, or else those that the policy's own data was read with. And notes on that."""
-    run = trained.reading_options()
-    if run["prelearner"] and not trained.options.without_prelearner:
+def _reading(command: CheckpointCommand, paths: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """The reader's options, and notes on them. Without a flag, an option is as for the policy's own data."""
+    saved, options = command.reading_options(), vars(command.options)
+    if saved["prelearner"] and not options["without_prelearner"]:
         raise ConfigError(
             "The run's pre-learner may have changed its observations or rewards, and an estimate applies none. Give "
             "data that is already as the policy saw it, and add --without_prelearner."
         )
-    flags = {name: value for name in _READING if (value := trained.options[name]) is not None}
-    taken = {name: run[name] for name in _READING if run[name] not in (None, "auto") and name not in flags}
+    flags = {name: options[name] for name in _READING if options[name] is not None}
+    inherited = {name: saved[name] for name in _READING if saved[name] not in (None, "auto") and name not in flags}
     with suppress(RLPolicyError):  # other files may need the schema to be recognised at all
-        if taken and Recording(paths).origin.format == "rlpolicy":
-            taken = {}
-    reading = taken | flags
-    notes = [f"The data is read with the run's own {name}, {value!r:.200}." for name, value in taken.items()]
-    return reading | {"schema": schema_from(reading.get("schema"))}, notes
+        if inherited and Recording(paths).origin.format == "rlpolicy":  # our own recordings describe themselves
+            inherited = {}
+    reading = inherited | flags
+    notes = [f"The data is read with the run's own {name}, {value!r:.200}." for name, value in inherited.items()]
+    return reading | {"schema": read_schema(reading.get("schema"))}, notes
 
 
 def run(arguments: list[str]) -> None:
@@ -56,32 +56,33 @@ def run(arguments: list[str]) -> None:
     add = parser.add_argument
     add("--path", nargs="+", metavar="DATA", help="Files, folders or globs of recorded episodes.")
     add("--methods", nargs="+", metavar="NAME", help=f"Some of: {', '.join(METHODS)}. By default all that can be used.")
-    add("--gamma", help="The discount; by default the policy's.")
+    add("--gamma", type=scalar, help="The discount; by default the policy's.")
     add("--greedy", action="store_true", help="Estimate the policy that always takes its likeliest action.")
     add("--agent", help="In multi-agent data, whose place the policy takes.")
-    add("--fit_updates", default=FIT_UPDATES, help="The gradient updates of each of the two fitted Q-functions.")
-    add("--seed_everything", "--seed", default=0, help="The seed of that fit.")
+    add("--fit_updates", type=scalar, default=FIT_UPDATES, help="Gradient updates of each fitted Q: %(default)s.")
+    add("--seed_everything", "--seed", metavar="SEED", help="The seed of that fit: 0.")
     add("--schema", help="The files' names of the columns: a YAML file, or '{rewards: profit}'. By default the run's.")
     add("--action_units", help="environment or policy, if the data does not tell.")
     add("--dones", help="What an end means where no flag says: terminated, truncated, time_limit or auto.")
     add("--skip_bad_rows", action="store_true", help="Leave out broken rows, and report their number.")
     add("--without_prelearner", action="store_true", help="The run had a pre-learner, which this data does not need.")
     add("--json", action="store_true", help="Print one JSON object.")
-    trained = Trained(parser, arguments)
-    options = trained.options
+    command = CheckpointCommand(parser, arguments)
+    options = command.options
     if not options.path:
         raise ConfigError("Which data? Add --path logs/, say.")
-    paths = [str(path) for path in options.path]
-    reading, notes = _reading(trained, paths)
+    reading, notes = _reading(command, options.path)
     result = estimate(
-        trained.policy(),
-        paths,
+        command.policy(),
+        options.path,
         options.methods,
-        **{name: yaml_text.scalar(str(options[name])) for name in ("gamma", "fit_updates")},
-        **{name: options[name] for name in ("greedy", "skip_bad_rows")},
-        agent=None if options.agent is None else str(options.agent),
-        seed=trained.seed,
+        gamma=options.gamma,
+        greedy=options.greedy,
+        agent=options.agent,
+        fit_updates=options.fit_updates,
+        seed=command.seed,
+        skip_bad_rows=options.skip_bad_rows,
         **reading,
     )
     result = replace(result, notes=notes + result.notes)
-    print(json.dumps(result.as_dict()) if options.json else table(result))
+    print(json.dumps(result.as_dict()) if options.json else _table(result))

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from rlpolicy.arguments import count
 from rlpolicy.checkpoints.outputs import EXPORTS, checked_output
-from rlpolicy.cli import yaml_text
-from rlpolicy.cli.trained import Trained, checkpoint_parser
+from rlpolicy.cli.trained import CheckpointCommand, checkpoint_parser
 from rlpolicy.errors import ConfigError
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.policy.export import DEFAULT_OPSET, export
+from rlpolicy.yaml_files import scalar
 
 
 def run(arguments: list[str]) -> None:
@@ -20,13 +20,13 @@ def run(arguments: list[str]) -> None:
     parser.add_argument(
         "--output", default="policy.onnx", help="A name that ends in .onnx, or in .pt2 for torch.export."
     )
-    parser.add_argument("--opset", default=DEFAULT_OPSET, help="The ONNX operator set.")
-    trained = Trained(parser, arguments)
-    path = Path(str(trained.options.output)).expanduser()
+    parser.add_argument("--opset", type=scalar, default=DEFAULT_OPSET, help="The ONNX operator set: %(default)s.")
+    command = CheckpointCommand(parser, arguments)
+    path = Path(command.options.output).expanduser()
     if path.suffix not in EXPORTS:
         raise ConfigError(f"--output must end in .onnx, or in .pt2 for torch.export, but it is {path}.")
-    opset = count("opset", yaml_text.scalar(str(trained.options.opset))) if path.suffix == ".onnx" else None
-    policy = trained.policy()
+    opset = count("opset", command.options.opset) if path.suffix == ".onnx" else None
+    policy = command.policy()
     members = policy.built() if isinstance(policy, MultiAgent) else {"": policy}
     files = [path if len(members) == 1 else path.with_suffix(f".{name}{path.suffix}") for name in members]
     for file in files:  # so that none is written if one is refused

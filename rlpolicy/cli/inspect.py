@@ -4,14 +4,14 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from rlpolicy.cli.plain_parser import PlainParser
-from rlpolicy.cli.schemas import schema_from
+from rlpolicy.cli.config import read_schema
+from rlpolicy.cli.parser import Parser
 from rlpolicy.errors import printable
 from rlpolicy.formats.reading import DONES, Recording
 
 
-def _parser() -> PlainParser:
-    parser = PlainParser("rlpolicy inspect", description="Describe recorded data.", allow_abbrev=False)
+def _parser() -> Parser:
+    parser = Parser("inspect", description="Describe recorded data.")
     add = parser.add_argument
     add("path", nargs="+", help="files, folders (searched recursively) or globs")
     add("--schema", help="the files' names for our columns: a YAML file, or text such as '{rewards: profit}'")
@@ -28,8 +28,9 @@ def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
         return "mean {mean:,.6g}, standard deviation {std:,.4g}, from {min:,.6g} to {max:,.6g}".format(**values)
 
     ends = ", ".join(f"{count:,} {kind}" for kind, count in found["ends"].items() if count)
-    lines = [("format", f"{found['format']}, {found['files']:,} file{'s' * (found['files'] != 1)}")]
-    lines += [("environment", found["env_id"])] if found["env_id"] else []
+    lines = [("format", f"{found['format']}, {found['files']:,} {'file' if found['files'] == 1 else 'files'}")]
+    if found["env_id"]:
+        lines.append(("environment", found["env_id"]))
     lines += [("steps", f"{found['steps']:,}"), ("episodes", f"{found['episodes']:,}"), ("ends", ends)]
     lines += [("returns", spread(found["returns"])), ("lengths", spread(found["lengths"]))]
     lines.append(("reward sum", f"{found['reward_sum']:,.8g}"))
@@ -40,7 +41,8 @@ def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
                 (name, "{steps:,} steps in {trajectories:,} trajectories, reward sum {reward_sum:,.8g}".format(**group))
             )
         for label, key in (("observations", "observation_space"), ("actions", "action_space")):
-            lines.append((indent + label, f"{group[key]:.400}" + " (inferred)" * (key in group["inferred"])))
+            source = " (inferred)" if key in group["inferred"] else ""
+            lines.append((indent + label, f"{group[key]:.400}{source}"))
         if group["continuous"]:
             units = f"the {group['action_units']}'s" if group["action_units"] else "unknown"
             lines.append((f"{indent}action units", f"{units} (--action_units changes that)"))
@@ -53,11 +55,11 @@ def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
 
 def run(arguments: Sequence[str]) -> None:
     """Print what the recording holds."""
-    # The other commands write a switch as `--flag true`.
+    # `fit` writes a switch as `--flag true`, so that is accepted here too.
     words = [w for w, before in zip(arguments, ["", *arguments], strict=False) if w != "true" or before[:2] != "--"]
     options = vars(_parser().parse_intermixed_args(words))
     as_json, schema = options.pop("json"), options.pop("schema")
-    found = Recording(schema=schema and schema_from(schema), **options).summary()
+    found = Recording(schema=schema and read_schema(schema), **options).summary()
     if as_json:
         print(json.dumps(found))
         return

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpolicy.cli.test import summary
-from rlpolicy.cli.trained import Trained, checkpoint_parser
+from rlpolicy.cli.trained import CheckpointCommand, add_episode_options, checkpoint_parser
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.baselines import Player
 from rlpolicy.evaluation.evaluate import evaluate
@@ -30,10 +30,12 @@ def _write(player: Player, settings: dict[str, Any], folder: Path) -> None:
         how = "The policy explored, as in training; --greedy takes its likeliest actions."
     else:
         how = "The policy took its likeliest actions, so the data shows no others."
-    lacking = "None of them has" if written.unscored == written.steps else f"{written.unscored:,} of them lack"
-    scored = f"{lacking} a probability, which importance sampling needs." if written.unscored else ""
+    probabilities = "Each has the probability of its action."
+    if written.unscored:
+        lacking = "None of them has" if written.unscored == written.steps else f"{written.unscored:,} of them lack"
+        probabilities = f"{lacking} a probability, which importance sampling needs."
     print(summary(written.evaluation), how, sep="\n")
-    print(f"Wrote {written.steps:,} steps to {folder}. {scored or 'Each has the probability of its action.'}")
+    print(f"Wrote {written.steps:,} steps to {folder}. {probabilities}")
     if others := len(list(written.files[0].parent.glob("*.parquet"))) - len(written.files):
         print(f"The folder has {others:,} earlier files too.")
     if settings["seed"] is None:
@@ -48,7 +50,8 @@ def run(arguments: list[str]) -> None:
         "action. The policy explores. With --video, film them instead, one after another in one file."
     )
     usage = "(--output DIR | --video [FILE]) [options]"
-    parser = checkpoint_parser("record", usage, description, episodes=10)
+    parser = checkpoint_parser("record", usage, description)
+    add_episode_options(parser, "By default one is drawn; a video has 0.")
     parser.add_argument("--output", metavar="DIR", help="The folder to write into.")
     parser.add_argument("--greedy", action="store_true", help="Write the likeliest actions, without exploring.")
     parser.add_argument(
@@ -58,8 +61,8 @@ def run(arguments: list[str]) -> None:
         metavar="FILE",
         help="An .mp4 or .gif; video.mp4 if left bare. By default it shows one episode, without exploring.",
     )
-    trained = Trained(parser, arguments)
-    options = trained.options
+    command = CheckpointCommand(parser, arguments)
+    options = command.options
     if options.video is None and options.output is None:
         raise ConfigError(
             "What should be recorded? Add --output DIR for the steps; or --video, or --video FILE for an .mp4 or "
@@ -67,12 +70,12 @@ def run(arguments: list[str]) -> None:
         )
     if options.greedy and options.explore:
         raise ConfigError("--greedy is the opposite of --explore. Give one of them.")
-    (player, *others), settings = trained.players(), trained.evaluation_arguments()
+    player, *others = command.players()
     if others:
         raise ConfigError("A recording has one player. Give --ckpt_path, or --baseline with --env or --config.")
-    folder = Path(str(options.output or ".")).expanduser()
+    settings, folder = command.evaluation_arguments([player]), Path(options.output or ".").expanduser()
     if options.video is None:
-        _write(player, settings | {"explore": not options.greedy, "seed": trained.given_seed}, folder)
+        _write(player, settings | {"explore": not options.greedy, "seed": command.given_seed}, folder)
     else:
         one = {"episodes": 1} if options.episodes is None and options.scenarios is None else {}
         _film(player, settings | one, folder / Path(options.video).expanduser())

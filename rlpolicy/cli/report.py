@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from rlpolicy.cli.plain_parser import PlainParser
+from rlpolicy.cli.parser import Parser
 from rlpolicy.errors import printable
 from rlpolicy.report.summary import Row
 from rlpolicy.report.writing import write_report
@@ -20,7 +20,7 @@ def _score(row: Row) -> str:
 def run(arguments: Sequence[str]) -> None:
     """Write the page and its PNGs, and print the scores."""
     description = "Compare runs on one HTML page: curves across seeds, interquartile means, times and settings."
-    parser = PlainParser("rlpolicy report", description=description, allow_abbrev=False)
+    parser = Parser("report", description=description)
     add = parser.add_argument
     add("runs", nargs="+", metavar="RUN_DIR", help="run folders, or folders that hold them at any depth")
     add("-o", "--output", default="report.html", help="the page (default: report.html); PNGs go to report_plots/")
@@ -29,7 +29,8 @@ def run(arguments: Sequence[str]) -> None:
     report = write_report(options.runs, options.output, options.metric)
     lines = []
     for summary in report.summaries:
-        lines.append(summary.task.title + f", interquartile mean of the last {summary.metric}" * bool(summary.metric))
+        method = f", interquartile mean of the last {summary.metric}" if summary.metric else ""
+        lines.append(summary.task.title + method)
         lines += [f"  {row.group.label}: {_score(row)}" for row in summary.rows]
     lines += [f"Note: {note}" for note in report.notes]
     lines += [f"Plots: {image.parent}" for image in report.images[:1]]

@@ -13,11 +13,11 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import takewhile
-from typing import Any
+from types import FrameType
 
 from rlpolicy.arguments import count
-from rlpolicy.cli.settings import CommandLine, describes_a_job, read_command_line
+from rlpolicy.cli.config import describes_a_job, root_folder
+from rlpolicy.cli.parser import CommandLine, read_command_line
 from rlpolicy.credentials import hidden_in_text
 from rlpolicy.errors import ConfigError
 from rlpolicy.stop_signals import STOP_SIGNALS, exit_status
@@ -28,16 +28,19 @@ _FORMS = "Write a list, as in --seeds 0 1 2, or a range, as in --seeds 0-4."
 
 
 def take_seeds(arguments: Sequence[str]) -> tuple[list[int], list[str]]:
-    """The seeds, and the other arguments."""
-    words, others, queue = [], [], list(arguments)
-    while queue:
-        flag, equals, value = (argument := queue.pop(0)).partition("=")
-        if flag != "--seeds":
+    """The seeds, and the other arguments, which each run gets as they were typed."""
+    values, others, follows_flag = [], [], False
+    for argument in arguments:
+        flag, equals, value = argument.partition("=")
+        if flag == "--seeds":
+            values.append(value)
+            follows_flag = not equals
+        elif follows_flag and not re.match(r"-\D", argument):
+            values.append(argument)
+        else:
             others.append(argument)
-            continue
-        values = [value] if equals else list(takewhile(lambda word: not re.match(r"-\D", word), queue))
-        del queue[: 0 if equals else len(values)]
-        words += re.findall(r"[^\s,\[\]]+", " ".join(values))
+            follows_flag = False
+    words = re.findall(r"[^\s,\[\]]+", " ".join(values))
     if not words:
         raise ConfigError(f"--seeds needs seeds after it. {_FORMS}")
     seeds: list[int] = []
@@ -59,6 +62,7 @@ def take_seeds(arguments: Sequence[str]) -> tuple[list[int], list[str]]:
 
 
 def _check(line: CommandLine) -> None:
+    """Refuse the options that cannot go with several seeds."""
     settings = line.settings
     if "seed_everything" in line.flags:
         raise ConfigError("--seed is for one run, and --seeds for several. Give one of them.")
@@ -95,10 +99,10 @@ class _Runner:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def _pass_on(self, number: int, frame: Any) -> None:
-        if signal.Signals(number).name != "SIGUSR1":  # SLURM's call to requeue, after which a run goes on
-            self.stopped_by = self.stopped_by or signal.Signals(number)
-        # After Ctrl-C at a terminal the run has the signal already, and takes one so soon after for the same press.
+    def _pass_on(self, number: int, frame: FrameType | None) -> None:
+        # SLURM's call to requeue counts too: the current run may go on, but the job has no time for another seed.
+        self.stopped_by = self.stopped_by or signal.Signals(number)
+        # After Ctrl-C at a terminal the run gets the signal twice. It takes two that close for one press.
         if self._process is not None and sys.platform != "win32":
             self._process.send_signal(number)
 
@@ -125,11 +129,12 @@ def run(arguments: Sequence[str]) -> None:
             if status == 2 and runner.stopped_by is None:  # a bad option, which the run has explained
                 raise SystemExit(status)
             if status or runner.stopped_by is not None:
-                again = ["rlpolicy", "fit", *arguments, *["--ckpt_path", "last"] * (not line.settings.get("ckpt_path"))]
+                resume = [] if line.settings.get("ckpt_path") else ["--ckpt_path", "last"]
+                again = ["rlpolicy", "fit", *arguments, *resume]
                 command = shlex.join(hidden_in_text(word, line.flags) for word in again)
                 with suppress(OSError):  # Ctrl-C has ended the reader of a pipe too
                     print(f"Stopped at seed {seed}. Go on with all seeds: {command}", flush=True)
                 raise SystemExit(status if runner.stopped_by is None else exit_status(runner.stopped_by))
-    root = str(line.settings.get("trainer", {}).get("default_root_dir") or "runs")
+    root = root_folder(line.settings)
     root = os.path.join(os.curdir, root) if root.startswith("-") else root
     print(f"Compare them: {shlex.join(['rlpolicy', 'report', root, '--output', 'report.html'])}")

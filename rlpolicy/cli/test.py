@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from rlpolicy.checkpoints.outputs import TABLE, TRACE, checked_output
 from rlpolicy.checkpoints.whole_file import whole_file
-from rlpolicy.cli.trained import Trained, checkpoint_parser
+from rlpolicy.cli.trained import CheckpointCommand, add_episode_options, checkpoint_parser
 from rlpolicy.errors import ConfigError, printable
 from rlpolicy.evaluation.comparison import Comparison, Difference, compare
 from rlpolicy.evaluation.evaluate import evaluate
@@ -79,23 +79,24 @@ def run(arguments: list[str]) -> None:
         "Play episodes with a checkpoint's policy, in the environment that it was trained in. With --baseline too, "
         "both play the same episodes; with --baseline and --env, no checkpoint is needed."
     )
-    parser = checkpoint_parser("test", "[--episodes 10] [--baseline WHO] [--json] [options]", description, episodes=10)
+    parser = checkpoint_parser("test", "[--episodes 10] [--baseline WHO] [--json] [options]", description)
+    add_episode_options(parser, "The default is 0.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object, with every episode's return.")
     parser.add_argument("--csv", metavar="FILE", help="Write a table with one episode a row.")
     parser.add_argument("--trace", nargs="?", const="-", metavar="FILE", help="List every decision, here or in a file.")
-    trained = Trained(parser, arguments)
-    options = trained.options
-    is_file = isinstance(options.scenarios, str) and not options.scenarios.startswith("[")
+    command = CheckpointCommand(parser, arguments)
+    options = command.options
+    is_file = options.scenarios is not None and not options.scenarios.startswith("[")
     in_use = [options.scenarios] if is_file else []
-    table = None if options.csv is None else checked_output(str(options.csv), TABLE, in_use)
+    table = None if options.csv is None else checked_output(options.csv, TABLE, in_use)
     where = options.trace
     if where not in (None, "-"):
-        where = checked_output(str(where), TRACE, [] if table is None else [table])
+        where = checked_output(where, TRACE, [] if table is None else [table])
     with _trace_stream(where, options.json) as trace, redirect_stdout(sys.stderr):
         # What an environment prints must not spoil the JSON.
-        first, *second = trained.players()
-        settings: dict[str, Any] = trained.evaluation_arguments() | {"trace": trace}
-        result = compare(first, second[0], **settings) if second else evaluate(first, **settings)
+        players = command.players()
+        settings: dict[str, Any] = command.evaluation_arguments(players) | {"trace": trace}
+        result = compare(players[0], players[1], **settings) if players[1:] else evaluate(players[0], **settings)
     if options.json:
         print(json.dumps(result.as_dict()))
     else:

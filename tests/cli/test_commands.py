@@ -8,29 +8,12 @@ import pytest
 import torch
 
 import rlpolicy as rp
-from rlpolicy.cli import yaml_text
-from rlpolicy.cli.config_files import shipped_configs
+from rlpolicy.cli.config import shipped_configs
 from rlpolicy.cli.main import main
 from rlpolicy.envs.factory import are_known_wrappers, is_known_env
+from rlpolicy.yaml_files import parse_yaml
+from tests.cli.commands import CKPT, SMALL
 from tests.toys import assert_same_state, fit, python, scalars
-
-SMALL = "--data.num_envs 2 --data.rollout_steps 16 --data.epochs 1 --trainer.accelerator cpu --total_steps 64"
-CKPT = "runs/version_0/checkpoints/last.ckpt"
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(command, status=0):
-        try:
-            code = main(shlex.split(command))
-        except SystemExit as stop:
-            code = stop.code
-        output = capsys.readouterr()
-        assert code == status, output.err
-        return output.err if status else output.out
-
-    return run
-
 
 OWN_CODE = """
 import rlpolicy as rp
@@ -93,7 +76,7 @@ def test_a_shipped_config_prints_as_one_that_reads_the_same(cli, name):
     printed = cli(f"fit --config configs/{name}.yaml --trainer.max_steps 1e3 --print_config")
     Path("printed.yaml").write_text(printed)
     assert cli("fit --config printed.yaml --print_config") == printed
-    config = yaml_text.parse(printed, "")
+    config = parse_yaml(printed, "")
     assert config["trainer"]["max_steps"] == 1000
     getattr(rp, config["model"]["class_path"])(**config["model"]["init_args"])
     assert is_known_env(config["data"]["env"])

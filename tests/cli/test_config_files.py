@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlpolicy as rp
-from rlpolicy.cli import yaml_text
-from rlpolicy.cli.settings import read_command_line
+from rlpolicy.cli.parser import read_command_line
+from rlpolicy.yaml_files import dump_yaml, parse_yaml
 
 CLEAN = "total_steps: 1000 # café\nmodel:\n  class_path: PPO\n  init_args:\n    lr: 0.0003\ndata:\n  env: CartPole-v1\n"
 SETTINGS = {"total_steps": 1000, "model": {"class_path": "PPO", "lr": 0.0003}, "data": {"env": "CartPole-v1"}}
@@ -28,6 +28,7 @@ def read(content, *flags):
             ("1_000_000", 10**6),
             ("1.0", 1.0),
             ("-.5", -0.5),
+            ("-1e-3", -0.001),
         ],
         *[("010", 10), ("1:30", "1:30"), ("no", "no"), ("True", True), ("None", None), ("'1e6'", "1e6")],
         *[("1e30", 1e30), ("-.inf", -math.inf), ("2026-01-01", "2026-01-01"), ("[1e2, 50%]", [100, "50%"])],
@@ -45,7 +46,7 @@ def test_a_value_means_the_same_in_a_file_and_in_a_flag(text, value):
 @pytest.mark.parametrize(
     "content",
     [
-        *[CLEAN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252")],
+        *[CLEAN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")],
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(" ", "\xa0"),
@@ -78,6 +79,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("env: A\ndata: {env: B}", "data.env twice"),
         ("data: CartPole-v1", "data must hold options"),
         ("a: !!python/object/apply:os.getcwd []", "constructor"),
+        ("a: !!binary YQ==", "constructor"),
         ("a: !!int x", "Cannot read"),
         ("env: café".encode("cp1252"), "not UTF-8"),
         ("a: " + "[" * 100_000, "limits"),
@@ -100,4 +102,4 @@ leaves = (
 
 @given(st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(st.text("ab1e"), inner), max_leaves=8))
 def test_what_is_written_is_read_back(data):
-    assert yaml_text.parse(yaml_text.dump(data), "") == data
+    assert parse_yaml(dump_yaml(data), "") == data

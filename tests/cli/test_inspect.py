@@ -60,7 +60,7 @@ def test_bad_rows_stop_it_unless_they_are_skipped(capsys):
     assert "log.csv, line 5, column 'price'" in inspect(capsys, "log.csv", "--schema", SCHEMA, status=1)
     for switch in (["--skip_bad_rows"], ["--skip_bad_rows", "true"]):
         assert "Skipped 1 bad row," in inspect(capsys, "log.csv", "--schema", SCHEMA, *switch)
-    assert "Did you mean '--skip_bad_rows'" in inspect(capsys, "log.csv", "--skip-bad-rows", status=2)
+    assert "Did you mean 'skip_bad_rows'" in inspect(capsys, "log.csv", "--skip-bad-rows", status=2)
 
 
 def test_text_from_files_cannot_steer_the_terminal(capsys):

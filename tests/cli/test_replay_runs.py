@@ -4,10 +4,8 @@ from pathlib import Path
 import pytest
 
 import rlpolicy as rp
-from tests.cli.test_commands import CKPT, cli  # noqa: F401
+from tests.cli.commands import CKPT
 from tests.toys import assert_same_state, scalars
-
-# ruff: noqa: F811
 
 SMALL = "--data.minibatch_size 8 --data.updates_per_step 0.25 --trainer.accelerator cpu --total_steps 80"
 

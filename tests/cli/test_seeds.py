@@ -65,7 +65,14 @@ def test_a_job_that_is_submitted_again_goes_on_and_each_seed_equals_its_own_run(
 
 @pytest.mark.parametrize(
     ("script", "status"),
-    [("exit 1", 1), ("kill -9 $$", 137), (SIGNALLED.format("INT"), 1), (SIGNALLED.format("TERM"), 143)],
+    [
+        ("exit 1", 1),
+        ("kill -9 $$", 137),
+        *[
+            (SIGNALLED.format(name), status)
+            for name, status in (("INT", 1), ("TERM", 143), ("USR1", 128 + signal.SIGUSR1))
+        ],
+    ],
 )
 def test_no_seed_starts_after_a_failure_or_a_signal(script, status, monkeypatch, capsys):
     Path("python").write_text(f'#!/bin/sh\necho "$@" >> calls\n{script}')

@@ -5,10 +5,8 @@ import pytest
 
 import rlpolicy as rp
 from rlpolicy.envs.factory import is_known_env
-from tests.cli.test_commands import CKPT, SMALL, cli  # noqa: F401
+from tests.cli.commands import CKPT, SMALL
 from tests.toys import assert_same_state, scalars
-
-# ruff: noqa: F811
 
 
 def test_coma_on_simple_spread_trains_tests_resumes_records_and_exports(cli):

@@ -87,7 +87,7 @@ def test_recorded_data_without_a_return_still_has_a_page():
         ("begun", "nothing to report yet"),
         ("runs --output runs/0/config.yaml", "must be an HTML file"),
         ("runs --metric episode/return", "Did you mean 'episode/return_mean'"),
-        ("runs --outptu a.html", "Did you mean '--output'"),
+        ("runs --outptu a.html", "Did you mean 'output'"),
         ("runs --output runs/0/config.yaml/a.html", "Cannot write"),
     ],
 )
