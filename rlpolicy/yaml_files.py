@@ -98,7 +98,7 @@ for _pattern in (_NUMBER, _NULL, _BOOL):
     PlainLoader.add_implicit_resolver("!scalar", _pattern, None)
     _Dumper.add_implicit_resolver("!scalar", _pattern, None)
 for _kind in ("binary", "set", "timestamp"):
-    PlainLoader.add_constructor(f"{_TAG}{_kind}", PlainLoader.construct_undefined)
+    PlainLoader.add_constructor(f"{_TAG}{_kind}", lambda loader, node: loader.construct_undefined(node))
 PlainLoader.add_implicit_resolver(f"{_TAG}merge", re.compile(r"<<\Z"), None)
 PlainLoader.add_constructor("!scalar", lambda _, node: scalar(node.value))
 _Dumper.add_representer(list, _Dumper.represent_list)

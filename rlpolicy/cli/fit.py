@@ -13,12 +13,13 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from jsonargparse import Namespace, register_unresolvable_import_paths
+from lightning.pytorch.utilities import LightningEnum
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from rlpolicy.arguments import SPACE_ARGUMENTS, count, record
 from rlpolicy.callbacks.quiet import quiet_lightning
 from rlpolicy.checkpoints.format import KEY
-from rlpolicy.checkpoints.whole_file import whole_file
+from rlpolicy.checkpoints.outputs import whole_file
 from rlpolicy.cli.config import SECTIONS, Settings, read_schema, shipped_configs
 from rlpolicy.cli.parser import ClassParser, read_command_line
 from rlpolicy.cli.saved import RunStart, eval_options_with_own_code, run_start
@@ -146,7 +147,7 @@ class _RunBuilder:
         self.config = self._as_config()
 
     def _as_config(self) -> Settings:
-        dumped = json.loads(self._parser.dump(self.options, format="json", skip_unset=False))
+        dumped = json.loads(self._parser.dump(_with_plain_text(self.options), format="json", skip_unset=False))
         model, data, trainer = (self._untyped[section] for section in SECTIONS)
         return {
             "seed_everything": dumped["seed_everything"],
@@ -266,6 +267,15 @@ def _checked_data_options(options: Settings) -> Settings:
         raise ConfigError("Which data? This model learns from recorded episodes. Add --data.path logs/, say.")
     paths = [str(path) for path in paths] if isinstance(paths, list) else str(paths)  # a folder may be named 2024
     return options | {"path": paths, "schema": read_schema(options["schema"])}
+
+
+def _with_plain_text(value: Any) -> Any:
+    """Options that jsonargparse can dump. It cannot where Lightning uses an enum as text, as `Timer` does."""
+    if isinstance(value, Namespace):
+        return Namespace(**{name: _with_plain_text(item) for name, item in vars(value).items()})
+    if isinstance(value, list):
+        return [_with_plain_text(item) for item in value]
+    return value.value if isinstance(value, LightningEnum) else value
 
 
 def _with_import_paths(value: Any) -> Any:

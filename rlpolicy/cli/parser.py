@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import partial
 from typing import Any, NoReturn
 
 import jsonargparse
@@ -42,7 +43,9 @@ class Parser(argparse.ArgumentParser):
     """The parser of `rlpolicy COMMAND`. It raises `ConfigError` in place of printing the usage."""
 
     def __init__(self, command: str = "", **kwargs: Any) -> None:
-        super().__init__(**{"prog": f"rlpolicy {command}", "allow_abbrev": False} | kwargs)
+        kwargs.setdefault("prog", f"rlpolicy {command}")  # jsonargparse names its inner parsers itself
+        kwargs["allow_abbrev"] = False
+        super().__init__(**kwargs)
         self._negative_number_matcher = re.compile(r"-[\d.]")  # argparse would take -1e-3 and -.inf for flags
 
     def option_names(self) -> list[str]:
@@ -75,13 +78,13 @@ class Parser(argparse.ArgumentParser):
                 f"{stray[1]!r} belongs to no option. Give a file as --config or --ckpt_path, "
                 "and a list as one word, such as [64,64]."
             )
-        if bare := re.match(r"argument (\S+): expected one argument", message):
+        if bare := re.match(r"argument ([^/\s]+)\S*: expected one argument", message):
             raise ConfigError(f"{bare[1]} needs a value after it.")
         message = " ".join(message.split())[:600].removesuffix(".")
         raise ConfigError(f"{message[:1].upper()}{message[1:]}. `{self.prog} --help` lists the options.")
 
 
-class ClassParser(Parser, jsonargparse.ArgumentParser):  # type: ignore[misc]
+class ClassParser(Parser, jsonargparse.ArgumentParser):
     """Has a typed option for each argument of a class, and builds the objects that the values name."""
 
     def error(self, message: str, ex: Any = None) -> NoReturn:
@@ -119,7 +122,7 @@ def read_command_line(arguments: Sequence[str]) -> CommandLine:
     for flag in {argument.partition("=")[0] for argument in arguments}:
         key = "config" if flag == "-c" else canonical(flag[2:])
         if flag == "-c" or (flag.startswith("--") and _is_setting(key)):
-            parser.add_argument(flag, dest="given", action="append", type=lambda text, key=key: (key, text))
+            parser.add_argument(flag, dest="given", action="append", type=partial(lambda *pair: pair, key))
     parsed, rest = parser.parse_known_args(arguments, argparse.Namespace(given=[]))
     files: Settings = {}
     flags: Settings = {}

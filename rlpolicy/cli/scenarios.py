@@ -28,7 +28,7 @@ def read_scenarios(given: Any) -> Any:
         return given
     path = Path(given).expanduser()
     is_table = path.suffix.lower() in (".csv", ".tsv")
-    found = read_text(path) if is_table else read_yaml(path)
+    found: Any = read_text(path) if is_table else read_yaml(path)
     try:
         if is_table:
             found = _table(found)

@@ -7,8 +7,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO
 
-from rlpolicy.checkpoints.outputs import TABLE, TRACE, checked_output
-from rlpolicy.checkpoints.whole_file import whole_file
+from rlpolicy.checkpoints.outputs import TABLE, TRACE, checked_output, whole_file
 from rlpolicy.cli.trained import CheckpointCommand, add_episode_options, checkpoint_parser
 from rlpolicy.errors import ConfigError, printable
 from rlpolicy.evaluation.comparison import Comparison, Difference, compare

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from rlpolicy.checkpoints.outputs import PAGE, PLOT, checked_output
-from rlpolicy.checkpoints.whole_file import whole_file
+from rlpolicy.checkpoints.outputs import PAGE, PLOT, checked_output, whole_file
 from rlpolicy.errors import ConfigError, did_you_mean
 from rlpolicy.report.groups import tasks_of
 from rlpolicy.report.runs import read_runs

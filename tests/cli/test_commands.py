@@ -83,6 +83,13 @@ def test_a_shipped_config_prints_as_one_that_reads_the_same(cli, name):
     assert are_known_wrappers(config["data"]["wrappers"])
 
 
+def test_a_callback_with_an_enum_among_its_defaults_is_saved_and_resumed(cli):
+    cli(f"fit --env CartPole-v1 {SMALL} --trainer.callbacks+=Timer --trainer.callbacks.duration 00:01:00:00")
+    cli(f"fit --ckpt_path {CKPT} --total_steps 96")
+    [timer] = parse_yaml(Path("runs/version_1/config.yaml").read_text(), "")["trainer"]["callbacks"]
+    assert (timer["init_args"]["duration"], timer["init_args"]["interval"]) == ("00:01:00:00", "step")
+
+
 def test_help_explains_the_options(cli):
     text = " ".join(cli("fit --help").split())
     assert all(part in text for part in ("--model.gamma GAMMA The discount.", "ppo/cartpole", "--trainer.devices"))
