@@ -24,8 +24,8 @@ from rlpolicy.imports import import_callable
 from rlpolicy.loading import MODELS
 from rlpolicy.multiagent.specs import specs_from
 from rlpolicy.policy.policy import Policy
-from rlpolicy.restoring import saved_class
-from rlpolicy.warm_starts import members_of, network_options_of
+from rlpolicy.policy.saving import saved_class
+from rlpolicy.warm_starts import members_of, saved_network_options
 
 Checkpoint = dict[str, Any]
 
@@ -372,7 +372,7 @@ def _warm_start_model(section: Settings, cls: type[Policy], given: Settings, is_
 def _network_options(description: Settings, cls: type[Policy], given: Settings) -> Settings:
     """The saved network options that `cls` takes."""
     takes = option_names(cls)
-    return _safe_options("model", {k: v for k, v in network_options_of(description).items() if k in takes}, given)
+    return _safe_options("model", {k: v for k, v in saved_network_options(description).items() if k in takes}, given)
 
 
 def _with_networks(spec: Any, description: Settings | None) -> Any:

@@ -20,7 +20,7 @@ from rlpolicy.imports import import_callable
 from rlpolicy.loading import load
 from rlpolicy.multiagent.specs import member_from
 from rlpolicy.policy.policy import Policy
-from rlpolicy.restoring import restore, saved_class
+from rlpolicy.policy.saving import restore, saved_class
 from rlpolicy.yaml_files import parse_yaml, scalar
 
 
