@@ -1,6 +1,5 @@
 """Checks of constructor arguments, and their plain-data form for checkpoints."""
 
-import functools
 import inspect
 import math
 import os
@@ -119,7 +118,6 @@ def option_names(cls: type) -> set[str]:
     return names
 
 
-@functools.cache
 def default_of(cls: type, option: str) -> Any:
     """The default of an option, in the first constructor of `cls` or its parents that declares it."""
     signatures = (inspect.signature(vars(base)["__init__"]) for base in cls.__mro__ if "__init__" in vars(base))

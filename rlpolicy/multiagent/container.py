@@ -119,7 +119,7 @@ class MultiAgent(Policy):
         self.__dict__["policies_to_train"] = self._checked_names(policies_to_train)  # a function may be a module
         self._playing: set[str] | None = None
         self._learned: set[str] = set()  # those that a function has chosen so far
-        self._stand_ins: dict[tuple[str, str], Opponent] = {}
+        self._stand_ins: dict[tuple[str, str], Policy] = {}
         self.learning = self.choose_learners()
         self.hparams.clear()
         self.hparams.update(self.describe_call()["init_args"])

@@ -86,7 +86,8 @@ class Actor:
         spec = self.spec = self._source.acting_spec
         backend = self.backend = self._source.acting_backend() if model is None else Backend(model, spec.device)
         self._preprocess = None if self._takes_stored else spec.preprocessor
-        self._family, self._recentre, self._noisy_head = spec.distribution, None, None
+        self._family: Any = spec.distribution  # what is drawn from, whose methods depend on `squashes` and `walks`
+        self._recentre = self._noisy_head = None
         exploration = self._source.acting_exploration()
         self._exploration = exploration if self.explore and type(exploration) is not Exploration else None
         if self._exploration is not None:

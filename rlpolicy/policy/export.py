@@ -92,7 +92,9 @@ class _Served(nn.Module):
         super().__init__()
         self.policy = policy
         normalizers = policy.preprocessor.normalizers.items()
-        self.centred = {path: (each.origin, each.unit) for path, each in normalizers if each.origin is not None}
+        self.centred: dict[str, Any] = {
+            path: (each.origin, each.unit) for path, each in normalizers if each.origin is not None
+        }
         self.examples = _examples(policy.observation_codec, self.centred, "obs", _ROWS)
         in_obs = policy.masks.find(policy.blank_observations(1)) is not None
         self.takes_mask = policy.limited_by == "mask" and not in_obs

@@ -140,7 +140,7 @@ class Policy(KeepsArguments, LightningModule):
     reads_inner_steps = False  # a replay minibatch brings the observations inside each n-step window
     replay_noise_size = 0  # the standard normal numbers that a replay minibatch brings for each row, as `noise`
     former_defaults: Mapping[str, Any] = MappingProxyType({})  # options whose default is now None, with the old one
-    update_rule_class = UpdateRule
+    update_rule_class: type[UpdateRule] = UpdateRule
 
     # What it gets when it is built.
 
@@ -156,6 +156,8 @@ class Policy(KeepsArguments, LightningModule):
     critic: nn.Module | None
     team_agents: Sequence[str] = ()  # the agents that the networks tell apart, if they do
     scripted_by: Callable[..., Any] | None = None  # the function of a scripted opponent
+
+    _hparams_initial: dict[str, Any]  # Lightning's record of the arguments, which it hands to the loggers
 
     # What it was last trained on.
 
@@ -707,7 +709,7 @@ class Policy(KeepsArguments, LightningModule):
         It reads `obs`, `state_in_0`, …, `prev_actions`, `prev_rewards`, `infos`, `action_mask` and `agents`.
         """
         states = [input_dict[name] for index in range(len(input_dict)) if (name := f"state_in_{index}") in input_dict]
-        others = map(input_dict.get, ("prev_actions", "prev_rewards", "infos", MASK_KEY, "agents"))
+        others: Any = map(input_dict.get, ("prev_actions", "prev_rewards", "infos", MASK_KEY, "agents"))
         return self._serve(Request(input_dict["obs"], states, *others), explore, timestep)
 
     def _serve(self, request: Request, explore: bool, timestep: int | None) -> Result:
@@ -1072,7 +1074,7 @@ class Policy(KeepsArguments, LightningModule):
     def setup(self, stage: str) -> None:
         self.meet_data(getattr(self.trainer, "datamodule", None), self.trainer)
         self.require_spaces()
-        self._hparams_initial.update(hidden(dict(self._hparams_initial)))  # which Lightning hands to the loggers
+        self._hparams_initial.update(hidden(dict(self._hparams_initial)))
         # Ours go first, so that every other callback sees this iteration's weights and metrics.
         trainer: Any = self.trainer
         ours = [

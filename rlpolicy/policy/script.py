@@ -57,7 +57,7 @@ class Script:
             action, probability = action.action, number("A Decision's probability", action.probability, 1e-300, 1)
         if spec is None:
             return action, probability
-        space = spec.action_codec.space
+        space: Any = spec.action_codec.space
         if probability is not None and not all(spec.action_columns):
             raise ConfigError(f"A Decision is for discrete actions, but they are {space}. Return the action alone.")
         try:

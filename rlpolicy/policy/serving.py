@@ -44,7 +44,8 @@ class Request(NamedTuple):
     def of_one(obs: Any, state: Sequence[Any] | None, *others: Any) -> "Request":
         """The request for one observation, from its values in the order of the fields."""
         states = state and [np.asarray(part)[None] for part in state]
-        return Request(obs, states, *[None if value is None else [value] for value in others], is_single=True)  # type: ignore[misc]
+        rows: list[Any] = [None if value is None else [value] for value in others]
+        return Request(obs, states, *rows)._replace(is_single=True)
 
 
 def act(policy: "Policy", request: Request, explore: bool, exploration_state: State) -> Result:

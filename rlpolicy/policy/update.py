@@ -90,6 +90,7 @@ class UpdateRule:
         self._own_optimizers: list[Optimizer] = []
         self.saved_states: Sequence[dict[str, Any]] = ()
         self._configured_rates: list[float] = []
+        self._default_grad_clip = default_of(type(policy), "grad_clip")
 
     @property
     def _trainer(self) -> Trainer | None:
@@ -207,7 +208,7 @@ class UpdateRule:
     def clip_limits(self, gradient_clip_val: float | None = None) -> dict[str, float | None]:
         """The largest gradient norm of each group. A Trainer's `gradient_clip_val` replaces the default `grad_clip`."""
         own = self.policy.grad_clip
-        is_replaced = gradient_clip_val and own == default_of(type(self.policy), "grad_clip")
+        is_replaced = gradient_clip_val and own == self._default_grad_clip
         return dict.fromkeys(self.groups, None if is_replaced else own)
 
     def clip(self, optimizer: Optimizer, gradient_clip_val: float | None) -> None:

@@ -14,15 +14,19 @@ SPACES = {"observation_space": spaces.Box(-9, 9, (2,)), "action_space": spaces.D
 OBS = np.ones((2, 2), np.float32)
 
 
-def prefer(networks, action):
+@pytest.fixture(autouse=True)
+def _without_gradients():
     with torch.no_grad():
-        networks.actor[-1].weight.zero_()
-        networks.actor[-1].bias.copy_(torch.eye(3)[action])
+        yield
+
+
+def prefer(networks, action):
+    networks.actor[-1].weight.zero_()
+    networks.actor[-1].bias.copy_(torch.eye(3)[action])
 
 
 def greedy(actor):
-    with torch.no_grad():
-        return actor.act(OBS, None, None, None)["actions"].tolist()
+    return actor.act(OBS, None, None, None)["actions"].tolist()
 
 
 @pytest.mark.parametrize("activation", ["tanh", "elu"], ids=["numpy", "torch"])
@@ -51,8 +55,7 @@ def test_a_target_model_moves_a_share_of_the_way():
     prefer(policy, 0)
     target = target_model(policy)
     prefer(policy, 2)
-    with torch.no_grad():
-        target.polyak_update(policy, tau=0.25)
+    target.polyak_update(policy, tau=0.25)
     assert target.step({"obs": torch.ones(1, 2)})[0].tolist() == [[0.75, 0, 0.25]]
 
 
