@@ -1,49 +1,41 @@
 """Lightning's Trainer, with what a reinforcement learning run needs by default."""
+# mypy: disable-error-code="override"
 
+import os
+import shlex
 from collections.abc import Mapping, Sequence
-from contextlib import chdir, nullcontext
+from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks import ProgressBar
+import torch
+from lightning.pytorch.callbacks import ProgressBar, Timer
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy, StrategyRegistry
+from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
 from rlpolicy.arguments import count, flag, number
+from rlpolicy.callbacks import lightning_internals
 from rlpolicy.callbacks.checkpoint import LastCheckpoint
 from rlpolicy.callbacks.estimation import OffPolicyEstimation
 from rlpolicy.callbacks.evaluation import PeriodicEvaluation
-from rlpolicy.callbacks.progress import RunProgress, show_files
-from rlpolicy.callbacks.quiet import quiet_lightning
+from rlpolicy.callbacks.progress import RunProgress
 from rlpolicy.callbacks.recording import RecordSteps
-from rlpolicy.callbacks.resuming import ForgetForeignPaths, NoticeOtherRounding, past_the_end, resume, starting_afresh
-from rlpolicy.callbacks.run_folder import RunFolder, means_last
+from rlpolicy.callbacks.resuming import ForgetForeignPaths, JobTracker, NoticeOtherRounding, RunOutcome
+from rlpolicy.callbacks.run_folder import RunFolder
 from rlpolicy.callbacks.settings import KeepSettings
-from rlpolicy.callbacks.signals import SignalConnector, StopOnSignal
-from rlpolicy.callbacks.spawned import hear_from_ranks
+from rlpolicy.callbacks.signals import StopOnSignal
 from rlpolicy.callbacks.tensorboard import RunLogger
-from rlpolicy.callbacks.threads import OneThreadWhenSmall
-from rlpolicy.checkpoints.files import AtomicCheckpointIO, WriteError, locate
+from rlpolicy.checkpoints.files import AtomicCheckpointIO, WriteError
 from rlpolicy.envs.factory import EnvSource
-from rlpolicy.errors import ConfigError, did_you_mean
+from rlpolicy.errors import ConfigError, did_you_mean, shown_path
 from rlpolicy.evaluation.scenarios import Scenarios
-from rlpolicy.launchers import launched_ranks, refuse_lone_rank
 from rlpolicy.policy.policy import Policy
 from rlpolicy.ranks import from_all_ranks
-from rlpolicy.strategies.fused import FastPath, FusedDDPStrategy, FusedStrategy
-from rlpolicy.strategies.kept_path import KeepPath
-from rlpolicy.warm_starts import warm_start
+from rlpolicy.strategies.fused import KeepPath, with_fast_path
 
-
-class _CountSteps(pl.Callback):
-    def on_train_start(self, trainer: Any, policy: Any) -> None:
-        if isinstance(trainer.logger, RunLogger):
-            trainer.logger.counters = policy.counters
-
-    def on_train_epoch_end(self, trainer: Any, policy: Any) -> None:
-        is_done = trainer.total_steps is not None and policy.counters.steps >= trainer.total_steps
-        trainer.should_stop = any(from_all_ranks(is_done or trainer.should_stop))  # a rank that left alone would hang
+_OWN_STRATEGIES = ("traced", "fused", "stock")
+_SMALL_UPDATE = 5e7  # weights times minibatch rows. Below this, threads cost more to start than they gain
 
 
 class Trainer(pl.Trainer):
@@ -115,57 +107,59 @@ class Trainer(pl.Trainer):
         **kwargs: Any,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__", "kwargs")}
-        self.total_steps = None if total_steps is None else count("total_steps", total_steps)
-        if isinstance(strategy, str):
-            strategy = strategy.lower()
-            names = ["auto", "traced", "fused", "stock", *StrategyRegistry.available_strategies()]
-            if strategy not in names:
-                raise ConfigError(f"There is no strategy {strategy!r}.{did_you_mean(strategy, names)} Try auto or ddp.")
+        strategy = _checked_strategy(strategy)
         count("accumulate_grad_batches", kwargs.get("accumulate_grad_batches", 1))
-        self._has_limit = total_steps is not None or max_epochs is not None
-        self.run_folder, self.stop_on_signal = RunFolder(), StopOnSignal()
-        # Paths are absolute, because an environment may change the current folder.
-        root = Path("runs" if default_root_dir is None else default_root_dir).expanduser().absolute()
         if "://" in str(default_root_dir):
             raise ConfigError(f"default_root_dir must be a local folder, but it is {default_root_dir}.")
-        callbacks = [callbacks] if isinstance(callbacks, pl.Callback) else list(callbacks or [])
-        callbacks += [_CountSteps(), KeepPath(), OneThreadWhenSmall(), self.run_folder, self.stop_on_signal]
-        callbacks += [ForgetForeignPaths(), NoticeOtherRounding(), KeepSettings(arguments | kwargs)]
-        self.timeline_dir, self.evaluation = timeline_dir and Path(timeline_dir).expanduser().absolute(), None
-        how: dict[str, Any] = {"env": eval_env, "env_kwargs": eval_env_kwargs, "wrappers": eval_wrappers}
-        how |= {"scenarios": eval_scenarios, "csv": flag("eval_csv", eval_csv)}
-        if eval_every_steps is not None:
-            target = None if target_return is None else number("target_return", target_return)
-            sizes = count("eval_every_steps", eval_every_steps), count("eval_episodes", eval_episodes)
-            self.evaluation = PeriodicEvaluation(*sizes, target, **how, best_metric=best_metric, best_mode=best_mode)
-            callbacks.insert(0, self.evaluation)  # before any callback that monitors its metrics
-        else:
-            given = {f"eval_{name}": value for name, value in how.items()}
-            given |= {"target_return": target_return, "best_metric": best_metric, "best_mode": best_mode != "max"}
-            if unused := [name for name, value in given.items() if value is not None and value is not False]:
-                raise ConfigError(f"{unused[0]} is for periodic evaluations, so set eval_every_steps too.")
+        # Paths are absolute, because an environment may change the current folder.
+        root = Path("runs" if default_root_dir is None else default_root_dir).expanduser().absolute()
+        self.timeline_dir = timeline_dir and Path(timeline_dir).expanduser().absolute()
+        self.total_steps = None if total_steps is None else count("total_steps", total_steps)
+        self._has_limit = total_steps is not None or max_epochs is not None
+
+        saves = enable_checkpointing is not False and not barebones
+        seconds = number("checkpoint_every_seconds", checkpoint_every_seconds, 0)
+        steps = None if checkpoint_every_steps is None else count("checkpoint_every_steps", checkpoint_every_steps)
+        self.evaluation = _periodic_evaluation(arguments)
+        self.recording = None if record_dir is None else RecordSteps(record_dir, seconds)
+        self.stop_on_signal = StopOnSignal(saves)
+        self.last_checkpoint = LastCheckpoint(seconds, steps, self.stop_on_signal)
+        self.run_folder = RunFolder(saves)
+        outcome = RunOutcome(self.run_folder, self.stop_on_signal, self.evaluation)
+        self.job_tracker = JobTracker(self.run_folder, self.last_checkpoint, self.stop_on_signal, outcome)
+        estimation = None
         if estimate_every_steps is not None:
-            callbacks.insert(0, OffPolicyEstimation(count("estimate_every_steps", estimate_every_steps)))
-        self.last_checkpoint = LastCheckpoint(
-            number("checkpoint_every_seconds", checkpoint_every_seconds, 0),
-            None if checkpoint_every_steps is None else count("checkpoint_every_steps", checkpoint_every_steps),
-        )
-        self.recording = None if record_dir is None else RecordSteps(record_dir, self.last_checkpoint.every_seconds)
-        if self.recording is not None:
-            callbacks.append(self.recording)
-        if not barebones:
-            if enable_checkpointing is not False:
-                callbacks.append(self.last_checkpoint)
-            if enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
-                callbacks.append(RunProgress())
-            logger = RunLogger(root) if logger is None or logger is True else logger
-        kwargs.update(launched_ranks(kwargs))
-        with quiet_lightning():
+            estimation = OffPolicyEstimation(count("estimate_every_steps", estimate_every_steps))
+
+        users = [callbacks] if isinstance(callbacks, pl.Callback) else list(callbacks or [])
+        has_bar = any(isinstance(callback, ProgressBar) for callback in users)
+        in_order = [
+            estimation,
+            self.evaluation,  # before any callback that monitors its metrics
+            *users,
+            StopAtTotalSteps(),
+            KeepPath(),
+            OneThreadWhenSmall(),
+            outcome,  # it writes to the folder before that is unlocked
+            self.run_folder,
+            self.job_tracker,  # it notices a requeue before that is carried out
+            self.stop_on_signal,
+            ForgetForeignPaths(),
+            NoticeOtherRounding(),
+            KeepSettings(arguments | kwargs, self.run_folder, self.job_tracker),
+            self.recording,
+            self.last_checkpoint if saves else None,
+            None if has_bar or barebones or enable_progress_bar is False else RunProgress(),
+        ]
+        if (logger is None or logger is True) and not barebones:
+            logger = RunLogger(root)
+        kwargs.update(lightning_internals.launched_ranks(kwargs))
+        with lightning_internals.quiet_lightning():
             super().__init__(
-                strategy="auto" if strategy in ("traced", "fused", "stock") else strategy,
+                strategy="auto" if strategy in _OWN_STRATEGIES else strategy,
                 default_root_dir=root,
                 logger=logger,
-                callbacks=callbacks,
+                callbacks=[callback for callback in in_order if callback is not None],
                 max_epochs=-1 if max_epochs is None else max_epochs,
                 enable_checkpointing=enable_checkpointing,
                 enable_progress_bar=enable_progress_bar,
@@ -174,30 +168,13 @@ class Trainer(pl.Trainer):
                 barebones=barebones,
                 **kwargs,
             )
-        refuse_lone_rank(self)
-        self._signal_connector = SignalConnector(self)
-        hear_from_ranks(self.strategy.launcher)
-        if isinstance(strategy, str) and strategy.startswith(("auto", "traced", "fused", "ddp")):
-            self._add_fast_path(strategy if strategy in ("traced", "fused") else "auto")
-        if self.strategy._checkpoint_io is None:
-            self.strategy.checkpoint_io = AtomicCheckpointIO()
 
-    def _add_fast_path(self, wanted: str) -> None:
-        """Swap in our own strategy, now that Lightning has chosen the device, precision and plugins."""
-        chosen = self.strategy
-        if type(chosen) is SingleDeviceStrategy:
-            self._accelerator_connector.strategy = FusedStrategy(
-                chosen.root_device,
-                accelerator=chosen.accelerator,
-                checkpoint_io=chosen._checkpoint_io,
-                precision_plugin=chosen.precision_plugin,
-            )
-        elif type(chosen) is DDPStrategy:
-            FusedDDPStrategy.adopt(chosen)
-        if isinstance(self.strategy, FastPath):
-            self.strategy.wanted = wanted
-        elif wanted != "auto":
-            raise ConfigError(f"strategy={wanted!r} cannot be used with {type(chosen).__name__}. Use strategy='auto'.")
+        lightning_internals.refuse_lone_rank(self)
+        lightning_internals.use_connectors(self, on_save=self.job_tracker.save_in)
+        if isinstance(strategy, str):  # only now has Lightning chosen the device, precision and plugins
+            lightning_internals.use_strategy(self, with_fast_path(self.strategy, strategy))
+        lightning_internals.use_default_checkpoint_io(self.strategy, AtomicCheckpointIO())
+        lightning_internals.use_spawn_launcher(self.strategy, self._rank_results, self._take_rank_results)
 
     @property
     def log_dir(self) -> str | None:
@@ -214,76 +191,37 @@ class Trainer(pl.Trainer):
         weights_only: bool | None = True,
         init_from: str | Path | None = None,
     ) -> None:
-        """Train `model` on `datamodule`.
+        """Train a policy.
 
-        With `ckpt_path`, go on from that checkpoint; with "last", from this job's newest, if it has one. With
-        `init_from`, begin a new run from that checkpoint's weights and normalisers.
+        Args:
+            model: The policy.
+            train_dataloaders: The DataModule, if it is not given by name.
+            val_dataloaders: As in Lightning.
+            datamodule: Where the experience comes from.
+            ckpt_path: Resume from this checkpoint or run folder. "last" means this job's newest, if it has one.
+            weights_only: As in Lightning. Checkpoints are always read as tensors and plain data.
+            init_from: Begin a new run from this checkpoint's weights and normalisers.
         """
-        is_last = means_last(ckpt_path)
-        if ckpt_path is not None and init_from is not None and not is_last:
-            raise ConfigError("ckpt_path resumes a run, and init_from begins a new one. Give one of them.")
         data = datamodule or train_dataloaders
         if not isinstance(model, Policy) or data is None:
             raise ConfigError("Call fit(policy, datamodule=data), with a policy such as rp.PPO().")
-        timed = any(isinstance(callback, pl.callbacks.Timer) for callback in self.callbacks)  # type: ignore[attr-defined]
-        if not (self._has_limit or timed or self.max_steps != -1):
+        is_timed = any(isinstance(callback, Timer) for callback in self.callbacks)  # type: ignore[attr-defined]
+        if not (self._has_limit or is_timed or self.max_steps != -1):
             raise ConfigError("The run has no end. Set total_steps (or max_epochs, max_steps or max_time).")
         if isinstance(data, pl.LightningDataModule):
-            data.trainer = self  # Lightning's turn comes too late for the workers' share of the cores
-        # These checks come before Lightning creates the run's folder, so that bad input leaves none behind.
-        self.run_folder.describe_job(self, model, data, init_from)
-        if is_last:
-            ckpt_path = self.run_folder.find_last(self)
-        elif ckpt_path is None and self._checkpoint_connector._user_managed:  # `trainer.ckpt_path` was assigned
-            ckpt_path, self.ckpt_path = self.ckpt_path, None
-        elif ckpt_path is None and (ckpt_path := self.run_folder.find_requeued(self)):
-            is_last = True
-        ckpt_path = None if ckpt_path is None else str(locate(ckpt_path).absolute())
-        with chdir(Path.cwd()):  # back from wherever an environment goes
-            if not self._prepare(model, data, ckpt_path, is_last, init_from):
+            data.trainer = self  # Lightning does this later, but the workers need their share of the cores now
+        ckpt_path = self.job_tracker.find_checkpoint(self, model, data, ckpt_path, init_from)
+        with chdir(Path.cwd()):  # come back from wherever an environment goes
+            if not self._prepare(model, data, ckpt_path, init_from):
                 return
-            # Lightning would keep the last fit's loader, which may belong to another DataModule.
-            self.fit_loop._combined_loader = None
             iterations = model.counters.iterations
-            start = starting_afresh(self) if ckpt_path is None else nullcontext()
-            with quiet_lightning(), start, self.stop_on_signal.guarding(self):
+            lightning_internals.forget_train_dataloader(self)
+            with lightning_internals.quiet_lightning(), self.stop_on_signal.around_fit(self):
                 super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, weights_only)
         if model.counters.iterations == iterations and self.strategy.launcher is None:
             self.print("Nothing to train: max_epochs, max_steps or max_time is already reached. Raise it to go on.")
         else:
-            show_files(self)
-
-    def _prepare(
-        self, policy: Policy, data: Any, ckpt_path: str | None, is_last: bool, init_from: str | Path | None
-    ) -> bool:
-        """Load, build and check what the run needs. Returns whether there is anything to train."""
-        ended = None
-        if ckpt_path is not None:
-            ended = resume(self, policy, ckpt_path, is_last)
-        elif init_from is not None:
-            self.print(warm_start(policy, init_from, data))
-        is_continued = ckpt_path is None and init_from is None
-        self.run_folder.spare_other_runs(self, policy, ckpt_path, is_continued)
-        policy.meet_data(data, self)
-        if ended := ended or past_the_end(self.total_steps, policy):
-            self.print(f"Nothing to train: {ended}")
-            if self.evaluation is not None and ckpt_path is not None:
-                self.evaluation.best.look_beside(ckpt_path)
-            self.strategy.connect(policy)  # so that save_checkpoint works
-            policy.trainer = self
-            data.teardown("fit")
-            return False
-        self.run_folder.refuse_moved_loggers(self)
-        if self.evaluation is not None:
-            self.evaluation.prepare(policy, data)
-        if self.recording is not None:
-            self.recording.prepare(data)
-        return True
-
-    def _fit_impl(self, *args: Any, **kwargs: Any) -> None:
-        """What each rank runs, in whichever process Lightning has put it."""
-        with quiet_lightning(), self.stop_on_signal.in_rank(self):
-            super()._fit_impl(*args, **kwargs)
+            self._print_outputs()
 
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
         """Save everything needed to act and to resume; with `weights_only`, only what `rp.load` needs."""
@@ -292,6 +230,128 @@ class Trainer(pl.Trainer):
             super().save_checkpoint(filepath, bool(weights_only), storage_options)
         except WriteError as error:
             failure = error
-            self.strategy.barrier()  # where the other ranks are waiting
+            self.strategy.barrier()  # the other ranks are waiting at this one
         if reasons := [reason for reason in from_all_ranks(failure and str(failure)) if reason]:
             raise failure or WriteError(reasons[0])
+
+    def _prepare(self, policy: Policy, data: Any, ckpt_path: str | None, init_from: str | Path | None) -> bool:
+        """Load, build and check what the run needs, before it has a folder. Returns whether there is work to do."""
+        ended = self.job_tracker.load(self, policy, data, ckpt_path, init_from)
+        policy.meet_data(data, self)
+        if not ended and self.total_steps is not None and policy.counters.steps >= self.total_steps:
+            ended = (
+                f"the policy has {policy.counters.steps:,} steps already, and total_steps ({self.total_steps:,}) "
+                "counts from its first. Raise total_steps to go on."
+            )
+        if ended:
+            self.print(f"Nothing to train: {ended}")
+            if self.evaluation is not None and ckpt_path is not None:
+                self.evaluation.best.look_beside(ckpt_path)
+            self.strategy.connect(policy)  # so that save_checkpoint works
+            policy.trainer = self
+            data.teardown("fit")
+            return False
+        self.run_folder.refuse_relative_loggers(self)
+        if self.evaluation is not None:
+            self.evaluation.prepare(policy, data)
+        if self.recording is not None:
+            self.recording.prepare(data)
+        return True
+
+    def _fit_impl(self, *args: Any, **kwargs: Any) -> None:
+        """Lightning's method that each rank runs, in whichever process it is."""
+        with lightning_internals.quiet_lightning(), self.stop_on_signal.around_rank(self):
+            super()._fit_impl(*args, **kwargs)
+
+    def _rank_results(self) -> dict[str, Any]:
+        """What a spawned rank sends back beside the weights."""
+        assert isinstance(self.lightning_module, Policy)
+        return {
+            "policy": self.lightning_module.checkpoint_section(),
+            "last": self.last_checkpoint.last_model_path,
+            "best": self.evaluation and self.evaluation.best.state_dict(),
+        }
+
+    def _take_rank_results(self, results: dict[str, Any]) -> None:
+        assert isinstance(self.lightning_module, Policy)
+        self.lightning_module.take_description(results["policy"])  # self-play may have added networks
+        self.last_checkpoint.set_path(results["last"])
+        if self.evaluation is not None:
+            self.evaluation.best.load_state_dict(results["best"])
+
+    def _print_outputs(self) -> None:
+        """Tell what a finished run has written, and how to open it."""
+        bar, path = self.progress_bar_callback, shown_path(self.last_checkpoint.last_model_path)
+        if bar is None or not path:
+            return
+        bar.print(f"Checkpoint: {path}")
+        if self.evaluation is not None and (best := self.evaluation.best).path:
+            bar.print(f"Best checkpoint: {shown_path(best.path)} ({best.describe()})")
+        if self.recording is not None:
+            bar.print(f"Recorded steps: {shown_path(self.recording.folder)}")
+        if isinstance(self.logger, RunLogger):
+            bar.print(f"See the curves: {shlex.join(['tensorboard', '--logdir', shown_path(self.default_root_dir)])}")
+        bar.print(f"Use it in Python: rlpolicy.load({path!r})")
+
+
+class StopAtTotalSteps(pl.Callback):
+    """Ends the run at the Trainer's `total_steps`. All ranks stop together, because one that went on would hang."""
+
+    def on_train_epoch_end(self, trainer: Trainer, policy: Policy) -> None:
+        is_done = trainer.total_steps is not None and policy.counters.steps >= trainer.total_steps
+        trainer.should_stop = any(from_all_ranks(is_done or trainer.should_stop))
+
+
+class OneThreadWhenSmall(pl.Callback):
+    """Trains a small network on one thread: more gain nothing, and on a busy machine they slow it tenfold.
+
+    `OMP_NUM_THREADS` overrides this. torch's own setting is back when the run ends.
+    """
+
+    def __init__(self) -> None:
+        self._threads_before: int | None = None
+
+    def on_train_start(self, trainer: Trainer, policy: Policy) -> None:
+        rows = getattr(trainer.train_dataloader, "minibatch_size", _SMALL_UPDATE)
+        weights = sum(weight.numel() for weight in policy.parameters())
+        if weights * rows < _SMALL_UPDATE and "OMP_NUM_THREADS" not in os.environ:
+            self._threads_before = torch.get_num_threads()
+            torch.set_num_threads(1)
+
+    def on_train_end(self, trainer: Trainer, policy: Policy) -> None:
+        if self._threads_before is not None:
+            torch.set_num_threads(self._threads_before)
+            self._threads_before = None
+
+    def on_exception(self, trainer: Trainer, policy: Policy, exception: BaseException) -> None:
+        self.on_train_end(trainer, policy)
+
+
+def _checked_strategy(strategy: str | Strategy) -> str | Strategy:
+    if not isinstance(strategy, str):
+        return strategy
+    name, known = strategy.lower(), ["auto", *_OWN_STRATEGIES, *StrategyRegistry.available_strategies()]
+    if name not in known:
+        raise ConfigError(f"There is no strategy {name!r}.{did_you_mean(name, known)} Try auto or ddp.")
+    return name
+
+
+def _periodic_evaluation(arguments: dict[str, Any]) -> PeriodicEvaluation | None:
+    """The callback that the Trainer's `arguments` ask for, if any."""
+    options = {name: arguments[f"eval_{name}"] for name in ("env", "env_kwargs", "wrappers", "scenarios")}
+    options["csv"] = flag("eval_csv", arguments["eval_csv"])
+    target, metric, mode = arguments["target_return"], arguments["best_metric"], arguments["best_mode"]
+    if arguments["eval_every_steps"] is None:
+        given = {f"eval_{name}": value for name, value in options.items()}
+        given |= {"target_return": target, "best_metric": metric, "best_mode": mode != "max"}
+        if unused := [name for name, value in given.items() if value is not None and value is not False]:
+            raise ConfigError(f"{unused[0]} is for periodic evaluations, so set eval_every_steps too.")
+        return None
+    return PeriodicEvaluation(
+        count("eval_every_steps", arguments["eval_every_steps"]),
+        count("eval_episodes", arguments["eval_episodes"]),
+        None if target is None else number("target_return", target),
+        best_metric=metric,
+        best_mode=mode,
+        **options,
+    )

@@ -1,6 +1,13 @@
-"""Keeping a run's `checkpoints/last.ckpt` up to date."""
+"""Keeping a run's `checkpoints/last.ckpt` and `checkpoints/best.ckpt`."""
+# mypy: disable-error-code="override"
 
+import hashlib
+import math
+import pprint
+import shutil
 import time
+import uuid
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,71 +15,260 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from rlpolicy.callbacks.signals import say
-from rlpolicy.checkpoints.files import WriteError
-from rlpolicy.errors import RLPolicyError
+from rlpolicy.arguments import choice
+from rlpolicy.callbacks.progress import print_notice
+from rlpolicy.callbacks.signals import StopOnSignal
+from rlpolicy.checkpoints.files import WriteError, read_checkpoint, replay_files
+from rlpolicy.checkpoints.format import KEY
+from rlpolicy.checkpoints.outputs import set_aside, whole_file
+from rlpolicy.errors import CheckpointError, ConfigError, RLPolicyError, did_you_mean
+from rlpolicy.multiagent.container import MultiAgent
+from rlpolicy.multiagent.opponents import PastVersions
+from rlpolicy.policy.policy import Policy
 from rlpolicy.ranks import from_all_ranks
 
-_PATIENCE_SECONDS = 3600.0
+LEARNER_RETURN = "learner_return_mean"
+
+_PATIENCE_SECONDS = 3600.0  # for a disk that refuses checkpoints
 
 
 class LastCheckpoint(Checkpoint):
     """Saves after the first iteration, then every so often, at the end, and on Ctrl-C or SIGTERM.
 
-    The early save finds a folder or a policy that cannot be saved before hours are spent. After it, the run
-    outlasts a disk that refuses: space often comes back, and ending would lose the same steps for certain.
+    The early save finds a folder or a policy that cannot be saved before hours are spent. After it, training goes on
+    for an hour while writes fail: space often comes back, and stopping would lose the same steps for certain.
 
     Args:
         every_seconds: The time between checkpoints.
         every_steps: Also save whenever the environment steps pass a multiple of this.
+        signals: Tells when the run is about to stop.
 
     Attributes:
         last_model_path: The file, once this run has written it or goes on from it.
     """
 
-    def __init__(self, every_seconds: float, every_steps: int | None) -> None:
-        self.every_seconds = every_seconds
-        self.every_steps = every_steps
+    def __init__(self, every_seconds: float, every_steps: int | None, signals: StopOnSignal) -> None:
+        self.every_seconds, self.every_steps, self._signals = every_seconds, every_steps, signals
         self.last_model_path = ""
-        self._path = Path()
-        self._tried: tuple[float, int] | None = None
+        self._file = Path()
+        self._tried_at: float | None = None
+        self._tried_steps = 0
         self._failing_since: float | None = None
 
-    def setup(self, trainer: Trainer, policy: Any, stage: str) -> None:
-        self._path = Path(trainer.log_dir or "") / "checkpoints" / "last.ckpt"
-        self._tried = self._failing_since = None
+    def set_path(self, path: str) -> None:
+        """Take `path` for the run's last checkpoint. Empty text means that it has none."""
+        self.last_model_path = path
 
-    def on_train_epoch_end(self, trainer: Any, policy: Any) -> None:
-        now, tried, signals = time.monotonic(), self._tried, trainer.stop_on_signal
-        due = tried is None or now - tried[0] >= self.every_seconds or signals.stopping or signals.requeueing
-        if tried is not None and self.every_steps:
-            due = due or policy.counters.steps // self.every_steps > tried[1] // self.every_steps
-        must = tried is None or (self._failing_since is not None and now - self._failing_since >= _PATIENCE_SECONDS)
-        due, must = from_all_ranks((due, must))[0]  # clocks differ, and every rank must take part in a save
+    def setup(self, trainer: Trainer, policy: Policy, stage: str) -> None:
+        self._file = _checkpoint_path(trainer, "last.ckpt")
+        self._tried_at = self._failing_since = None
+
+    def on_train_epoch_end(self, trainer: Trainer, policy: Policy) -> None:
+        now = time.monotonic()
+        is_patience_over = self._failing_since is not None and now - self._failing_since >= _PATIENCE_SECONDS
+        decision = self._is_due(now, policy.counters.steps), self._tried_at is None or is_patience_over
+        is_due, must_succeed = from_all_ranks(decision)[0]  # clocks differ, and every rank must take part in a save
+        if not is_due:
+            return
         try:
-            if due:
-                self._save(trainer, policy)
+            self._save(trainer, policy)
         except WriteError as error:
-            if must:
+            if must_succeed:
                 raise
             self._failing_since = self._failing_since or now
             if trainer.is_global_zero:
-                say(f"{error} The previous one stays{'' if signals.stopping else ', and training goes on'}.")
+                ending = "" if self._signals.stopping else ", and training goes on"
+                print_notice(f"{error} The previous one stays{ending}.")
 
-    def on_train_end(self, trainer: Trainer, policy: Any) -> None:
+    def on_train_end(self, trainer: Trainer, policy: Policy) -> None:
         self._save(trainer, policy)
 
-    def on_exception(self, trainer: Any, policy: Any, exception: BaseException) -> None:
-        # Raised by the user's code or signal handler. After a signal of ours, the file is as it should be.
-        is_foreign = isinstance(exception, KeyboardInterrupt) and trainer.stop_on_signal.received is None
-        if is_foreign and self._tried is not None and trainer.world_size == 1:
+    def on_exception(self, trainer: Trainer, policy: Policy, exception: BaseException) -> None:
+        # After a signal that we have handled, the file is up to date. This is for the user's own code or handler.
+        is_unhandled = isinstance(exception, KeyboardInterrupt) and self._signals.received is None
+        if is_unhandled and self._tried_at is not None and trainer.world_size == 1:
             with suppress(RLPolicyError):  # the previous checkpoint stays
                 self._save(trainer, policy)
 
-    def _save(self, trainer: Trainer, policy: Any) -> None:
+    def _is_due(self, now: float, steps: int) -> bool:
+        if self._tried_at is None or self._signals.stopping or self._signals.requeueing:
+            return True
+        if self.every_steps and steps // self.every_steps > self._tried_steps // self.every_steps:
+            return True
+        return now - self._tried_at >= self.every_seconds
+
+    def _save(self, trainer: Trainer, policy: Policy) -> None:
         try:
             if not trainer.fast_dev_run:  # type: ignore[attr-defined]
-                trainer.save_checkpoint(self._path, weights_only=False)
-                self.last_model_path, self._failing_since = str(self._path), None
+                trainer.save_checkpoint(self._file, weights_only=False)
+                self.last_model_path, self._failing_since = str(self._file), None
         finally:
-            self._tried = (time.monotonic(), policy.counters.steps)
+            self._tried_at, self._tried_steps = time.monotonic(), policy.counters.steps
+
+
+class BestCheckpoint:
+    """Knows which evaluation has been the best so far, across resumes too, and keeps its checkpoint.
+
+    Two values are comparable only within one run and under one yardstick: a hash of all that they depend on
+    beside the weights, such as the metric, the environment and the episodes' seeds.
+
+    Attributes:
+        metric: What decides, as it is logged under `eval/`.
+        value: Its best value, or `None` before the first.
+        mean_return: That evaluation's; in a `MultiAgent`, that of the policies that learn.
+        path: Its checkpoint, once there is one.
+    """
+
+    def __init__(self, metric: str | None, mode: str) -> None:
+        if not isinstance(metric, str | None):
+            raise ConfigError(f"best_metric must be a name such as kpi.fill_rate, but it is {metric!r}.")
+        self.metric = self._given_metric = (metric or "return").removeprefix("eval/")
+        self._sign = 1 if choice("best_mode", mode, ("max", "min")) == "max" else -1
+        self.value: float | None = None
+        self.mean_return, self.path = -math.inf, ""
+        self._run = self._yardstick = ""
+        self._conditions: tuple[Any, ...] = ()
+        self._keeps_latest, self._policy_id = False, 0
+
+    def prepare(self, policy: Policy, agents: list[Any], episode_metrics: dict[str, str], conditions: Any) -> None:
+        """Check the metric and forget the best value. `conditions` describe the evaluation, for the yardstick."""
+        name = self._given_metric
+        members = dict(policy.policies) if isinstance(policy, MultiAgent) else {}
+        aliases = {"return": LEARNER_RETURN if members else "return_mean", "length": "length_mean"}
+        self.metric = name if name in episode_metrics else aliases.get(name, name)
+        known = [*episode_metrics, "return_mean", *aliases.values()]
+        known += [f"agents/{agent}/return_mean" for agent in agents]
+        known += [f"policies/{member}/return_mean" for member in members]
+        if self.metric not in known:
+            raise ConfigError(
+                f"best_metric is {name!r}, which episode_metrics does not name.{did_you_mean(name, known)} "
+                f"Add it there, as in episode_metrics={{{name}: last}}, or choose return or length."
+            )
+        # Returns against an opponent that changes cannot be compared.
+        self._keeps_latest = name == "return" and any(isinstance(own, PastVersions) for own in members.values())
+        self._conditions = self.metric, episode_metrics.get(name), self._sign, conditions
+        self._run = self._run if self.goes_on_with(policy) else uuid.uuid4().hex
+        self._yardstick, self._policy_id = self._yardstick_for(policy), id(policy)
+        self.value, self.mean_return, self.path = None, -math.inf, ""
+
+    def goes_on_with(self, policy: Policy) -> bool:
+        """Whether this is the policy of the Trainer's last `fit`, so that the same run goes on."""
+        return id(policy) == self._policy_id and policy.counters.steps > 0
+
+    def consider(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        """Save the policy if this evaluation is the best. On a tie, the policy with more training wins."""
+        if (yardstick := self._yardstick_for(trainer.lightning_module)) != self._yardstick:  # one more policy learns
+            self._yardstick, self.value = yardstick, None
+        value = metrics.get(self.metric)
+        if value is None or math.isnan(value):
+            hint = did_you_mean(self.metric, metrics)
+            warnings.warn(
+                f"No episode of an evaluation gave {self.metric!r}, so it cannot be the best.{hint}", stacklevel=1
+            )
+            return
+        if self.value is not None and not self._keeps_latest and self._sign * value < self._sign * self.value:
+            return
+        previous = self.state_dict()
+        self.value, self.mean_return = value, metrics.get(LEARNER_RETURN, metrics["return_mean"])
+        if trainer.checkpoint_callbacks:
+            self.path = str(_checkpoint_path(trainer, "best.ckpt"))
+            try:
+                trainer.save_checkpoint(self.path, weights_only=False)
+            except WriteError as error:
+                self.load_state_dict(previous)  # that of the file which stays
+                if trainer.is_global_zero:
+                    print_notice(f"{error} This evaluation is passed over.")
+
+    def describe(self) -> str:
+        """The best value, in words."""
+        words = {"return_mean": "return", LEARNER_RETURN: "return of the learners"}
+        return f"evaluation {words.get(self.metric, self.metric)} {self.value:,.6g}"
+
+    def state_dict(self) -> dict[str, Any]:
+        """The best value so far, the run and yardstick that it belongs to, and its file."""
+        scores = {"value": self.value, "mean_return": self.mean_return}
+        return {"run": self._run, "yardstick": self._yardstick, **scores, "path": self.path}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The inverse of `state_dict`."""
+        self._run, self._yardstick = state["run"], state["yardstick"]
+        self.value, self.mean_return, self.path = state["value"], state["mean_return"], state["path"]
+
+    def save_in(self, checkpoint: dict[str, Any]) -> None:
+        """Put the state in a checkpoint, without the path: a run's folder may be moved."""
+        checkpoint.setdefault(KEY, {})["best"] = {key: x for key, x in self.state_dict().items() if key != "path"}
+
+    def resume_from(self, checkpoint: dict[str, Any]) -> None:
+        """Go on with the run of `checkpoint`. `inherit` reads the value from best.ckpt, which may be newer."""
+        self._run = str(_best_in(checkpoint).get("run", self._run))
+
+    def inherit(self, trainer: Trainer) -> None:
+        """Take over the best.ckpt beside the checkpoint that is resumed, which this run then has to beat.
+
+        Any other best.ckpt in this run's folder is moved aside.
+        """
+        self._yardstick = self._yardstick_for(trainer.lightning_module)
+        if trainer.checkpoint_callbacks:
+            new = _checkpoint_path(trainer, "best.ckpt")
+            if state := from_all_ranks(self._take_over(trainer, new) if trainer.is_global_zero else None)[0]:
+                self.load_state_dict(state | {"path": str(new)})
+
+    def look_beside(self, path: str) -> None:
+        """Report the best.ckpt of a run that has nothing left to train, whose checkpoint is at `path`."""
+        file = Path(path).with_name("best.ckpt")
+        with suppress(CheckpointError):
+            state = _best_in(read_checkpoint(file))
+            if _has_value(state) and state.get("run") == _best_in(read_checkpoint(path)).get("run"):
+                self.value, self.mean_return, self.path = state["value"], state["mean_return"], str(file)
+
+    def _yardstick_for(self, policy: object) -> str:
+        conditions = self._conditions
+        if isinstance(policy, MultiAgent):
+            learners = policy.learner_names() if self.metric == LEARNER_RETURN else None
+            conditions += policy.mapping.as_plain(), learners
+        return hashlib.sha256(pprint.pformat(conditions).encode()).hexdigest()
+
+    def _take_over(self, trainer: Trainer, new: Path) -> dict[str, Any] | None:
+        """Bring the earlier best.ckpt to `new`, and return its state; or `None` if it cannot be compared."""
+        old = Path(trainer.ckpt_path or new).with_name("best.ckpt")
+        state = self._comparable_state(trainer, old) if old.is_file() else None
+        if state is not None and old.resolve() == new.resolve():
+            return state
+        if new.exists():
+            trainer.print(f"{new} is moved to {set_aside([new, *replay_files(new)])}.")
+        if state is None:
+            return None
+        try:
+            for file in (*replay_files(old), old):
+                with whole_file(new.with_name(file.name), keep_suffix=False) as temporary:
+                    shutil.copyfile(file, temporary)
+        except OSError as error:
+            trainer.print(f"This run's best checkpoint is chosen without {old}: {error}.")
+            return None
+        return state
+
+    def _comparable_state(self, trainer: Trainer, file: Path) -> dict[str, Any] | None:
+        try:
+            state = _best_in(read_checkpoint(file))
+            if _has_value(state) and (state.get("run"), state.get("yardstick")) == (self._run, self._yardstick):
+                return state
+            reason = "it was chosen in another run, or by another evaluation"
+        except CheckpointError as error:
+            reason = str(error).rstrip(".")
+        trainer.print(f"This run's best checkpoint is chosen without {file}: {reason}.")
+        return None
+
+
+def _checkpoint_path(trainer: Trainer, name: str) -> Path:
+    """All ranks must call this together."""
+    return Path(trainer.log_dir or "") / "checkpoints" / name
+
+
+def _best_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    section = checkpoint.get(KEY)
+    state = section.get("best") if isinstance(section, dict) else None
+    return state if isinstance(state, dict) else {}
+
+
+def _has_value(state: dict[str, Any]) -> bool:
+    return all(isinstance(state.get(name), float) for name in ("value", "mean_return"))

@@ -1,27 +1,25 @@
-"""Writing a run's `settings.yaml`, by which a report tells which runs are seeds of one configuration."""
+"""The settings in a run's `run.json`, by which a report tells which runs are seeds of one configuration."""
+# mypy: disable-error-code="override"
 
 import inspect
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
-import yaml
 from gymnasium.envs.registration import EnvSpec, registry
 from lightning.pytorch import callbacks as stock
 
 from rlpolicy.arguments import SPACE_ARGUMENTS
+from rlpolicy.callbacks.resuming import JobTracker
+from rlpolicy.callbacks.run_folder import RunFolder, record_in
 from rlpolicy.checkpoints.describe import describe, digest, import_name, is_importable
 from rlpolicy.checkpoints.format import KEY
-from rlpolicy.checkpoints.outputs import SETTINGS_FILE, SETTINGS_VERSION
-from rlpolicy.checkpoints.whole_file import whole_file
 from rlpolicy.credentials import hidden
 from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.layers import layers
 from rlpolicy.envs.zoo import registered_id
-from rlpolicy.errors import NonFiniteError
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.policy.policy import Policy
 
@@ -38,9 +36,12 @@ class KeepSettings(pl.Callback):
 
     Args:
         arguments: Those of the Trainer.
+        folder: Where the record goes.
+        jobs: Knows the seed, and the checkpoint that the run began from.
     """
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, arguments: Mapping[str, Any], folder: RunFolder, jobs: JobTracker) -> None:
+        self._folder, self._jobs = folder, jobs
         defaults = {name: own.default for name, own in inspect.signature(pl.Trainer).parameters.items()}
         given = {name: value for name, value in (defaults | dict(arguments)).items() if name not in _OUTPUTS}
         callbacks = [given["callbacks"]] if isinstance(given["callbacks"], pl.Callback) else given["callbacks"]
@@ -48,69 +49,46 @@ class KeepSettings(pl.Callback):
         self._trainer = describe(given)
         self._settings: dict[str, Any] = {}
         self._beginning: dict[str, Any] | None = None
-        self._record: dict[str, Any] = {}
-        self._file: Path | None = None
 
-    def setup(self, trainer: Any, policy: Any, stage: str) -> None:
+    def setup(self, trainer: pl.Trainer, policy: Policy, stage: str) -> None:
         if stage == "fit":  # before the first reset, which changes an environment that was given built
-            self._settings = _data_settings(trainer.datamodule)
+            self._settings = _data_settings(trainer.datamodule)  # type: ignore[attr-defined]
             self._beginning = self._beginning if policy.counters.iterations else None
 
-    def on_save_checkpoint(self, trainer: Any, policy: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: pl.Trainer, policy: Policy, checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(KEY, {})[_BEGINNING] = self._beginning
 
-    def on_load_checkpoint(self, trainer: Any, policy: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: pl.Trainer, policy: Policy, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint.get(KEY, {}).get(_BEGINNING)
         self._beginning = describe(saved) if isinstance(saved, dict) else None
 
-    def on_train_start(self, trainer: Any, policy: Any) -> None:
+    def on_train_start(self, trainer: pl.Trainer, policy: Policy) -> None:
+        job, total_steps = self._jobs.job, getattr(trainer, "total_steps", None)
         if self._beginning is None:
-            self._beginning = _beginning(trainer, policy)
+            self._beginning = _beginning(policy, job.init_from, is_resumed=trainer.ckpt_path is not None)
+        if not (trainer.is_global_zero and self._folder.has_record and self._folder.current):
+            return
         used = self._trainer | _in_use(trainer)
-        settings = _policy_settings(policy) | self._settings | self._beginning | {"total_steps": trainer.total_steps}
+        settings = _policy_settings(policy) | self._settings | self._beginning | {"total_steps": total_steps}
         settings |= {f"trainer.{name}": value for name, value in used.items() if name != "total_steps"}
-        folder = Path(trainer.log_dir)
-        self._record = {"version": SETTINGS_VERSION, "seed": trainer.run_folder.job.seed, "settings": hidden(settings)}
-        self._record |= {"resumes": _resumed_folder(trainer, folder), "ended_early": False}
-        is_logged = trainer.is_global_zero and getattr(trainer.logger, "log_dir", None) and not trainer.fast_dev_run
-        self._file = folder / SETTINGS_FILE if is_logged else None
-        self._write()
-
-    def on_exception(self, trainer: Any, policy: Any, exception: BaseException) -> None:
-        # To diverge is a result. A report that took the run for unfinished would average only the lucky seeds.
-        self._record["ended_early"] = isinstance(exception, NonFiniteError)
-        self.on_train_end(trainer, policy)
-
-    def on_train_end(self, trainer: Any, policy: Any) -> None:
-        stoppers = [callback for callback in trainer.callbacks if isinstance(callback, stock.EarlyStopping)]
-        has_its_target = trainer.evaluation is not None and trainer.evaluation.reached_target
-        if has_its_target or any(callback.stopped_epoch > 0 for callback in stoppers):
-            self._record["ended_early"] = True
-        self._write()
-        self._file = None
-
-    def _write(self) -> None:
-        if self._file is not None:
-            with suppress(OSError), whole_file(self._file) as file:  # the checkpoints tell of a full disk
-                file.write_text(yaml.safe_dump(self._record, sort_keys=False), encoding="utf-8")
+        resumes = _resumed_folder(trainer, self._folder.current)
+        self._folder.update_record(seed=job.seed, settings=hidden(settings), resumes=resumes, ended_early=False)
 
 
-def _in_use(trainer: Any) -> dict[str, Any]:
+def _in_use(trainer: pl.Trainer) -> dict[str, Any]:
     """What `auto` and the launcher have chosen."""
     hardware = {"accelerator": trainer.strategy.root_device.type, "devices": trainer.num_devices}
     return hardware | {"num_nodes": trainer.num_nodes, "precision": str(trainer.precision)}
 
 
-def _resumed_folder(trainer: Any, folder: Path) -> str | None:
+def _resumed_folder(trainer: pl.Trainer, folder: Path) -> str | None:
     """The folder in which the run was before this one, relative to this one."""
     if trainer.ckpt_path is None:
         return None
     source = Path(trainer.ckpt_path).resolve().parent.parent
     if source != folder.resolve():
         return os.path.relpath(source, folder.resolve())
-    with suppress(OSError, ValueError, TypeError, KeyError, yaml.YAMLError):
-        return yaml.safe_load((folder / SETTINGS_FILE).read_bytes())["resumes"]
-    return None
+    return record_in(folder).get("resumes")
 
 
 def _dotted(value: Any) -> Any:
@@ -120,7 +98,7 @@ def _dotted(value: Any) -> Any:
     return value.replace(".py:", ":").replace(":", ".").replace("/", ".") if isinstance(value, str) else value
 
 
-def _policy_settings(policy: Any) -> dict[str, Any]:
+def _policy_settings(policy: Policy) -> dict[str, Any]:
     kind = type(policy)
     name = kind.__name__ if kind.__module__.startswith("rlpolicy.") else import_name(kind)
     options = {**policy.hparams, **policy._init_args}
@@ -135,16 +113,16 @@ def _policy_settings(policy: Any) -> dict[str, Any]:
     return {"algorithm": name} | {key: describe(value) for key, value in options.items() if key not in SPACE_ARGUMENTS}
 
 
-def _beginning(trainer: Any, policy: Any) -> dict[str, Any]:
+def _beginning(policy: Policy, init_from: str | None, is_resumed: bool) -> dict[str, Any]:
     """The weights that the run began with, unless they were random. Those of a frozen opponent are part of the task."""
-    found = {"init_from": trainer.run_folder.job.init_from}
+    found = {"init_from": init_from}
     members = policy.built() if isinstance(policy, MultiAgent) else {"": policy}
     for name, member in members.items():
         key, is_trained = f"policies.{name}.weights" if name else "weights", member.counters.updates > 0
         if name not in policy.possible_learners():
             if is_trained:
                 found[key] = digest([describe(weight) for weight in member.parameters()])
-        elif trainer.ckpt_path is None and found["init_from"] is None and (is_trained or member.is_warm_started):
+        elif not is_resumed and init_from is None and (is_trained or member.is_warm_started):
             found[key] = "trained"
     return found
 

@@ -1,4 +1,9 @@
-"""Arguments as plain data that is equal for equal runs, whether they came from Python or from the command line."""
+"""Arguments as plain data that is equal for equal runs, whether they came from Python or from the command line.
+
+`describe` looks inside functions and objects, so it may also differ by a timestamp that one of them holds.
+`outline` only names them, so a difference in it is certainly one of settings. Checkpoints hold both, to be compared
+when a run is resumed, so their results must stay as they are.
+"""
 
 import hashlib
 import inspect
@@ -19,11 +24,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from rlpolicy.arguments import option_names
+from rlpolicy.arguments import option_names, to_plain
 from rlpolicy.credentials import hidden
 
 _MAX_SHOWN = 100
-# Of data that is larger, only this much tells runs apart.
+# Only this much of a large value is compared.
 _MAX_ITEMS, _MAX_NUMBERS = 10_000, 1_000_000
 _MAX_DEPTH = 8
 _MAX_OBJECT_DEPTH = 3
@@ -32,7 +37,7 @@ _FOLDERS = ("dirpath", "save_dir", "log_dir", "video_folder")
 
 
 def digest(value: Any) -> str:
-    """A few characters that stand for plain data."""
+    """A short hash of plain data."""
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:8]
 
 
@@ -88,6 +93,29 @@ def describe(value: Any, depth: int = _MAX_DEPTH, is_inside: bool = False) -> An
     return parts if len(value) <= _MAX_SHOWN else f"[{len(value)}] {digest(parts)}"
 
 
+def outline(value: Any, depth: int = _MAX_DEPTH) -> Any:
+    """`value` as plain data, with arrays as hashes, and with only the names of functions and most objects."""
+    with suppress(TypeError):
+        return to_plain(value)
+    if isinstance(value, np.ndarray | Tensor):
+        array = value.detach().cpu().double().numpy() if isinstance(value, Tensor) else value
+        return hashlib.sha256(array.tobytes()).hexdigest()[:16] if array.dtype != object else list(array.shape)
+    parts: dict[Any, Any] | None = None
+    if isinstance(value, Mapping):
+        parts = {str(key): part for key, part in value.items()}
+    elif isinstance(value, list | tuple):
+        parts = dict(enumerate(value))
+    elif isinstance(value, partial):
+        parts = {"function": value.func, "args": value.args, **value.keywords}
+    elif is_dataclass(value) and not isinstance(value, type):
+        parts = {field.name: getattr(value, field.name) for field in fields(value)}
+    elif hasattr(value, "unwrapped") and not isinstance(value, type):  # a built environment
+        parts = {"class": type(value.unwrapped), "spec": getattr(value, "spec", None)}
+    if parts is None or not depth:
+        return getattr(value, "__qualname__", type(value).__qualname__)
+    return {key: outline(part, depth - 1) for key, part in parts.items()}
+
+
 def _array(array: np.ndarray) -> str:
     sample = array.flat[:: 1 + array.size // _MAX_NUMBERS]
     content = ascii(describe(sample.tolist(), 2)).encode() if array.dtype == object else sample.tobytes()
@@ -95,7 +123,7 @@ def _array(array: np.ndarray) -> str:
 
 
 def _object(value: Any, depth: int) -> dict[str, Any]:
-    """A closure by its code and what it captures. Any other object by the constructor's arguments that it keeps."""
+    """Describe a closure by its code and captured variables, and an object by the constructor arguments it keeps."""
     if isinstance(value, FunctionType):
         return {"function": value.__name__, "code": digest(_code(value.__code__))} | _inside(_captured(value), depth)
     if isinstance(value, MethodType):

@@ -193,6 +193,7 @@ def update_run_record(folder: Path, **fields: Any) -> None:
         record = read_run_record(folder)
     except ValueError:  # it holds no results, so a damaged one is replaced
         record = {}
-    text = json.dumps({"format_version": RUN_RECORD_VERSION} | record | fields, indent=1)
-    with suppress(OSError), whole_file(folder / RUN_RECORD, keep_suffix=False) as temporary:
-        temporary.write_text(text)
+    updated = {"format_version": RUN_RECORD_VERSION} | record | fields
+    if updated != record:
+        with suppress(OSError), whole_file(folder / RUN_RECORD, keep_suffix=False) as temporary:
+            temporary.write_text(json.dumps(updated, indent=1))
