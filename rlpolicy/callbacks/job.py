@@ -148,12 +148,12 @@ class Job:
 
 def _settings(trainer: Trainer, policy: Policy, data: Any) -> dict[str, Any]:
     settings = _arguments("model", policy, policy.describe_call())
-    given = record(policy._init_args)
+    given = record(policy.init_args)
     settings |= _prefixed("model", given["init_args"])  # as given, a MultiAgent's policies name their checkpoints
     settings |= _arguments("data", data, getattr(data, "arguments", {}))
     settings |= record({f"trainer.{name}": getattr(trainer, name) for name in _TRAINER_OPTIONS})["init_args"]
 
-    objects = {f"model.{name}": policy._init_args[name] for name in given["unsaved"]}
+    objects = {f"model.{name}": policy.init_args[name] for name in given["unsaved"]}
     if (factory := getattr(data, "recipe", None)) is not None:
         live = {"env": factory.source, "env_kwargs": factory.kwargs, "wrappers": factory.wrappers}
         objects |= {f"data.{name}": live[name] for name in data.arguments["unsaved"] if name in live}

@@ -138,8 +138,6 @@ class JobTracker(Callback):
         self, trainer: Trainer, policy: Policy, data: Any, ckpt_path: Any, init_from: str | Path | None
     ) -> str | None:
         """Begin a `fit` with these arguments. Returns the absolute path of the checkpoint to resume, if any."""
-        if hasattr(self._folder, "chosen"):  # TEMPORARY
-            self.use_command_line(self._folder.seed_is_drawn, self._folder.chosen)  # TEMPORARY
         self._is_last = means_last(ckpt_path)
         if ckpt_path is not None and init_from is not None and not self._is_last:
             raise ConfigError("ckpt_path resumes a run, and init_from begins a new one. Give one of them.")
@@ -160,7 +158,6 @@ class JobTracker(Callback):
             ended = self._resume(trainer, policy, ckpt_path)
         elif init_from is not None:
             trainer.print(warm_start(policy, init_from, data))
-        self._folder.job = self.job  # TEMPORARY
         _RUNS_OF_THIS_PROCESS.add(self.job.run)
         continues = self.continues and ckpt_path is None and init_from is None
         if self._folder.leave_other_run(trainer, policy, ckpt_path, continues):

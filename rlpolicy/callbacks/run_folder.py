@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from rlpolicy.callbacks.job import Job
 from rlpolicy.callbacks.tensorboard import RunLogger, claim_run_number
 from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.checkpoints.format import section_of
@@ -57,7 +56,6 @@ class RunFolder(Callback):
     def __init__(self, saves: bool) -> None:
         self.current: Path | None = None
         self._saves = saves
-        self.job = Job()  # TEMPORARY
         self._cwd = Path.cwd()  # an environment may change the current folder
         self._folder_without_logger: Path | None = None
         self._lock = ExitStack()

@@ -101,7 +101,7 @@ def _dotted(value: Any) -> Any:
 def _policy_settings(policy: Policy) -> dict[str, Any]:
     kind = type(policy)
     name = kind.__name__ if kind.__module__.startswith("rlpolicy.") else import_name(kind)
-    options = {**policy.hparams, **policy._init_args}
+    options = {**policy.hparams, **policy.init_args}
     if isinstance(policy, MultiAgent):
         saved = policy.describe_call()["init_args"]
         options |= {"mapping": saved["mapping"], "policies_to_train": policy.policies_to_train}

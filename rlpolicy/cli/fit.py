@@ -17,7 +17,7 @@ from lightning.pytorch.utilities import LightningEnum
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from rlpolicy.arguments import SPACE_ARGUMENTS, count, record
-from rlpolicy.callbacks.quiet import quiet_lightning
+from rlpolicy.callbacks.lightning_internals import quiet_lightning
 from rlpolicy.checkpoints.format import KEY
 from rlpolicy.checkpoints.outputs import whole_file
 from rlpolicy.cli.config import SECTIONS, Settings, read_schema, shipped_configs
@@ -183,7 +183,7 @@ class _RunBuilder:
             raise
         except (MisconfigurationException, ValueError, TypeError, ImportError, RuntimeError) as error:
             raise ConfigError(f"The trainer options cannot work: {error}") from error
-        trainer.run_folder.seed_is_drawn, trainer.run_folder.chosen = seed_is_drawn, self._start.newest
+        trainer.job_tracker.use_command_line(seed_is_drawn, self._start.newest)
         return policy, data, trainer
 
     def _build_policy(self, arguments: Settings) -> Policy:
@@ -295,7 +295,7 @@ class _SaveConfig(pl.Callback):
         folder = Path(str(trainer.log_dir))  # every rank must ask for it
         if not trainer.is_global_zero or trainer.fast_dev_run or not (trainer.loggers or trainer.checkpoint_callbacks):  # type: ignore[attr-defined]
             return
-        job = trainer.run_folder.job
+        job = trainer.job_tracker.job
         if job.drawn and job.seed is not None:  # a resubmitted job draws a seed again, but its first repeats the run
             self._config["seed_everything"] = job.seed
         options = self._config["model"]["init_args"]

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlpolicy.arguments import option_names
-from rlpolicy.callbacks.run_folder import means_last
+from rlpolicy.callbacks.job import EXECUTION_OPTIONS
+from rlpolicy.callbacks.run_folder import last_checkpoints, means_last
 from rlpolicy.checkpoints.files import locate, read_checkpoint
 from rlpolicy.checkpoints.format import section_of
-from rlpolicy.checkpoints.jobs import FREE, last_checkpoints
 from rlpolicy.cli.config import Settings, describes_a_job, merged, root_folder
 from rlpolicy.cli.parser import OBJECT_OPTIONS, CommandLine
 from rlpolicy.credentials import hidden
@@ -254,7 +254,7 @@ def _refuse_changes(checkpoint: Checkpoint, given: Settings, folder: Path) -> No
     section = section_of(checkpoint)
     for part, record in (("model", section["policy"]), ("data", section.get("data", {}))):
         saved = hidden(record.get("init_args", {}))
-        may_be_given = ("policies", "encoder", "wrappers", *FREE, *record.get("unsaved", ()))
+        may_be_given = ("policies", "encoder", "wrappers", *EXECUTION_OPTIONS, *record.get("unsaved", ()))
         for name, value in merged(saved, hidden(given.get(part, {}))).items():
             if name in given.get(part, {}) and name not in may_be_given and value != saved.get(name):
                 raise ConfigError(

@@ -1110,8 +1110,6 @@ class Policy(KeepsArguments, LightningModule):
         if "hyper_parameters" in checkpoint:
             checkpoint["hyper_parameters"] = record(checkpoint["hyper_parameters"])["init_args"]
         checkpoint.setdefault(KEY, {}).update(self.checkpoint_section(), format_version=FORMAT_VERSION)
-        if (run := getattr(self._trainer, "run_folder", None)) is not None:  # callbacks miss a file of weights alone
-            run.job.save_in(checkpoint)
         data = getattr(self._trainer, "datamodule", None)
         if (uncounted := getattr(data, "uncounted", None)) is not None:  # as many on every rank, or near enough
             counters = replace(self.counters)

@@ -95,7 +95,7 @@ def test_no_credential_is_written():
         return Counter()
 
     train(0, connect, data={"env_kwargs": {"api_key": "sesame-123"}}, callbacks=Notify("sesame-456"))
-    text = Path("runs/version_0/settings.yaml").read_text()
+    text = Path("runs/version_0/run.json").read_text()
     assert ("api_key" in text, "Notify" in text, "sesame" in text) == (True, True, False)
 
 

@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from rlpolicy.callbacks.lightning_internals import quiet_lightning  # noqa: F401
