@@ -33,18 +33,18 @@ def _isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def unbuilt(monkeypatch):
     """The fused path as usual, but with the traced graph in place of the slow C++ build. Lists what was "built"."""
-    from rlpolicy.strategies import fused, runner
+    from rlpolicy.strategies import paths, runner
 
     graphs = []
-    monkeypatch.setattr(runner, "compile_graph", lambda graph, _: graphs.append(graph) or runner.Replay(graph))
-    monkeypatch.setattr(fused, "missing_tool", lambda device: None)
+    monkeypatch.setattr(runner, "compile_graph", lambda graph, _: graphs.append(graph) or runner.StaticExecutor(graph))
+    monkeypatch.setattr(paths, "missing_compiler_reason", lambda device: None)
     return graphs
 
 
 @pytest.fixture
 def long_run(monkeypatch, unbuilt):
     """`auto` takes any run for one that repays compiling."""
-    monkeypatch.setattr("rlpolicy.strategies.fused.repays_compiling", lambda trainer: True)
+    monkeypatch.setattr("rlpolicy.strategies.paths.repays_compiling", lambda trainer: True)
     return unbuilt
 
 

@@ -16,9 +16,9 @@ from lightning.pytorch.callbacks import LambdaCallback
 import rlpolicy as rp
 from rlpolicy.cli.main import main
 from rlpolicy.data.iteration import Iteration
-from rlpolicy.strategies import inductor, runner
-from rlpolicy.strategies.adam import AdamTensors
-from rlpolicy.strategies.capture import CapturedStep
+from rlpolicy.strategies import runner, torch_internals
+from rlpolicy.strategies.adam import FlatAdam
+from rlpolicy.strategies.cuda_graph import CudaGraphExecutor
 from tests.games import Nim, Squad
 from tests.toys import SILENT, History, Masked, assert_same_state, data_for
 
@@ -100,10 +100,10 @@ def _full_precision_convolutions(monkeypatch):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """The `CapturedStep` of each graph."""
-    made, make = [], runner.captured
-    for module in (runner, inductor):
-        monkeypatch.setattr(module, "captured", lambda *arguments: made.append(make(*arguments)) or made[-1])
+    """The `CudaGraphExecutor` of each graph."""
+    made, make = [], runner.as_cuda_graph
+    for module in (runner, torch_internals):
+        monkeypatch.setattr(module, "as_cuda_graph", lambda *arguments: made.append(make(*arguments)) or made[-1])
     return made
 
 
@@ -133,7 +133,7 @@ def assert_same_run(first, second):
 
 def forbid_waiting(patch):
     """From the second iteration on, a wait for the GPU within the updates is an error. Replay may collect."""
-    load, store, refill, loads = AdamTensors.load, AdamTensors.store, Iteration.refill, []
+    load, store, refill, loads = FlatAdam.load, FlatAdam.store, Iteration.refill, []
 
     def in_mode(function, during, after):
         def wrapper(self, *arguments, **options):
@@ -146,8 +146,8 @@ def forbid_waiting(patch):
 
         return wrapper
 
-    patch.setattr(AdamTensors, "load", in_mode(load, 0, "error"))
-    patch.setattr(AdamTensors, "store", in_mode(store, 0, 0))
+    patch.setattr(FlatAdam, "load", in_mode(load, 0, "error"))
+    patch.setattr(FlatAdam, "store", in_mode(store, 0, 0))
     patch.setattr(Iteration, "refill", in_mode(refill, 0, "error"))
 
 
@@ -217,20 +217,20 @@ def test_in_bfloat16_probabilities_stay_float32(env, steps):
 
 
 def test_a_step_is_captured_again_when_a_tensor_moves_and_runs_as_often_as_asked():
-    step = CapturedStep(lambda total, amount: total.add_(amount * 2), torch.device("cuda"))
+    step = CudaGraphExecutor(lambda total, amount: total.add_(amount * 2), torch.device("cuda"))
     total, first, second = (torch.full((3,), value, device="cuda") for value in (0.0, 1.0, 100.0))
-    step(5, total, first)
+    step.bind([total, first])(5)
     first.fill_(10)
-    step(2, total, first)
+    step.bind([total, first])(2)
     assert (total[0].item(), step.captures) == (50, 1)
-    step(1, total, second)
+    step.bind([total, second])(1)
     assert (total[0].item(), step.captures) == (250, 2)
 
 
 def test_a_step_that_waits_is_not_captured():
-    step, total = CapturedStep(lambda x: x.add_(x.item()), torch.device("cuda")), torch.ones((), device="cuda")
+    step, total = CudaGraphExecutor(lambda x: x.add_(x.item()), torch.device("cuda")), torch.ones((), device="cuda")
     with pytest.warns(UserWarning, match="not captured"):
-        step(5, total)
+        step.bind([total])(5)
     assert (total.item(), step.captures) == (32, 0)
 
 

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rlpolicy.strategies.torch_internals import has_step_hooks
 
-def unsupported(optimizer: Optimizer) -> str | None:
-    """Why `AdamTensors` cannot stand in for `optimizer`, if it cannot."""
+
+def unsupported_optimizer_reason(optimizer: Optimizer) -> str | None:
+    """Why `FlatAdam` cannot stand in for `optimizer`, or `None` if it can."""
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
         return f"the optimizer is {type(optimizer).__name__}, not Adam or AdamW"
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    if has_step_hooks(optimizer):
         return "the optimizer has step hooks"
     for option in ("amsgrad", "maximize", "differentiable"):
         if any(group[option] for group in optimizer.param_groups):
@@ -22,139 +24,157 @@ def unsupported(optimizer: Optimizer) -> str | None:
     return None
 
 
-def computed_once(*values: Tensor) -> tuple[Tensor, ...]:
-    """The same values, stored. Else the compiler writes out their whole formula in each loop that reads them."""
-    return torch.stack(values).unbind()
-
-
-def flattened(tensors: Sequence[Tensor]) -> Tensor:
-    """Tensors end to end, as one vector."""
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """The tensors end to end, as one vector."""
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-class Cohort:
-    """Parameters of one group that Adam treats alike: they have the same settings, and have taken as many steps.
+class ParameterBucket:
+    """Parameters of one group that have the same Adam settings and have taken the same number of steps.
 
-    Their moments lie end to end, so that each line of Adam is one operator for them all.
+    Their moments lie end to end in one vector, so that each line of Adam is one operator for them all.
+
+    Attributes:
+        group: The name of their group in the policy's `parameter_groups()`.
+        size: The number of their elements.
     """
 
     def __init__(self, group: str, parameters: list[Tensor]) -> None:
         self.group, self.parameters = group, parameters
-        self.sizes = [parameter.numel() for parameter in parameters]
-        self.means, self.squares, self.gradient = (parameters[0].new_zeros(sum(self.sizes)) for _ in range(3))
-        self.numbers = torch.zeros(6, dtype=torch.float64, device=parameters[0].device)
-        self._moments = [*self._shaped(self.means), *self._shaped(self.squares)]
-        self._gradients = self._shaped(self.gradient)
+        self._sizes = [parameter.numel() for parameter in parameters]
+        self.size, self.dtype = sum(self._sizes), parameters[0].dtype
+        self._exp_avg, self._exp_avg_sq, self._gradient = (parameters[0].new_zeros(self.size) for _ in range(3))
+        # The step count, the learning rate, β₁, β₂, and β₁ and β₂ to the power of the coming step.
+        self._scalars = torch.zeros(6, dtype=torch.float64, device=parameters[0].device)
+        self._moment_views = [*self._unflatten(self._exp_avg), *self._unflatten(self._exp_avg_sq)]
+        self._gradient_views = self._unflatten(self._gradient)
 
-    def _shaped(self, vector: Tensor) -> list[Tensor]:
-        return [part.view(own.shape) for part, own in zip(vector.split(self.sizes), self.parameters, strict=True)]
+    def _unflatten(self, vector: Tensor) -> list[Tensor]:
+        pieces = zip(vector.split(self._sizes), self.parameters, strict=True)
+        return [piece.view(parameter.shape) for piece, parameter in pieces]
 
-    def load(self, settings: dict[str, Any], states: list[dict[str, Tensor]]) -> None:
-        """Take the settings of an optimizer's group, and its state of each parameter."""
-        self.eps, self.decay = float(settings["eps"]), float(settings["weight_decay"])
-        self.is_decoupled = settings["decoupled_weight_decay"]
-        self._step_counts = [state["step"] for state in states]
-        self._stored = [state[name] for name in ("exp_avg", "exp_avg_sq") for state in states]
-        torch._foreach_copy_(self._moments, self._stored)
-        steps, betas = float(self._step_counts[0]), [float(beta) for beta in settings["betas"]]
-        # β to the power of the coming step is carried along, so that the graph needs no `pow`.
-        numbers = [steps, float(settings["lr"]), *betas, *(beta ** (steps + 1) for beta in betas)]
-        self.numbers.copy_(torch.tensor(numbers, dtype=torch.float64))
+    def load(self, settings: Mapping[str, Any], states: Sequence[Mapping[str, Tensor]]) -> None:
+        """Copy in the settings of one of an optimizer's `param_groups`, and its state of each parameter."""
+        self._eps, self._weight_decay = float(settings["eps"]), float(settings["weight_decay"])
+        self._is_decoupled = settings["decoupled_weight_decay"]
+        self._optimizer_steps = [state["step"] for state in states]
+        self._optimizer_moments = [state[name] for name in ("exp_avg", "exp_avg_sq") for state in states]
+        torch._foreach_copy_(self._moment_views, self._optimizer_moments)
+        steps, betas = float(self._optimizer_steps[0]), [float(beta) for beta in settings["betas"]]
+        powers = [beta ** (steps + 1) for beta in betas]  # kept as running products, so the graph needs no `pow`
+        self._scalars.copy_(torch.tensor([steps, float(settings["lr"]), *betas, *powers], dtype=torch.float64))
 
     def store(self) -> None:
-        """Give the optimizer its state back."""
-        torch._foreach_copy_(self._stored, self._moments)
-        torch._foreach_copy_(self._step_counts, [self.numbers[0]] * len(self._step_counts))
+        """Copy the moments and the step count back into the optimizer's state."""
+        torch._foreach_copy_(self._optimizer_moments, self._moment_views)
+        torch._foreach_copy_(self._optimizer_steps, [self._scalars[0]] * len(self._optimizer_steps))
 
-    def show_gradients(self) -> None:
+    def publish_gradients(self) -> None:
         """Leave the last update's gradient in each `.grad`, where a callback would find it on the stock path."""
-        for parameter, gradient in zip(self.parameters, self._gradients, strict=True):
+        for parameter, gradient in zip(self.parameters, self._gradient_views, strict=True):
             parameter.grad = gradient
 
-    def step(self, gradient: Tensor, moves: Tensor) -> None:
-        """One step along a flattened gradient. Unless it `moves`, nothing changes, whatever the gradient holds."""
-        steps, betas, powers = self.numbers[0], self.numbers[2:4], self.numbers[4:]
-        share = moves.double()
-        rate, weights, corrections = self.numbers[1] * share, (1 - betas) * share, 1 - powers
-        root = corrections[1].sqrt()
-        factors = weights[0], weights[1], rate * root / corrections[0], self.eps * root + (1 - share), rate * self.decay
-        mean_weight, square_weight, size, eps, shrinking = torch.stack(factors).to(self.means.dtype).unbind()
-        self.numbers.copy_(
-            torch.cat([(steps + share)[None], self.numbers[1:4], torch.where(moves, powers * betas, powers)])
+    def step(self, gradient: Tensor, enabled: Tensor) -> None:
+        """Take one step along a flat gradient. Unless `enabled`, nothing changes, even if the gradient is NaN."""
+        steps, betas, powers = self._scalars[0], self._scalars[2:4], self._scalars[4:]
+        gate = enabled.double()  # a graph cannot branch, so a step that is skipped is multiplied by 0
+        lr, moment_rates, bias_corrections = self._scalars[1] * gate, (1 - betas) * gate, 1 - powers
+        root = bias_corrections[1].sqrt()
+        factors = [
+            moment_rates[0],
+            moment_rates[1],
+            lr * root / bias_corrections[0],
+            self._eps * root + (1 - gate),  # never 0 in a step that is skipped
+            lr * self._weight_decay,
+        ]
+        avg_rate, sq_rate, step_size, eps, decay = torch.stack(factors).to(self.dtype).unbind()
+        self._scalars.copy_(
+            torch.cat([(steps + gate)[None], self._scalars[1:4], torch.where(enabled, powers * betas, powers)])
         )
 
-        gradient = self.gradient.copy_(torch.where(moves, gradient, 0))
-        if self.decay and not self.is_decoupled:
-            gradient = gradient + self.decay * flattened(self.parameters)
-        self.means.lerp_(gradient, mean_weight)
-        self.squares.lerp_(gradient * gradient, square_weight)
-        change = self.means / (self.squares.sqrt() + eps) * size
-        if self.decay and self.is_decoupled:
-            change = change + shrinking * flattened(self.parameters)
-        for parameter, own in zip(self.parameters, self._shaped(change), strict=True):
-            parameter.sub_(own)
+        gradient = self._gradient.copy_(torch.where(enabled, gradient, 0))
+        if self._weight_decay and not self._is_decoupled:
+            gradient = gradient + self._weight_decay * flatten(self.parameters)
+        self._exp_avg.lerp_(gradient, avg_rate)
+        self._exp_avg_sq.lerp_(gradient * gradient, sq_rate)
+        change = self._exp_avg / (self._exp_avg_sq.sqrt() + eps) * step_size
+        if self._weight_decay and self._is_decoupled:
+            change = change + decay * flatten(self.parameters)
+        for parameter, own_change in zip(self.parameters, self._unflatten(change), strict=True):
+            parameter.sub_(own_change)
 
 
-class AdamTensors:
-    """An optimizer's trained parameters and their state, as cohorts. It holds the state from `load` to `store`.
+class FlatAdam:
+    """An optimizer's trained parameters and their state, in buckets. It owns that state from `load` to `store`.
 
     Attributes:
-        parameters: Those of all cohorts, in order.
+        parameters: Those of all buckets, in order.
     """
 
     def __init__(self) -> None:
-        self.cohorts: list[Cohort] = []
+        self.buckets: list[ParameterBucket] = []
         self.parameters: list[Tensor] = []
-        self._unreached: set[Tensor] = set()
+        self._unused: set[Tensor] = set()
         self._layout: list[Any] = []
 
     def load(self, optimizer: Optimizer, groups: Mapping[str, Sequence[Tensor]]) -> None:
-        """Read an optimizer, which a scheduler or the stock path may have changed, for a policy's `groups`."""
-        self.optimizer, self._groups, states = optimizer, groups, optimizer.state
-        settings = self.optimizer.param_groups
-        places = {parameter: place for place, own in enumerate(settings) for parameter in own["params"]}
-        alike: dict[tuple[Any, ...], list[Tensor]] = {}
-        for name, group in groups.items():
-            for parameter in (parameter for parameter in group if parameter.requires_grad):
-                place = places[parameter]
-                steps = float((states[parameter] or self._begin_state(parameter, settings[place]))["step"])
-                key = name, place, steps, parameter.dtype, parameter in self._unreached
-                alike.setdefault(key, []).append(parameter)
-        layout = [(key[0], [(id(p), p.shape, p.dtype) for p in own]) for key, own in alike.items()]
-        if layout != self._layout:
-            self._layout, self.cohorts = layout, [Cohort(key[0], own) for key, own in alike.items()]
-            self.parameters = [parameter for own in alike.values() for parameter in own]
-        for cohort, (_, place, *_) in zip(self.cohorts, alike, strict=True):
-            cohort.load(settings[place], [states[parameter] for parameter in cohort.parameters])
+        """Copy in an optimizer's settings and state, which a scheduler, a hook or the stock path may have changed.
 
-    def _begin_state(self, parameter: Tensor, settings: Mapping[str, Any]) -> dict[str, Tensor]:
+        The buckets are kept if their parameters are the same, so that a traced graph stays valid.
+        """
+        self._optimizer, self._groups = optimizer, groups
+        settings = optimizer.param_groups
+        settings_index = {parameter: index for index, own in enumerate(settings) for parameter in own["params"]}
+        by_key: dict[tuple[Any, ...], list[Tensor]] = {}
+        for name, group in groups.items():
+            for parameter in group:
+                if parameter.requires_grad:
+                    index = settings_index[parameter]
+                    state = optimizer.state[parameter] or self._init_state(parameter, settings[index])
+                    key = name, index, float(state["step"]), parameter.dtype, parameter in self._unused
+                    by_key.setdefault(key, []).append(parameter)
+        layout = [(key[0], [(id(p), p.shape, p.dtype) for p in members]) for key, members in by_key.items()]
+        if layout != self._layout:
+            self._layout = layout
+            self.buckets = [ParameterBucket(key[0], members) for key, members in by_key.items()]
+            self.parameters = [parameter for members in by_key.values() for parameter in members]
+        for bucket, (_, index, *_) in zip(self.buckets, by_key, strict=True):
+            bucket.load(settings[index], [optimizer.state[parameter] for parameter in bucket.parameters])
+
+    def _init_state(self, parameter: Tensor, settings: Mapping[str, Any]) -> dict[str, Tensor]:
         device = parameter.device if settings["fused"] or settings["capturable"] else "cpu"  # as torch has it
-        state, zeros = self.optimizer.state[parameter], torch.zeros_like(parameter)
+        state, zeros = self._optimizer.state[parameter], torch.zeros_like(parameter)
         state.update(step=torch.zeros((), dtype=torch.float32, device=device), exp_avg=zeros, exp_avg_sq=zeros.clone())
         return state
 
     def store(self) -> None:
-        """Give the optimizer its state back."""
-        for cohort in self.cohorts:
-            cohort.store()
+        """Copy the state back into the optimizer."""
+        for bucket in self.buckets:
+            bucket.store()
 
     def gradients(self, loss: Tensor) -> tuple[dict[int, Tensor], list[bool]]:
-        """By its index, the flattened gradient of each cohort that `loss` reaches whole; and whether it reaches
-        each of `parameters`."""
+        """The flat gradient of each bucket by its index, and whether `loss` uses each of `parameters`.
+
+        A bucket is left out unless the loss uses all of its parameters.
+        """
         found = torch.autograd.grad(loss, self.parameters, allow_unused=True)
         gradients, start = {}, 0
-        for index, cohort in enumerate(self.cohorts):
-            own, start = found[start : start + len(cohort.parameters)], start + len(cohort.parameters)
+        for index, bucket in enumerate(self.buckets):
+            own = found[start : start + len(bucket.parameters)]
+            start += len(bucket.parameters)
             if all(gradient is not None for gradient in own):
-                gradients[index] = flattened(own)
+                gradients[index] = flatten(own)
         return gradients, [gradient is not None for gradient in found]
 
-    def split_by(self, reached: Sequence[bool]) -> bool:
-        """Set apart the parameters that a loss does not reach, which Adam skips. Returns whether a cohort was split."""
-        unreached = {parameter for parameter, flag in zip(self.parameters, reached, strict=True) if not flag}
-        if all(len({parameter in unreached for parameter in cohort.parameters}) == 1 for cohort in self.cohorts):
+    def split_off_unused(self, used: Sequence[bool]) -> bool:
+        """Give the parameters that the loss does not use buckets of their own, because Adam must skip them.
+
+        Returns whether a bucket was split.
+        """
+        unused = {parameter for parameter, is_used in zip(self.parameters, used, strict=True) if not is_used}
+        if all(len({parameter in unused for parameter in bucket.parameters}) == 1 for bucket in self.buckets):
             return False
         self.store()
-        self._unreached = unreached
-        self.load(self.optimizer, self._groups)
+        self._unused = unused
+        self.load(self._optimizer, self._groups)
         return True

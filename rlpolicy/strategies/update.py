@@ -1,118 +1,274 @@
-"""A whole gradient update (gather, loss, gradient, clipping, Adam) as tensor code that one graph can hold."""
+"""A whole gradient update (minibatch, loss, gradient, clipping, Adam) as tensor code that a graph can hold."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from rlpolicy.data.iteration import Iteration
 from rlpolicy.policy.gradients import clip_factor, gradient_statistics, should_update
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.statistics import step_statistics
-from rlpolicy.strategies.adam import AdamTensors, computed_once
-from rlpolicy.strategies.graph import refuse
-from rlpolicy.strategies.step_log import StepLog
+from rlpolicy.strategies.adam import FlatAdam, flatten
+from rlpolicy.strategies.torch_internals import abort_tracing
 
-ROWS = "valid rows"
+VALID_ROWS = "valid rows"
+"""The statistic that counts an update's valid rows."""
 
-
-class Columns(NamedTuple):
-    """What a graph writes into a table: statistics by name, and then the values of some calls of `self.log`."""
-
-    names: list[str]
-    log_calls: int
+_MAX_VALUES = 256  # the statistics and logged values of one policy's update
 
 
-class Update:
-    """The parts of an update. All that they change is tensors, in place, so a graph of them can simply be run again.
+class LogCall(NamedTuple):
+    """A call of `self.log`, without its value."""
 
-    Args:
-        autocast: The lower precision in which the loss is computed, if it is mixed.
+    name: str
+    options: dict[str, Any]
+
+
+class GraphInfo(NamedTuple):
+    """What is known of a graph once it is traced. Each update writes a row of a table: statistics, then logged values.
 
     Attributes:
-        cursor: The number of the coming update.
-        limits: The largest gradient norm of each group.
-        clip_value: The Trainer's `gradient_clip_val`.
-        clips_by_value: Whether that limits each number, and not the norm of all gradients.
+        statistics: The names of the table's first columns.
+        trace_index: Where `TracedLog.calls_by_trace` has the calls of `self.log` that fill the next columns.
+        used: Whether the loss uses each of `FlatAdam.parameters`.
+        buckets: The indices of the buckets that get a gradient.
     """
 
-    def __init__(self, policy: Policy, adam: AdamTensors, log: StepLog, autocast: torch.dtype | None) -> None:
-        self.policy, self.adam, self.log, self.autocast = policy, adam, log, autocast
-        self.cursor = torch.zeros(1, dtype=torch.int64, device=policy.device)
-        self.limits: dict[str, float | None] = {}
-        self.clip_value: float | None = None
-        self.clips_by_value = False
+    statistics: list[str]
+    trace_index: int
+    used: list[bool]
+    buckets: list[int]
 
-    def whole(self, iteration: Iteration, table: Tensor) -> tuple[Columns, list[bool]]:
-        """Do one update and write its line of `table`. Returns also which parameters the loss reaches."""
-        log_calls = self.log.begin()
-        gradients, reached, rows, statistics = self.differentiate(iteration)
+
+class TracedLog:
+    """Takes the calls of `self.log` while an update is traced, and keeps their values in a tensor.
+
+    A graph may not change a Python object. So the methods that record names and options run only during tracing.
+
+    Attributes:
+        calls_by_trace: The calls of each graph that was traced.
+    """
+
+    def __init__(self, capacity: int, device: torch.device) -> None:
+        self._values = torch.zeros(capacity, dtype=torch.float32, device=device)
+        self._calls: list[LogCall] = []
+        self.calls_by_trace: list[list[LogCall]] = []
+
+    @torch.compiler.assume_constant_result
+    def begin_trace(self) -> int:
+        """Start a new list of calls. Returns its index in `calls_by_trace`."""
+        self._calls = []
+        self.calls_by_trace.append(self._calls)
+        return len(self.calls_by_trace) - 1
+
+    @torch.compiler.assume_constant_result
+    def _add_call(self, name: str, **options: Any) -> int:
+        self._calls.append(LogCall(name, options))
+        return len(self._calls) - 1
+
+    @torch.compiler.assume_constant_result
+    def _call_count(self) -> int:
+        return len(self._calls)
+
+    def __call__(self, name: str, value: Any, **options: Any) -> None:
+        is_number = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
+        if not is_number or isinstance(options.get("batch_size"), Tensor):
+            abort_tracing("training_step gives self.log something other than one number and plain options")
+        index = self._add_call(name, **options)
+        if index >= len(self._values):
+            abort_tracing("training_step logs too many values")
+        if isinstance(value, Tensor):
+            self._values[index].copy_(value.detach().reshape(()))
+        else:
+            self._values[index].fill_(value)
+
+    def values(self) -> Tensor:
+        """What the update has logged, as a vector."""
+        return self._values[: self._call_count()]
+
+
+class GraphUpdate:
+    """The functions that are traced: `run` on one rank, and `before_all_reduce` and `after_all_reduce` on several.
+
+    They change only tensors, in place, so running their graph again makes the next update.
+
+    Args:
+        autocast: The lower precision in which the loss is computed, if precision is mixed.
+    """
+
+    def __init__(self, policy: Policy, autocast: torch.dtype | None) -> None:
+        self.policy, self._autocast = policy, autocast
+        self._width = _MAX_VALUES * len(policy.possible_learners())
+        self.adam = FlatAdam()
+        self.log = TracedLog(self._width, policy.device)
+        self._index = torch.zeros(1, dtype=torch.int64, device=policy.device)  # of the coming update
+        self._max_norms: dict[str, float | None] = {}
+        self._clip_val: float | None = None
+        self._clips_by_value = False
+
+    def new_table(self, updates: int) -> Tensor:
+        """An `[update, value]` table for statistics and logged values."""
+        return self._index.new_zeros((updates, self._width), dtype=torch.float32)
+
+    def begin_iteration(self) -> None:
+        """Make the next update the iteration's first."""
+        self._index.zero_()
+
+    def load(self, optimizer: Optimizer, clip_val: float | None, clips_by_value: bool) -> None:
+        """Take the optimizer's state, until `adam.store()`, and the Trainer's settings for gradient clipping."""
+        self._clip_val, self._clips_by_value = clip_val, clips_by_value
+        self._max_norms = self.policy.clip_limits(clip_val)
+        self.adam.load(optimizer, self.policy.groups)
+
+    # One rank.
+
+    def run(self, iteration: Iteration, table: Tensor) -> GraphInfo:
+        """Make one update, and write its row of `table`."""
+        trace_index = self.log.begin_trace()
+        gradients, used, rows, statistics = self._differentiate(iteration)
         with torch.no_grad():
-            statistics = statistics | self.step(gradients, rows)
-            self.write_line(table, statistics)
-            self.cursor.add_(1)
-        return Columns(list(statistics), log_calls), reached
+            statistics = statistics | self._step(gradients, rows)
+            self._write_row(table, statistics)
+            self._index.add_(1)
+        return GraphInfo(list(statistics), trace_index, used, list(gradients))
 
-    def differentiate(
+    # Several ranks. Their message holds, for each group, its valid rows, a vote to skip its step, and its gradients
+    # times those rows. Then come the buffers of rank 0, which DDP would broadcast.
+
+    def message_size(self, buckets: Iterable[int], buffers: list[Tensor]) -> int:
+        """The length of the message, if these buckets get a gradient."""
+        groups = self._by_group(buckets)
+        gradients = sum(self.adam.buckets[index].size for members in groups.values() for index in members)
+        return 2 * len(groups) + gradients + sum(buffer.numel() for buffer in buffers)
+
+    def before_all_reduce(
+        self, iteration: Iteration, table: Tensor, message: Tensor, buffers: list[Tensor], is_first_rank: Tensor
+    ) -> GraphInfo:
+        """Compute this rank's gradients, and write its share to the start of `message`."""
+        trace_index = self.log.begin_trace()
+        gradients, used, rows, statistics = self._differentiate(iteration)
+        with torch.no_grad():
+            pieces = []
+            for name, members in self._by_group(gradients).items():
+                pieces += [rows[name], ~self.policy.active[name]]
+                pieces += [gradients[index] * rows[name] for index in members]
+            pieces += [torch.where(is_first_rank, buffer, 0) for buffer in buffers]
+            share = flatten([piece.to(message.dtype) for piece in pieces])
+            message[: len(share)].copy_(share)
+            self._write_row(table, statistics)
+        return GraphInfo(list(statistics), trace_index, used, list(gradients))
+
+    def after_all_reduce(
+        self, iteration: Iteration, table: Tensor, message: Tensor, buffers: list[Tensor], buckets: list[int]
+    ) -> GraphInfo:
+        """From the sum of the ranks' messages, make the update that one process would make on all their rows."""
+        trace_index = self.log.begin_trace()
+        with torch.no_grad():
+            start, rows, gradients = 0, {}, {}
+            for name, members in self._by_group(buckets).items():
+                rows[name] = message[start]
+                self.policy.active[name].copy_(message[start + 1] == 0)
+                start += 2
+                for index in members:
+                    bucket = self.adam.buckets[index]
+                    total = message[start : start + bucket.size]
+                    gradients[index] = (total / rows[name].clamp(min=1)).to(bucket.dtype)
+                    start += bucket.size
+            for buffer in buffers:
+                buffer.copy_(message[start : start + buffer.numel()].view(buffer.shape))
+                start += buffer.numel()
+            statistics = self._step(gradients, rows)
+            self._write_row(table, statistics)
+            self._index.add_(1)
+        return GraphInfo(list(statistics), trace_index, [], [])
+
+    # The steps of an update.
+
+    def _differentiate(
         self, iteration: Iteration
     ) -> tuple[dict[int, Tensor], list[bool], dict[str, Tensor], dict[str, Tensor]]:
-        """What `AdamTensors.gradients` gives, each group's valid rows, and the loss's statistics."""
-        cursor = self.cursor
-        batch = iteration.minibatch(cursor)
+        """The two results of `FlatAdam.gradients`, each group's valid rows, and the statistics of the loss."""
+        index = self._index
+        batch = iteration.minibatch(index)
         valid_rows = batch["valid"].sum()
-        if self.autocast is None:
-            output: Any = self.policy.training_step(batch, cursor[0].clone())
+        if self._autocast is None:
+            output: Any = self.policy.training_step(batch, index[0].clone())
         else:
-            with torch.autocast(cursor.device.type, self.autocast):
-                output = self.policy.training_step(batch, cursor[0].clone())
+            with torch.autocast(index.device.type, self._autocast):
+                output = self.policy.training_step(batch, index[0].clone())
         loss = output if isinstance(output, Tensor) else output["loss"]
         if isinstance(output, Mapping):  # a plain number would become a tensor on the CPU
             output = {
-                name: cursor.new_full((), float(x), dtype=torch.float32) if isinstance(x, Real) else x
-                for name, x in output.items()
+                name: index.new_full((), float(value), dtype=torch.float32) if isinstance(value, Real) else value
+                for name, value in output.items()
             }
-        gradients, reached = self.adam.gradients(loss)
-        rows = {name: self.policy.group_rows.get(name, valid_rows) for name in self.by_group(gradients)}
-        return gradients, reached, rows, {ROWS: valid_rows} | step_statistics(output)
+        gradients, used = self.adam.gradients(loss)
+        rows = {name: self.policy.group_rows.get(name, valid_rows) for name in self._by_group(gradients)}
+        return gradients, used, rows, {VALID_ROWS: valid_rows} | step_statistics(output)
 
-    def by_group(self, cohorts: Any) -> dict[str, list[int]]:
-        """Indices of cohorts, by their group."""
+    def _by_group(self, buckets: Iterable[int]) -> dict[str, list[int]]:
+        """Indices of buckets, by the name of their group."""
         groups: dict[str, list[int]] = {}
-        for index in cohorts:
-            groups.setdefault(self.adam.cohorts[index].group, []).append(index)
+        for index in buckets:
+            groups.setdefault(self.adam.buckets[index].group, []).append(index)
         return groups
 
-    def step(self, gradients: Mapping[int, Tensor], rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Clip the cohorts' gradients, take Adam's step and call `after_update`. Returns the gradients' statistics."""
-        groups, norms, updated, factors = self.by_group(gradients), [], [], []
+    def _step(self, gradients: Mapping[int, Tensor], rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Clip the buckets' gradients, take Adam's step and call `after_update`. Returns the gradients' statistics."""
+        groups = self._by_group(gradients)
+        norms, updated, factors = [], [], []
         for name, members in groups.items():
             norm = functools.reduce(torch.add, [gradients[index].dot(gradients[index]) for index in members]).sqrt()
-            limit = self.limits.get(name)
-            factor = torch.ones_like(norm) if limit is None else clip_factor(norm, limit)
-            factor, moves = computed_once(factor, should_update(self.policy.active[name], norm, rows[name]).to(factor))
+            max_norm = self._max_norms.get(name)
+            factor = torch.ones_like(norm) if max_norm is None else clip_factor(norm, max_norm)
+            factor, gate = _materialize(factor, should_update(self.policy.active[name], norm, rows[name]).to(factor))
             norms.append(norm)
-            updated.append(moves > 0)
+            updated.append(gate > 0)
             factors.append(factor)
-        if groups and self.clip_value and not self.clips_by_value:
+        if groups and self._clip_val and not self._clips_by_value:  # the Trainer limits the norm of all together
             clipped_norms = torch.where(torch.stack(updated), torch.stack(norms) * torch.stack(factors), 0)
-            overall = clip_factor(clipped_norms.square().sum().sqrt(), self.clip_value)
-            factors = list(computed_once(*[factor * overall for factor in factors]))
-        for members, factor, moves in zip(groups.values(), factors, updated, strict=True):
+            overall = clip_factor(clipped_norms.square().sum().sqrt(), self._clip_val)
+            factors = list(_materialize(*[factor * overall for factor in factors]))
+        for members, factor, enabled in zip(groups.values(), factors, updated, strict=True):
             for index in members:
                 gradient = gradients[index] * factor
-                if self.clip_value and self.clips_by_value:
-                    gradient = gradient.clamp(-self.clip_value, self.clip_value)
-                self.adam.cohorts[index].step(gradient, moves)
+                if self._clip_val and self._clips_by_value:
+                    gradient = gradient.clamp(-self._clip_val, self._clip_val)
+                self.adam.buckets[index].step(gradient, enabled)
         self.policy.after_update()
         return gradient_statistics(list(groups), norms, updated)
 
-    def write_line(self, table: Tensor, statistics: Mapping[str, Tensor]) -> None:
-        """Keep the statistics of this update, and what it has logged."""
+    def _write_row(self, table: Tensor, statistics: Mapping[str, Tensor]) -> None:
+        """Write this update's statistics and logged values to its row of `table`."""
         values = torch.stack([value.to(table.device, torch.float32) for value in statistics.values()])
         logged = self.log.values()
-        if (spare := table.shape[1] - len(values) - len(logged)) < 0:
-            refuse("training_step returns and logs too many values")
-        table.index_copy_(0, self.cursor, torch.cat([values, logged, table.new_zeros(spare)])[None])
+        padding = table.shape[1] - len(values) - len(logged)
+        if padding < 0:
+            abort_tracing("training_step returns and logs too many values")
+        table.index_copy_(0, self._index, torch.cat([values, logged, table.new_zeros(padding)])[None])
+
+
+def _materialize(*scalars: Tensor) -> tuple[Tensor, ...]:
+    """The same values, written to memory. Otherwise Inductor repeats their formula in each loop that reads them."""
+    return torch.stack(scalars).unbind()
+
+
+class UpdateResults(NamedTuple):
+    """What consecutive updates with the same graphs gave, on the CPU.
+
+    Attributes:
+        statistics: An `[update]` vector for each name.
+        rows: `[update]`, the number of valid rows.
+        log_calls: The calls of `self.log` that each update made.
+        logged: `[update, call]`, the values of those calls.
+    """
+
+    statistics: dict[str, Tensor]
+    rows: Tensor
+    log_calls: list[LogCall]
+    logged: Tensor

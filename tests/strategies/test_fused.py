@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelChec
 
 import rlpolicy as rp
 from rlpolicy.strategies import runner
-from rlpolicy.strategies.inductor import has_compiler
+from rlpolicy.strategies.torch_internals import has_compiler
 from tests.strategies.runs import assert_same_run, run
 from tests.toys import fit
 
@@ -24,7 +24,7 @@ def test_discrete_ppo_equals_plain_lightning_and_its_checkpoints_move_between_pa
 
     fused, plain = (run(make, "CartPole-v1", strategy, vectorization="native") for strategy in (path, None))
     assert fused[1].strategy.path == path
-    assert [graph.is_direct for graph in graphs] == [True] * (path == "fused")
+    assert [graph.skips_wrappers for graph in graphs] == [True] * (path == "fused")
     assert_same_run(fused, plain)
     assert 0 < min(fused[2].column("train/updated_actor")) < 1
 
@@ -143,8 +143,8 @@ def test_without_a_compiler_a_long_run_is_traced(monkeypatch):
 
 
 def test_a_torch_whose_inductor_differs_leaves_the_run_traced(monkeypatch, capsys):
-    monkeypatch.setattr("rlpolicy.strategies.fused.repays_compiling", lambda trainer: True)
-    monkeypatch.setattr("rlpolicy.strategies.fused.missing_tool", lambda device: None)
+    monkeypatch.setattr("rlpolicy.strategies.paths.repays_compiling", lambda trainer: True)
+    monkeypatch.setattr("rlpolicy.strategies.paths.missing_compiler_reason", lambda device: None)
     monkeypatch.delattr("torch._inductor.compile_fx.compile_fx_inner")
     auto = run(rp.PPO, "CartPole-v1", "auto")
     [line] = capsys.readouterr().out.splitlines()

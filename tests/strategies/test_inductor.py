@@ -6,12 +6,12 @@ import torch
 from torch._dynamo.utils import counters
 
 from rlpolicy.garbage import gc_paused
-from rlpolicy.strategies import inductor
-from rlpolicy.strategies.inductor import compile_graph, has_compiler
+from rlpolicy.strategies import torch_internals
+from rlpolicy.strategies.torch_internals import compile_graph, has_compiler
 
 
 @pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
-def test_the_quick_tanh_is_right_to_a_few_roundings_at_every_size_and_its_build_is_cached():
+def test_the_fast_tanh_is_right_to_a_few_roundings_at_every_size_and_its_build_is_cached():
     edges = torch.tensor([-math.inf, 0, 9, math.inf, math.nan])
     x = torch.cat([edges, torch.linspace(-12, 12, 200_001), torch.logspace(-30, 30, 1001)])
     single, double, both = torch.empty_like(x), x.double(), x.double()
@@ -47,26 +47,28 @@ class Adding:
         arguments.clear()
         return self.results
 
+    __call__ = current_callable
+
 
 @pytest.mark.parametrize(
-    ("prepare", "results", "is_direct"),
+    ("prepare", "results", "skips_wrappers"),
     [(lambda x: x, [], True), (torch.clone, [], False), (lambda x: x, [torch.ones(())], False)],
     ids=["idle wrappers", "an input is copied", "there is a result"],
 )
-def test_wrappers_are_left_out_only_if_they_do_nothing(monkeypatch, prepare, results, is_direct):
+def test_wrappers_are_left_out_only_if_they_do_nothing(monkeypatch, prepare, results, skips_wrappers):
     wrapped = []
 
     def compile_with_a_wrapper(*_, inner_compile, **hooks):
         graph = inner_compile()
-        return lambda total, unused, amount: wrapped.append(graph.current_callable([prepare(amount), total]))
+        return lambda total, unused, amount: wrapped.append(graph([prepare(amount), total]))
 
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", lambda: Adding(results))
-    monkeypatch.setattr(inductor, "_rewrites", lambda graph: {})
-    monkeypatch.setattr(inductor, "_compile", compile_with_a_wrapper)
-    calls, first, second = inductor.CompiledOnCPU(None, []), torch.zeros(()), torch.zeros(())
+    monkeypatch.setattr(torch_internals, "_decompositions", lambda graph: {})
+    monkeypatch.setattr(torch_internals, "_compile", compile_with_a_wrapper)
+    calls, first, second = torch_internals.InductorExecutor(None, []), torch.zeros(()), torch.zeros(())
     calls.bind([first, torch.ones(()), torch.tensor(2.0)])(3)
     calls.bind([second, torch.ones(()), torch.tensor(5.0)])(2)
-    assert (first, second, calls.is_direct, len(wrapped)) == (6, 10, is_direct, 1 if is_direct else 5)
+    assert (first, second, calls.skips_wrappers, len(wrapped)) == (6, 10, skips_wrappers, 1 if skips_wrappers else 5)
 
 
 @pytest.mark.parametrize("was_enabled", [True, False])

@@ -3,13 +3,13 @@
 import torch
 
 import rlpolicy as rp
-from rlpolicy.strategies import fused
+from rlpolicy.strategies import paths
 from tests.test_exact_resume import SMALL, assert_same_bits, run
 
 
 def test_the_rest_of_a_fused_run_is_fused_however_short(monkeypatch, unbuilt):
     with monkeypatch.context() as patch:
-        patch.setattr(fused, "repays_compiling", lambda trainer: True)
+        patch.setattr(paths, "repays_compiling", lambda trainer: True)
         whole = run("ppo", strategy="auto", total_steps=160)
     resumed = run("ppo", "2.ckpt", strategy="auto", total_steps=160, max_epochs=None)
     assert whole[3].strategy.path == resumed[3].strategy.path == "fused"

@@ -19,7 +19,7 @@ from rlpolicy.data.iteration import IndexSampler
 from rlpolicy.data.priorities import Priorities
 from rlpolicy.data.sampler import Sampler
 from rlpolicy.ranks import from_all_ranks
-from rlpolicy.strategies import fused, runner
+from rlpolicy.strategies import paths, runner
 from tests.games import Squad, Timetable
 from tests.test_exact_resume import CASES, SMALL, SPREAD, assert_same_bits, run
 from tests.toys import Counter
@@ -230,17 +230,17 @@ def check_one_rank_cannot_trace(patch):
 def check_one_rank_cannot_compile(patch):
     def compile_graph(graph, inputs):
         if RANK:
-            raise runner.NotCompiled("another torch")
-        return runner.Replay(graph)
+            raise runner.CompileError("another torch")
+        return runner.StaticExecutor(graph)
 
     case = ALGORITHMS["bc"]
-    patch.setattr(fused, "repays_compiling", lambda trainer: True)
-    patch.setattr(fused, "missing_tool", lambda device: None)
+    patch.setattr(paths, "repays_compiling", lambda trainer: True)
+    patch.setattr(paths, "missing_compiler_reason", lambda device: None)
     patch.setattr(runner, "compile_graph", compile_graph)
     strategy = on_two(case, "auto")[3].strategy
     assert (strategy.path, strategy.reason) == ("traced", "another torch")
 
-    patch.setattr(fused, "missing_tool", lambda device: "no compiler" if RANK else None)
+    patch.setattr(paths, "missing_compiler_reason", lambda device: "no compiler" if RANK else None)
     with pytest.raises(rp.ConfigError, match="'fused' cannot be used: no compiler"):
         on_two(case, "fused")
 

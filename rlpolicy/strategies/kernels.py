@@ -1,30 +1,31 @@
-"""The quickest way to run each operator on tensors whose memory is fixed.
+"""The fastest way to run each of torch's operators on CPU tensors whose memory is fixed.
 
-On small tensors a call costs more than its arithmetic, and numpy's cost a third of torch's. So a kernel here gives
-numpy calls on views of the same memory, or `None` where it does not apply. The rest run through torch.
-The choice depends on shapes and types alone, so that a seed gives one result.
+On small tensors a call costs more than its arithmetic, and a numpy call costs a third of a torch call. So a kernel here
+returns numpy calls on views of the same memory, or `None` where it does not apply. A kernel is only ever a shortcut:
+all else runs through torch. The choice depends on shapes and types alone, so that a seed gives one result.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tag, Tensor
 
-from rlpolicy.strategies.products import onednn_is_quicker, onednn_product
-from rlpolicy.strategies.traced.recording import aten, leaves
+aten = torch.ops.aten
 
 Call = Callable[[], Any]
 Kernel = Callable[..., list[Call] | None]
 
-_MAX_ELEMENTS = 2**16  # past this torch's own loops are as quick, and may use several threads
-_MAX_IN_PASSES = 2**14  # where torch makes one pass over the memory, and numpy several
+_MAX_ELEMENTS = 2**16  # past this torch's own loops are as fast, and may use several threads
+_MAX_IN_PASSES = 2**14  # the limit where torch makes one pass over the memory, and numpy several
 _MAX_PRODUCT = 2**18  # multiplications; past this numpy's BLAS starts threads that torch cannot limit
 _MAX_DOT = 10_000  # likewise
 _MAX_BLOCKS, _MIN_BLOCK_ROWS = 8, 16
+_MIN_ONEDNN_PRODUCT = 2**21  # multiplications; a call of oneDNN costs as much as a small product
+_MAX_COPIED_WEIGHTS = 2**15
 _TYPES: dict[torch.dtype, Any] = {
     torch.float32: np.float32,
     torch.float64: np.float64,
@@ -42,6 +43,15 @@ _WRITE_OUT = {
 _KERNELS: dict[Any, Kernel] = {}
 
 
+def leaves(value: Any, kind: Any) -> Iterator[Any]:
+    """Each instance of `kind` in an operator's argument or result, which may be nested lists."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item, kind)
+
+
 def calls_for(operator: Any, arguments: dict[str, Any], results: Sequence[Tensor | None]) -> list[Call]:
     """Calls that do what `operator` does, and leave the tensors that it returns in `results`."""
     if kernel := _KERNELS.get(operator):
@@ -49,18 +59,19 @@ def calls_for(operator: Any, arguments: dict[str, Any], results: Sequence[Tensor
         tensors = [out, *leaves(tuple(arguments.values()), Tensor)]
         if all(x.dtype in _TYPES and x.numel() for x in tensors) and (calls := kernel(out, *arguments.values())):
             return calls
-    if len(results) == 1 and results[0] is not None and (found := _out_form(operator)):
-        return [partial(found[0], **arguments, **{found[1]: results[0]})]
+    if len(results) == 1 and results[0] is not None and (found := _out_overload(operator)):
+        overload, out_name = found
+        return [partial(overload, **arguments, **{out_name: results[0]})]
 
     def call_and_copy() -> None:
-        for result, value in zip(results, leaves(operator._op(**arguments), Tensor | None), strict=True):  # type: ignore[arg-type]
+        for result, value in zip(results, leaves(operator._op(**arguments), Tensor | None), strict=True):
             if result is not None:
                 result.copy_(value)
 
     return [call_and_copy if any(result is not None for result in results) else partial(operator._op, **arguments)]
 
 
-def _out_form(operator: Any) -> tuple[Callable[..., Any], str] | None:
+def _out_overload(operator: Any) -> tuple[Callable[..., Any], str] | None:
     """The overload that writes `operator`'s result into a given tensor, and the name of that argument."""
     if operator.overloadpacket not in _WRITE_OUT and Tag.pointwise not in operator.tags:
         return None
@@ -89,7 +100,7 @@ def _array(value: Any, dtype: torch.dtype) -> np.ndarray:
 
 
 def _operand(value: Any, dtype: torch.dtype) -> np.ndarray:
-    """For broadcasting. One number, however it is expanded, takes numpy's quickest loop as an array of no axes."""
+    """An argument of a ufunc. A single number, even an expanded one, is fastest as an array with no axes."""
     array = _array(value, dtype)
     if array.ndim and not any(array.strides):
         return array[(slice(1),) * array.ndim].reshape(())
@@ -120,7 +131,8 @@ def _apply(ufunc: Any, out: Tensor, *operands: Any, dtype: torch.dtype | None = 
     return [*casts, partial(ufunc, *arrays, out.numpy())]
 
 
-def _all(*parts: list[Call] | None) -> list[Call] | None:
+def _chain(*parts: list[Call] | None) -> list[Call] | None:
+    """The calls of several kernels in a row, or `None` if one of them does not apply."""
     return None if None in parts else [call for part in parts for call in part or ()]
 
 
@@ -144,20 +156,20 @@ def _register(kernel: Kernel, overloads: Sequence[str], **ufuncs: Any) -> None:
         _kernel(*(getattr(getattr(aten, name), overload) for overload in overloads))(partial(kernel, ufunc))
 
 
-_PLAIN, _WITH_EITHER = ["default"], ["Tensor", "Scalar"]
+_PLAIN, _TENSOR_OR_SCALAR = ["default"], ["Tensor", "Scalar"]
 _register(_arithmetic, _PLAIN, neg=np.negative, abs=np.absolute, reciprocal=np.reciprocal, sqrt=np.sqrt, tanh=np.tanh)
 _register(_arithmetic, _PLAIN, exp=np.exp, expm1=np.expm1, log=np.log, log1p=np.log1p)
 _register(_arithmetic, _PLAIN, minimum=np.minimum, maximum=np.maximum)
-_register(_arithmetic, _WITH_EITHER, mul=np.multiply, div=np.divide)
-_register(_sum_or_difference, _WITH_EITHER, add=np.add, sub=np.subtract)
-_register(_comparison, _WITH_EITHER, eq=np.equal, lt=np.less, gt=np.greater)
-_register(_comparison, _WITH_EITHER, ne=np.not_equal, le=np.less_equal, ge=np.greater_equal)
-_register(_apply, _WITH_EITHER, bitwise_and=np.bitwise_and, bitwise_or=np.bitwise_or)
+_register(_arithmetic, _TENSOR_OR_SCALAR, mul=np.multiply, div=np.divide)
+_register(_sum_or_difference, _TENSOR_OR_SCALAR, add=np.add, sub=np.subtract)
+_register(_comparison, _TENSOR_OR_SCALAR, eq=np.equal, lt=np.less, gt=np.greater)
+_register(_comparison, _TENSOR_OR_SCALAR, ne=np.not_equal, le=np.less_equal, ge=np.greater_equal)
+_register(_apply, _TENSOR_OR_SCALAR, bitwise_and=np.bitwise_and, bitwise_or=np.bitwise_or)
 _register(_apply, _PLAIN, bitwise_not=np.invert, logical_and=np.logical_and)
 
 
 def _in_place(kernel: Kernel, out: Tensor, left: Tensor, right: Any, *rest: Any) -> list[Call] | None:
-    """torch computes in the wider of the two types, and only then stores."""
+    """torch computes in the wider of the two types, so the kernel applies only if that is the result's."""
     if torch.result_type(left, right) != out.dtype:
         return None
     return kernel(out, left, right, *rest)
@@ -190,7 +202,7 @@ def _clamp(out: Tensor, values: Tensor, low: Any, high: Any) -> list[Call] | Non
         return None
     if low is None or high is None:
         return _arithmetic(np.minimum if low is None else np.maximum, out, values, high if low is None else low)
-    return _all(_arithmetic(np.maximum, out, values, low), _arithmetic(np.minimum, out, out, high))
+    return _chain(_arithmetic(np.maximum, out, values, low), _arithmetic(np.minimum, out, out, high))
 
 
 @_kernel(aten.lerp_.Tensor)
@@ -198,7 +210,7 @@ def _lerp(out: Tensor, _: Tensor, end: Tensor, weight: Tensor) -> list[Call] | N
     if out.numel() > _MAX_IN_PASSES:
         return [partial(out.lerp_, end, weight)]
     way = torch.empty_like(out)
-    return _all(
+    return _chain(
         _apply(np.subtract, way, end, out), _apply(np.multiply, way, way, weight), _apply(np.add, out, out, way)
     )
 
@@ -218,7 +230,7 @@ def _sigmoid(out: Tensor, values: Tensor) -> list[Call] | None:
     if out.numel() > _MAX_IN_PASSES // 4:
         return None
     denominator = _apply(np.negative, out, values), _apply(np.exp, out, out), _apply(np.add, out, out, 1)
-    return _all(*denominator, _apply(np.divide, out, 1, out))
+    return _chain(*denominator, _apply(np.divide, out, 1, out))
 
 
 @_kernel(aten.sigmoid_backward.default)
@@ -226,7 +238,7 @@ def _sigmoid_backward(out: Tensor, gradient: Tensor, result: Tensor) -> list[Cal
     if out.numel() > _MAX_IN_PASSES:
         return None
     slope = _apply(np.subtract, out, 1, result), _apply(np.multiply, out, out, result)
-    return _all(*slope, _apply(np.multiply, out, out, gradient))
+    return _chain(*slope, _apply(np.multiply, out, out, gradient))
 
 
 @_kernel(aten.tanh_backward.default)
@@ -234,7 +246,7 @@ def _tanh_backward(out: Tensor, gradient: Tensor, result: Tensor) -> list[Call] 
     if out.numel() > _MAX_IN_PASSES:
         return None
     slope = _apply(np.multiply, out, result, result), _apply(np.subtract, out, 1, out)
-    return _all(*slope, _apply(np.multiply, out, out, gradient))
+    return _chain(*slope, _apply(np.multiply, out, out, gradient))
 
 
 @_kernel(aten._log_softmax_backward_data.default)
@@ -243,13 +255,13 @@ def _log_softmax_backward(out: Tensor, gradient: Tensor, result: Tensor, dim: in
         return None
     totals = torch.empty_like(out.narrow(dim, 0, 1), memory_format=torch.contiguous_format)
     shares = _sum(totals, gradient, [dim], True, None), _apply(np.exp, out, result)
-    return _all(*shares, _apply(np.multiply, out, out, totals), _apply(np.subtract, out, gradient, out))
+    return _chain(*shares, _apply(np.multiply, out, out, totals), _apply(np.subtract, out, gradient, out))
 
 
 # Copying and choosing.
 
 
-def _copying(out: Tensor, source: Tensor) -> Call:
+def _copy_call(out: Tensor, source: Tensor) -> Call:
     if out.numel() > _MAX_ELEMENTS:
         return partial(out.copy_, source)
     return partial(out.numpy().__setitem__, ..., _operand(source, out.dtype))
@@ -257,34 +269,34 @@ def _copying(out: Tensor, source: Tensor) -> Call:
 
 @_kernel(aten.copy_.default, aten.fill_.Tensor)
 def _copy(out: Tensor, _: Tensor, source: Tensor, *options: Any) -> list[Call]:
-    return [_copying(out, source)]
+    return [_copy_call(out, source)]
 
 
 @_kernel(aten.clone.default, aten._to_copy.default)
 def _clone(out: Tensor, source: Tensor, *options: Any) -> list[Call]:
-    return [_copying(out, source)]
+    return [_copy_call(out, source)]
 
 
 @_kernel(aten.cat.default)
 def _cat(out: Tensor, parts: Sequence[Tensor], dim: int) -> list[Call] | None:
     places = out.split([part.shape[dim] for part in parts], dim)
-    return list(map(_copying, places, parts))
+    return list(map(_copy_call, places, parts))
 
 
 @_kernel(aten.stack.default)
 def _stack(out: Tensor, parts: Sequence[Tensor], dim: int) -> list[Call] | None:
-    return list(map(_copying, out.unbind(dim), parts))
+    return list(map(_copy_call, out.unbind(dim), parts))
 
 
 @_kernel(aten.where.self)
 def _where(out: Tensor, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> list[Call] | None:
     if condition.numel() == 1:
-        flag, yes, no = condition.numpy(), _copying(out, chosen), _copying(out, otherwise)
+        flag, yes, no = condition.numpy(), _copy_call(out, chosen), _copy_call(out, otherwise)
         return [lambda: yes() if flag else no()]
     if out.numel() > _MAX_ELEMENTS or not chosen.dtype == otherwise.dtype == out.dtype:
         return None
     overwrite = partial(np.copyto, out.numpy(), _operand(chosen, out.dtype), "no", condition.numpy())
-    return [_copying(out, otherwise), overwrite]
+    return [_copy_call(out, otherwise), overwrite]
 
 
 @_kernel(aten.masked_fill_.Scalar)
@@ -296,18 +308,18 @@ def _masked_fill(out: Tensor, _: Tensor, mask: Tensor, value: Any) -> list[Call]
 
 @_kernel(aten.slice_backward.default)
 def _slice_backward(out: Tensor, gradient: Tensor, sizes: Any, *where: int) -> list[Call] | None:
-    return [partial(out.numpy().fill, 0), _copying(aten.slice(out, *where), gradient)]
+    return [partial(out.numpy().fill, 0), _copy_call(aten.slice(out, *where), gradient)]
 
 
 @_kernel(aten.select_backward.default)
 def _select_backward(out: Tensor, gradient: Tensor, sizes: Any, dim: int, index: int) -> list[Call] | None:
-    return [partial(out.numpy().fill, 0), _copying(out.select(dim, index), gradient)]
+    return [partial(out.numpy().fill, 0), _copy_call(out.select(dim, index), gradient)]
 
 
 # Indexing.
 
 
-def _refuse_negative(indices: np.ndarray) -> None:
+def _check_not_negative(indices: np.ndarray) -> None:
     """numpy would count such an index from the end."""
     if indices[indices.argmin()] < 0:
         raise IndexError(f"index {indices.min()} is out of range")
@@ -317,18 +329,21 @@ def _refuse_negative(indices: np.ndarray) -> None:
 def _index_select(out: Tensor, source: Tensor, dim: int, index: Tensor) -> list[Call] | None:
     if out.numel() > _MAX_ELEMENTS or index.dim() != 1 or not (source.dim() and source.is_contiguous()):
         return None
-    return [partial(_refuse_negative, index.numpy()), partial(source.numpy().take, index.numpy(), dim, out.numpy())]
+    return [partial(_check_not_negative, index.numpy()), partial(source.numpy().take, index.numpy(), dim, out.numpy())]
 
 
 @_kernel(aten.index_copy_.default)
 def _index_copy(out: Tensor, _: Tensor, dim: int, index: Tensor, source: Tensor) -> list[Call] | None:
     if dim or index.shape != (1,) or not out.dim():
         return None
-    return [partial(_refuse_negative, index.numpy()), partial(out.numpy().__setitem__, index.numpy(), source.numpy())]
+    return [
+        partial(_check_not_negative, index.numpy()),
+        partial(out.numpy().__setitem__, index.numpy(), source.numpy()),
+    ]
 
 
-def _places(index: Tensor, dim: int, indexed: Tensor) -> Callable[[], Any] | None:
-    """A function that gives the places in `indexed`, counted through all its axes, that `index` names along `dim`."""
+def _flat_indices(index: Tensor, dim: int, indexed: Tensor) -> Callable[[], Any] | None:
+    """A function that turns `index`, which is along `dim`, into indices of the flattened `indexed`."""
     if index.numel() > _MAX_IN_PASSES // 8 or not (index.dim() == indexed.dim() > 0 and indexed.is_contiguous()):
         return None
     grid = list(np.indices(tuple(index.shape)))
@@ -338,16 +353,16 @@ def _places(index: Tensor, dim: int, indexed: Tensor) -> Callable[[], Any] | Non
 
 @_kernel(aten.gather.default)
 def _gather(out: Tensor, source: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> list[Call] | None:
-    places, take, result = _places(index, dim, source), source.numpy().take, out.numpy()
+    places, take, result = _flat_indices(index, dim, source), source.numpy().take, out.numpy()
     return None if places is None else [lambda: take(places(), None, result, "clip")]
 
 
 @_kernel(aten.scatter_add.default)
 def _scatter_add(out: Tensor, start: Tensor, dim: int, index: Tensor, values: Tensor) -> list[Call] | None:
-    if (places := _places(index, dim, out)) is None or values.shape != index.shape or out.dtype == torch.bool:
+    if (places := _flat_indices(index, dim, out)) is None or values.shape != index.shape or out.dtype == torch.bool:
         return None
     totals, added = out.numpy().reshape(-1), values.numpy()
-    return [_copying(out, start), lambda: np.add.at(totals, places().ravel(), added.ravel())]
+    return [_copy_call(out, start), lambda: np.add.at(totals, places().ravel(), added.ravel())]
 
 
 @_kernel(aten.index.Tensor)
@@ -357,7 +372,7 @@ def _index(out: Tensor, source: Tensor, indices: Sequence[Tensor | None]) -> lis
     return [partial(source.numpy().take, indices[0].numpy(), 0, out.numpy())]
 
 
-# Sums and products.
+# Reductions.
 
 
 @_kernel(aten.dot.default)
@@ -369,16 +384,16 @@ def _dot(out: Tensor, left: Tensor, right: Tensor) -> list[Call]:
 
 @_kernel(aten._log_softmax.default)
 def _log_softmax(out: Tensor, logits: Tensor, dim: int, half_to_float: bool) -> list[Call] | None:
-    """Both libraries pay for each row, so short rows are turned into columns."""
+    """numpy and torch have a fixed cost for each row, so short rows are transposed into columns."""
     if out.dim() < 2 or dim % out.dim() != out.dim() - 1 or out.shape[-1] > 32 or out.numel() > _MAX_IN_PASSES:
         return None
     logits, out = logits.movedim(-1, 0), out.movedim(-1, 0)
     shifted, powers = (torch.empty(out.shape, dtype=out.dtype) for _ in range(2))
     total = torch.empty(out.shape[1:], dtype=out.dtype)
     largest = partial(np.maximum.reduce, shifted.numpy(), 0, None, total.numpy())
-    shifting = _all([_copying(shifted, logits), largest], _apply(np.subtract, shifted, shifted, total))
+    shifting = _chain([_copy_call(shifted, logits), largest], _apply(np.subtract, shifted, shifted, total))
     summing = _apply(np.exp, powers, shifted), _sum(total, powers, [0], False, None), _apply(np.log, total, total)
-    return _all(shifting, *summing, _apply(np.subtract, out, shifted, total))
+    return _chain(shifting, *summing, _apply(np.subtract, out, shifted, total))
 
 
 @_kernel(aten.argmax.default)
@@ -407,13 +422,39 @@ def _sum(out: Tensor, values: Tensor, dims: Sequence[int] | None, keepdim: bool,
     axes = tuple(sorted(dim % values.dim() for dim in dims or range(values.dim())))
     is_dense = values.is_contiguous() and out.is_contiguous()
     if values.dtype == out.dtype and out.is_floating_point() and is_dense and values.numel() <= _MAX_DOT:
-        # A product with ones is several times quicker than numpy's sum along an axis.
+        # A product with ones is several times faster than numpy's sum along an axis.
         ones = np.ones(values.numel() // out.numel(), _TYPES[out.dtype])
         if axes == tuple(range(len(axes))):
             return [partial(ones.dot, values.numpy().reshape(len(ones), -1), out.numpy().reshape(-1))]
         if axes == tuple(range(values.dim() - len(axes), values.dim())):
             return [partial(values.numpy().reshape(-1, len(ones)).dot, ones, out.numpy().reshape(-1))]
     return [partial(np.add.reduce, values.numpy(), axes, _TYPES[out.dtype], out.numpy(), keepdim)]
+
+
+# Matrix products. The compiled path uses the first of these too.
+
+
+def prefers_contiguous_copy(rows: int, shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether a product of `rows` rows with a matrix, such as transposed weights, is faster from a contiguous copy."""
+    return strides[1] != 1 and min(rows, *shape) >= 8 and shape[0] * shape[1] <= _MAX_COPIED_WEIGHTS
+
+
+@cache
+def _mkl_is_slow() -> bool:
+    """MKL leaves AVX-512 unused on AMD processors. Elsewhere it is as fast as oneDNN, or faster."""
+    has_avx512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+
+
+def onednn_is_faster(left: Tensor, right: Tensor) -> bool:
+    """Whether `onednn_product` is the faster way to `left @ right`."""
+    is_large = left.numel() * right.shape[1] >= _MIN_ONEDNN_PRODUCT
+    return is_large and left.is_cpu and left.dtype == torch.float32 and left.is_contiguous() and _mkl_is_slow()
+
+
+def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """`left @ right + bias`."""
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")
 
 
 def _blocks_for_numpy(rows: int, inner: int, columns: int) -> int | None:
@@ -427,7 +468,7 @@ def _blocks_for_numpy(rows: int, inner: int, columns: int) -> int | None:
 
 @_kernel(aten.mm.default)
 def _product(out: Tensor, left: Tensor, right: Tensor) -> list[Call] | None:
-    if onednn_is_quicker(left, right):
+    if onednn_is_faster(left, right):
         return [lambda: out.copy_(onednn_product(left, right, None))]
     if left.shape[1] == 1 and out.numel() <= _MAX_IN_PASSES and (calls := _arithmetic(np.multiply, out, left, right)):
         return calls
@@ -445,8 +486,8 @@ def _product(out: Tensor, left: Tensor, right: Tensor) -> list[Call] | None:
 def _affine(out: Tensor, bias: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any) -> list[Call] | None:
     if beta != 1 or alpha != 1:
         return None
-    if onednn_is_quicker(left, right) and bias.shape == out.shape[1:]:
+    if onednn_is_faster(left, right) and bias.shape == out.shape[1:]:
         return [lambda: out.copy_(onednn_product(left, right, bias))]
     if out.numel() > _MAX_IN_PASSES:
         return [partial(torch.addmm, bias, left, right, out=out)]
-    return _all(_product(out, left, right), _apply(np.add, out, out, bias))
+    return _chain(_product(out, left, right), _apply(np.add, out, out, bias))

@@ -1,4 +1,4 @@
-"""The traced tier's replay against eager torch, operator by operator and on whole functions."""
+"""The traced path's executor against eager torch, operator by operator and on whole functions."""
 
 import itertools
 import math
@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from rlpolicy.strategies.traced import kernels
-from rlpolicy.strategies.traced.recording import aten, record
-from rlpolicy.strategies.traced.replay import Replay
+from rlpolicy.strategies import kernels
+from rlpolicy.strategies.kernels import aten
+from rlpolicy.strategies.static_graph import StaticExecutor, trace_operators
 
 pytestmark = pytest.mark.filterwarnings("error")
 TYPES = [torch.float32, torch.float64, torch.int64, torch.uint8, torch.bool, torch.bfloat16]
@@ -131,10 +131,10 @@ def test_each_kernel_gives_what_torch_does_for_any_types_layouts_and_edge_values
             except (RuntimeError, IndexError, NotImplementedError, OverflowError):
                 continue  # torch has no such operation
             found = torch.empty(found.shape, dtype=found.dtype)
-            replay = Replay(lambda out, a, b, function=function: out.copy_(function(a, b)))
-            recorded = replay.bind([found, *first])
-            assert replay.bind([found, *second]) == recorded  # so what runs was recorded on other values
-            recorded(1)
+            executor = StaticExecutor(lambda out, a, b, function=function: out.copy_(function(a, b)))
+            run = executor.bind([found, *first])
+            assert executor.bind([found, *second]) == run  # so what runs was traced on other values
+            run(1)
             # Terms of a long sum cancel, so its error is not relative to its result.
             is_long = "mm" in name or "sum" in name or name in ("linear", "scatter_add", "log_softmax backward")
             tolerance = {"rtol": 1e-5, "atol": 3e-4 * math.sqrt(second[0].numel()) if is_long else 1e-5}
@@ -143,19 +143,19 @@ def test_each_kernel_gives_what_torch_does_for_any_types_layouts_and_edge_values
     assert used == set(kernels._KERNELS)
 
 
-def replayed(function, *inputs, repeats=3):
+def check_against_eager(function, *inputs, repeats=3):
     """Check `function` against eager torch, from the same random numbers."""
     copies = [tensor.clone() for tensor in inputs]
     torch.manual_seed(1)
-    replay = Replay(function)
-    replay.bind(inputs)(repeats)
+    executor = StaticExecutor(function)
+    executor.bind(inputs)(repeats)
     state = torch.get_rng_state()
     torch.manual_seed(1)
     for _ in range(repeats):
         function(*copies)
     torch.testing.assert_close(inputs, copies, rtol=1e-4, atol=1e-5)
     assert torch.equal(state, torch.get_rng_state())
-    return replay
+    return executor
 
 
 def test_a_repeat_is_not_shared_across_a_change_or_between_types():
@@ -166,7 +166,7 @@ def test_a_repeat_is_not_shared_across_a_change_or_between_types():
         scratch.mul_(3)
         out.add_(before + scratch - twin + (counts * 1).div(2, rounding_mode="trunc") + counts * 1.0 / 2)
 
-    replayed(function, torch.ones(3), torch.tensor([1, 2, 3]), torch.zeros(3))
+    check_against_eager(function, torch.ones(3), torch.tensor([1, 2, 3]), torch.zeros(3))
 
 
 def test_a_constant_that_is_changed_is_made_anew_for_each_call():
@@ -176,7 +176,7 @@ def test_a_constant_that_is_changed_is_made_anew_for_each_call():
             tensor[1:] += x[:1]
         x.add_(sum(made))
 
-    replayed(function, torch.ones(2))
+    check_against_eager(function, torch.ones(2))
 
 
 def test_random_numbers_are_those_of_eager_torch_even_unused_ones():
@@ -184,7 +184,7 @@ def test_random_numbers_are_those_of_eager_torch_even_unused_ones():
         torch.rand(2)
         x.add_(torch.randn(40) - torch.randn(40) + F.dropout(x) + torch.randint(5, ()))
 
-    replayed(function, torch.ones(40))
+    check_against_eager(function, torch.ones(40))
 
 
 def test_a_network_with_batch_statistics_and_a_convolution_learns_alike():
@@ -194,7 +194,7 @@ def test_a_network_with_batch_statistics_and_a_convolution_learns_alike():
         loss = F.mse_loss(F.max_pool2d(F.gelu(features), 2).flatten(1).softmax(-1), torch.zeros(4, 18))
         kernel.sub_(torch.autograd.grad(loss + F.layer_norm(features, [6])[0, 0, 0, 0], weights)[0])
 
-    replayed(function, torch.randn(4, 3, 8, 8), torch.randn(2, 3, 3, 3), torch.zeros(2), torch.ones(2))
+    check_against_eager(function, torch.randn(4, 3, 8, 8), torch.randn(2, 3, 3, 3), torch.zeros(2), torch.ones(2))
 
 
 def test_random_programs_with_views_and_changes_in_place_match_eager_torch():
@@ -216,7 +216,7 @@ def test_random_programs_with_views_and_changes_in_place_match_eager_torch():
                 values.append(steps[step % len(steps)](values[first % len(values)], values[second % len(values)]))
             x.copy_(values[-1] - values[-2])
 
-        replayed(function, torch.randn(8, 8), torch.randn(8, 8), repeats=2)
+        check_against_eager(function, torch.randn(8, 8), torch.randn(8, 8), repeats=2)
 
 
 def test_inputs_that_move_or_come_to_share_memory_are_followed():
@@ -225,11 +225,11 @@ def test_inputs_that_move_or_come_to_share_memory_are_followed():
         a.add_(1)
         out.copy_(first * 10 + (b + 1))
 
-    replay, out, whole = Replay(function), torch.zeros(()), torch.zeros(2)
-    replay.bind([torch.zeros(()), torch.zeros(()), out])(1)
-    replay.bind([torch.zeros(()), torch.ones(()), out])(1)
+    executor, out, whole = StaticExecutor(function), torch.zeros(()), torch.zeros(2)
+    executor.bind([torch.zeros(()), torch.zeros(()), out])(1)
+    executor.bind([torch.zeros(()), torch.ones(()), out])(1)
     assert out == 22
-    replay.bind([whole[1], whole[1], out])(1)
+    executor.bind([whole[1], whole[1], out])(1)
     assert out == 12
 
 
@@ -237,30 +237,30 @@ def test_inputs_that_move_or_come_to_share_memory_are_followed():
 @pytest.mark.parametrize("select", [torch.index_select, torch.gather])
 def test_an_index_out_of_range_is_an_error_as_in_torch(select, place):
     index = torch.tensor([0])
-    run = Replay(lambda x, index: x[:1].copy_(select(x, 0, index))).bind([torch.ones(3), index])
+    run = StaticExecutor(lambda x, index: x[:1].copy_(select(x, 0, index))).bind([torch.ones(3), index])
     index.fill_(place)
     with pytest.raises((IndexError, ValueError)):
         run(1)
 
 
-def test_recording_changes_nothing_even_if_the_function_fails():
+def test_tracing_changes_nothing_even_if_the_function_fails():
     def function(x):
         x[:1].add_(torch.rand(1))
         x.mul_(2).nonzero()
 
     x, state = torch.ones(2), torch.get_rng_state()
     with pytest.raises(Exception, match="depends on the data"):
-        record(function, [x])
+        trace_operators(function, [x])
     assert x.tolist() == [1, 1]
     assert torch.equal(state, torch.get_rng_state())
 
 
 def test_a_large_input_is_let_go_between_iterations():
-    replay, out, large = Replay(lambda x, out: out.copy_(x.sum())), torch.zeros(()), torch.ones(2**20)
-    replay.bind([large, out])(1)
+    executor, out, large = StaticExecutor(lambda x, out: out.copy_(x.sum())), torch.zeros(()), torch.ones(2**20)
+    executor.bind([large, out])(1)
     memory = weakref.ref(large.untyped_storage())
-    replay.release()
+    executor.release()
     large = torch.full((2**20,), 2.0)
     assert memory() is None
-    replay.bind([large, out])(1)
+    executor.bind([large, out])(1)
     assert out == 2**21
