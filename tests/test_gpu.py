@@ -317,7 +317,7 @@ def test_capturing_again_takes_no_more_memory(steps):
     reserved, kept = [], []
 
     def note(trainer, policy):
-        kept.append(policy.active)  # so that the next iteration's flags lie elsewhere
+        kept.append(policy.update_rule.active)  # so that the next iteration's flags lie elsewhere
         reserved.append(torch.cuda.memory_reserved())
 
     run(CASES["ppo"], "traced", 40, callbacks=[LambdaCallback(on_train_epoch_end=note)])

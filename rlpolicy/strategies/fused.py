@@ -113,9 +113,8 @@ class FastPathStrategy(Strategy):
         if self.path == "stock":
             self._close_runner()
         for result in results:
-            policy.statistics.add_updates(result.statistics, result.rows)
+            policy.update_rule.add_finished_updates(result.statistics, result.rows)
         if results:
-            policy.step_rows.zero_()  # Lightning's own step then adds nothing to the statistics
             count_updates(trainer, sum(len(result.rows) for result in results))
         return results
 

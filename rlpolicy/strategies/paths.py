@@ -19,8 +19,8 @@ from torch import nn
 
 from rlpolicy.data.iteration import IterationLoader
 from rlpolicy.errors import ConfigError
-from rlpolicy.policy.metrics import MetricsCallback
 from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.update import UpdateHooks
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.strategies.adam import unsupported_optimizer_reason
 from rlpolicy.strategies.lightning_internals import FillProgressBar, detects_anomalies, saves_by_steps, time_limit
@@ -122,7 +122,7 @@ _CALLBACK_HOOKS = (
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _MODULE_HOOKS = ("backward", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
 # These have per-step hooks, but one call of them in each iteration is enough.
-_SUPPORTED_CALLBACKS = (MetricsCallback, FillProgressBar, Timer, LearningRateMonitor, TQDMProgressBar, RichProgressBar)
+_SUPPORTED_CALLBACKS = (UpdateHooks, FillProgressBar, Timer, LearningRateMonitor, TQDMProgressBar, RichProgressBar)
 
 
 def unsupported_reason(trainer: Trainer) -> str | None:
@@ -161,7 +161,7 @@ def _unsupported_reasons(trainer: Trainer) -> Iterator[str]:
     }
     yield from (f"{name} is set" for name, is_set in settings.items() if is_set)
     yield from (f"{hook} runs with every update" for hook in _per_step_hooks(trainer))
-    trained = [parameter for group in policy.groups.values() for parameter in group]
+    trained = [parameter for group in policy.update_rule.groups.values() for parameter in group]
     if any(map(has_gradient_hooks, trained)):
         yield "a parameter has a gradient hook"
     if len(set(map(id, trained))) < len(trained):

@@ -172,12 +172,14 @@ class UpdateRunner:
         policies = {self._policy, *self._policy.current_learners().values()}
         view = TrainerView(trainer)
         for policy in policies:
-            policy.trainer, policy.step_log = view, self._update.log  # type: ignore[assignment]
+            policy.trainer = view  # type: ignore[assignment]
+            policy.send_logs_to(self._update.log)
         try:
             yield
         finally:
             for policy in policies:
-                policy.trainer, policy.step_log = trainer, None
+                policy.trainer = trainer
+                policy.send_logs_to(None)
 
     def _trace(self, iteration: Iteration) -> list[GraphCall]:
         """The graphs of an update, in order."""

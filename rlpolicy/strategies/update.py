@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rlpolicy.data.iteration import Iteration
-from rlpolicy.policy.gradients import clip_factor, gradient_statistics, should_update
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.statistics import step_statistics
+from rlpolicy.policy.update import clip_factor, gradient_statistics, should_update
 from rlpolicy.strategies.adam import FlatAdam, flatten
 from rlpolicy.strategies.torch_internals import abort_tracing
 
@@ -102,7 +102,7 @@ class GraphUpdate:
     """
 
     def __init__(self, policy: Policy, autocast: torch.dtype | None) -> None:
-        self.policy, self._autocast = policy, autocast
+        self.policy, self._rule, self._autocast = policy, policy.update_rule, autocast
         self._width = _MAX_VALUES * len(policy.possible_learners())
         self.adam = FlatAdam()
         self.log = TracedLog(self._width, policy.device)
@@ -122,8 +122,8 @@ class GraphUpdate:
     def load(self, optimizer: Optimizer, clip_val: float | None, clips_by_value: bool) -> None:
         """Take the optimizer's state, until `adam.store()`, and the Trainer's settings for gradient clipping."""
         self._clip_val, self._clips_by_value = clip_val, clips_by_value
-        self._max_norms = self.policy.clip_limits(clip_val)
-        self.adam.load(optimizer, self.policy.groups)
+        self._max_norms = self._rule.clip_limits(clip_val)
+        self.adam.load(optimizer, self._rule.groups)
 
     # One rank.
 
@@ -155,7 +155,7 @@ class GraphUpdate:
         with torch.no_grad():
             pieces = []
             for name, members in self._by_group(gradients).items():
-                pieces += [rows[name], ~self.policy.active[name]]
+                pieces += [rows[name], ~self._rule.active[name]]
                 pieces += [gradients[index] * rows[name] for index in members]
             pieces += [torch.where(is_first_rank, buffer, 0) for buffer in buffers]
             share = flatten([piece.to(message.dtype) for piece in pieces])
@@ -172,7 +172,7 @@ class GraphUpdate:
             start, rows, gradients = 0, {}, {}
             for name, members in self._by_group(buckets).items():
                 rows[name] = message[start]
-                self.policy.active[name].copy_(message[start + 1] == 0)
+                self._rule.active[name].copy_(message[start + 1] == 0)
                 start += 2
                 for index in members:
                     bucket = self.adam.buckets[index]
@@ -208,7 +208,7 @@ class GraphUpdate:
                 for name, value in output.items()
             }
         gradients, used = self.adam.gradients(loss)
-        rows = {name: self.policy.group_rows.get(name, valid_rows) for name in self._by_group(gradients)}
+        rows = {name: self._rule.group_rows.get(name, valid_rows) for name in self._by_group(gradients)}
         return gradients, used, rows, {VALID_ROWS: valid_rows} | step_statistics(output)
 
     def _by_group(self, buckets: Iterable[int]) -> dict[str, list[int]]:
@@ -226,7 +226,7 @@ class GraphUpdate:
             norm = functools.reduce(torch.add, [gradients[index].dot(gradients[index]) for index in members]).sqrt()
             max_norm = self._max_norms.get(name)
             factor = torch.ones_like(norm) if max_norm is None else clip_factor(norm, max_norm)
-            factor, gate = _materialize(factor, should_update(self.policy.active[name], norm, rows[name]).to(factor))
+            factor, gate = _materialize(factor, should_update(self._rule.active[name], norm, rows[name]).to(factor))
             norms.append(norm)
             updated.append(gate > 0)
             factors.append(factor)

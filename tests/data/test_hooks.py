@@ -5,7 +5,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import rlpolicy as rp
-from rlpolicy.strategies.obstacles import obstacles
+from rlpolicy.strategies.paths import unsupported_reason
 from tests.games import Nim, Squad, Timetable
 from tests.toys import Counter, assert_same_state, fit
 
@@ -96,7 +96,7 @@ def test_a_plain_lightning_callback_is_heard_and_changes_nothing():
         L.seed_everything(0)
         policies.append(rp.PPO())
         trainer = fit(policies[-1], Shop, 1, {"callbacks": callbacks})
-        assert not [reason for reason in obstacles(trainer) if "compiler" not in reason]
+        assert unsupported_reason(trainer) is None
         assert bool(trainer.datamodule._listeners) == (len(callbacks) == 2)
     assert lengths == [3] * 10
     assert_same_state(*policies)

@@ -83,7 +83,7 @@ class BesideOneProcess(L.Callback):
         batches, self.twin = from_all_ranks(batch), copy.deepcopy(policy)
         self.unequal += batches[0]["valid"].sum() != batches[1]["valid"].sum()
         self.twin.current_optimizers()[0].load_state_dict(copy.deepcopy(trainer.optimizers[0].state_dict()))
-        gradients, statistics = self.twin.gradients_of(both := together(batches))
+        gradients, statistics = self.twin.update_rule.gradients_of(both := together(batches))
         self.twin.apply_gradients(gradients)
         for name, value in statistics.items():
             owner, _, kind = name.rpartition("/")
@@ -247,8 +247,8 @@ def check_one_rank_cannot_compile(patch):
 
 class Differentiate(L.Callback):
     def on_train_batch_start(self, trainer, policy, batch, index):
-        wanted = copy.deepcopy(policy).gradients_of(together(from_all_ranks(batch)))[0]
-        torch.testing.assert_close(list(policy.gradients_of(batch)[0]), list(wanted))
+        wanted = copy.deepcopy(policy).update_rule.gradients_of(together(from_all_ranks(batch)))[0]
+        torch.testing.assert_close(list(policy.update_rule.gradients_of(batch)[0]), list(wanted))
 
 
 def check_gradients_taken_by_hand(patch):
