@@ -155,8 +155,9 @@ def test_tracing_again_and_again_ends_and_names_the_cause():
     auto, plain = both_paths(lambda: cls(max_retraces=1), 4)
     assert auto[1].strategy.path == "stock"
     assert_same_run(auto, plain)
+    change = LambdaCallback(on_train_epoch_end=change_everything)
     with pytest.raises(rp.ConfigError, match=r"max_retraces=1 .*mode"):
-        run(lambda: cls(max_retraces=1), "CartPole-v1", "traced", 3, options={"callbacks": auto[1].callbacks[1:2]})
+        run(lambda: cls(max_retraces=1), "CartPole-v1", "traced", 3, options={"callbacks": [change]})
 
 
 def at_epoch_one(change):
