@@ -300,36 +300,6 @@ def _compile(graph: torch.fx.GraphModule, inputs: Sequence[Tensor], options: dic
         return compile_fx(own, list(inputs), config_patches=options, ignore_shape_env=True, **hooks)
 
 
-class _WatchedKernel:
-    """Inductor's compiled code as torch's wrappers call it, with a record of the calls that are watched.
-
-    Attributes:
-        direct: The code itself. It takes a list of tensors, and empties it.
-    """
-
-    _boxed_call = True  # tells torch of that convention
-
-    def __init__(self, compiled: Any) -> None:
-        self._compiled, self.direct = compiled, compiled.current_callable
-        self._calls: list[tuple[list[Tensor], int]] | None = None
-
-    def __call__(self, arguments: list[Tensor]) -> Any:
-        given = arguments.copy()
-        results = self._compiled(arguments)
-        if self._calls is not None:
-            self._calls.append((given, len(results)))
-        return results
-
-    def watch(self, run: Callable[[], Any]) -> list[tuple[list[Tensor], int]]:
-        """The arguments and the number of results of each call that `run` leads to."""
-        self._calls = calls = list[tuple[list[Tensor], int]]()
-        try:
-            run()
-        finally:
-            self._calls = None
-        return calls
-
-
 class InductorExecutor:
     """A graph compiled for the CPU. It skips torch's wrappers, which take a fifth of a small update, if that is safe.
 
@@ -341,19 +311,20 @@ class InductorExecutor:
         from torch._functorch import config
         from torch._inductor.compile_fx import compile_fx_inner
 
-        kernels: list[_WatchedKernel] = []
+        compiled: list[Any] = []
 
-        def inner_compile(*args: Any, **kwargs: Any) -> _WatchedKernel:
+        def inner_compile(*args: Any, **kwargs: Any) -> Callable[..., Any]:
             kwargs.pop("get_decomp_fn", None)  # ours have been applied, and the cache can make no key of them
-            kernels.append(_WatchedKernel(compile_fx_inner(*args, **kwargs)))
-            return kernels[-1]
+            compiled.append(compile_fx_inner(*args, **kwargs))
+            return self._call_compiled
 
         # The cache of whole results would skip `inner_compile`. Inductor's own, which saves the C++ build, stays on.
         with config.patch(enable_autograd_cache=False):
             hooks = {"inner_compile": inner_compile, "decompositions": _decompositions(graph)}
             self._wrapped = _compile(graph, inputs, _CPU_OPTIONS, **hooks)
-        (self._kernel,) = kernels
-        self._has_run = False
+        (self._compiled,) = compiled
+        self._kernel = self._compiled.current_callable  # it takes a list of tensors, and empties it
+        self._first_calls: list[tuple[Sequence[Tensor], int]] | None = []  # until the first run is over
         self._kernel_inputs: list[int] | None = None
 
     @property
@@ -366,26 +337,30 @@ class InductorExecutor:
         return functools.partial(self._run, inputs)
 
     def _run(self, inputs: Sequence[Tensor], repeats: int) -> None:
-        if not self._has_run:
-            self._run_first(inputs)
+        if self._first_calls is not None:
+            self._wrapped(*inputs)
+            calls, self._first_calls = self._first_calls, None
+            indices = {id(tensor): index for index, tensor in enumerate(inputs)}
+            if len(calls) == 1:
+                given, result_count = calls[0]
+                if result_count == 0 and all(id(tensor) in indices for tensor in given):
+                    self._kernel_inputs = [indices[id(tensor)] for tensor in given]
             repeats -= 1
         if self._kernel_inputs is None:
             for _ in range(repeats):
                 self._wrapped(*inputs)
             return
-        kernel, arguments = self._kernel.direct, [inputs[index] for index in self._kernel_inputs]
+        kernel, arguments = self._kernel, [inputs[index] for index in self._kernel_inputs]
         with torch.no_grad():
             for _ in range(repeats):
                 kernel(arguments.copy())
 
-    def _run_first(self, inputs: Sequence[Tensor]) -> None:
-        calls = self._kernel.watch(lambda: self._wrapped(*inputs))
-        self._has_run = True
-        if len(calls) == 1:
-            arguments, result_count = calls[0]
-            indices = {id(tensor): index for index, tensor in enumerate(inputs)}
-            if result_count == 0 and all(id(argument) in indices for argument in arguments):
-                self._kernel_inputs = [indices[id(argument)] for argument in arguments]
+    def _call_compiled(self, *arguments: Tensor) -> Any:
+        """What torch's wrappers call. In the first run it notes the arguments and the number of results."""
+        results = self._compiled(list(arguments))
+        if self._first_calls is not None:
+            self._first_calls.append((arguments, len(results)))
+        return results
 
 
 def _decompositions(graph: torch.fx.GraphModule) -> dict[Any, Callable[..., Any]]:

@@ -1,14 +1,16 @@
 """The fast paths against plain Lightning, and the choice between them."""
 
+import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 
 import rlpolicy as rp
 from rlpolicy.strategies import runner
+from rlpolicy.strategies.fused import FusedDDPStrategy
 from rlpolicy.strategies.torch_internals import has_compiler
 from tests.strategies.runs import assert_same_run, run
-from tests.toys import fit
+from tests.toys import SILENT, fit
 
 needs_compiler = pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
 FAST_PATHS = ["traced", pytest.param("fused", marks=needs_compiler)]
@@ -182,3 +184,27 @@ def test_auto_fuses_a_long_run_even_with_callbacks_that_watch_metrics(total_step
     assert trainer.strategy.path == path
     assert trainer.current_epoch == 2
     assert rp.load(best.best_model_path).counters.iterations in (1, 2)
+
+
+def test_the_ddp_strategy_keeps_the_settings_that_lightning_gave_its_own():
+    options = SILENT | {"devices": 2, "num_nodes": 3, "sync_batchnorm": True, "precision": "64-true"}
+    name = "ddp_spawn_find_unused_parameters_true"
+    ours, theirs = (trainer(strategy=name, **options).strategy for trainer in (rp.Trainer, L.Trainer))
+    assert type(ours) is FusedDDPStrategy
+    assert ours.launcher._strategy is ours
+    assert (ours.world_size, ours._start_method, ours._ddp_kwargs) == (6, "spawn", {"find_unused_parameters": True})
+    for setting in vars(theirs).keys() - {"_launcher", "_checkpoint_io"}:  # rp.Trainer has its own of these
+        assert type(vars(ours)[setting]) is type(vars(theirs)[setting]), setting
+
+
+def test_a_plain_trainer_can_insist_on_the_traced_path():
+    def train(policy):
+        trainer = L.Trainer(strategy=rp.FusedStrategy(path="traced"), max_epochs=1, **SILENT)
+        trainer.fit(policy, rp.RolloutDataModule("CartPole-v1", 2, 16, 8, 1))
+        return trainer.strategy.path
+
+    assert train(rp.PPO()) == "traced"
+    with pytest.raises(rp.ConfigError, match=r"'traced' cannot be used: .*SGD"):
+        train(Sgd())
+    with pytest.raises(rp.ConfigError, match="path must be 'fused' or 'traced'"):
+        rp.FusedStrategy(path="stock")

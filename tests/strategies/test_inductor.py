@@ -60,7 +60,7 @@ def test_wrappers_are_left_out_only_if_they_do_nothing(monkeypatch, prepare, res
 
     def compile_with_a_wrapper(*_, inner_compile, **hooks):
         graph = inner_compile()
-        return lambda total, unused, amount: wrapped.append(graph([prepare(amount), total]))
+        return lambda total, unused, amount: wrapped.append(graph(prepare(amount), total))
 
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", lambda: Adding(results))
     monkeypatch.setattr(torch_internals, "_decompositions", lambda graph: {})

@@ -32,6 +32,18 @@ def test_a_checkpoint_from_before_the_traced_path_stays_on_the_stock_one():
     assert run("ppo", "2.ckpt", strategy="auto")[3].strategy.path == "stock"
 
 
+def test_a_fused_run_that_other_code_traced_stays_fused(long_run):
+    run("ppo", strategy="auto")
+    checkpoint = torch.load("2.ckpt")
+    saved = checkpoint["rlpolicy"]["path"]
+    saved["graph"] = "another graph"
+    torch.save(checkpoint, "changed.ckpt")
+    del saved["traced_by"]
+    torch.save(checkpoint, "older.ckpt")
+    taken = [run("ppo", name, strategy="auto")[3].strategy.path for name in ("changed.ckpt", "older.ckpt")]
+    assert taken == ["traced", "fused"]
+
+
 class Phased(rp.PPO):
     def training_step(self, batch, batch_idx):
         return super().training_step(batch, batch_idx)["loss"] * (0.5 if self.current_epoch >= 2 else 1.0)
