@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from rlpolicy.strategies.fused import KeepPath  # noqa: F401
