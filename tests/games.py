@@ -5,7 +5,8 @@ from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
 import rlpolicy as rp
-from rlpolicy.collect.agent_collector import AgentCollector
+from rlpolicy.collect.collector import CollectorOptions
+from rlpolicy.collect.old import PolicyCollector
 
 
 class Timetable(ParallelEnv):
@@ -153,7 +154,7 @@ def gather(env, steps, policy=None, rollouts=1, num_envs=1, **kwargs):
     """Raw rollouts, each by policy name, and the account of each."""
     policy, data = policy or rp.PPO(), rp.RolloutDataModule(env, num_envs, env_kwargs=kwargs)
     policy.take_spaces_of(data)
-    collector = AgentCollector(data.envs, policy, 0, 0)
+    collector = PolicyCollector(data.envs, policy, CollectorOptions(0, (0,)))
     with policy.acting():
         results = [collector.collect(steps) for _ in range(rollouts)]
     return [{part.name: batch for part, batch in parts} for parts, _ in results], [account for _, account in results]

@@ -13,7 +13,8 @@ from gymnasium import spaces
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rlpolicy as rp
-from rlpolicy.collect.old import Collector
+from rlpolicy.collect.collector import CollectorOptions
+from rlpolicy.collect.old import PolicyCollector
 
 ROOT = Path(__file__).parents[1]
 SILENT = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
@@ -126,7 +127,9 @@ def collect(env, steps, seed=0, policy=None, rollouts=1, **data):
     envs = rp.RolloutDataModule(env, **data).envs
     policy = policy or rp.PPO()
     policy.set_spaces(envs.observations.space, envs.actions.space)
-    collector = Collector(envs, policy, seed, 0, next_masks=policy.learns_from in ("replay", "offline"))
+    collector = PolicyCollector(
+        envs, policy, CollectorOptions(seed, (0,), for_replay=policy.learns_from in ("replay", "offline"))
+    )
     with policy.acting():
         results = [collector.collect(steps) for _ in range(rollouts)]
     return results[-1][0], [experience for _, experience in results]

@@ -21,10 +21,9 @@ from rlpolicy.envs.layers import changing_wrappers
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.training_wrappers import refuse_missing_wrappers
 from rlpolicy.errors import ConfigError, RLPolicyError
-from rlpolicy.evaluation.environment import envs_in_training, refuse_training_env
-from rlpolicy.evaluation.evaluate import evaluate, vectorization_like
+from rlpolicy.evaluation.evaluate import envs_in_training, evaluate, refuse_training_env, vectorization_like
+from rlpolicy.evaluation.result import write_csv
 from rlpolicy.evaluation.scenarios import Scenarios, planned
-from rlpolicy.evaluation.tables import write_csv
 from rlpolicy.ranks import from_all_ranks
 
 SEED = derive_seed(0, Stream.PERIODIC_EVALUATION)

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback
 from rlpolicy.data.online import OnlineDataModule
 from rlpolicy.errors import ConfigError, DataError, RLPolicyError
 from rlpolicy.evaluation.recording import Recorder
-from rlpolicy.evaluation.tracks import AgentTracker, Tracker, tracker_for
+from rlpolicy.evaluation.trajectories import TrajectoryBuilder
 
 _PIECE_STEPS = 2048  # an episode may never end
 
@@ -20,7 +20,7 @@ class RecordSteps(Callback):
 
     def __init__(self, folder: str | Path, every_seconds: float) -> None:
         self.folder, self.every_seconds = Path(folder).expanduser().absolute(), every_seconds
-        self._running: tuple[Tracker | AgentTracker, Recorder] | None = None
+        self._running: tuple[TrajectoryBuilder, Recorder] | None = None
         self._flushed = 0.0
         self._failure: DataError | None = None
 
@@ -33,7 +33,8 @@ class RecordSteps(Callback):
     def setup(self, trainer: Any, policy: Any, stage: str) -> None:
         if stage == "fit":
             recorder = self.prepare(trainer.datamodule, trainer.global_rank)
-            self._running = tracker_for(trainer.datamodule.envs, [recorder]), recorder
+            self._running = TrajectoryBuilder(trainer.datamodule.envs, [recorder]), recorder
+            trainer.datamodule.add_observer(self._running[0])
             self._flushed, self._failure = time.monotonic(), None
 
     def on_save_checkpoint(self, trainer: Any, policy: Any, checkpoint: dict[str, Any]) -> None:

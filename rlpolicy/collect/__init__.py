@@ -1,1 +1,1 @@
-"""Acting in environments: collectors for training, and the steppers that evaluation shares with them."""
+"""Playing in environments: the steppers that act and step, and the collectors that turn their steps into rollouts."""

@@ -1,4 +1,4 @@
-"""One policy's agents in all environments, acting as one batch."""
+"""One actor's agents in all environments, acting as one batch."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -7,209 +7,236 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlpolicy.collect.collector import ActorGroup
 from rlpolicy.distributions.masks import TREE_KEY
 from rlpolicy.envs.masks import NO_REPLAYED_TREES
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
-from rlpolicy.policy.actor import Actor, Step
-from rlpolicy.policy.mapping import PolicyGroup
+from rlpolicy.policy.actor import Step
 from rlpolicy.policy.script import ScriptInput
 from rlpolicy.spaces.base import Codec
 from rlpolicy.spaces.choose import widened
 from rlpolicy.spaces.nested import as_tree
 
 
-class Inbox:
-    """Raw values for some of many rows. Each is copied as it comes, and they are checked together.
+class RowStore:
+    """The latest observation of each of many rows. Each is copied as it comes, and they are checked together.
 
     Attributes:
-        values: The latest stored value of every row.
+        values: Every row's value, as of the last `commit`.
     """
 
-    def __init__(self, codec: Codec, size: int, name: Callable[[int], str]) -> None:
-        self.values, self._waiting = codec.allocate(size), codec.allocate(size)
-        self._codec, self._name, self._shape = codec, name, getattr(codec, "shape", None)
-        self._dtype = getattr(codec, "dtype", None)
-        self._rows: list[int] = []
+    def __init__(self, codec: Codec, size: int, row_name: Callable[[int], str]) -> None:
+        self.values, self._pending = codec.allocate(size), codec.allocate(size)
+        self._pending_rows: list[int] = []
+        self._codec, self._row_name = codec, row_name
+        self._shape, self._dtype = getattr(codec, "shape", None), getattr(codec, "dtype", None)
 
     def put(self, row: int, raw: Any) -> None:
-        """Take the raw value of one row."""
+        """Take one row's value, as the environment gave it."""
         try:
             is_exact = type(raw) is np.ndarray and raw.shape == self._shape and raw.dtype == self._dtype
-            self._waiting[len(self._rows)] = raw if is_exact else self._codec.check(raw)
+            self._pending[len(self._pending_rows)] = raw if is_exact else self._codec.check(raw)
         except EnvError as error:
-            raise EnvError(f"in {self._name(row)}, {error}") from None
-        self._rows.append(row)
+            raise EnvError(f"in {self._row_name(row)}, {error}") from None
+        self._pending_rows.append(row)
 
-    def settle(self) -> np.ndarray:
-        """Move what has come into `values`, and return its rows."""
-        rows, self._rows = np.array(self._rows, np.intp), []
+    def commit(self) -> np.ndarray:
+        """Check what was `put` since the last call, move it into `values`, and return its rows."""
+        rows, self._pending_rows = np.array(self._pending_rows, np.intp), []
         if len(rows):
-            arrived = self._waiting[: len(rows)]
+            arrived = self._pending[: len(rows)]
             try:
                 self._codec.admit(arrived)
             except (EnvError, NonFiniteError) as error:
-                raise renamed(error, lambda index: self._name(rows[index])) from None
+                raise _with_row_name(error, lambda index: self._row_name(rows[index])) from None
             self.values[rows] = arrived
         return rows
 
 
-def renamed(error: Exception, name: Callable[[int], str]) -> Exception:
-    """A codec takes each row of a batch for an environment. This gives the row its real name."""
-    return type(error)(re.sub(r"environment (\d+)", lambda match: name(int(match[1])), str(error), count=1))
+def _with_row_name(error: Exception, row_name: Callable[[int], str]) -> Exception:
+    """The checks of a batch call each row an environment. This gives the row its real name."""
+    return type(error)(re.sub(r"environment (\d+)", lambda match: row_name(int(match[1])), str(error), count=1))
 
 
 class AgentBatch:
-    """A seat is one agent in one environment: seat `env * len(agents) + agent`.
+    """A row is one agent in one environment: row `env * len(agents) + i` is the group's agent `i`.
 
-    Every seat goes through the forward pass, so that shapes are fixed, but only those that are due move on.
+    Every row goes through the forward pass, so that shapes are fixed. Only the rows that are due act, and only
+    their recurrent state moves on.
 
     Attributes:
-        obs: Each seat's latest observation.
-        finals: The last observation of its latest episode.
-        mask: Each seat's latest action mask, once the agents have given one.
-        due: Who must act at the coming step.
-        is_open: Who has acted, and has not yet seen the outcome.
-        paid: What each seat has earned since it last acted.
-        ends: `(seat, terminated, last mask)` for each episode that has ended in this step.
-        is_replayed: Whether their steps go into a replay buffer.
-        learns: Whether the policy learns from them.
+        obs: Each row's latest observation.
+        finals: The last observation of each row's latest episode.
+        mask: Each row's latest action mask, once the agents have given one.
+        due: The rows that must act at the coming step.
+        rewards: What each row has earned since it last acted.
+        ends: `(row, terminated, last mask)` for each episode that has ended in this step.
     """
 
-    def __init__(self, part: PolicyGroup, num_envs: int, explore: bool) -> None:
-        self.part, self.policy, self.size = part, part.policy, num_envs * len(part.agents)
-        codec = widened(part.policy.observation_codec, everything=part.policy.preprocessor.is_centred)
-        self.obs, self.finals = (Inbox(codec, self.size, self.name) for _ in range(2))
-        self.actor = Actor(part.policy, explore or part.policy.always_explores)
-        if part.policy.team_agents:
-            self.actor.agent_ids = torch.tensor(part.policy.ids_of(part.agents)).repeat(num_envs)
-        self.due, self.is_open = np.zeros((2, self.size), bool)
-        self.paid = [0.0] * self.size
+    def __init__(self, group: ActorGroup, num_envs: int, for_replay: bool = False) -> None:
+        self.name, self.agents, self.actor, self.spec = group.name, group.agents, group.actor, group.actor.policy
+        self.size = num_envs * len(group.agents)
+        self._learns, self._for_replay = group.learns, for_replay and group.learns
+        codec = widened(self.spec.observation_codec, everything=self.spec.preprocessor.is_centred)
+        self.obs = RowStore(codec, self.size, self.row_name)
+        self.finals = RowStore(codec, self.size, self.row_name)
+        if self.spec.team_agents:
+            self.actor.agent_ids = torch.tensor(self.spec.ids_of(group.agents)).repeat(num_envs)
         self.mask: np.ndarray | None = None
+        self.due = np.zeros(self.size, bool)
+        self.rewards = [0.0] * self.size
         self.ends: list[tuple[int, bool, Any]] = []
-        self.infos: list[Any] = [{}] * self.size
-        self._raw: list[Any] = [None] * self.size
-        self._is_new, self._last_paid = np.ones(self.size, bool), np.zeros(self.size)
-        self._limit: str | None = "unknown"
-        self.is_replayed = self.learns = False
+        self._is_open = np.zeros(self.size, bool)  # it has acted, and has not yet seen the outcome
+        self._is_new = np.ones(self.size, bool)  # its next action is the first of an episode
+        self._prev_rewards = np.zeros(self.size)
+        self._raw_obs: list[Any] = [None] * self.size
+        self._infos: list[Any] = [{}] * self.size
+        self._mask_kind: str | None = "unknown"
 
-    def name(self, seat: int) -> str:
-        """A seat, for a message."""
-        env, index = divmod(int(seat), len(self.part.agents))
-        return f"environment {env}, agent {self.part.agents[index]}"
+    @property
+    def mask_kind(self) -> str | None:
+        """`"mask"`, `"tree"`, or `None` if the agents have given neither so far."""
+        return None if self._mask_kind == "unknown" else self._mask_kind
 
-    def show(self, seat: int, obs: Any, info: Any) -> None:
-        """It is this seat's turn."""
-        self.obs.put(seat, obs)
-        self._raw[seat], self.infos[seat] = obs, info if isinstance(info, Mapping) else {}
+    def row_name(self, row: int) -> str:
+        """A row, for a message."""
+        env, index = divmod(int(row), len(self.agents))
+        return f"environment {env}, agent {self.agents[index]}"
 
-    def end(self, seat: int, obs: Any, terminated: bool, info: Any) -> None:
-        """This seat's episode is over. Without a last observation, the one that it acted on stands in."""
-        if self.is_open[seat]:
+    # What the environments report.
+
+    def add_observation(self, row: int, obs: Any, info: Any) -> None:
+        """It is this row's turn."""
+        self.obs.put(row, obs)
+        self._raw_obs[row], self._infos[row] = obs, info if isinstance(info, Mapping) else {}
+
+    def add_reward(self, row: int, reward: float) -> None:
+        """Credit a reward to the row's latest action."""
+        self.rewards[row] += reward
+
+    def add_end(self, row: int, obs: Any, terminated: bool, info: Any) -> None:
+        """This row's episode is over. Without a last observation, the one that it acted on stands in."""
+        if self._is_open[row]:
             if obs is None:
-                self.finals.values[seat] = self.obs.values[seat]
+                self.finals.values[row] = self.obs.values[row]
             else:
-                self.finals.put(seat, obs)
-            mask = None if self.mask is None else self.policy.masks.find(obs, info)
-            self.ends.append((seat, terminated, self.policy.masks.last(mask)))
+                self.finals.put(row, obs)
+            mask = None if self.mask is None else self.spec.masks.find(obs, info)
+            self.ends.append((row, terminated, self.spec.masks.last(mask)))
 
-    def settle(self) -> None:
-        """Check what the environments have shown in this step, and find who is due."""
-        self.finals.settle()
-        rows = self.obs.settle()
+    def commit(self) -> None:
+        """Check what the environments have reported in this step, and find who is due."""
+        self.finals.commit()
+        rows = self.obs.commit()
         self.due = np.zeros(self.size, bool)
         self.due[rows] = True
         if len(rows):
-            self._read_limits(rows.tolist())
+            self._read_masks(rows.tolist())
 
-    def _read_limits(self, rows: list[int]) -> None:
-        if self._limit == "unknown":
-            self._limit = self._find_limit(rows[0])
-        if self._limit == "tree":
+    def _read_masks(self, rows: list[int]) -> None:
+        if self._mask_kind == "unknown":
+            self._mask_kind = self._find_mask_kind(rows[0])
+        if self._mask_kind == "tree":
             return
-        find = self.policy.masks.find
-        masks = [find(self._raw[row], self.infos[row]) for row in rows]
-        if odd := [row for row, mask in zip(rows, masks, strict=True) if (mask is None) != (self._limit is None)]:
+        has_masks, find = self._mask_kind == "mask", self.spec.masks.find
+        masks = [find(self._raw_obs[row], self._infos[row]) for row in rows]
+        if odd := [row for row, mask in zip(rows, masks, strict=True) if (mask is None) == has_masks]:
             raise EnvError(
-                f"{self.name(odd[0])} has {'no' if self._limit else 'an'} action mask, unlike the first agent that "
+                f"{self.row_name(odd[0])} has {'no' if has_masks else 'an'} action mask, unlike the first agent that "
                 "its policy played; give one with every observation, those of reset() too"
             )
-        if self._limit == "mask":
+        if has_masks:
             if self.mask is None:
-                self.mask = np.ones((self.size, self.policy.distribution.logits), bool)
+                self.mask = np.ones((self.size, self.spec.distribution.logits), bool)
             try:
-                self.mask[rows] = self.policy.masks.checked(masks)
+                self.mask[rows] = self.spec.masks.checked(masks)
             except EnvError as error:
-                raise renamed(error, lambda index: self.name(rows[index])) from None
+                raise _with_row_name(error, lambda index: self.row_name(rows[index])) from None
 
-    def _find_limit(self, row: int) -> str | None:
-        policy = self.policy
-        if policy.action_tree or policy.limited_by == "tree" or TREE_KEY in self.infos[row]:
-            if not policy.distribution.walks or policy.samples_by_itself:
+    def _find_mask_kind(self, row: int) -> str | None:
+        spec, obs, info = self.spec, self._raw_obs[row], self._infos[row]
+        if spec.action_tree or spec.limited_by == "tree" or TREE_KEY in info:
+            if not spec.distribution.walks or spec.samples_by_itself:
                 raise ConfigError(f"{TREE_KEY} needs a MultiDiscrete action space, and a policy that draws from it.")
-            if self.is_replayed:
+            if self._for_replay:
                 raise ConfigError(NO_REPLAYED_TREES)
             return "tree"
-        if policy.masks.find(self._raw[row], self.infos[row]) is not None:
+        if spec.masks.find(obs, info) is not None:
             return "mask"
-        if policy.limited_by == "mask":
-            raise ConfigError(f"The policy was trained with action masks, but {self.name(row)} has none.")
-        if policy.mask_key:
-            raise ConfigError(f"mask_key is {policy.mask_key!r}, but {self.name(row)} has none in its obs or info.")
-        if self.learns:
-            policy.masks.refuse_doubtful(obs=self._raw[row], info=self.infos[row])
+        if spec.limited_by == "mask":
+            raise ConfigError(f"The policy was trained with action masks, but {self.row_name(row)} has none.")
+        if spec.mask_key:
+            raise ConfigError(f"mask_key is {spec.mask_key!r}, but {self.row_name(row)} has none in its obs or info.")
+        if self._learns:
+            spec.masks.refuse_doubtful(obs=obs, info=info)
         return None
 
-    @property
-    def limit(self) -> str | None:
-        """`"mask"`, `"tree"`, or `None` if the agents have given neither so far."""
-        return None if self._limit == "unknown" else self._limit
-
-    def close(self) -> np.ndarray:
-        """End the transitions whose outcome has come. Returns their seats."""
-        closed = self.is_open & self.due
-        for seat, _, _ in self.ends:
-            closed[seat] = self._is_new[seat] = True
-        self.ends = []
-        self.is_open &= ~closed
-        if self.actor.remembers:
-            self._last_paid[closed] = np.array(self.paid)[closed]
-        return closed
-
-    def abandon(self, env: int) -> list[int]:
-        """Forget one environment's episode, and its open transitions. Returns their seats."""
-        own = np.arange(self.size) // len(self.part.agents) == env
-        dropped = np.flatnonzero(self.is_open & own).tolist()
-        self.is_open &= ~own
-        self._is_new |= own
-        return dropped
+    # Acting, which opens a transition for each row that is due.
 
     def act(self, generator: torch.Generator | None, actions: list[dict[Any, Any]]) -> Step:
-        """Put the action of each seat that is due into its environment's dict."""
-        due, agents = np.flatnonzero(self.due).tolist(), self.part.agents
-        if self.policy.scripted_by is None:
-            step = self._choose(generator)
-            each = self.policy.action_codec.split(self.policy.decode_actions(step["actions"]))
+        """Put the action of each row that is due into its environment's dict, and return the actor's columns."""
+        due = np.flatnonzero(self.due).tolist()
+        if self.spec.scripted_by is None:
+            step = self._run_actor(generator)
+            chosen = self.spec.action_codec.split(self.spec.decode_actions(step["actions"]))
         else:
-            each, step = self.policy.scripted_moves({seat: self._question(seat) for seat in due}, self.size)
-        for seat in due:
-            env, index = divmod(seat, len(agents))
-            actions[env][agents[index]], self.paid[seat] = each[seat], 0.0
-        self.is_open |= self.due
+            chosen, step = self.spec.scripted_moves({row: self._script_input(row) for row in due}, self.size)
+        for row in due:
+            env, index = divmod(row, len(self.agents))
+            actions[env][self.agents[index]] = chosen[row]
+            self.rewards[row] = 0.0
+        self._is_open |= self.due
         self._is_new &= ~self.due
         return step
 
-    def _question(self, seat: int) -> ScriptInput:
-        agents, mask = self.part.agents, None if self.mask is None else self.mask[seat].copy()
-        return ScriptInput(self._raw[seat], self.infos[seat], mask, agents[seat % len(agents)], self.name(seat))
+    def _script_input(self, row: int) -> ScriptInput:
+        agent, mask = self.agents[row % len(self.agents)], None if self.mask is None else self.mask[row].copy()
+        return ScriptInput(self._raw_obs[row], self._infos[row], mask, agent, self.row_name(row))
 
-    def _choose(self, generator: torch.Generator | None) -> Step:
+    def _run_actor(self, generator: torch.Generator | None) -> Step:
         actor, trees = self.actor, None
-        noise = self.policy.distribution.noise((self.size,), generator) if actor.explore else None
-        if self._limit == "tree" or self.policy.action_tree:
-            trees = [info.get(TREE_KEY) if due else None for info, due in zip(self.infos, self.due, strict=True)]
+        noise = self.spec.distribution.noise((self.size,), generator) if actor.explore else None
+        if self._mask_kind == "tree" or self.spec.action_tree:
+            trees = [info.get(TREE_KEY) if due else None for info, due in zip(self._infos, self.due, strict=True)]
         if actor.remembers:
-            actor.observe(self._last_paid, self._is_new.copy())
+            actor.observe(self._prev_rewards, self._is_new.copy())
+        mask = None if self.mask is None else self.mask.copy()
         with actor.only(self.due):
-            return actor.act(
-                as_tree(self.obs.values.copy()), None if self.mask is None else self.mask.copy(), trees, noise
-            )
+            return actor.act(as_tree(self.obs.values.copy()), mask, trees, noise)
+
+    def close_transitions(self) -> np.ndarray:
+        """Close the transitions of the rows that are due again or have ended. Returns a mask of those rows."""
+        closed = self._is_open & self.due
+        for row, _, _ in self.ends:
+            closed[row] = self._is_new[row] = True
+        self.ends = []
+        self._is_open &= ~closed
+        if self.actor.remembers:
+            self._prev_rewards[closed] = np.array(self.rewards)[closed]
+        return closed
+
+    def abandon(self, env: int) -> list[int]:
+        """Forget one environment's episode. Returns the rows that had an open transition in it."""
+        in_env = np.arange(self.size) // len(self.agents) == env
+        dropped = np.flatnonzero(self._is_open & in_env).tolist()
+        self._is_open &= ~in_env
+        self._is_new |= in_env
+        return dropped
+
+    def state_dict(self) -> dict[str, Any]:
+        """Each row's place in its episode. The collector saves the observations and the actor."""
+        return {
+            "due": self.due,
+            "open": self._is_open,
+            "paid": self.rewards,
+            "mask": self.mask,
+            "new": self._is_new,
+            "last_paid": self._prev_rewards,
+            "limit": self._mask_kind,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The inverse of `state_dict`."""
+        self.due, self._is_open, self._is_new = state["due"], state["open"], state["new"]
+        self.rewards, self._prev_rewards = state["paid"], state["last_paid"]
+        self.mask, self._mask_kind = state["mask"], state["limit"]

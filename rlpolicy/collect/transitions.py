@@ -1,90 +1,199 @@
-"""Turning the moves of one policy's seats into a rollout."""
+"""Turning the actions of agents that come and go into a rollout, with the columns that a central critic reads."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from torch.utils._pytree import tree_leaves, tree_map
 
-from rlpolicy.batch import MASK, Batch
-from rlpolicy.collect.agent_batch import AgentBatch
+from rlpolicy.batch import MASK
+from rlpolicy.collect.agent_batch import AgentBatch, RowStore
+from rlpolicy.collect.rollout import GroupRollout
+from rlpolicy.envs.games import AgentEnvs, Turn
+from rlpolicy.envs.group import add_env_index
+from rlpolicy.errors import EnvError, summarize
 from rlpolicy.policy.actor import Step
+from rlpolicy.spaces.agents import STATE_PATH
+from rlpolicy.spaces.choose import codec_for, widened
 from rlpolicy.spaces.nested import as_tree
 
 
-class TransitionBuilder:
-    """A transition opens when a seat acts, and closes at its next turn or at its episode's end.
-
-    A rollout holds the transitions that closed in it, as `[time, seat]` columns. Each seat's follow one
-    another without gaps and end at the last row; the rows before them are not valid. So a policy sees
-    what it would of single agents. A transition that is still open waits for the next rollout.
+class GlobalState:
+    """Reads each environment's `state()`.
 
     Attributes:
-        cut_off: The seats whose episode was abandoned before they had a transition in the coming rollout.
+        after_step: The state that the latest step led to.
+        current: The same, except that an environment that was then reset has its new episode's first state.
+        restarted: The environments that were reset.
     """
 
-    def __init__(self, seats: AgentBatch) -> None:
-        self.seats = seats
-        self._all = np.arange(seats.size)
-        self._moves: list[Step] = []
+    def __init__(self, envs: AgentEnvs) -> None:
+        assert envs.roster.state is not None
+        codec = widened(codec_for(envs.roster.state, STATE_PATH))
+        self._envs = envs
+        self._ended: list[int] = []
+        self.after_step = RowStore(codec, envs.count, "environment {}".format)
+        self.current = RowStore(codec, envs.count, "environment {}".format)
+        self.read_after_resets(range(envs.count))
+
+    def read_after_step(self, env: int, turn: Turn) -> None:
+        """Read one environment after its step, and before any reset."""
+        try:
+            self.after_step.put(env, self._envs.state(env))
+        except Exception as error:
+            if not turn.is_over:
+                add_env_index(error, env)
+                raise
+            if not all(terminated for _, terminated in turn.ends.values()):  # no target reads a terminal state
+                raise EnvError(
+                    "state() must also work after an episode's last step, when env.agents is empty, because a "
+                    f"truncation bootstraps from it; it failed with {summarize(error)}"
+                ) from error
+        if turn.is_over:
+            self._ended.append(env)
+
+    def read_after_resets(self, others: Collection[int]) -> None:
+        """Read the environments whose episode ended in this step, and any `others` that were reset."""
+        self.restarted, self._ended = [*self._ended, *others], []
+        self.after_step.commit()
+        self.current.values[...] = self.after_step.values
+        for env in self.restarted:
+            self.current.put(env, self._envs.state(env))
+        self.current.commit()
+
+
+class TeamColumns:
+    """The global state and the team's actions, repeated for each agent row, as `TeamPolicy` describes them."""
+
+    def __init__(self, batch: AgentBatch, state: GlobalState) -> None:
+        self._batch, self._state, self._team_size = batch, state, len(batch.agents)
+        self._no_action = np.array([-1 if size else 0 for size in batch.spec.action_columns], np.float32)
+        self._latest_actions = np.tile(self._no_action, (batch.size // self._team_size, self._team_size, 1))
+
+    def at_action(self, actions: np.ndarray) -> Step:
+        """The columns for the rows that have just chosen `actions`."""
+        before, acted = self._latest_actions, self._batch.due.reshape(-1, self._team_size, 1)
+        joint = np.where(acted, actions.reshape(before.shape), self._no_action).astype(np.float32)
+        self._latest_actions = np.where(acted, joint, before)
+        state = as_tree(self._state.current.values)
+        return self._for_each_row({"state": state, "prev_joint_actions": before, "joint_actions": joint})
+
+    def at_outcome(self) -> Step:
+        """The columns for the transitions that the latest step has closed."""
+        state = as_tree(self._state.after_step.values)
+        columns = self._for_each_row({"new_state": state, "new_prev_joint_actions": self._latest_actions})
+        self._latest_actions[self._state.restarted] = self._no_action
+        return columns
+
+    def _for_each_row(self, by_env: Step) -> Step:
+        return tree_map(lambda leaf: leaf.repeat(self._team_size, 0), by_env)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Each agent's latest action."""
+        return {"latest_actions": self._latest_actions}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The inverse of `state_dict`."""
+        self._latest_actions = state["latest_actions"]
+
+
+class TransitionBuilder:
+    """A transition opens when an agent acts, and closes at its next turn or at its episode's end.
+
+    A rollout holds the transitions that closed in it, as `[time, row]` columns. Those of a row follow one another
+    without gaps and end at the last time step; the steps before them are not valid. So a policy sees what it
+    would see of a single agent. A transition that is still open waits for the next rollout.
+
+    Args:
+        state: If it is given, transitions get the `TeamColumns`.
+    """
+
+    def __init__(self, batch: AgentBatch, state: GlobalState | None = None) -> None:
+        self.batch = batch
+        self.team = None if state is None else TeamColumns(batch, state)
+        # Each entry holds all rows, though it applies only to those that acted, or that closed, at its step.
+        self._actions: list[Step] = []
         self._outcomes: list[Step] = []
-        self._closings: list[tuple[np.ndarray, np.ndarray]] = []
-        self._latest_move = np.zeros(seats.size, np.intp)
-        self.cut_off: set[int] = set()
+        self._closed: list[np.ndarray] = []  # for each outcome, the rows that it closed
+        self._causes: list[np.ndarray] = []  # for each outcome, every row's entry in `_actions`
+        self._latest_action = np.zeros(batch.size, np.intp)
+        self._cut_off: set[int] = set()
 
-    def open(self, step: Step, **columns: Any) -> None:
-        """Note what the seats that are due have just done."""
-        self._latest_move[self.seats.due] = len(self._moves)
-        self._moves.append({"step": step, "obs": as_tree(self.seats.obs.values.copy()), **columns})
+    def open(self, step: Step, **by_env: Any) -> None:
+        """Store what the rows that are due have just done, with more columns that have a value for each environment."""
+        columns = {"step": step, "obs": as_tree(self.batch.obs.values.copy()), **self._for_each_row(by_env)}
+        if self.team is not None:
+            columns |= self.team.at_action(step["actions"])
+        self._latest_action[self.batch.due] = len(self._actions)
+        self._actions.append(columns)
 
-    def close(self, **columns: Any) -> None:
-        """Note the outcomes that this step has brought, and have the seats close those transitions."""
-        seats = self.seats
-        new_obs, mask = seats.obs.values.copy(), None if seats.mask is None else seats.mask.copy()
-        terminateds, truncateds = np.zeros((2, seats.size), bool)
-        for seat, terminated, last_mask in seats.ends:
-            new_obs[seat] = seats.finals.values[seat]
-            terminateds[seat], truncateds[seat] = terminated, not terminated
+    def close(self, **by_env: Any) -> None:
+        """Store the outcomes that the latest step has brought, and close those transitions."""
+        batch = self.batch
+        new_obs, mask = batch.obs.values.copy(), None if batch.mask is None else batch.mask.copy()
+        terminateds, truncateds = np.zeros((2, batch.size), bool)
+        for row, terminated, last_mask in batch.ends:
+            new_obs[row] = batch.finals.values[row]
+            terminateds[row], truncateds[row] = terminated, not terminated
             if mask is not None:
-                mask[seat] = True if last_mask is None else last_mask
-        self._closings.append((seats.close(), self._latest_move.copy()))
-        ends = {"terminateds": terminateds, "truncateds": truncateds}
-        columns |= {"new_obs": as_tree(new_obs), "rewards": np.array(seats.paid, np.float32), **ends}
-        self._outcomes.append(columns if mask is None else columns | {f"new_{MASK}": mask})
+                mask[row] = True if last_mask is None else last_mask
+        columns = self._for_each_row(by_env)
+        if self.team is not None:
+            columns |= self.team.at_outcome()
+        columns |= {"new_obs": as_tree(new_obs), "rewards": np.array(batch.rewards, np.float32)}
+        columns |= {"terminateds": terminateds, "truncateds": truncateds}
+        if mask is not None:
+            columns[f"new_{MASK}"] = mask
+        self._outcomes.append(columns)
+        self._closed.append(batch.close_transitions())
+        self._causes.append(self._latest_action.copy())
+
+    def _for_each_row(self, by_env: dict[str, Any]) -> Step:
+        return {name: np.asarray(values).repeat(len(self.batch.agents)) for name, values in by_env.items()}
 
     def abandon(self, env: int) -> None:
-        """The environment's open transitions will have no outcome, so each seat's last closed one is truncated."""
-        for seat in self.seats.abandon(env):
-            closings = zip(self._closings, self._outcomes, strict=True)
-            if outcomes := [outcome for (closed, _), outcome in closings if closed[seat]]:
-                outcomes[-1]["truncateds"][seat] = not outcomes[-1]["terminateds"][seat]
+        """The environment's open transitions will have no outcome, so each row's last closed one is truncated."""
+        for row in self.batch.abandon(env):
+            outcomes = [outcome for closed, outcome in zip(self._closed, self._outcomes, strict=True) if closed[row]]
+            if outcomes:
+                outcomes[-1]["truncateds"][row] = not outcomes[-1]["terminateds"][row]
             else:
-                self.cut_off.add(seat)
+                self._cut_off.add(row)
 
-    def rollout(self) -> Batch:
+    def take(self) -> GroupRollout:
         """The transitions that have closed since the last call."""
-        closed, move_numbers = (np.stack(part) for part in zip(*self._closings, strict=True))
-        moves, outcomes = _stacked(self._moves), _stacked(self._outcomes)
-        times = np.argsort(closed, 0, kind="stable")
-        valid = closed[times, self._all]
-        numbers = move_numbers[times, self._all]
-        self._moves = [tree_map(lambda column: column[self._latest_move, self._all], moves)]
-        self._outcomes, self._closings, self._latest_move[:] = [], [], 0
-        self.cut_off = set()
-
-        columns = tree_map(lambda column: column[numbers, self._all], moves)
-        columns |= tree_map(lambda column: column[times, self._all], outcomes)
+        batch, rows = self.batch, np.arange(self.batch.size)
+        closed, actions, outcomes = np.stack(self._closed), _stack(self._actions), _stack(self._outcomes)
+        times = np.argsort(closed, 0, kind="stable")  # moves each row's closed transitions to the end, in order
+        valid, causes = closed[times, rows], np.stack(self._causes)[times, rows]
+        columns = tree_map(lambda column: column[causes, rows], actions)
+        columns |= tree_map(lambda column: column[times, rows], outcomes)
         columns["rewards"][~valid] = 0
-        return self.seats.actor.packed_rollout(columns.pop("step"), valid=valid, **columns)
+        cut_off = sorted(self._cut_off)
+
+        self._actions = [tree_map(lambda column: column[self._latest_action, rows], actions)]  # some are still open
+        self._latest_action[:] = 0
+        self._outcomes, self._closed, self._causes, self._cut_off = [], [], [], set()
+        rollout = batch.actor.packed_rollout(columns.pop("step"), valid=valid, **columns)
+        return GroupRollout(batch.name, batch.agents, rollout, cut_off, batch.mask_kind)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The transitions that are open between two rollouts."""
+        return {"moves": self._actions, "latest_move": self._latest_action}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The inverse of `state_dict`."""
+        self._actions, self._latest_action = state["moves"], state["latest_move"]
 
 
-def _stacked(rows: list[Step]) -> Step:
-    """Rows as `[row, seat]` columns. Masks are absent until a policy's first agent has joined; those allow all."""
+def _stack(entries: list[Step]) -> Step:
+    """Entries as `[entry, row]` columns. Those from before a group's first agent joined lack masks: they allow all."""
 
     def stack(name: str) -> Any:
-        parts = [row[name] if name in row else np.ones_like(rows[-1][name]) for row in rows]
+        parts = [entry[name] if name in entry else np.ones_like(entries[-1][name]) for entry in entries]
         if name == "step":
-            return _stacked(parts)
+            return _stack(parts)
         is_flat = tree_leaves(parts[0])[0] is parts[0]
         return np.stack(parts) if is_flat else tree_map(lambda *leaves: np.stack(leaves), *parts)
 
-    return {name: stack(name) for name in rows[-1]}
+    return {name: stack(name) for name in entries[-1]}

@@ -14,15 +14,24 @@ from lightning.pytorch import LightningDataModule
 
 from rlpolicy.arguments import choice, count, record
 from rlpolicy.batch import Batch
-from rlpolicy.collect.agent_collector import AgentCollector
-from rlpolicy.collect.hooks import Listeners, Rollout
-from rlpolicy.collect.old import Collector
-from rlpolicy.collect.snapshots import restore, snapshot
+from rlpolicy.collect.collector import CollectorOptions
+from rlpolicy.collect.hooks import CallbackHooks
+from rlpolicy.collect.observer import StepObserver
+from rlpolicy.collect.old import PolicyCollector
 from rlpolicy.credentials import hidden
 from rlpolicy.data.agent_minibatches import postprocess
 from rlpolicy.data.curriculum import Curriculum
 from rlpolicy.data.loader import horizon_of
-from rlpolicy.data.resuming import DAMAGE, PROGRESS, gathered, own_part, random_streams, say_inexact, set_random_streams
+from rlpolicy.data.resuming import (
+    DAMAGE,
+    PROGRESS,
+    gathered,
+    own_part,
+    random_streams,
+    say_in_doubt,
+    say_inexact,
+    set_random_streams,
+)
 from rlpolicy.envs.episode_metrics import reductions
 from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.games import AgentEnvs
@@ -74,7 +83,8 @@ class OnlineDataModule(LightningDataModule):
         self._spaces: tuple[gym.Space[Any], gym.Space[Any]] | None = None
         self._is_multi_agent = False
         self._collector: Any = None
-        self._listeners: Listeners | None = None
+        self._listeners: CallbackHooks | None = None
+        self._observers: list[StepObserver] = []
         self._shuffler = torch.Generator()
         self._resumed: dict[str, Any] | None = None
         self._put_off: Callable[[], None] | None = None
@@ -82,7 +92,11 @@ class OnlineDataModule(LightningDataModule):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned process opens its own environments.
-        return self.__dict__ | {"_envs": None, "_collector": None, "_listeners": None, "_shuffler": None}
+        return self.__dict__ | dict.fromkeys(("_envs", "_collector", "_listeners", "_shuffler")) | {"_observers": []}
+
+    def add_observer(self, observer: StepObserver) -> None:
+        """Tell `observer` of every step of the coming run. Call it before the first rollout."""
+        self._observers.append(observer)
 
     @property
     def envs(self) -> Any:
@@ -147,7 +161,7 @@ class OnlineDataModule(LightningDataModule):
         own = packed({"shuffler": self._shuffler.get_state(), "reward_sums": scales})
         return own | {
             "built_with": self._built_with(),
-            "episodes": snapshot(self._collector),
+            "episodes": self._collector.inner.state_dict(),
             "random": random_streams(policy.device),
         }
 
@@ -160,7 +174,8 @@ class OnlineDataModule(LightningDataModule):
         """The inverse of `_progress`, on a new collector."""
         if "problem" not in progress and json.dumps(hidden(json.loads(progress["built_with"]))) != self._built_with():
             raise NotRestored("env_kwargs or wrappers have changed")
-        restore(self._collector, progress.get("episodes", progress))
+        if doubt := self._collector.inner.load_state_dict(progress.get("episodes", progress)):
+            say_in_doubt(policy.trainer, doubt)
         self._shuffler.set_state(progress["shuffler"])
         for name, module in policy.named_modules():
             if isinstance(module, RewardScale):
@@ -235,11 +250,11 @@ class OnlineDataModule(LightningDataModule):
 
     def _new_collector(self, policy: Policy, seed: int, options: dict[str, Any]) -> None:
         place = policy.trainer.global_rank, policy.counters.iterations
-        kind: Any = Collector if self.roster() is None else AgentCollector
-        self._listeners = Listeners(policy.trainer)
-        options = options | {"metrics": self.episode_metrics, "reports": bool(self._listeners)}
+        self._listeners = CallbackHooks(policy.trainer)
+        for_replay, reports = options.get("next_masks", False), bool(self._listeners)
+        settings = CollectorOptions(seed, place, self.episode_metrics, for_replay, reports, self._observers)
         self.envs.apply(open_diary)
-        self._collector = kind(self.envs, policy, seed, *place, **options)
+        self._collector = PolicyCollector(self.envs, policy, settings)
         self._shuffler = torch.Generator().manual_seed(derive_seed(seed, Stream.MINIBATCHES, *place))
         policy.forget_episodes()
         for learner in policy.possible_learners().values():
@@ -248,9 +263,7 @@ class OnlineDataModule(LightningDataModule):
     def _postprocess(self, policy: Policy, collected: Any, env_steps: int) -> list[tuple[PolicyGroup, Batch]]:
         """What the collector gave, as the postprocessed rollout of each policy that learns. Callbacks see it first."""
         if self._listeners:
-            parts = collected if self._is_multi_agent else [(PolicyGroup("", policy, []), collected)]
-            batches, agents = {p.name: batch for p, batch in parts}, {p.name: p.agents for p, _ in parts}
-            self._listeners.tell(Rollout(batches, agents, self._collector.episodes, env_steps))
+            self._listeners.call(self._collector.rollout)
         convert = self.trainer.precision_plugin.convert_input  # type: ignore[union-attr]
         if self._is_multi_agent:
             return postprocess(policy, [(part, convert(rollout.to(policy.device))) for part, rollout in collected])
@@ -269,7 +282,7 @@ class OnlineDataModule(LightningDataModule):
         """Close the environments, unless the user built them."""
         if self._collector is not None:  # for a checkpoint that is saved after the run
             self._last_progress = self._progress()
-        envs, self._envs, self._collector = self._envs, None, None
+        envs, self._envs, self._collector, self._observers = self._envs, None, None, []
         if envs is not None and self.recipe.is_instance:
             envs.apply(close_diary)
         elif envs is not None:

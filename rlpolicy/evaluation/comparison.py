@@ -13,10 +13,8 @@ from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.envs.training_wrappers import time_limits
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.baselines import Player, as_policy
-from rlpolicy.evaluation.environment import training_wrappers, wrappers_for
-from rlpolicy.evaluation.evaluate import evaluate
-from rlpolicy.evaluation.result import Evaluation, originals
-from rlpolicy.evaluation.tables import write_csv
+from rlpolicy.evaluation.evaluate import evaluate, training_wrappers, wrappers_for
+from rlpolicy.evaluation.result import Evaluation, first_occurrences, write_csv
 from rlpolicy.functional.student import t_quantile
 from rlpolicy.multiagent.opponents import Opponent
 from rlpolicy.policy.policy import Policy
@@ -114,7 +112,7 @@ def compare(
         options["wrappers"] = None if infers_wrappers and player in trained else wrappers
         results.append(evaluate(player, env, episodes, seed, in_place_of=players["Policy"], **options))
     own, other = results
-    pairs, repeated = list(zip(own.played, other.played, strict=True)), originals(own.played, other.played)
+    pairs, repeated = list(zip(own.played, other.played, strict=True)), first_occurrences(own.played, other.played)
     # In a game, the sum over all agents is often 0 whoever wins.
     differences = [first.return_of(first.own_agents) - second.return_of(first.own_agents) for first, second in pairs]
     metrics = {}

@@ -1,4 +1,4 @@
-"""Playing whole episodes with a frozen policy or a baseline."""
+"""`evaluate`: whole episodes with a frozen policy or a baseline, and the choice of where and against whom they play."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -6,6 +6,7 @@ from contextlib import chdir
 from functools import partial
 from typing import Any, TextIO
 
+import gymnasium as gym
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
@@ -15,27 +16,22 @@ from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
 from rlpolicy.envs.seeding import Stream, derive_seed
+from rlpolicy.envs.training_wrappers import TrainingWrappers, refuse_missing_wrappers
 from rlpolicy.errors import ConfigError
-from rlpolicy.evaluation.baselines import Player, as_policy, for_a_function, storable
-from rlpolicy.evaluation.environment import check_wrappers, refuse_training_env, wrappers_for
-from rlpolicy.evaluation.matches import play_matches
-from rlpolicy.evaluation.plan import Plan
+from rlpolicy.evaluation.baselines import Player, as_policy, factory_for_script, storable_space
+from rlpolicy.evaluation.episodes import EpisodeRunner
 from rlpolicy.evaluation.result import Evaluation
-from rlpolicy.evaluation.rounds import play_rounds
 from rlpolicy.evaluation.scenarios import Scenario, Scenarios, planned
-from rlpolicy.evaluation.trace import Trace
-from rlpolicy.evaluation.tracks import Sink, tracker_for
+from rlpolicy.evaluation.trajectories import TracePrinter, TrajectoryBuilder, TrajectoryWriter
+from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.multiagent.opponents import Opponent
 from rlpolicy.multiagent.specs import member_from
+from rlpolicy.policy.mapping import PolicyMapping, fits
 from rlpolicy.policy.policy import Policy
+from rlpolicy.spaces.agents import AgentSpaces
 from rlpolicy.spaces.choose import narrowed_like
 
 MAX_EPISODE_STEPS = 100_000
-
-
-def vectorization_like(training: Any) -> str:
-    """How to evaluate a run with this `vectorization`. Only where it was insisted on may native be all that works."""
-    return "native" if training == "native" else "sync"
 
 
 def evaluate(
@@ -55,70 +51,174 @@ def evaluate(
     scenarios: Scenarios | None = None,
     trace: TextIO | None = None,
     in_place_of: Policy | None = None,
-    sinks: Sequence[Sink] = (),
+    sinks: Sequence[TrajectoryWriter] = (),
 ) -> Evaluation:
     """Play whole episodes, each from its own seed. Neither the policy nor any global random stream changes.
 
     Args:
         policy: A policy; "random", which obeys masks; or a function of the raw observation, whose parameters
             named `info`, `action_mask` and `agent` get those.
-        env: As for `RolloutDataModule`, and so are `env_kwargs` and `vectorization`.
-        episodes: How many. `None` means 10, or one for each scenario.
+        env: The environment, as for `RolloutDataModule`.
+        episodes: How many to play. `None` means 10, or one for each scenario.
         seed: The same seed gives the same episodes.
         explore: Use the policy's exploration, instead of taking the most likely action.
-        wrappers: `None` means those that the policy was trained behind, and `[]` means none.
+        env_kwargs: The arguments of the environment.
+        wrappers: `None` means those that the policy was trained with, and `[]` means none.
+        vectorization: "native" uses the environment's own vector version. Anything else plays in one environment.
         max_episode_steps: An episode is cut off here, and counted in `capped`.
         watch: Called with the episode's number and the environments, after the reset and after every step.
         opponent: In a multi-agent environment, the policy takes each agent's place in turn, and this plays the
             others: "random", a policy, a function of the observation, or any other member of a `MultiAgent`.
-        episode_metrics: As for `RolloutDataModule`.
+        episode_metrics: Keys of `info` or of the observation to report for each episode, as for `RolloutDataModule`.
         scenarios: The episodes to play: each a seed, or a mapping with any of `seed`, `options` and `name`.
         trace: A stream, such as `sys.stdout`, that gets a line for each decision.
-        in_place_of: Against an `opponent`, take only the places that this other policy would.
-        sinks: Each is given every episode's steps.
+        in_place_of: Against an `opponent`, take only the places that this other policy would take.
+        sinks: Functions that are each given every episode, as a list with a trajectory for each agent.
     """
-    episodes_to_play, cap = planned(scenarios, episodes, seed), count("max_episode_steps", max_episode_steps)
-    policy, shared_seed = as_policy(policy), derive_seed(int(seed), Stream.EVALUATION)
+    to_play = planned(scenarios, episodes, seed)
+    max_episode_steps = count("max_episode_steps", max_episode_steps)
+    policy = as_policy(policy)
     if not isinstance(policy, Opponent):
         policy.require_spaces()
-    for player in policy.modules() if explore else ():
-        if isinstance(player, Policy):
-            player.move_exploration()
-    is_recorded, infers_wrappers = bool(sinks), wrappers is None and not isinstance(env, EnvFactory)
-    sinks = [*sinks, *([] if trace is None else [Trace(trace, episodes_to_play)])]
-    here = chdir(os.getcwd())  # an environment may leave the current folder
-    with here, isolate_rng(include_cuda=policy.device.type == "cuda"), policy.lock, policy.acting():
-        Scenario(int(seed)).begin()  # an environment may draw as it is built
+    if explore:
+        for member in policy.modules():
+            if isinstance(member, Policy):
+                member.move_exploration()
+    writers = [*sinks] if trace is None else [*sinks, TracePrinter(trace, to_play)]
+    infers_wrappers = wrappers is None and not isinstance(env, EnvFactory)
+
+    keep_folder = chdir(os.getcwd())  # an environment may change the current folder
+    with keep_folder, isolate_rng(include_cuda=policy.device.type == "cuda"), policy.lock, policy.acting():
+        Scenario(int(seed)).begin()  # an environment may draw random numbers as it is built
         opponent = None if opponent is None else member_from("opponent", opponent)
-        if infers_wrappers:
-            wrappers = wrappers_for(policy, EnvFactory(env, env_kwargs, None))  # type: ignore[arg-type]
-        recipe = env if isinstance(env, EnvFactory) else EnvFactory(env, env_kwargs, wrappers)
-        if policy.scripted_by is not None:
-            recipe = for_a_function(recipe, is_recorded)
-        narrow = storable if isinstance(policy, Opponent) else partial(narrowed_like, model=policy.observation_space)
-        how = choice("vectorization", vectorization, VECTORIZATIONS)
-        envs = open_envs(recipe, None, 1, vectorization_like(how), narrow)  # one environment gains nothing in a worker
+        factory = _factory_for(policy, env, env_kwargs, wrappers, is_recorded=bool(sinks))
+        if isinstance(policy, Opponent):
+            narrow: Any = storable_space
+        else:
+            narrow = partial(narrowed_like, model=policy.observation_space)
+        vectorization = vectorization_like(choice("vectorization", vectorization, VECTORIZATIONS))
+        envs = open_envs(factory, None, 1, vectorization, narrow)
         refuse_training_env(envs.built(), getattr(policy._trainer, "datamodule", None))
         try:
             if infers_wrappers:
-                check_wrappers(policy, recipe, envs)
+                _check_wrappers(policy, factory, envs.built()[0], "policy")
                 if isinstance(opponent, Policy):
-                    check_wrappers(opponent, recipe, envs, "opponent")
-            plan = Plan(
-                scenarios=episodes_to_play,
+                    _check_wrappers(opponent, factory, envs.built()[0], "opponent")
+            runner = EpisodeRunner(
+                scenarios=to_play,
                 one_by_one=scenarios is not None,
                 explore=explore,
-                cap=cap,
+                max_episode_steps=max_episode_steps,
                 metrics=EpisodeMetrics(episode_metrics, envs.count),
-                generator=torch.Generator().manual_seed(shared_seed),
+                generator=torch.Generator().manual_seed(derive_seed(int(seed), Stream.EVALUATION)),
                 watch=watch or (lambda *_: None),
-                tracker=tracker_for(envs, sinks) if sinks else None,
+                trajectories=TrajectoryBuilder(envs, writers) if writers else None,
             )
             if isinstance(envs, AgentEnvs):
-                return play_matches(policy, opponent, envs, plan, policy if in_place_of is None else in_place_of)
+                return _evaluate_agents(runner, envs, policy, opponent, policy if in_place_of is None else in_place_of)
             if opponent is not None:
-                raise ConfigError(f"An opponent needs a multi-agent environment, which {recipe.name} is not.")
-            return play_rounds(policy, envs, plan)
+                raise ConfigError(f"An opponent needs a multi-agent environment, which {factory.name} is not.")
+            policy.set_spaces(envs.observations.space, envs.actions.space)
+            return Evaluation.of(runner.play_single_agent(policy, envs))
         finally:
-            if not recipe.is_instance:
+            if not factory.is_instance:
                 envs.close()
+
+
+# Who plays which agent.
+
+
+def _evaluate_agents(
+    runner: EpisodeRunner, envs: AgentEnvs, policy: Policy, opponent: Any, in_place_of: Policy
+) -> Evaluation:
+    agents = envs.roster
+    players = policy if opponent is None else _against(policy, opponent, agents, in_place_of)
+    mapping = _as_every_agent(players, agents) if isinstance(players, Opponent) else players.cast_agents(agents)
+    scored = players.learner_names() if opponent is None else ["policy"]
+    with players.acting():
+        return Evaluation.of(runner.play_multi_agent(mapping, envs, scored), has_opponent=opponent is not None)
+
+
+def _against(policy: Policy, opponent: Any, spaces: AgentSpaces, in_place_of: Policy) -> MultiAgent:
+    """`policy` as each agent that `in_place_of` fits, one after another, with `opponent` as all the others."""
+    policy, in_place_of = policy.only_policy(), in_place_of.only_policy()
+    places = [agent for agent in spaces.agents if isinstance(in_place_of, Opponent) or fits(in_place_of, spaces, agent)]
+    if not places or len(spaces.agents) < 2:
+        raise ConfigError("An opponent needs an environment with an agent that the policy fits, and another agent.")
+    if isinstance(opponent, Policy):
+        opponent = opponent.only_policy()
+    if opponent is policy:
+        raise ConfigError("The opponent is the policy itself. Leave it out, and the policy plays every agent.")
+    lineups = [{agent: "policy" if agent == place else "opponent" for agent in spaces.agents} for place in places]
+    players = MultiAgent({"policy": policy, "opponent": opponent}, lineups)
+    players.require_spaces()
+    return players
+
+
+def _as_every_agent(baseline: Opponent, spaces: AgentSpaces) -> PolicyMapping:
+    """A baseline can play all agents, even if their spaces differ."""
+    groups = baseline.parts_for("", spaces, spaces.agents)
+    group_of = {agent: index for index, group in enumerate(groups) for agent in group.agents}
+    return PolicyMapping(groups, [{agent: group_of[agent] for agent in spaces.agents}])
+
+
+# Where they play: with the wrappers of the policy's training, and never in the training's own environment.
+
+
+def vectorization_like(training: str | None) -> str:
+    """The `vectorization` for evaluating a run. Workers gain nothing, but a native environment may be all there is."""
+    return "native" if training == "native" else "sync"
+
+
+def training_wrappers(player: Policy) -> TrainingWrappers | None:
+    """The wrappers that a policy, or a `MultiAgent`'s learners, were trained with; `None` if it was never trained."""
+    return next(filter(None, (policy.training_wrappers for policy in player.current_learners().values())), None)
+
+
+def wrappers_for(player: Policy, unwrapped: EnvFactory) -> list[dict[str, Any]]:
+    """What `wrappers=None` stands for."""
+    known = training_wrappers(player)
+    return [] if known is None else known.for_env(unwrapped)
+
+
+def _factory_for(
+    policy: Policy,
+    env: EnvSource | EnvFactory,
+    env_kwargs: Mapping[str, Any] | None,
+    wrappers: Sequence[Any] | None,
+    is_recorded: bool,
+) -> EnvFactory:
+    if not isinstance(env, EnvFactory):
+        if wrappers is None:
+            wrappers = wrappers_for(policy, EnvFactory(env, env_kwargs, None))
+        env = EnvFactory(env, env_kwargs, wrappers)
+    return env if policy.scripted_by is None else factory_for_script(env, is_recorded)
+
+
+def _check_wrappers(player: Policy, factory: EnvFactory, env: Any, who: str) -> None:
+    """Refuse an environment that lacks wrappers which the player was trained with."""
+    for policy in player.current_learners().values():
+        refuse_missing_wrappers(policy.outside_wrappers, env, who)
+    if (known := training_wrappers(player)) is not None:
+        known.refuse_if_unsure(factory, env)
+
+
+def envs_in_training(data: Any) -> list[Any]:
+    """The environments that a DataModule has open in this process."""
+    envs = getattr(data, "_envs", None)
+    return [] if envs is None or data.vectorization == "workers" else envs.built()
+
+
+def refuse_training_env(envs: Sequence[Any], data: Any) -> None:
+    """Playing in one of the DataModule's own environments would break its episodes, and then close it."""
+    if _identities(envs) & _identities(envs_in_training(data)):
+        raise ConfigError(
+            "An evaluation needs a second environment, but this is the very one that is being trained in. Give an id, "
+            "a class or a callable that builds a new one each time, as env or as eval_env."
+        )
+
+
+def _identities(envs: Sequence[Any]) -> set[int]:
+    real = [getattr(env, "unwrapped", env) for env in envs]
+    copies = [_identities(env.envs) for env in real if isinstance(env, gym.vector.SyncVectorEnv)]
+    return set(map(id, real)).union(*copies)

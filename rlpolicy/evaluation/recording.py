@@ -15,7 +15,7 @@ from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.evaluation.baselines import Player
 from rlpolicy.evaluation.evaluate import evaluate
 from rlpolicy.evaluation.result import Evaluation
-from rlpolicy.evaluation.tracks import Track
+from rlpolicy.evaluation.trajectories import Trajectory
 from rlpolicy.formats.episodes import Episode, Episodes, Tree, map_tree
 from rlpolicy.formats.recording import RecordingWriter
 from rlpolicy.spaces.choose import codec_for
@@ -47,7 +47,7 @@ def _stacked(space: Any, members: list[Any], path: str) -> Tree:
     return stored
 
 
-def _episode(track: Track) -> Episode:
+def _episode(track: Trajectory) -> Episode:
     (observation_space, action_space), steps = track.spaces[track.agent], track.steps
     names = dict.fromkeys(name for step in steps for name in step if name not in ("time", "obs", "actions"))
     if "action_logp" in names and not all("action_logp" in step for step in steps):
@@ -82,7 +82,7 @@ class Recorder:
         self._waiting: dict[Any, list[Episode]] = {}
         self._knows_spaces = False
 
-    def __call__(self, tracks: list[Track]) -> None:
+    def __call__(self, tracks: list[Trajectory]) -> None:
         if not self._knows_spaces:
             table, self._knows_spaces = tracks[0].spaces, True
             if None in table:

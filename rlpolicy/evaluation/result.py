@@ -1,7 +1,10 @@
-"""What an evaluation found."""
+"""What an evaluation found, and its table."""
 
-import zlib
-from collections.abc import Sequence
+import csv
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
@@ -9,27 +12,25 @@ from typing import Any
 
 import numpy as np
 
+from rlpolicy.checkpoints.outputs import TABLE, Kind, output_file
 from rlpolicy.credentials import hidden
+from rlpolicy.errors import ConfigError, printable
 from rlpolicy.evaluation.scenarios import Scenario
-from rlpolicy.evaluation.tables import flattened, write_csv
-from rlpolicy.spaces.nested import NestedArray
 
-
-def checksum(observations: Any, so_far: int) -> int:
-    """`so_far`, with these stored observations taken in."""
-    if not isinstance(observations, NestedArray):
-        return zlib.crc32(observations.tobytes(), so_far)
-    for part in observations.parts.values():
-        so_far = checksum(part, so_far)
-    return so_far
+_NOT_READ_AS_TEXT = re.compile(r"['\d.\[{]|(true|false|null|none|nan|inf)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Played:
-    """One episode. `metrics` has those that it gave; `agents` and `policies` have returns, if there are several.
+class PlayedEpisode:
+    """One episode of an evaluation.
 
     Attributes:
-        course: The `checksum` of the observations. With a random player, each episode has its own.
+        total: Its return.
+        capped: Whether it was cut off at `max_episode_steps`.
+        metrics: The values of the `episode_metrics` that it gave.
+        checksum: That of its observations, to recognise repeats by. With a random player, each episode has its own.
+        agents: With several agents, the return of each.
+        policies: For each named policy, the mean of its agents' returns.
         lineup: Which of the line-ups played, as when a policy takes each place in turn.
         own_agents: Those of the policies that learn, or of the policy that faces an opponent. `None` means all.
     """
@@ -39,7 +40,7 @@ class Played:
     length: int
     capped: bool
     metrics: dict[str, float]
-    course: int
+    checksum: int
     agents: dict[str, float] = field(default_factory=dict)
     policies: dict[str, float] = field(default_factory=dict)
     lineup: int = 0
@@ -60,34 +61,42 @@ class Played:
         return name | {"seed": self.scenario.seed} | flattened(hidden({"options": self.scenario.options or {}}))
 
     def figures(self) -> dict[str, Any]:
-        """The cells that say how it went."""
+        """The cells of a table's row that say how the episode went."""
         tables = {"metrics": self.metrics, "agents": self.agents, "policies": self.policies}
         return {"return": self.total, "length": self.length, "capped": self.capped} | flattened(tables)
 
 
-def originals(*players: Sequence[Played]) -> list[int]:
-    """For each episode of these players, the index of the first one that it repeats, or else its own.
+def first_occurrences(*players: Sequence[PlayedEpisode]) -> list[int]:
+    """For each episode that these players all played, the index of the first one that it repeats, or else its own.
 
-    Episodes that chance has made equal are still separate draws. So equal ones are repeats only if they share their
-    seed, or if chance shows nowhere: all episodes with the same line-up and options are equal.
+    Episodes that are equal by chance are still separate draws. So equal ones are repeats only if they share their
+    seed, or if nothing is random: all episodes with the same line-up and options are equal.
     """
     episodes = list(zip(*players, strict=True))
-    courses = [repr([(e.lineup, e.course, e.figures()) for e in together]) for together in episodes]
+    outcomes = [repr([(one.lineup, one.checksum, one.figures()) for one in together]) for together in episodes]
     starts = [(first.lineup, repr(first.scenario.options)) for first, *_ in episodes]
-    shows_chance = len(set(zip(starts, courses, strict=True))) > len(set(starts))
-    seeds = [first.scenario.seed if shows_chance else None for first, *_ in episodes]
+    is_random = len(set(zip(starts, outcomes, strict=True))) > len(set(starts))
+    seeds = [first.scenario.seed if is_random else None for first, *_ in episodes]
     firsts: dict[tuple[str, int | None], int] = {}
-    return [firsts.setdefault(key, index) for index, key in enumerate(zip(courses, seeds, strict=True))]
+    return [firsts.setdefault(key, index) for index, key in enumerate(zip(outcomes, seeds, strict=True))]
 
 
-def _win_rate(played: list[Played], distinct: int) -> float | None:
-    """Each place counts equally. One game for each place, played over and over, gives no rate."""
-    places: dict[int, list[bool]] = {}
+def _win_rate(played: list[PlayedEpisode], distinct: int) -> float | None:
+    """The mean of each line-up's win rate; `None` if the episodes only repeat one game for each line-up."""
+    wins_by_lineup = defaultdict(list)
     for episode in played:
-        places.setdefault(episode.lineup, []).append(episode.is_won)
-    if distinct == len(places) < len(played):
+        wins_by_lineup[episode.lineup].append(episode.is_won)
+    if distinct == len(wins_by_lineup) < len(played):
         return None
-    return float(sum(Fraction(sum(wins), len(wins)) for wins in places.values()) / len(places))
+    return float(sum(Fraction(sum(wins), len(wins)) for wins in wins_by_lineup.values()) / len(wins_by_lineup))
+
+
+def _by_name(episodes: Iterable[dict[str, float]]) -> dict[str, list[float]]:
+    table: dict[str, list[float]] = {}
+    for values in episodes:
+        for name, value in values.items():
+            table.setdefault(name, []).append(value)
+    return table
 
 
 def _means(table: dict[str, list[float]]) -> dict[str, float]:
@@ -96,18 +105,20 @@ def _means(table: dict[str, list[float]]) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The environment's raw returns, episode by episode. With several agents, a return is their sum.
+    """What `evaluate` found, episode by episode. With several agents, a return is the sum of theirs.
 
     Attributes:
+        returns: Each episode's return, before any reward wrappers.
+        lengths: Each episode's number of steps.
         capped: How many of the episodes were cut off at `max_episode_steps`.
-        agent_returns: Each agent's, in the episodes that it took part in.
+        agent_returns: Each agent's returns, in the episodes that it took part in.
         policy_returns: For each named policy, the mean over its agents, in the episodes that it played.
         metrics: The values of the `episode_metrics`, in the episodes that gave them.
         win_rate: With an `opponent`, the share of episodes in which the policy's return was the higher, with each
             place counting equally. It is `None` if the episodes only repeat one game for each place.
         played: Each episode, with its seed and its own figures.
         distinct_episodes: How many episodes there are without the repeats.
-        wins: With an `opponent`, how many of those the policy won.
+        wins: With an `opponent`, how many of the distinct episodes the policy won.
         learner_returns: The sum over the agents whose policies learn; with an `opponent`, the policy's own return.
     """
 
@@ -118,26 +129,28 @@ class Evaluation:
     policy_returns: dict[str, list[float]] = field(default_factory=dict)
     metrics: dict[str, list[float]] = field(default_factory=dict)
     win_rate: float | None = None
-    played: list[Played] = field(default_factory=list, repr=False)
+    played: list[PlayedEpisode] = field(default_factory=list, repr=False)
     distinct_episodes: int = 0
     wins: int | None = None
     learner_returns: list[float] = field(default_factory=list)
 
     @classmethod
-    def of(cls, played: list[Played], has_opponent: bool = False) -> "Evaluation":
+    def of(cls, played: list[PlayedEpisode], has_opponent: bool = False) -> "Evaluation":
         """The figures of these episodes."""
-        tables: list[dict[str, list[float]]] = [{}, {}, {}]
-        for episode in played:
-            for table, values in zip(tables, (episode.agents, episode.policies, episode.metrics), strict=True):
-                for name, value in values.items():
-                    table.setdefault(name, []).append(value)
-        returns, lengths = [episode.total for episode in played], [episode.length for episode in played]
-        capped, (agents, policies, metrics) = sum(episode.capped for episode in played), tables
-        distinct = [played[index] for index in set(originals(played))]
-        wins = sum(episode.is_won for episode in distinct) if has_opponent else None
-        win_rate = _win_rate(played, len(distinct)) if has_opponent else None
-        own = [episode.return_of(episode.own_agents) for episode in played]
-        return cls(returns, lengths, capped, agents, policies, metrics, win_rate, played, len(distinct), wins, own)
+        distinct = [played[index] for index in set(first_occurrences(played))]
+        return cls(
+            returns=[episode.total for episode in played],
+            lengths=[episode.length for episode in played],
+            capped=sum(episode.capped for episode in played),
+            agent_returns=_by_name(episode.agents for episode in played),
+            policy_returns=_by_name(episode.policies for episode in played),
+            metrics=_by_name(episode.metrics for episode in played),
+            win_rate=_win_rate(played, len(distinct)) if has_opponent else None,
+            played=played,
+            distinct_episodes=len(distinct),
+            wins=sum(episode.is_won for episode in distinct) if has_opponent else None,
+            learner_returns=[episode.return_of(episode.own_agents) for episode in played],
+        )
 
     @property
     def mean_return(self) -> float:
@@ -192,5 +205,37 @@ class Evaluation:
         return [{"episode": number} | e.conditions() | e.figures() for number, e in enumerate(self.played, 1)]
 
     def write_csv(self, path: str | Path) -> None:
-        """Write `rows`."""
+        """Write `rows` as a CSV file."""
         write_csv(self.rows(), path)
+
+
+def flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """The leaves of nested mappings, under dotted names."""
+    leaves: dict[str, Any] = {}
+    for key, value in tree.items():
+        leaves |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return leaves
+
+
+def _cell(value: Any, is_option: bool = False) -> Any:
+    if isinstance(value, list | tuple | np.ndarray):
+        return json.dumps(value, default=lambda part: part.tolist() if hasattr(part, "tolist") else str(part))
+    if value is None or isinstance(value, int | float | np.number):
+        return value
+    text = printable(str(value))
+    # An apostrophe keeps text as text: a spreadsheet would run a formula, and an option that is read back as a
+    # scenario would become a number, a flag or a list.
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula or (is_option and _NOT_READ_AS_TEXT.match(text)) else text
+
+
+def write_csv(rows: Sequence[Mapping[str, Any]], path: str | Path, kind: Kind = TABLE) -> None:
+    """Write the rows, in place of any earlier table of this `kind`. A cell that a row lacks is empty."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    try:
+        with output_file(path, kind) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(map(_cell, names))
+            writer.writerows([_cell(row.get(name), name.startswith("options.")) for name in names] for row in rows)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None

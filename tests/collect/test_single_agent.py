@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlpolicy as rp
-from rlpolicy.collect.episodes import EpisodeTally
+from rlpolicy.collect.single_agent import EpisodeTally
 from rlpolicy.envs.seeding import Stream, derive_seed
 from tests.toys import Counter, Strict, Wanderer, collect
 

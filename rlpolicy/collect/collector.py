@@ -1,0 +1,180 @@
+"""The contract of a collector: it owns environments and actors, and turns their steps into rollouts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from rlpolicy.collect.observer import StepObserver
+from rlpolicy.collect.rollout import Rollout
+from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
+from rlpolicy.envs.games import AgentEnvs
+from rlpolicy.envs.seeding import Stream, derive_seed
+from rlpolicy.envs.snapshot import NotRestored, follow_diary, read_diary, unrestored_attribute
+from rlpolicy.envs.vector import Envs
+from rlpolicy.errors import EnvError
+from rlpolicy.packing import packed, unpacked
+from rlpolicy.policy.actor import Actor
+from rlpolicy.timeline import Timeline
+
+EnvsType = TypeVar("EnvsType", bound=Envs | AgentEnvs)
+
+
+@dataclass(frozen=True)
+class ActorGroup:
+    """An actor and the agents that it may play, all with the same spaces.
+
+    Attributes:
+        name: Its policy's name, which is empty for a lone policy.
+        agents: Empty in a single-agent environment.
+        learns: Whether a policy may learn from its steps.
+        reads_state: Whether its rollouts need the global state and the team's actions.
+    """
+
+    name: str
+    actor: Actor
+    agents: list[Any] = field(default_factory=list)
+    learns: bool = True
+    reads_state: bool = False
+
+
+@dataclass(frozen=True)
+class ActorMapping:
+    """The groups, and with several agents the line-ups that episodes take in turn: each agent's group, by index."""
+
+    groups: list[ActorGroup]
+    lineups: list[dict[Any, int]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class CollectorOptions:
+    """A collector's settings.
+
+    Attributes:
+        seed: The run's seed.
+        stream: What else sets its random numbers apart: the rank, and the iteration that the run starts from.
+        episode_metrics: The keys of `info` or of the observation to log for each episode.
+        for_replay: The steps go into a replay buffer, which needs `new_invalid_action_mask` and cannot hold trees.
+        report_episodes: Callbacks will read `Rollout.episodes`, with their infos. Otherwise these may be left out.
+        observers: They are told of every step.
+    """
+
+    seed: int
+    stream: tuple[int, ...] = ()
+    episode_metrics: MetricNames = ()
+    for_replay: bool = False
+    report_episodes: bool = False
+    observers: Sequence[StepObserver] = ()
+
+
+class Collector(ABC, Generic[EnvsType]):
+    """Collects rollouts, each going on where the last one stopped.
+
+    A subclass resets the environments with `env_seeds` when it is made, and defines `play` and `take`. With
+    `save_episodes` and `load_episodes` too, a resumed run goes on in mid-episode. Observations are returned raw.
+
+    Attributes:
+        env_seeds: The seed of each environment's first reset.
+        generator: The source of the actors' noise.
+        metrics: Follows `options.episode_metrics`.
+    """
+
+    def __init__(self, envs: EnvsType, actors: ActorMapping, options: CollectorOptions) -> None:
+        self.envs, self.actors, self.options = envs, actors, options
+        seed, stream = options.seed, options.stream
+        self.env_seeds = [derive_seed(seed, Stream.ENVIRONMENTS, *stream, index) for index in range(envs.count)]
+        self.generator = torch.Generator().manual_seed(derive_seed(seed, Stream.ACTIONS, *stream))
+        self.metrics = EpisodeMetrics(options.episode_metrics, envs.count)
+
+    def collect(self, steps: int, timeline: Timeline | None = None) -> Rollout:
+        """Play `steps` steps of every environment with the current weights."""
+        self.sync()
+        self.play(steps, steps, timeline)
+        return self.take()
+
+    @abstractmethod
+    def play(self, steps: int, capacity: int, timeline: Timeline | None = None) -> None:
+        """Add `steps` steps of every environment to a rollout, which may grow to `capacity` before it is taken."""
+
+    @abstractmethod
+    def take(self) -> Rollout:
+        """The steps that were played since the last call."""
+
+    def sync(self) -> None:
+        """Have the actors take up their policies' current weights."""
+        for group in self.actors.groups:
+            group.actor.refresh()
+
+    @property
+    def follows_weights(self) -> bool:
+        """Whether the actors use live views of the weights, and so need no `sync` after an update."""
+        return all(group.actor.follows_weights for group in self.actors.groups)
+
+    # The keys that these methods and their overrides write are part of the checkpoint's format.
+
+    def state_dict(self) -> dict[str, Any]:
+        """The unfinished episodes as plain data. If they cannot be saved, it holds only the `problem`."""
+        try:
+            own = self.save_episodes() | {"generator": self.generator.get_state(), "metrics": self.metrics._running}
+            environments, own["notes"] = self.envs.apply(read_diary), self.envs.notes()
+            if self.envs.has_lost_episodes():
+                raise NotRestored("a worker had just been replaced")
+            return packed(own) | {"environments": environments}
+        except NotRestored as error:
+            return {"problem": str(error)}
+        except (TypeError, EnvError) as error:  # the weights must be saved even if a worker has died
+            return {"problem": f"the episodes could not be saved: {error}"}
+
+    def load_state_dict(self, state: dict[str, Any]) -> str | None:
+        """Put a new collector back where the saved one was.
+
+        Returns:
+            A warning for the user, if the environments may differ from the saved ones.
+
+        Raises:
+            NotRestored: The episodes cannot be restored. Start a new collector instead of this one.
+        """
+        if "problem" in state:
+            raise NotRestored(str(state["problem"]))
+        environments = state["environments"]
+        saved = unpacked({name: value for name, value in state.items() if name != "environments"})
+        if _layout(saved) != _layout(self.save_episodes()):
+            raise NotRestored("the number of environments has changed, or who plays in them")
+        if problem := next(filter(None, self.envs.apply(follow_diary, environments)), None):
+            raise NotRestored(problem)
+        unrestored = next(filter(None, self.envs.apply(unrestored_attribute, environments)), None)
+        self.load_episodes(saved)
+        self.envs.take_notes(saved["notes"])
+        self.generator.set_state(saved["generator"].to(torch.uint8))
+        if saved["metrics"] is not None:
+            self.metrics._running = [
+                {k: v for k, v in one.items() if k in self.metrics.reductions} for one in saved["metrics"]
+            ]
+        if unrestored is None:
+            return None
+        return f"{unrestored} is not as it was. If the environment reads it, save it in state_dict and load_state_dict"
+
+    def save_episodes(self) -> dict[str, Any]:
+        """What a subclass remembers between rollouts: a list of `observations` arrays, and `parts` by name."""
+        raise NotRestored(f"{type(self).__name__} does not save its episodes")
+
+    def load_episodes(self, saved: dict[str, Any]) -> None:
+        """The inverse of `save_episodes`. Each environment is restored, and answers a reset with its latest step."""
+        raise NotImplementedError
+
+
+def _layout(saved: dict[str, Any]) -> tuple[list[Any], int]:
+    return [array.shape for array in saved["observations"]], len(saved["parts"])
+
+
+MID_ROLLOUT = "the checkpoint was taken while a rollout was being collected"
+
+
+def with_step(moment: str, error: Exception) -> Exception:
+    """An environment's error, with the moment of the run at which it came."""
+    return type(error)(
+        f"At {moment}: {error}. Steps are counted per environment, from this run's start. "
+        "Fix the environment; the last checkpoint stays."
+    )

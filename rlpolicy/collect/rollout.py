@@ -1,0 +1,119 @@
+"""What a collector returns, and what callbacks are given."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch.utils._pytree import tree_map_only
+
+from rlpolicy.batch import Batch
+from rlpolicy.errors import ConfigError
+from rlpolicy.policy.statistics import RolloutStats
+from rlpolicy.spaces.agents import listed
+
+
+@dataclass(frozen=True)
+class EpisodeResult:
+    """One episode that has ended.
+
+    Attributes:
+        env_index: Which of this rank's environments played it.
+        total_reward: Its return, before any reward wrappers. With several agents, the sum of their returns.
+        length: Its number of steps.
+        terminated: False if it was truncated, as by a time limit.
+        info: The info of its last step. With several agents, each one's last info, by agent.
+        agent_returns: With several agents, the return of each that took part.
+        policy_returns: For each policy of a `MultiAgent` that played, the mean of its agents' returns.
+        agent_policies: With several agents, the name of each one's policy.
+    """
+
+    env_index: int
+    total_reward: float
+    length: int
+    terminated: bool
+    info: dict[Any, Any]
+    agent_returns: dict[str, float] = field(default_factory=dict)
+    policy_returns: dict[str, float] = field(default_factory=dict)
+    agent_policies: dict[str, str] = field(default_factory=dict)
+
+    def agents_of(self, policies: Collection[str]) -> list[str]:
+        """The agents that the policies with these names were given."""
+        return [agent for agent, name in self.agent_policies.items() if name in policies]
+
+
+def copy_info(info: Any) -> Any:
+    """An info with containers and arrays of its own, because an environment may reuse them at its next reset."""
+    return {} if info is None else tree_map_only(np.ndarray, np.copy, info)
+
+
+@dataclass(frozen=True)
+class GroupRollout:
+    """The steps of one `ActorGroup`.
+
+    Attributes:
+        name: The policy's name, which is empty for a lone policy.
+        agents: The group's agents. The list is empty in a single-agent environment.
+        batch: `[time, row]` columns on the CPU. A row is an environment; with several agents, row
+            `env * len(agents) + i` is agent `i` of that environment.
+        cut_off: The rows whose episode was lost with a worker before their first step of this rollout. Their last
+            step of the rollout before ended the episode, which was not known at the time.
+        mask_kind: `"mask"` or `"tree"`, if the environments limit the group's actions in that way.
+    """
+
+    name: str
+    agents: list[Any]
+    batch: Batch
+    cut_off: Sequence[int] = ()
+    mask_kind: str | None = None
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """The steps that were just collected, before any postprocessing.
+
+    Attributes:
+        groups: The steps of each policy. A random or scripted player has a group for each kind of agent it plays.
+        episodes: The episodes that ended in these steps, oldest first.
+        stats: The counts and returns that are logged.
+    """
+
+    groups: list[GroupRollout]
+    episodes: list[EpisodeResult]
+    stats: RolloutStats
+
+    @property
+    def batches(self) -> dict[str, Batch]:
+        """`[time, env]` columns on the CPU, by policy name, which is empty for a lone policy.
+
+        With several agents they are `[time, row]`, and row `env * len(agents) + i` is the policy's agent `i`.
+        """
+        return {group.name: group.batch for group in self.groups}
+
+    @property
+    def agents(self) -> dict[str, list[Any]]:
+        """Each policy's agents, by its name. The list is empty in a single-agent environment."""
+        return {group.name: group.agents for group in self.groups}
+
+    @property
+    def batch(self) -> Batch:
+        """The columns, if only one policy plays."""
+        if len(self.batches) > 1:
+            raise ConfigError(f"Several policies play ({listed(self.batches)}), so use rollout.batches[NAME].")
+        return self.groups[-1].batch
+
+    @property
+    def env_steps(self) -> int:
+        """The number of environment steps."""
+        return self.stats.env_steps
+
+    def count_learners(self, training: Collection[str], scored: Collection[str]) -> None:
+        """Add to `stats` the steps of the policies that are `training`, and the returns of the `scored` ones."""
+        if self.stats.agent_steps is None:  # a single agent, whose steps and returns are all the learner's
+            return
+        trained = [group.batch["valid"] for group in self.groups if group.name in training]
+        self.stats.agent_steps_trained = sum(int(valid.sum()) for valid in trained)
+        for episode in self.episodes:
+            if episode.policy_returns:
+                total = sum((episode.agent_returns.get(agent, 0.0) for agent in episode.agents_of(scored)), 0.0)
+                self.stats.series.setdefault("episode/learner_return_mean", []).append(total)
