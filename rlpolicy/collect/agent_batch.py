@@ -12,7 +12,7 @@ from rlpolicy.distributions.masks import TREE_KEY
 from rlpolicy.envs.masks import NO_REPLAYED_TREES
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
 from rlpolicy.policy.actor import Step
-from rlpolicy.policy.script import ScriptInput
+from rlpolicy.policy.script import ScriptActor, ScriptInput
 from rlpolicy.spaces.base import Codec
 from rlpolicy.spaces.choose import widened
 from rlpolicy.spaces.nested import as_tree
@@ -74,14 +74,12 @@ class AgentBatch:
     """
 
     def __init__(self, group: ActorGroup, num_envs: int, for_replay: bool = False) -> None:
-        self.name, self.agents, self.actor, self.spec = group.name, group.agents, group.actor, group.actor.policy
+        self.name, self.agents, self.actor, self.spec = group.name, group.agents, group.actor, group.actor.spec
         self.size = num_envs * len(group.agents)
         self._learns, self._for_replay = group.learns, for_replay and group.learns
         codec = widened(self.spec.observation_codec, everything=self.spec.preprocessor.is_centred)
         self.obs = RowStore(codec, self.size, self.row_name)
         self.finals = RowStore(codec, self.size, self.row_name)
-        if self.spec.team_agents:
-            self.actor.agent_ids = torch.tensor(self.spec.ids_of(group.agents)).repeat(num_envs)
         self.mask: np.ndarray | None = None
         self.due = np.zeros(self.size, bool)
         self.rewards = [0.0] * self.size
@@ -176,11 +174,12 @@ class AgentBatch:
     def act(self, generator: torch.Generator | None, actions: list[dict[Any, Any]]) -> Step:
         """Put the action of each row that is due into its environment's dict, and return the actor's columns."""
         due = np.flatnonzero(self.due).tolist()
-        if self.spec.scripted_by is None:
+        chosen: Any
+        if isinstance(self.actor, ScriptActor):
+            chosen, step = self.actor.ask({row: self._script_input(row) for row in due}, self.size)
+        else:
             step = self._run_actor(generator)
             chosen = self.spec.action_codec.split(self.spec.decode_actions(step["actions"]))
-        else:
-            chosen, step = self.spec.scripted_moves({row: self._script_input(row) for row in due}, self.size)
         for row in due:
             env, index = divmod(row, len(self.agents))
             actions[env][self.agents[index]] = chosen[row]
@@ -195,7 +194,7 @@ class AgentBatch:
 
     def _run_actor(self, generator: torch.Generator | None) -> Step:
         actor, trees = self.actor, None
-        noise = self.spec.distribution.noise((self.size,), generator) if actor.explore else None
+        noise = actor.noise((self.size,), generator)
         if self._mask_kind == "tree" or self.spec.action_tree:
             trees = [info.get(TREE_KEY) if due else None for info, due in zip(self._infos, self.due, strict=True)]
         if actor.remembers:

@@ -1,7 +1,7 @@
 """The contract of a collector: it owns environments and actors, and turns their steps into rollouts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -17,6 +17,7 @@ from rlpolicy.envs.vector import Envs
 from rlpolicy.errors import EnvError
 from rlpolicy.packing import packed, unpacked
 from rlpolicy.policy.actor import Actor
+from rlpolicy.policy.mapping import PolicyMapping
 from rlpolicy.timeline import Timeline
 
 EnvsType = TypeVar("EnvsType", bound=Envs | AgentEnvs)
@@ -46,6 +47,17 @@ class ActorMapping:
 
     groups: list[ActorGroup]
     lineups: list[dict[Any, int]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, mapping: PolicyMapping, num_envs: int, explore: bool, learners: Collection[str] = ()) -> "ActorMapping":
+        """A new actor for each group of a policy mapping. `learners` names the policies that may learn."""
+        groups = []
+        for group in mapping.parts:
+            policy, spec = group.policy, group.policy.acting_spec
+            agent_ids = spec.ids_of(group.agents) * num_envs if spec.team_agents and group.agents else None
+            actor = policy.new_actor(explore, agent_ids)
+            groups.append(ActorGroup(group.name, actor, group.agents, group.name in learners, policy.reads_state))
+        return cls(groups, mapping.lineups)
 
 
 @dataclass(frozen=True)
@@ -105,7 +117,7 @@ class Collector(ABC, Generic[EnvsType]):
     def sync(self) -> None:
         """Have the actors take up their policies' current weights."""
         for group in self.actors.groups:
-            group.actor.refresh()
+            group.actor.sync()
 
     @property
     def follows_weights(self) -> bool:

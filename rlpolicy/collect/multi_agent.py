@@ -14,7 +14,6 @@ from rlpolicy.collect.agent_batch import AgentBatch
 from rlpolicy.collect.collector import MID_ROLLOUT, ActorMapping, Collector, CollectorOptions, with_step
 from rlpolicy.collect.observer import AgentEnd, StepObserver, choice_columns, copy_raw
 from rlpolicy.collect.rollout import EpisodeResult, Rollout, copy_info
-from rlpolicy.collect.single_agent import actor_state, load_actor_state
 from rlpolicy.collect.transitions import GlobalState, TransitionBuilder
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
 from rlpolicy.envs.games import AgentEnvs, Turn
@@ -85,7 +84,7 @@ class MultiAgentStepper:
             if self._observers:
                 self._report_actions(batch, step)
             if timeline is not None:
-                timeline.add(f"act: {batch.name or type(batch.spec).__name__}", began, perf_counter())
+                timeline.add(f"act: {batch.name or batch.spec.name}", began, perf_counter())
         return steps
 
     def step(self, restart: bool = True, after_step: Callable[[int, Turn], None] | None = None) -> Collection[int]:
@@ -238,10 +237,8 @@ def _is_terminated(last_turn: Turn) -> bool:
 
 def _checked_reward(raw: Any, batch: AgentBatch, row: int) -> float:
     try:
-        if type(raw) is np.ndarray:
-            reward = float(raw.item())
-        else:
-            reward = math.nan if raw is None else float(raw + 0)  # adding refuses text, which `float` would parse
+        number = raw.item() if type(raw) is np.ndarray else raw
+        reward = math.nan if number is None else float(number + 0)  # adding refuses text, which `float` would parse
     except (TypeError, ValueError, OverflowError):
         raise EnvError(f"the reward of {batch.row_name(row)} must be one number, but it is {raw!r:.80}") from None
     if not abs(reward) <= _FLOAT32_MAX:
@@ -332,8 +329,6 @@ class MultiAgentCollector(Collector[AgentEnvs]):
         last_infos = stepper.pop("last_infos")
         parts = {"collector": steps, "rollouts": steps, "match": stepper}
         parts |= {name: part.state_dict() for name, part in self._parts().items()}
-        for index, builder in enumerate(self._builders):
-            parts[f"{index}:{builder.batch.name}/actor"] = actor_state(builder.batch.actor)
         return {"parts": parts, "observations": self._observations(), "last_infos": last_infos}
 
     def load_episodes(self, saved: dict[str, Any]) -> None:
@@ -342,8 +337,6 @@ class MultiAgentCollector(Collector[AgentEnvs]):
         self._stepper.load_state_dict(parts["match"] | {"last_infos": saved["last_infos"]})
         for name, part in self._parts().items():
             part.load_state_dict(parts[name])
-        for index, builder in enumerate(self._builders):
-            load_actor_state(builder.batch.actor, parts[f"{index}:{builder.batch.name}/actor"])
         for array, values in zip(self._observations(), saved["observations"], strict=True):
             array[...] = values
 
@@ -352,7 +345,9 @@ class MultiAgentCollector(Collector[AgentEnvs]):
         parts: dict[str, Any] = {}
         for index, builder in enumerate(self._builders):
             prefix = f"{index}:{builder.batch.name}"
-            parts |= {f"{prefix}/seats": builder.batch, f"{prefix}/ledger": builder}
+            parts[f"{prefix}/seats"] = builder.batch
+            parts[f"{prefix}/actor"] = builder.batch.actor
+            parts[f"{prefix}/ledger"] = builder
             if builder.team is not None:
                 parts[f"{prefix}/team"] = builder.team
         return parts

@@ -9,6 +9,7 @@ import numpy as np
 
 from rlpolicy.batch import MASK
 from rlpolicy.policy.actor import Actor, Step
+from rlpolicy.policy.script import ScriptActor
 
 
 class AgentEnd(NamedTuple):
@@ -51,8 +52,8 @@ def choice_columns(actor: Actor, step: Step) -> list[Step]:
     continuous, and `invalid_action_mask` where there is one.
     """
     step, rows = dict(step), len(step["actions"])
-    if actor.policy.scripted_by is None:
-        is_discrete = all(actor.policy.action_columns)
+    if not isinstance(actor, ScriptActor):
+        is_discrete = all(actor.spec.action_columns)
         if actor.explore:
             actor.score(step)
         elif is_discrete:  # the most likely action is taken with certainty

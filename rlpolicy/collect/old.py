@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from rlpolicy.collect.collector import ActorGroup, ActorMapping, CollectorOptions
+from rlpolicy.collect.collector import ActorMapping, CollectorOptions
 from rlpolicy.collect.multi_agent import MultiAgentCollector
 from rlpolicy.collect.single_agent import SingleAgentCollector
 from rlpolicy.envs.games import AgentEnvs
-from rlpolicy.policy.actor import Actor
 from rlpolicy.policy.mapping import PolicyGroup, PolicyMapping
 
 
@@ -19,13 +18,9 @@ class PolicyCollector:
         self.policy, self._is_multi_agent = policy, isinstance(envs, AgentEnvs)
         lone = PolicyMapping([PolicyGroup("", policy, [])], [])
         self._mapping = policy.cast_agents(envs.roster) if self._is_multi_agent else lone
-        learners = policy.possible_learners().values()
-        groups = [
-            ActorGroup(g.name, Actor(g.policy, True), g.agents, g.policy in learners, g.policy.reads_state)
-            for g in self._mapping.parts
-        ]
+        actors = ActorMapping.of(self._mapping, envs.count, True, policy.possible_learners())
         kind: Any = MultiAgentCollector if self._is_multi_agent else SingleAgentCollector
-        self.inner = kind(envs, ActorMapping(groups, self._mapping.lineups), options)
+        self.inner = kind(envs, actors, options)
 
     @property
     def follows_weights(self) -> bool:

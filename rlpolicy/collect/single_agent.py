@@ -43,7 +43,7 @@ class SingleAgentStepper:
         observers: Sequence[StepObserver] = (),
         on_end: Callable[[int, int, Any, Any, bool], None] | None = None,
     ) -> None:
-        self.envs, self.actor, self._spec = envs, actor, actor.policy
+        self.envs, self.actor, self._spec = envs, actor, actor.spec
         self._metrics = metrics if metrics.reductions else None
         self._observers, self._callers_on_end = observers, on_end
         self._on_end = self._keep_last_observation if observers else on_end
@@ -98,7 +98,7 @@ class SingleAgentStepper:
         if actor.remembers:
             actor.observe(out.rewards[t], out.terminateds[t] | out.truncateds[t] | ~out.valid[t])
         if timeline is not None:
-            timeline.add(f"act: {type(self._spec).__name__}", began, acted)
+            timeline.add(f"act: {self._spec.name}", began, acted)
             timeline.add("step environments", acted, perf_counter())
         return step
 
@@ -187,7 +187,7 @@ class SingleAgentCollector(Collector[Envs]):
         super().__init__(envs, actors, options)
         [self._group] = actors.groups
         self._actor = self._group.actor
-        self._spec = self._actor.policy
+        self._spec = self._actor.spec
         on_end = self._note_end if options.for_replay or options.report_episodes else None
         self._stepper = SingleAgentStepper(envs, self._actor, self.metrics, options.observers, on_end)
         try:
@@ -212,11 +212,11 @@ class SingleAgentCollector(Collector[Envs]):
         if self._out is None:
             self._out = self.envs.allocate(capacity)
             self._out.obs[0] = self._obs
-            self._noise = self._spec.distribution.noise((capacity, self.envs.count), self.generator)
+            self._noise = self._actor.noise((capacity, self.envs.count), self.generator)
         out, noise, played, step = self._out, self._noise, self._steps, self._stepper.step
         try:
             for t in range(len(played), len(played) + steps):
-                played.append(step(out, t, noise[t], timeline))
+                played.append(step(out, t, None if noise is None else noise[t], timeline))
                 if t == 0:
                     self._masks.refuse_latecomers()
         except (EnvError, NonFiniteError) as error:
@@ -310,7 +310,7 @@ class SingleAgentCollector(Collector[Envs]):
             raise NotRestored(MID_ROLLOUT)
         parts = {
             "collector": {"steps": self._steps_taken},
-            "actor": actor_state(self._actor),
+            "actor": self._actor.state_dict(),
             "tally": self._tally.state_dict(),
             "limits": {"has_seen_a_tree": self._masks.has_seen_a_tree},
         }
@@ -319,23 +319,9 @@ class SingleAgentCollector(Collector[Envs]):
     def load_episodes(self, saved: dict[str, Any]) -> None:
         parts = saved["parts"]
         self._steps_taken = parts["collector"]["steps"]
-        load_actor_state(self._actor, parts["actor"])
+        self._actor.load_state_dict(parts["actor"])
         self._tally.load_state_dict(parts["tally"])
         self._masks.has_seen_a_tree = parts["limits"]["has_seen_a_tree"]
         self._stepper.resume(self._tally.lengths)
         for array, values in zip(tree_leaves(as_tree(self._obs)), saved["observations"], strict=True):
             array[...] = values
-
-
-_ACTOR = {"state": "state", "prev_rewards": "prev_rewards", "starts": "_starts", "noise": "_exploration_state"}
-
-
-def actor_state(actor: Actor) -> dict[str, Any]:
-    """An actor's unfinished episodes."""
-    return {key: getattr(actor, name) for key, name in _ACTOR.items()}
-
-
-def load_actor_state(actor: Actor, state: dict[str, Any]) -> None:
-    """The inverse of `actor_state`."""
-    for key, name in _ACTOR.items():
-        setattr(actor, name, state[key])

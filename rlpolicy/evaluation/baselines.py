@@ -19,9 +19,9 @@ from rlpolicy.envs.layers import changing_wrappers, layers
 from rlpolicy.envs.vector import Envs
 from rlpolicy.errors import ConfigError
 from rlpolicy.multiagent.opponents import RandomPlayer, Scripted
-from rlpolicy.policy.actor import Actor, Step
+from rlpolicy.policy.actor import Step
 from rlpolicy.policy.policy import Policy
-from rlpolicy.policy.script import ScriptInput
+from rlpolicy.policy.script import ScriptActor, ScriptInput
 from rlpolicy.spaces.choose import codec_for, narrowed
 
 Player = Policy | Callable[..., Any] | str
@@ -66,10 +66,10 @@ class ScriptStepper(SingleAgentStepper):
     """
 
     def __init__(
-        self, envs: Envs, actor: Actor, metrics: EpisodeMetrics, observers: Sequence[StepObserver], title: str
+        self, envs: Envs, actor: ScriptActor, metrics: EpisodeMetrics, observers: Sequence[StepObserver], title: str
     ) -> None:
         super().__init__(envs, actor, metrics, observers)
-        self._title, self._steps = title, 0
+        self._script, self._title, self._steps = actor, title, 0
         self._probe = next((layer for layer in reversed(layers(envs.built()[0])) if isinstance(layer, _Probe)), None)
 
     def choose(self, obs: Any, noise: np.ndarray | None) -> tuple[Any, Step]:
@@ -82,7 +82,7 @@ class ScriptStepper(SingleAgentStepper):
                 raw = raw if self._probe is None else self._probe.latest_obs
                 own_mask = None if mask is None else mask[env].copy()
                 inputs[env] = ScriptInput(raw, info, own_mask, None, f"{self._title}, step {self._steps:,}")
-        chosen, step = self.actor.policy.scripted_moves(inputs, envs.count)
+        chosen, step = self._script.ask(inputs, envs.count)
         filler, space = next(iter(chosen.values())), envs.actions.space
         empty: Any = create_empty_array(space, envs.count)
         actions = concatenate(space, [chosen.get(env, filler) for env in range(envs.count)], empty)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlpolicy.collect.collector import ActorGroup, ActorMapping
+from rlpolicy.collect.collector import ActorMapping
 from rlpolicy.collect.multi_agent import MultiAgentStepper
 from rlpolicy.collect.single_agent import SingleAgentStepper
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
@@ -20,9 +20,9 @@ from rlpolicy.evaluation.baselines import ScriptStepper
 from rlpolicy.evaluation.result import PlayedEpisode
 from rlpolicy.evaluation.scenarios import Scenario
 from rlpolicy.evaluation.trajectories import TrajectoryBuilder
-from rlpolicy.policy.actor import Actor
 from rlpolicy.policy.mapping import PolicyMapping
 from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.script import ScriptActor
 from rlpolicy.spaces.nested import NestedArray
 
 
@@ -76,16 +76,14 @@ class EpisodeRunner:
     def _observers(self) -> list[TrajectoryBuilder]:
         return [] if self.trajectories is None else [self.trajectories]
 
-    def _new_actor(self, policy: Policy) -> Actor:
-        return Actor(policy, self.explore or policy.always_explores)
-
     def _play_round(self, policy: Policy, envs: Envs, first: int, size: int) -> list[PlayedEpisode]:
         """One episode in each of the first `size` copies. Copies with no episode to play step along, unread."""
-        scenarios, actor = self.scenarios[first : first + size], self._new_actor(policy)
-        if policy.scripted_by is None:
-            stepper = SingleAgentStepper(envs, actor, self.metrics, self._observers)
-        else:
+        scenarios, actor = self.scenarios[first : first + size], policy.new_actor(self.explore)
+        stepper: SingleAgentStepper
+        if isinstance(actor, ScriptActor):
             stepper = ScriptStepper(envs, actor, self.metrics, self._observers, scenarios[0].title(first))
+        else:
+            stepper = SingleAgentStepper(envs, actor, self.metrics, self._observers)
         seeds = [scenarios[env if env < size else 0].seed for env in range(envs.count)]
         out, playing = envs.allocate(1), np.arange(envs.count) < size
         out.obs[1] = stepper.reset(seeds, policy.limited_by, **scenarios[0].begin())
@@ -94,12 +92,11 @@ class EpisodeRunner:
         returns, lengths = np.zeros(envs.count), np.zeros(envs.count, int)
         checksums = [first + env if policy.always_explores else 0 for env in range(size)]
         metrics: dict[int, dict[str, float]] = {}
-        needs_noise = actor.explore and policy.scripted_by is None
         for time in range(1, self.max_episode_steps + 1):
             out.obs[0] = out.obs[1]
             for env in playing.nonzero()[0].tolist():
                 checksums[env] = _checksum(out.obs[0][env], checksums[env])
-            noise = policy.distribution.noise((envs.count,), self.generator) if needs_noise else None
+            noise = actor.noise((envs.count,), self.generator)
             stepper.step(out, 0, noise, restart=envs.count > 1, observed=playing)
             self.watch(first, envs)
             rewards = np.where(playing, out.raw_rewards[0], 0)
@@ -124,8 +121,8 @@ class EpisodeRunner:
         ]
 
     def _play_game(self, mapping: PolicyMapping, envs: AgentEnvs, scored: list[str], number: int) -> PlayedEpisode:
-        groups = [ActorGroup(g.name, self._new_actor(g.policy), g.agents, learns=False) for g in mapping.parts]
-        stepper = MultiAgentStepper(envs, ActorMapping(groups, mapping.lineups), self.metrics, self._observers)
+        actors = ActorMapping.of(mapping, envs.count, self.explore)
+        stepper = MultiAgentStepper(envs, actors, self.metrics, self._observers)
         scenario = self.scenarios[number]
         stepper.reset([scenario.seed], number, **scenario.begin())
         self.watch(number, envs)
