@@ -9,11 +9,11 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from rlpolicy.callbacks.best import LEARNER_RETURN, Best
+from rlpolicy.callbacks.checkpoint import LEARNER_RETURN, BestCheckpoint
 from rlpolicy.callbacks.periodic import Periodic
-from rlpolicy.callbacks.signals import say
+from rlpolicy.callbacks.signals import print_notice
+from rlpolicy.checkpoints.describe import outline
 from rlpolicy.checkpoints.format import KEY
-from rlpolicy.checkpoints.jobs import outline
 from rlpolicy.checkpoints.outputs import EVALUATIONS, set_aside
 from rlpolicy.credentials import hidden
 from rlpolicy.envs.factory import EnvFactory, EnvSource
@@ -64,7 +64,7 @@ class PeriodicEvaluation(Periodic):
         self.env, self.env_kwargs, self.wrappers = env, env_kwargs, wrappers
         self.scenarios, self.csv = scenarios, csv
         self._planned = planned(scenarios, episodes if scenarios is None else None, SEED)
-        self.episodes, self.best = len(self._planned), Best(best_metric, best_mode)
+        self.episodes, self.best = len(self._planned), BestCheckpoint(best_metric, best_mode)
         self._settings: dict[str, Any] = {}
         self._rows: list[dict[str, Any]] = []
         self.reached_target = False
@@ -191,6 +191,6 @@ class PeriodicEvaluation(Periodic):
                 try:
                     write_csv(self._rows, path, EVALUATIONS)
                 except RLPolicyError as error:  # a full disk; the next evaluation writes these rows too
-                    say(str(error))
+                    print_notice(str(error))
         if self.target_return is not None and result.mean_learner_return >= self.target_return:
             trainer.should_stop = self.reached_target = True

@@ -20,7 +20,7 @@ from rlpolicy.evaluation.fitted_q import FittedQ, Steps
 from rlpolicy.evaluation.target_policy import TargetPolicy, refuse_unless_estimable
 from rlpolicy.formats.episodes import Episodes
 from rlpolicy.formats.reading import Recording
-from rlpolicy.formats.schema import REORDERED, in_order_of
+from rlpolicy.formats.schema import SCHEMA_REORDERED, align_schema
 from rlpolicy.functional import estimators
 from rlpolicy.policy.action_rows import as_batch_actions
 from rlpolicy.policy.policy import Policy
@@ -64,7 +64,7 @@ def estimate(
         seed: That of the fit.
     """
     members = [module for module in policy.modules() if isinstance(module, Policy) and module.reading]
-    ordered = reduce(in_order_of, (member.reading["schema"] for member in members), schema)  # type: ignore[index]
+    ordered = reduce(align_schema, (member.reading["schema"] for member in members), schema)  # type: ignore[index]
     read = Recording(path, ordered, **reading).read()
     episodes, agent = _of_agent(read.groups, agent)
     if agent is not None:
@@ -84,7 +84,7 @@ def estimate(
     result = estimate_on(policy, episodes, units, methods, gamma, greedy, fit_updates, seed)
     # The estimators value an episode up to its end, of whichever kind that is.
     notes = [note for note in read.origin.notes if note != read.origin.open_question]
-    return replace(result, notes=[*notes, *([] if ordered is schema else [REORDERED]), *result.notes])
+    return replace(result, notes=[*notes, *([] if ordered is schema else [SCHEMA_REORDERED]), *result.notes])
 
 
 def _of_agent(groups: Mapping[str, Episodes], agent: str | None) -> tuple[Episodes, str | None]:

@@ -8,8 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rlpolicy.checkpoints.outputs import VIDEOS, checked_output
-from rlpolicy.checkpoints.whole_file import whole_file
+from rlpolicy.checkpoints.outputs import VIDEOS, checked_output, whole_file
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.vector import Envs, PlainEnvs
 from rlpolicy.errors import ConfigError

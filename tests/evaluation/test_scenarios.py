@@ -8,7 +8,7 @@ import pytest
 
 import rlpolicy as rp
 from rlpolicy.cli.main import main
-from rlpolicy.cli.scenario_files import read_scenarios
+from rlpolicy.cli.scenarios import read_scenarios
 from rlpolicy.multiagent.opponents import Decision
 from tests.evaluation.shop import Shop, one
 from tests.games import Nim, Squad, follow_cue, take_one
