@@ -28,8 +28,8 @@ import score_pages
 from filelock import FileLock, Timeout
 from score_tasks import TASKS, Task
 
-from rlpolicy.checkpoints.whole_file import whole_file
-from rlpolicy.cli.config_files import read_config
+from rlpolicy.checkpoints.outputs import whole_file
+from rlpolicy.cli.config import read_config
 from rlpolicy.cli.main import main as command_line
 from rlpolicy.report.events import read_events
 

@@ -30,18 +30,36 @@ def _number(value: float) -> str:
     return (f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}").replace("-", "−")
 
 
+def _score_cells(runs: dict[int, dict[str, Any]]) -> list[str]:
+    """The mean, and each seed's score."""
+    scores = [runs[seed]["score"] for seed in sorted(runs)]
+    return [_number(statistics.mean(scores)) if scores else "", "; ".join(map(_number, scores))]
+
+
+def _markdown(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
+
+
 def table(tasks: list[Task], results: Results) -> str:
-    configs = not all(task.options for task in tasks)
-    rows = [["task", *["config"] * configs, "steps", "mean", "each seed", "bar", "", "reference"]]
-    rows.append(["---"] * len(rows[0]))
+    """For the terminal: whether each task has reached its bar."""
+    rows = [
+        [task.name, *_score_cells(results[task.name]), _number(task.bar), verdict(task, results[task.name])]
+        for task in tasks
+    ]
+    return _markdown(["task", "mean", "each seed", "bar", "verdict"], rows)
+
+
+def page_table(tasks: list[Task], results: Results) -> str:
+    """For the docs: each task's scores beside its reference."""
+    rows = []
     for task in tasks:
-        runs = results[task.name]
-        scores = [runs[seed]["score"] for seed in sorted(runs)]
-        steps = EngFormatter(sep="")(task.steps) + " updates" * bool(task.data)
-        found = [_number(statistics.mean(scores)) if scores else "", "; ".join(map(_number, scores))]
-        config = [f"`{task.name}`"] * configs
-        rows.append([task.title, *config, steps, *found, _number(task.bar), verdict(task, runs), task.reference])
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
+        title = task.title if task.options else f"{task.title} (`{task.name}`)"
+        steps = EngFormatter(sep="")(task.steps) + (" updates" if task.data else "")
+        mean, each_seed = _score_cells(results[task.name])
+        if len(results[task.name]) < task.seeds:
+            each_seed += f" {verdict(task, results[task.name])}"
+        rows.append([title, steps, mean, each_seed, task.reference])
+    return _markdown(["task", "steps", "mean", "each seed", "reference"], rows)
 
 
 def draw(tasks: list[Task], results: Results, path: Path, columns: int) -> None:
@@ -52,7 +70,8 @@ def draw(tasks: list[Task], results: Results, path: Path, columns: int) -> None:
     for place, task in enumerate(tasks, 1):
         axes, curves = figure.add_subplot(rows, columns, place), [run["curve"] for run in results[task.name].values()]
         draw_band(axes, band([tuple(np.transpose(curve)) for curve in curves]))
-        axes.axhline(task.bar, color="0.4", linestyle=":", linewidth=1)
+        if task.reference_score is not None:
+            axes.axhline(task.reference_score, color="0.4", linestyle=":", linewidth=1)
         scores = [run["score"] for run in results[task.name].values()]
         axes.plot([task.steps] * len(scores), scores, "o", color="C1", markersize=4, zorder=4)
         axes.set_title(textwrap.fill(task.title, 36), fontsize=9)
@@ -67,7 +86,7 @@ def draw(tasks: list[Task], results: Results, path: Path, columns: int) -> None:
 def with_tables(page: str, results: Results) -> str:
     """The page, with the table after each of its marks replaced."""
     for mark, tasks in (("<!-- tuned -->", TUNED), ("<!-- untuned -->", UNTUNED)):
-        page = re.sub(rf"{mark}\n\n(\|.*\n)*", f"{mark}\n\n{table(tasks, results)}\n", page)
+        page = re.sub(rf"{mark}\n\n(\|.*\n)*", f"{mark}\n\n{page_table(tasks, results)}\n", page)
     return page
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rlpolicy.cli.config_files import read_config
+from rlpolicy.cli.config import read_config
 
 
 @dataclass(frozen=True)
@@ -12,8 +12,8 @@ class Task:
     Attributes:
         name: A shipped config, or for a task with default settings, `defaults/NAME`.
         title: The algorithm and the task, as the table shows them.
-        bar: The mean score to reach.
-        reference: A published score and its source; for a task with default settings, where its bar comes from.
+        bar: The mean score under which the benchmark fails, as a guard against regressions.
+        reference: A score to compare with, and its source in brackets; or "none".
         seeds: How many, counted from 0.
         episodes: Greedy evaluation episodes for each seed.
         options: Those of `rlpolicy fit` that stand in for a config. The last is its steps.
@@ -38,6 +38,12 @@ class Task:
     @property
     def steps(self) -> int:
         return int(self.options.split()[-1]) if self.options else read_config(self.name)["total_steps"]
+
+    @property
+    def reference_score(self) -> float | None:
+        if self.reference == "none":
+            return None
+        return float(self.reference.split()[0].replace(",", "").replace("−", "-"))
 
 
 CARTPOLE_LOGS, PENDULUM_LOGS = "ray-cartpole-v1-large", "ray-pendulum-v1-enormous"
@@ -65,7 +71,7 @@ TUNED = [
     Task("ppo/two_cartpoles", "Independent PPO, two CartPoles, summed", 900, "none", episodes=50),
     Task("mappo/simple_spread", "MAPPO, simple_spread, per agent", -20, "−19.5 (XuanCe)", 3, 300, agents=3),
     Task("coma/simple_spread", "COMA, simple_spread, per agent", -20, "−19.3 (XuanCe's VDN)", 3, 300, agents=3),
-    Task("coma/two_step", "COMA, the two-step game", 7, "8 is the best", episodes=5, every_seed=True),
+    Task("coma/two_step", "COMA, the two-step game", 7, "8 (the best policy)", episodes=5, every_seed=True),
     Task("bc/cartpole", "BC, CartPole recordings", 350, "350 (RLlib's pass mark)", data=CARTPOLE_LOGS),
     Task("marwil/cartpole", "MARWIL, CartPole recordings", 250, "250 (RLlib's pass mark)", data=CARTPOLE_LOGS),
     Task("iql/pendulum", "IQL, Pendulum recordings", -200, "−200 (RLlib's pass mark)", data=PENDULUM_LOGS),
@@ -80,19 +86,19 @@ TUNED = [
 ]
 
 
-def _untuned(model: str, env: str, steps: int, bar: float, reference: str = "Gymnasium's threshold") -> Task:
+def _untuned(model: str, env: str, steps: int, bar: float, reference: str) -> Task:
     options = f"--model {model} --env {env} --total_steps {steps}"
     return Task(f"defaults/{model.lower()}_{env}", f"{model}, {env}", bar, reference, 3, 30, options)
 
 
 # No default or config was chosen by a result on these environments. Each bar was set before its first run.
 UNTUNED = [
-    _untuned("PPO", "InvertedPendulum-v5", 100_000, 950),
-    _untuned("PPO", "InvertedDoublePendulum-v5", 300_000, 9100),
-    _untuned("PPO", "Reacher-v5", 300_000, -6, "random play gets about −43"),
-    _untuned("PPO", "FrozenLake-v1", 200_000, 0.6, "the best policy gets 0.744"),
-    _untuned("PPO", "Walker2d-v5", 300_000, 1000, "random play gets about 2"),
-    _untuned("PPO", "Taxi-v4", 200_000, 7, "the best policy gets 7.93"),
-    _untuned("DQN", "CliffWalking-v1", 30_000, -17, "the best policy gets −13"),
+    _untuned("PPO", "InvertedPendulum-v5", 100_000, 950, "950 (Gymnasium's threshold)"),
+    _untuned("PPO", "InvertedDoublePendulum-v5", 300_000, 9100, "9,100 (Gymnasium's threshold)"),
+    _untuned("PPO", "Reacher-v5", 300_000, -6, "−43 (random play)"),
+    _untuned("PPO", "FrozenLake-v1", 200_000, 0.6, "0.744 (the best policy)"),
+    _untuned("PPO", "Walker2d-v5", 300_000, 1000, "2 (random play)"),
+    _untuned("PPO", "Taxi-v4", 200_000, 7, "7.93 (the best policy)"),
+    _untuned("DQN", "CliffWalking-v1", 30_000, -17, "−13 (the best policy)"),
 ]
 TASKS = {task.name: task for task in (*TUNED, *UNTUNED)}

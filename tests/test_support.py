@@ -21,7 +21,7 @@ from tests.toys import SILENT, Masked, Strict
 
 def read_cells():
     """Each cell by its row's label and its algorithm. A label begins with its section."""
-    ((header, *rows),) = tables("docs/algorithms/index.md")
+    _, (header, *rows) = tables("docs/algorithms/index.md")
     names, section, cells = [plain(name) for name in header[1:]], "", {}
     for label, *answers in rows:
         if label.startswith("**"):
@@ -124,12 +124,12 @@ TRIALS = {
     "History: frame_stack": Trial(options={"frame_stack": 2}),
     "Agents: one, in Gymnasium": Trial(agents="one", refusal="trains a team"),
     "Agents: several, in parallel": Trial(agents="parallel"),
-    "Agents: several, in turn": Trial(agents="in turn"),
+    "Agents: several, turn-based": Trial(agents="in turn"),
     "Agents: in a MultiAgent": Trial(agents="parallel", in_container=True),
     "Learns from: rollouts": Trial(data="rollout", refusal=WRONG_DATA),
     "Learns from: replay, with priorities and n steps": Trial(data="replay", refusal=WRONG_DATA),
-    "Learns from: recorded data": Trial(data="offline", refusal=WRONG_DATA),
-    "Running: estimates": Trial(estimates=True, refusal="cannot be estimated"),
+    "Learns from: offline data": Trial(data="offline", refusal=WRONG_DATA),
+    "Running: off-policy evaluation": Trial(estimates=True, refusal="cannot be estimated"),
 }
 
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlpolicy.cli import yaml_text
 from rlpolicy.cli.main import main
+from rlpolicy.yaml_files import parse_yaml
 from tests.docs.pages import blocks
 from tests.toys import ROOT
 
@@ -100,7 +100,7 @@ class Reader:
 
     def _yaml(self, text, place):
         """A config, or a part of one, also goes through `fit`'s parser, which refuses an unknown option."""
-        if _SECTIONS & set(yaml_text.parse(text, place)):
+        if _SECTIONS & set(parse_yaml(text, place)):
             Path("block.yaml").write_text(text)
             command("fit --config block.yaml --print_config")
 

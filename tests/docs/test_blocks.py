@@ -66,7 +66,6 @@ MY_ENVS = file(
 
 # What a page takes its reader to have already.
 GIVEN = {
-    "README.md": [MY_ENVS, logs()],
     "docs/algorithms/bc.md": [logs()],
     "docs/guide/checkpoints.md": [a_run_of_fit],
     "docs/algorithms/cql.md": [logs(env="Pendulum-v1")],
@@ -111,6 +110,7 @@ def runs_here(page, step):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if steps_of(page) and page not in OWN_TESTS])
+@pytest.mark.slow
 def test_a_page(page, short_runs):
     for provide in GIVEN.get(page, ()):
         provide()

@@ -1,4 +1,4 @@
-"""Every link within the repository leads to a file, and to a heading of it."""
+"""Every link within the repository leads to a file and its heading, and so does a path that the code names."""
 
 import re
 
@@ -27,5 +27,24 @@ def test_links_resolve(page):
     assert [f"{file}#{anchor}" for file, anchor in links(page) if anchor and anchor not in anchors(file)] == []
 
 
-def test_the_readme_lists_every_page():
-    assert set(PAGES) - {file for file, _ in links("README.md")} <= {"README.md"}
+def test_the_index_lists_every_page():
+    assert set(PAGES) - {file for file, _ in links("docs/index.md")} == {"README.md", "docs/index.md"}
+
+
+def test_the_readme_leads_to_the_index():
+    assert ("docs/index.md", "") in links("README.md")
+
+
+def test_the_changelog_has_no_broken_link():
+    test_links_resolve("CHANGELOG.md")
+
+
+@pytest.mark.parametrize("folder", ["rlpolicy", "scripts", "configs", "examples"])
+def test_every_page_that_the_code_names_exists(folder):
+    sources = [file for file in (ROOT / folder).rglob("*") if file.is_file() and "__pycache__" not in file.parts]
+    broken = []
+    for source in sources:
+        for path, anchor in re.findall(r"(?<![\w/])(docs/[\w/-]+\.\w+)(?:#([\w-]+))?", source.read_text("utf-8")):
+            if not (ROOT / path).exists() or (anchor and anchor not in anchors(path)):
+                broken.append(f"{source.relative_to(ROOT)}: {path} {anchor}")
+    assert broken == []

@@ -8,7 +8,7 @@ from functools import reduce
 import pytest
 
 import rlpolicy as rp
-from tests.docs.pages import read, tables
+from tests.docs.pages import prose, read, tables
 from tests.docs.reader import command
 
 
@@ -52,7 +52,7 @@ def test_the_tables_of_names(page):
     assert [span for span in spans if not is_true(span)] == []
 
     classes = rp.PPO, rp.DQN, rp.RolloutDataModule, rp.ReplayDataModule, rp.evaluate
-    advised = set(re.findall(r"(\w+)=", " ".join(cells(page, "to come nearest"))))
+    advised = set(re.findall(r"(\w+)=", " ".join(cells(page, "to match it"))))
     assert advised
     assert advised <= {name for target in classes for name in defaults_of(target)}
 
@@ -60,3 +60,16 @@ def test_the_tables_of_names(page):
 @pytest.mark.parametrize("span", ["rp.A2C", "rp.PPO(n_steps)", "rp.PPO(lr=1)", "rp.PPO.predict", "train/fps", "lr"])
 def test_a_wrong_name_or_default_is_noticed(span):
     assert not is_true(span)
+
+
+def test_the_api_page_lists_every_public_name_and_only_real_members():
+    items = re.findall(r"^- `rp\..*\n(?:  .*\n)*", prose("docs/reference/api.md"), re.MULTILINE)
+    listed = [re.findall(r"`(?:rp\.)?(\w+)`", item) for item in items]
+    assert sorted(name for name, *_ in listed) == sorted(rp.__all__)
+    for name, *members in listed:
+        assert [member for member in members if not hasattr(getattr(rp, name), member)] == [], name
+
+
+def test_the_command_line_page_lists_every_command():
+    listed = [re.search(r"`rlpolicy (\w+)`", row[0])[1] for row in tables("docs/reference/cli.md")[0][1:]]
+    assert sorted(listed) == sorted(commands())

@@ -1,13 +1,16 @@
 """The guide's algorithms, at the guide's own lengths."""
 
+import pytest
+
 import rlpolicy as rp
 from rlpolicy.checkpoints.files import read_checkpoint
 from tests.docs.reader import Reader, steps_of
 from tests.toys import scalars
 
-RUNS = ["cautious.Cautious", "a2c.A2C", "soft_q.SoftQ", "pg.PG", "built_q.BuiltQ"]
+RUNS = ["cautious.Cautious", "predictive.Predictive", "a2c.A2C", "soft_q.SoftQ", "pg.PG", "built_q.BuiltQ"]
 
 
+@pytest.mark.slow
 def test_each_is_one_graph_and_learns():
     names = Reader().follow(steps_of("docs/guide/own-algorithm.md")).names
     for number, name in enumerate(RUNS):
@@ -19,3 +22,5 @@ def test_each_is_one_graph_and_learns():
         if cls == "PG":
             assert policy.bonus == 0.02
     assert "train/output_size" in scalars("runs/version_0")
+    prediction_losses = [value for _, value in scalars("runs/version_1")["train/prediction_loss"]]
+    assert prediction_losses[-1] < prediction_losses[0] / 2

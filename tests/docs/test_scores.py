@@ -1,7 +1,10 @@
 """The scores page says what the results file holds, and a miss is printed as one."""
 
+from statistics import mean
+
 import pytest
 
+from tests.docs.pages import read
 from tests.toys import ROOT
 
 
@@ -32,3 +35,12 @@ def test_only_all_seeds_can_reach_a_bar(scripts, scores, every_seed, expected):
     bench, pages = scripts
     task = bench.Task("coma/two_step", "game", 7, "none", seeds=2, every_seed=every_seed)
     assert expected in pages.table([task], {task.name: dict(enumerate({"score": score} for score in scores))})
+
+
+def test_the_count_of_published_scores_that_are_matched(scripts):
+    bench, _ = scripts
+    results, sources = bench.read_results(bench.RESULTS), ("Zoo", "Tianshou", "XuanCe", "PettingZoo")
+    tasks = [task for task in bench.TASKS.values() if any(source in task.reference for source in sources)]
+    matched = sum(mean(run["score"] for run in results[task.name].values()) >= task.reference_score for task in tasks)
+    for page in ("README.md", "docs/benchmarks/scores.md"):
+        assert f"{matched} of the {len(tasks)} " in read(page), page
