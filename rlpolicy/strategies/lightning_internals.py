@@ -124,7 +124,8 @@ def _log(trainer: Trainer, name: str, value: Tensor, options: dict[str, Any], up
     if metrics is not None and key in metrics:
         metrics.update_metrics(key, value, batch_size)
     else:  # a subclass's own `log` has run already, in the graph
-        LightningModule.log(trainer.lightning_module, name, value, **options | {"batch_size": batch_size})
+        options = options | {"batch_size": batch_size}
+        LightningModule.log(trainer.lightning_module, name, value, **options)
 
 
 class FillProgressBar(Callback):
