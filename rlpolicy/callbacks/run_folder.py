@@ -172,7 +172,7 @@ class RunFolder(Callback):
 
     def on_train_start(self, trainer: Trainer, policy: Policy) -> None:
         if isinstance(trainer.logger, RunLogger):
-            trainer.logger.counters = policy.counters
+            trainer.logger.use_step_axis(policy.counters)
             if trainer.ckpt_path is not None:
                 trainer.logger.forget_after(policy.counters.steps)
 
