@@ -31,7 +31,7 @@ from score_tasks import TASKS, Task
 from rlpolicy.checkpoints.outputs import whole_file
 from rlpolicy.cli.config import read_config
 from rlpolicy.cli.main import main as command_line
-from rlpolicy.report.events import read_events
+from rlpolicy.report.events import EventLog
 
 RESULTS = Path(__file__).resolve().parent.parent / "docs/benchmarks/scores.json"
 FORMAT, CURVE_POINTS = 1, 25
@@ -83,7 +83,7 @@ def add_result(path: Path, run: dict[str, Any], lock: Path) -> None:
 
 def learning_curve(run: Path, divisor: int) -> list[list[float]]:
     """The latest mean return at evenly spaced steps. Recorded data has none."""
-    if (curve := read_events(run).curves.get("episode/return_mean")) is None:
+    if (curve := EventLog(run).curves.get("episode/return_mean")) is None:
         return []
     steps, values = curve
     chosen = np.unique(np.searchsorted(steps, np.linspace(steps[0], steps[-1], CURVE_POINTS), "right") - 1)

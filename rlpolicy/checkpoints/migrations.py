@@ -179,3 +179,49 @@ def _training_wrappers(arguments: Section, unsaved: Any) -> Section:
 
 def _last_name(path: str) -> str:
     return re.split("[.:]", path)[-1]
+
+
+def derive_run_record(config: Section, hparams: Section, section: Section) -> Section:
+    """What `run.json` would say of a run folder of 0.1.0, which has none.
+
+    Args:
+        config: The run's config. A run from Python has none.
+        hparams: The content of `hparams.yaml`.
+        section: rlpolicy's section of `last.ckpt`, as it was saved. Any of the three may be empty.
+    """
+    job = _mapping(section, "job")
+    if model := _mapping(config, "model"):
+        settings = {"algorithm": model.get("class_path")} | _mapping(model, "init_args") | _mapping(config, "data")
+        settings |= {name: config.get(name) for name in ("total_steps", "init_from")}
+        settings |= {f"trainer.{name}": value for name, value in _mapping(config, "trainer").items()}
+        settings["path"] = hparams.get("path", settings.get("path"))  # there it is absolute
+        seed = config.get("seed_everything")
+    else:
+        settings, seed = _python_run_settings(hparams, section), job.get("seed")
+    return {"settings": settings, "seed": seed, "ended_early": job.get("ended_by"), "spaces": section.get("spaces")}
+
+
+def _python_run_settings(hparams: Section, section: Section) -> Section:
+    job = _mapping(section, "job")
+    settings = {"algorithm": _mapping(section, "policy").get("class")} | hparams | {"init_from": job.get("init_from")}
+    for name, value in _mapping(job, "settings").items():
+        if "." in str(name):
+            settings[str(name).removeprefix("model.").removeprefix("data.")] = value
+    env = settings.get("env")
+    if isinstance(env, dict) and "function" in env:  # a functools.partial
+        given = {name: value for name, value in env.items() if name != "function" and value != []}
+        settings |= {"env": env["function"], "env_kwargs": given | _mapping(settings, "env_kwargs")}
+    elif isinstance(env, dict):  # a built environment
+        spec = _mapping(env, "spec")
+        settings |= {"env": spec.get("id") or env.get("class"), "env_kwargs": spec.get("kwargs"), "env_spec": spec}
+    match _mapping(section, "path").get("run_length"):
+        case [total_steps]:
+            settings["total_steps"] = total_steps
+        case [max_epochs, max_steps]:
+            settings |= {"trainer.max_epochs": max_epochs, "trainer.max_steps": max_steps}
+    settings["trainer.evaluation"] = str(_mapping(section, "best").get("yardstick", ""))[:6] or None
+    return settings
+
+
+def _mapping(whole: Section, name: str) -> Section:
+    return whole[name] if isinstance(whole.get(name), dict) else {}

@@ -1,1 +1,1 @@
-"""Reports on finished and running runs. Nothing here imports torch or Lightning, so the command starts at once."""
+"""Reports on finished and running runs. They need neither torch nor Lightning, apart from old run folders."""

@@ -1,4 +1,4 @@
-"""One learning curve from those of several seeds."""
+"""Statistics over seeds: the band around a learning curve, and the interquartile mean of final scores."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,11 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rlpolicy.errors import ConfigError
-from rlpolicy.report.intervals import half_width
+from rlpolicy.functional.student import t_quantile
 
 MAX_POINTS = 1000
+CONFIDENCE = 0.95
 
 Curve = tuple[np.ndarray, np.ndarray]
+"""Steps, and the value at each."""
 
 
 class Band(NamedTuple):
@@ -37,7 +39,7 @@ def band(curves: Sequence[Curve]) -> Band:
     if len(grid) > MAX_POINTS:
         grid = grid[np.linspace(0, len(grid) - 1, MAX_POINTS).round().astype(int)]
     values = np.stack([np.interp(grid, *seed) for seed in seeds])
-    mean, half = values.mean(0), half_width(values)
+    mean, half = values.mean(0), _half_width(values)
     return Band(grid, mean, mean - half, mean + half)
 
 
@@ -49,3 +51,32 @@ def _in_order(steps: np.ndarray, values: np.ndarray) -> Curve:
         )
     order = np.argsort(steps, kind="stable")
     return steps[order], np.where(np.isfinite(values), values, np.nan)[order]
+
+
+class Interval(NamedTuple):
+    """An estimate and its bounds, which are NaN for a single seed."""
+
+    value: float
+    low: float
+    high: float
+
+
+def _half_width(values: np.ndarray, kept: int | None = None) -> np.ndarray:
+    """`t(kept − 1) · √(Σ(x − x̄)² / (kept · (kept − 1)))` over the first axis; with all kept, Student's interval."""
+    kept = len(values) if kept is None else kept
+    if kept < 2:
+        return np.full(values.shape[1:], np.nan)
+    squares = np.square(values - values.mean(0)).sum(0)
+    return t_quantile(CONFIDENCE, kept - 1) * np.sqrt(squares / (kept * (kept - 1)))
+
+
+def interquartile_mean(scores: Sequence[float]) -> Interval:
+    """The mean without the lowest and the highest `⌊n / 4⌋` scores, and Yuen's t interval for it.
+
+    A percentile bootstrap never reaches past the scores themselves, so with a few seeds it is far too narrow.
+    """
+    ordered = np.sort(np.asarray(scores, dtype=float))
+    cut = len(ordered) // 4
+    middle = ordered[cut : len(ordered) - cut]
+    mean, half = float(middle.mean()), float(_half_width(ordered.clip(middle[0], middle[-1]), len(middle)))
+    return Interval(mean, mean - half, mean + half)

@@ -1,17 +1,14 @@
-"""The scalars in a run's TensorBoard files."""
+"""The curves in a run's TensorBoard files."""
 
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from google.protobuf.message import DecodeError
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.tensorflow_stub import errors, pywrap_tensorflow
 
 from rlpolicy.report.curves import Curve
 
@@ -19,10 +16,15 @@ EVENT_FILES = "events.out.tfevents.*"
 ITERATIONS = "counters/iterations"
 TIMER = re.compile(r"time/(\w+)_seconds")
 
+_LEARN = "time/learn_seconds"
+_FRAME_BYTES = 16  # a record's length and its two checksums
 
-@dataclass
-class Events:
-    """
+
+class EventLog:
+    """Every scalar that TensorBoard would show for a folder.
+
+    TensorBoard's loader reads the files. Its accumulator would hide a damaged file and mix two runs in one folder.
+
     Attributes:
         curves: By tag. Two timers are derived: `time/first_seconds`, the learning in each process's first iteration,
             and `time/other_seconds`, what the clock shows between iterations beyond the logged timers.
@@ -31,53 +33,60 @@ class Events:
         is_mixed: A later file begins at the first iteration again. What came before it is dropped.
     """
 
-    curves: dict[str, Curve] = field(default_factory=dict)
-    started: float = 0.0
-    is_cut: bool = False
-    is_mixed: bool = False
+    def __init__(self, folder: Path) -> None:
+        self.started, self.is_cut, self.is_mixed = 0.0, False, False
+        self._series: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
+        for file in sorted(filter(Path.is_file, folder.glob(EVENT_FILES))):
+            self._read(file)
+        self.curves: dict[str, Curve] = {
+            tag: (np.array(steps), np.array(values)) for tag, (steps, values) in self._series.items() if steps
+        }
+
+    def _read(self, file: Path) -> None:
+        unread, tags_in_file, last_iteration_time = file.stat().st_size, set[str](), None
+        for record in RawEventFileLoader(str(file.absolute())).Load():  # it stops quietly at a damaged record
+            try:
+                event = Event.FromString(record)
+            except DecodeError:
+                break
+            unread -= len(record) + _FRAME_BYTES
+            self.started = self.started or event.wall_time
+            if event.session_log.status == SessionLog.START:  # a dead process had logged past its checkpoint
+                for tag in self._series:
+                    self._drop_from(tag, event.step)
+            scalars = {value.tag: value.simple_value for value in event.summary.value if value.HasField("simple_value")}
+            if scalars.get(ITERATIONS) == 1 and ITERATIONS in self._series and ITERATIONS not in tags_in_file:
+                self._drop_earlier_run(tags_in_file)
+                self.is_mixed, self.started = True, event.wall_time
+            tags_in_file.update(scalars)
+            elapsed = None if last_iteration_time is None else event.wall_time - last_iteration_time
+            for tag, value in (scalars | _derived_timers(scalars, elapsed)).items():
+                steps, values = self._series[tag]
+                if steps and steps[-1] >= event.step:  # the later value for a step counts
+                    self._drop_from(tag, event.step)
+                steps.append(event.step)
+                values.append(value)
+            if _LEARN in scalars:
+                last_iteration_time = event.wall_time
+        self.is_cut |= unread > 0
+
+    def _drop_from(self, tag: str, step: int) -> None:
+        steps, values = self._series[tag]
+        kept = bisect_left(steps, step)
+        del steps[kept:], values[kept:]
+
+    def _drop_earlier_run(self, tags_in_file: set[str]) -> None:
+        """Lightning's logger writes each tag as an event of its own, so the new run may have a point already."""
+        for tag, (steps, values) in self._series.items():
+            stale = len(steps) - 1 if tag in tags_in_file else len(steps)
+            del steps[:stale], values[:stale]
 
 
-def read_events(folder: Path) -> Events:
-    """Every scalar that TensorBoard would show. Its accumulator is not used, because it hides a damaged file."""
-    found = Events()
-    series: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
-    for file in sorted(filter(Path.is_file, folder.glob(EVENT_FILES))):
-        previous, written = None, set[str]()
-        try:
-            for event in _events_in(file):
-                found.started = found.started or event.wall_time
-                if event.session_log.status == SessionLog.START:  # a dead process logged past its checkpoint
-                    for steps, values in series.values():
-                        kept = bisect_left(steps, event.step)
-                        del steps[kept:], values[kept:]
-                scalars = {v.tag: v.simple_value for v in event.summary.value if v.HasField("simple_value")}
-                if scalars.get(ITERATIONS) == 1 and ITERATIONS in series and ITERATIONS not in written:
-                    found.is_mixed, found.started = True, event.wall_time
-                    for tag, (steps, values) in series.items():  # Lightning's logger may have begun this iteration
-                        stale = len(steps) - (tag in written)
-                        del steps[:stale], values[:stale]
-                written.update(scalars)
-                timed = sum(value for tag, value in scalars.items() if tag[:5] == "time/" and TIMER.fullmatch(tag))
-                if timed and "time/learn_seconds" in scalars and previous is None:
-                    scalars["time/first_seconds"] = scalars["time/learn_seconds"]
-                if timed and previous is not None and ITERATIONS in scalars:  # Lightning's logger writes them apart
-                    scalars["time/other_seconds"] = max(event.wall_time - previous - timed, 0.0)
-                previous = event.wall_time if "time/learn_seconds" in scalars else previous
-                for tag, value in scalars.items():
-                    steps, values = series[tag]
-                    while steps and steps[-1] >= event.step:  # the later word on a step counts
-                        del steps[-1], values[-1]
-                    steps.append(event.step)
-                    values.append(value)
-        except (errors.DataLossError, DecodeError):
-            found.is_cut = True
-    found.curves = {tag: (np.array(steps), np.array(values)) for tag, (steps, values) in series.items() if steps}
-    return found
-
-
-def _events_in(file: Path) -> Iterator[Event]:
-    reader = pywrap_tensorflow.PyRecordReader_New(str(file.absolute()))
-    with suppress(errors.OutOfRangeError):
-        while True:
-            reader.GetNext()
-            yield Event.FromString(reader.record())
+def _derived_timers(scalars: dict[str, float], elapsed: float | None) -> dict[str, float]:
+    """The timers that an event implies. `elapsed` is the time since the same process's last iteration, if any."""
+    timed = sum(value for tag, value in scalars.items() if tag.startswith("time/") and TIMER.fullmatch(tag))
+    if timed and elapsed is None and _LEARN in scalars:
+        return {"time/first_seconds": scalars[_LEARN]}
+    if timed and elapsed is not None and ITERATIONS in scalars:  # only an event with all the timers tells the rest
+        return {"time/other_seconds": max(elapsed - timed, 0.0)}
+    return {}

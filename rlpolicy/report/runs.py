@@ -11,25 +11,26 @@ import numpy as np
 
 from rlpolicy.errors import ConfigError, printable
 from rlpolicy.report.curves import Curve
-from rlpolicy.report.events import EVENT_FILES, ITERATIONS, read_events
-from rlpolicy.report.settings import ALGORITHM, Settings, read_settings
+from rlpolicy.report.events import EVENT_FILES, ITERATIONS, EventLog
+from rlpolicy.report.settings import ALGORITHM, RunSettings, read_run_settings
 
 MAX_RUNS = 1000
 
 
 @dataclass(eq=False)
 class Run:
-    """
+    """One training run, which may have been resumed in further folders.
+
     Attributes:
-        folders: The one in which it began, and those of its resumptions, from just above what all runs share.
+        folders: The one in which it began, then those in which it was resumed. They are shortened for display.
         settings: Those of the last folder.
         started: The clock when the last folder began.
-        origin: The clock when the first did, which a copy has too.
+        origin: The clock when the first folder began. A copy of the run has the same.
         place: The real path of the last folder.
     """
 
     folders: list[Path]
-    settings: Settings
+    settings: RunSettings
     curves: dict[str, Curve]
     started: float
     origin: float
@@ -64,7 +65,7 @@ def read_runs(paths: Sequence[str | Path], notes: list[str]) -> list[Run]:
     for folder in folders:
         name = folder.relative_to(base)
         try:
-            events = read_events(folder)
+            events = EventLog(folder)
         except (OSError, UnicodeError) as error:
             notes.append(f"{name} is left out: {error}.")
             continue
@@ -75,7 +76,7 @@ def read_runs(paths: Sequence[str | Path], notes: list[str]) -> list[Run]:
         if ITERATIONS not in events.curves:
             notes.append(f"{name} is left out: it has logged no iteration to TensorBoard.")
             continue
-        settings = read_settings(folder)
+        settings = read_run_settings(folder)
         parts.append(Run([name], settings, events.curves, events.started, events.started, folder.resolve()))
         notes += [f"In {name}, {problem}." for problem in parts[-1].settings.problems]
     if not parts:
@@ -108,11 +109,12 @@ def _find(paths: Sequence[str | Path]) -> list[Path]:
 
 
 def _joined(parts: list[Run], notes: list[str]) -> list[Run]:
+    """Join each of the `parts`, which are oldest first, to the run that it resumes."""
     runs: list[Run] = []
     continued: set[Run] = set()
     replaced: set[Run] = set()
     for part in parts:
-        before = int(part.curves[ITERATIONS][1][0]) - 1
+        before = int(part.curves[ITERATIONS][1][0]) - 1  # the iterations before its first
         if before > 0 and (candidates := _sources(part, runs, before)):
             earlier = min(candidates, key=lambda run: _distance(run, part, before, run in continued))
             if changed := [name for name in _changes(earlier, part) if name != "total_steps"]:
@@ -128,6 +130,7 @@ def _joined(parts: list[Run], notes: list[str]) -> list[Run]:
 
 
 def _step_of(run: Run, iteration: int) -> float:
+    """The step at which `run` ended that iteration; infinite if it did not."""
     steps, iterations = run.curves[ITERATIONS]
     return float(min(steps[iterations == iteration], default=math.inf))
 
@@ -164,6 +167,7 @@ def _distance(run: Run, part: Run, iteration: int, is_continued: bool) -> tuple[
 
 
 def _prepend(earlier: Run, part: Run, step: float) -> None:
+    """Put the curves of `earlier`, up to `step`, before those of `part`."""
     part.folders, part.origin = earlier.folders + part.folders, earlier.origin
     for tag, (steps, values) in earlier.curves.items():
         later_steps, later_values = part.curves.get(tag, (steps[:0], values[:0]))

@@ -1,17 +1,23 @@
-"""`rp.write_report`."""
+"""`rp.write_report`: the HTML page and its charts. matplotlib and jinja2 are optional, so they are imported late."""
 
+import base64
+import math
 import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from rlpolicy.checkpoints.outputs import PAGE, PLOT, checked_output, whole_file
-from rlpolicy.errors import ConfigError, did_you_mean
-from rlpolicy.report.groups import tasks_of
+from rlpolicy.errors import ConfigError, did_you_mean, printable
 from rlpolicy.report.runs import read_runs
-from rlpolicy.report.summary import Summary, summarize
+from rlpolicy.report.summary import Summary, differing, summarize, tasks_of
+
+if TYPE_CHECKING:
+    from rlpolicy.report.plots import Chart
 
 
 @dataclass
@@ -43,8 +49,7 @@ def write_report(
     """
     if missing := [name for name in ("matplotlib", "jinja2") if find_spec(name) is None]:
         raise ConfigError(f"A report needs {' and '.join(missing)}: pip install 'rlpolicy[report]'")
-    from rlpolicy.report.charts import charts_of
-    from rlpolicy.report.page import render
+    from rlpolicy.report.plots import charts_of
 
     page, metrics = Path(os.path.expanduser(output)), [metrics] if isinstance(metrics, str) else metrics
     if page.suffix.lower() not in (".html", ".htm") or os.path.isdir(page):
@@ -65,9 +70,9 @@ def write_report(
             while (path := page.with_name(f"{page.stem}_plots") / f"{stem}.png") in images:
                 stem += f"-{len(images)}"
             images[path] = chart.png
-    files = {checked_output(path, PLOT): png for path, png in images.items()}
+    outputs = {checked_output(path, PLOT): png for path, png in images.items()}
     try:
-        for path, content in (files | {real_page: render(sections, notes).encode()}).items():
+        for path, content in (outputs | {real_page: _render(sections, notes).encode()}).items():
             with whole_file(path) as temporary:
                 temporary.write_bytes(content)
     except OSError as error:
@@ -78,3 +83,46 @@ def write_report(
 def _slug(text: str) -> str:
     """A part of a file's name that is safe on every system."""
     return re.sub(r"[^a-z0-9]+", "-", text.lower())[-60:].strip("-") or "chart"
+
+
+def _render(sections: Sequence[tuple[Summary, list["Chart"]]], notes: Sequence[str]) -> str:
+    """One page that needs no other file, no network and no script. Every value is escaped."""
+    import jinja2
+
+    from rlpolicy.report.plots import COLORS
+
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, finalize=_visible, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"number": _number, "duration": _duration, "counted": _counted}
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    template = environment.from_string(files("rlpolicy.report").joinpath("page.html").read_text("utf-8"))
+    groups = [group for summary, _ in sections for group in summary.task.groups]
+    return template.render(
+        sections=sections,
+        notes=notes,
+        groups=groups,
+        runs=sum(len(group.runs) for group in groups),
+        colors=COLORS,
+        differing=differing,
+    )
+
+
+def _number(value: float) -> str:
+    if not math.isfinite(value):
+        return "–"
+    return (f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}").replace("-", "−")
+
+
+def _duration(seconds: float) -> str:
+    size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
+    return f"{seconds / size:,.1f} {unit}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def _visible(value: Any) -> Any:
+    """Control characters could reorder the text around a name, and a path's stray bytes cannot be written."""
+    return printable(value) if type(value) is str else value  # a macro gives Markup, which is a subclass

@@ -1,10 +1,9 @@
 """Run folders with known numbers, written without training."""
 
 import itertools
-import pickle
-import zipfile
 from pathlib import Path
 
+import torch
 import yaml
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -36,12 +35,11 @@ def log(folder, values, first=1, tag=RETURN, offline=False, restart=False, more=
 def checkpoint(folder, **section):
     """A `last.ckpt` with only rlpolicy's section."""
     Path(folder, "checkpoints").mkdir()
-    with zipfile.ZipFile(Path(folder, "checkpoints", "last.ckpt"), "w") as archive:
-        archive.writestr("last/data.pkl", pickle.dumps({"rlpolicy": section}))
+    torch.save({"rlpolicy": section}, Path(folder, "checkpoints", "last.ckpt"))
 
 
 def run(folder, values, seed=0, env="CartPole-v1", total_steps=None, model=None, data=None, **how):
-    """A folder as `rlpolicy fit` leaves it. Returns the event file."""
+    """A folder as `rlpolicy fit` of 0.1.0 left it, without a checkpoint. Returns the event file."""
     path = log(folder, values, **how)
     config = {
         "seed_everything": seed,

@@ -9,9 +9,10 @@ import pytest
 from matplotlib.backends.backend_agg import RendererAgg
 
 import rlpolicy as rp
+from rlpolicy.checkpoints.outputs import update_run_record
 from rlpolicy.cli.main import main
-from rlpolicy.report.lettering import fonts_for
-from tests.report.fakes import run
+from rlpolicy.report.plots import fonts_for
+from tests.report.fakes import checkpoint, run
 from tests.toys import ROOT, python
 
 
@@ -31,6 +32,8 @@ class Page(HTMLParser):
 def test_the_command_writes_a_self_contained_page_and_its_pngs_without_torch():
     for seed, last in enumerate((10, 20, 30, 1000)):
         run(f"runs/version_{seed}", [0, last], seed=seed)
+        checkpoint(f"runs/version_{seed}")
+        update_run_record(Path(f"runs/version_{seed}"), seed=seed, settings={"algorithm": "PPO", "env": "CartPole-v1"})
     call = "m.main(['report', 'runs', '--output', 'out/a.html'])"
     result = python("-c", f"import sys, rlpolicy.cli.main as m; sys.exit({call} or 'torch' in sys.modules)")
     assert result.returncode == 0, result.stderr

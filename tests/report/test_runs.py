@@ -2,9 +2,7 @@
 
 import math
 import os
-import pickle
 import shutil
-import zipfile
 from functools import partial
 from pathlib import Path
 
@@ -14,10 +12,10 @@ import pytest
 import yaml
 
 import rlpolicy as rp
+from rlpolicy.checkpoints.outputs import update_run_record
 from rlpolicy.cli.main import main
-from rlpolicy.report.groups import differing, tasks_of
 from rlpolicy.report.runs import read_runs
-from rlpolicy.report.summary import summarize
+from rlpolicy.report.summary import differing, summarize, tasks_of
 from tests.report.fakes import RETURN, checkpoint, log, run
 from tests.toys import scalars
 
@@ -216,12 +214,24 @@ def test_reading_a_folder_runs_no_code():
     Path("runs/0/hparams.yaml").write_text(
         "env: E\nsizes: !!python/tuple [8]\nx: !!python/object/apply:os.mkdir [trapped]"
     )
-    Path("runs/0/checkpoints").mkdir()
-    with zipfile.ZipFile("runs/0/checkpoints/last.ckpt", "w") as archive:
-        archive.writestr("a/data.pkl", pickle.dumps({"x": Trap(), "rlpolicy": {"job": {"seed": 7}}}))
-    (found,) = read_runs(["runs"], [])
-    assert (found.settings.seed, found.settings.values) == (7, {"env": "E", "sizes": "[8]", "x.os.mkdir": "[trapped]"})
+    shutil.copytree("runs/0", "runs/1")
+    checkpoint("runs/0", job={"seed": 7})
+    checkpoint("runs/1", job={"seed": 8}, x=Trap())
+    found = read_runs(["runs"], notes := [])
+    assert [one.settings.seed for one in found] == [7, None]
+    assert all(one.settings.values == {"env": "E", "sizes": "[8]", "x.os.mkdir": "[trapped]"} for one in found)
+    assert "In runs/1, last.ckpt is passed over: it holds objects" in notes[0]
     assert not Path("trapped").exists()
+
+
+def test_a_runs_record_wins_over_its_other_files_and_a_damaged_one_stands_alone():
+    for seed in range(3):
+        run(f"runs/{seed}", [seed], model={"lr": seed})
+        update_run_record(Path(f"runs/{seed}"), seed=seed, settings={"algorithm": "A", "env": "E"})
+    Path("runs/2/run.json").write_text("{")
+    (known, unknown), notes = summed()
+    assert (scores(known), unknown.task.title) == ({"A": [0, 1]}, "Unknown environment")
+    assert "In runs/2, run.json is passed over" in notes
 
 
 @pytest.mark.parametrize("text", ["a: [", "", "a: &a [*a]", "a: !!int x", "a: \udcff"])

@@ -15,8 +15,8 @@ from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
 import rlpolicy as rp
 from rlpolicy.checkpoints.describe import describe
 from rlpolicy.cli.main import main
-from rlpolicy.report.groups import differing, tasks_of
 from rlpolicy.report.runs import read_runs
+from rlpolicy.report.summary import differing, tasks_of
 from tests.games import Squad
 from tests.toys import Counter
 

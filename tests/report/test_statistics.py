@@ -3,8 +3,7 @@ import pytest
 from scipy import stats
 
 import rlpolicy as rp
-from rlpolicy.report.curves import MAX_POINTS, band
-from rlpolicy.report.intervals import interquartile_mean
+from rlpolicy.report.curves import MAX_POINTS, band, interquartile_mean
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 4, 5, 7, 8, 10, 33])
