@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from rlpolicy.batch import MASK, Batch
 from rlpolicy.distributions.gaussian import DiagGaussian
 from rlpolicy.policy.exploration import Exploration, State
-from rlpolicy.policy.model import Model
+from rlpolicy.policy.model import Head, Model
 from rlpolicy.policy.numpy_backend import Backend
 from rlpolicy.policy.spec import ActingSpec
 
@@ -87,7 +87,8 @@ class Actor:
         backend = self.backend = self._source.acting_backend() if model is None else Backend(model, spec.device)
         self._preprocess = None if self._takes_stored else spec.preprocessor
         self._family: Any = spec.distribution  # what is drawn from, whose methods depend on `squashes` and `walks`
-        self._recentre = self._noisy_head = None
+        self._recentre: Callable[[np.ndarray], np.ndarray] | None = None
+        self._noisy_head: Head | None = None
         exploration = self._source.acting_exploration()
         self._exploration = exploration if self.explore and type(exploration) is not Exploration else None
         if self._exploration is not None:
