@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from rlpolicy.batch import Batch as Batch
     from rlpolicy.callbacks.estimation import OffPolicyEstimation as OffPolicyEstimation
     from rlpolicy.collect.hooks import Callback as Callback
-    from rlpolicy.collect.hooks import EpisodeResult as EpisodeResult
-    from rlpolicy.collect.hooks import Rollout as Rollout
+    from rlpolicy.collect.rollout import EpisodeResult as EpisodeResult
+    from rlpolicy.collect.rollout import Rollout as Rollout
     from rlpolicy.data.offline.module import OfflineDataModule as OfflineDataModule
     from rlpolicy.data.offline.prelearner import PreLearner as PreLearner
     from rlpolicy.data.replay import ReplayDataModule as ReplayDataModule
@@ -73,7 +73,7 @@ _HOMES = {
     "Decision": "policy.script",
     "EnvError": "errors",
     "Episode": "formats.episodes",
-    "EpisodeResult": "collect.hooks",
+    "EpisodeResult": "collect.rollout",
     "Episodes": "formats.episodes",
     "Estimate": "evaluation.estimates",
     "Estimates": "evaluation.estimates",
@@ -93,7 +93,7 @@ _HOMES = {
     "PreLearner": "data.offline.prelearner",
     "RLPolicyError": "errors",
     "ReplayDataModule": "data.replay",
-    "Rollout": "collect.hooks",
+    "Rollout": "collect.rollout",
     "RolloutDataModule": "data.rollout",
     "SAC": "algorithms.sac",
     "TD3": "algorithms.td3",

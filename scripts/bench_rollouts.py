@@ -55,7 +55,7 @@ def make_env(load: Workload) -> Any:
     import gymnasium as gym
 
     if load.kind == "atari":
-        from rlpolicy.cli.config_files import read_config
+        from rlpolicy.cli.config import read_config
         from rlpolicy.envs.factory import EnvFactory
 
         data = read_config("ppo/pong")["data"]

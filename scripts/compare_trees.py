@@ -9,7 +9,7 @@ import lightning
 import torch
 
 import rlpolicy as rp
-from rlpolicy.cli.config_files import read_config
+from rlpolicy.cli.config import read_config
 
 
 class Curve(lightning.Callback):

@@ -114,9 +114,6 @@ class Scripted(Opponent):
             mask = last_mask(mask, spec.action_columns)
         return self._script.decide(ScriptInput(obs, info, mask, agent, agent), spec)[0], [], {}
 
-    def scripted_moves(self, questions: Any, rows: int) -> Any:  # MOVED
-        return self.new_actor(False).ask(questions, rows)
-
 
 def _missing_script(obs: Any) -> Any:
     raise ConfigError(

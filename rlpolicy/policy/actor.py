@@ -278,12 +278,6 @@ class Actor:
         self.state, self.prev_rewards = own["state"], own["prev_rewards"]
         self._starts, self._exploration_state = own["starts"], own["noise"]
 
-    refresh = sync  # MOVED
-
-    @property
-    def policy(self) -> Any:  # MOVED
-        return self._source
-
 
 class SamplerActor(Actor):
     """Leaves the choice to a `sampler`, which gives actions and perhaps their log-probabilities for a batch."""

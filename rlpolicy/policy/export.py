@@ -15,8 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpolicy.checkpoints.outputs import EXPORTS, checked_output
-from rlpolicy.checkpoints.whole_file import whole_file
+from rlpolicy.checkpoints.outputs import EXPORTS, checked_output, whole_file
 from rlpolicy.distributions.categorical import masked
 from rlpolicy.distributions.masks import MASK_KEY
 from rlpolicy.errors import ConfigError
