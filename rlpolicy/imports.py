@@ -19,8 +19,8 @@ def import_module(name: str) -> ModuleType:
             raise ConfigError(f"There is no file {name!r} (the current folder is {folder}).")
         folder, name = file.parent, file.stem
     importlib.invalidate_caches()
-    # The folder is not added for an installed module. That one, which a checkpoint may have named,
-    # would otherwise find its optional dependencies there.
+    # The folder is not added for an installed module. A checkpoint may have named that module, and its optional
+    # imports would then run files from the folder.
     package = name.partition(".")[0]
     is_installed = not package or package in sys.modules or importlib.util.find_spec(package) is not None
     if (file is not None or not is_installed) and str(folder) not in sys.path:

@@ -1,4 +1,4 @@
-"""Values with numpy arrays in them, as plain data that a checkpoint can hold, and back with the same bits."""
+"""Packing values that hold numpy arrays into plain data for a checkpoint, and unpacking them bit for bit."""
 
 import base64
 from collections import Counter, OrderedDict
@@ -43,7 +43,7 @@ def unpacked(value: Any) -> Any:
 
 
 def packed_where_possible(value: Any) -> Any:
-    """`packed`, with `None` for what a dict or tuple holds that has no such form."""
+    """`packed`, but with `None` in place of each part of a dict or tuple that cannot be packed."""
     try:
         return packed(value)
     except TypeError:

@@ -1,4 +1,4 @@
-"""Write a small checkpoint of each algorithm, and what it computes, for tests/checkpoints/test_stored.py.
+"""Write a small checkpoint of each algorithm, and what it computes, for tests/checkpoints/test_migrations.py.
 
     python scripts/store_checkpoints.py tests/checkpoints/stored
 

@@ -71,6 +71,12 @@ def test_a_pair_for_logging_in_and_a_value_from_the_process_environment_are_hidd
     assert hidden({"headers": [("Authorization", "Token a")]}) == {"headers": [("Authorization", HIDDEN)]}
 
 
+def test_a_variable_that_contains_another_is_hidden_whole():
+    for number in range(8):
+        os.environ[f"BROKER_{number}_TOKEN"] = SECRET + "-more" * number
+    assert hidden({"login": SECRET + "-more" * 7}) == {"login": HIDDEN}
+
+
 def test_ordinary_settings_stay():
     settings = {"obs_key": "image", "max_tokens": 4096, "token": "BTC", "pad_token": "<pad>", "secret": 4242}
     settings |= {"password_file": "a.txt", "observation_keys": ["camera_0123456789"], "url": "http://localhost:80/a"}
@@ -111,6 +117,18 @@ def test_python_writes_none(logger, source):
     trainer.fit(Reporting(SECRET), data)
     assert rp.load(trainer.log_dir, api_key="again").counters.steps == 8
     assert leaks() == []
+
+
+def test_a_new_credential_in_a_scenario_keeps_the_best_checkpoint(capsys):
+    def fit(steps, key, level=1):
+        torch.manual_seed(0)
+        options = {"enable_checkpointing": True, "eval_every_steps": 8, "strategy": "stock"}
+        scenarios = [{"seed": 1, "options": {"api_key": key, "level": level}}]
+        trainer = rp.Trainer(steps, **SILENT | options, eval_scenarios=scenarios)
+        trainer.fit(rp.PPO(), rp.RolloutDataModule(Counter, 1, 8, epochs=1), ckpt_path="last")
+        return "chosen without" in capsys.readouterr().out
+
+    assert [fit(8, SECRET), fit(16, "dummy-rotated"), fit(24, SECRET, level=2)] == [False, False, True]
 
 
 def test_an_error_does_not_repeat_one():

@@ -31,7 +31,7 @@ def section_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
     section = checkpoint.get(KEY)
     if not isinstance(section, dict) or not isinstance(checkpoint.get("state_dict"), dict):
         raise CheckpointError("This is not an rlpolicy checkpoint. Use one that `rlpolicy fit` or a Trainer saved.")
-    version = section.get("format_version")
+    version: Any = section.get("format_version")
     if version not in range(1, FORMAT_VERSION + 1):
         raise CheckpointError(
             f"The checkpoint has format version {version!r}, but this rlpolicy reads 1 to {FORMAT_VERSION}. "
