@@ -237,6 +237,8 @@ class Trainer(pl.Trainer):
     def _prepare(self, policy: Policy, data: Any, ckpt_path: str | None, init_from: str | Path | None) -> bool:
         """Load, build and check what the run needs, before it has a folder. Returns whether there is work to do."""
         ended = self.job_tracker.load(self, policy, data, ckpt_path, init_from)
+        if self.evaluation is not None and not (self.job_tracker.continues and policy.counters.steps):
+            self.evaluation.begin_run()
         policy.meet_data(data, self)
         if not ended and self.total_steps is not None and policy.counters.steps >= self.total_steps:
             ended = (

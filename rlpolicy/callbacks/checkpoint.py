@@ -126,9 +126,14 @@ class BestCheckpoint:
         self._sign = 1 if choice("best_mode", mode, ("max", "min")) == "max" else -1
         self.value: float | None = None
         self.mean_return, self.path = -math.inf, ""
-        self._run = self._yardstick = ""
+        self._yardstick = ""
         self._conditions: tuple[Any, ...] = ()
-        self._keeps_latest, self._policy_id = False, 0
+        self._keeps_latest = False
+        self.begin_run()
+
+    def begin_run(self) -> None:
+        """From now on, compare with no value of an earlier run."""
+        self._run = uuid.uuid4().hex
 
     def prepare(self, policy: Policy, agents: list[Any], episode_metrics: dict[str, str], conditions: Any) -> None:
         """Check the metric and forget the best value. `conditions` describe the evaluation, for the yardstick."""
@@ -147,13 +152,8 @@ class BestCheckpoint:
         # Returns against an opponent that changes cannot be compared.
         self._keeps_latest = name == "return" and any(isinstance(own, PastVersions) for own in members.values())
         self._conditions = self.metric, episode_metrics.get(name), self._sign, conditions
-        self._run = self._run if self.goes_on_with(policy) else uuid.uuid4().hex
-        self._yardstick, self._policy_id = self._yardstick_for(policy), id(policy)
+        self._yardstick = self._yardstick_for(policy)
         self.value, self.mean_return, self.path = None, -math.inf, ""
-
-    def goes_on_with(self, policy: Policy) -> bool:
-        """Whether this is the policy of the Trainer's last `fit`, so that the same run goes on."""
-        return id(policy) == self._policy_id and policy.counters.steps > 0
 
     def consider(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         """Save the policy if this evaluation is the best. On a tie, the policy with more training wins."""

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from rlpolicy.callbacks.checkpoint import LEARNER_RETURN, BestCheckpoint
 from rlpolicy.callbacks.periodic import Periodic
-from rlpolicy.callbacks.signals import print_notice
+from rlpolicy.callbacks.progress import print_notice
 from rlpolicy.checkpoints.describe import outline
 from rlpolicy.checkpoints.format import KEY
 from rlpolicy.checkpoints.outputs import EVALUATIONS, set_aside
@@ -123,13 +124,16 @@ class PeriodicEvaluation(Periodic):
         except RLPolicyError as error:
             raise type(error)(f"The periodic evaluation cannot run. {error}") from error
 
+    def begin_run(self) -> None:
+        """Forget the evaluations of the previous fit, which was another run."""
+        self._rows = []
+        self.best.begin_run()
+
     def prepare(self, policy: Any, data: Any) -> None:
         """Settle what to play with this DataModule, and refuse what cannot work, before any training."""
         training, metrics = getattr(data, "recipe", None), getattr(data, "episode_metrics", {})
         recipe, roster = self._recipe(training), data.roster() if hasattr(data, "roster") else None
         self._refuse_shared_env(recipe, data)
-        if not self.best.goes_on_with(policy):
-            self._rows = []
         self._settings = {
             "env": recipe,
             "episodes": self.episodes,
@@ -138,7 +142,8 @@ class PeriodicEvaluation(Periodic):
             "vectorization": vectorization_like(getattr(data, "vectorization", None) if self.env is None else None),
         }
         wrappers = [(getattr(wrapper, "__name__", ""), outline(kwargs)) for wrapper, kwargs in recipe.wrappers]
-        conditions = recipe.name, hidden(outline(recipe.kwargs)), hidden(wrappers), self._planned
+        scenarios = [replace(scenario, options=hidden(scenario.options)) for scenario in self._planned]
+        conditions = recipe.name, hidden(outline(recipe.kwargs)), hidden(wrappers), scenarios
         self.best.prepare(policy, [] if roster is None else list(roster.agents), metrics, conditions)
         if any(given is not None for given in (self.env, self.env_kwargs, self.wrappers, self.scenarios)):
             self._try_out(policy, data)

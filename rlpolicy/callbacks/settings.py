@@ -66,7 +66,7 @@ class KeepSettings(pl.Callback):
         job, total_steps = self._jobs.job, getattr(trainer, "total_steps", None)
         if self._beginning is None:
             self._beginning = _beginning(policy, job.init_from, is_resumed=trainer.ckpt_path is not None)
-        if not (trainer.is_global_zero and self._folder.has_record and self._folder.current):
+        if not (trainer.is_global_zero and getattr(trainer.logger, "log_dir", None) and self._folder.current):
             return
         used = self._trainer | _in_use(trainer)
         settings = _policy_settings(policy) | self._settings | self._beginning | {"total_steps": total_steps}

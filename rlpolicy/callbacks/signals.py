@@ -18,8 +18,6 @@ from rlpolicy.errors import summarize
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.stop_signals import STOP_SIGNALS, exit_status
 
-say = print_notice  # MOVED
-
 _SAME_PRESS_SECONDS = 0.1  # wrappers such as `timeout` pass on a signal that the whole group has had already
 
 

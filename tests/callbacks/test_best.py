@@ -162,3 +162,34 @@ def test_results_that_cannot_be_taken_over_are_kept_aside():
     assert best_iteration(go(16, eval_csv=True)) == 2
     assert (folder / "checkpoints/earlier_0/best.ckpt").read_bytes() == before
     assert (folder / "earlier_0/evaluations.csv").read_text() == "another run's"
+
+
+def test_a_used_trainer_does_not_measure_another_policy_against_the_first():
+    rewards = iter([0, 9, 0, 1])
+
+    class Paying(Counter):
+        def __init__(self):
+            super().__init__(1, reward=next(rewards))
+
+    trainer = rp.Trainer(8, **SILENT | KEEPS, eval_env=Paying, eval_csv=True, strategy="stock")
+    for policy in (rp.PPO(), rp.PPO()):
+        trainer.fit(policy, data_for(policy, Counter, **SMALL))
+    assert trainer.evaluation.best_return == 1
+    assert len(Path("runs/version_1/evaluations.csv").read_text().splitlines()) == 2
+
+
+SCENARIOS = [3, {"seed": 4, "options": {"low": -0.1}, "name": "wide"}]
+
+
+@pytest.mark.parametrize(
+    ("members", "env", "scenarios", "stored"),
+    [
+        (None, "CartPole-v1", SCENARIOS, "d0e24f285ac75fef"),
+        ({"agent_0": "PPO", "agent_1": "random"}, "rlpolicy/TwoStep-v0", None, "12cadd2e523fa250"),
+    ],
+)
+def test_the_yardstick_is_the_one_that_stored_runs_have(members, env, scenarios, stored):
+    """If it changed, a resumed run would set its best.ckpt aside."""
+    options = KEEPS | {"eval_episodes": 10, "eval_scenarios": scenarios}
+    trainer = fit(rp.MultiAgent(members) if members else rp.PPO(), env, 1, options, **SMALL)
+    assert trainer.evaluation.best.state_dict()["yardstick"].startswith(stored)

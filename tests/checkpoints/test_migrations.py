@@ -10,6 +10,7 @@ import torch
 import rlpolicy as rp
 from rlpolicy.algorithms import ALGORITHMS
 from rlpolicy.checkpoints.format import FORMAT_VERSION
+from rlpolicy.checkpoints.migrations import upgrade_optimizer_state, upgrade_section
 from rlpolicy.cli.main import main
 from tests.checkpoints import fields
 
@@ -85,3 +86,27 @@ def test_each_algorithms_checkpoint_acts_as_it_did_and_resumes(stored, capsys):
     # Adam has counted on from the saved state.
     counts = [int(state["step"]) for state in after["optimizer_states"][0]["state"].values()]
     assert max(counts) == after["global_step"] > before["global_step"] > 0
+
+
+def test_a_member_without_a_record_of_its_data_gets_one_from_the_datamodules_arguments():
+    wrappers = ["RecordEpisodeStatistics", {"TimeLimit": {"max_episode_steps": 5}}, {"class_path": "mine:Scale"}]
+    arguments = {"env": "mine:Shop", "wrappers": wrappers, "path": "log.csv", "dones": "auto"}
+    section = {"format_version": 4, "members": {"a": {}}, "opponents": [{}], "data": {"init_args": arguments}}
+    upgraded = upgrade_section(section)
+    assert upgraded["members"]["a"] == {
+        "limited_by": None,
+        "reading": {"path": "log.csv", "schema": None, "dones": "time_limit", "action_units": None},
+        "outside_wrappers": ["mine:Scale"],
+        "training_wrappers": {"env": "Shop", "wrappers": [("TimeLimit", {"max_episode_steps": 5}), ("mine:Scale", {})]},
+    }
+    assert upgraded["opponents"][0]["outside_wrappers"] == []
+    assert (upgrade_section(upgraded), section["members"]) == (upgraded, {"a": {}})
+
+
+def test_a_new_other_group_shifts_the_optimizers_later_parameters():
+    groups = [{"name": "a/actor", "lr": 1, "params": [0]}, {"name": "b/actor", "lr": 2, "params": [1]}]
+    saved = {"state": {0: "first", 1: "second"}, "param_groups": groups}
+    upgraded = upgrade_optimizer_state(saved, {"a/actor": 1, "a/other": 2, "b/actor": 1, "b/other": 0})
+    assert upgraded["state"] == {0: "first", 3: "second"}
+    assert [(group["lr"], group["params"]) for group in upgraded["param_groups"]] == [(1, [0]), (1, [1, 2]), (2, [3])]
+    assert upgrade_optimizer_state(saved, {"a/actor": 1, "a/critic": 2, "b/actor": 1}) is saved

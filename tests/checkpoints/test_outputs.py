@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import rlpolicy as rp
+from rlpolicy.checkpoints.outputs import read_run_record, update_run_record
 from rlpolicy.cli.main import main
 from rlpolicy.timeline import Timeline
 from tests.report.fakes import run
@@ -86,3 +87,21 @@ def test_outputs_stay_where_they_were_asked_for_when_the_environment_moves(tmp_p
 
 def test_a_timeline_leaves_an_earlier_one():
     assert [Timeline(Path("a.json")).path.name for _ in range(2)] == ["a.json", "a-1.json"]
+
+
+def test_the_run_record_keeps_the_fields_of_each_writer():
+    assert read_run_record(Path()) == {}
+    update_run_record(Path(), seed=1, failures=0)
+    update_run_record(Path(), failures=2)
+    assert read_run_record(Path()) == {"format_version": 1, "seed": 1, "failures": 2}
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"), [("{", "Expecting"), ("[]", "version 1"), ("[" * 10**5, "recursion")], ids=len
+)
+def test_a_damaged_run_record_is_refused_and_then_replaced(text, reason):
+    Path("run.json").write_text(text)
+    with pytest.raises(ValueError, match=reason):
+        read_run_record(Path())
+    update_run_record(Path(), seed=1)
+    assert read_run_record(Path()) == {"format_version": 1, "seed": 1}

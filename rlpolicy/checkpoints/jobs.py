@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from rlpolicy.checkpoints.describe import outline  # noqa: F401
