@@ -24,8 +24,11 @@ from rlpolicy.policy.policy import Policy
 class Difference:
     """The mean of the policy's figure minus the baseline's, over the episodes in which both have one.
 
-    `episodes` counts them without repeats. `low` and `high` are the ends of the confidence interval, or `None` with a
-    single episode.
+    Attributes:
+        mean: The mean difference.
+        low: The lower end of its confidence interval; `None` with a single episode.
+        high: The upper end.
+        episodes: The number of episodes, without repeats.
     """
 
     mean: float
@@ -35,14 +38,17 @@ class Difference:
 
     @classmethod
     def of(cls, differences: Sequence[float], confidence: float, repeated: Sequence[int] | None = None) -> "Difference":
-        """By Student's t. Differences with the same number in `repeated` are one draw, as in a cluster-robust error."""
+        """With an interval by Student's t.
+
+        Differences with the same number in `repeated` count as one draw, as in a cluster-robust standard error.
+        """
         mean = float(np.mean(differences))
-        draws = np.unique(range(len(differences)) if repeated is None else repeated, return_inverse=True)[1]
+        _, draws = np.unique(range(len(differences)) if repeated is None else repeated, return_inverse=True)
         deviations = np.bincount(draws, np.subtract(differences, mean)) / len(differences)
         if (size := len(deviations)) == 1:
             return cls(mean, None, None, size)
-        reach = t_quantile(confidence, size - 1) * math.sqrt(np.square(deviations).sum() * size / (size - 1))
-        return cls(mean, mean - reach, mean + reach, size)
+        margin = t_quantile(confidence, size - 1) * math.sqrt(np.square(deviations).sum() * size / (size - 1))
+        return cls(mean, mean - margin, mean + margin, size)
 
 
 @dataclass(frozen=True)
@@ -50,9 +56,12 @@ class Comparison:
     """Two evaluations on the same seeds.
 
     Attributes:
-        difference: That of the returns, without those of an `opponent` or of policies that do not learn.
-        metrics: That of each of the `episode_metrics`.
-        differences: What `difference` is the mean of, episode by episode.
+        policy: The policy's evaluation.
+        baseline: The baseline's evaluation.
+        confidence: The confidence of the intervals.
+        difference: The difference of the returns, without those of an `opponent` or of policies that do not learn.
+        metrics: The difference of each of the `episode_metrics`.
+        differences: The difference of the returns in each episode.
     """
 
     policy: Evaluation
@@ -79,7 +88,7 @@ class Comparison:
         ]
 
     def write_csv(self, path: str | Path) -> None:
-        """Write `rows`."""
+        """Write `rows` as a CSV file."""
         write_csv(self.rows(), path)
 
 
@@ -95,35 +104,55 @@ def compare(
 ) -> Comparison:
     """Evaluate two players on the same episodes. Pairing them takes the episodes' own luck out of the difference.
 
-    Each may be a policy, a function or "random". The `options` are those of `evaluate`, and apply to both.
-    Without `wrappers`, a trained policy plays behind those of its training, and so does a baseline beside it.
+    Without `wrappers`, a trained policy plays with those of its training, and so does a baseline beside it.
+
+    Args:
+        policy: A policy, "random" or a function, as for `evaluate`.
+        baseline: The player to compare it with, of any of those kinds.
+        env: The environment, as for `evaluate`.
+        episodes: How many each plays. `None` means 10, or one for each scenario.
+        seed: The same seed gives the same episodes.
+        confidence: The confidence of the intervals.
+        options: Any other arguments of `evaluate`. They apply to both players.
     """
     confidence = number("confidence", confidence, 0.5, 0.9999)
-    players, results = {"Policy": as_policy(policy), "Baseline": as_policy(baseline)}, []
-    _share_mask_key(list(players.values()))
+    players = as_policy(policy), as_policy(baseline)
+    _share_mask_key(players)
     wrappers = options.pop("wrappers", None)
-    trained = [player for player in players.values() if training_wrappers(player) is not None]
-    infers_wrappers = wrappers is None and not isinstance(env, EnvFactory) and bool(trained)
-    if infers_wrappers:
-        wrappers = _shared_wrappers(trained, EnvFactory(env, options.get("env_kwargs"), None))  # type: ignore[arg-type]
-    for title, player in players.items():
+    trained: list[Policy] = []  # the players that keep their own wrappers
+    if wrappers is None and not isinstance(env, EnvFactory):
+        trained = [player for player in players if training_wrappers(player) is not None]
+        if trained:
+            wrappers = _baseline_wrappers(trained, EnvFactory(env, options.get("env_kwargs"), None))
+
+    results = []
+    for title, player in zip(("Policy", "Baseline"), players, strict=True):
         if options.get("trace") is not None:
             print(f"{title}\n", file=options["trace"])
-        options["wrappers"] = None if infers_wrappers and player in trained else wrappers
-        results.append(evaluate(player, env, episodes, seed, in_place_of=players["Policy"], **options))
-    own, other = results
-    pairs, repeated = list(zip(own.played, other.played, strict=True)), first_occurrences(own.played, other.played)
-    # In a game, the sum over all agents is often 0 whoever wins.
-    differences = [first.return_of(first.own_agents) - second.return_of(first.own_agents) for first, second in pairs]
+        own_wrappers = None if player in trained else wrappers
+        results.append(evaluate(player, env, episodes, seed, wrappers=own_wrappers, in_place_of=players[0], **options))
+    return _paired(results[0], results[1], confidence)
+
+
+def _paired(policy: Evaluation, baseline: Evaluation, confidence: float) -> Comparison:
+    pairs = list(zip(policy.played, baseline.played, strict=True))
+    repeated = first_occurrences(policy.played, baseline.played)
+    # Only the policy's own agents count, because in a game the sum over all agents is often 0 whoever wins.
+    differences = [own.return_of(own.own_agents) - other.return_of(own.own_agents) for own, other in pairs]
     metrics = {}
-    for name in own.metrics:
-        if both := [index for index, (a, b) in enumerate(pairs) if name in a.metrics and name in b.metrics]:
-            gaps = [own.played[index].metrics[name] - other.played[index].metrics[name] for index in both]
-            metrics[name] = Difference.of(gaps, confidence, [repeated[index] for index in both])
-    return Comparison(own, other, confidence, Difference.of(differences, confidence, repeated), metrics, differences)
+    for name in policy.metrics:
+        gaps = {
+            index: own.metrics[name] - other.metrics[name]
+            for index, (own, other) in enumerate(pairs)
+            if name in own.metrics and name in other.metrics
+        }
+        if gaps:
+            metrics[name] = Difference.of(list(gaps.values()), confidence, [repeated[index] for index in gaps])
+    difference = Difference.of(differences, confidence, repeated)
+    return Comparison(policy, baseline, confidence, difference, metrics, differences)
 
 
-def _share_mask_key(players: list[Policy]) -> None:
+def _share_mask_key(players: Sequence[Policy]) -> None:
     """A baseline reads the mask that the policy does, or it would be judged on illegal actions."""
     trained = [player for player in players if not isinstance(player, Opponent)]
     keys = {policy.mask_key for player in trained for policy in player.current_learners().values()}
@@ -132,9 +161,9 @@ def _share_mask_key(players: list[Policy]) -> None:
             baseline.mask_key = key
 
 
-def _shared_wrappers(trained: list[Policy], bare: EnvFactory) -> list[dict[str, Any]]:
-    """The wrappers for a baseline that has none of its own. A trained policy keeps its own, if that is fair."""
-    first, *others = (wrappers_for(player, bare) for player in trained)
+def _baseline_wrappers(trained: list[Policy], unwrapped: EnvFactory) -> list[dict[str, Any]]:
+    """The wrappers for a player that has none of its own. Two trained policies must have the same time limit."""
+    first, *others = (wrappers_for(player, unwrapped) for player in trained)
     if others and time_limits(first) != time_limits(others[0]):
         raise ConfigError(
             "The two policies were trained with different time limits. Give the wrappers for both, as wrappers= "

@@ -1,40 +1,131 @@
-"""Estimating a policy's return from another's episodes."""
+"""Off-policy estimation: a policy's return, from episodes that another policy played."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rlpolicy.arguments import choice, count, flag, number
-from rlpolicy.batch import Batch
+from rlpolicy.batch import MASK, Batch, network_inputs
 from rlpolicy.data.offline.casting import agent_name
 from rlpolicy.data.offline.encoding import drawn_actions, encoded, place_of, recorded_units
 from rlpolicy.data.offline.source import agents_of
-from rlpolicy.data.offline.table import Table
+from rlpolicy.data.offline.table import Table, on_device
+from rlpolicy.distributions.categorical import masked
+from rlpolicy.distributions.gaussian import DiagGaussian
 from rlpolicy.errors import ConfigError, DataError
-from rlpolicy.evaluation.estimates import Estimate, Estimates
-from rlpolicy.evaluation.fitted_q import FittedQ, Steps
-from rlpolicy.evaluation.target_policy import TargetPolicy, refuse_unless_estimable
+from rlpolicy.evaluation.fitted_q import RecordedSteps, cross_fitted_values
 from rlpolicy.formats.episodes import Episodes
-from rlpolicy.formats.reading import Recording
-from rlpolicy.formats.schema import SCHEMA_REORDERED, align_schema
+from rlpolicy.formats.reading import SCHEMA_REORDERED, Recording, align_schema
 from rlpolicy.functional import estimators
-from rlpolicy.policy.action_rows import as_batch_actions
+from rlpolicy.functional.student import t_quantile
+from rlpolicy.multiagent.container import MultiAgent
+from rlpolicy.policy.exploration import EpsilonGreedy, Exploration, GaussianNoise, SoftQ
 from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.values import in_passes
 from rlpolicy.ranks import on_this_rank
 from rlpolicy.spaces.agents import listed
 
 METHODS = ("importance_sampling", "weighted_importance_sampling", "direct_method", "doubly_robust")
 FIT_UPDATES = 3000
+CONFIDENCE = 0.95
 
 # Two float32 computations of one log-probability differ by about this, which a product over steps would amplify.
 _ROUNDING = 1e-5
-_FEW_EPISODES = 10
+_MIN_EFFECTIVE_EPISODES = 10
 _MAX_UNSEEN_SHARE = 0.1
 _UNSEEN_DEVIATIONS = 5  # how far from the mean the return of an episode that outlasts all others may well lie
+_DRAWS = 8  # the actions over which a value is averaged, where there are too many to sum over
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """One method's estimate of the mean discounted return.
+
+    Attributes:
+        v_behavior: The mean discounted return of the recorded episodes.
+        v_behavior_std: Its standard deviation between episodes.
+        v_target: The estimated mean discounted return of the policy.
+        v_target_std: Its standard deviation between episodes.
+        v_delta: `v_target - v_behavior`.
+        ci_low: The lower end of a 95% confidence interval of `v_target`. It is `None` for one episode, for the direct
+            method, or where a note says why an interval could not be trusted.
+        ci_high: The upper end of that interval.
+        effective_sample_size: How many of the policy's own episodes would tell as much; `None` for the direct method.
+    """
+
+    v_behavior: float
+    v_behavior_std: float
+    v_target: float
+    v_target_std: float
+    v_delta: float
+    ci_low: float | None
+    ci_high: float | None
+    effective_sample_size: float | None
+
+    @staticmethod
+    def of(
+        behaviour: np.ndarray,
+        target: np.ndarray,
+        weights: np.ndarray,
+        effective_size: float | None,
+        influences: np.ndarray | None = None,
+    ) -> "Estimate":
+        """From each episode's values, with `weights` of mean 1. A weighted ratio brings its own `influences`."""
+        behaviour_mean, behaviour_std = _weighted_moments(behaviour, weights)
+        mean, std = _weighted_moments(target, weights)
+        low = high = None
+        if (episodes := len(target)) > 1:
+            influences = weights * (target - mean) if influences is None else influences
+            margin = t_quantile(CONFIDENCE, episodes - 1) * (influences.std(ddof=1) / math.sqrt(episodes))
+            low, high = mean - margin, mean + margin
+        return Estimate(behaviour_mean, behaviour_std, mean, std, mean - behaviour_mean, low, high, effective_size)
+
+
+def _weighted_moments(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    mean = values[0] + np.mean(weights * (values - values[0]))  # exact where all are equal
+    return float(mean), float(np.sqrt(np.mean(weights * (values - mean) ** 2)))
+
+
+@dataclass(frozen=True)
+class Estimates(Mapping[str, Estimate]):
+    """The estimates by method, as a mapping.
+
+    Attributes:
+        methods: The `Estimate` of each method.
+        episodes: The number of whole episodes that they are made from.
+        steps: The number of steps in those episodes.
+        gamma: The discount.
+        notes: What makes the estimates less trustworthy, and why any method is missing.
+    """
+
+    methods: dict[str, Estimate]
+    episodes: int
+    steps: int
+    gamma: float
+    notes: list[str]
+
+    def __getitem__(self, method: str) -> Estimate:
+        return self.methods[method]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.methods)
+
+    def __len__(self) -> int:
+        return len(self.methods)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain data for JSON, with each method at the top. A number that overflowed is `None`."""
+        methods = {
+            method: {key: x if x is not None and math.isfinite(x) else None for key, x in asdict(estimate).items()}
+            for method, estimate in self.methods.items()
+        }
+        return methods | {"episodes": self.episodes, "steps": self.steps, "gamma": self.gamma, "notes": self.notes}
 
 
 def estimate(
@@ -54,40 +145,34 @@ def estimate(
 
     Args:
         policy: The target policy. Neither it nor any random stream changes.
-        path: The data, as for `read_episodes`, and so are `schema` and the other keyword arguments.
+        path: The data, as for `read_episodes`.
         methods: Some of importance_sampling, weighted_importance_sampling, direct_method and doubly_robust. `None`
             means all that the data allows: without behaviour probabilities, only the direct method.
         gamma: The discount; by default the policy's.
         greedy: Estimate the policy that always takes its likeliest action, as `evaluate` plays it by default.
-        agent: In multi-agent data, whose place the policy takes. The others play as they were recorded.
+        agent: In multi-agent data, the agent whose place the policy takes. The others play as they were recorded.
         fit_updates: The gradient updates of each of the two fitted Q-functions.
-        seed: That of the fit.
+        seed: The seed of those fits.
+        schema: As for `read_episodes`.
+        reading: Any other arguments of `read_episodes`.
     """
-    members = [module for module in policy.modules() if isinstance(module, Policy) and module.reading]
-    ordered = reduce(align_schema, (member.reading["schema"] for member in members), schema)  # type: ignore[index]
-    read = Recording(path, ordered, **reading).read()
-    episodes, agent = _of_agent(read.groups, agent)
-    if agent is not None:
-        module = None if episodes.module_ids is None else str(episodes.module_ids[0])
-        try:
-            policy = policy.policy_of(agent)
-        except ConfigError:
-            if module not in policy.policies:  # type: ignore[operator]
-                raise ConfigError(
-                    f"Which policy takes the place of {agent}? Name it with --policy, or only_policy()."
-                ) from None
-            policy = policy.only_policy(module)
-    elif hasattr(policy, "policies"):
-        policy = policy.only_policy()
+    # Columns and categories must be in the order that the policy was trained with.
+    readings = [member.reading for member in policy.modules() if isinstance(member, Policy) and member.reading]
+    aligned = reduce(align_schema, (saved["schema"] for saved in readings), schema)
+    read = Recording(path, aligned, **reading).read()
+    episodes, agent = _episodes_of_agent(read.groups, agent)
+    policy = _policy_of_agent(policy, agent, episodes)
     policy.require_spaces()
     units = recorded_units(read.origin, [(policy, episodes)])
     result = estimate_on(policy, episodes, units, methods, gamma, greedy, fit_updates, seed)
-    # The estimators value an episode up to its end, of whichever kind that is.
+    # The estimators value an episode up to its end, so it does not matter which kind of end that is.
     notes = [note for note in read.origin.notes if note != read.origin.open_question]
-    return replace(result, notes=[*notes, *([] if ordered is schema else [SCHEMA_REORDERED]), *result.notes])
+    if aligned is not schema:
+        notes.append(SCHEMA_REORDERED)
+    return replace(result, notes=notes + result.notes)
 
 
-def _of_agent(groups: Mapping[str, Episodes], agent: str | None) -> tuple[Episodes, str | None]:
+def _episodes_of_agent(groups: Mapping[str, Episodes], agent: str | None) -> tuple[Episodes, str | None]:
     if "" in groups:
         if agent is not None:
             raise ConfigError(f"agent={agent} picks from multi-agent data, but this has one agent. Leave it out.")
@@ -100,6 +185,23 @@ def _of_agent(groups: Mapping[str, Episodes], agent: str | None) -> tuple[Episod
         raise ConfigError(f"Whose place does the policy take? Give agent (--agent) as one of: {listed(known)}.")
     own = [groups[group].select(column == agent) for group, column in names.items() if agent in column]
     return Episodes.concatenate(own), agent
+
+
+def _policy_of_agent(policy: Policy, agent: str | None, episodes: Episodes) -> Policy:
+    """The member of a `MultiAgent` that plays the agent, or else the one whose name the recording has."""
+    if not isinstance(policy, MultiAgent):
+        return policy
+    if agent is None:
+        return policy.only_policy()
+    try:
+        return policy.policy_of(agent)
+    except ConfigError:
+        name = None if episodes.module_ids is None else str(episodes.module_ids[0])
+        if name not in policy.policies:
+            raise ConfigError(
+                f"Which policy takes the place of {agent}? Name it with --policy, or only_policy()."
+            ) from None
+        return policy.only_policy(name)
 
 
 def checked_methods(methods: Sequence[str] | None) -> list[str] | None:
@@ -121,76 +223,59 @@ def estimate_on(
 ) -> Estimates:
     """`estimate`, for one agent's episodes, whose continuous actions are in these `units`."""
     policy.require_spaces()
-    refuse_unless_estimable(policy)
+    if policy.samples_by_itself or policy.limited_by == "tree" or policy.action_tree or policy.team_agents:
+        raise ConfigError("A policy with action trees, its own sampler or a team's ids cannot be estimated.")
     gamma, asked = number("gamma", policy.gamma if gamma is None else gamma, 0, 1), checked_methods(methods)
-    fit_updates, recorded = count("fit_updates", fit_updates), len(np.unique(episodes.eps_ids))
-    pieces, (episodes, weights, unseen) = len(episodes), whole_episodes(episodes)
-    rewards, offsets = np.asarray(episodes.columns["rewards"], np.float64), episodes.offsets
+    fit_updates = count("fit_updates", fit_updates)
+    whole, weights, unseen_share = whole_episodes(episodes)
     notes: list[str] = []
     doubts: list[str] = []  # reasons to give no interval for the methods that use probabilities
+
     with torch.random.fork_rng(devices=[]), policy.lock, policy.acting(), np.errstate(over="ignore", invalid="ignore"):
         torch.default_generator.manual_seed(count("seed", seed, 0))
-        table = Table(policy, encoded(policy, episodes, units))
-        if policy.memory is not None:
-            table.remember(policy, limit=episodes.steps)
-        rows = Batch({name: column for name, column in table.rows(table.steps).items() if name[:4] != "new_"})
-        target = TargetPolicy(policy, rows, flag("greedy", greedy))
-        ratios, why_not = _log_ratios(policy, target, episodes, units, doubts)
-        if why_not:
+        target = TargetPolicy(policy, _network_rows(policy, whole, units), flag("greedy", greedy))
+        log_ratios = None
+        if reason := _no_ratios_reason(target, whole):
             if impossible := [name for name in asked or () if name != "direct_method"]:
-                raise DataError(f"{impossible[0]} cannot be used. {why_not}")
-            notes.append(why_not)
-        chosen = asked or (["direct_method"] if ratios is None else list(METHODS))
-        was, found = estimators.discounted_returns(rewards, offsets, gamma), {}
-        if {"direct_method", "doubly_robust"} & set(chosen):
-            with on_this_rank():
-                q, values = _fitted(policy, target, rows, rewards, ratios, offsets, weights, gamma, fit_updates)
-            found["direct_method"] = Estimate.of(was, values[offsets[:-1]], weights, None)
-        if ratios is not None:
-            reweighted = ratios.copy()
-            reweighted[offsets[:-1]] += np.log(weights)
-            size = estimators.effective_sample_size(reweighted, offsets)
-            plain = estimators.importance_sampling(rewards, ratios, offsets, gamma)
-            weighted, influences = estimators.weighted_importance_sampling(rewards, reweighted, offsets, gamma)
-            found["importance_sampling"] = Estimate.of(was, plain, weights, size)
-            found["weighted_importance_sampling"] = Estimate.of(was, weighted / weights, weights, size, influences)
-            if "doubly_robust" in chosen:
-                robust = estimators.doubly_robust(rewards, ratios, q, values, offsets, gamma)
-                found["doubly_robust"] = Estimate.of(was, robust, weights, size)
-            if size < min(_FEW_EPISODES, len(episodes) / 2):
-                doubts.append(
-                    f"The effective sample size is {size:.3g} of {len(episodes):,} episodes: the policy seldom acts as "
-                    "the recorded one did."
-                )
-    uncertain = set(chosen) - {"direct_method"} if doubts and ratios is not None else set()
-    if uncertain:
+                raise DataError(f"{impossible[0]} cannot be used. {reason}")
+            notes.append(reason)
+        else:
+            log_ratios, doubts = _log_ratios(policy, target, whole, units)
+        chosen = asked or (["direct_method"] if log_ratios is None else METHODS)
+        found = _run_estimators(target, whole, weights, log_ratios, chosen, gamma, fit_updates)
+
+    if log_ratios is not None:
+        size = found["importance_sampling"].effective_sample_size
+        if size is not None and size < min(_MIN_EFFECTIVE_EPISODES, len(whole) / 2):
+            doubts.append(
+                f"The effective sample size is {size:.3g} of {len(whole):,} episodes: the policy seldom acts as the "
+                "recorded one did."
+            )
+    if set(chosen) != {"direct_method"}:
         notes += [
             f"{doubt} The estimates that use probabilities are unreliable, and have no interval." for doubt in doubts
         ]
-    if pieces > len(episodes):
+    if len(whole) < len(episodes):
         notes.append(
-            f"Left out {pieces - len(episodes):,} of {pieces:,} runs of steps, which lack their episode's start or its "
-            "end. The whole episodes are weighted by how often one of their length is cut."
+            f"Left out {len(episodes) - len(whole):,} of {len(episodes):,} runs of steps, which lack their episode's "
+            "start or its end. The whole episodes are weighted by how often one of their length is cut."
         )
-    # The weights suppose that cuts fall at random. If they do not, the error is about as large as their share.
-    if (lost := 1 - len(episodes) / recorded) > len(episodes) ** -0.5:
-        uncertain = set(chosen)
-        notes.append(f"There are no intervals: {lost:.0%} of the episodes are cut, and may be unlike the others.")
-    elif _UNSEEN_DEVIATIONS * unseen > len(episodes) ** -0.5:
-        uncertain = set(chosen)
-        notes.append(f"There are no intervals: about {unseen:.0%} of the episodes outlast all that are valued.")
-    # Its error is mostly that of the fit, which the spread between episodes does not show.
-    uncertain |= {"direct_method"} & set(chosen)
-    found |= {name: replace(found[name], ci_low=None, ci_high=None) for name in uncertain}
-    return Estimates(
-        {name: found[name] for name in METHODS if name in chosen}, len(episodes), len(rewards), gamma, notes
-    )
+    if bias := _bias_from_cuts(len(whole), len(np.unique(episodes.eps_ids)), unseen_share):
+        notes.append(f"There are no intervals: {bias}.")
+    # The direct method's error is mostly that of the fit, which the spread between episodes does not show.
+    without_interval = METHODS if doubts or bias else ("direct_method",)
+    results = {
+        name: replace(found[name], ci_low=None, ci_high=None) if name in without_interval else found[name]
+        for name in METHODS
+        if name in chosen
+    }
+    return Estimates(results, len(whole), whole.steps, gamma, notes)
 
 
 def whole_episodes(episodes: Episodes) -> tuple[Episodes, np.ndarray, float]:
-    """Those with a start and an end, their weights, and the share of all episodes that outlast them.
+    """The episodes that have a start and an end, their weights, and the share of all episodes that outlast them.
 
-    With the weights, whose mean is 1, they stand for the episodes that were cut too.
+    The weights have a mean of 1, and let the whole episodes stand for those that were cut too.
     """
     are_whole, begun = episodes.are_whole, episodes.starts == 0
     advice = (
@@ -208,84 +293,171 @@ def whole_episodes(episodes: Episodes) -> tuple[Episodes, np.ndarray, float]:
     return episodes if are_whole.all() else episodes.select(are_whole), weights / weights.mean(), unseen
 
 
-def _log_ratios(
-    policy: Policy, target: TargetPolicy, episodes: Episodes, units: str, doubts: list[str]
-) -> tuple[np.ndarray | None, str]:
-    """The log of the target's probability of each recorded action over the behaviour's; or why there is none."""
+def _bias_from_cuts(whole: int, recorded: int, unseen_share: float) -> str | None:
+    """Why the episodes that are left out may bias an estimate by more than its standard error, if they may."""
+    # The weights suppose that cuts fall at random. If they do not, the error is about as large as their share.
+    if (cut_share := 1 - whole / recorded) > whole**-0.5:
+        return f"{cut_share:.0%} of the episodes are cut, and may be unlike the others"
+    if _UNSEEN_DEVIATIONS * unseen_share > whole**-0.5:
+        return f"about {unseen_share:.0%} of the episodes outlast all that are valued"
+    return None
+
+
+def _network_rows(policy: Policy, episodes: Episodes, units: str) -> Batch:
+    """Each step as the policy's networks take it, with the recurrent state that it would have had."""
+    table = Table(policy, encoded(policy, episodes, units))
+    if policy.memory is not None:
+        table.remember(policy, limit=episodes.steps)
+    return Batch({name: column for name, column in table.rows(table.steps).items() if not name.startswith("new_")})
+
+
+class TargetPolicy:
+    """What a policy would have done at recorded steps. Make and use it within `policy.acting()`.
+
+    Args:
+        rows: The steps, as its networks take them.
+        greedy: The policy always takes its most likely action. Otherwise it explores, as it does in training.
+    """
+
+    def __init__(self, policy: Policy, rows: Batch, greedy: bool) -> None:
+        if policy.limited_by == "mask" and MASK not in rows:
+            raise DataError(
+                "The policy was trained with action masks, but the data has none. Add the column action_mask."
+            )
+        self.spec, self.rows, self.greedy = policy.acting_spec, rows, greedy
+        self.family = self.spec.distribution
+
+        def outputs(some: Batch) -> Tensor:
+            obs, context = network_inputs(on_device(policy, some))
+            return policy(obs, **context).float().cpu()
+
+        inputs = in_passes(outputs, rows)
+        if MASK in rows:
+            inputs[:, : self.family.logits] = masked(inputs[:, : self.family.logits], rows[MASK])
+        self._inputs = inputs.numpy()
+        if not (greedy or policy.is_on_policy):
+            self._explore(policy.exploration)
+
+    def _explore(self, exploration: Exploration) -> None:
+        if type(exploration) not in (EpsilonGreedy, SoftQ, GaussianNoise) or getattr(exploration, "per_env", False):
+            raise ConfigError("This policy's exploration gives single steps no probability. Estimate it as greedy.")
+        if isinstance(exploration, EpsilonGreedy) and exploration.epsilon.varies and exploration.epsilon.value == 1:
+            raise ConfigError(
+                "This policy's epsilon is still 1, so it would be valued as random play whatever it has learned. "
+                "Estimate it as greedy, or give its exploration a fixed epsilon."
+            )
+        if self.family.squashes:  # the noise is added to the squashed mean
+            self._inputs, self.family = self.family.around_mode(self._inputs), DiagGaussian(self.family.means)
+        self._inputs = exploration.behaviour(self._inputs, {})
+
+    def logp(self, flat_actions: np.ndarray) -> np.ndarray:
+        """The log-probability of each row's action, given as `[row, column]`. Greedy ones must be discrete."""
+        actions, rows = self.spec.as_batch_actions(flat_actions), len(flat_actions)
+        if self.greedy:
+            is_same = self.family.draw(self._inputs, None).reshape(rows, -1) == actions.reshape(rows, -1)
+            return np.where(is_same.all(1), 0, -np.inf)
+        logp = self.family.score(self._inputs, actions, None).astype(np.float64)
+        if self.family.squashes:
+            logp[(np.abs(flat_actions) > 1).any(1)] = -np.inf
+        return logp
+
+    def choices(self) -> tuple[Tensor, Tensor]:
+        """`[row, choice, column]` actions, clipped as an environment gets them, and the probability of each."""
+        spec, rows = self.spec, len(self._inputs)
+        if spec.action_codec.kind == "category" and not self.greedy:
+            every = torch.arange(self.family.logits, dtype=torch.float32).expand(rows, -1).unsqueeze(-1)
+            return every, torch.from_numpy(self._inputs).softmax(-1)
+        noises = [None] if self.greedy else self.family.noise((_DRAWS, rows), None)
+        drawn = [spec.encode_actions(spec.decode_actions(self.family.draw(self._inputs, noise))) for noise in noises]
+        return torch.from_numpy(np.stack(drawn, 1)), torch.full((rows, len(drawn)), 1 / len(drawn))
+
+
+def _no_ratios_reason(target: TargetPolicy, episodes: Episodes) -> str | None:
+    """Why the two policies' probabilities cannot be compared, if they cannot."""
     if "action_logp" not in episodes.columns:
-        return None, (
+        return (
             "The data has no behaviour probabilities (action_logp or action_prob), so only the direct method applies."
         )
-    behaviour = np.asarray(episodes.columns["action_logp"], np.float64).reshape(episodes.steps, -1).sum(1)
-    is_real = np.array(policy.action_columns) == 0
-    if (bad := ~np.isfinite(behaviour) | ((behaviour > _ROUNDING) & ~is_real.any())).any():
-        row = int(bad.argmax())
+    if target.greedy and target.family.means:
+        _behaviour_logp(target, episodes)  # impossible values are reported all the same
+        return "A greedy policy with continuous actions has no density, so only the direct method applies."
+    return None
+
+
+def _behaviour_logp(target: TargetPolicy, episodes: Episodes) -> np.ndarray:
+    logp = np.asarray(episodes.columns["action_logp"], np.float64).reshape(episodes.steps, -1).sum(1)
+    is_impossible = ~np.isfinite(logp)
+    if all(target.spec.action_columns):  # only a density may be above 1
+        is_impossible |= logp > _ROUNDING
+    if is_impossible.any():
+        row = int(is_impossible.argmax())
         raise DataError(
-            f"The behaviour's probability at {place_of(episodes, row)} is {np.exp(behaviour[row]):.6g}, which an "
+            f"The behaviour's probability at {place_of(episodes, row)} is {np.exp(logp[row]):.6g}, which an "
             "action that was taken cannot have. Check that action_logp holds logarithms, and action_prob does not."
         )
-    if "policy_actions" in episodes.columns and is_real.any():  # our own recordings keep the draw before clipping
-        flat = np.asarray(episodes.columns["policy_actions"], np.float32).reshape(episodes.steps, -1)
+    return logp
+
+
+def _log_ratios(policy: Policy, target: TargetPolicy, episodes: Episodes, units: str) -> tuple[np.ndarray, list[str]]:
+    """`log(target / behaviour)` for each recorded action, and any reasons to doubt these ratios."""
+    behaviour, doubts = _behaviour_logp(target, episodes), []
+    codec, is_continuous = target.spec.action_codec, np.array(target.spec.action_columns) == 0
+    if "policy_actions" in episodes.columns and is_continuous.any():  # our recordings keep the draw before clipping
+        actions = np.asarray(episodes.columns["policy_actions"], np.float32).reshape(episodes.steps, -1)
     else:
-        flat = drawn_actions(policy, episodes, units)
-        if units == "environment" and is_real.any():
-            behaviour = behaviour + _log_radius(policy.action_codec)  # a density, in the policy's units
-            if policy.action_codec.bounded and (clipped := (np.abs(flat[:, is_real]) >= 1).any(1).mean()):
+        actions = drawn_actions(policy, episodes, units)
+        if units == "environment" and is_continuous.any():
+            behaviour = behaviour + _log_radius(codec)  # the density in the policy's units
+            if codec.bounded and (at_bound := (np.abs(actions[:, is_continuous]) >= 1).any(1).mean()):
                 doubts.append(
-                    f"{clipped:.1%} of the actions are at a bound. If they were clipped to it, their densities say "
-                    "little of their chances."
+                    f"{at_bound:.1%} of the actions are at a bound. If they were clipped to it, their densities say "
+                    "little about how likely they were."
                 )
-    if (logp := target.logp(as_batch_actions(policy, flat))) is None:
-        return None, "A greedy policy with continuous actions has no density, so only the direct method applies."
-    if target.family.squashes:
-        logp[(np.abs(flat) > 1).any(1)] = -np.inf
-    log_ratios = np.where(np.abs(logp - behaviour) < _ROUNDING, 0, logp - behaviour)
+    log_ratios = target.logp(actions) - behaviour
+    log_ratios[np.abs(log_ratios) < _ROUNDING] = 0
     ratios = np.exp(log_ratios)
     if abs(ratios.mean() - 1) > 0.02 + 4 * ratios.std() / np.sqrt(len(ratios)) and len(ratios) >= 100:
         doubts.append(
             f"The probability ratios average {ratios.mean():.3g}, where 1 is expected. Either the policy takes actions "
             "that the recorded one never would, or the recorded probabilities or action_units are wrong."
         )
-    return log_ratios, ""
+    return log_ratios, doubts
 
 
 def _log_radius(codec: Any) -> float:
+    """The log of the volume by which the environment's units stretch the policy's."""
     if codec.kind == "nested":
         return sum(map(_log_radius, codec.children.values()))
     return 0.0 if any(codec.columns) else float(np.log(codec.radius[codec.radius > 0]).sum())
 
 
-def _fitted(
-    policy: Policy,
+def _run_estimators(
     target: TargetPolicy,
-    rows: Batch,
-    rewards: np.ndarray,
-    log_ratios: np.ndarray | None,
-    offsets: np.ndarray,
+    episodes: Episodes,
     weights: np.ndarray,
+    log_ratios: np.ndarray | None,
+    methods: Sequence[str],
     gamma: float,
-    updates: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    """`Q` and `V` at each step.
-
-    Each half of the episodes is valued by a fit to the other. A fit to an episode's own luck would bias the doubly
-    robust estimate and narrow its interval.
-    """
-    choices, chances = target.choices()
-    actions = rows["actions"].reshape(len(rewards), -1).float()
-    own = Batch({name: rows[name] for name in ("obs", "state_in") if name in rows})
-    own.update(actions=actions, choices=choices, chances=chances)
-    if log_ratios is not None:
-        traces = np.exp(log_ratios.clip(max=0))
-    else:  # the target's probability is a trace that is safe under any behaviour (Precup et al., 2000)
-        traces = (chances * (choices == actions.unsqueeze(1)).all(-1)).sum(1).double().numpy()
-        traces *= all(policy.action_columns)
-    steps, order = Steps(own, rewards, traces, offsets), torch.randperm(len(offsets) - 1).numpy()
-    halves = np.array_split(order, min(2, len(order)))
-    q, values = np.zeros(len(rewards)), np.zeros(len(rewards))
-    for learned, valued in zip(halves, reversed(halves), strict=True):
-        repeats = np.diff(np.round(np.cumsum(weights[learned] / weights[learned].mean())), prepend=0).astype(int)
-        fit_q, fit_values = FittedQ(policy, steps.of_episodes(learned.repeat(repeats))[0], gamma, updates)(steps)
-        index = steps.of_episodes(valued)[1]
-        q[index], values[index] = fit_q[index], fit_values[index]
-    return q, values
+    fit_updates: int,
+) -> dict[str, Estimate]:
+    """The estimates of these `methods`, and of any others that come at little cost."""
+    rewards, offsets = np.asarray(episodes.columns["rewards"], np.float64), episodes.offsets
+    returns, found = estimators.discounted_returns(rewards, offsets, gamma), {}
+    if "direct_method" in methods or "doubly_robust" in methods:
+        with on_this_rank():
+            steps = RecordedSteps.of(target.spec, target.rows, *target.choices(), rewards, log_ratios, offsets)
+            q, values = cross_fitted_values(target.spec, steps, weights, gamma, fit_updates)
+        found["direct_method"] = Estimate.of(returns, values[offsets[:-1]], weights, None)
+    if log_ratios is None:
+        return found
+    weighted_ratios = log_ratios.copy()
+    weighted_ratios[offsets[:-1]] += np.log(weights)
+    size = estimators.effective_sample_size(weighted_ratios, offsets)
+    plain = estimators.importance_sampling(rewards, log_ratios, offsets, gamma)
+    found["importance_sampling"] = Estimate.of(returns, plain, weights, size)
+    weighted, influences = estimators.weighted_importance_sampling(rewards, weighted_ratios, offsets, gamma)
+    found["weighted_importance_sampling"] = Estimate.of(returns, weighted / weights, weights, size, influences)
+    if "doubly_robust" in methods:
+        robust = estimators.doubly_robust(rewards, log_ratios, q, values, offsets, gamma)
+        found["doubly_robust"] = Estimate.of(returns, robust, weights, size)
+    return found

@@ -1,16 +1,22 @@
-"""Writing played episodes in our own format."""
+"""Recording played episodes: as data in rlpolicy's own format, or as a video."""
 
+import importlib.util
 import os
 import secrets
 import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from rlpolicy.checkpoints.outputs import VIDEOS, checked_output, whole_file
 from rlpolicy.envs.factory import EnvFactory, EnvSource
+from rlpolicy.envs.games import AgentEnvs
+from rlpolicy.envs.vector import Envs, PlainEnvs
 from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.evaluation.baselines import Player
 from rlpolicy.evaluation.evaluate import evaluate
@@ -21,7 +27,9 @@ from rlpolicy.formats.recording import RecordingWriter
 from rlpolicy.spaces.choose import codec_for
 from rlpolicy.spaces.nested import as_tree
 
-_GROUP_STEPS = 4096  # the writer's cost is by the call
+_STEPS_PER_WRITE = 4096  # episodes are written in groups, because each write has a fixed cost
+_INSTALL = "rlpolicy's video extra: pip install 'imageio[ffmpeg]' 'gymnasium[classic-control]'"
+_MAX_GIF_BYTES = 2**31  # a GIF's frames stay in memory until it is closed
 
 
 def _stacked(space: Any, members: list[Any], path: str) -> Tree:
@@ -47,12 +55,13 @@ def _stacked(space: Any, members: list[Any], path: str) -> Tree:
     return stored
 
 
-def _episode(track: Trajectory) -> Episode:
-    (observation_space, action_space), steps = track.spaces[track.agent], track.steps
+def _as_episode(trajectory: Trajectory) -> Episode:
+    (observation_space, action_space), steps = trajectory.spaces[trajectory.agent], trajectory.steps
     names = dict.fromkeys(name for step in steps for name in step if name not in ("time", "obs", "actions"))
     if "action_logp" in names and not all("action_logp" in step for step in steps):
         raise ConfigError("The function returns a Decision at some steps only. Return one at every step, or at none.")
-    seen = [step["obs"] for step in steps] + ([] if track.final_obs is None else [track.final_obs])
+    has_final = trajectory.final_obs is not None
+    seen = [step["obs"] for step in steps] + ([trajectory.final_obs] if has_final else [])
     observations = _stacked(observation_space, seen, "obs")
     columns = {
         "obs": map_tree(lambda leaf: leaf[: len(steps)], observations),
@@ -61,14 +70,15 @@ def _episode(track: Trajectory) -> Episode:
     }
     if "action_logp" in columns:
         columns["action_prob"] = np.exp(columns["action_logp"].astype(np.float64))
-    final = None if track.final_obs is None else map_tree(lambda leaf: leaf[-1], observations)
-    name = f"{track.episode}.{track.life}" if track.life else str(track.episode)
-    agent = None if track.agent is None else str(track.agent)
-    return Episode(columns, final, track.terminated, track.truncated, name, agent, track.module, track.start)
+    final = map_tree(lambda leaf: leaf[-1], observations) if has_final else None
+    episode_id = f"{trajectory.episode}.{trajectory.life}" if trajectory.life else str(trajectory.episode)
+    agent = None if trajectory.agent is None else str(trajectory.agent)
+    ends = trajectory.terminated, trajectory.truncated
+    return Episode(columns, final, *ends, episode_id, agent, trajectory.module, trajectory.start)
 
 
 class Recorder:
-    """A sink that writes to a folder. Call `flush` at the end.
+    """A `TrajectoryWriter` that writes a recording to a folder. Call `flush` at the end.
 
     Attributes:
         writer: It counts the `steps` and lists the `files`.
@@ -76,37 +86,41 @@ class Recorder:
     """
 
     def __init__(self, folder: str | os.PathLike[str], env_id: str, prefix: str = "") -> None:
-
         self.writer = RecordingWriter(folder, env_id=env_id, prefix=prefix)
-        self.unscored = self._waiting_steps = 0
-        self._waiting: dict[Any, list[Episode]] = {}
-        self._knows_spaces = False
+        self.unscored = 0
+        self._pending: dict[tuple[Any, ...], list[Episode]] = {}  # by agent and columns, which a write must share
+        self._pending_steps = 0
+        self._has_declared_spaces = False
 
-    def __call__(self, tracks: list[Trajectory]) -> None:
-        if not self._knows_spaces:
-            table, self._knows_spaces = tracks[0].spaces, True
-            if None in table:
-                self.writer.declare(*table[None])
-            else:
-                self.writer.declare(agent_spaces=table)
-            first = tracks[0].steps[0]["obs"], table[tracks[0].agent][0]
-            if isinstance(first[1], spaces.Dict) and (lost := sorted(map(str, set(first[0]) - set(first[1].spaces)))):
-                warnings.warn(f"The recording leaves out obs.{lost[0]}, which has no space of numbers.", stacklevel=1)
-        for episode in map(_episode, tracks):
-            self._waiting.setdefault((episode.agent_id, *episode.columns), []).append(episode)
-            self._waiting_steps += len(episode)
-            self.unscored += len(episode) * ("action_logp" not in episode.columns)
-        if self._waiting_steps >= _GROUP_STEPS:
-            self._hand_over()
+    def __call__(self, trajectories: list[Trajectory]) -> None:
+        if not self._has_declared_spaces:
+            self._has_declared_spaces = True
+            self._declare_spaces(trajectories[0])
+        for episode in map(_as_episode, trajectories):
+            self._pending.setdefault((episode.agent_id, *episode.columns), []).append(episode)
+            self._pending_steps += len(episode)
+            if "action_logp" not in episode.columns:
+                self.unscored += len(episode)
+        if self._pending_steps >= _STEPS_PER_WRITE:
+            self._write_pending()
 
-    def _hand_over(self) -> None:
-        waiting, self._waiting, self._waiting_steps = self._waiting, {}, 0
-        for episodes in waiting.values():
+    def _declare_spaces(self, first: Trajectory) -> None:
+        if None in first.spaces:
+            self.writer.declare(*first.spaces[None])
+        else:
+            self.writer.declare(agent_spaces=first.spaces)
+        obs, (space, _) = first.steps[0]["obs"], first.spaces[first.agent]
+        if isinstance(space, spaces.Dict) and (lost := sorted(map(str, set(obs) - set(space.spaces)))):
+            warnings.warn(f"The recording leaves out obs.{lost[0]}, which has no space of numbers.", stacklevel=1)
+
+    def _write_pending(self) -> None:
+        pending, self._pending, self._pending_steps = self._pending, {}, 0
+        for episodes in pending.values():
             self.writer.write(Episodes.from_list(episodes))
 
     def flush(self) -> None:
-        """Bring all that it has been given to the disk."""
-        self._hand_over()
+        """Write everything that it has been given to the disk."""
+        self._write_pending()
         self.writer.flush()
 
 
@@ -115,10 +129,11 @@ class Recorded:
     """What `record` wrote.
 
     Attributes:
-        steps: The rows; with several agents, one for each agent's move.
+        files: The files that were written.
+        steps: The number of rows; with several agents, one for each agent's move.
         unscored: How many of them have no `action_logp`.
         evaluation: The returns of the episodes.
-        seed: The one that was given or drawn.
+        seed: The seed that was given or drawn.
     """
 
     files: list[Path]
@@ -140,9 +155,16 @@ def record(
 ) -> Recorded:
     """Play episodes, and write them to the folder `output`, beside any that are there.
 
-    The arguments are those of `evaluate`. But it explores unless told not to, because learning from the
-    data and estimating with it need other actions than the likeliest. Without a `seed` it draws one, so that no two
-    recordings hold the same episodes, nor those that `evaluate` plays. After an error, the whole episodes stay.
+    If an error stops it, the episodes that had ended stay on the disk.
+
+    Args:
+        policy: A policy, "random" or a function, as for `evaluate`.
+        env: The environment, as for `evaluate`.
+        output: The folder.
+        episodes: How many to play. `None` means 10, or one for each scenario.
+        seed: `None` draws one, so that no two recordings hold the same episodes, nor those that `evaluate` plays.
+        explore: Use the policy's exploration. Offline RL and estimates need other actions than the most likely one.
+        options: Any other arguments of `evaluate`.
     """
     seed = secrets.randbelow(2**31) if seed is None else seed
     output = Path(output).expanduser().absolute()
@@ -152,3 +174,56 @@ def record(
     finally:
         recorder.flush()
     return Recorded(recorder.writer.files, recorder.writer.steps, recorder.unscored, evaluation, seed)
+
+
+class Video:
+    """A `watch` for `evaluate` that renders every step. Use it in `with`: it leaves a whole file or none."""
+
+    def __init__(self, path: Path) -> None:
+        if path.suffix not in VIDEOS:
+            raise ConfigError(f"A video's name must end in .mp4 or .gif, but it is {path}.")
+        needed = ["imageio", "imageio_ffmpeg"] if path.suffix == ".mp4" else ["imageio"]
+        if not all(map(importlib.util.find_spec, needed)):
+            raise ConfigError(f"Recording a video needs {_INSTALL}")
+        self.path, self.frames = path, 0
+        self._target = checked_output(path, VIDEOS[path.suffix])
+        self._closing = ExitStack()
+        self._writer: Any = None
+
+    def __enter__(self) -> "Video":
+        return self
+
+    def __call__(self, episode: int, envs: Envs | AgentEnvs) -> None:
+        if not isinstance(envs, PlainEnvs | AgentEnvs):
+            raise ConfigError("A video needs an ordinary environment, not a vector one.")
+        [env] = envs.built()
+        try:
+            frame: Any = env.render()
+        except gym.error.DependencyNotInstalled as error:
+            raise ConfigError(f"Rendering needs {_INSTALL} ({error})") from None
+        except NotImplementedError:
+            frame = None
+        if np.ndim(frame) != 3:
+            raise ConfigError(
+                "A video needs an environment whose render() gives an image with render_mode='rgb_array'."
+            )
+        if self._writer is None:
+            self._open(getattr(env, "metadata", {}).get("render_fps") or 30)
+        self.frames += 1
+        if self.path.suffix == ".gif" and self.frames * np.size(frame) > _MAX_GIF_BYTES:
+            raise ConfigError("This GIF would need over 2 GB of memory. Record an .mp4, or fewer steps.")
+        self._writer.append_data(np.array(frame))
+
+    def _open(self, rate: float) -> None:
+        import imageio.v2 as imageio
+
+        gif = self.path.suffix == ".gif"
+        options: Any = {"duration": 1000 / rate, "loop": 0} if gif else {"fps": rate, "macro_block_size": 2}
+        try:
+            temporary = self._closing.enter_context(whole_file(self._target))
+        except OSError as error:
+            raise ConfigError(f"Cannot write {self.path}: {error}. Choose another place.") from None
+        self._writer = self._closing.enter_context(imageio.get_writer(temporary, **options))
+
+    def __exit__(self, *error: Any) -> None:
+        self._closing.__exit__(*error)

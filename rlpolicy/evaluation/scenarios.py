@@ -17,21 +17,25 @@ Scenarios = Sequence[int | Mapping[str, Any]]
 """Each is a seed, or a mapping with any of `seed`, `options` and `name`."""
 
 _KEYS = ("seed", "options", "name")
-_USUAL_EPISODES = 10
+_DEFAULT_EPISODES = 10
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """An episode starts with `env.reset(seed=seed, options=options)`. The `name` is for reports."""
+    """An episode starts with `env.reset(seed=seed, options=options)`. The `name` is for reports.
+
+    Its `repr` goes into a hash that `best.ckpt` stores, so the class and its fields must keep their names.
+    """
 
     seed: int
     options: Mapping[str, Any] | None = None
     name: str | None = None
 
     def begin(self) -> dict[str, Any]:
-        """Seed the global generators, for environments that draw from them. Returns what `reset` gets beside the seed.
+        """Seed the global generators, and return the arguments of `reset` other than the seed.
 
-        So an episode does not depend on how those before it were played, and two players meet the same one.
+        Some environments draw from the global generators. Seeding them makes an episode independent of how the
+        earlier ones were played, so that two players meet the same one.
         """
         shared_seed = derive_seed(self.seed, Stream.EVALUATION)
         random.seed(shared_seed)
@@ -40,7 +44,7 @@ class Scenario:
         return {} if self.options is None else {"options": copy.deepcopy(self.options)}
 
     def title(self, number: int) -> str:
-        """The episode of this number (from 0), for people."""
+        """What messages call this scenario, which is at index `number`."""
         return f"episode {number + 1}" + (f" ({self.name})" if self.name else "")
 
 
@@ -48,7 +52,7 @@ def planned(scenarios: Scenarios | None, episodes: int | None, seed: int) -> lis
     """The given scenarios, or else `episodes` of them. One without a seed gets it from `seed` and its place."""
     seed, episodes = count("seed", seed, 0), None if episodes is None else count("episodes", episodes)
     if scenarios is None:
-        return [Scenario(derive_seed(seed, Stream.EVALUATION, index)) for index in range(episodes or _USUAL_EPISODES)]
+        return [Scenario(derive_seed(seed, Stream.EVALUATION, index)) for index in range(episodes or _DEFAULT_EPISODES)]
     if not isinstance(scenarios, list | tuple | range | np.ndarray) or not len(scenarios):
         raise ConfigError(
             f"scenarios must be a list such as [1, 2] or [{{seed: 1, options: {{demand: 5}}}}], but it is "
@@ -67,8 +71,9 @@ def _scenario(entry: Any, index: int, seed: int) -> Scenario:
             f"The key {unknown[0]!r:.60} of {where} is none of seed, options and name."
             f"{did_you_mean(unknown[0], _KEYS)} What reset() should get goes under options."
         )
-    own, options, name = map(fields.get, _KEYS)
+    own_seed, options, name = map(fields.get, _KEYS)
     if not isinstance(options, Mapping | None):
         raise ConfigError(f"The options of {where} must be names with values, but they are {options!r:.80}.")
-    own = derive_seed(seed, Stream.EVALUATION, index) if own is None else count(f"The seed of {where}", own, 0)
-    return Scenario(own, options, None if name is None else str(name))
+    if own_seed is None:
+        own_seed = derive_seed(seed, Stream.EVALUATION, index)
+    return Scenario(count(f"The seed of {where}", own_seed, 0), options, None if name is None else str(name))
