@@ -13,8 +13,9 @@ from pettingzoo.utils import parallel_to_aec
 
 import rlpolicy as rp
 from rlpolicy.algorithms import ALGORITHMS
-from tests import test_contract, test_exact_resume
+from tests import test_contract
 from tests.docs.pages import plain, tables
+from tests.envs import resuming
 from tests.multiagent import test_contract as team_contract
 from tests.toys import SILENT, Masked, Strict
 
@@ -218,7 +219,7 @@ def rank_cases():
 TESTED_ELSEWHERE = {
     "Running: traced update": lambda: contract_cases(team_contract.CASES),
     "Running: several ranks": rank_cases,
-    "Running: exact resume": lambda: algorithms_of(case[0] for case in test_exact_resume.CASES.values()),
+    "Running: exact resume": lambda: algorithms_of(case[0] for case in resuming.CASES.values()),
     "Running: export": lambda: contract_cases(team_contract.EXPORTED),
 }
 

@@ -12,7 +12,7 @@ from rlpolicy.collect.rollout import Rollout
 from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.seeding import Stream, derive_seed
-from rlpolicy.envs.snapshot import NotRestored, follow_diary, read_diary, unrestored_attribute
+from rlpolicy.envs.snapshot import NotRestored
 from rlpolicy.envs.vector import Envs
 from rlpolicy.errors import EnvError
 from rlpolicy.packing import packed, unpacked
@@ -129,11 +129,8 @@ class Collector(ABC, Generic[EnvsType]):
     def state_dict(self) -> dict[str, Any]:
         """The unfinished episodes as plain data. If they cannot be saved, it holds only the `problem`."""
         try:
-            own = self.save_episodes() | {"generator": self.generator.get_state(), "metrics": self.metrics._running}
-            environments, own["notes"] = self.envs.apply(read_diary), self.envs.notes()
-            if self.envs.has_lost_episodes():
-                raise NotRestored("a worker had just been replaced")
-            return packed(own) | {"environments": environments}
+            own = self.save_episodes() | {"generator": self.generator.get_state(), "metrics": self.metrics.state_dict()}
+            return packed(own) | self.envs.state_dict()
         except NotRestored as error:
             return {"problem": str(error)}
         except (TypeError, EnvError) as error:  # the weights must be saved even if a worker has died
@@ -150,20 +147,14 @@ class Collector(ABC, Generic[EnvsType]):
         """
         if "problem" in state:
             raise NotRestored(str(state["problem"]))
-        environments = state["environments"]
         saved = unpacked({name: value for name, value in state.items() if name != "environments"})
         if _layout(saved) != _layout(self.save_episodes()):
             raise NotRestored("the number of environments has changed, or who plays in them")
-        if problem := next(filter(None, self.envs.apply(follow_diary, environments)), None):
-            raise NotRestored(problem)
-        unrestored = next(filter(None, self.envs.apply(unrestored_attribute, environments)), None)
+        unrestored = self.envs.load_state_dict(state)
         self.load_episodes(saved)
-        self.envs.take_notes(saved["notes"])
         self.generator.set_state(saved["generator"].to(torch.uint8))
         if saved["metrics"] is not None:
-            self.metrics._running = [
-                {k: v for k, v in one.items() if k in self.metrics.reductions} for one in saved["metrics"]
-            ]
+            self.metrics.load_state_dict(saved["metrics"])
         if unrestored is None:
             return None
         return f"{unrestored} is not as it was. If the environment reads it, save it in state_dict and load_state_dict"

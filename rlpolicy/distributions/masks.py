@@ -1,4 +1,4 @@
-"""Reading the action masks that environments give."""
+"""Finding and checking the action masks that environments give. Every route looks them up with `find_mask`."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,8 +6,10 @@ from itertools import accumulate
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from rlpolicy.errors import ConfigError, EnvError
+from rlpolicy.spaces.base import Codec
 
 MASK_KEY = "action_mask"
 TREE_KEY = "valid_action_tree"
@@ -33,37 +35,53 @@ MaskKey: TypeAlias = str | Literal[False] | None
 """A policy's `mask_key`."""
 
 
+def find_mask(keys: Sequence[str], obs: Any, info: Any) -> tuple[str, str, Any] | None:
+    """Look for a mask under each key in turn, first in the observation and then in the info.
+
+    Returns:
+        The place (`"obs"` or `"info"`), the key and the raw mask; or `None` if there is no mask.
+    """
+    # Testing for `dict` first is much quicker, and this runs for every agent at every step.
+    in_obs = type(obs) is dict or (type(obs) is not np.ndarray and isinstance(obs, Mapping))
+    in_info = type(info) is dict or isinstance(info, Mapping)
+    for key in keys:
+        is_path = "." in key
+        if in_obs and (is_path or key in obs) and (raw := value_at(obs, key)) is not None:
+            return "obs", key, raw
+        if in_info and (is_path or key in info) and (raw := value_at(info, key)) is not None:
+            return "info", key, raw
+    return None
+
+
 class MaskFinder:
-    """Where the masks of one action space are looked for, and how they are read.
+    """The names under which the masks of one action space are looked for, and how they are read.
 
     Args:
+        mask_key: The policy's option of that name.
         actions: The action space's codec.
         columns: The columns of a whole step's action, if they are not the codec's.
 
     Attributes:
         keys: The names to look under in an observation or an info, best first.
-        attributes: Those to look under in an environment.
-        has_doubts: Whether a name that only might mean a mask must be asked about.
+        attributes: The names to look under among an environment's attributes and methods.
+        has_doubts: Whether to stop and ask about a name that only might mean a mask, such as `legal_moves`.
     """
 
-    def __init__(self, mask_key: MaskKey, actions: Any, columns: Sequence[int] | None = None) -> None:
+    def __init__(self, mask_key: MaskKey, actions: Codec, columns: Sequence[int] | None = None) -> None:
         self.mask_key, self.columns = mask_key, actions.columns if columns is None else columns
         self.has_doubts = mask_key is None and any(self.columns)
         self.keys: tuple[str, ...] = (mask_key,) if mask_key else MASK_NAMES if self.has_doubts else (MASK_KEY,)
         self.attributes: tuple[str, ...] = self.keys if mask_key else (MASK_METHOD,)
         if self.has_doubts:
             self.attributes += tuple(name for name in MASK_NAMES if name != MASK_METHOD)
-        self._first_action = int(actions.start) if actions.kind == "category" else None
+        space = actions.space
+        self._first_action = int(space.start) if isinstance(space, Discrete) else None
         self._takes_lists = actions.kind == "category" and "mask" not in (mask_key or "mask").lower()
 
-    def find(self, *sources: Any) -> Any:
-        """The raw mask in the first of these observations or infos that has one; else `None`."""
-        mappings = [source for source in sources if source.__class__ is dict or isinstance(source, Mapping)]
-        for key in self.keys:
-            for source in mappings:
-                if (key in source or "." in key) and (raw := value_at(source, key)) is not None:
-                    return raw
-        return None
+    def find(self, obs: Any, info: Any = None) -> Any:
+        """The raw mask in an observation or its info; `None` if neither has one."""
+        found = find_mask(self.keys, obs, info)
+        return None if found is None else found[2]
 
     def checked(self, rows: Any, live: np.ndarray | None = None) -> np.ndarray:
         """`checked_mask`. Under a `mask_key` such as `legal_moves`, a row may list the legal actions instead."""
@@ -79,7 +97,7 @@ class MaskFinder:
             return None
 
     def _as_flags(self, row: Any) -> Any:
-        """A list has no repeats, whereas three or more zeros and ones must have."""
+        """A list of legal actions as a mask; anything else as it is. Unlike a mask, such a list has no repeats."""
         values, size = np.asarray(sorted(row) if isinstance(row, set | frozenset) else row), self.columns[0]
         if (
             values.ndim != 1
@@ -94,7 +112,7 @@ class MaskFinder:
             raise EnvError(f"{values} could list both actions or mask one of them; give a mask of booleans")
         return np.isin(np.arange(size), places)
 
-    def reading_of(self, raw: Any) -> np.ndarray | None:
+    def interpret(self, raw: Any) -> np.ndarray | None:
         """What a value would allow, if it has the form of a mask or of a list of legal actions."""
         try:
             flags = raw if self._first_action is None else self._as_flags(raw)
@@ -111,12 +129,12 @@ class MaskFinder:
         """Stop if one environment's `obs` or `info`, which has no mask, has something that may be one."""
         for place, source in sources.items() if self.has_doubts else ():
             for path, value in _entries(source):
-                if _DOUBTFUL_KEY.search(path.rpartition(".")[2]) and self.reading_of(value) is not None:
-                    raise doubt(f"{place}[{path!r}]", path)
+                if _DOUBTFUL_KEY.search(path.rpartition(".")[2]) and self.interpret(value) is not None:
+                    raise doubtful_mask_error(f"{place}[{path!r}]", path)
 
 
-def doubt(what: str, name: str) -> ConfigError:
-    """The question whether something is the action mask."""
+def doubtful_mask_error(what: str, name: str) -> ConfigError:
+    """The error that asks whether something is the action mask."""
     return ConfigError(
         f"{what} may tell which actions are legal. If it does, with 1 for legal or as a list of them, set the "
         f"policy's mask_key to {name!r} (--model.mask_key {name}). If it does not, set mask_key to false."
@@ -173,7 +191,7 @@ def checked_mask(rows: Any, columns: Sequence[int], live: np.ndarray | None = No
 
 
 def last_mask(raw: Any, columns: Sequence[int]) -> np.ndarray | None:
-    """The mask of an episode's last observation, if it has one that allows something, which it need not."""
+    """The mask of an episode's last observation; `None` if it is missing or allows nothing, as it may there."""
     try:
         return None if raw is None else checked_mask([raw], columns)[0]
     except EnvError:

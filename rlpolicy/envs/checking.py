@@ -1,25 +1,146 @@
-"""Trying an environment before anything is trained in it."""
+"""Trying an environment with random actions before anything is trained in it."""
 
 import hashlib
+import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, chdir
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
 from rlpolicy.arguments import count
-from rlpolicy.envs.check_report import EnvReport, Fault, Range
+from rlpolicy.distributions.masks import TREE_KEY, MaskFinder, find_mask, value_at
+from rlpolicy.distributions.trees import tree_paths
 from rlpolicy.envs.factory import EnvFactory, EnvSource
-from rlpolicy.envs.layers import layers
-from rlpolicy.envs.random_play import Halt, Moment, RandomPlay
-from rlpolicy.errors import ConfigError, EnvError
-from rlpolicy.spaces.choose import MAX_DEPTH, narrowing
+from rlpolicy.envs.interface import episode_end
+from rlpolicy.envs.masks import mask_attribute_of
+from rlpolicy.envs.multi_agent import AgentEnvs, Turn
+from rlpolicy.envs.opening import group_of
+from rlpolicy.envs.vector import PlainEnvs
+from rlpolicy.envs.wrappers import layers
+from rlpolicy.errors import ConfigError, EnvError, NonFiniteError, printable, summarize
+from rlpolicy.spaces.base import Codec
+from rlpolicy.spaces.choose import MAX_DEPTH, codec_for, narrowing
+from rlpolicy.spaces.leaves import LeafCodec
 
 STEPS, MAX_EPISODE_STEPS = 2000, 10_000
-_REPLAYED_MOMENTS = 500
+_REPLAYED_STEPS = 500
 _MAX_INFO_KEYS = 100
+_TREE_SOURCE = f"info[{TREE_KEY!r}]"
+
+
+@dataclass
+class Fault:
+    """One kind of fault in one field.
+
+    Attributes:
+        kind: `outside_space`, `not_finite`, `interface`, `mask`, `exception`, `time_limit` or `seed`.
+        message: Where it first came, what it is, and the fix.
+        count: How often it came.
+    """
+
+    kind: str
+    message: str
+    count: int = 1
+
+
+@dataclass
+class Range:
+    """A field's space, and the least and the greatest finite number that it held, if any."""
+
+    space: str
+    min: float | None = None
+    max: float | None = None
+
+    def include(self, low: float, high: float) -> None:
+        """Widen the range to hold these values."""
+        self.min = low if self.min is None else min(self.min, low)
+        self.max = high if self.max is None else max(self.max, high)
+
+
+@dataclass
+class EnvReport:
+    """What `check_env` found. Printing it gives what `rlpolicy check` prints.
+
+    Attributes:
+        env: The environment's name.
+        agents: The possible agents of a PettingZoo environment.
+        action_spaces: Under `actions`, or where agents differ, under the first agent that has each.
+        ranges: For each field of the observation, and for `reward`.
+        masks: Where the legal actions are given, if anywhere.
+        legal_share: The mean share of the actions that masks allow.
+        info_keys: The numbers in `info`, by the names that `episode_metrics` takes.
+        steps: The steps that were taken.
+        seconds: The time that those steps and the resets took, when made as training makes them.
+        returns, lengths: Of the episodes that ended; with several agents, the sum of their returns.
+        faults: What would stop or spoil training.
+        notes: What may be a mistake, but need not be.
+    """
+
+    env: str
+    agents: list[str] = field(default_factory=list)
+    action_spaces: dict[str, str] = field(default_factory=dict)
+    ranges: dict[str, Range] = field(default_factory=dict)
+    masks: str | None = None
+    legal_share: float | None = None
+    info_keys: list[str] = field(default_factory=list)
+    steps: int = 0
+    seconds: float = 0.0
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """Whether no fault was found."""
+        return not self.faults
+
+    @property
+    def steps_per_second(self) -> float:
+        """The speed of one environment alone."""
+        return self.steps / self.seconds if self.seconds else 0.0
+
+    @property
+    def mean_return(self) -> float | None:
+        """The mean return of the random actions; `None` if no episode ended."""
+        return math.fsum(self.returns) / len(self.returns) if self.returns else None
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain data for JSON."""
+        return {name: getattr(self, name) for name in ("ok", "mean_return", "steps_per_second")} | asdict(self)
+
+    def __str__(self) -> str:
+        table = [("field", "least", "greatest", "space")]
+        for name, seen in self.ranges.items():
+            low, high = ("-" if value is None else f"{value:,.6g}" for value in (seen.min, seen.max))
+            table.append((name, low, high, seen.space))
+        table += [(name, "", "", space) for name, space in self.action_spaces.items()]
+        widths = [max(len(row[column]) for row in table) for column in range(3)]
+        lines = [f"{self.env}, with {len(self.agents):,} agents" if self.agents else self.env, ""]
+        lines += [f"{a:<{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}  {d}".rstrip() for a, b, c, d in table]
+        share = "" if self.legal_share is None else f"; {self.legal_share:.0%} of the actions are legal"
+        lines += ["", f"Masks: {self.masks or 'none'}{share}."]
+        if self.info_keys:
+            lines.append(f"Numbers in info: {', '.join(self.info_keys)}.")
+        lines.append(f"Speed: {self.steps_per_second:,.0f} steps a second, over {self.steps:,} steps.")
+        if self.returns:
+            lines.append(
+                f"Random return: {self.mean_return:,.6g} ± {statistics.pstdev(self.returns):,.6g} (standard deviation) "
+                f"over {len(self.returns):,} episodes of {min(self.lengths):,} to {max(self.lengths):,} steps."
+            )
+        lines += [f"Note: {note}" for note in self.notes]
+        for fault in self.faults:
+            times = f", {fault.count:,} times" if fault.count > 1 else ""
+            lines.append(f"FAULT ({fault.kind}{times}): {fault.message}")
+        if self.ok:
+            lines.append("No faults.")
+        return "\n".join(map(printable, lines))
 
 
 def check_env(
@@ -36,45 +157,341 @@ def check_env(
     """Take random legal actions in a Gymnasium or PettingZoo environment, and report what it gives and its faults.
 
     Args:
-        env: As for `RolloutDataModule`, and so are `env_kwargs`, `wrappers`, `observation_keys` and `max_entities`.
+        env: An id, an import path, a callable or a built environment, as for `RolloutDataModule`.
         steps: The least number of steps. The last episode is played to its end.
-        seed: That of the first reset, and of the actions.
+        seed: The seed of the first reset, and of the actions.
+        env_kwargs: The arguments of the environment's constructor.
+        wrappers: The wrappers to put around it, as for `RolloutDataModule`.
+        observation_keys: The keys of a `Dict` observation to keep.
+        max_entities: The most items that a `Sequence` observation holds.
         max_episode_steps: An episode that is still going after so many steps shows that a time limit is missing.
+
+    Returns:
+        A report, whose `ok` says that its `faults` are empty. Print it to read it.
     """
     steps, seed, cap = count("steps", steps), count("seed", seed, 0), count("max_episode_steps", max_episode_steps)
-    narrow, recipe = narrowing(observation_keys, max_entities), EnvFactory(env, env_kwargs, wrappers)
+    narrow, factory = narrowing(observation_keys, max_entities), EnvFactory(env, env_kwargs, wrappers)
     with chdir(os.getcwd()), ExitStack() as stack:  # an environment may change the folder
 
-        def opened() -> RandomPlay:
-            built = recipe.make()
-            if not recipe.is_instance:
+        def new_driver() -> _RandomDriver:
+            built = factory.make()
+            if not factory.is_instance:
                 stack.callback(built.close)
             if isinstance(built, gym.vector.VectorEnv):
-                raise ConfigError(f"{recipe.name} is a vector environment. Check the single one that it is made of.")
-            return RandomPlay(built, narrow)
+                raise ConfigError(f"{factory.name} is a vector environment. Check the single one that it is made of.")
+            return _RandomDriver(group_of([built], narrow))
 
-        check = _Check(recipe.name, opened())
-        if check.explore(seed, steps, cap) and (difference := check.replay(check.play, seed)):
-            is_leak = not recipe.is_instance and not check.replay(opened(), seed)
-            fix = (
-                "A new environment does reproduce, so reset() keeps state from earlier episodes, or ignores the seed."
-                if is_leak
-                else "Seed a generator of the environment's own in reset(), as super().reset(seed=seed) does for "
-                "self.np_random, and draw only from that."
-            )
-            check.report.faults.append(Fault("seed", f"With the same seed and actions, {difference}. {fix}"))
-    return check.report
+        driver = new_driver()
+        checker = _Checker(factory.name, driver)
+        if checker.explore(seed, steps, cap) and (difference := checker.replay(driver, seed)):
+            if not factory.is_instance and not checker.replay(new_driver(), seed):
+                fix = (
+                    "A new environment does reproduce, so reset() keeps state from earlier episodes, or ignores the "
+                    "seed."
+                )
+            else:
+                fix = (
+                    "Seed a generator of the environment's own in reset(), as super().reset(seed=seed) does for "
+                    "self.np_random, and draw only from that."
+                )
+            checker.report.faults.append(Fault("seed", f"With the same seed and actions, {difference}. {fix}"))
+    return checker.report
 
 
-def _fields(codec: Any, raw: Any) -> Iterator[tuple[Any, np.ndarray]]:
+class _FatalFault(Exception):
+    """A fault after which the check cannot go on."""
+
+    def __init__(self, kind: str, problem: str) -> None:
+        self.kind, self.problem = kind, problem
+
+
+class _Field(NamedTuple):
+    """One leaf of an agent's observation; or its reward, which has no codec."""
+
+    agent: Any
+    codec: LeafCodec | None
+    value: np.ndarray
+
+
+class _RandomDriver:
+    """Takes uniformly random legal actions in a group of one environment. A single agent's id is `None`.
+
+    Attributes:
+        observations, actions: Each agent's codecs.
+        episode, time: Where play is. Episodes count from 1, and time 0 is the reset.
+        refusal: Why training would have stopped at the latest observation or reward, if it would have.
+        mask_sources: Where each agent's masks are, or `None`.
+        legal, choices: How many actions the masks have allowed, and out of how many.
+        seconds: The time spent in resets and steps.
+    """
+
+    def __init__(self, envs: PlainEnvs | AgentEnvs) -> None:
+        self.envs = envs
+        if isinstance(envs, AgentEnvs):
+            spaces = envs.agent_spaces
+            self.observations = {agent: codec_for(space, "obs") for agent, space in spaces.observations.items()}
+            self.actions = {agent: codec_for(space, "actions") for agent, space in spaces.actions.items()}
+        else:
+            self.observations, self.actions = {None: envs.observations}, {None: envs.actions}
+        self.episode = self.time = self.legal = self.choices = 0
+        self.refusal: Exception | None = None
+        self.mask_sources: dict[Any, str | None] = {}
+        self.seconds = 0.0
+        self._finders = {agent: MaskFinder(None, codec) for agent, codec in self.actions.items()}
+        self._attribute_source: str | None = None
+
+    @property
+    def place(self) -> str:
+        """Where play is, for a message."""
+        return f"At {f'step {self.time:,}' if self.time else 'the reset'} of episode {self.episode:,}"
+
+    def turns(self, seed: int) -> Iterator[Turn]:
+        """The result of every reset and step, without end. As in training, only the first reset gets the seed."""
+        rng, self.episode = np.random.default_rng(seed), 0
+        while True:
+            self.episode, self.time = self.episode + 1, 0
+            yield (turn := self._guarded(self._reset, seed if self.episode == 1 else None))
+            while not turn.is_over:
+                actions = {agent: self._draw(agent, obs, turn.infos.get(agent), rng) for agent, obs in turn.due.items()}
+                self.time += 1
+                yield (turn := self._guarded(self._step, actions))
+
+    def _reset(self, seed: int | None) -> Turn:
+        if isinstance(self.envs, AgentEnvs):
+            return self.envs.reset(0, seed)
+        obs, info = self._result_of(self.envs, self.envs.reset, [seed])
+        return Turn({None: obs}, {}, {}, {None: info}, False)
+
+    def _step(self, actions: dict[Any, Any]) -> Turn:
+        envs = self.envs
+        if isinstance(envs, AgentEnvs):
+            return envs.step(0, self._unbatched(actions))
+        result = self._result_of(envs, envs.step, actions[None], envs.allocate(1), 0, False)
+        if self.refusal is not None and not (isinstance(result, tuple | list) and len(result) == 5):
+            raise self.refusal
+        obs, reward, terminated, truncated, info = result
+        terminated, truncated = episode_end(reward, terminated, truncated, info)
+        if (raw_reward := envs.backend.handles[0].raw_reward) is not None:
+            reward = raw_reward
+        if terminated or truncated:
+            return Turn({}, {None: reward}, {None: (obs, terminated)}, {None: info}, True)
+        return Turn({None: obs}, {None: reward}, {}, {None: info}, False)
+
+    def _result_of(self, envs: PlainEnvs, call: Callable[..., Any], *arguments: Any) -> Any:
+        """What the environment returned in this call, even if the group refused it: the check says more about that."""
+        before, self.refusal = envs.results[0], None
+        try:
+            call(*arguments)
+        except (EnvError, NonFiniteError) as error:
+            if envs.results[0] is before:
+                raise
+            self.refusal = error
+        return envs.results[0]
+
+    def _unbatched(self, actions: dict[Any, Any]) -> dict[Any, Any]:
+        return {agent: self.actions[agent].split(batch)[0] for agent, batch in actions.items()}
+
+    def _guarded(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Time a call into the environment, and turn its exception into a fault."""
+        started = time.perf_counter()
+        try:
+            return call(*arguments)
+        except EnvError as error:
+            raise _FatalFault("interface", f"{error}.") from None
+        except Exception as error:
+            given = ""
+            if call == self._step:
+                sent = self._unbatched(*arguments)
+                given = f", given the action {sent.get(None, sent)!r:.120},"
+            raise _FatalFault("exception", f"the environment{given} raised {summarize(error):.500}.") from error
+        finally:
+            self.seconds += time.perf_counter() - started
+
+    def _find_mask(self, agent: Any, obs: Any, info: Any) -> tuple[str | None, Any]:
+        """The source and the raw value of the agent's mask or tree."""
+        tree, envs = value_at(info, TREE_KEY), self.envs
+        if tree is not None or self.mask_sources.get(agent) == _TREE_SOURCE:
+            return _TREE_SOURCE, tree
+        if found := find_mask(self._finders[agent].keys, obs, info):
+            place, key, raw = found
+            return f"{place}[{key!r}]", raw
+        if isinstance(envs, AgentEnvs):  # it puts the masks of attributes into the infos
+            return None, None
+        if not self.mask_sources and (name := self._guarded(mask_attribute_of, envs, self._finders[agent])):
+            envs.use_mask_attribute(name)
+            is_method = callable(envs.built()[0].get_wrapper_attr(name))
+            self._attribute_source = f"{name}()" if is_method else f"self.{name}"
+        return self._attribute_source, self._guarded(envs.action_masks)[0] if self._attribute_source else None
+
+    def _draw(self, agent: Any, obs: Any, info: Any, rng: np.random.Generator) -> Any:
+        """A batch of one random legal action."""
+        codec, (source, raw) = self.actions[agent], self._find_mask(agent, obs, info)
+        who = "" if agent is None else f"for {agent}, "
+        first = self.mask_sources.setdefault(agent, source)
+        if (first is None) != (source is None) and source != _TREE_SOURCE:
+            problem = f"{who}{first or source} comes and goes. Give it with every reset and every step."
+            raise _FatalFault("mask", problem)
+        try:
+            if source == _TREE_SOURCE:
+                self.mask_sources[agent], paths = source, tree_paths(raw, codec.columns)
+                flat = rng.choice(paths) if len(paths) else np.zeros(len(codec.columns))
+            else:
+                flat = self._flat_action(codec, None if source is None else self._finders[agent].checked([raw])[0], rng)
+        except (EnvError, ConfigError) as error:
+            problem = str(error).replace(" of environment 0", "").rstrip(".")
+            fix = " Always allow one action, such as doing nothing." if "allows nothing" in problem else ""
+            raise _FatalFault("mask", f"{who}{problem}.{fix}") from None
+        return codec.decode(np.asarray(flat, np.float32)[None])
+
+    def _flat_action(self, codec: Codec, mask: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+        flat, start = rng.uniform(-1, 1, len(codec.columns)), 0
+        for column, size in enumerate(codec.columns):
+            if size:
+                flat[column] = rng.choice(size if mask is None else np.flatnonzero(mask[start : start + size]))
+                start += size
+        if mask is not None:
+            self.legal, self.choices = self.legal + int(mask.sum()), self.choices + len(mask)
+        return flat
+
+
+class _Checker:
+    """Fills a report from what a driver's environment gives."""
+
+    def __init__(self, name: str, driver: _RandomDriver) -> None:
+        self.report = EnvReport(name, [str(agent) for agent in driver.actions if agent is not None])
+        self._driver, self._rewards = driver, Range("")
+        self._faults: dict[tuple[str, str], Fault] = {}
+        self._first_run: list[dict[str, Any]] = []
+        # Agents with equal spaces share their rows of the report, which are named after the first of them.
+        spaces = {agent: (driver.observations[agent].space, codec.space) for agent, codec in driver.actions.items()}
+        first = {agent: next(other for other in spaces if spaces[other] == own) for agent, own in spaces.items()}
+        are_alike = len(set(first.values())) == 1
+        self._prefixes = {agent: "" if are_alike else f"{like}: " for agent, like in first.items()}
+        for agent, codec in driver.actions.items():
+            self.report.action_spaces[f"{self._prefixes[agent]}actions"] = _short(codec.space)
+
+    def explore(self, seed: int, steps: int, cap: int) -> bool:
+        """Play and fill the report. Returns whether no fault cut the play short."""
+        report, driver, is_complete = self.report, self._driver, True
+        try:
+            self._play(seed, steps, cap)
+        except _FatalFault as fault:
+            self._add_fault(fault.kind, "", fault.problem)
+            is_complete = False
+        report.ranges["reward"], report.seconds = self._rewards, driver.seconds
+        report.masks = ", ".join(sorted(set(filter(None, driver.mask_sources.values())))) or None
+        report.legal_share = driver.legal / driver.choices if driver.choices else None
+        return is_complete
+
+    def replay(self, driver: _RandomDriver, seed: int) -> str | None:
+        """Play the beginning again, and describe the first difference from the first run, if there is one."""
+        try:
+            for before, turn in zip(self._first_run, driver.turns(seed), strict=False):
+                now = _digest(turn, self._fields(turn))
+                if names := [name for name in before | now if before.get(name) != now.get(name)]:
+                    return f"{names[0]} differs {driver.place.lower()}"
+        except _FatalFault as fault:
+            return f"a second run fails {driver.place.lower()}: {fault.problem.rstrip('.')}"
+        return None
+
+    def _play(self, seed: int, steps: int, cap: int) -> None:
+        report, driver, total, was_truncated = self.report, self._driver, 0.0, False
+        for turn in driver.turns(seed):
+            fields = self._fields(turn)
+            if len(self._first_run) < _REPLAYED_STEPS:
+                self._first_run.append(_digest(turn, fields))
+            self._inspect(turn, fields)
+            reward = sum(float(value) for _, codec, value in fields if codec is None and _is_finite(value))
+            total = total + reward if driver.time else float(reward)
+            report.steps += driver.time > 0
+            if turn.is_over:
+                report.returns.append(total)
+                report.lengths.append(driver.time)
+                was_truncated |= not all(terminated for _, terminated in turn.ends.values())
+            if report.steps >= steps if turn.is_over else driver.time >= cap:
+                break
+        self._judge_time_limit(turn.is_over, was_truncated)
+
+    def _add_fault(self, kind: str, name: str, problem: str) -> None:
+        if fault := self._faults.get((kind, name)):
+            fault.count += 1
+        else:
+            self._faults[kind, name] = fault = Fault(kind, f"{self._driver.place}: {problem}")
+            self.report.faults.append(fault)
+
+    def _fields(self, turn: Turn) -> list[_Field]:
+        codecs, fields = self._driver.observations, []
+        finals = {agent: obs for agent, (obs, _) in turn.ends.items() if obs is not None or agent is None}
+        observations = finals | turn.due
+        if unknown := [agent for agent in (*observations, *turn.rewards) if agent not in codecs]:
+            raise _FatalFault("interface", f"the agent {unknown[0]!r:.80} is not in possible_agents.")
+        for agent, obs in observations.items():
+            try:
+                fields += [_Field(agent, *leaf) for leaf in _leaves(codecs[agent], obs)]
+            except EnvError as error:
+                raise _FatalFault("outside_space", f"{self._prefixes[agent]}{error}.") from None
+        for agent, raw in turn.rewards.items():
+            try:
+                fields.append(_Field(agent, None, np.array(float(raw.item() if type(raw) is np.ndarray else raw + 0))))
+            except (TypeError, ValueError, OverflowError):
+                raise _FatalFault("interface", f"the reward must be one number, but it is {raw!r:.80}.") from None
+        return fields
+
+    def _inspect(self, turn: Turn, fields: list[_Field]) -> None:
+        """Note the ranges, the faults and the info's keys of one turn."""
+        are_sound = [self._inspect_field(*each) for each in fields]
+        if all(are_sound) and self._driver.refusal is not None:
+            raise _FatalFault("interface", f"{self._driver.refusal}.")
+        known = self.report.info_keys
+        for key in (key for info in turn.infos.values() for key in _numbers_in(info)):
+            if key not in known and len(known) < _MAX_INFO_KEYS:
+                known.append(key)
+
+    def _inspect_field(self, agent: Any, codec: LeafCodec | None, value: np.ndarray) -> bool:
+        """Widen the field's range, and return whether it has no fault."""
+        finite = _is_finite(value)
+        name, seen, outside = "reward", self._rewards, np.zeros_like(finite)
+        if codec is not None:
+            name = f"{self._prefixes[agent]}{codec.path}"
+            if name not in self.report.ranges:
+                self.report.ranges[name] = Range(_short(codec.space))
+            seen = self.report.ranges[name]
+            with np.errstate(over="ignore", invalid="ignore"):
+                outside = finite & _outside(codec.space, value)
+        if not finite.all():
+            self._add_fault("not_finite", name, f"{name} holds {value[~finite][0]}, which would stop training.")
+        if outside.any():
+            index = np.argwhere(outside)[0].tolist() if value.size > 1 else ""
+            problem = f"{name}{index} is {value[outside][0]}, outside {seen.space}."
+            self._add_fault("outside_space", name, f"{problem} Widen the space, or limit the value.")
+        if finite.any():
+            seen.include(float(value[finite].min()), float(value[finite].max()))
+        return bool(finite.all()) and not outside.any()
+
+    def _judge_time_limit(self, has_ended: bool, was_truncated: bool) -> None:
+        report, stack = self.report, layers(self._driver.envs.built()[0])
+        limits = [layer._max_episode_steps for layer in stack if isinstance(layer, gym.wrappers.TimeLimit)]
+        fix = "Return truncated=True after some number of steps"
+        fix += "." if report.agents else ", or add the wrapper {TimeLimit: {max_episode_steps: 1000}}."
+        if not has_ended and limits:
+            episode = self._driver.episode
+            report.notes.append(f"Episode {episode:,} was left before its time limit of {min(limits):,} steps.")
+        elif not has_ended:
+            problem = f"the episode has not ended. {fix} If it is longer, raise max_episode_steps."
+            self._add_fault("time_limit", "", problem)
+        elif not (limits or was_truncated) and len(set(report.lengths)) > 1:
+            report.notes.append(f"No time limit was seen, so a good policy may never end an episode. If so: {fix}")
+
+
+def _leaves(codec: Any, raw: Any) -> Iterator[tuple[Any, np.ndarray]]:
     """Each leaf's codec and its checked value."""
     if codec.kind == "nested":
         checked = codec.check(raw)
         for key, child in codec.children.items():
-            yield from _fields(child, checked[key])
+            yield from _leaves(child, checked[key])
     elif codec.kind == "sequence":
         for entity in codec.entities(raw):
-            yield from _fields(codec.item, entity)
+            yield from _leaves(codec.item, entity)
     else:
         yield codec, codec.check(raw)
 
@@ -91,6 +508,7 @@ def _outside(space: Any, values: np.ndarray) -> np.ndarray:
 
 
 def _numbers_in(info: Any, prefix: str = "", depth: int = 0) -> Iterator[str]:
+    """The dotted keys under which an info holds a number."""
     for key, value in info.items() if isinstance(info, Mapping) and depth < MAX_DEPTH else ():
         if isinstance(value, int | float | np.number | np.bool_):
             yield f"{prefix}{key}"
@@ -103,124 +521,16 @@ def _short(space: Any) -> str:
     return text if len(text) <= 100 else f"{text[:70]} … {text[-27:]}"
 
 
-class _Check:
-    def __init__(self, name: str, play: RandomPlay) -> None:
-        self.play, self.report = play, EnvReport(name, [str(agent) for agent in play.actions if agent is not None])
-        self._faults: dict[tuple[str, str], Fault] = {}
-        self._first_run: list[dict[str, Any]] = []
-        # Agents with equal spaces share their rows of the report, which are named after the first of them.
-        spaces = {agent: (play.observations[agent].space, play.actions[agent].space) for agent in play.actions}
-        first = {agent: next(other for other in spaces if spaces[other] == own) for agent, own in spaces.items()}
-        self._prefixes = {agent: f"{like}: " * (len(set(first.values())) > 1) for agent, like in first.items()}
-        for agent, codec in play.actions.items():
-            self.report.action_spaces[f"{self._prefixes[agent]}actions"] = _short(codec.space)
-
-    def _fault(self, kind: str, field: str, problem: str) -> None:
-        if fault := self._faults.get((kind, field)):
-            fault.count += 1
-        else:
-            self._faults[kind, field] = fault = Fault(kind, f"{self.play.place}: {problem}")
-            self.report.faults.append(fault)
-
-    def explore(self, seed: int, steps: int, cap: int) -> bool:
-        """Fill the report. Returns whether play went on to the end."""
-        report, play, rewards = self.report, self.play, Range("")
-        total, was_truncated, has_ended = 0.0, False, True
-        try:
-            for moment in play.moments(seed):
-                values = self._values(moment, play)
-                if len(self._first_run) < _REPLAYED_MOMENTS:
-                    self._first_run.append(_digest(moment, values))
-                total = self._inspect(moment, values, rewards) + (total if moment.step else 0)
-                report.steps += moment.step > 0
-                if moment.turn.is_over:
-                    report.returns.append(total)
-                    report.lengths.append(moment.step)
-                    was_truncated |= not all(terminated for _, terminated in moment.turn.ends.values())
-                    if report.steps >= steps:
-                        break
-                elif moment.step >= cap:
-                    break
-            self._judge_time_limit(moment, was_truncated)
-        except Halt as halt:
-            self._fault(halt.args[0], "", halt.args[1])
-            has_ended = False
-        report.ranges["reward"], report.seconds = rewards, play.seconds
-        report.masks = ", ".join(sorted({source for source in play.sources.values() if source})) or None
-        report.legal_share = play.legal / play.choices if play.choices else None
-        return has_ended
-
-    def _values(self, moment: Moment, play: RandomPlay) -> list[tuple[Any, Any, np.ndarray]]:
-        """`(agent, codec, value)` of each field that was shown; the codec of a reward is `None`."""
-        values: list[tuple[Any, Any, np.ndarray]] = []
-        observations = moment.observations()
-        if strangers := [agent for agent in (*observations, *moment.turn.rewards) if agent not in play.actions]:
-            raise Halt("interface", f"the agent {strangers[0]!r:.80} is not in possible_agents.")
-        for agent, obs in observations.items():
-            try:
-                values += [(agent, *leaf) for leaf in _fields(play.observations[agent], obs)]
-            except EnvError as error:
-                raise Halt("outside_space", f"{self._prefixes[agent]}{error}.") from None
-        for agent, raw in moment.turn.rewards.items():
-            try:
-                values.append((agent, None, np.array(float(raw.item() if type(raw) is np.ndarray else raw + 0))))
-            except (TypeError, ValueError, OverflowError):
-                raise Halt("interface", f"the reward must be one number, but it is {raw!r:.80}.") from None
-        return values
-
-    def _inspect(self, moment: Moment, values: list[tuple[Any, Any, np.ndarray]], rewards: Range) -> float:
-        """Note the ranges and the faults of one moment, and return the sum of its finite rewards."""
-        total, report = 0.0, self.report
-        for agent, codec, value in values:
-            name = "reward" if codec is None else f"{self._prefixes[agent]}{codec.path}"
-            if codec is not None and name not in report.ranges:
-                report.ranges[name] = Range(_short(codec.space))
-            with np.errstate(over="ignore", invalid="ignore"):
-                finite = np.isfinite(value.astype(np.float32))
-                outside = finite & (codec is not None and _outside(codec.space, value))
-            if not finite.all():
-                self._fault("not_finite", name, f"{name} holds {value[~finite][0]}, which would stop training.")
-            if outside.any():
-                index = np.argwhere(outside)[0].tolist() if value.size > 1 else ""
-                problem = f"{name}{index} is {value[outside][0]}, outside {_short(codec.space)}."
-                self._fault("outside_space", name, f"{problem} Widen the space, or limit the value.")
-            if finite.any():
-                seen = rewards if codec is None else report.ranges[name]
-                seen.include(float(value[finite].min()), float(value[finite].max()))
-                total += float(value) if codec is None else 0
-        for key in (key for info in moment.turn.infos.values() for key in _numbers_in(info)):
-            if key not in report.info_keys and len(report.info_keys) < _MAX_INFO_KEYS:
-                report.info_keys.append(key)
-        return total
-
-    def _judge_time_limit(self, last: Moment, was_truncated: bool) -> None:
-        limits = [w._max_episode_steps for w in layers(self.play.env) if isinstance(w, gym.wrappers.TimeLimit)]
-        fix = "Return truncated=True after some number of steps"
-        fix += "." if self.report.agents else ", or add the wrapper {TimeLimit: {max_episode_steps: 1000}}."
-        if not last.turn.is_over and limits:
-            self.report.notes.append(
-                f"Episode {last.episode:,} was left before its time limit of {min(limits):,} steps."
-            )
-        elif not last.turn.is_over:
-            self._fault("time_limit", "", f"the episode has not ended. {fix} If it is longer, raise max_episode_steps.")
-        elif not (limits or was_truncated) and len(set(self.report.lengths)) > 1:
-            self.report.notes.append(f"No time limit was seen, so a good policy may never end an episode. If so: {fix}")
-
-    def replay(self, play: RandomPlay, seed: int) -> str | None:
-        """The first difference from the first run, if there is one."""
-        try:
-            for before, moment in zip(self._first_run, play.moments(seed), strict=False):
-                now = _digest(moment, self._values(moment, play))
-                if names := [name for name in before | now if before.get(name) != now.get(name)]:
-                    return f"{names[0]} differs {play.place.lower()}"
-        except Halt as halt:
-            return f"a second run fails {play.place.lower()}: {halt.args[1].rstrip('.')}"
-        return None
+def _is_finite(value: np.ndarray) -> np.ndarray:
+    """Which numbers are finite as a float32."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.isfinite(value.astype(np.float32))
 
 
-def _digest(moment: Moment, values: list[tuple[Any, Any, np.ndarray]]) -> dict[str, Any]:
+def _digest(turn: Turn, fields: list[_Field]) -> dict[str, Any]:
+    """What must repeat in a second run, by a name for messages."""
     digests: dict[str, Any] = {}
-    for agent, codec, value in values:
+    for agent, codec, value in fields:
         name = ("the reward" if codec is None else codec.path) + ("" if agent is None else f" of {agent}")
         digests[name] = hashlib.blake2b(digests.get(name, b"") + value.astype(np.float64).tobytes()).digest()
-    return digests | {"the episode's end": (moment.turn.is_over, {a: end for a, (_, end) in moment.turn.ends.items()})}
+    return digests | {"the episode's end": (turn.is_over, {agent: end for agent, (_, end) in turn.ends.items()})}

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from rlpolicy.arguments import choice
+from rlpolicy.distributions.masks import value_at
 from rlpolicy.errors import ConfigError, EnvError, did_you_mean
 
 MetricNames = Sequence[str] | Mapping[str, str]
 """Keys whose last value in an episode counts, or keys with `last`, `sum` or `mean`. `a.b` reaches inside."""
 
-_TAKEN = ("return_mean", "return_min", "return_max", "length_mean")
+_BUILT_IN = ("return_mean", "return_min", "return_max", "length_mean")
 
 
 def reductions(names: MetricNames | None) -> dict[str, str]:
@@ -24,20 +25,13 @@ def reductions(names: MetricNames | None) -> dict[str, str]:
     if not isinstance(names, list | tuple | Mapping | None) or not all(isinstance(key, str) for key in names or ()):
         raise ConfigError(f"episode_metrics must be like [battle_won] or {{cost: sum}}, but it is {names!r}.")
     table = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names or (), "last")
-    if clash := [key for key in table if key in _TAKEN]:
+    if clash := [key for key in table if key in _BUILT_IN]:
         raise ConfigError(f"episode/{clash[0]} is one of rlpolicy's own metrics. Rename that key in the environment.")
     return {key: choice(f"episode_metrics.{key}", how, ("last", "sum", "mean")) for key, how in table.items()}
 
 
-def _look_up(source: Any, key: str) -> Any:
-    if not isinstance(source, Mapping):
-        return None
-    outer, dot, inner = key.partition(".")
-    return source[key] if key in source else _look_up(source.get(outer), inner) if dot else None
-
-
 def _names(source: Any, depth: int = 4) -> list[str]:
-    """The keys that `_look_up` would find, down to a few levels."""
+    """The keys that `value_at` would find, down to a few levels."""
     inner = source.items() if isinstance(source, Mapping) and depth else ()
     return [name for key, part in inner for name in (str(key), *(f"{key}.{n}" for n in _names(part, depth - 1)))]
 
@@ -59,12 +53,12 @@ class EpisodeMetrics:
         self._unseen = set(self.reductions)
 
     def note(self, env: int, reports: Iterable[Sequence[Any]]) -> None:
-        """Read one step: for each agent, the places to look in. A step's value is the mean over those that have it."""
+        """Read one step. Each agent's report lists the dicts to look in; the mean over the agents is taken."""
         self._reports = list(reports)
         for key in self.reductions:
             found = []
             for sources in self._reports:
-                values = (_look_up(source, key) for source in sources)
+                values = (value_at(source, key) for source in sources)
                 if (value := next((value for value in values if value is not None), None)) is not None:
                     found.append(_as_number(key, value))
             if found:
@@ -74,9 +68,11 @@ class EpisodeMetrics:
 
     def end(self, env: int) -> None:
         """The environment's episode is over. One that never gave a key is left out of that key's figures."""
-        for key, (last, total, steps) in self._running[env].items() if self.counts[env] else ():
-            self._finished[key].append({"last": last, "sum": total, "mean": total / steps}[self.reductions[key]])
-            self._latest[env][key] = self._finished[key][-1]
+        if self.counts[env]:
+            for key, (last, total, steps) in self._running[env].items():
+                value = {"last": last, "sum": total, "mean": total / steps}[self.reductions[key]]
+                self._finished[key].append(value)
+                self._latest[env][key] = value
         self._running[env] = {}
         while self._unseen:
             key = self._unseen.pop()
@@ -100,6 +96,14 @@ class EpisodeMetrics:
         """Each environment's values, where it has ended at most one episode that counts since the last call."""
         latest, self._latest = self._latest, [{} for _ in self._latest]
         return latest
+
+    def state_dict(self) -> list[dict[str, list[float]]]:
+        """For each environment's unfinished episode, each key's last value, sum and number of steps."""
+        return self._running
+
+    def load_state_dict(self, state: list[dict[str, list[float]]]) -> None:
+        """The inverse of `state_dict`. Keys that are no longer followed are dropped."""
+        self._running = [{key: sums for key, sums in own.items() if key in self.reductions} for own in state]
 
 
 def _as_number(key: str, value: Any) -> float:

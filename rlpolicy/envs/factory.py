@@ -3,21 +3,30 @@
 import importlib.util
 import inspect
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from types import ModuleType
+from typing import Any, Protocol
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator, parse_env_id
 
 from rlpolicy.credentials import hidden_in_text, refuse_hidden
-from rlpolicy.envs import envpool, zoo
-from rlpolicy.envs.layers import fresh_containers
+from rlpolicy.envs import envpool
+from rlpolicy.envs.attributes import copy_containers
 from rlpolicy.errors import ConfigError, did_you_mean, summarize
 from rlpolicy.imports import import_callable, import_module, public_names, split_path
 
+
+class MultiAgentEnv(Protocol):
+    """A `pettingzoo.ParallelEnv` or `pettingzoo.AECEnv`, to a type checker. PettingZoo need not be installed."""
+
+    possible_agents: list[Any]
+
+
 AnyEnv = gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]
-EnvSource = str | Callable[..., Any] | AnyEnv | zoo.MultiAgentEnv
+EnvSource = str | Callable[..., Any] | AnyEnv | MultiAgentEnv
 
 # Ids that a package registers when it is imported. A checkpoint may name these, and no other module.
 KNOWN_PACKAGES = {
@@ -36,7 +45,56 @@ _OWN_WRAPPERS = ("rlpolicy.envs.partial.KeepFeatures",)
 _EXTRAS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
 
 
+def is_multi_agent(env: Any) -> bool:
+    """Whether `env` is a built PettingZoo environment."""
+    zoo = sys.modules.get("pettingzoo")
+    return zoo is not None and isinstance(env, zoo.AECEnv | zoo.ParallelEnv)
+
+
+def _zoo_registry() -> dict[str, Any]:
+    """Every id that PettingZoo has registered, with its spec: the parallel one where there are both."""
+    if importlib.util.find_spec("pettingzoo") is None:
+        return {}
+    zoo = import_module("pettingzoo")
+    return getattr(zoo, "aec_registry", {}) | getattr(zoo, "parallel_registry", {})
+
+
+def pettingzoo_id(name: str) -> str | None:
+    """The PettingZoo id that `name` stands for. It may end in `_v3` or `-v3`, and omit an unambiguous namespace."""
+    name, known = re.sub(r"_v(?=\d+$)", "-v", name), _zoo_registry()
+    matches = [name] if name in known else [env_id for env_id in known if env_id.endswith(f"/{name}")]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _zoo_constructor(name: str) -> Callable[..., Any] | None:
+    """The constructor of the PettingZoo environment that is registered as `name`."""
+    if (env_id := pettingzoo_id(name)) is None:
+        return None
+    spec = _zoo_registry()[env_id]
+    creator = spec.entry_point
+    if isinstance(creator, str):
+        module, _, attribute = creator.partition(":")
+        try:
+            creator = getattr(importlib.import_module(module), attribute)
+        except ImportError as error:
+            raise ConfigError(
+                f"{env_id} needs a package that is not installed ({error}): pip install 'pettingzoo[{spec.namespace}]'"
+            ) from error
+    return partial(creator, **({} if spec.max_cycles is None else {"max_cycles": spec.max_cycles}) | spec.kwargs)
+
+
+def _module_constructor(package: ModuleType, name: str) -> Callable[..., Any] | None:
+    """The constructor in an environment's own module, such as `simple_spread_v4` in `mpe2`."""
+    if not (name.isidentifier() and hasattr(package, "__path__")):
+        return None
+    if importlib.util.find_spec(f"{package.__name__}.{name}") is None:
+        return None
+    module = import_module(f"{package.__name__}.{name}")
+    return next(filter(callable, (getattr(module, maker, None) for maker in ("parallel_env", "env"))), None)
+
+
 def _registered(env_id: str) -> EnvSpec | None:
+    """The spec of a Gymnasium id, which may leave out its version."""
     if env_id not in gym.registry and re.fullmatch(r"(\w+/)?[\w-]+", env_id):
         namespace, name, version = parse_env_id(env_id)
         if version is None:
@@ -45,6 +103,7 @@ def _registered(env_id: str) -> EnvSpec | None:
 
 
 def _find(env: str) -> EnvSpec | Callable[..., Any]:
+    """The spec or the constructor that an id or an import path names."""
     if task := envpool.task_of(env):
         envpool.check_task(task)
         return partial(envpool.EnvPool, task)
@@ -57,19 +116,19 @@ def _find(env: str) -> EnvSpec | Callable[..., Any]:
     if spec := _registered(env):
         return spec
     if ":" not in env and ("." not in env or re.search(r"-v\d+$", env)):
-        if maker := zoo.maker_of(env):
+        if maker := _zoo_constructor(env):
             return maker
         raise ConfigError(
-            f"There is no environment {env!r}.{did_you_mean(env, [*gym.registry, *zoo.registry()])} "
+            f"There is no environment {env!r}.{did_you_mean(env, [*gym.registry, *_zoo_registry()])} "
             "Give a registered Gymnasium or PettingZoo id, or your own class as module:Name."
         )
     module_name, name = split_path(env)
     module = import_module(module_name)
     if callable(getattr(module, name, None)):
         return getattr(module, name)
-    if found := _registered(name) or zoo.maker_in(module, name) or zoo.maker_of(name):
+    if found := _registered(name) or _module_constructor(module, name) or _zoo_constructor(name):
         return found
-    nearest = did_you_mean(name, [*public_names(module), *gym.registry, *zoo.registry()])
+    nearest = did_you_mean(name, [*public_names(module), *gym.registry, *_zoo_registry()])
     raise ConfigError(f"{module_name} neither defines nor registers an environment {name!r}.{nearest}")
 
 
@@ -95,7 +154,7 @@ def _find_wrapper(wrapper: Any) -> Callable[..., Any]:
 
 
 def is_known_env(env: Any) -> bool:
-    """Whether building `env` imports only Gymnasium or a known package, so that a file may ask for it."""
+    """Whether building `env` imports only Gymnasium or a known package, so that a checkpoint may name it safely."""
     if not isinstance(env, str):
         return False
     if envpool.task_of(env):
@@ -107,11 +166,11 @@ def is_known_env(env: Any) -> bool:
     # The GymV… ids import whatever module their `env_id` argument names.
     if module or env.startswith("GymV"):
         return False
-    return _registered(env) is not None or str(zoo.registered_id(env)).startswith(tuple(KNOWN_PACKAGES))
+    return _registered(env) is not None or str(pettingzoo_id(env)).startswith(tuple(KNOWN_PACKAGES))
 
 
 def are_known_wrappers(wrappers: Any) -> bool:
-    """Whether all of `wrappers` are Gymnasium's or ours and write nothing, so that a file may ask for them."""
+    """Whether all of `wrappers` are Gymnasium's or ours and write nothing, so that a checkpoint may name them."""
     if not isinstance(wrappers, list | tuple | None):
         return False
     names = [str(wrapper_entry(entry)[0]).removeprefix("gymnasium.wrappers.") for entry in wrappers or ()]
@@ -119,7 +178,7 @@ def are_known_wrappers(wrappers: Any) -> bool:
 
 
 def _is_env(env: Any) -> bool:
-    return isinstance(env, gym.Env | gym.vector.VectorEnv) or zoo.is_multi_agent(env)
+    return isinstance(env, gym.Env | gym.vector.VectorEnv) or is_multi_agent(env)
 
 
 class EnvFactory:
@@ -169,7 +228,7 @@ class EnvFactory:
 
     def _build(self, make: Callable[..., Any]) -> Any:
         try:
-            return make(**fresh_containers(self.kwargs))
+            return make(**copy_containers(self.kwargs))
         except ConfigError:
             raise
         except gym.error.DependencyNotInstalled as error:
@@ -193,7 +252,7 @@ class EnvFactory:
     def _wrap(self, env: Any) -> AnyEnv:
         for wrapper, kwargs in self.wrappers:
             try:
-                env = wrapper(env, **fresh_containers(kwargs))
+                env = wrapper(env, **copy_containers(kwargs))
             except Exception as error:
                 name = getattr(wrapper, "__name__", wrapper)
                 message = f"The wrapper {name} failed on {self.name} with {summarize(error)}"

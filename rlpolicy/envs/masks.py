@@ -1,42 +1,62 @@
-"""Finding out which actions environments allow."""
+"""Reading action masks or action trees from single-agent environments, step by step."""
 
 from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
-from rlpolicy.distributions.masks import DOUBTFUL_ATTRIBUTES, TREE_KEY, MaskFinder, MaskKey, doubt, value_at
-from rlpolicy.envs.mask_attributes import attribute_values, mask_attribute, observation_keys_beneath
+from rlpolicy.distributions.masks import (
+    DOUBTFUL_ATTRIBUTES,
+    TREE_KEY,
+    MaskFinder,
+    MaskKey,
+    doubtful_mask_error,
+    find_mask,
+    value_at,
+)
+from rlpolicy.envs.attributes import find_mask_attribute, numeric_attributes
 from rlpolicy.envs.vector import Envs, PlainEnvs, row_of
+from rlpolicy.envs.wrappers import layers
 from rlpolicy.errors import ConfigError, EnvError
 
 NO_REPLAYED_TREES = (
-    f"Action trees (info[{TREE_KEY!r}]) cannot learn from replay. Use a RolloutDataModule, with PPO, say."
+    f"Action trees (info[{TREE_KEY!r}]) cannot learn from replay. Use a RolloutDataModule, for example with PPO."
 )
 
 
+def mask_attribute_of(envs: Envs, finder: MaskFinder) -> str | None:
+    """The attribute or method that now gives the environments' masks, if there is one."""
+    return next(filter(None, envs.apply(partial(find_mask_attribute, names=finder.attributes))), None)
+
+
 class MaskReader:
-    """Reads masks or trees from wherever environments that were just reset turn out to give them.
+    """Reads masks or trees from wherever the environments gave them at their reset.
+
+    Args:
+        envs: Environments that were just reset.
+        obs: Their stored observations.
+        wants_trees: Whether the policy has options that ask for action trees.
+        takes_trees: Whether its action distribution can draw from trees.
+        mask_key: The policy's option of that name.
 
     Attributes:
         kind: `"mask"`, `"tree"` or `None`.
     """
 
     def __init__(self, envs: Envs, obs: Any, wants_trees: bool, takes_trees: bool, mask_key: MaskKey = None) -> None:
-        self._envs, self._masks = envs, MaskFinder(mask_key, envs.actions)
-        envs.info_keys = (TREE_KEY, *self._masks.keys, *(key.partition(".")[0] for key in self._masks.keys))
-        self._source, self._name = self._find_masks(obs)
+        self._envs, self._finder = envs, MaskFinder(mask_key, envs.actions)
+        keys = self._finder.keys
+        envs.keep_info((TREE_KEY, *keys, *(key.partition(".")[0] for key in keys)))
+        self._source: str | None = None
+        self._name = ""
+        if found := find_mask(keys, obs, {key: envs.info(key) for key in keys}):
+            self._source, self._name, _ = found
+        elif name := mask_attribute_of(envs, self._finder):
+            self._source, self._name = "attribute", name
         self.has_seen_a_tree = envs.info(TREE_KEY) is not None
         if wants_trees or self.has_seen_a_tree:
-            if not takes_trees:
-                raise ConfigError(f"{TREE_KEY} needs a MultiDiscrete action space, but it is {envs.actions.space}.")
-            if not isinstance(envs, PlainEnvs):
-                raise ConfigError("A Gymnasium vector environment takes action trees apart. Use ordinary environments.")
-            if self._source and not self.has_seen_a_tree:
-                raise ConfigError(
-                    "The environment gives a flat mask, which the options of action trees would discard. "
-                    "Leave out action_tree, allow_nop and actions_per_step."
-                )
+            self._check_trees(takes_trees)
             self._source = "tree"
         if mask_key and self._source is None:
             raise ConfigError(
@@ -44,26 +64,25 @@ class MaskReader:
                 "the environment has that name."
             )
         if self._source == "attribute":
-            envs.read_masks_from(self._name)
+            envs.use_mask_attribute(self._name)
+        self.kind = self._source if self._source in (None, "tree") else "mask"
         self._last_masks: list[tuple[int, int, np.ndarray | None]] = []
         self._has_stepped = False
-        self._watched: tuple[str, ...] = ()
-        self.kind = self._source and ("tree" if self._source == "tree" else "mask")
+        self._watched_attributes: tuple[str, ...] = ()
 
-    def _find_masks(self, obs: Any) -> tuple[str | None, str]:
-        for key in self._masks.keys:
-            if value_at(obs, key) is not None:
-                return "obs", key
-            if self._envs.info(key) is not None:
-                return "info", key
-        name = self._attribute()
-        return (None, "") if name is None else ("attribute", name)
-
-    def _attribute(self) -> str | None:
-        return next(filter(None, self._envs.apply(partial(mask_attribute, names=self._masks.attributes))), None)
+    def _check_trees(self, takes_trees: bool) -> None:
+        if not takes_trees:
+            raise ConfigError(f"{TREE_KEY} needs a MultiDiscrete action space, but it is {self._envs.actions.space}.")
+        if not isinstance(self._envs, PlainEnvs):
+            raise ConfigError("A Gymnasium vector environment takes action trees apart. Use ordinary environments.")
+        if self._source and not self.has_seen_a_tree:
+            raise ConfigError(
+                "The environment gives a flat mask, which the options of action trees would discard. "
+                "Leave out action_tree, allow_nop and actions_per_step."
+            )
 
     def read(self, obs: Any) -> tuple[np.ndarray | None, Any]:
-        """The mask or the trees for acting on `obs`, the environments' latest observations."""
+        """The `[env, logit]` mask and each environment's tree, for acting on the latest `obs`. At most one is given."""
         envs = self._envs
         if self._source is None:
             return None, None
@@ -78,66 +97,75 @@ class MaskReader:
         if raw is None:
             raise EnvError(f"{self._source} has no {self._name!r}, though that of the first reset had")
         try:
-            return self._masks.checked(raw, envs.live()), None
+            return self._finder.checked(raw, envs.live()), None
         except EnvError as error:
             raise EnvError(f"{error} (it is read from {self._name!r} in the environment's {self._source})") from None
 
-    def note_end(self, t: int, index: int, obs: Any, info: Any, can_ask: bool) -> None:
-        """Keep the mask of an episode's last observation, which a target at a time limit must obey."""
+    def note_end(self, t: int, index: int, obs: Any, info: Any, is_current: bool) -> None:
+        """An `OnEnd` that keeps the mask of an episode's last observation, which a target at a time limit must obey."""
         if self._source == "attribute":
-            raw = self._envs.action_masks()[index] if can_ask else None
+            raw = self._envs.action_masks()[index] if is_current else None
         else:
             raw = value_at(obs if self._source == "obs" else info, self._name)
-        self._last_masks.append((t, index, self._masks.last(raw)))
+        self._last_masks.append((t, index, self._finder.last(raw)))
 
     def with_last_masks(self, masks: np.ndarray) -> np.ndarray:
-        """The `[time, env]` masks of the next steps, with those that were noted in place of the resets'."""
+        """The `[time, env]` masks after each step, with those that `note_end` kept in place of the resets' masks."""
         for t, index, mask in self._last_masks:
             masks[t, index] = True if mask is None else mask
         self._last_masks = []
         return masks
 
     def refuse_doubtful(self, obs: Any) -> None:
-        """Stop if no mask was found, but the environments have something that may be one."""
-        envs, masks = self._envs, self._masks
-        if self._source is not None or not masks.has_doubts:
+        """After the first reset: raise if no mask was found, but the environments have something that may be one."""
+        if self._source is not None or not self._finder.has_doubts:
             return
-        for key in (*envs.shown_keys, *envs.apply(observation_keys_beneath)[0]):
-            if key in masks.keys:
-                raise ConfigError(
-                    f"The environment's observation has the action mask {key!r}, but it does not reach the policy. "
-                    "It must be in observation_space and in any observation_keys, and no wrapper may flatten or "
-                    "drop it. To train without it, set the policy's mask_key to false."
-                )
-        masks.refuse_doubtful(obs=row_of(obs, 0), info=envs.first_info())
+        raw, info = self._envs.latest(0)
+        declared = dict.fromkeys(self._envs.apply(_observation_keys)[0], True)
+        if found := find_mask(self._finder.keys, raw, declared):
+            raise ConfigError(
+                f"The environment's observation has the action mask {found[1]!r}, but it does not reach the policy. "
+                "It must be in observation_space and in any observation_keys, and no wrapper may flatten or "
+                "drop it. To train without it, set the policy's mask_key to false."
+            )
+        self._finder.refuse_doubtful(obs=row_of(obs, 0), info=info)
         self._refuse_doubtful_attributes(DOUBTFUL_ATTRIBUTES)
 
     def _refuse_doubtful_attributes(self, names: tuple[str, ...]) -> None:
-        """A plain list of all the actions may be a table of them. It is watched until it leaves one out."""
+        """A plain list of all the actions may be a constant table, so it is only watched until it leaves one out."""
         watched = set()
-        for values in self._envs.apply(partial(attribute_values, names=names)):
+        for values in self._envs.apply(partial(numeric_attributes, names=names)):
             for name, (value, is_computed) in values.items():
-                if (allowed := self._masks.reading_of(value)) is None:
+                if (allowed := self._finder.interpret(value)) is None:
                     continue
                 lists_all = allowed.all() or repr(value) == repr(list(range(len(allowed))))  # [0, 1] may be a mask too
                 if is_computed or not lists_all:
-                    raise doubt(f"The environment's {name}", name)
+                    raise doubtful_mask_error(f"The environment's {name}", name)
                 watched.add(name)
-        self._watched = tuple(sorted(watched))
+        self._watched_attributes = tuple(sorted(watched))
 
     def refuse_latecomers(self) -> None:
-        """A mask that only `step` gives would otherwise be ignored without a word."""
+        """After a step: raise if it gave a mask although the reset did not, because that mask would be ignored."""
         if self._source is not None:
             return
-        for key in (*self._masks.keys, TREE_KEY):
+        for key in (*self._finder.keys, TREE_KEY):
             if self._envs.info(key) is not None:
                 fix = ", or set action_tree" if key == TREE_KEY else ""
                 raise EnvError(f"step() gives info[{key!r}] but reset() does not; return it from both{fix}")
-        if self._masks.has_doubts and not self._has_stepped:
+        if self._finder.has_doubts and not self._has_stepped:
             self._has_stepped = True
-            if name := self._attribute():
+            if name := mask_attribute_of(self._envs, self._finder):
                 raise EnvError(f"step() sets self.{name} but reset() does not; set it in both")
-            self._masks.refuse_doubtful(info=self._envs.first_info())
-            self._watched = DOUBTFUL_ATTRIBUTES
-        if self._watched:
-            self._refuse_doubtful_attributes(self._watched)
+            self._finder.refuse_doubtful(info=self._envs.latest(0)[1])
+            self._watched_attributes = DOUBTFUL_ATTRIBUTES
+        if self._watched_attributes:
+            self._refuse_doubtful_attributes(self._watched_attributes)
+
+
+def _observation_keys(env: Any) -> list[Any]:
+    """The keys of the observation space at every layer, some of which a wrapper may have flattened or dropped."""
+    stack = layers(env)
+    if isinstance(stack[-1], gym.vector.SyncVectorEnv):
+        stack += layers(stack[-1].envs[0])
+    spaces = [getattr(layer, "observation_space", None) for layer in stack]
+    return [key for space in spaces if isinstance(space, gym.spaces.Dict) for key in space.spaces]

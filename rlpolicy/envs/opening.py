@@ -1,26 +1,25 @@
-"""Choosing how a recipe's environments are vectorised."""
+"""Opening a factory's environments as a group, with the vectorisation that the user asked for."""
 
-import os
 from typing import Any
 
 import gymnasium as gym
 
 from rlpolicy.envs.envpool import refuse_async
-from rlpolicy.envs.factory import EnvFactory
-from rlpolicy.envs.games import AgentEnvs
+from rlpolicy.envs.factory import EnvFactory, is_multi_agent
+from rlpolicy.envs.group import EnvHandle, LocalBackend, refuse_shared_copies
+from rlpolicy.envs.multi_agent import AgentEnvHandle, AgentEnvs
 from rlpolicy.envs.vector import Envs, GymVectorEnvs, Narrow, PlainEnvs
-from rlpolicy.envs.workers.options import WorkerOptions
-from rlpolicy.envs.zoo import is_multi_agent
+from rlpolicy.envs.workers import WorkerBackend, WorkerOptions
 from rlpolicy.errors import ConfigError
 
 VECTORIZATIONS = ("auto", "sync", "native", "workers")
 
-# A native vector step has a fixed cost of several plain ones.
+# A native vector step has a fixed cost of several plain ones, so `auto` picks it only from this many environments.
 _NATIVE_FROM = 16
 
 
 def open_envs(
-    recipe: EnvFactory,
+    factory: EnvFactory,
     num_envs: int | None,
     default_count: int,
     vectorization: str,
@@ -28,28 +27,40 @@ def open_envs(
     workers: WorkerOptions | None = None,
 ) -> Envs | AgentEnvs:
     """`num_envs` environments; if that is `None`, as many as the user built, or else `default_count`."""
-    count = num_envs or (1 if recipe.is_instance else default_count)
+    count = num_envs or (1 if factory.is_instance else default_count)
     if vectorization == "workers":
-        if os.name != "posix":
-            raise ConfigError("Worker processes need Linux or macOS. Use vectorization 'auto', or WSL.")
-        from rlpolicy.envs.workers.groups import open_in_workers
-
-        return open_in_workers(recipe, count, narrow, workers or WorkerOptions())
-    if recipe.is_envpool or (vectorization == "native" and recipe.has_native):
-        return _adapt_vector(recipe.make_native(count), count, narrow)
-    first = recipe.make()
+        return _open_in_workers(factory, count, narrow, workers or WorkerOptions())
+    if factory.is_envpool or (vectorization == "native" and factory.has_native):
+        return _adapt_vector(factory.make_native(count), count, narrow)
+    first = factory.make()
     if isinstance(first, gym.vector.VectorEnv):
         return _adapt_vector(first, num_envs, narrow)
     if vectorization == "native":
-        raise ConfigError(f"{recipe.name} has no native vector version. Use vectorization 'auto' or 'sync'.")
-    if recipe.is_instance and count > 1:
+        raise ConfigError(f"{factory.name} has no native vector version. Use vectorization 'auto' or 'sync'.")
+    if factory.is_instance and count > 1:
         raise ConfigError(f"One built environment cannot make num_envs={count}. Pass its id or its class.")
-    wants_native = vectorization == "auto" and count >= _NATIVE_FROM and not recipe.wrappers
-    if wants_native and recipe.has_native and (native := _equal_native(recipe, count, first, narrow)):
+    wants_native = vectorization == "auto" and count >= _NATIVE_FROM and not factory.wrappers
+    if wants_native and factory.has_native and (native := _equal_native(factory, count, first, narrow)):
         first.close()
         return native
-    others: list[Any] = [recipe.make() for _ in range(count - 1)]
-    return (AgentEnvs if is_multi_agent(first) else PlainEnvs)([first, *others], narrow)
+    return group_of([first, *(factory.make() for _ in range(count - 1))], narrow)
+
+
+def group_of(envs: list[Any], narrow: Narrow) -> PlainEnvs | AgentEnvs:
+    """Ordinary environments that are built already, as a group in this process."""
+    refuse_shared_copies(envs)
+    if is_multi_agent(envs[0]):
+        return AgentEnvs(LocalBackend([AgentEnvHandle(env) for env in envs]), narrow)
+    return PlainEnvs(LocalBackend([EnvHandle(env) for env in envs]), narrow)
+
+
+def _open_in_workers(factory: EnvFactory, count: int, narrow: Narrow, options: WorkerOptions) -> Envs | AgentEnvs:
+    backend = WorkerBackend(factory, count, options)
+    try:
+        return AgentEnvs(backend, narrow) if backend.is_multi_agent else PlainEnvs(backend, narrow)
+    except BaseException:
+        backend.close()
+        raise
 
 
 def _adapt_vector(env: Any, num_envs: int | None, narrow: Narrow) -> Envs:
@@ -59,9 +70,10 @@ def _adapt_vector(env: Any, num_envs: int | None, narrow: Narrow) -> Envs:
     return GymVectorEnvs(env, narrow)
 
 
-def _equal_native(recipe: EnvFactory, count: int, plain: gym.Env[Any, Any], narrow: Narrow) -> Envs | None:
+def _equal_native(factory: EnvFactory, count: int, plain: gym.Env[Any, Any], narrow: Narrow) -> Envs | None:
+    """The native vector version, if it can be built and has the same spaces as the `plain` one."""
     try:
-        native = _adapt_vector(recipe.make_native(count), count, narrow)
+        native = _adapt_vector(factory.make_native(count), count, narrow)
     except ConfigError:  # it may not take the same env_kwargs
         return None
     if (native.observations.space, native.actions.space) == (narrow(plain.observation_space), plain.action_space):

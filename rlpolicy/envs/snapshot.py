@@ -1,32 +1,223 @@
-"""Putting an environment back in mid-episode, with no pickle of it."""
+"""Saving an environment in mid-episode and restoring it, without pickling it."""
 
 import copy
+import inspect
+import random
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from rlpolicy.credentials import stand_ins, translated
-from rlpolicy.envs.attributes import attribute_hashes
-from rlpolicy.envs.layers import layers, steps_as
-from rlpolicy.envs.members import get_of, set_in
+from rlpolicy.envs.attributes import get_attribute, set_attribute
+from rlpolicy.envs.wrappers import inherits_step_and_reset, layers
 from rlpolicy.packing import packed, packed_where_possible, unpacked
 
 MAX_EPISODE_STEPS = 20_000
 
-# Wrappers whose `step` and `reset` come from these remember nothing.
-_FORGETFUL = (
+# These bound the time that checksums add to a checkpoint. Anything larger is nearly always read-only data.
+_MAX_HASHED_VALUES = 2000
+_MAX_HASHED_BYTES = 2**20
+_MAX_HASHED_DEPTH = 4
+_BOOKKEEPERS = (gym.wrappers.RecordEpisodeStatistics, gym.wrappers.PassiveEnvChecker, gym.wrappers.RecordVideo)
+
+# A wrapper that inherits its `step` and `reset` from these keeps no state between steps.
+_STATELESS = (
     *(gym.Wrapper, gym.ObservationWrapper, gym.RewardWrapper, gym.ActionWrapper),
     *(gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker, gym.vector.VectorWrapper),
 )
 
 
 class NotRestored(Exception):
-    """Why an environment cannot be put back."""
+    """Unfinished episodes cannot be saved or restored. The message says why."""
 
 
-def _saves_itself(layer: Any) -> bool:
+class EnvSnapshot:
+    """Forwards `reset` and `step` to an environment, and records what it takes to reach the same point again.
+
+    That is the state of its random generators before the episode, and the episode's actions, which are replayed.
+    An environment with `state_dict` and `load_state_dict` is asked for its state instead, unless a wrapper without
+    those methods has state of its own. The keys of `state_dict` are part of the checkpoint format.
+
+    Args:
+        env: The environment with its wrappers.
+        target: What to call `reset` and `step` on: `env` itself, or its `RewardTap`.
+    """
+
+    def __init__(self, env: Any, target: Any) -> None:
+        self._env, self._target, self._layers = env, target, layers(env)
+        self._name = type(self._layers[-1]).__name__
+        self._savers = [layer for layer in self._layers if _has_state_dict(layer)]
+        self._saves_itself = _has_state_dict(self._layers[-1]) and all(map(_needs_no_replay, self._layers[:-1]))
+        self._is_vector = isinstance(env, gym.vector.VectorEnv)
+        # One more than the limit, which shows that an episode was too long.
+        self._capacity = 0 if self._saves_itself or self._is_vector else MAX_EPISODE_STEPS + 1
+        # A state may repeat a credential that the environment was built with, which must not be saved.
+        self._stand_ins = stand_ins([_settings_of(layer) for layer in self._savers])
+        self._generators: list[tuple[Any, str]] | None = None
+        self._episode_start: dict[str, Any] = {}
+        self._actions: list[Any] = []
+        self._changes: list[Any] = []
+        self._last_result: Any = None
+
+    def reset(self, **how: Any) -> Any:
+        """Reset the environment, and begin a new record."""
+        if self._capacity:
+            self._episode_start = {"reset": how, "state": self._state()}
+            self._actions, self._changes = [], []
+        self._last_result = self._target.reset(**how)
+        if self._generators is None:  # the first reset creates them
+            self._generators = [
+                (layer, name)
+                for layer in self._layers
+                for name, value in vars(layer).items()
+                if isinstance(value, np.random.Generator)
+            ]
+        return self._last_result
+
+    def step(self, action: Any) -> Any:
+        """Step the environment, and record the action."""
+        if len(self._actions) < self._capacity:
+            self._actions.append(action)
+        self._last_result = result = self._target.step(action)
+        return result
+
+    def note_change(self, change: dict[str, Any]) -> None:
+        """Record that the attribute `change["name"]` is about to get a `"value"`, or that method to be called."""
+        if len(self._changes) < self._capacity:
+            values = (get_attribute(self._env, change["name"])[0], change["value"]) if "value" in change else None
+            self._changes.append((len(self._actions), change["name"], copy.deepcopy(values)))
+
+    def as_reset(self) -> Any:
+        """The latest result, in the form that `reset` returns."""
+        if not isinstance(self._last_result, tuple) or len(self._last_result) != 5:
+            return self._last_result
+        obs, _, terminated, truncated, info = self._last_result
+        if isinstance(terminated, dict):  # PettingZoo: only the agents that play on are observed
+            ended = {agent for flags in (terminated, truncated) for agent, flag in flags.items() if flag}
+            return {agent: own for agent, own in obs.items() if own is not None and agent not in ended}, info or {}
+        return obs, info
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data for `load_state_dict`; or only a `"problem"`, if the episode cannot be saved."""
+        if problem := self._unsupported_reason():
+            return {"problem": problem}
+        try:
+            saved = self._own_state() if self._saves_itself else self._record()
+        except Exception as error:  # a failure in the environment's state_dict must not lose the checkpoint
+            return {"problem": f"the state of {self._name} could not be saved: {error}"}
+        return saved | {"attributes": _attribute_checksums(self._layers)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> str | None:
+        """Return to the saved point, or raise `NotRestored`. The environment must have been reset once.
+
+        Returns:
+            The first attribute that differs from its saved checksum, if there is one. It may or may not matter.
+        """
+        if "problem" in saved:
+            raise NotRestored(str(saved["problem"]))
+        try:
+            self._restore(saved)
+        except NotRestored:
+            raise
+        except Exception as error:  # from the environment, or from a damaged file
+            raise NotRestored(f"restoring {self._name} failed with {error!r:.200}") from error
+        before, now = saved.get("attributes", {}), _attribute_checksums(self._layers)
+        return next((str(name) for name in before if before[name] != now.get(name)), None)
+
+    def _unsupported_reason(self) -> str | None:
+        if self._saves_itself:
+            return None
+        if self._is_vector:
+            return f"{self._name} is a vector environment with no state_dict and load_state_dict"
+        if called := [method for _, method, values in self._changes if values is None]:
+            return f"{called[0]} was called within an episode, and {self._name} has no state_dict"
+        if max(len(self._actions), len(self._changes)) > MAX_EPISODE_STEPS:
+            return f"an episode had more than {MAX_EPISODE_STEPS:,} steps, and {self._name} has no state_dict"
+        return None
+
+    def _own_state(self) -> dict[str, Any]:
+        clocks = [limit._elapsed_steps for limit in self._time_limits()]
+        state = packed({"state": translated(self._state(), self._stand_ins), "clocks": clocks})
+        return state | {"shown": packed_where_possible(self.as_reset())}
+
+    def _record(self) -> dict[str, Any]:
+        actions: Any = self._actions
+        are_arrays = bool(actions) and isinstance(actions[0], np.ndarray)
+        if actions and all(isinstance(action, np.ndarray | np.generic) for action in actions):
+            actions = np.stack(actions)
+        start = self._episode_start | {"state": translated(self._episode_start.get("state"), self._stand_ins)}
+        record = packed(start | {"actions": actions, "arrays": are_arrays, "changes": self._changes})
+        return record | {"evidence": self._evidence()}
+
+    def _restore(self, packed_state: dict[str, Any]) -> None:
+        saved = unpacked(packed_state)
+        self._set_state(saved["state"])
+        if "shown" in saved:
+            for limit, clock in zip(self._time_limits(), saved["clocks"], strict=True):
+                limit._elapsed_steps = clock
+            self._last_result = saved["shown"]
+            return
+        self._replay(saved)
+        if self._evidence() != packed_state.get("evidence"):
+            raise NotRestored(
+                f"{self._name} ended up elsewhere when its episode was played again. It may have been changed, "
+                "remember earlier episodes, or not draw from self.np_random. Give it state_dict and load_state_dict"
+            )
+
+    def _replay(self, saved: dict[str, Any]) -> None:
+        changes, actions = saved["changes"], saved["actions"][:MAX_EPISODE_STEPS]
+        for _, name, (before, _) in reversed(changes):
+            if not name.isidentifier() or name.startswith("__"):
+                raise NotRestored("the checkpoint's settings are damaged")
+            packed(get_attribute(self._env, name)[0])  # raises unless it is plain data, all that a file may replace
+            set_attribute(self._env, name, before)
+        self.reset(**{name: saved["reset"][name] for name in ("seed", "options") if name in saved["reset"]})
+        for time in range(len(actions) + 1):
+            while changes and changes[0][0] == time:
+                _, name, (_, value) = changes.pop(0)
+                self.note_change({"name": name, "value": value})
+                set_attribute(self._env, name, value)
+            if time < len(actions):
+                self.step(np.asarray(actions[time]) if saved["arrays"] else actions[time])
+
+    def _streams(self) -> list[Any]:
+        return [getattr(layer, name).bit_generator.state for layer, name in self._generators or ()]
+
+    def _state(self) -> dict[str, Any]:
+        return {"streams": self._streams(), "layers": [copy.deepcopy(layer.state_dict()) for layer in self._savers]}
+
+    def _set_state(self, state: dict[str, Any]) -> None:
+        credentials = {stand_in: credential for credential, stand_in in self._stand_ins.items()}
+        for layer, own in zip(self._savers, state["layers"], strict=True):
+            layer.load_state_dict(translated(own, credentials))
+        for (layer, name), stream in zip(self._generators or (), state["streams"], strict=False):
+            getattr(layer, name).bit_generator.state = stream
+
+    def _time_limits(self) -> list[Any]:
+        return [layer for layer in self._layers if type(layer) is gym.wrappers.TimeLimit]
+
+    def _evidence(self) -> Any:
+        """What must be equal after a replay: the generators' states, and the last observation and reward."""
+        result, shown = self._last_result, None
+        if isinstance(result, tuple):
+            shown = result[:2] if len(result) == 5 else result[:1]
+        return packed(self._streams()), packed_where_possible(shown)
+
+
+def _has_state_dict(layer: Any) -> bool:
     return all(hasattr(type(layer), name) for name in ("state_dict", "load_state_dict"))
+
+
+def _needs_no_replay(wrapper: Any) -> bool:
+    kind = type(wrapper)
+    if _has_state_dict(wrapper) or kind is gym.wrappers.TimeLimit or kind.__module__.startswith("pettingzoo."):
+        return True
+    return inherits_step_and_reset(wrapper, _STATELESS)
 
 
 def _settings_of(layer: Any) -> dict[str, Any]:
@@ -34,231 +225,56 @@ def _settings_of(layer: Any) -> dict[str, Any]:
     return {name: x for name, x in vars(layer).items() if type(x) is str or (type(x) is dict and len(x) <= 100)}
 
 
-def _needs_no_replay(wrapper: Any) -> bool:
-    kind = type(wrapper)
-    if _saves_itself(wrapper) or kind is gym.wrappers.TimeLimit or kind.__module__.startswith("pettingzoo."):
-        return True
-    return steps_as(wrapper, _FORGETFUL)
+def _attribute_checksums(stack: list[Any]) -> dict[str, int]:
+    """A checksum of the numbers in each attribute of an environment and its wrappers, by a name such as `Shop.day`."""
+    checksums = {}
+    for layer in stack:
+        if isinstance(layer, _BOOKKEEPERS):
+            continue
+        for name, value in vars(layer).items():
+            checksum = 0
+            for piece in islice(_numbers(value, _MAX_HASHED_DEPTH, set(map(id, stack))), _MAX_HASHED_VALUES):
+                checksum = zlib.crc32(piece, checksum)
+            if checksum and name != "_np_random_seed":  # where Gymnasium keeps the first reset's seed
+                checksums[f"{type(layer).__name__}.{name}"] = checksum
+    return checksums
 
 
-class EnvSnapshot:
-    """Stands in for an environment's `reset` and `step`, and notes what it takes to get to the same point again.
-
-    That is the state of its random generators before the episode, and the episode's actions. An environment with
-    `state_dict` and `load_state_dict` is asked for its state instead, unless a wrapper without them remembers steps.
-    """
-
-    def __init__(self, env: Any) -> None:
-        self.env, self.layers = env, layers(env)
-        self._reset, self._step = env.reset, env.step
-        self._is_direct = _saves_itself(self.layers[-1]) and all(map(_needs_no_replay, self.layers[:-1]))
-        self._is_vector = isinstance(env, gym.vector.VectorEnv)
-        self._room = 0 if self._is_direct or self._is_vector else MAX_EPISODE_STEPS + 1
-        self._savers = [index for index, layer in enumerate(self.layers) if _saves_itself(layer)]
-        # A state may repeat a credential that the environment was built with. One built for a resume has its own.
-        self._stand_ins = stand_ins([_settings_of(self.layers[index]) for index in self._savers])
-        self._generators: list[tuple[int, str]] | None = None
-        self._start: dict[str, Any] = {}
-        self._actions: list[Any] = []
-        self._changes: list[Any] = []
-        self._last: Any = None
-        self.next_reset: Any = None
-        env.reset, env.step = self.reset, self.step
-
-    def reset(self, **how: Any) -> Any:
-        """The environment's own, unless it has just been restored: then this shows where it is."""
-        if self.next_reset is not None:
-            (result,), self.next_reset = self.next_reset, None
-            return result
-        if self._room:
-            self._start, self._changes = {"reset": how, "state": self._state()}, []
-        self._last = self._reset(**how)
-        self._actions = []  # only now, because a reset may take steps of its own
-        if self._generators is None:  # a first reset makes them
-            own = [(index, name, x) for index, layer in enumerate(self.layers) for name, x in vars(layer).items()]
-            self._generators = [(index, name) for index, name, x in own if isinstance(x, np.random.Generator)]
-        return self._last
-
-    def step(self, action: Any) -> Any:
-        """The environment's own."""
-        if len(self._actions) < self._room:
-            self._actions.append(action)
-        self._last = result = self._step(action)
-        return result
-
-    def note(self, change: dict[str, Any]) -> None:
-        """A setting is about to change within the episode: an attribute gets a `value`, or a method is called."""
-        if len(self._changes) < self._room:
-            values = (get_of(self.env, change["name"])[0], change["value"]) if "value" in change else None
-            self._changes.append((len(self._actions), change["name"], copy.deepcopy(values)))
-
-    def _replay(self, saved: dict[str, Any]) -> None:
-        changes, actions = saved["changes"], saved["actions"][:MAX_EPISODE_STEPS]
-        for _, name, (before, _) in reversed(changes):
-            if not name.isidentifier() or name.startswith("__"):
-                raise NotRestored("the checkpoint's settings are damaged")
-            packed(get_of(self.env, name)[0])  # a file may replace nothing but plain data
-            set_in(self.env, name, before)
-        self.reset(**{name: saved["reset"][name] for name in ("seed", "options") if name in saved["reset"]})
-        for time in range(len(actions) + 1):
-            while changes and changes[0][0] == time:
-                _, name, (_, value) = changes.pop(0)
-                self.note({"name": name, "value": value})
-                set_in(self.env, name, value)
-            if time < len(actions):
-                self.step(np.asarray(actions[time]) if saved["arrays"] else actions[time])
-
-    def _state(self) -> dict[str, Any]:
-        streams = [getattr(self.layers[index], name).bit_generator.state for index, name in self._generators or ()]
-        return {"streams": streams, "layers": [copy.deepcopy(self.layers[i].state_dict()) for i in self._savers]}
-
-    def _put(self, state: dict[str, Any]) -> None:
-        for index, own in zip(self._savers, state["layers"], strict=True):
-            self.layers[index].load_state_dict(translated(own, {v: k for k, v in self._stand_ins.items()}))
-        for (index, name), stream in zip(self._generators or (), state["streams"], strict=False):
-            getattr(self.layers[index], name).bit_generator.state = stream
-
-    def _time_limits(self) -> list[Any]:
-        return [layer for layer in self.layers if type(layer) is gym.wrappers.TimeLimit]
-
-    def _evidence(self) -> Any:
-        """What must be equal after a replay: the generators' states, and the last observation and reward."""
-        shown = self._last[: 2 if len(self._last) == 5 else 1] if isinstance(self._last, tuple) else None
-        return packed(self._state()["streams"]), packed_where_possible(shown)
-
-    def _as_reset(self) -> Any:
-        """The last result, as `reset` would give it."""
-        if not isinstance(self._last, tuple) or len(self._last) != 5:
-            return self._last
-        obs, _, terminated, truncated, info = self._last
-        if isinstance(terminated, dict):  # PettingZoo's, in which only the agents that play on are due
-            over = {agent for flags in (terminated, truncated) for agent, flag in flags.items() if flag}
-            return {agent: own for agent, own in obs.items() if own is not None and agent not in over}, info or {}
-        return obs, info
-
-    def saved(self) -> dict[str, Any]:
-        """Plain data for `restore`."""
-        saved = self._saved()
-        return saved if "problem" in saved else saved | {"attributes": attribute_hashes(self.layers)}
-
-    def _saved(self) -> dict[str, Any]:
-        name = type(self.layers[-1]).__name__
-        try:
-            if self._is_direct:
-                clocks = [limit._elapsed_steps for limit in self._time_limits()]
-                return packed({"state": translated(self._state(), self._stand_ins), "clocks": clocks}) | {
-                    "shown": packed_where_possible(self._as_reset())
-                }
-            if self._is_vector:
-                return {"problem": f"{name} is a vector environment with no state_dict and load_state_dict"}
-            if called := [method for _, method, values in self._changes if values is None]:
-                return {"problem": f"{called[0]} was called within an episode, and {name} has no state_dict"}
-            if max(len(self._actions), len(self._changes)) > MAX_EPISODE_STEPS:
-                return {"problem": f"an episode had more than {MAX_EPISODE_STEPS:,} steps, and {name} no state_dict"}
-            alike = all(isinstance(action, np.ndarray | np.generic) for action in self._actions)
-            is_array = bool(self._actions) and isinstance(self._actions[0], np.ndarray)
-            actions = np.stack(self._actions) if alike and self._actions else self._actions
-            start = self._start | {"state": translated(self._start.get("state"), self._stand_ins)}
-            return packed(start | {"actions": actions, "arrays": is_array, "changes": self._changes}) | {
-                "evidence": self._evidence()
-            }
-        except Exception as error:  # whatever the environment's state_dict raises must not cost the weights
-            return {"problem": f"the state of {name} could not be saved: {error}"}
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        """Go back to that point. The environment must have been reset once."""
-        if "problem" in saved:
-            raise NotRestored(str(saved["problem"]))
-        evidence, saved = saved.get("evidence"), unpacked(saved)
-        self._put(saved["state"])
-        if "shown" in saved:
-            for limit, clock in zip(self._time_limits(), saved["clocks"], strict=True):
-                limit._elapsed_steps = clock
-            self._last = saved["shown"]
-        else:
-            self._replay(saved)
-            if self._evidence() != evidence:
-                raise NotRestored(
-                    f"{type(self.layers[-1]).__name__} ended up elsewhere when its episode was played again. It may "
-                    "have been changed, remember earlier episodes, or not draw from self.np_random. Give it "
-                    "state_dict and load_state_dict"
-                )
-        self.next_reset = (self._as_reset(),)
+def _numbers(value: Any, depth: int, seen: set[int]) -> Iterator[bytes]:
+    """The bytes of each number, array and generator within `value`; of anything else, none."""
+    if isinstance(value, np.random.Generator):
+        value = value.bit_generator.state
+    elif isinstance(value, np.random.RandomState):
+        value = value.get_state()
+    elif type(value) is random.Random:
+        value = np.array(value.getstate()[1])
+    if isinstance(value, int | float | np.number | np.bool_):
+        yield str(value).encode()
+    elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.nbytes <= _MAX_HASHED_BYTES:
+        yield value.tobytes()
+    else:
+        yield b""
+        for part in _parts(value, seen) if depth else ():
+            yield from _numbers(part, depth - 1, seen)
 
 
-class Shell(gym.Wrapper[Any, Any, Any, Any]):
-    """Takes the diary in place of an environment that has no wrapper, which may copy itself or list its attributes."""
+def _parts(value: Any, seen: set[int]) -> Any:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple | deque):
+        return value
+    is_code = callable(value) or inspect.ismodule(value)
+    if id(value) in seen or is_code or isinstance(value, gym.Space | gym.envs.registration.EnvSpec):
+        return ()
+    seen.add(id(value))
+    return getattr(value, "__dict__", {}).values()
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "env" or name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self.env, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_own = name in ("env", "reset", "step") or name.startswith("_")
-        object.__setattr__(self, name, value) if is_own else setattr(self.env, name, value)
-
-
+# MOVED: temporary, until the DataModules use the methods of EnvGroup.
 def shelled(env: Any) -> Any:
-    """`env`, in a `Shell` if it needs one."""
-    return Shell(env) if isinstance(env, gym.Env) and env is env.unwrapped else env
+    return env
 
 
-# These run where the environments do, through `apply`.
-
-
-def _beneath_watchers(env: Any) -> Any:
-    """A recording must see where a restored environment is, and none of the steps that took it there."""
-    return _beneath_watchers(env.env) if getattr(type(env), "only_watches", False) else env
-
-
-def _diary_of(env: Any) -> EnvSnapshot | None:
-    owner = getattr(vars(_beneath_watchers(env)).get("step"), "__self__", None)
-    return owner if isinstance(owner, EnvSnapshot) else None
-
-
-def open_diary(env: Any) -> None:
-    """Begin to take notes, at the next reset."""
-    (_diary_of(env) or EnvSnapshot(_beneath_watchers(env))).next_reset = None
-
-
-def close_diary(env: Any) -> None:
-    """Leave the environment as it was."""
-    if (diary := _diary_of(env)) is not None:
-        for name, own in (("reset", diary._reset), ("step", diary._step)):
-            delattr(diary.env, name)
-            if getattr(diary.env, name) != own:  # it had been replaced before
-                setattr(diary.env, name, own)
-
-
-def note_change(env: Any, change: dict[str, Any]) -> None:
-    """As `EnvSnapshot.note`, if there is a diary."""
-    if (diary := _diary_of(env)) is not None:
-        diary.note(change)
-
-
-def read_diary(env: Any) -> dict[str, Any]:
-    """Plain data for `follow_diary`."""
-    diary = _diary_of(env)
-    return {"problem": "an environment had been restarted"} if diary is None else diary.saved()
-
-
-def unrestored_attribute(env: Any, saved: dict[str, Any]) -> str | None:
-    """The first attribute of a restored environment that is not as it was. It may or may not matter."""
-    diary, before = _diary_of(env), saved.get("attributes", {})
-    assert diary is not None
-    now = attribute_hashes(diary.layers)
-    return next((str(name) for name in before if before[name] != now.get(name)), None)
-
-
-def follow_diary(env: Any, saved: dict[str, Any]) -> str | None:
-    """Restore the environment, so that its next `reset` only shows where it is; or say why that cannot be done."""
-    diary = _diary_of(env)
-    assert diary is not None
-    try:
-        diary.restore(saved)
-    except NotRestored as error:
-        return str(error)
-    except Exception as error:  # the environment's own, or that of a damaged file
-        return f"putting {type(diary.layers[-1]).__name__} back failed with {error!r:.200}"
-    return None
+def close_diary(env: Any) -> None: ...
+def open_diary(env: Any) -> None: ...
+def note_change(env: Any, change: Any) -> None: ...

@@ -14,33 +14,34 @@ import gymnasium as gym
 from rlpolicy.arguments import to_plain
 from rlpolicy.credentials import hidden
 from rlpolicy.envs.factory import EnvFactory, are_known_wrappers, wrapper_entry
-from rlpolicy.envs.layers import changing_wrappers, layers
 from rlpolicy.envs.partial import KeepFeatures
+from rlpolicy.envs.wrappers import changing_wrappers, layers
 from rlpolicy.errors import ConfigError
 
-_ONLY_WATCH = ("RecordVideo", "HumanRendering", "RenderCollection", "RecordEpisodeStatistics")
-_ASK = "Give them as wrappers= (--data.wrappers), or give [] to play in the environment as it is."
+_OBSERVING_WRAPPERS = ("RecordVideo", "HumanRendering", "RenderCollection", "RecordEpisodeStatistics")
+_ADVICE = "Give them as wrappers= (--data.wrappers), or give [] to play in the environment as it is."
 
 
 def _last_name(path: str) -> str:
     return re.split("[.:]", path)[-1]
 
 
-def _source_name(recipe: EnvFactory) -> str:
+def _source_name(factory: EnvFactory) -> str:
     """The environment's name; empty where two different ones could share it, as lambdas do."""
-    source = recipe.source
-    if recipe.is_instance:
+    source = factory.source
+    if factory.is_instance:
         is_named = len(layers(source)) == 1
     elif isinstance(source, FunctionType):
-        is_named = recipe.name != "<lambda>"
+        is_named = factory.name != "<lambda>"
     else:
-        is_named = recipe.name != type(source).__name__
-    return _last_name(recipe.name) if is_named else ""
+        is_named = factory.name != type(source).__name__
+    return _last_name(factory.name) if is_named else ""
 
 
 @dataclass(frozen=True)
 class TrainingWrappers:
-    """
+    """The wrappers of a policy's training environment.
+
     Attributes:
         env: The name of the environment that they were put around, or empty.
         wrappers: Each one's name and arguments. The arguments are `None` if it cannot be built from its name.
@@ -50,10 +51,10 @@ class TrainingWrappers:
     wrappers: list[tuple[str, dict[str, Any] | None]]
 
     @classmethod
-    def of(cls, recipe: EnvFactory, sees_rewards: bool) -> "TrainingWrappers":
-        """Those that bear on a score. Returns are taken from beneath reward wrappers."""
+    def of(cls, factory: EnvFactory, sees_rewards: bool) -> "TrainingWrappers":
+        """The factory's wrappers that affect a score. Reward wrappers do so only if the policy `sees_rewards`."""
         entries: list[tuple[str, dict[str, Any] | None]] = []
-        for wrapper, kwargs in recipe.wrappers:
+        for wrapper, kwargs in factory.wrappers:
             if isinstance(wrapper, partial) and not wrapper.args:
                 kwargs, wrapper = wrapper.keywords | kwargs, wrapper.func
             name, plain = getattr(wrapper, "__name__", type(wrapper).__name__), None
@@ -63,38 +64,30 @@ class TrainingWrappers:
                 name = f"{wrapper.__module__}.{name}" if wrapper is KeepFeatures else name
                 with suppress(TypeError):
                     plain = hidden(to_plain(kwargs))
-            if name not in _ONLY_WATCH:
+            if name not in _OBSERVING_WRAPPERS:
                 entries.append((name, plain))
-        return cls(_source_name(recipe), entries)
+        return cls(_source_name(factory), entries)
 
     @classmethod
     def from_checkpoint(cls, section: Mapping[str, Any]) -> "TrainingWrappers | None":
-        """A policy's record of them; or where it has none, what the DataModule's saved arguments say."""
-        if (saved := section.get("training_wrappers")) is not None:
-            entries = [(str(name), None if kwargs is None else dict(kwargs)) for name, kwargs in saved["wrappers"]]
-            return cls(str(saved["env"]), entries)
-        data = section.get("data")
-        if not (isinstance(data, dict) and isinstance(arguments := data.get("init_args"), dict)):
+        """Those in a policy's section of a checkpoint. An old one may hold credentials, which are hidden."""
+        if (saved := section.get("training_wrappers")) is None:
             return None
-        env = _last_name(arguments["env"]) if isinstance(arguments.get("env"), str) else ""
-        if "wrappers" not in data.get("unsaved", ()):
-            with suppress(ConfigError, TypeError):
-                named = map(wrapper_entry, arguments.get("wrappers") or ())
-                return cls(env, [(name, kwargs) for name, kwargs in named if _last_name(name) not in _ONLY_WATCH])
-        return cls(env, [("that its checkpoint could not hold", None)])
+        entries = [(str(name), None if kwargs is None else hidden(dict(kwargs))) for name, kwargs in saved["wrappers"]]
+        return cls(str(saved["env"]), entries)
 
-    def for_env(self, recipe: EnvFactory) -> list[dict[str, Any]]:
+    def for_env(self, factory: EnvFactory) -> list[dict[str, Any]]:
         """The `wrappers` to play with: these in the environment that they were put around, and none in another."""
-        if not self.env or self.env != _source_name(recipe):
+        if not self.env or self.env != _source_name(factory):
             return []
         for name, kwargs in self.wrappers:
-            if kwargs is None or _last_name(name) in _ONLY_WATCH or not are_known_wrappers([name]):
+            if kwargs is None or _last_name(name) in _OBSERVING_WRAPPERS or not are_known_wrappers([name]):
                 raise self._refusal("which cannot all be built from their names")
         return [{name: kwargs} for name, kwargs in self.wrappers]
 
-    def refuse_if_unsure(self, recipe: EnvFactory, env: Any) -> None:
-        """A lambda may be the one of training, which needs these, or may bring its own."""
-        if not recipe.is_instance and not (self.env and _source_name(recipe)):
+    def refuse_if_unsure(self, factory: EnvFactory, env: Any) -> None:
+        """Raise if `env` lacks these wrappers, and has no name that tells whether it is the training environment."""
+        if not factory.is_instance and not (self.env and _source_name(factory)):
             for name, kwargs in self.wrappers:
                 found = [layer for layer in layers(env) if type(layer).__name__ == _last_name(name)]
                 limit = (kwargs or {}).get("max_episode_steps")
@@ -103,7 +96,7 @@ class TrainingWrappers:
 
     def _refusal(self, reason: str) -> ConfigError:
         names = ", ".join(name for name, _ in self.wrappers)
-        return ConfigError(f"The policy was trained behind the wrappers {names!r:.200}, {reason}. {_ASK}")
+        return ConfigError(f"The policy was trained behind the wrappers {names!r:.200}, {reason}. {_ADVICE}")
 
 
 def time_limits(wrappers: Iterable[Any]) -> list[dict[str, Any]]:
@@ -111,8 +104,8 @@ def time_limits(wrappers: Iterable[Any]) -> list[dict[str, Any]]:
     return [kwargs for name, kwargs in map(wrapper_entry, wrappers) if _last_name(name) == "TimeLimit"]
 
 
-def refuse_missing_wrappers(needed: Iterable[str], env: Any, who: str = "policy", advice: str = _ASK) -> None:
-    """Stop unless the built `env` has the wrappers that changed observations or actions in training."""
+def refuse_missing_wrappers(needed: Iterable[str], env: Any, who: str = "policy", advice: str = _ADVICE) -> None:
+    """Raise unless the built `env` has the wrappers that changed observations or actions in training."""
     if missing := Counter(map(_last_name, needed)) - Counter(changing_wrappers(env)):
         raise ConfigError(
             f"The {who} was trained behind the wrappers {', '.join(missing)!r:.200}, which may change observations "

@@ -1,6 +1,6 @@
-"""Stepping several environments as one, with the same meaning of an episode's end for all kinds."""
+"""Stepping several single-agent environments as one, with the same meaning of an episode's end for all kinds."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,35 +11,38 @@ from gymnasium.vector import AutoresetMode
 
 from rlpolicy.distributions.masks import value_at
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
-from rlpolicy.envs.group import Group, add_env_index
+from rlpolicy.envs.group import EnvBackend, EnvGroup, EnvHandle, LocalBackend, add_env_index
 from rlpolicy.envs.interface import (
     BOOLEANS,
     TIME_LIMIT_KEY,
     bad_step,
-    check_copies,
     checked_reset,
     episode_end,
     flags_of,
     refuse_swapped,
-    reset_one,
 )
-from rlpolicy.envs.mask_attributes import reader_of
-from rlpolicy.envs.raw_rewards import RewardTap, refuse_outside_normalizers, reward_taps
-from rlpolicy.errors import EnvError
+from rlpolicy.envs.wrappers import has_reward_wrapper
+from rlpolicy.errors import ConfigError, EnvError
+from rlpolicy.packing import packed, unpacked
 from rlpolicy.spaces.choose import codec_for, widened
 
 Narrow = Callable[[gym.Space[Any]], gym.Space[Any]]
 """Picks the part of an observation space that a policy sees."""
+
+OnEnd = Callable[[int, int, Any, Any, bool], None]
+"""Gets the step, the environment's index, an episode's last raw observation and info, and whether the environment is
+still in that state, which it is not if it has reset itself."""
+
 _INTEGERS = (int, np.int64)
 
 
 @dataclass
 class StepArrays:
-    """Preallocated `[time, env]` arrays that `Envs.step` writes. Writing copies, so buffers may be reused.
+    """Preallocated `[time, env]` arrays that `Envs.step` writes. Writing copies, so environments may reuse buffers.
 
     Attributes:
         obs: One row longer than the rest; `obs[t + 1]` is what the policy sees after step `t`.
-        raw_rewards: The rewards beneath any reward wrappers, where there are such.
+        raw_rewards: The rewards beneath any reward wrappers. Without such wrappers it is the same array as `rewards`.
         valid: False for the filler step that follows an episode's end in next-step autoreset mode, and if `broken`.
         finals: `(t, env, observation)` for each last observation that a reset replaced in `obs`.
         broken: `(t, env)` for each step that was lost with a worker. `obs[t + 1]` starts a new episode.
@@ -61,54 +64,44 @@ class StepArrays:
 
 
 Steps = StepArrays  # MOVED
-OnEnd = Callable[[int, int, Any, Any, bool], None]
 
 
-class Envs(Group):
-    """A fixed number of environments with equal spaces.
+class Envs(EnvGroup, ABC):
+    """A fixed number of single-agent environments with equal spaces.
 
     Attributes:
-        metrics: If set, it is shown every step.
-        on_end: If set, it gets the step, the environment, the last observation and info of each episode that ends,
-            and whether the environment is still in that state.
-        on_step: If set, whoever acts calls it after each step, with the actor, its columns and the row.
-        info_keys: The keys that `info` will be asked for. Others may be left behind in a worker.
-        shown_keys: The keys of a raw observation at the last reset, with any that the space leaves out.
+        count: How many there are.
+        full_observation_space: That of one environment, with the keys that the policy does not see.
+        observations: The codec of the part that the policy sees.
+        actions: The codec of the actions.
     """
 
-    metrics: EpisodeMetrics | None = None
-    on_end: Callable[[int, int, Any, Any, bool], None] | None = None
-    on_step: Callable[[Any, dict[str, Any], StepArrays, int], None] | None = None
-    info_keys: Sequence[str] = ()
-    shown_keys: Sequence[Any] = ()
-    full_observation_space: gym.Space[Any]
-
-    def __init__(self, count: int, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
-        self.count = count
-        self._taps: list[RewardTap] = []
-        self._mask_readers: list[Any] = []
-        self.observations = widened(codec_for(observation_space, "obs"))
+    def __init__(
+        self,
+        backend: EnvBackend,
+        count: int,
+        observation_space: gym.Space[Any],
+        action_space: gym.Space[Any],
+        narrow: Narrow,
+    ) -> None:
+        super().__init__(backend)
+        self.count, self.full_observation_space = count, observation_space
+        self.observations = widened(codec_for(narrow(observation_space), "obs"))
         self.actions = codec_for(action_space, "actions")
-
-    def _inspect(self, envs: Sequence[Any]) -> None:
-        for env in envs:
-            refuse_outside_normalizers(env)
-        self._taps = [tap for env in envs for tap in reward_taps(env)]
-
-    def _raw_rewards(self) -> np.ndarray:
-        return np.hstack([tap.take() for tap in self._taps])
+        self._handles = backend.handles
+        self._with_raw_rewards = [index for index, found in enumerate(self.apply(has_reward_wrapper)) if found]
+        self._info_keys: Sequence[str] = ()
 
     def allocate(self, steps: int) -> StepArrays:
-        """Room for `steps` steps."""
+        """Arrays for `steps` steps."""
         rewards, ends = np.zeros((steps, self.count)), np.zeros((steps, self.count), bool)
-        raw_rewards = rewards.copy() if self._taps else rewards
-        return StepArrays(
-            self.observations.allocate(steps + 1, self.count), rewards, ends, ends.copy(), ~ends, raw_rewards
-        )
+        raw_rewards = rewards.copy() if self._with_raw_rewards else rewards
+        obs = self.observations.allocate(steps + 1, self.count)
+        return StepArrays(obs, rewards, ends, ends.copy(), ~ends, raw_rewards)
 
     @abstractmethod
-    def reset(self, seeds: Sequence[int], **how: Any) -> Any:
-        """Start every environment anew, and return the stored form of the observations. `how` may hold `options`."""
+    def reset(self, seeds: Sequence[int | None], **how: Any) -> Any:
+        """Reset every environment, and return the stored form of the observations. `how` may hold `options`."""
 
     @abstractmethod
     def step(
@@ -120,32 +113,39 @@ class Envs(Group):
         on_end: OnEnd | None = None,
         metrics: EpisodeMetrics | None = None,
     ) -> None:
-        """Send env-ready `actions` and write row `t`. Without `restart`, no reset is asked for at an end."""
+        """Step every environment, and write row `t` of `out`.
 
-    @abstractmethod
-    def info(self, key: str) -> Any:
-        """Each environment's value under `key` in the info of its latest observation; `None` if none has one."""
-
-    @abstractmethod
-    def first_info(self) -> Any:
-        """The info of the first environment's latest observation."""
+        Args:
+            actions: A batch in the environments' own form, as `Codec.decode` gives it.
+            restart: Whether to reset an environment whose episode ends.
+            on_end: Called for each episode that ends, before any reset.
+            metrics: Gets every step's info and observation.
+        """
 
     @abstractmethod
     def latest(self, index: int) -> tuple[Any, Any]:
-        """The observation and info that an environment's next action is chosen on, as it gave them."""
+        """The observation and the info that an environment's next action is chosen on, as it gave them."""
 
-    def read_masks_from(self, name: str) -> None:
+    def keep_info(self, keys: Sequence[str]) -> None:
+        """Name the keys that `info` will be asked for. A worker need not send the others."""
+        self._info_keys = keys
+
+    @abstractmethod
+    def info(self, key: str) -> Any:
+        """Each environment's value under `key` in its latest info; `None` if none has one."""
+
+    def use_mask_attribute(self, name: str) -> None:
         """Have `action_masks` read this attribute or method."""
-        self._mask_readers = [reader_of(env, name) for env in self.built()]
-        if None in self._mask_readers:
-            raise EnvError(f"environment {self._mask_readers.index(None)} has no {name}, unlike the others")
+        found = self.backend.configure("use_mask_attribute", name)
+        if not all(found):
+            raise EnvError(f"environment {found.index(False)} has no {name}, unlike the others")
 
     @abstractmethod
     def action_masks(self) -> Any:
-        """Each environment's mask, from where `read_masks_from` said."""
+        """Each environment's raw mask, from the attribute that `use_mask_attribute` named."""
 
     def live(self) -> np.ndarray | None:
-        """Whose next action counts; `None` if everyone's does."""
+        """For each environment, whether its next action counts; `None` if all do."""
         return None
 
     def _keep_final(self, out: StepArrays, t: int, index: int, raw: Any) -> None:
@@ -154,27 +154,50 @@ class Envs(Group):
         out.finals.append((t, index, final))
 
 
+def _spaces_of(env: Any) -> dict[str, gym.Space[Any]]:
+    names = ("observation_space", "action_space")
+    for name in names:
+        if not hasattr(env, name):
+            raise ConfigError(f"{type(env).__name__} must set self.{name} in its __init__.")
+    return {name: getattr(env, name) for name in names}
+
+
 class PlainEnvs(Envs):
-    """Ordinary environments, stepped one after another with nothing in between."""
+    """Ordinary Gymnasium environments, in this process or in workers.
 
-    def __init__(self, envs: Sequence[gym.Env[Any, Any]], narrow: Narrow) -> None:
-        check_copies(envs)
-        super().__init__(len(envs), narrow(envs[0].observation_space), envs[0].action_space)
-        self.envs, self.full_observation_space = envs, envs[0].observation_space
-        self._raw: list[Any] = [None for _ in envs]
-        self._infos: list[Any] = [{} for _ in envs]
-        self._inspect(envs)
+    Workers only reset and step. Their results are handled by the same loop, in the same order, so a run has the same
+    bits with workers as without.
 
-    def reset(self, seeds: Sequence[int], **how: Any) -> Any:
+    Attributes:
+        results: What each environment's latest `reset` or `step` returned.
+    """
+
+    def __init__(self, backend: EnvBackend, narrow: Narrow) -> None:
+        first, *others = backend.call_all("apply", _spaces_of)
+        for name, space in first.items():
+            if any(other[name] != space for other in others):
+                raise ConfigError(f"Every copy of the environment must have the same {name}.")
+        super().__init__(backend, len(backend.indices), first["observation_space"], first["action_space"], narrow)
+        self.results: list[Any] = [(None, {})] * self.count
+
+    def reset(self, seeds: Sequence[int | None], **how: Any) -> Any:
+        self.backend.send_resets(dict(enumerate(seeds)), how)
         observations = self.observations.allocate(self.count)
-        for index, (env, seed) in enumerate(zip(self.envs, seeds, strict=True)):
-            raw, self._infos[index] = reset_one(env, index, seed=seed, **how)
-            observations[index], self._raw[index] = self.observations.check(raw), raw
-        self.shown_keys = list(raw) if isinstance(raw, Mapping) else []
+        for index, seed in zip(range(self.count), seeds, strict=True):
+            observations[index] = self.observations.check(self._reset_one(index, seed=seed, **how))
         self.observations.admit(observations)
-        for tap in self._taps:
-            tap.take()
         return observations
+
+    def _reset_one(self, index: int, **how: Any) -> Any:
+        try:
+            result = self._handles[index].reset(**how)
+        except Exception as error:
+            if isinstance(error, TypeError) and any(f"argument {name!r}" in str(error) for name in how):
+                raise EnvError("reset() must be declared as reset(self, *, seed=None, options=None)") from error
+            add_env_index(error, index)
+            raise
+        self.results[index] = checked_reset(result)
+        return result[0]
 
     def step(
         self,
@@ -185,73 +208,73 @@ class PlainEnvs(Envs):
         on_end: OnEnd | None = None,
         metrics: EpisodeMetrics | None = None,
     ) -> None:
-        observations, rewards = out.obs[t + 1], out.rewards[t]
-        shape, infos, metrics = getattr(self.observations, "shape", None), self._infos, metrics or self.metrics
-        on_end = on_end or self.on_end
-        each = self.actions.split(actions)
-        for index, env in enumerate(self.envs):
+        observations, rewards, results = out.obs[t + 1], out.rewards[t], self.results
+        shape, each = getattr(self.observations, "shape", None), self.actions.split(actions)
+        broken = self.backend.send_steps(each, restart, self._info_keys if metrics is None else None)
+        for index, handle in enumerate(self._handles):
             try:
-                result = env.step(each[index])
+                results[index] = result = handle.step(each[index])
             except Exception as error:
                 add_env_index(error, index)
                 raise
             try:
-                raw, reward, terminated, truncated, infos[index] = result
+                raw, reward, terminated, truncated, info = result
                 rewards[index] = reward.item() if type(reward) is np.ndarray else reward
                 observations[index] = raw
                 if type(terminated) not in BOOLEANS or type(truncated) not in BOOLEANS or terminated:
-                    terminated, truncated = episode_end(reward, terminated, truncated, infos[index])
+                    terminated, truncated = episode_end(reward, terminated, truncated, info)
             except EnvError:
                 raise
             except (TypeError, ValueError, OverflowError) as error:
                 raise bad_step(result, error, self.observations) from None
-            # Assigning may have broadcast it, or cut a fraction off.
-            if raw.shape != shape if type(raw) is np.ndarray else type(raw) not in _INTEGERS or shape != ():
+            # The assignment may have broadcast it or cut off a fraction. The usual forms need no full check.
+            is_exact = raw.shape == shape if type(raw) is np.ndarray else type(raw) in _INTEGERS and shape == ()
+            if not is_exact:
                 self.observations.check(raw)
             if metrics is not None:
-                metrics.note(index, [(infos[index], raw)])
+                metrics.note(index, [(info, raw)])
             if terminated or truncated:
                 if metrics is not None:
                     metrics.end(index)
                 if on_end is not None:
-                    on_end(t, index, raw, infos[index], True)
+                    on_end(t, index, raw, info, True)
                 out.terminateds[t, index], out.truncateds[t, index] = terminated, truncated
                 if restart:
                     self._keep_final(out, t, index, raw)
-                    raw, infos[index] = reset_one(env, index)
-                    observations[index] = self.observations.check(raw)
-            self._raw[index] = raw
+                    observations[index] = self.observations.check(self._reset_one(index))
         self.observations.admit(observations)
-        if self._taps:
-            out.raw_rewards[t] = self._raw_rewards()
+        if wrapped := self._with_raw_rewards:
+            out.raw_rewards[t] = rewards
+            out.raw_rewards[t, wrapped] = np.hstack([self._handles[index].raw_reward for index in wrapped])
+        for index in broken:
+            out.valid[t, index] = False
+            out.broken.append((t, index))
+            if metrics is not None:
+                metrics.forget(index)
+
+    def latest(self, index: int) -> tuple[Any, Any]:
+        return self.results[index][0], self.results[index][-1]
 
     def info(self, key: str) -> Any:
         is_flat = "." not in key
-        values = [info.get(key) if is_flat and type(info) is dict else value_at(info, key) for info in self._infos]
+        infos = [result[-1] for result in self.results]
+        values = [info.get(key) if is_flat and type(info) is dict else value_at(info, key) for info in infos]
         return values if values[0] is not None or any(value is not None for value in values) else None
 
-    def first_info(self) -> Any:
-        return self._infos[0]
-
-    def latest(self, index: int) -> tuple[Any, Any]:
-        return self._raw[index], self._infos[index]
-
     def action_masks(self) -> Any:
+        self.backend.fetch_extras()
         masks: list[Any] = []
         try:
-            for read in self._mask_readers:
-                masks.append(read())
+            for handle in self._handles:
+                masks.append(handle.read_mask())
         except Exception as error:
             add_env_index(error, len(masks))
             raise
         return masks
 
-    def built(self) -> list[Any]:
-        return list(self.envs)
-
 
 def row_of(batched: Any, row: int) -> Any:
-    """One environment's part of a vector environment's dict, in which `_key` tells who has `key`."""
+    """One environment's part of a vector environment's info, in which `_key` tells which environments have `key`."""
     if not isinstance(batched, Mapping):
         return batched[row] if isinstance(batched, list) or getattr(batched, "ndim", 0) > 0 else None
     flags = {f"_{key}" for key in batched}
@@ -272,26 +295,25 @@ class GymVectorEnvs(Envs):
     """A `gymnasium.vector.VectorEnv`, in any autoreset mode."""
 
     def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any], narrow: Narrow) -> None:
-        super().__init__(env.num_envs, narrow(env.single_observation_space), env.single_action_space)
-        self.env, self.full_observation_space = env, env.single_observation_space
-        self._shown: list[tuple[Any, Any]] = []
-        self._inspect([env])
-        # The attribute comes first: vector environments of one class can share one metadata dict.
+        self._handle = EnvHandle(env)
+        backend = LocalBackend([self._handle])
+        super().__init__(backend, env.num_envs, env.single_observation_space, env.single_action_space, narrow)
+        # The attribute comes first, because vector environments of one class can share one metadata dict.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        self._ended = np.zeros(self.count, bool)
-        self._info: dict[str, Any] = {}
         self._has_copies = isinstance(env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+        self._awaits_reset = np.zeros(self.count, bool)
+        self._info: dict[str, Any] = {}
+        # For each environment, the batch of observations and infos that holds its latest ones.
+        self._latest_batches: list[tuple[Any, Any]] = []
 
-    def reset(self, seeds: Sequence[int], **how: Any) -> Any:
+    def reset(self, seeds: Sequence[int | None], **how: Any) -> Any:
         # Given one seed, Gymnasium's would use seed + i, and runs with different seeds could share streams.
         seed: Any = list(seeds) if self._has_copies else seeds[0]
-        self._ended[:] = False
-        for tap in self._taps:
-            tap.take()
-        raw, self._info = checked_reset(self.env.reset(seed=seed, **how))
-        self.shown_keys = list(raw) if isinstance(raw, Mapping) else []
-        self._shown = [(raw, self._info)] * self.count
+        if not self._handle.is_resuming:
+            self._awaits_reset[:] = False
+        raw, self._info = checked_reset(self._handle.reset(seed=seed, **how))
+        self._latest_batches = [(raw, self._info)] * self.count
         return self.observations.encode(raw, self.count)
 
     def step(
@@ -303,7 +325,7 @@ class GymVectorEnvs(Envs):
         on_end: OnEnd | None = None,
         metrics: EpisodeMetrics | None = None,
     ) -> None:
-        result = self.env.step(actions)
+        result = self._handle.step(actions)
         try:
             raw, rewards, terminated, truncated, info = result
             out.rewards[t] = rewards
@@ -316,91 +338,87 @@ class GymVectorEnvs(Envs):
         out.terminateds[t], out.truncateds[t] = terminated, truncated
         if TIME_LIMIT_KEY in info or "final_info" in info:
             self._read_time_limits(info, out, t)
-        observations, self._info = out.obs[t + 1], info
+        observations = out.obs[t + 1]
         observations[...] = self.observations.check(raw, self.count)
+        self._info, self._latest_batches = info, [(raw, info)] * self.count
         ended = out.terminateds[t] | out.truncateds[t]
-        self._shown = [(raw, info)] * self.count
-        on_end, metrics = on_end or self.on_end, metrics or self.metrics
         if metrics is not None or (on_end is not None and ended.any()):
-            self._follow(t, info, ended, on_end, metrics)
+            self._report(t, ended, on_end, metrics)
         if self.mode is AutoresetMode.NEXT_STEP:
-            np.logical_not(self._ended, out=out.valid[t])
-            self._ended = ended & out.valid[t]
+            np.logical_not(self._awaits_reset, out=out.valid[t])
+            self._awaits_reset = ended & out.valid[t]
             if "final_obs" in info or "final_observation" in info:
                 raise EnvError("the vector environment resets in the same step, so set its metadata['autoreset_mode']")
         elif restart and ended.any():
-            self._restart(ended, info, out, t)
+            self._restart(ended, out, t)
         self.observations.admit(observations)
-        if self._taps:
-            out.raw_rewards[t] = self._raw_rewards()
+        if self._with_raw_rewards:
+            out.raw_rewards[t] = self._handle.raw_reward
 
     def _are_flags(self, raw: Any) -> bool:
-        return type(raw) is np.ndarray and raw.dtype == bool and raw.shape == self._ended.shape
+        return type(raw) is np.ndarray and raw.dtype == bool and raw.shape == (self.count,)
 
     def _read_time_limits(self, infos: Any, out: StepArrays, t: int) -> None:
-        lasts = infos.get("final_info", infos) if self.mode is AutoresetMode.SAME_STEP else infos
+        """Turn each termination that `info` marks as a time limit into a truncation."""
+        last_infos = infos.get("final_info", infos) if self.mode is AutoresetMode.SAME_STEP else infos
         for row in np.flatnonzero(out.terminateds[t]).tolist():
-            ends = episode_end(0.0, True, out.truncateds[t, row], row_of(lasts, row))
+            ends = episode_end(0.0, True, out.truncateds[t, row], row_of(last_infos, row))
             out.terminateds[t, row], out.truncateds[t, row] = ends
 
-    def _follow(
-        self, t: int, infos: Any, ended: np.ndarray, on_end: OnEnd | None, metrics: EpisodeMetrics | None
-    ) -> None:
-        for row in np.flatnonzero(~self._ended & (ended | (metrics is not None))).tolist():
-            is_reset = ended[row] and self.mode is AutoresetMode.SAME_STEP  # `infos` and `raw` are the next episode's
-            obs, info = (
-                (row_of(infos.get(k), row) for k in ("final_obs", "final_info")) if is_reset else self.latest(row)
-            )
+    def _report(self, t: int, ended: np.ndarray, on_end: OnEnd | None, metrics: EpisodeMetrics | None) -> None:
+        wanted = ended if metrics is None else True
+        for row in np.flatnonzero(~self._awaits_reset & wanted).tolist():
+            has_reset = ended[row] and self.mode is AutoresetMode.SAME_STEP
+            if has_reset:
+                obs, info = row_of(self._info.get("final_obs"), row), row_of(self._info.get("final_info"), row)
+            else:
+                obs, info = self.latest(row)
             if metrics is not None:
                 metrics.note(row, [(info, obs)])
                 if ended[row]:
                     metrics.end(row)
             if on_end is not None and ended[row]:
-                on_end(t, row, obs, info, not is_reset)
+                on_end(t, row, obs, info, not has_reset)
+
+    def _restart(self, ended: np.ndarray, out: StepArrays, t: int) -> None:
+        """Keep the last observations of the episodes that ended, and reset those that did not reset themselves."""
+        rows, info, observations = np.flatnonzero(ended).tolist(), self._info, out.obs[t + 1]
+        if self.mode is AutoresetMode.SAME_STEP:
+            if "final_obs" not in info:
+                raise EnvError("in same-step autoreset mode an episode's end must come with info['final_obs']")
+            for row in rows:
+                self._keep_final(out, t, row, info["final_obs"][row])
+            return
+        raw, new_info = checked_reset(self._handle.reset(options={"reset_mask": ended}))
+        for row in rows:
+            out.finals.append((t, row, observations[row : row + 1].copy()))
+            self._latest_batches[row] = raw, new_info
+        first_obs = self.observations.allocate(self.count)
+        first_obs[...] = self.observations.check(raw, self.count)
+        observations[ended] = first_obs[ended]
+        self._info = dict(info)
+        for key in self._info_keys:
+            old, new = value_at(info, key), value_at(new_info, key)
+            if new is not None and not isinstance(new, Mapping):
+                self._info[key] = [(new if ended[row] or old is None else old)[row] for row in range(self.count)]
 
     def latest(self, index: int) -> tuple[Any, Any]:
-        observations, infos = self._shown[index]
+        observations, infos = self._latest_batches[index]
         return _observation_row(self.full_observation_space, observations, index), row_of(infos, index)
-
-    def _restart(self, ended: np.ndarray, info: dict[str, Any], out: StepArrays, t: int) -> None:
-        same_step = self.mode is AutoresetMode.SAME_STEP
-        if same_step and "final_obs" not in info:
-            raise EnvError("in same-step autoreset mode an episode's end must come with info['final_obs']")
-        observations = out.obs[t + 1]
-        for index in np.flatnonzero(ended).tolist():
-            if same_step:
-                self._keep_final(out, t, index, info["final_obs"][index])
-            else:
-                out.finals.append((t, index, observations[index : index + 1].copy()))
-        if not same_step:
-            raw, fresh_info = checked_reset(self.env.reset(options={"reset_mask": ended}))
-            fresh = self.observations.allocate(self.count)
-            fresh[...] = self.observations.check(raw, self.count)
-            observations[ended] = fresh[ended]
-            self._shown = [(raw, fresh_info) if is_new else old for is_new, old in zip(ended, self._shown, strict=True)]
-            self._info = dict(info)
-            for key in self.info_keys:
-                old, new = value_at(info, key), value_at(fresh_info, key)
-                if new is not None and not isinstance(new, Mapping):
-                    self._info[key] = [(new if e or old is None else old)[i] for i, e in enumerate(ended)]
 
     def info(self, key: str) -> Any:
         return value_at(self._info, key)
 
-    def first_info(self) -> Any:
-        return row_of(self._info, 0)
-
     def action_masks(self) -> Any:
-        return self._mask_readers[0]()
-
-    def built(self) -> list[Any]:
-        return [self.env]
+        return self._handle.read_mask()
 
     def live(self) -> np.ndarray | None:
-        return ~self._ended
+        return ~self._awaits_reset
 
-    def notes(self) -> list[Any]:
-        return [self._ended.copy()]
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"notes": packed([self._awaits_reset])}
 
-    def take_notes(self, notes: Sequence[Any]) -> None:
-        self._ended = np.array(notes[0], bool)
+    def load_state_dict(self, state: Mapping[str, Any]) -> str | None:
+        differing = super().load_state_dict(state)
+        self._awaits_reset = np.array(unpacked(state["notes"])[0], bool)
+        return differing

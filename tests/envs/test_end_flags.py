@@ -9,8 +9,8 @@ from pettingzoo import ParallelEnv
 from pettingzoo.utils import parallel_to_aec
 
 import rlpolicy as rp
-from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.layers import changing_wrappers
+from rlpolicy.envs.opening import group_of
 from tests.envs.telling import Told
 from tests.toys import Counter, collect
 
@@ -104,7 +104,7 @@ class Lone(ParallelEnv):
 @pytest.mark.parametrize("wrap", [lambda env: env, parallel_to_aec])
 def test_pettingzoo_flags_are_read_or_refused(wrap):
     def ends_of(*result):
-        envs = AgentEnvs([wrap(Lone(*result))], lambda space: space)
+        envs = group_of([wrap(Lone(*result))], lambda space: space)
         envs.reset(0)
         return [terminated for _, terminated in envs.step(0, {"a": 0}).ends.values()]
 

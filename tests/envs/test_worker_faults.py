@@ -3,12 +3,11 @@
 import itertools
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 import traceback
-from contextlib import closing
+from multiprocessing import Pipe
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,15 +17,15 @@ import torch
 
 import rlpolicy as rp
 from rlpolicy.data.buffer import STEP
-from rlpolicy.envs.workers import mailbox
+from rlpolicy.envs import worker_process
+from tests.envs.observing import WORKERS, RolloutLog
 from tests.envs.simulators import Crew, Ticker, arm, crew_in_turns
-from tests.envs.test_workers import WORKERS, Witness
 from tests.toys import ROOT, SILENT, data_for
 
 
 def fit_with(fault, policy, env, data_options, iterations=2, **trainer):
     """Environment 2 of three gets the fault. With two workers it shares one with environment 1."""
-    data, seen = data_for(policy, env, num_envs=3, **data_options), Witness()
+    data, seen = data_for(policy, env, num_envs=3, **data_options), RolloutLog()
     data.envs.apply(arm, [None, None, fault])
     options = SILENT | {"max_epochs": iterations, "strategy": "stock", "callbacks": [seen]} | trainer
     rp.Trainer(**options).fit(policy, datamodule=data)
@@ -111,9 +110,9 @@ def test_no_false_transition_enters_a_buffer(env, at):
     assert torch.equal(buffer.columns["resets"][slots], obs[slots, 1] == 0)
 
 
-class Killer(Witness):
+class Killer(RolloutLog):
     def on_train_epoch_end(self, trainer, policy):
-        os.kill(trainer.datamodule.envs.pool.workers[0].process.pid, signal.SIGKILL)
+        os.kill(trainer.datamodule.envs.backend.workers[0].process.pid, signal.SIGKILL)
 
 
 def test_restarts_are_bounded_and_an_idle_worker_is_replaced_too():
@@ -143,12 +142,22 @@ def test_a_checkpoint_knows_of_a_restart():
 @pytest.mark.parametrize(("worked", "lingers"), [(0.0001, False), (0.004, True)])
 def test_a_worker_stays_awake_only_after_long_work_and_not_for_long(worked, lingers, monkeypatch):
     yields, clock = [], itertools.count(step=0.0003)
-    ours, theirs = socket.socketpair()
-    with theirs, closing(mailbox.Mailbox(mailbox.new_memory(), ours)) as box:
-        monkeypatch.setattr(mailbox, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    ours, theirs = Pipe()
+    with ours, theirs:
+        monkeypatch.setattr(worker_process, "time", SimpleNamespace(monotonic=lambda: next(clock)))
         monkeypatch.setattr(os, "sched_yield", lambda: yields.append(True))
-        box.linger(worked)
+        worker_process.linger(ours, worked)
     assert len(yields) == (6 if lingers else 0)  # 1.8 ms of the 2
+
+
+def test_a_worker_that_stops_within_an_answer_counts_as_hung():
+    data = rp.RolloutDataModule(Ticker, 1, worker_timeout=0.5, **WORKERS)
+    [worker] = data.envs.backend.workers
+    worker.send(worker_process.pickle_order(("call", "apply", {0: (lambda env: bytes(2**24),)})))
+    assert worker.connection.poll(60)
+    os.kill(worker.process.pid, signal.SIGSTOP)
+    assert "gave no answer for 0.5 s" in str(worker.receive(0.5))
+    assert worker.process.returncode == -signal.SIGKILL
 
 
 def test_an_idle_worker_sleeps():
@@ -161,7 +170,7 @@ def test_an_idle_worker_sleeps():
 
 def test_workers_ignore_the_signals_that_stop_a_run():
     data = rp.RolloutDataModule(Ticker, 2, **WORKERS)
-    for worker in data.envs.pool.workers:
+    for worker in data.envs.backend.workers:
         for number in (signal.SIGINT, signal.SIGTERM):
             os.kill(worker.process.pid, number)
     assert data.call("nap", 0.1) == [0.1, 0.1]
@@ -199,11 +208,12 @@ def test_nothing_outlives_a_run_that_is_killed():
     program = """
 import os, subprocess
 from rlpolicy.envs.factory import EnvFactory
-from rlpolicy.envs.workers.pool import Pool, WorkerOptions
+from rlpolicy.envs.group import EnvGroup
+from rlpolicy.envs.workers import WorkerBackend, WorkerOptions
 from tests.envs.simulators import Ticker, fail
-pool = Pool(EnvFactory(Ticker, None, None), 2, None, WorkerOptions(2))
-print(*pool.apply(lambda env: f"{os.getpid()} {subprocess.Popen(['sleep', '99']).pid}", None), flush=True)
-pool.apply(lambda env, how: how and fail(how), [None, "hang"])
+envs = EnvGroup(WorkerBackend(EnvFactory(Ticker, None, None), 2, WorkerOptions(2)))
+print(*envs.apply(lambda env: f"{os.getpid()} {subprocess.Popen(['sleep', '99']).pid}", None), flush=True)
+envs.apply(lambda env, how: how and fail(how), [None, "hang"])
 """
     environ = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, env=environ) as run:

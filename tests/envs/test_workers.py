@@ -16,32 +16,20 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import rlpolicy as rp
-from rlpolicy.envs.workers.options import WorkerOptions
-from rlpolicy.envs.workers.pickling import pickled
-from tests import test_exact_resume as resuming
+from rlpolicy.envs.worker_process import pickle_answer
+from rlpolicy.envs.workers import WorkerOptions
+from tests.envs import resuming
+from tests.envs.observing import WORKERS, RolloutLog
 from tests.envs.simulators import Crew, Drifter, Shop, Ticker, crew_in_turns
-from tests.toys import History, assert_same_state, collect, fit, python
+from tests.toys import assert_same_state, collect, fit, python
 
-WORKERS = {"vectorization": "workers", "num_workers": 2}
 STACKED = {"env_kwargs": {"max_episode_steps": 7}, "wrappers": [{"FrameStackObservation": {"stack_size": 3}}]}
 HALVED = [lambda env: gym.wrappers.TransformReward(env, lambda reward: reward / 2)]
 
 
-class Witness(History):
-    """Keeps all that callbacks are given."""
-
-    def __init__(self):
-        super().__init__()
-        self.batches, self.episodes = [], []
-
-    def on_rollout_end(self, trainer, policy, rollout):
-        self.batches.append({name: dict(batch.map(torch.clone)) for name, batch in rollout.batches.items()})
-        self.episodes += map(vars, rollout.episodes)
-
-
 def run(make, env, trainer=None, **data):
     L.seed_everything(0, verbose=False)
-    policy, seen = make(), Witness()
+    policy, seen = make(), RolloutLog()
     fit(policy, env, 2, {"callbacks": [seen]} | (trainer or {}), num_envs=3, **data)
     return policy, seen
 
@@ -98,10 +86,10 @@ def test_a_resumed_run_has_the_same_bits(make, env, data):
     resuming.assert_same_bits(resuming.run(case), resuming.run(case, "3.ckpt"))
 
 
-def test_large_observations_outgrow_the_first_shared_memory():
+def test_large_observations_arrive_whole():
     def camera():
-        space = gym.spaces.Box(0, 1, (30_000,))
-        return gym.wrappers.TransformObservation(Ticker(), lambda obs: np.repeat(obs, 15_000), space)
+        space = gym.spaces.Box(0, 1, (300_000,))
+        return gym.wrappers.TransformObservation(Ticker(), lambda obs: np.repeat(obs, 150_000), space)
 
     here, there = (
         collect(camera, 6, policy=policy, num_envs=3, **how)[0]
@@ -162,9 +150,14 @@ def test_environments_are_closed_and_their_exit_handlers_run():
 def test_notes_go_to_and_from_workers():
     envs = rp.RolloutDataModule(Crew, 3, env_kwargs={"has_state": False}, **WORKERS).envs
     envs.find_state()
+    envs.start_snapshots()
+    for index in range(3):
+        envs.reset(index, seed=index)
     notes = [{"gone": {"a"}, "view": {"a": index, "b": -index}} for index in range(3)]
-    envs.take_notes(notes)
-    assert [{"gone": note["gone"], "view": note["view"]} for note in envs.notes()] == notes
+    envs.load_state_dict(envs.state_dict() | {"notes": notes})
+    for index in range(3):
+        envs.reset(index)
+    assert [{"gone": note["gone"], "view": note["view"]} for note in envs.state_dict()["notes"]] == notes
     assert envs.state(2) == (2, -2)
 
 
@@ -178,11 +171,11 @@ def test_what_pickle_refuses_in_an_info_comes_as_text():
 def test_arrays_and_numbers_keep_their_type_and_their_bits(array, is_transposed):
     array = array.T if is_transposed else array
     for value in (array, *array.flat):
-        back = pickle.loads(pickled(value))
+        back = pickle.loads(pickle_answer(value))
         assert (type(back), back.shape) == (type(value), value.shape)
         assert np.asarray(back, value.dtype).tobytes() == value.tobytes() or np.isnan(value)
         assert back.dtype.str[1:] == value.dtype.str[1:]
-    assert pickle.loads(pickled(array)).flags.writeable
+    assert pickle.loads(pickle_answer(array)).flags.writeable
 
 
 def test_global_random_streams_repeat_but_differ_between_workers():
@@ -199,7 +192,6 @@ def test_a_script_needs_no_main_guard():
     Path("script.py").write_text("""
 import enum, gymnasium as gym
 from rlpolicy.envs.opening import open_envs, EnvFactory
-from rlpolicy.envs.members import Member
 from tests.envs.simulators import Ticker
 
 print("once")
@@ -209,7 +201,7 @@ class Local(Ticker):
 gym.register("Local-v0", Local)
 
 for env in ("my_env.py:Mine", Local, "Local-v0", lambda: gym.make("Local-v0")):
-    [level] = Member(open_envs(EnvFactory(env, None, None), 1, 1, "workers", lambda space: space), "level").get()
+    [level] = open_envs(EnvFactory(env, None, None), 1, 1, "workers", lambda space: space).get_attr("level")
     print(level is Mood.CALM or level)
 """)
     done = python("script.py")
@@ -241,5 +233,5 @@ def test_what_cannot_work_is_refused(env, options, message):
 def test_the_default_number_of_workers(monkeypatch, cores, ranks, envs, sizes):
     monkeypatch.setattr("os.cpu_count", lambda: cores)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
-    monkeypatch.setattr("rlpolicy.envs.workers.options._QUOTA", Path("absent"))
+    monkeypatch.setattr("rlpolicy.envs.workers._CPU_QUOTA", Path("absent"))
     assert list(map(len, WorkerOptions(ranks=ranks).shares(envs))) == sizes

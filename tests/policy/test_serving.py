@@ -9,9 +9,10 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Se
 from pettingzoo.utils import BaseParallelWrapper
 
 import rlpolicy as rp
+from rlpolicy.checkpoints.migrations import upgrade_section
 from rlpolicy.cli.main import main
 from rlpolicy.envs.factory import EnvFactory
-from rlpolicy.envs.layers import changing_wrappers, saved_changing_wrappers
+from rlpolicy.envs.wrappers import changing_wrappers
 from tests.games import Squad
 from tests.toys import Counter, Masked, fit
 
@@ -92,8 +93,9 @@ def test_the_wrappers_that_may_change_observations_or_actions(env, wrappers, nam
 
 def test_a_checkpoint_without_that_list_is_judged_by_its_wrappers():
     wrappers = [{"TimeLimit": {}}, "gymnasium.wrappers.ClipReward", "FlattenObservation", {"class_path": "my:Own"}]
-    assert saved_changing_wrappers({"data": {"init_args": {"wrappers": wrappers}}}) == ["FlattenObservation", "my:Own"]
-    assert saved_changing_wrappers({}) == []
+    section = upgrade_section({"format_version": 4, "data": {"init_args": {"wrappers": wrappers}}})
+    assert section["outside_wrappers"] == ["FlattenObservation", "my:Own"]
+    assert upgrade_section({"format_version": 4})["outside_wrappers"] == []
 
 
 def test_export_warns_of_them_and_only_of_them(capsys):

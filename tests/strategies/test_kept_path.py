@@ -4,7 +4,7 @@ import torch
 
 import rlpolicy as rp
 from rlpolicy.strategies import paths
-from tests.test_exact_resume import SMALL, assert_same_bits, run
+from tests.envs.resuming import SMALL, assert_same_bits, run
 
 
 def test_the_rest_of_a_fused_run_is_fused_however_short(monkeypatch, unbuilt):

@@ -1,0 +1,225 @@
+"""Looking through wrappers: for the real environment, for what they change, and for the rewards beneath them."""
+
+import copy
+import re
+from collections.abc import Callable, Collection
+from types import MethodType
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.wrappers import vector
+
+from rlpolicy.errors import ConfigError
+
+_REWARD_WRAPPER_NAMES = ("ClipReward", "NormalizeReward", "TransformReward")
+# Gymnasium's own wrappers that leave observations and actions as they are.
+_HARMLESS = {
+    *("Autoreset", "DictInfoToList", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "TimeLimit"),
+    *("HumanRendering", "RecordVideo", "RenderCollection", *_REWARD_WRAPPER_NAMES),
+}
+_PASS_THROUGH = (gym.Wrapper, gym.RewardWrapper, gym.vector.VectorWrapper, gym.vector.VectorRewardWrapper)
+_REWARD_WRAPPERS = (
+    gym.RewardWrapper,
+    gym.wrappers.NormalizeReward,
+    gym.vector.VectorRewardWrapper,
+    vector.NormalizeReward,
+)
+_OBSERVATION_NORMALIZERS = (gym.wrappers.NormalizeObservation, vector.NormalizeObservation)
+_MAX_UNSEEN_STEPS = 100
+
+
+def layers(env: Any) -> list[Any]:
+    """The wrappers of a Gymnasium or PettingZoo environment from the outside in, followed by the real environment."""
+    found, real = [], getattr(env, "unwrapped", env)
+    while env is not None and env is not real:
+        found.append(env)
+        env = vars(env).get("env", vars(env).get("aec_env"))
+    return [*found, real]
+
+
+def inherits_step_and_reset(wrapper: Any, bases: Collection[type]) -> bool:
+    """Whether both the `reset` and the `step` of a wrapper are defined by one of `bases`."""
+    return all(
+        next(base for base in type(wrapper).__mro__ if name in vars(base)) in bases for name in ("reset", "step")
+    )
+
+
+def _may_change(wrapper: Any) -> bool:
+    kind = type(wrapper)
+    package = kind.__module__.partition(".")[0]
+    if package == "pettingzoo" or (package == "gymnasium" and kind.__name__ in _HARMLESS):
+        return False
+    return not inherits_step_and_reset(wrapper, _PASS_THROUGH)
+
+
+def _async_wrapper_names(env: AsyncVectorEnv) -> list[list[str]]:
+    """The names of each copy's wrappers, from the outside in, parsed from its `str`: `<Outer<Inner<Env>>>`."""
+    return [re.findall(r"<(\w+)(?=<(?![\w:/.-]*-v\d+>))", text) for text in env.call("__str__")]
+
+
+def changing_wrappers(env: Any) -> list[str]:
+    """The names of the wrappers that may change observations or actions, from the inside out."""
+    *wrappers, real = layers(env)
+    inner = changing_wrappers(real.envs[0]) if isinstance(real, SyncVectorEnv) else []
+    if isinstance(real, AsyncVectorEnv):
+        inner = [name for name in reversed(_async_wrapper_names(real)[0]) if name not in _HARMLESS]
+    return inner + [type(wrapper).__name__ for wrapper in reversed(wrappers) if _may_change(wrapper)]
+
+
+def stacked_frames(env: Any, seen: gym.Space[Any]) -> int:
+    """How many frames a `FrameStackObservation` stacks, if the observations `seen` are exactly its output; else 1."""
+    while isinstance(env, gym.Wrapper) and not isinstance(env, gym.ObservationWrapper):
+        if isinstance(env, gym.wrappers.FrameStackObservation):
+            is_plain = env.padding_type == "reset" and isinstance(env.observation_space, gym.spaces.Box)
+            return env.stack_size if is_plain and env.observation_space == seen else 1
+        env = env.env
+    return 1
+
+
+def _has_wrapper(env: Any, kinds: tuple[type, ...]) -> bool:
+    """Whether it has such a wrapper, around itself or around a copy in a `SyncVectorEnv`."""
+    *wrappers, real = layers(env)
+    copies = real.envs if isinstance(real, SyncVectorEnv) else []
+    return any(isinstance(wrapper, kinds) for wrapper in wrappers) or any(_has_wrapper(each, kinds) for each in copies)
+
+
+def refuse_misleading_wrappers(env: Any) -> None:
+    """Raise `ConfigError` for a wrapper that would make later evaluations or reported returns wrong."""
+    real = getattr(env, "unwrapped", env)
+    is_async = isinstance(real, AsyncVectorEnv)
+    # Wrappers in other processes cannot be inspected, but they can be asked for the attributes that hold statistics.
+    if _has_wrapper(env, _OBSERVATION_NORMALIZERS) or (is_async and any(real.call("has_wrapper_attr", "obs_rms"))):
+        raise ConfigError(
+            "The wrapper NormalizeObservation keeps statistics that a checkpoint would lose. Remove it: "
+            "the policy normalises observations itself (normalize_observations)."
+        )
+    if is_async:
+        names = [name for each in _async_wrapper_names(real) for name in each if name in _REWARD_WRAPPER_NAMES]
+        if names or any(real.call("has_wrapper_attr", "return_rms")):
+            raise ConfigError(
+                f"{names[0] if names else 'NormalizeReward'} inside an AsyncVectorEnv hides the raw rewards, so every "
+                "reported return would be wrong. Wrap the vector environment with the wrapper of that name in "
+                "gymnasium.wrappers.vector, or use ordinary environments with vectorization 'workers'."
+            )
+
+
+def has_reward_wrapper(env: Any) -> bool:
+    """Whether the rewards that it gives differ from those to report."""
+    return _has_wrapper(env, _REWARD_WRAPPERS)
+
+
+class RewardTap:
+    """Steps a wrapped environment, and reads the raw reward beneath its innermost reward wrapper.
+
+    The wrappers are the user's, so nothing may be inserted between them. Each step runs on views of them instead.
+    A view shares its wrapper's attributes, but its `env` is the next view, and that of the last one is the tap.
+
+    Attributes:
+        reward: The raw reward of the latest step; for a vector environment, an array.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.reward: Any = 0.0
+        self._is_reached, self._unseen_steps = False, 0
+        self._connect()
+
+    def _connect(self) -> None:
+        *wrappers, real = layers(self.env)
+        self._copies: list[RewardTap] = []
+        if isinstance(real, SyncVectorEnv) and any(map(has_reward_wrapper, real.envs)):
+            self._copies = [RewardTap(each) for each in real.envs]
+        else:
+            while wrappers and not isinstance(wrappers[-1], _REWARD_WRAPPERS):
+                wrappers.pop()
+        self._links = [(wrapper, wrapper.env) for wrapper in wrappers]
+        self._beneath = beneath = wrappers[-1].env if wrappers else self.env
+        stand_ins: dict[int, Any] = {id(beneath): _StepProxy(beneath, self._step_beneath)}
+        if self._copies:
+            proxies = [_StepProxy(tap.env, tap.step) for tap in self._copies]
+            self._beneath = _view_of(real, {id(real.envs): proxies})
+        for wrapper in reversed(wrappers):
+            stand_ins[id(wrapper)] = _view_of(wrapper, stand_ins)
+        self._outermost = stand_ins[id(self.env)]
+
+    def reset(self, **how: Any) -> Any:
+        """The environment's own. The rewards of any steps that a reset takes belong to no episode."""
+        return self.env.reset(**how)
+
+    def step(self, action: Any) -> Any:
+        """The environment's own, with the wrapped reward."""
+        for wrapper, inner in self._links:
+            if wrapper.env is not inner:  # a wrapper may build a new environment at each reset
+                self._connect()
+                break
+        self.reward = 0.0
+        result = self._outermost.step(action)
+        if not self._is_reached:
+            self._refuse_bypass(result)
+        return result
+
+    def _step_beneath(self, action: Any) -> Any:
+        for tap in self._copies:
+            tap.reward = 0.0  # a copy that resets in this step takes no step
+        result = self._beneath.step(action)
+        # A wrapper that skips frames takes several steps for one.
+        self.reward = self.reward + (np.hstack([tap.reward for tap in self._copies]) if self._copies else result[1])
+        self._is_reached = True
+        return result
+
+    def _refuse_bypass(self, result: Any) -> None:
+        """A wrapper may skip a step. If none ever arrives, the steps take another route, and returns would read 0."""
+        self._unseen_steps += 1
+        if self._unseen_steps >= _MAX_UNSEEN_STEPS or np.any(result[2]) or np.any(result[3]):
+            names = ", ".join(type(wrapper).__name__ for wrapper, _ in self._links)
+            raise ConfigError(
+                f"One of the wrappers {names} does not step its environment through self.env.step, so the raw rewards "
+                "cannot be read, and every reported return would be wrong. Have it call self.env.step."
+            )
+
+
+class _StepProxy:
+    """Looks like `env` to a wrapper, but has another `step`."""
+
+    def __init__(self, env: Any, step: Callable[[Any], Any]) -> None:
+        vars(self).update(_proxied=env, step=step)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._proxied, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._proxied, name, value)
+
+    # A wrapper that looks ahead in a copy must get one whose steps are not counted.
+    def __copy__(self) -> Any:
+        return copy.copy(self._proxied)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self._proxied, memo)
+
+
+def _view_of(layer: Any, stand_ins: dict[int, Any]) -> Any:
+    """An instance of a subclass that shares `layer`'s attributes, but sees `stand_ins[id(x)]` in place of each `x`."""
+
+    def redirected(value: Any) -> Any:
+        if not (isinstance(value, MethodType) and id(value.__self__) in stand_ins):
+            return stand_ins.get(id(value), value)
+        owner = stand_ins[id(value.__self__)]  # of a stored method, as after `self._step = env.step`
+        if isinstance(owner, _StepProxy):
+            return getattr(owner, value.__name__, value)
+        return MethodType(value.__func__, owner)
+
+    def attribute(name: str) -> property:
+        return property(lambda _: redirected(getattr(layer, name)), lambda _, value: setattr(layer, name, value))
+
+    members: dict[str, Any] = {
+        name: attribute(name)
+        for name, value in vars(layer).items()
+        if id(value) in stand_ins or isinstance(value, MethodType)
+    }
+    members["__del__"] = lambda _: None  # dropping a view must not close the environment
+    view: Any = object.__new__(type(type(layer).__name__, (type(layer),), members))
+    object.__setattr__(view, "__dict__", vars(layer))
+    return view

@@ -1,0 +1,129 @@
+"""Reported returns are those beneath reward wrappers, and reading them changes none of the user's objects."""
+
+import copy
+import gc
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.wrappers import NormalizeReward, TimeLimit, TransformReward
+
+import rlpolicy as rp
+from rlpolicy.envs.wrappers import RewardTap, layers
+from tests.envs.simulators import Ticker
+from tests.toys import collect, fit
+
+
+class Scaled(gym.RewardWrapper):
+    scale, steps = 10.0, 0
+
+    def reward(self, reward):
+        self.steps += 1
+        self.env.last_seen = reward
+        return reward * self.scale * self.env.unwrapped.level
+
+
+class Twice(gym.Wrapper):
+    """Takes each action twice: once through a second name for its environment, and once through a stored method."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.inner, self.inner_step = env, env.step
+
+    def step(self, action):
+        reward = self.inner.step(action)[1]
+        obs, more, *rest = self.inner_step(action)
+        return obs, reward + more, *rest
+
+
+class WarmUp(gym.Wrapper):
+    def reset(self, **how):
+        self.env.reset(**how)
+        return self.env.step(0)[0], {}
+
+
+class Rebuilding(Scaled):
+    def reset(self, **how):
+        self.env = Ticker(4)
+        return self.env.reset(**how)
+
+
+class LookAhead(Scaled):
+    def reward(self, reward):
+        return reward + copy.deepcopy(self.env).step(0)[1]
+
+
+@pytest.mark.parametrize(
+    ("make", "length", "total"),
+    [
+        (lambda: TimeLimit(Scaled(Ticker()), 3), 3, 3),
+        (lambda: NormalizeReward(Scaled(Ticker())), 5, 5),
+        (lambda: Twice(Scaled(Ticker(4))), 2, 4),
+        (lambda: WarmUp(Scaled(Ticker())), 4, 4),
+        (lambda: Rebuilding(Ticker()), 4, 4),
+        (lambda: LookAhead(Ticker()), 5, 5),
+    ],
+    ids=["outer wrapper", "two reward wrappers", "frame skip", "steps in reset", "new env each episode", "look ahead"],
+)
+def test_returns_are_raw(make, length, total):
+    for env, options in [(make(), {"num_envs": 1}), (lambda: gym.vector.SyncVectorEnv([make] * 2), {})]:
+        _, [stats] = collect(env, 12, **options)
+        assert (set(stats.lengths), set(stats.returns)) == ({length}, {total})
+    assert set(rp.evaluate("random", make, 2).returns) == set(rp.check_env(make, 6).returns) == {total}
+
+
+@pytest.mark.parametrize("mode", gym.vector.AutoresetMode)
+def test_a_vector_environment_may_mix_wrapped_and_bare_copies(mode):
+    def make():
+        copies = gym.vector.SyncVectorEnv([Ticker, lambda: Scaled(Ticker())], autoreset_mode=mode)
+        return gym.wrappers.vector.TransformReward(copies, lambda rewards: rewards * 2)
+
+    rollout, [stats] = collect(make, 12)
+    assert (rollout["rewards"][0].tolist(), set(stats.returns)) == ([2, 20], {5})
+
+
+def test_the_wrappers_keep_their_state_and_see_later_changes():
+    tap = RewardTap(env := TimeLimit(scaled := Scaled(Ticker()), 2))
+    tap.reset()
+    assert (tap.step(0)[1], tap.reward) == (10, 1)
+    scaled.scale = 3
+    assert tap.step(0)[1:4] == (3, False, True)
+    assert (scaled.steps, env.unwrapped.last_seen) == (2, 1)
+
+
+def test_training_leaves_a_built_environment_as_it_was():
+    class Inspect(rp.Callback):
+        def on_rollout_end(self, trainer, policy, rollout):
+            assert layers(env) == stack
+            assert [type(layer) for layer in stack] == [TimeLimit, TransformReward, Ticker]
+            assert not any({"step", "reset"} & set(vars(layer)) for layer in stack)
+            seen.extend(episode.total_reward for episode in rollout.episodes)
+
+    env, seen = TimeLimit(TransformReward(Ticker(), np.negative), 3), []
+    stack = layers(env)
+    fit(rp.PPO(), env, 1, {"callbacks": [Inspect()]}, num_envs=1)
+    assert set(seen) == {3}
+
+
+def test_dropping_the_tap_does_not_finalize_the_wrapper():
+    class Closing(Scaled):
+        def __del__(self):
+            closed.append(True)
+
+    closed, env = [], Closing(Ticker())
+    RewardTap(env)
+    gc.collect()
+    assert closed == []
+
+
+def test_a_wrapper_that_steps_by_another_route_is_refused():
+    class Hidden(gym.Wrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.forward = lambda action: env.step(action)
+
+        def step(self, action):
+            return self.forward(action)
+
+    with pytest.raises(rp.ConfigError, match="wrappers Hidden, Scaled does not step its environment through"):
+        collect(lambda: Hidden(Scaled(Ticker())), 12, num_envs=1)
