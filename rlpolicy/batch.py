@@ -12,7 +12,7 @@ MASK = "invalid_action_mask"
 """The column of action masks. Despite the name, which is RLlib's and Griddly's, true means allowed."""
 
 CONTEXT = ("state_in", "prev_actions", "prev_rewards", "agent_ids")
-"""The columns that networks may take beside `obs`. Each has a `new_` twin, for the step after."""
+"""The columns that networks may take beside `obs`. Each has a `new_` column too, for the step after."""
 
 
 class Batch(dict[str, Any]):
@@ -78,8 +78,13 @@ def network_inputs(batch: Mapping[str, Any]) -> tuple[Any, dict[str, Tensor]]:
 
 
 def following(batch: Mapping[str, Any]) -> Batch:
-    """The `new_` columns under their twins' names: what the agent had at the step after."""
+    """What the agent had at the step after: the `new_` columns, named without that prefix."""
     return Batch({name: batch[f"new_{name}"] for name in ("obs", MASK, *CONTEXT) if name in batch})
+
+
+def round_up(number: int, multiple: int) -> int:
+    """The smallest multiple of `multiple` that is at least `number`."""
+    return (number + multiple - 1) // multiple * multiple
 
 
 def for_training(rollout: Batch, max_seq_len: int) -> Batch:
@@ -89,7 +94,7 @@ def for_training(rollout: Batch, max_seq_len: int) -> Batch:
     steps = len(rollout["valid"])
     length = min(max_seq_len, steps)
     # A short last slice repeats its last step, which unlike zeros has a mask that allows something.
-    times = torch.arange(steps + -steps % length, device=rollout["valid"].device)
+    times = torch.arange(round_up(steps, length), device=rollout["valid"].device)
     padded = rollout.map(lambda column: column[times.clamp(max=steps - 1)]) if steps % length else Batch(rollout)
     padded["valid"] = padded["valid"] & (times < steps)[:, None]
     del padded["new_state_in"]
@@ -99,13 +104,11 @@ def for_training(rollout: Batch, max_seq_len: int) -> Batch:
 
 
 def valid_first(rollout: Batch) -> Batch:
-    """`[time, seat]` columns with the rows that are not valid moved to the end, where they feed no memory."""
+    """`[time, agent row]` columns with the steps that are not valid last, so that they feed no memory."""
     valid = rollout["valid"]
-    times, seats = (
-        (~valid).to(torch.uint8).argsort(dim=0, stable=True),
-        torch.arange(valid.shape[1], device=valid.device),
-    )
-    return rollout.map(lambda column: column[times, seats])
+    times = (~valid).to(torch.uint8).argsort(dim=0, stable=True)
+    rows = torch.arange(valid.shape[1], device=valid.device)
+    return rollout.map(lambda column: column[times, rows])
 
 
 def select(storage: Batch, rows: Tensor, keep: Tensor | bool = True) -> Batch:

@@ -110,3 +110,23 @@ def tabular(table, gamma=0.9):
     policy = rp.BC(gamma, hidden_sizes=[], observation_space=Chain.observation_space, action_space=Chain.action_space)
     policy.actor[0].weight.detach().copy_(torch.tensor(table).log().T)
     return policy
+
+
+class Watcher(rp.Policy):
+    """Keeps every minibatch that it is trained on."""
+
+    def __init__(self, **options):
+        super().__init__(gamma=0.5, hidden_sizes=[], **options)
+        self.seen = []
+
+    def training_step(self, batch, batch_idx):
+        self.seen += [batch] * self.training
+        return sum(weight.sum() for weight in self.parameters())
+
+    def column(self, name):
+        return (
+            torch.cat([batch[name][batch["valid"]] for batch in self.seen])
+            .flatten(1 if name == "obs" else 0)
+            .squeeze()
+            .tolist()
+        )

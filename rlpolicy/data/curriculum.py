@@ -1,4 +1,4 @@
-"""Settings of the environments that change during a run, and that outlive both the environments and the run."""
+"""Curricula: settings of the environments that change during a run, and are restored when it resumes."""
 
 import math
 import warnings
@@ -19,12 +19,15 @@ from rlpolicy.errors import CheckpointError, ConfigError
 from rlpolicy.schedules import SettingSchedule
 
 CURRICULUM_VERSION = 1
-# Gymnasium's own, which reach any attribute or the simulator's state.
+# Gymnasium's own methods, which would reach any attribute or the simulator's state.
 _NOT_SETTERS = ("set_attr", "set_wrapper_attr", "set_state")
+
+Change = dict[str, Any]
+"""One setting as it is stored: an attribute's `name` and `value`, or a method's `name`, `args` and `kwargs`."""
 
 
 def _is_setter(name: str) -> bool:
-    """The only methods that are ever called again, and so the only ones that a checkpoint can reach."""
+    """Whether calls of this method are remembered and repeated. A checkpoint can call no other."""
     return name.startswith("set_") and name not in _NOT_SETTERS
 
 
@@ -41,43 +44,42 @@ class Curriculum:
             raise ConfigError(f"curriculum must be like {{noise: [[0, 0.1], ['50%', 0.5]]}}, but it is {schedules!r}.")
         self._schedules = {name: SettingSchedule(f"curriculum.{name}", s) for name, s in (schedules or {}).items()}
         self._env_kwargs = record(env_kwargs)["init_args"]
-        # Oldest first: a `name` with a `value`, or with `args` and `kwargs`.
-        self._changes: dict[Any, dict[str, Any]] = {}
-        self._unrepeated: set[str] = set()
-        self._overwritten: set[str] = set()
+        self._changes: dict[Any, Change] = {}  # oldest first
+        self._lost: set[str] = set()  # the names of changes that cannot be made again
+        self._overwritten: set[str] = set()  # those that the user has been warned of
         self._logged_texts: dict[str, str] = {}
 
     def set_attr(self, envs: Group, name: str, value: Any) -> None:
-        """As the DataModule's."""
+        """Set an attribute of each environment, and remember it."""
         self._refuse_scheduled(name)
         self._change(envs, {"name": name, "value": value})
 
     def call(self, envs: Group, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """As the DataModule's."""
+        """Call a method of each environment. A call of a setter is remembered."""
         self._refuse_scheduled(name)
         if isinstance(name, str) and _is_setter(name):
             return self._change(envs, {"name": name, "args": list(args), "kwargs": kwargs})
         results = Member(envs, name).call(*args, **kwargs)
-        if all(result is None for result in results):  # it was not a question, so it changed something
-            self._unrepeated.add(name)
+        if all(result is None for result in results):  # it returned nothing, so it presumably changed something
+            self._lost.add(name)
         return results
 
     def _refuse_scheduled(self, name: str) -> None:
         if name in self._schedules:
             raise ConfigError(f"{name} is in the curriculum, whose schedule would overwrite it. Use one or the other.")
 
-    def _change(self, envs: Group, change: dict[str, Any]) -> list[Any]:
+    def _change(self, envs: Group, change: Change) -> list[Any]:
         name = Member(envs, change["name"]).name
         if not _has_a_credential(change):
             envs.apply(partial(note_change, change=change))
-        results = _make(change, envs)
+        results = _apply(change, envs)
         try:
             change = _unpacked(_packed(change))  # a copy, which the caller cannot change later
         except TypeError as error:
             warnings.warn(f"{name} will not be restored on resume, because its {error}.", stacklevel=4)
         # `set_price("tea", 2)` replaces the last call for tea, but not the one for coffee.
-        names, values = zip(*_arguments(change) or [(None, None)], strict=True)
-        key = name, names, repr(values[:-1])
+        arguments = _arguments(change)
+        key = name, tuple(arguments), repr(list(arguments.values())[:-1])
         self._changes.pop(key, None)
         self._changes[key] = change
         return results
@@ -94,28 +96,28 @@ class Curriculum:
             try:
                 self._change(envs, change)
             except ConfigError:  # an attribute that only a reset creates
-                self._unrepeated.add(change["name"])
-        self._warn_of_unrepeated()
+                self._lost.add(change["name"])
+        self._report_lost()
         envs.on_restart(self.catch_up)
 
     def catch_up(self, envs: Group) -> None:
         """Make every change again, as in the environments of a worker that was replaced."""
-        lost = set(self._unrepeated)
+        lost = set(self._lost)
         for change in self._changes.values():
             try:
-                _make(change, envs)
+                _apply(change, envs)
             except ConfigError:
                 lost.add(change["name"])
         _warn_of_lost(lost)
 
-    def _warn_of_unrepeated(self) -> None:
-        _warn_of_lost(self._unrepeated)
-        self._unrepeated = set()
+    def _report_lost(self) -> None:
+        _warn_of_lost(self._lost)
+        self._lost = set()
 
     def move_to(self, envs: Group, env_steps: int, horizon: int | None) -> None:
         """Give the environments the scheduled values that have changed."""
         self._warn_of_overwritten(envs)
-        current = {change["name"]: _shown(change) for change in self._changes.values()}
+        current = {change["name"]: _logged_value(change) for change in self._changes.values()}
         for name, schedule in self._schedules.items():
             value = schedule.at(env_steps, horizon)
             if name not in current or repr(current[name]) != repr(value):
@@ -123,7 +125,7 @@ class Curriculum:
                 self._change(envs, {"name": name, **how})
 
     def _warn_of_overwritten(self, envs: Group) -> None:
-        """An environment that draws a setting anew at each reset would make the logged value a lie."""
+        """An environment that draws a setting anew at each reset would make the logged value wrong."""
         for change in self._changes.values():
             name, value = change["name"], change.get("value")
             if isinstance(value, Real | str) and name not in self._overwritten:
@@ -144,7 +146,7 @@ class Curriculum:
         for change in self._changes.values():
             if not _has_a_credential(change):
                 name = change["name"] if "value" in change else change["name"].removeprefix("set_")
-                values[f"curriculum/{name}"] = _shown(change)
+                values[f"curriculum/{name}"] = _logged_value(change)
         numbers = {tag: float(value) for tag, value in values.items() if isinstance(value, Real)}
         texts = {tag: f"{value!r:.1000}" for tag, value in values.items() if tag not in numbers}
         trainer.callback_metrics.update({tag: torch.tensor(x, dtype=torch.float64) for tag, x in numbers.items()})
@@ -158,7 +160,7 @@ class Curriculum:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data; empty if nothing was ever set."""
-        changes, lost = [], set(self._unrepeated)
+        changes, lost = [], set(self._lost)
         for change in self._changes.values():
             if _has_a_credential(change):  # the program that set it sets it again
                 continue
@@ -171,18 +173,18 @@ class Curriculum:
         kwargs = {c["name"]: self._env_kwargs.get(c["name"]) for c in changes}
         return {"format_version": CURRICULUM_VERSION, "changes": changes, "lost": sorted(lost), "env_kwargs": kwargs}
 
-    def restore(self, envs: Group, state: Any) -> None:
+    def load_state_dict(self, envs: Group, state: Any) -> None:
         """Set what a checkpoint holds. It wins over what was set before the resume, but not over a schedule."""
         try:
             if (version := state["format_version"]) != CURRICULUM_VERSION:
                 raise CheckpointError(f"The checkpoint's curriculum has format version {version!r}. Upgrade rlpolicy.")
             changes, kwargs = [_checked(_unpacked(change)) for change in state["changes"]], dict(state["env_kwargs"])
-            self._unrepeated = set(map(str, state["lost"]))
+            self._lost = set(map(str, state["lost"]))
         except CheckpointError:
             raise
         except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             raise CheckpointError(f"The checkpoint's curriculum is damaged: {error!r}. Use an earlier one.") from error
-        self._warn_of_unrepeated()
+        self._report_lost()
         for change in changes:
             name = change["name"]
             if self._env_kwargs.get(name, kwargs.get(name)) != kwargs.get(name):
@@ -195,7 +197,7 @@ class Curriculum:
                 warnings.warn(f"The checkpoint's setting {name!r:.80} was not restored: {error}", stacklevel=1)
 
 
-def _make(change: dict[str, Any], envs: Group) -> list[Any]:
+def _apply(change: Change, envs: Group) -> list[Any]:
     member = Member(envs, change["name"])
     if "value" not in change:
         return member.call(*change["args"], **change["kwargs"])
@@ -219,21 +221,23 @@ def _differs(found: Any, value: Any) -> bool:
     return isinstance(found, str) and found != value
 
 
-def _arguments(change: dict[str, Any]) -> list[tuple[Any, Any]]:
-    return [(0, change["value"])] if "value" in change else [*enumerate(change["args"]), *change["kwargs"].items()]
+def _arguments(change: Change) -> dict[int | str, Any]:
+    """A change's values, by position or keyword."""
+    return {0: change["value"]} if "value" in change else {**dict(enumerate(change["args"])), **change["kwargs"]}
 
 
-def _shown(change: dict[str, Any]) -> Any:
-    values = [value for _, value in _arguments(change)]
+def _logged_value(change: Change) -> Any:
+    values = list(_arguments(change).values())
     return values[0] if len(values) == 1 else values
 
 
-def _has_a_credential(change: dict[str, Any]) -> bool:
+def _has_a_credential(change: Change) -> bool:
     named = {change["name"]: [change.get("value"), change.get("args"), change.get("kwargs")]}
     return hidden(named) is not named
 
 
-def _checked(change: Any) -> dict[str, Any]:
+def _checked(change: Any) -> Change:
+    """Refuse a saved change that is neither an attribute's value nor a call of a setter."""
     kinds = {key: type(value) for key, value in change.items()}
     is_call = kinds == {"name": str, "args": list, "kwargs": dict} and _is_setter(change["name"])
     if not (is_call or (kinds.keys() == {"name", "value"} and kinds["name"] is str)):

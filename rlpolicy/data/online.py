@@ -1,37 +1,35 @@
-"""What the DataModules that play in environments share."""
+"""What the DataModules that play in environments share: the environments, their collector and the curriculum."""
 
 import copy
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import torch
 from gymnasium.envs.registration import EnvSpec
-from lightning.pytorch import LightningDataModule
 
-from rlpolicy.arguments import choice, count, record
+from rlpolicy.arguments import choice, count
 from rlpolicy.batch import Batch
-from rlpolicy.collect.collector import CollectorOptions
+from rlpolicy.collect.collector import ActorMapping, Collector, CollectorOptions
 from rlpolicy.collect.hooks import CallbackHooks
+from rlpolicy.collect.multi_agent import MultiAgentCollector
 from rlpolicy.collect.observer import StepObserver
-from rlpolicy.collect.old import PolicyCollector
+from rlpolicy.collect.rollout import Rollout
+from rlpolicy.collect.single_agent import SingleAgentCollector
 from rlpolicy.credentials import hidden
-from rlpolicy.data.agent_minibatches import postprocess
-from rlpolicy.data.curriculum import Curriculum
-from rlpolicy.data.loader import horizon_of
-from rlpolicy.data.resuming import (
-    DAMAGE,
-    PROGRESS,
-    gathered,
-    own_part,
-    random_streams,
+from rlpolicy.data.base import (
+    DataModule,
+    Progress,
+    dict_spaces,
+    draw_seed,
+    random_state,
     say_in_doubt,
     say_inexact,
-    set_random_streams,
+    set_random_state,
 )
+from rlpolicy.data.curriculum import Curriculum
 from rlpolicy.envs.episode_metrics import reductions
 from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.games import AgentEnvs
@@ -45,78 +43,68 @@ from rlpolicy.envs.workers.options import worker_options
 from rlpolicy.errors import CheckpointError, ConfigError
 from rlpolicy.networks.normalizers import RewardScale
 from rlpolicy.packing import packed
-from rlpolicy.policy.mapping import PolicyGroup
+from rlpolicy.policy.batches import OtherAgents
+from rlpolicy.policy.mapping import PolicyGroup, PolicyMapping
 from rlpolicy.policy.policy import Policy
 from rlpolicy.spaces.agents import AgentSpaces
 from rlpolicy.spaces.choose import narrowing
 
 MAX_ENVS = 2**16
+# What restoring raises if the settings have changed or the file is damaged.
+_DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError, RuntimeError)
 
 
-class OnlineDataModule(LightningDataModule):
-    """Opens the environments and their collector. A subclass passes all its `arguments`, which are saved.
+class OnlineDataModule(DataModule):
+    """Opens the environments and runs their collector.
 
-    Attributes:
-        kind: What a policy's `learns_from` must be, if it is set.
+    Args:
+        arguments: All those of the subclass's constructor.
+        default_num_envs: What a `num_envs` of `None` means.
     """
 
-    kind: str
-    default_envs: int
+    env_factory: EnvFactory
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        super().__init__()
-        num_envs, keys, max_entities = (arguments[name] for name in ("num_envs", "observation_keys", "max_entities"))
+    def __init__(self, arguments: Mapping[str, Any], default_num_envs: int) -> None:
+        num_envs, max_entities = arguments["num_envs"], arguments["max_entities"]
         self.num_envs = None if num_envs is None else count("num_envs", num_envs, 1, MAX_ENVS)
         self.vectorization = choice("vectorization", arguments["vectorization"], VECTORIZATIONS)
+        self._default_num_envs = default_num_envs
         self._workers = worker_options(self.vectorization, arguments)
-        self._narrow = narrowing(keys, max_entities)
+        self._narrow = narrowing(arguments["observation_keys"], max_entities)
         self.episode_metrics = reductions(arguments["episode_metrics"])
-        self.recipe = EnvFactory(arguments["env"], arguments["env_kwargs"], arguments["wrappers"])
-        self._curriculum = Curriculum(arguments.get("curriculum"), self.recipe.kwargs)
-        self._outside_wrappers: list[str] = []
-        # The policy saves these, so that `rlpolicy test` and resuming can rebuild the environment.
-        self.arguments = record(
-            {**arguments, "num_envs": self.num_envs, "max_entities": max_entities and int(max_entities)}
-        )
-        self.save_hyperparameters({"env": self.recipe.name} | self.arguments["init_args"])
+        self.env_factory = EnvFactory(arguments["env"], arguments["env_kwargs"], arguments["wrappers"])
+        self._curriculum = Curriculum(arguments["curriculum"], self.env_factory.kwargs)
+        super().__init__({**arguments, "num_envs": self.num_envs, "max_entities": max_entities and int(max_entities)})
+        self.save_hyperparameters({"env": self.env_factory.name} | self.arguments["init_args"])
+
         self._envs: Envs | AgentEnvs | None = None
-        self._spaces: tuple[gym.Space[Any], gym.Space[Any]] | None = None
-        self._is_multi_agent = False
-        self._collector: Any = None
-        self._listeners: CallbackHooks | None = None
+        # What opening the environments finds out, which outlives them.
+        self._known_spaces: tuple[gym.Space[Any], gym.Space[Any]] | None = None
+        self._has_agents = False
+        self._outside_wrappers: list[str] = []
+        # The run's.
+        self._collector: Collector[Any] | None = None
+        self._groups: list[PolicyGroup] = []  # in the order of the collector's
+        self._hooks: CallbackHooks | None = None
         self._observers: list[StepObserver] = []
-        self._shuffler = torch.Generator()
-        self._resumed: dict[str, Any] | None = None
-        self._put_off: Callable[[], None] | None = None
-        self._last_progress: dict[str, Any] | None = None
+        self._generator = torch.Generator()  # of the minibatches
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned process opens its own environments.
-        return self.__dict__ | dict.fromkeys(("_envs", "_collector", "_listeners", "_shuffler")) | {"_observers": []}
+        unset = dict.fromkeys(("_envs", "_collector", "_hooks", "_generator"))
+        return self.__dict__ | unset | {"_groups": [], "_observers": []}
 
-    def add_observer(self, observer: StepObserver) -> None:
-        """Tell `observer` of every step of the coming run. Call it before the first rollout."""
-        self._observers.append(observer)
+    # The environments.
 
     @property
-    def envs(self) -> Any:
-        """The environments, opened on first use: `Envs`, or for PettingZoo, `AgentEnvs`."""
+    def envs(self) -> Envs | AgentEnvs:
+        """The environments of this rank, which are opened on first use."""
         if self._envs is None:
-            workers = replace(self._workers, ranks=getattr(self.trainer, "num_devices", 1))
-            recipe = copy.copy(self.recipe)
-            if not isinstance(recipe.source, EnvSpec):  # `gym.make` gives a wrapper already
-                recipe.wrappers = [*recipe.wrappers, (shelled, {})]
-            envs = open_envs(recipe, self.num_envs, self.default_envs, self.vectorization, self._narrow, workers)
-            if isinstance(envs, AgentEnvs):
-                self._is_multi_agent, roster = True, envs.roster
-                self._spaces = gym.spaces.Dict(dict(roster.observations)), gym.spaces.Dict(dict(roster.actions))
-            else:
-                self._check_envs(envs)
-                self._spaces = envs.observations.space, envs.actions.space
-            self._outside_wrappers = envs.apply(changing_wrappers)[0]
-            self._curriculum.repeat_in(envs)
-            envs.on_restart(lambda new: new.apply(open_diary))
-            self._envs = envs
+            self._envs = self._open_envs()
+        return self._envs
+
+    @property
+    def opened_envs(self) -> Envs | AgentEnvs | None:
         return self._envs
 
     def set_attr(self, name: str, value: Any) -> None:
@@ -134,156 +122,226 @@ class OnlineDataModule(LightningDataModule):
         """Call a method of each environment, and return the results. One named `set_…` is kept as `set_attr` is."""
         return self._curriculum.call(self.envs, name, args, kwargs)
 
-    def _follow_curriculum(self, policy: Policy, horizon: int | None) -> None:
-        """Call this before each iteration, and so before the first reset too."""
-        if self._resumed is not None:  # the saved episodes come back under the settings that they had
-            self._put_off = partial(self._follow_curriculum, policy, horizon)
-            return
-        self._curriculum.move_to(self.envs, policy.counters.env_steps, horizon)
-        self._curriculum.log(policy.trainer, policy.counters.env_steps)
+    def curriculum_changes(self) -> list[dict[str, Any]] | None:
+        return self._curriculum.state_dict().get("changes")
 
-    def state_dict(self) -> dict[str, Any]:
-        """Under DDP all ranks call this together, as saving a checkpoint does."""
-        own = {"curriculum": state} if (state := self._curriculum.state_dict()) else {}
-        if self._resumed is not None:  # nothing has been collected since
-            return own | {name: value for name, value in self._resumed.items() if name == PROGRESS}
-        return own | gathered(self._progress() if self._collector is not None else self._last_progress)
+    def agent_spaces(self, with_state: bool = False) -> AgentSpaces | None:
+        self._spaces()
+        if not self._has_agents:
+            return None
+        envs = self.envs
+        assert isinstance(envs, AgentEnvs)
+        if with_state:
+            envs.find_state()
+        return envs.roster
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._resumed = state_dict
-        if "curriculum" in state_dict:
-            self._curriculum.restore(self.envs, state_dict["curriculum"])
+    def check_policy(self, policy: Policy, total_steps: int | None) -> None:
+        for name, learner in policy.possible_learners().items():
+            if learner.learns_from in (None, self.kind):
+                continue
+            who, article, advice = type(learner).__name__, "a", ""
+            if name:
+                who, advice = f"{who} ({name})", " The policies that learn must all use one kind."
+            if learner.learns_from == "offline":
+                article = "an"
+                advice += " To go on in an environment, start PPO, SAC or DQN from its checkpoint with init_from."
+            raise ConfigError(
+                f"{who} learns from {article} {str(learner.learns_from).title()}DataModule, not from a "
+                f"{type(self).__name__}.{advice}"
+            )
 
-    def _progress(self) -> dict[str, Any]:
-        """This rank's episodes and random streams."""
-        policy = self._collector.policy
-        scales = {name: m.unfinished_sums for name, m in policy.named_modules() if isinstance(m, RewardScale)}
-        own = packed({"shuffler": self._shuffler.get_state(), "reward_sums": scales})
-        return own | {
-            "built_with": self._built_with(),
-            "episodes": self._collector.inner.state_dict(),
-            "random": random_streams(policy.device),
-        }
+    def _spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
+        if self._known_spaces is None:
+            _ = self.envs
+        assert self._known_spaces is not None
+        return self._known_spaces
 
-    def _built_with(self) -> str:
-        return json.dumps(
-            [self.arguments["init_args"].get(name) or None for name in ("env_kwargs", "wrappers")], skipkeys=True
-        )
-
-    def _go_on_from(self, policy: Policy, progress: dict[str, Any]) -> None:
-        """The inverse of `_progress`, on a new collector."""
-        if "problem" not in progress and json.dumps(hidden(json.loads(progress["built_with"]))) != self._built_with():
-            raise NotRestored("env_kwargs or wrappers have changed")
-        if doubt := self._collector.inner.load_state_dict(progress.get("episodes", progress)):
-            say_in_doubt(policy.trainer, doubt)
-        self._shuffler.set_state(progress["shuffler"])
-        for name, module in policy.named_modules():
-            if isinstance(module, RewardScale):
-                module.unfinished_sums = progress["reward_sums"].get(name)
-        set_random_streams(progress["random"], policy.device)
+    def _open_envs(self) -> Envs | AgentEnvs:
+        workers = replace(self._workers, ranks=1 if self.trainer is None else self.trainer.num_devices)
+        factory = copy.copy(self.env_factory)
+        if not isinstance(factory.source, EnvSpec):  # `gym.make` gives a wrapper already
+            factory.wrappers = [*factory.wrappers, (shelled, {})]
+        envs = open_envs(factory, self.num_envs, self._default_num_envs, self.vectorization, self._narrow, workers)
+        if isinstance(envs, AgentEnvs):
+            self._has_agents, self._known_spaces = True, dict_spaces(envs.roster)
+        else:
+            self._check_envs(envs)
+            self._known_spaces = envs.observations.space, envs.actions.space
+        self._outside_wrappers = envs.apply(changing_wrappers)[0]
+        self._curriculum.repeat_in(envs)
+        envs.on_restart(lambda new: new.apply(open_diary))
+        return envs
 
     def _check_envs(self, envs: Envs) -> None:
         """Refuse single-agent environments that the other settings cannot work with."""
 
-    def _known_spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
-        if self._spaces is None:
-            _ = self.envs  # opening them finds the spaces, which outlive them
-        assert self._spaces is not None
-        return self._spaces
+    # The collector.
 
-    @property
-    def observation_space(self) -> gym.Space[Any]:
-        """The observation space of one environment; with several agents, a `Dict` of each one's."""
-        return self._known_spaces()[0]
+    def make_collector(self, envs: Any, actors: ActorMapping, options: CollectorOptions) -> Collector[Any]:
+        """The collector of a run. Override this to return another kind.
 
-    @property
-    def action_space(self) -> gym.Space[Any]:
-        """The action space of one environment; with several agents, a `Dict` of each one's."""
-        return self._known_spaces()[1]
+        Args:
+            envs: The opened environments: `Envs`, or with several agents, `AgentEnvs`.
+            actors: The actors, and which agents they play.
+            options: The seeds, and what the rollouts must hold.
+        """
+        if isinstance(envs, AgentEnvs):
+            return MultiAgentCollector(envs, actors, options)
+        return SingleAgentCollector(envs, actors, options)
 
-    def roster(self, with_state: bool = False) -> AgentSpaces | None:
-        """The agents of a multi-agent environment; `None` for any other."""
-        self._known_spaces()
-        if not self._is_multi_agent:
-            return None
-        if with_state:
-            self.envs.find_state()
-        return self.envs.roster
+    def add_observer(self, observer: StepObserver) -> None:
+        """Have `observer` told of every step of the coming run. Call this before its first iteration."""
+        self._observers.append(observer)
 
-    def check_policy(self, policy: Policy, total_steps: int | None) -> None:
-        """Refuse a built policy that cannot learn from this data."""
-        for name, learner in policy.possible_learners().items():
-            if learner.learns_from not in (None, self.kind):
-                who = f"{type(learner).__name__} ({name})" if name else type(learner).__name__
-                article, fix = "a", " The policies that learn must all use one kind." * bool(name)
-                if learner.learns_from == "offline":
-                    article = "an"
-                    fix += " To go on in an environment, start PPO, SAC or DQN from its checkpoint with init_from."
-                raise ConfigError(
-                    f"{who} learns from {article} {str(learner.learns_from).title()}DataModule, not from a "
-                    f"{type(self).__name__}.{fix}"
-                )
+    def _policy_mapping(self, policy: Policy) -> PolicyMapping:
+        """Which policy plays which agents. In a single-agent environment that is one group, with no agents."""
+        agents = self.agent_spaces()
+        return PolicyMapping([PolicyGroup("", policy, [])], []) if agents is None else policy.cast_agents(agents)
 
-    def _start_collector(self, policy: Policy, obstacle: str | None = None, **options: Any) -> bool:
-        """Returns whether it goes on with a checkpoint's episodes, which an `obstacle` rules out."""
-        resumed, self._resumed, self._last_progress = self._resumed, None, None
-        put_off, self._put_off = self._put_off or (lambda: None), None
-        # Drawn from torch's generator, so that `seed_everything` and `torch.manual_seed` decide it.
-        seed = int(torch.randint(2**62, ()))
-        self._new_collector(policy, seed, options)
-        if resumed is None and not policy.trainer.ckpt_path:
+    def _ready_collector(self, horizon: int | None) -> Collector[Any]:
+        """The collector, with the curriculum's values for the coming iteration set in its environments."""
+        if self._collector is None:
+            self._start_collector(horizon)
+        else:
+            self._follow_curriculum(horizon)
+        assert self._collector is not None
+        return self._collector
+
+    def _follow_curriculum(self, horizon: int | None) -> None:
+        env_steps = self._policy.counters.env_steps
+        self._curriculum.move_to(self.envs, env_steps, horizon)
+        self._curriculum.log(self._trainer, env_steps)
+
+    def _start_collector(self, horizon: int | None) -> bool:
+        """Make the run's collector. Returns whether it goes on with a checkpoint's episodes."""
+        if (progress := self._take_loaded_progress()) is None:
+            self._follow_curriculum(horizon)
+            self._new_collector(draw_seed())
             return False
+        # The saved episodes come back under the settings that they had, so the curriculum moves only afterwards.
+        seed = draw_seed()
+        collector = self._new_collector(seed)
         try:
-            progress = own_part(resumed or {}, policy.trainer)
-            self._go_on_from(policy, progress if obstacle is None or "problem" in progress else {"problem": obstacle})
+            if "problem" in progress:
+                raise NotRestored(str(progress["problem"]))
+            self._restore_progress(collector, progress)
         except CheckpointError:
             raise
-        except (NotRestored, *DAMAGE) as error:
+        except (NotRestored, *_DAMAGE) as error:
             problem = str(error) if isinstance(error, NotRestored) else f"the saved ones do not fit ({error!r})"
-            say_inexact(policy.trainer, "New episodes begin", problem)
-            self._curriculum.catch_up(self.envs)  # a replay may have left older settings
-            put_off()
-            self._new_collector(policy, seed, options)
+            say_inexact(self._trainer, "New episodes begin", problem)
+            self._curriculum.catch_up(self.envs)  # replaying the saved episodes may have left older settings
+            self._follow_curriculum(horizon)
+            self._new_collector(seed)
             return False
-        put_off()
+        self._follow_curriculum(horizon)
         return True
 
-    def _new_collector(self, policy: Policy, seed: int, options: dict[str, Any]) -> None:
-        place = policy.trainer.global_rank, policy.counters.iterations
-        self._listeners = CallbackHooks(policy.trainer)
-        for_replay, reports = options.get("next_masks", False), bool(self._listeners)
-        settings = CollectorOptions(seed, place, self.episode_metrics, for_replay, reports, self._observers)
+    def _new_collector(self, seed: int) -> Collector[Any]:
+        policy, mapping = self._policy, self._policy_mapping(self._policy)
+        learners = policy.possible_learners()
+        self._groups, self._hooks = mapping.parts, CallbackHooks(self._trainer)
+        options = CollectorOptions(
+            seed,
+            stream=(self._trainer.global_rank, policy.counters.iterations),
+            episode_metrics=self.episode_metrics,
+            for_replay=self.kind == "replay",
+            report_episodes=bool(self._hooks),
+            observers=tuple(self._observers),
+        )
+        actors = ActorMapping.of(mapping, self.envs.count, explore=True, learners=learners)
         self.envs.apply(open_diary)
-        self._collector = PolicyCollector(self.envs, policy, settings)
-        self._shuffler = torch.Generator().manual_seed(derive_seed(seed, Stream.MINIBATCHES, *place))
+        self._collector = self.make_collector(self.envs, actors, options)
+        self._generator = torch.Generator().manual_seed(derive_seed(seed, Stream.MINIBATCHES, *options.stream))
         policy.forget_episodes()
-        for learner in policy.possible_learners().values():
-            learner.outside_wrappers = tuple(self._outside_wrappers)
+        for learner in learners.values():
+            learner.note_wrappers(self._outside_wrappers)
+        return self._collector
 
-    def _postprocess(self, policy: Policy, collected: Any, env_steps: int) -> list[tuple[PolicyGroup, Batch]]:
-        """What the collector gave, as the postprocessed rollout of each policy that learns. Callbacks see it first."""
-        if self._listeners:
-            self._listeners.call(self._collector.rollout)
-        convert = self.trainer.precision_plugin.convert_input  # type: ignore[union-attr]
-        if self._is_multi_agent:
-            return postprocess(policy, [(part, convert(rollout.to(policy.device))) for part, rollout in collected])
-        return [(PolicyGroup("", policy, []), policy.postprocess_rollout(convert(collected.to(policy.device))))]
+    # Rollouts.
+
+    def _preprocess(self, rollout: Rollout) -> None:
+        """Convert a rollout's raw observations in place, and note what the policies that learn have met."""
+        policy, training = self._policy, []
+        learners = policy.current_learners().values()
+        for group, steps in zip(self._groups, rollout.groups, strict=True):
+            learns = group.policy in learners
+            group.policy.store_observations(steps.batch, learns=learns)
+            if learns:
+                training.append(group.name)
+                if steps.mask_kind or not group.agents:  # an agent's masks are unknown until it first appears
+                    group.policy.note_masks(steps.mask_kind)
+        rollout.count_learners(training, policy.learner_names())
+
+    def _postprocess(self, rollout: Rollout) -> list[tuple[PolicyGroup, Batch]]:
+        """Show a rollout to the callbacks. Then each policy that learns postprocesses its steps, on its device."""
+        if self._hooks:
+            self._hooks.call(rollout)
+        policy, convert = self._policy, self._trainer.precision_plugin.convert_input
+        everyone = [(steps.agents, convert(steps.batch.to(policy.device))) for steps in rollout.groups]
+        learners, results = policy.current_learners().values(), []
+        for index, group in enumerate(self._groups):
+            if group.policy in learners:
+                others = OtherAgents(everyone, index) if group.agents else None
+                results.append((group, group.policy.postprocess_among(Batch(everyone[index][1]), others)))
+        return results
 
     def _horizon(self, steps_per_iteration: int) -> int | None:
         """The run's length, if each rank takes so many environment steps in an iteration."""
-        trainer: Any = self.trainer
-        return horizon_of(trainer, steps_per_iteration * trainer.world_size)
+        return super()._horizon(steps_per_iteration * self._trainer.world_size)
 
     def on_exception(self, exception: BaseException) -> None:
-        self._collector = None  # it may be anywhere within a step
-        self.teardown("fit")
+        self._collector = None  # it may be anywhere within a step, so its progress is not kept
+        super().on_exception(exception)
 
     def teardown(self, stage: str) -> None:
         """Close the environments, unless the user built them."""
-        if self._collector is not None:  # for a checkpoint that is saved after the run
-            self._last_progress = self._progress()
+        super().teardown(stage)
         envs, self._envs, self._collector, self._observers = self._envs, None, None, []
-        if envs is not None and self.recipe.is_instance:
+        if envs is not None and self.env_factory.is_instance:
             envs.apply(close_diary)
         elif envs is not None:
             envs.close()
+
+    # Checkpoints.
+
+    def state_dict(self) -> dict[str, Any]:
+        curriculum = self._curriculum.state_dict()
+        return ({"curriculum": curriculum} if curriculum else {}) | super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if "curriculum" in state_dict:
+            self._curriculum.load_state_dict(self.envs, state_dict["curriculum"])
+
+    def _is_within_iteration(self) -> bool:
+        raise NotImplementedError
+
+    def _progress(self) -> Progress | None:
+        if self._collector is None:
+            return None
+        if self._is_within_iteration():
+            return {"problem": "the checkpoint was taken within an iteration"}
+        policy = self._policy
+        sums = {name: m.unfinished_sums for name, m in policy.named_modules() if isinstance(m, RewardScale)}
+        return packed({"shuffler": self._generator.get_state(), "reward_sums": sums}) | {
+            "built_with": self._env_settings(),
+            "episodes": self._collector.state_dict(),
+            "random": random_state(policy.device),
+        }
+
+    def _restore_progress(self, collector: Collector[Any], progress: Progress) -> None:
+        """The inverse of `_progress`, on a new collector."""
+        if json.dumps(hidden(json.loads(progress["built_with"]))) != self._env_settings():
+            raise NotRestored("env_kwargs or wrappers have changed")
+        if (doubt := collector.load_state_dict(progress["episodes"])) is not None:
+            say_in_doubt(self._trainer, doubt)
+        self._generator.set_state(progress["shuffler"])
+        for name, module in self._policy.named_modules():
+            if isinstance(module, RewardScale):
+                module.unfinished_sums = progress["reward_sums"].get(name)
+        set_random_state(progress["random"], self._policy.device)
+
+    def _env_settings(self) -> str:
+        saved = self.arguments["init_args"]
+        return json.dumps([saved.get(name) or None for name in ("env_kwargs", "wrappers")], skipkeys=True)

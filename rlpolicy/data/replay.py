@@ -1,30 +1,47 @@
-"""Off-policy data: steps go into a buffer, and minibatches are drawn from it."""
+"""Off-policy data: steps go into a replay buffer, and minibatches are drawn from it."""
 
+import itertools
 import math
-import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from rlpolicy.arguments import count, flag, number
 from rlpolicy.batch import MASK, Batch
+from rlpolicy.checkpoints.format import BUFFERS, IS_EARLIER
+from rlpolicy.collect.collector import Collector
+from rlpolicy.data.base import Progress, gather_on_first_rank, host_memory
+from rlpolicy.data.buffer import Priorities, ReplayBuffer
 from rlpolicy.data.iteration import Iteration, IterationLoader
-from rlpolicy.data.replay_sizes import WAITING_SHARE
-from rlpolicy.data.replay_store import ReplayStore
+from rlpolicy.data.online import OnlineDataModule
+from rlpolicy.data.sampler import ReplaySampler, SamplerOptions
 from rlpolicy.envs.episode_metrics import MetricNames
 from rlpolicy.envs.factory import EnvSource
+from rlpolicy.envs.layers import stacked_frames
+from rlpolicy.envs.masks import NO_REPLAYED_TREES
+from rlpolicy.envs.snapshot import NotRestored
+from rlpolicy.envs.vector import PlainEnvs
 from rlpolicy.envs.workers.options import DEFAULT_TIMEOUT
-from rlpolicy.errors import ConfigError
+from rlpolicy.errors import CheckpointError, ConfigError
 from rlpolicy.policy.mapping import PolicyGroup
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.statistics import RolloutStats
 from rlpolicy.schedules import Schedule, Scheduled
 
+_DEFAULT_WARMUP = 1000
+# Steps are added to the buffer in batches, because each insert has a fixed cost of several steps' time.
+# At most 64 are pending, and at most one for every 16 that the buffer holds.
+_MAX_PENDING, _HELD_PER_PENDING = 64, 16
 
-class ReplayDataModule(ReplayStore):
+
+class ReplayDataModule(OnlineDataModule):
     """Takes turns between collecting a few steps into a buffer and handing out minibatches from it.
 
     Args:
@@ -52,11 +69,10 @@ class ReplayDataModule(ReplayStore):
         worker_restarts: How often, on each rank, a worker that crashed or hung is replaced before the run stops.
 
     Attributes:
-        buffers: By policy name, which is empty for a lone policy.
-        uncounted: The steps that this iteration has filed so far, which a checkpoint must count.
+        buffers: The replay buffers by policy name, which is empty for a lone policy.
     """
 
-    kind, default_envs = "replay", 1
+    kind = "replay"
 
     def __init__(
         self,
@@ -92,189 +108,345 @@ class ReplayDataModule(ReplayStore):
         self.updates_per_step = number("updates_per_step", updates_per_step, 1e-3, 1e3)
         self.buffer_size = count("buffer_size", buffer_size)
         self.warmup_steps = None if warmup_steps is None else count("warmup_steps", warmup_steps, 0)
-        self.n_step, self.burn_in = count("n_step", n_step, 1, 100), count("burn_in", burn_in, 0, 1000)
-        self.prioritized, self.save_buffer = flag("prioritized", prioritized), flag("save_buffer", save_buffer)
+        self.n_step = count("n_step", n_step, 1, 100)
+        self.burn_in = count("burn_in", burn_in, 0, 1000)
+        self.prioritized = flag("prioritized", prioritized)
+        self.save_buffer = flag("save_buffer", save_buffer)
         self.priority_alpha = number("priority_alpha", priority_alpha, 0, 1)
         self.iteration_steps = count("iteration_steps", iteration_steps, 1, 10**6)
-        super().__init__(given | {name: value for name, value in vars(self).items() if name in given})
+        given |= {name: value for name, value in vars(self).items() if name in given}
+        super().__init__(given, default_num_envs=1)
         self.priority_beta = Schedule("priority_beta", priority_beta, high=1)
-        self.uncounted: RolloutStats | None = None
-        self._waiting = 0
+        self.buffers: dict[str, ReplayBuffer] = {}
+        self._samplers: dict[str, ReplaySampler] = {}
+        self._filled_by: Policy | None = None  # the buffers are kept for another run of this policy
+        self._steps_added = 0
+        self._steps_pending = 0  # of each environment: played, but not yet in the buffers
         self._draws = np.random.default_rng()
-        self._with_first_weights: list[str] | None = None  # of a resumed run: the policies that began from given ones
+        self._loaded_exactly = True
+        self._loaded_warm_starts: list[str] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"buffers": {}, "_samplers": {}, "_steps_added": 0, "_filled_by": None}
+
+    def make_sampler(self, buffer: ReplayBuffer, policy: Policy, options: SamplerOptions) -> ReplaySampler:
+        """The sampler of one policy's minibatches. Override this to return a subclass of `ReplaySampler`.
+
+        Args:
+            buffer: The policy's replay buffer.
+            policy: The policy that learns from it; in a `MultiAgent`, one member.
+            options: The sizes of what is drawn.
+        """
+        return ReplaySampler(buffer, policy, options)
+
+    # An iteration is many rounds. A round plays some steps, and then makes some updates.
 
     def train_dataloader(self) -> IterationLoader:
-        policy: Any = self.trainer.lightning_module  # type: ignore[union-attr]
-        if self.prioritized and policy.trainer.precision == "64-true":
-            raise ConfigError(
-                f"prioritized does not work with precision={policy.trainer.precision}. Use 32, or a mixed one."
-            )
+        if self.prioritized and self._trainer.precision == "64-true":
+            raise ConfigError("prioritized does not work with precision=64-true. Use 32, or a mixed one.")
         steps, updates = self._round()
         rounds = max(round(self.iteration_steps / (steps * self.envs.count)), 1)
-        burst = 1 if self.prioritized else updates  # each draw by priority sees the last update's errors
+        begin, env_steps = partial(self._begin_iteration, rounds), rounds * steps * self.envs.count
+        return IterationLoader(begin, self.end_iteration, rounds * updates, self.minibatch_size, env_steps)
 
-        def iterate() -> Iteration:
-            self._follow_curriculum(policy, self._horizon(rounds * steps * self.envs.count))
-            if self._collector is None:
-                is_whole = self._open_buffers(policy, 1 if self.prioritized else updates * self._room() // steps)
-                self._waiting = 0
-                obstacle = None if is_whole else "the buffer is not as it was"
-                if not self._start_collector(policy, obstacle, next_masks=True):
-                    self._draws = np.random.default_rng(self._shuffler.initial_seed())
-                    for buffer in self.buffers.values():
-                        buffer.end_episodes()
-            self.uncounted = account = RolloutStats(0, [], [], {"sample": 0.0, "load": 0.0})
-            bursts = self._bursts(policy, account, rounds, updates // burst)
-            next(bursts)
-            samplers = {name: self._samplers[name] for name in policy.current_learners()}
-            return Iteration(samplers, rounds * updates, burst, bursts)
-
-        return IterationLoader(
-            iterate,
-            lambda: self._finish(policy),
-            rounds * updates,
-            self.minibatch_size,
-            rounds * steps * self.envs.count,
-        )
-
-    # An iteration.
-
-    def _bursts(self, policy: Policy, account: RolloutStats, rounds: int, per_round: int) -> Iterator[bool]:
-        """Collects, and stops whenever the samplers are ready for a burst of updates, or hooks are about to run."""
-        trainer, envs, steps = policy.trainer, self.envs.count, self._round()[0]
-        horizon, total = self._horizon(rounds * steps * envs), getattr(trainer, "total_steps", None)
-        # Counted in calls of `step`, which are the same on every rank, so that all ranks end together.
-        left = math.inf if total is None else (total - policy.counters.env_steps) / trainer.world_size / envs
+    def _begin_iteration(self, rounds: int) -> Iteration:
+        """Warm up if the buffers need it, and play the first round. The `Iteration` plays the others as it refills."""
+        policy, envs, (steps, updates) = self._policy, self.envs.count, self._round()
+        horizon = self._horizon(rounds * steps * envs)
+        collector = self._ready_collector(horizon)
+        self.uncounted = stats = RolloutStats(0, [], [], {"sample": 0.0, "load": 0.0})
+        # Counted in steps of each environment, which are the same on every rank, so that all ranks end together.
+        left = math.inf
+        if self._total_steps is not None:
+            left = (self._total_steps - policy.counters.env_steps) / self._trainer.world_size / envs
         with policy.lock:
             policy.begin_iteration(horizon)
-            warmup = min(math.ceil((self._warmup(horizon) - self._steps_in_buffers) / envs), left - steps)
+            warmup = math.ceil(min((self._warmup_steps(horizon) - self._steps_added) / envs, left - steps))
             if warmup > 0:
-                self._warm_up(policy, account, math.ceil(warmup))
-                left -= math.ceil(warmup)
-                policy.begin_iteration(horizon)  # the normalisers have seen something now
+                self._warm_up(policy, collector, stats, warmup)
+                left -= warmup
+                policy.begin_iteration(horizon)  # again, now that the normalisers have seen something
         if horizon is not None or not self.priority_beta.relative:
             self.priority_beta.move_to(policy.counters.env_steps, horizon)
-        samplers, room = [self._samplers[name] for name in policy.current_learners()], self._room()
-        for index in range(max(math.ceil(min(rounds, left / steps)), 1)):
-            self._play(policy, account, steps, room, is_first=index == 0)
-            is_due = index == 0 or self._waiting >= min(room, self._steps_in_buffers / envs / WAITING_SHARE)
-            if is_due:
+        burst = 1 if self.prioritized else updates  # each draw by priority sees the last update's errors
+        samplers = {name: self._samplers[name] for name in policy.current_learners()}
+        rounds_to_play = max(math.ceil(min(rounds, left / steps)), 1)
+        refills = self._refills(collector, list(samplers.values()), stats, rounds_to_play, updates // burst)
+        next(refills)
+        return Iteration(samplers, rounds * updates, burst, refills)
+
+    def _refills(
+        self, collector: Collector[Any], samplers: list[ReplaySampler], stats: RolloutStats, rounds: int, bursts: int
+    ) -> Iterator[bool]:
+        """Play rounds of so many bursts. Yields true when a burst is ready, and false before a user's hooks run."""
+        policy, envs, steps, capacity = self._policy, self.envs.count, self._round()[0], self._capacity()
+        for index in range(rounds):
+            self._play(policy, collector, stats, steps, capacity, is_first=index == 0)
+            flushes = index == 0 or self._steps_pending >= min(capacity, self._steps_added / envs / _HELD_PER_PENDING)
+            if flushes:
                 if index:
                     yield False
-                self._file(policy, account)
-            for burst in range(per_round):
-                if self.prioritized or (is_due and not burst):
-                    started = time.perf_counter()
+                self._flush_to_buffers(policy, collector, stats)
+            for burst in range(bursts):
+                if self.prioritized or (flushes and burst == 0):
+                    started = perf_counter()
                     for sampler in samplers:
-                        sampler.refill(self.priority_beta.value, self._draws, self._shuffler)
-                    account.seconds["load"] += time.perf_counter() - started
+                        sampler.refill(self.priority_beta.value, self._draws, self._generator)
+                    stats.seconds["load"] += perf_counter() - started
                 yield True
                 for sampler in samplers:
-                    sampler.take_errors()
+                    sampler.update_priorities()
 
-    def _warm_up(self, policy: Policy, account: RolloutStats, steps: int) -> None:
-        learners, room = policy.current_learners(), self._room()
-        try:
-            for name, learner in learners.items():
-                learner.act_at_random(not policy.counters.updates and name not in self._warm_started(policy))
-            for done in range(0, steps, room):
-                self._play(policy, account, min(room, steps - done), room, is_first=done == 0)
-                self._file(policy, account)
-        finally:
-            for learner in learners.values():
-                learner.act_at_random(False)
-
-    def _warm_started(self, policy: Policy) -> list[str]:
-        """The policies that began the run with loaded weights. A resume loads all of them, so its checkpoint says."""
-        if policy.trainer.ckpt_path and self._with_first_weights is not None:
-            return self._with_first_weights
-        return [name for name, learner in policy.possible_learners().items() if learner.is_warm_started]
-
-    def _play(self, policy: Policy, account: RolloutStats, steps: int, room: int, is_first: bool) -> None:
-        started = time.perf_counter()
-        # Entering evaluation mode and checking the mirrors cost more than a step, and mirrors need neither.
-        is_plain = not is_first and self._collector.follows_weights
-        with policy.lock, nullcontext() if is_plain else policy.acting():
-            if not is_plain:
-                self._collector.refresh()
-            self._collector.play(steps, room)
-        self._waiting += steps
-        account.seconds["sample"] += time.perf_counter() - started
-
-    def _file(self, policy: Policy, account: RolloutStats) -> None:
-        """Postprocess the steps that wait, and put them in the buffers."""
-        started = time.perf_counter()
-        with policy.lock, policy.acting():
-            collected, experience = self._collector.take()
-            before = self._before_hooks(policy, collected)
-            rollouts = self._postprocess(policy, collected, experience.env_steps)
-            account.add(experience)
-            for learner in policy.current_learners().values():
-                learner.move_exploration(learner.counters.timestep + account.env_steps * policy.trainer.world_size)
-        for part, rollout in rollouts:
-            if (seats := self._collector.cut_off.get(part.name)) is not None:
-                self.buffers[part.name].end_episodes(seats)
-            rollout = _with_masks(rollout, part.policy) if part.agents else rollout
-            self.buffers[part.name].add(rollout, before.get(part.name))
-        for name in self.buffers.keys() - {part.name for part, _ in rollouts}:
-            self.buffers[name].end_episodes()  # its policy is not learning now, so it misses these steps
-        self._steps_in_buffers += self._waiting * self.envs.count
-        self._waiting = 0
-        account.seconds["load"] += time.perf_counter() - started
-
-    def _before_hooks(self, policy: Policy, collected: Any) -> dict[str, Batch]:
-        """Copies of the rollouts that a user's hook is about to see, by policy name."""
-        parts = collected if self._is_multi_agent else [(PolicyGroup("", policy, []), collected)]
-        copies = {}
-        for part, rollout in parts:
-            if part.name in self.buffers and (self._listeners or _postprocesses(part.policy)):
-                copy = rollout.map(torch.clone)
-                copies[part.name] = _with_masks(copy, part.policy) if part.agents else copy
-        return copies
-
-    def _finish(self, policy: Policy) -> dict[str, float]:
-        account = self.uncounted
-        assert account is not None
+    def end_iteration(self) -> dict[str, float]:
+        policy, stats = self._policy, self.uncounted
+        assert stats is not None
+        assert self._collector is not None
         for name in policy.current_learners():
-            self._samplers[name].take_errors(insist=False)
-        if self._waiting:
-            self._file(policy, account)
+            self._samplers[name].update_priorities(required=False)
+        if self._steps_pending:
+            self._flush_to_buffers(policy, self._collector, stats)
         for name, learner in policy.current_learners().items():
             learner.statistics.report("buffer_steps", self.buffers[name].steps)
             if self.prioritized:
                 learner.statistics.report("priority_beta", self.priority_beta.value)
         self.uncounted = None
-        policy.record_experience(account)
+        policy.count_steps(stats)
         return {}
 
-    # Checkpoints.
+    def _warm_up(self, policy: Policy, collector: Collector[Any], stats: RolloutStats, steps: int) -> None:
+        learners, capacity = policy.current_learners(), self._capacity()
+        try:
+            for name, learner in learners.items():
+                learner.act_at_random(not policy.counters.updates and name not in self._warm_started(policy))
+            for done in range(0, steps, capacity):
+                self._play(policy, collector, stats, min(capacity, steps - done), capacity, is_first=done == 0)
+                self._flush_to_buffers(policy, collector, stats)
+        finally:
+            for learner in learners.values():
+                learner.act_at_random(False)
+
+    def _warm_started(self, policy: Policy) -> list[str]:
+        """The policies that began the run with loaded weights. Resuming loads them all, so the checkpoint must say."""
+        if policy.trainer.ckpt_path and self._loaded_warm_starts is not None:
+            return self._loaded_warm_starts
+        return [name for name, learner in policy.possible_learners().items() if learner.is_warm_started]
+
+    def _play(
+        self, policy: Policy, collector: Collector[Any], stats: RolloutStats, steps: int, capacity: int, is_first: bool
+    ) -> None:
+        started = perf_counter()
+        # Evaluation mode and a sync each cost more than a step. Actors on live views of the weights need neither.
+        needs_sync = is_first or not collector.follows_weights
+        with policy.lock, policy.acting() if needs_sync else nullcontext():
+            if needs_sync:
+                collector.sync()
+            collector.play(steps, capacity, policy.timeline)
+        self._steps_pending += steps
+        stats.seconds["sample"] += perf_counter() - started
+
+    def _flush_to_buffers(self, policy: Policy, collector: Collector[Any], stats: RolloutStats) -> None:
+        """Postprocess the pending steps, and add them to the buffers."""
+        started = perf_counter()
+        with policy.lock, policy.acting():
+            rollout = collector.take()
+            self._preprocess(rollout)
+            before_hooks = {
+                group.name: _with_masks(group, steps.batch.map(torch.clone))
+                for group, steps in zip(self._groups, rollout.groups, strict=True)
+                if group.name in self.buffers and (self._hooks or group.policy.has_own_postprocessing)
+            }
+            batches = self._postprocess(rollout)
+            stats.add(rollout.stats)
+            for learner in policy.current_learners().values():
+                learner.move_exploration(learner.counters.timestep + stats.env_steps * self._trainer.world_size)
+        cut_off = {steps.name: np.array(steps.cut_off) for steps in rollout.groups if len(steps.cut_off)}
+        for group, batch in batches:
+            if group.name in cut_off:
+                self.buffers[group.name].end_episodes(cut_off[group.name])
+            self.buffers[group.name].add(_with_masks(group, batch), before_hooks.get(group.name))
+        for name in self.buffers.keys() - {group.name for group, _ in batches}:
+            self.buffers[name].end_episodes()  # its policy is not learning now, so it misses these steps
+        self._steps_added += self._steps_pending * self.envs.count
+        self._steps_pending = 0
+        stats.seconds["load"] += perf_counter() - started
+
+    # Sizes.
+
+    def needed_bytes(self, policy: Policy) -> int:
+        """The size in bytes of the full buffers of a built policy."""
+        length = self.buffer_size // self.envs.count
+        return sum(length * self._rings(group) * self._slot_bytes(group.policy) for group in self._learners(policy))
+
+    def check_policy(self, policy: Policy, total_steps: int | None) -> None:
+        super().check_policy(policy, total_steps)
+        learners = [group.policy for group in self._learners(policy)]
+        longest = max(learner.sequence_length for learner in learners)
+        if self.burn_in and all(learner.memory is None for learner in learners):
+            raise ConfigError("burn_in warms up a memory, but the policy has none. Set memory, or leave burn_in out.")
+        if self.minibatch_size < longest:
+            raise ConfigError(f"minibatch_size is {self.minibatch_size}, less than one sequence ({longest} steps).")
+        if any(learner.action_tree or learner.limited_by == "tree" for learner in learners):
+            raise ConfigError(NO_REPLAYED_TREES)
+        if any(learner.reads_state for learner in learners):
+            raise ConfigError("Central critics cannot learn from replay. Use a RolloutDataModule.")
+        window = longest + self.n_step + self.burn_in + max(map(self._frames, learners))
+        if self.buffer_size < (least := 2 * (self._round()[0] + window) * self.envs.count):
+            raise ConfigError(f"buffer_size is {self.buffer_size:,}, but these settings need at least {least:,}.")
+        if (needed := self.needed_bytes(policy)) > host_memory():
+            raise ConfigError(
+                f"A replay buffer of {self.buffer_size:,} steps needs {needed / 1e9:,.1f} GB, but this machine has "
+                f"{host_memory() / 1e9:,.1f} GB. Lower buffer_size."
+            )
+        if total_steps is not None and self._warmup_steps(total_steps) >= total_steps:
+            raise ConfigError(f"warmup_steps ({self.warmup_steps:,}) leaves none of total_steps to learn in. Lower it.")
+
+    def _round(self) -> tuple[int, int]:
+        """A round's steps of each environment, and its updates: the fewest that give `updates_per_step` to 1%."""
+        updates = self.updates_per_step * self.rollout_steps * self.envs.count
+        times = next(n for n in itertools.count(1) if abs(round(n * updates) / (n * updates) - 1) <= 0.01)
+        return self.rollout_steps * times, round(times * updates)
+
+    def _capacity(self) -> int:
+        """The most steps of each environment that may be pending: whole rounds, and a small part of the buffer."""
+        steps, most = self._round()[0], min(_MAX_PENDING, self.buffer_size // _HELD_PER_PENDING) // self.envs.count
+        return max(most // steps, 1) * steps
+
+    def _warmup_steps(self, total_steps: int | None) -> int:
+        if self.warmup_steps is not None:
+            return self.warmup_steps
+        return min(_DEFAULT_WARMUP, total_steps // 10) if total_steps else _DEFAULT_WARMUP
+
+    def _learners(self, policy: Policy) -> list[PolicyGroup]:
+        """The groups that may learn. Each has a buffer."""
+        return [group for group in self._policy_mapping(policy).parts if group.name in policy.possible_learners()]
+
+    def _rings(self, group: PolicyGroup) -> int:
+        return max(len(group.agents), 1) * self.envs.count
+
+    def _frames(self, policy: Policy) -> int:
+        """The frames in a stack that the buffer takes apart."""
+        return policy.frame_stack * self._wrapper_frames(policy)
+
+    def _wrapper_frames(self, policy: Policy) -> int:
+        """Those of them that come from a `FrameStackObservation`, which must be the last to change observations."""
+        envs = self.envs
+        if policy.frame_stack > 1 or not isinstance(envs, PlainEnvs):
+            return 1
+        return envs.apply(partial(stacked_frames, seen=envs.observations.space))[0]
+
+    def _slot_bytes(self, policy: Policy) -> int:
+        """One slot of a policy's buffer: a frame, an action, a mask, the memory's state, and the small columns."""
+        history = policy.history
+        frame = policy.observation_codec.allocate(1).nbytes // self._wrapper_frames(policy)
+        state = 4 * (sum(history.memory) + history.action_columns + history.uses_reward)
+        small = 21 if self.prioritized else 12
+        return frame + 8 * len(policy.action_columns) + policy.distribution.logits + state + small
+
+    # Starting a run, and checkpoints.
+
+    def _start_collector(self, horizon: int | None) -> bool:
+        self._open_buffers(self._policy)
+        is_resumed = super()._start_collector(horizon)
+        if not is_resumed:
+            self._draws = np.random.default_rng(self._generator.initial_seed())
+            for buffer in self.buffers.values():
+                buffer.end_episodes()
+        return is_resumed
+
+    def _open_buffers(self, policy: Policy) -> None:
+        """Give each policy that may learn a buffer and a sampler. The buffer gets a checkpoint's steps."""
+        if self._filled_by is not policy or self._loaded_state is not None:
+            self.buffers, self._steps_added, self._filled_by = {}, 0, policy
+        self._samplers, self._steps_pending, self._loaded_exactly = {}, 0, True
+        length, device = self.buffer_size // self.envs.count, _buffer_device(self.needed_bytes(policy), policy.device)
+        steps, updates = self._round()
+        minibatches = 1 if self.prioritized else updates * self._capacity() // steps
+        options = SamplerOptions(self.minibatch_size, minibatches, self.n_step, self.burn_in)
+        for group in self._learners(policy):
+            if group.name not in self.buffers:
+                rings, frames = self._rings(group), self._frames(group.policy)
+                priorities = Priorities(rings * length, self.priority_alpha) if self.prioritized else None
+                lookback = frames - 1 + self.burn_in
+                self.buffers[group.name] = ReplayBuffer(rings, length, frames, lookback, device, priorities)
+            try:
+                self._loaded_exactly &= self._load_buffer(group, self._loaded_state or {})
+            except CheckpointError:
+                raise
+            except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
+                raise CheckpointError(f"The saved replay buffer is damaged: {error!r}.") from error
+            self._samplers[group.name] = self.make_sampler(self.buffers[group.name], group.policy, options)
+        if self._trainer.ckpt_path and not self._steps_added:
+            warnings.warn(
+                "The run goes on with an empty buffer. To get one back, the checkpoint needs save_buffer on, its "
+                ".replay file beside it, and the same classes of Trainer and DataModule.",
+                stacklevel=1,
+            )
+
+    def _load_buffer(self, group: PolicyGroup, saved: Mapping[str, Any]) -> bool:
+        """Load this rank's share of a policy's saved buffers. Returns whether the result is one of them, slot for slot.
+
+        Fewer ranks than before share all the buffers out, and more take copies.
+        """
+        buffer, by_key, trainer = self.buffers[group.name], saved.get(BUFFERS, {}), self._trainer
+        keys = list(itertools.takewhile(by_key.__contains__, (_key(group.name, rank) for rank in itertools.count())))
+        states = [by_key[key] for key in keys[trainer.global_rank % max(len(keys), 1) :: trainer.world_size]]
+        for state in states:
+            buffer.load_state_dict(state)
+            self._steps_added = int(saved["steps"])
+            if "obs" in buffer.columns:
+                frames = self._wrapper_frames(group.policy)
+                sizes = [leaf[0].numel() * frames for leaf in tree_leaves(buffer.columns["obs"])]
+                if sizes != [leaf[0].numel() for leaf in tree_leaves(group.policy.blank_observations(1))]:
+                    raise ValueError("its observations are of another space")
+        return len(states) == 1 and buffer.has_layout_of(states[0]) and IS_EARLIER not in saved
 
     def state_dict(self) -> dict[str, Any]:
-        policy = self._filled_by
-        return super().state_dict() | ({} if policy is None else {"warm_started": self._warm_started(policy)})
+        state: dict[str, Any] = {}
+        if self.save_buffer and self._loaded_state is not None:  # the loaded buffers have not been opened yet
+            state = dict(self._loaded_state)
+        elif self.save_buffer:
+            ranks = gather_on_first_rank({name: buffer.state_dict() for name, buffer in self.buffers.items()})
+            buffers = {_key(name, rank): one for rank, own in enumerate(ranks) for name, one in own.items()}
+            state = {"steps": self._steps_added, BUFFERS: buffers}
+        state |= super().state_dict()
+        if self._filled_by is not None:
+            state["warm_started"] = self._warm_started(self._filled_by)
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._with_first_weights = list(state_dict.get("warm_started", ()))
+        self._loaded_warm_starts = list(state_dict.get("warm_started", ()))
 
-    def _progress(self) -> dict[str, Any]:
-        if self.uncounted is not None:
-            return {"problem": "the checkpoint was taken within an iteration"}
-        return super()._progress() | {"draws": self._draws.bit_generator.state}
+    def _is_within_iteration(self) -> bool:
+        return self.uncounted is not None
 
-    def _go_on_from(self, policy: Policy, progress: dict[str, Any]) -> None:
-        super()._go_on_from(policy, progress)
+    def _progress(self) -> Progress | None:
+        progress = super()._progress()
+        if progress is None or "problem" in progress:
+            return progress
+        return progress | {"draws": self._draws.bit_generator.state}
+
+    def _restore_progress(self, collector: Collector[Any], progress: Progress) -> None:
+        if not self._loaded_exactly:
+            raise NotRestored("the buffer is not as it was")
+        super()._restore_progress(collector, progress)
         self._draws.bit_generator.state = progress["draws"]
 
 
-def _postprocesses(policy: Policy) -> bool:
-    hooks = ("postprocess_rollout", "postprocess_trajectory")
-    return any(getattr(type(policy), hook) is not getattr(Policy, hook) for hook in hooks)
+def _key(name: str, rank: int) -> str:
+    """What one rank's buffer for a policy is saved under."""
+    return f"{name}@{rank}" if rank else name
 
 
-def _with_masks(rollout: Batch, policy: Policy) -> Batch:
-    """An agent's masks are unknown until it first appears, and the buffer's columns must not change then."""
-    if MASK not in rollout and policy.distribution.logits:
-        shape = (*rollout["valid"].shape, policy.distribution.logits)
-        rollout[MASK] = rollout[f"new_{MASK}"] = torch.ones(shape, dtype=torch.bool, device=rollout["valid"].device)
-    return rollout
+def _buffer_device(needed_bytes: int, device: torch.device) -> torch.device:
+    """The training device, if a buffer would leave it half of its free memory; else the CPU."""
+    fits = device.type == "cuda" and needed_bytes < torch.cuda.mem_get_info(device)[0] / 2
+    return device if fits else torch.device("cpu")
+
+
+def _with_masks(group: PolicyGroup, batch: Batch) -> Batch:
+    """Add masks that allow everything, where agents have shown none yet, so that the buffer's columns never change."""
+    if group.agents and MASK not in batch and (logits := group.policy.distribution.logits):
+        valid = batch["valid"]
+        batch[MASK] = batch[f"new_{MASK}"] = valid.new_ones((*valid.shape, logits))
+    return batch

@@ -1,16 +1,17 @@
 """On-policy data: a fresh rollout for every iteration."""
 
-import time
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from time import perf_counter
 from typing import Any
 
+import torch
+
 from rlpolicy.arguments import count
-from rlpolicy.batch import Batch
-from rlpolicy.data.agent_minibatches import deal, step_bytes
-from rlpolicy.data.capacity import host_memory
-from rlpolicy.data.iteration import Iteration, IterationLoader
-from rlpolicy.data.loader import shuffled_passes, storage_for
+from rlpolicy.batch import Batch, for_training, round_up, valid_first
+from rlpolicy.data.base import host_memory
+from rlpolicy.data.iteration import IndexSampler, Iteration, IterationLoader
 from rlpolicy.data.online import OnlineDataModule
 from rlpolicy.envs.episode_metrics import MetricNames
 from rlpolicy.envs.factory import EnvSource
@@ -19,9 +20,11 @@ from rlpolicy.envs.workers.options import DEFAULT_TIMEOUT
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.mapping import PolicyGroup
 from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.statistics import RolloutStats
+from rlpolicy.spaces.agents import AgentSpaces
+from rlpolicy.spaces.choose import codec_for
 
 _SMALL_MINIBATCH, _LARGE_MINIBATCH, _MINIBATCHES_IN_A_PASS = 64, 256, 16
-_Rollouts = list[tuple[PolicyGroup, Batch]]
 
 
 class RolloutDataModule(OnlineDataModule):
@@ -55,7 +58,7 @@ class RolloutDataModule(OnlineDataModule):
         worker_restarts: How often, on each rank, a worker that crashed or hung is replaced before the run stops.
     """
 
-    kind, default_envs = "rollout", 8
+    kind = "rollout"
 
     def __init__(
         self,
@@ -79,9 +82,72 @@ class RolloutDataModule(OnlineDataModule):
         self.rollout_steps = count("rollout_steps", rollout_steps)
         self.minibatch_size = None if minibatch_size is None else count("minibatch_size", minibatch_size)
         self.epochs = count("epochs", epochs)
-        super().__init__(given | {name: getattr(self, name) for name in ("rollout_steps", "minibatch_size", "epochs")})
+        given |= {name: value for name, value in vars(self).items() if name in given}
+        super().__init__(given, default_num_envs=8)
         if self.num_envs is not None:
             self._check_sizes(self.num_envs, 0)
+
+    def _begin_iteration(self, split: Callable[[PolicyGroup, Batch], IndexSampler], updates: int) -> Iteration:
+        """A whole iteration, up to its updates: begin, collect, postprocess, and split into minibatches."""
+        policy, started = self._policy, perf_counter()
+        horizon = self._horizon(self.envs.count * self.rollout_steps)
+        collector = self._ready_collector(horizon)
+        with policy.lock, policy.acting():
+            policy.begin_iteration(horizon)  # schedules and normalisers move, and then stay until the last update
+            rollout = collector.collect(self.rollout_steps, policy.timeline)
+            self._preprocess(rollout)
+            collected = perf_counter()
+            batches = self._postprocess(rollout)  # adds advantages and value targets, for instance
+        postprocessed = perf_counter()
+        samplers = {group.name: split(group, batch) for group, batch in batches}
+        self._record(rollout.stats, started, collected, postprocessed)
+        return Iteration(samplers, updates)
+
+    def train_dataloader(self) -> IterationLoader:
+        """Work out the minibatches' shapes, which then hold for the whole run."""
+        policy, envs = self._policy, self.envs.count
+        steps = envs * self.rollout_steps
+        size = self.minibatch_size or self._default_minibatch_size(policy, steps)
+        length = min(max(p.sequence_length for p in policy.current_learners().values()), self.rollout_steps)
+        if size < length:
+            raise ConfigError(f"minibatch_size is {size}, less than one sequence (max_seq_len is {length}). Raise it.")
+        if (agents := self.agent_spaces(policy.reads_state)) is None:
+            rows, size = size // length, size // length * length
+            if size % policy.batch_divisibility:
+                raise ConfigError(
+                    f"{type(policy).__name__} needs a minibatch_size that {policy.batch_divisibility} divides."
+                )
+            minibatches = math.ceil(envs * math.ceil(self.rollout_steps / length) / rows)
+            split = partial(self._shuffle, rows)
+        else:
+            self._check_sizes(envs, _observation_bytes(agents))
+            minibatches = math.ceil(steps / size)
+            size *= 1 if agents.turn_based else len(agents.agents)
+            split = partial(self._deal, minibatches, agents.turn_based)
+        updates = self.epochs * minibatches
+        return IterationLoader(partial(self._begin_iteration, split, updates), self.end_iteration, updates, size, steps)
+
+    def _shuffle(self, rows: int, group: PolicyGroup, batch: Batch) -> IndexSampler:
+        return shuffled_passes(_storage_for(group.policy, batch), rows, self.epochs, self._generator)
+
+    def _deal(self, minibatches: int, turn_based: bool, group: PolicyGroup, batch: Batch) -> IndexSampler:
+        return dealt_passes(group, batch, turn_based, minibatches, self.epochs, self._generator)
+
+    def _record(self, stats: RolloutStats, started: float, collected: float, postprocessed: float) -> None:
+        """Hand the policy the iteration's counts, with the time that each stage took."""
+        policy, now = self._policy, perf_counter()
+        if policy.timeline is not None:
+            policy.timeline.add("postprocess", collected, postprocessed)
+            policy.timeline.add("load", postprocessed, now)
+        stats.seconds = {"sample": collected - started, "load": now - collected}
+        policy.count_steps(stats)
+
+    def _default_minibatch_size(self, policy: Policy, steps: int) -> int:
+        """Small minibatches learn more from a short run. Sequences, and several policies' shares, need large ones."""
+        large = min(_LARGE_MINIBATCH, steps)
+        small = min(max(steps // _MINIBATCHES_IN_A_PASS, _SMALL_MINIBATCH), large)
+        has_memory = any(learner.memory is not None for learner in policy.current_learners().values())
+        return large if self.agent_spaces() is not None or has_memory or small % policy.batch_divisibility else small
 
     def _check_envs(self, envs: Envs) -> None:
         self._check_sizes(envs.count, envs.observations.allocate(1).nbytes)
@@ -102,72 +168,62 @@ class RolloutDataModule(OnlineDataModule):
                 f"but this machine has {memory / 1e9:,.0f} GB. Lower num_envs, rollout_steps or epochs."
             )
 
-    def _usual_minibatch(self, policy: Policy, steps: int) -> int:
-        """Small ones learn more from a short run. Sequences, and the shares of several policies, need the room."""
-        large = min(_LARGE_MINIBATCH, steps)
-        small = min(max(steps // _MINIBATCHES_IN_A_PASS, _SMALL_MINIBATCH), large)
-        has_memory = any(learner.memory is not None for learner in policy.current_learners().values())
-        return large if self._is_multi_agent or has_memory or small % policy.batch_divisibility else small
+    def _is_within_iteration(self) -> bool:
+        trainer = self._trainer
+        epochs, batches = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop.batch_progress.current
+        was_cut_short = 0 < batches.ready < trainer.num_training_batches  # as by max_time
+        return epochs.started > epochs.processed or was_cut_short
 
-    def train_dataloader(self) -> IterationLoader:
-        policy: Any = self.trainer.lightning_module  # type: ignore[union-attr]
-        steps = self.envs.count * self.rollout_steps
-        size = self.minibatch_size or self._usual_minibatch(policy, steps)
-        lengths = [
-            1 if p.memory is None else min(p.max_seq_len, self.rollout_steps)
-            for p in policy.current_learners().values()
-        ]
-        if size < (length := max(lengths)):
-            raise ConfigError(f"minibatch_size is {size}, less than one sequence (max_seq_len is {length}). Raise it.")
-        if (roster := self.roster(policy.reads_state)) is not None:
-            self._check_sizes(self.envs.count, step_bytes(roster))
-            minibatches = -(-steps // size)
-            rows = size * (1 if roster.turn_based else len(roster.agents))
-            dealer = partial(self._deal_by_policy, minibatches=minibatches)
-            return IterationLoader(partial(self._iterate, dealer), dict, self.epochs * minibatches, rows, steps)
-        rows, size = self.envs.count * -(-self.rollout_steps // length), size // length
-        if size * length % policy.batch_divisibility:
-            raise ConfigError(
-                f"{type(policy).__name__} needs a minibatch_size that {policy.batch_divisibility} divides."
-            )
-        iterate = partial(self._iterate, partial(self._shuffle, minibatch_rows=size))
-        return IterationLoader(iterate, dict, self.epochs * -(-rows // size), size * length, steps)
 
-    def _progress(self) -> dict[str, Any]:
-        trainer = self._collector.policy.trainer
-        epochs, batches = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop.batch_progress
-        was_cut_short = 0 < batches.current.ready < trainer.num_training_batches  # as by max_time
-        if epochs.started > epochs.processed or was_cut_short:
-            return {"problem": "the checkpoint was taken within an iteration"}
-        return super()._progress()
+def shuffled_passes(storage: Batch, minibatch_size: int, epochs: int, generator: torch.Generator) -> IndexSampler:
+    """`epochs` passes over every row, each freshly shuffled.
 
-    def _shuffle(self, rollouts: _Rollouts, minibatch_rows: int) -> Iteration:
-        [(part, rollout)] = rollouts
-        sampler = shuffled_passes(storage_for(part.policy, rollout), minibatch_rows, self.epochs, self._shuffler)
-        return Iteration({"": sampler}, len(sampler.rows))
+    Every minibatch has one shape: a short last one is filled up with repeated rows that are not valid.
+    """
+    total, device = len(storage["valid"]), storage["valid"].device
+    padded = round_up(total, minibatch_size)
+    rows = torch.stack([torch.randperm(total, generator=generator) for _ in range(epochs)])
+    if padded > total:
+        rows = torch.cat([rows, rows[:, : padded - total]], 1)
+    keep = (torch.arange(padded) < total).repeat(epochs, 1)
+    return IndexSampler(storage, rows.view(-1, minibatch_size).to(device), keep.view(-1, minibatch_size).to(device))
 
-    def _deal_by_policy(self, rollouts: _Rollouts, minibatches: int) -> Iteration:
-        return deal(rollouts, self.envs.roster, minibatches, self.epochs, self._shuffler)
 
-    def _iterate(self, dealer: Callable[[_Rollouts], Iteration]) -> Iteration:
-        trainer: Any = self.trainer
-        policy: Policy = trainer.lightning_module
-        started = time.perf_counter()
-        horizon = self._horizon(self.envs.count * self.rollout_steps)
-        self._follow_curriculum(policy, horizon)
-        if self._collector is None:
-            self._start_collector(policy)
-        with policy.lock, policy.acting():
-            policy.begin_iteration(horizon)
-            collected, experience = self._collector.collect(self.rollout_steps)
-            sampled = time.perf_counter()
-            collected = self._postprocess(policy, collected, experience.env_steps)
-        postprocessed = time.perf_counter()
-        iteration = dealer(collected)
-        loaded = time.perf_counter()
-        if policy.timeline is not None:
-            policy.timeline.add("postprocess", sampled, postprocessed)
-            policy.timeline.add("load", postprocessed, loaded)
-        experience.seconds = {"sample": sampled - started, "load": loaded - sampled}
-        policy.record_experience(experience)
-        return iteration
+def dealt_passes(
+    group: PolicyGroup, rollout: Batch, turn_based: bool, minibatches: int, epochs: int, generator: torch.Generator
+) -> IndexSampler:
+    """`epochs` passes over the valid rows of a multi-agent rollout, dealt like cards so that minibatches share evenly.
+
+    The number of valid rows varies as agents come and go, so minibatches are sized for the most that there can be.
+    """
+    policy, agents = group.policy, len(group.agents)
+    steps, envs = len(rollout["valid"]), rollout["valid"].shape[1] // agents
+    length = min(policy.max_seq_len, steps) if "state_in" in rollout else 1
+    most_per_env = agents * math.ceil(steps / length)
+    if turn_based:  # one move a step, those left open by the last rollout, and each agent's short last sequence
+        most_per_env = min(most_per_env, (steps + agents) // length + agents)
+    size = round_up(math.ceil(most_per_env * envs / minibatches), policy.batch_divisibility)
+
+    storage = _storage_for(policy, valid_first(rollout) if length > 1 else rollout)
+    valid = storage["valid"]
+    real = valid.reshape(len(valid), -1).any(1).nonzero()[:, 0].cpu()
+    rows = torch.zeros((epochs, size * minibatches), dtype=torch.int64)
+    for order in rows:
+        order[: len(real)] = real[torch.randperm(len(real), generator=generator)]
+    keep = (torch.arange(size * minibatches) < len(real)).expand_as(rows)
+    rows, keep = (x.reshape(epochs, size, -1).transpose(1, 2).reshape(-1, size).contiguous() for x in (rows, keep))
+    return IndexSampler(storage, rows.to(valid.device), keep.to(valid.device))
+
+
+def _storage_for(policy: Policy, rollout: Batch) -> Batch:
+    """A postprocessed rollout as the rows that the policy's minibatches are drawn from."""
+    storage = for_training(rollout, policy.max_seq_len)
+    for name in policy.unused_columns:
+        storage.pop(name, None)
+    return storage
+
+
+def _observation_bytes(agents: AgentSpaces) -> int:
+    """The size of one environment step's observations. Each agent's row has its own copy of the global state."""
+    spaces = [*agents.observations.values(), *[agents.state] * len(agents.agents)]
+    return sum(codec_for(space, "obs").allocate(1).nbytes for space in spaces if space is not None)

@@ -10,7 +10,7 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import rlpolicy as rp
 from rlpolicy.data.buffer import ReplayBuffer
-from tests.data.test_replay import CPU, everything
+from tests.data.buffers import CPU, everything
 from tests.games import Squad
 from tests.toys import SILENT, History, assert_same_state, data_for, fit
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlpolicy as rp
-from rlpolicy.data.agent_minibatches import deal, postprocess
+from rlpolicy.data.rollout import dealt_passes
 from rlpolicy.policy.mapping import PolicyGroup
 from tests.games import Nim, Squad, Timetable, gather, take_one, transitions
 from tests.toys import History, fit
@@ -97,13 +97,14 @@ def test_minibatches_hold_each_move_once_and_replay_its_probability(options, env
     rollouts, _ = gather(env, 7, policy, rollouts=3, num_envs=3, **kwargs)
     for rollout in rollouts:
         with policy.acting():
-            parts = postprocess(policy, [(PolicyGroup("", policy, data.roster().agents), rollout[""])])
-        iteration, seen = deal(parts, data.roster(), 2, 1, torch.Generator()), []
-        for batch in map(iteration.minibatch, range(2)):
+            rows = policy.postprocess_rollout(rollout[""])
+        group, turn_based = PolicyGroup("", policy, data.agent_spaces().agents), data.agent_spaces().turn_based
+        sampler, seen = dealt_passes(group, rows, turn_based, 2, 1, torch.Generator()), []
+        for batch in map(sampler.minibatch, range(2)):
             logp, valid = policy.action_distribution(batch).logp(batch["actions"]), batch["valid"]
             torch.testing.assert_close(logp[valid], batch["action_logp"][valid])
             seen += batch["advantages"][valid].tolist()
-        assert sorted(seen) == sorted(parts[0][1]["advantages"][rollout[""]["valid"]].tolist())
+        assert sorted(seen) == sorted(rows["advantages"][rollout[""]["valid"]].tolist())
 
 
 def test_state_moves_only_on_an_agents_own_turns():

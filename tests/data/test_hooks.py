@@ -97,7 +97,7 @@ def test_a_plain_lightning_callback_is_heard_and_changes_nothing():
         policies.append(rp.PPO())
         trainer = fit(policies[-1], Shop, 1, {"callbacks": callbacks})
         assert unsupported_reason(trainer) is None
-        assert bool(trainer.datamodule._listeners) == (len(callbacks) == 2)
+        assert bool(trainer.datamodule._hooks) == (len(callbacks) == 2)
     assert lengths == [3] * 10
     assert_same_state(*policies)
 

@@ -12,29 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlpolicy as rp
-from rlpolicy.data.offline import feed
-from tests.logs import numbered, played, train, write
+from rlpolicy.data.offline import dataset
+from rlpolicy.policy.model import warmed_up
+from tests.logs import Watcher, numbered, played, train, write
 from tests.toys import SILENT, History, Masked, Strict, assert_same_state, python
-
-
-class Watcher(rp.Policy):
-    """Keeps every minibatch that it is trained on."""
-
-    def __init__(self, **options):
-        super().__init__(gamma=0.5, hidden_sizes=[], **options)
-        self.seen = []
-
-    def training_step(self, batch, batch_idx):
-        self.seen += [batch] * self.training
-        return sum(weight.sum() for weight in self.parameters())
-
-    def column(self, name):
-        return (
-            torch.cat([batch[name][batch["valid"]] for batch in self.seen])
-            .flatten(1 if name == "obs" else 0)
-            .squeeze()
-            .tolist()
-        )
 
 
 def watch(rows, updates, options=None, without=(), **data):
@@ -53,7 +34,7 @@ def test_every_step_comes_once_in_each_pass(lengths, iteration_updates, stream, 
     rows, policy = numbered(lengths), Postprocessing() if postprocesses else Watcher()
     sizes = {"iteration_updates": iteration_updates, "buffer_megabytes": 5e-4, "stream": stream, "num_workers": 0}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(feed, "MIN_POOL_STEPS", 1)
+        patch.setattr(dataset, "MIN_POOL_STEPS", 1)
         train(policy, write(rows, row_group_size=5), len(rows), minibatch_size=3, **sizes)
     seen = policy.column("rewards")
     assert len(seen) == 3 * len(rows)
@@ -101,7 +82,7 @@ def test_sequences_start_from_the_state_that_acting_would_have():
         state, reward = (None, None) if row["truncateds"] else (state, row["rewards"])
     assert set(policy.column("rewards")) == set(expected)
     for batch in policy.seen:
-        for steps in (batch, rp.policy.burn_in.warmed_up(policy, batch, batch["burn_in"])):
+        for steps in (batch, warmed_up(policy, batch, batch["burn_in"])):
             log_probs = policy.action_distribution(steps).log_probs[batch["valid"]].detach()
             wanted = np.stack([expected[reward] for reward in batch["rewards"][batch["valid"]].tolist()])
             torch.testing.assert_close(log_probs, torch.tensor(wanted).log_softmax(1), atol=1e-6, rtol=0)
@@ -287,7 +268,7 @@ def test_each_policy_learns_from_its_own_agents_and_a_frozen_one_from_none():
 
 RANKS = """
 import json, sys, torch, rlpolicy as rp
-from tests.data.test_offline import Watcher
+from tests.logs import Watcher
 from tests.toys import SILENT
 if __name__ == "__main__":
     found = {}

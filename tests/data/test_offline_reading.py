@@ -12,9 +12,8 @@ import torch
 from gymnasium import spaces
 
 import rlpolicy as rp
-from rlpolicy.formats.schema import in_order_of
-from tests.data.test_offline import Watcher
-from tests.logs import numbered, train, write
+from rlpolicy.formats.reading import align_schema
+from tests.logs import Watcher, numbered, train, write
 from tests.toys import SILENT, Strict
 
 LINE = spaces.Box(-np.inf, np.inf, (1,))
@@ -88,7 +87,7 @@ def test_a_schema_in_another_order_means_what_the_policy_learned(how):
 
 def test_categories_are_matched_by_their_values_and_refused_where_they_clash():
     def ordered(**categories):
-        return in_order_of({"categories": categories}, SCHEMA)["categories"]
+        return align_schema({"categories": categories}, SCHEMA)["categories"]
 
     assert ordered(choice=["push", "wait"]) == {"choice": OFFERS}
     assert ordered(offer=["a", *sorted(OFFERS)]) == {"offer": [*OFFERS, "a"]}
@@ -96,7 +95,7 @@ def test_categories_are_matched_by_their_values_and_refused_where_they_clash():
     with pytest.raises(rp.ConfigError, match=r"categories of 'offer' are \['shove', 'wait'\]"):
         ordered(offer=["shove", "wait"])
     with pytest.raises(rp.ConfigError, match="its old place"):
-        in_order_of({"obs": ["stock", "cost", "region"]}, SCHEMA)
+        align_schema({"obs": ["stock", "cost", "region"]}, SCHEMA)
 
 
 def lone_dones():

@@ -13,29 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlpolicy as rp
-from rlpolicy.data.buffer import STEP, ReplayBuffer
-from rlpolicy.data.priorities import Priorities
-from rlpolicy.data.sampler import Sampler
+from rlpolicy.data.buffer import STEP, Priorities, ReplayBuffer
 from rlpolicy.policy.q_learning import q_values_of
+from tests.data.buffers import CPU, everything, filled
 from tests.games import Nim, Timetable
 from tests.toys import SILENT, Counter, History, Strict, data_for, fit
-
-CPU = torch.device("cpu")
-
-
-def everything(buffer, policy=None, n_step=1, burn_in=0):
-    """One minibatch of every step that can be drawn."""
-    policy, slots = policy or rp.DQN(gamma=0.5), (buffer.columns["kind"] == STEP).nonzero()[:, 0]
-    assert len(slots) == buffer.steps
-    length = 1 if policy.memory is None else policy.max_seq_len
-    sampler = Sampler(buffer, policy, 1, len(slots) * length, n_step, burn_in)
-    sampler.slots[0] = slots
-    return sampler.minibatch(0)
-
-
-def filled(policy, env, iterations=1, **data):
-    trainer = fit(policy, env, iterations, **data)
-    return trainer.datamodule.buffers[""]
 
 
 @pytest.mark.parametrize(
@@ -57,29 +39,29 @@ def test_n_step_answers(end, discounts):
 
 
 @given(st.integers(0, 10**6), st.integers(1, 3), st.integers(1, 4), st.integers(1, 3), st.integers(1, 5), st.booleans())
-def test_every_drawn_step_equals_a_plain_list_of_steps(seed, seats, n_step, frames, chunk, reloads):
+def test_every_drawn_step_equals_a_plain_list_of_steps(seed, rings, n_step, frames, chunk, reloads):
     rng, steps = np.random.default_rng(seed), 60
-    valid, terminated, truncated = (rng.random((steps, seats)) < share for share in (0.8, 0.1, 0.1))
-    obs, new_obs, truth = np.zeros((steps, seats, frames)), np.zeros((steps, seats, frames)), {}
-    rewards = rng.integers(9, size=(steps, seats)).astype(np.float32)
-    for seat in range(seats):
-        stack, times = None, np.flatnonzero(valid[:, seat]).tolist()
+    valid, terminated, truncated = (rng.random((steps, rings)) < share for share in (0.8, 0.1, 0.1))
+    obs, new_obs, truth = np.zeros((steps, rings, frames)), np.zeros((steps, rings, frames)), {}
+    rewards = rng.integers(9, size=(steps, rings)).astype(np.float32)
+    for ring in range(rings):
+        stack, times = None, np.flatnonzero(valid[:, ring]).tolist()
         for t in times:
-            obs[t, seat] = stack = stack or [1000 * seat + t + 0.5] * frames
-            new_obs[t, seat] = stack = [*stack[1:], 1000 * seat + t + 1]
-            stack = None if terminated[t, seat] or truncated[t, seat] else stack
+            obs[t, ring] = stack = stack or [1000 * ring + t + 0.5] * frames
+            new_obs[t, ring] = stack = [*stack[1:], 1000 * ring + t + 1]
+            stack = None if terminated[t, ring] or truncated[t, ring] else stack
         for index, t in enumerate(times):
-            total, discount, windows = 0, 1, truth.setdefault(1000 * seat + t, [])
+            total, discount, windows = 0, 1, truth.setdefault(1000 * ring + t, [])
             for last in times[index : index + n_step]:
-                total, discount = total + discount * rewards[last, seat], discount / 2
-                bootstrap = discount * (not terminated[last, seat])
-                windows.append((obs[t, seat].tolist(), total, bootstrap, new_obs[last, seat].tolist()))
-                if terminated[last, seat] or truncated[last, seat]:
+                total, discount = total + discount * rewards[last, ring], discount / 2
+                bootstrap = discount * (not terminated[last, ring])
+                windows.append((obs[t, ring].tolist(), total, bootstrap, new_obs[last, ring].tolist()))
+                if terminated[last, ring] or truncated[last, ring]:
                     break
     columns = {"obs": obs, "new_obs": new_obs, "rewards": rewards, "valid": valid, "terminateds": terminated}
-    columns |= {"truncateds": truncated, "actions": np.arange(steps)[:, None] + 1000 * np.arange(seats)}
+    columns |= {"truncateds": truncated, "actions": np.arange(steps)[:, None] + 1000 * np.arange(rings)}
     rollout = rp.Batch({name: torch.from_numpy(column) for name, column in columns.items()})
-    buffer = ReplayBuffer(seats, 25, frames, frames - 1, CPU, Priorities(25 * seats, 1))
+    buffer = ReplayBuffer(rings, 25, frames, frames - 1, CPU, Priorities(25 * rings, 1))
     for start in range(0, steps, chunk):
         buffer.add(rollout.map(lambda column, start=start: column[start : start + chunk]))
     if reloads:  # into one of another shape
@@ -92,7 +74,7 @@ def test_every_drawn_step_equals_a_plain_list_of_steps(seed, seats, n_step, fram
     assert set(buffer.columns["kind"][buffer.draw(50, rng)].tolist()) == {STEP}
     for row, key in enumerate(batch["actions"].tolist()):
         drawn = tuple(batch[name][row].tolist() for name in ("obs", "rewards", "discounts", "new_obs"))
-        assert drawn in truth[key][0 if reloads and seats != 2 else -1 :]  # dealing to other seats cuts some windows
+        assert drawn in truth[key][0 if reloads and rings != 2 else -1 :]  # dealing to other rings cuts some windows
 
 
 def test_uniform_draws_are_even_over_the_steps():
@@ -299,7 +281,7 @@ def test_a_replay_policy_refuses_rollouts():
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 4), (4, 1)])
-def test_a_resumed_buffer_with_other_seats_keeps_every_step_that_fits(before, after):
+def test_a_resumed_buffer_with_other_rings_keeps_every_step_that_fits(before, after):
     policy = rp.DQN(memory="gru", max_seq_len=3, lr=0.0, normalize_observations=False)
     old = filled(policy, Counter, 2, num_envs=before, burn_in=2, env_kwargs={"length": 50})
     new = ReplayBuffer(after, 160 // after, 1, 2, CPU, None)
@@ -307,7 +289,7 @@ def test_a_resumed_buffer_with_other_seats_keeps_every_step_that_fits(before, af
     assert new.steps == old.steps == 80
     batch = everything(new, policy, burn_in=2)
     follows = (batch["obs"][1:] == batch["obs"][:-1] + 1)[..., 0] | batch["resets"][1:]
-    assert follows[batch["valid"][1:]].all()  # no sequence runs on into another seat's steps
+    assert follows[batch["valid"][1:]].all()  # no sequence runs on into another ring's steps
 
 
 @pytest.mark.parametrize("write", range(2, 9))

@@ -8,28 +8,28 @@ from hypothesis import strategies as st
 
 import rlpolicy as rp
 from rlpolicy.data.buffer import ReplayBuffer
-from tests.data.test_replay import CPU, everything, filled
+from tests.data.buffers import CPU, everything, filled
 from tests.logs import played, train, write
 from tests.toys import Counter
 
 
-def numbered(steps, seats, rng):
+def numbered(steps, rings, rng):
     """Each step's action and observation are its number, and an episode's last observation is a half more."""
-    numbers = torch.arange(float(steps * seats)).view(steps, seats)
-    ends, never = torch.from_numpy(rng.random((steps, seats)) < 0.15), numbers < 0
-    new_obs = torch.where(ends, numbers + 0.5, numbers + seats)
+    numbers = torch.arange(float(steps * rings)).view(steps, rings)
+    ends, never = torch.from_numpy(rng.random((steps, rings)) < 0.15), numbers < 0
+    new_obs = torch.where(ends, numbers + 0.5, numbers + rings)
     flags = {"valid": ~never, "terminateds": ends, "truncateds": never}
-    return rp.Batch(obs=numbers, new_obs=new_obs, actions=numbers, rewards=torch.ones(steps, seats), **flags)
+    return rp.Batch(obs=numbers, new_obs=new_obs, actions=numbers, rewards=torch.ones(steps, rings), **flags)
 
 
 @given(st.integers(0, 10**6), st.integers(1, 3), st.integers(1, 3), st.integers(1, 5), st.sampled_from([20, 99]))
-def test_every_drawn_step_has_the_columns_that_the_hook_gave(seed, seats, n_step, chunk, length):
+def test_every_drawn_step_has_the_columns_that_the_hook_gave(seed, rings, n_step, chunk, length):
     rng, steps = np.random.default_rng(seed), 30
-    raw = numbered(steps, seats, rng)
-    changed = rp.Batch(raw, valid=torch.from_numpy(rng.random((steps, seats)) > 0.1))
+    raw = numbered(steps, rings, rng)
+    changed = rp.Batch(raw, valid=torch.from_numpy(rng.random((steps, rings)) > 0.1))
     for name in ("obs", "new_obs"):
-        changed[name] = torch.where(torch.from_numpy(rng.random((steps, seats)) < 0.03), -raw[name], raw[name])
-    buffer = ReplayBuffer(seats, length, 1, 0, CPU, None)
+        changed[name] = torch.where(torch.from_numpy(rng.random((steps, rings)) < 0.03), -raw[name], raw[name])
+    buffer = ReplayBuffer(rings, length, 1, 0, CPU, None)
     for start in range(0, steps, chunk):
         buffer.add(*(b.map(lambda column, start=start: column[start : start + chunk]) for b in (changed, raw)))
     other = ReplayBuffer(2, 200, 1, 0, CPU, None)
@@ -38,15 +38,15 @@ def test_every_drawn_step_has_the_columns_that_the_hook_gave(seed, seats, n_step
     assert length == 20 or buffer.steps == changed["valid"].sum()
     for batch, n in ((everything(buffer, n_step=n_step), n_step), (everything(other), 1)):
         for row, number in enumerate(batch["actions"].int().tolist()):
-            first, seat = divmod(number, seats)
+            first, ring = divmod(number, rings)
             last = first
             while (
-                last + 1 < min(first + n, steps) and changed["valid"][last + 1, seat] > raw["terminateds"][last, seat]
+                last + 1 < min(first + n, steps) and changed["valid"][last + 1, ring] > raw["terminateds"][last, ring]
             ):
                 last += 1
-            assert changed["valid"][first, seat]
-            assert batch["obs"][row] == changed["obs"][first, seat]
-            assert batch["new_obs"][row] == changed["new_obs"][last, seat]
+            assert changed["valid"][first, ring]
+            assert batch["obs"][row] == changed["obs"][first, ring]
+            assert batch["new_obs"][row] == changed["new_obs"][last, ring]
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlpolicy as rp
-from rlpolicy.data.loader import shuffled_passes
+from rlpolicy.data.rollout import shuffled_passes
 from tests.toys import SILENT, Counter, History, assert_same_state, fit
 
 

@@ -15,9 +15,9 @@ import torch
 from torch.utils._pytree import tree_map
 
 import rlpolicy as rp
+from rlpolicy.data.buffer import Priorities
 from rlpolicy.data.iteration import IndexSampler
-from rlpolicy.data.priorities import Priorities
-from rlpolicy.data.sampler import Sampler
+from rlpolicy.data.sampler import ReplaySampler
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.strategies import paths, runner
 from tests.games import Squad, Timetable
@@ -54,7 +54,7 @@ RESUMED = ("ppo", "dqn")
 
 def thin_out(patch):
     """Leave rank 1 two thirds of its valid rows, so that a plain mean over the ranks is wrong."""
-    for kind in (IndexSampler, Sampler) if RANK else ():
+    for kind in (IndexSampler, ReplaySampler) if RANK else ():
 
         def minibatch(self, update, whole=kind.minibatch):
             batch = whole(self, update)

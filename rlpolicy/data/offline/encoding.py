@@ -12,8 +12,8 @@ from gymnasium import spaces
 from rlpolicy.batch import CONTEXT, MASK
 from rlpolicy.errors import DataError, EnvError, NonFiniteError
 from rlpolicy.formats.episodes import Episodes, Origin, Tree, map_tree
-from rlpolicy.formats.units import settled_units
-from rlpolicy.policy.action_rows import are_possible, as_batch_actions
+from rlpolicy.formats.reading import infer_action_units
+from rlpolicy.policy.policy import Policy
 
 # A file's column of one of these names would be taken for the batch's own, so it gets the prefix `recorded_`.
 _RESERVED = {
@@ -41,7 +41,7 @@ def _from_one_hot(codec: Any, flat: np.ndarray) -> np.ndarray:
 
 
 def _same_axes(codec: Any, values: np.ndarray) -> bool:
-    """An image with its channels first has the size of one with its channels last, but is no flat form of it."""
+    """Whether reshaping is sound. It is not from an image with channels first to one with channels last."""
     own, recorded = ([size for size in shape if size > 1] for shape in (codec.shape, values.shape[1:]))
     return own == recorded or min(len(own), len(recorded)) <= 1
 
@@ -50,15 +50,15 @@ def _entities(codec: Any, padded: Any) -> Any:
     """Each row's entities, as an environment would give them. A recording pads them, to a length of its own."""
     if not isinstance(padded, dict) or set(padded) != {"items", "mask"}:
         raise DataError(f"The recorded {codec.path} is no padded Sequence: it needs the parts items and mask.")
-    return [_member(codec, map_tree(itemgetter(row), padded)) for row in range(len(padded["mask"]))]
+    return [_unpadded(codec, map_tree(itemgetter(row), padded)) for row in range(len(padded["mask"]))]
 
 
-def _member(codec: Any, value: Any) -> Any:
+def _unpadded(codec: Any, value: Any) -> Any:
     """One recorded value, without the padding of the sequences in it."""
     if codec.kind == "sequence":
-        return [_member(codec.item, map_tree(itemgetter(i), value["items"])) for i in np.flatnonzero(value["mask"])]
+        return [_unpadded(codec.item, map_tree(itemgetter(i), value["items"])) for i in np.flatnonzero(value["mask"])]
     if codec.kind == "nested":
-        return codec.build([_member(child, codec.part(value, key)) for key, child in codec.children.items()])
+        return codec.build([_unpadded(child, codec.part(value, key)) for key, child in codec.children.items()])
     return value
 
 
@@ -97,7 +97,7 @@ def place_of(episodes: Episodes, row: int) -> str:
     return f"step {step:,} of episode {str(episodes.eps_ids[index])!r:.80}"
 
 
-def _observations(policy: Any, values: Tree) -> Tree:
+def _observations(policy: Policy, values: Tree) -> Tree:
     codec = policy.observation_codec
     values = _unflattened(codec, values)
     try:
@@ -115,39 +115,41 @@ def _flat_actions(codec: Any, values: Tree, units: str) -> np.ndarray:
     return codec.encode_actions(values)
 
 
-def recorded_units(origin: Origin, taught: Iterable[tuple[Any, Episodes]]) -> str:
-    """The units of the actions that policies learn from. A policy of `None` gets a space that is inferred."""
+def recorded_units(origin: Origin, learners: Iterable[tuple[Policy | None, Episodes]]) -> str:
+    """The units of the actions that these policies learn from. `None` stands for one whose space is inferred."""
     found = set()
-    for policy, episodes in taught:
+    for policy, episodes in learners:
         if len(episodes) and (policy is None or not all(policy.action_columns)):
             actions, space = episodes.columns["actions"], None
             if policy is not None:
                 actions, space = _unflattened(policy.action_codec, actions), policy.action_space
-            found.add(settled_units(actions, space, origin, "action_dist_inputs" in episodes.columns))
+            found.add(infer_action_units(actions, space, origin, "action_dist_inputs" in episodes.columns))
     if len(found) > 1:
         raise DataError("Some agents' actions look like the policy's units, and some do not. Set action_units.")
     return found.pop() if found else origin.action_units
 
 
-def drawn_actions(policy: Any, episodes: Episodes, units: str) -> np.ndarray:
+def drawn_actions(policy: Policy, episodes: Episodes, units: str) -> np.ndarray:
     """The actions in the policy's units, as `[row, column]`. Continuous ones may lie past their bounds."""
     codec, values = policy.action_codec, episodes.columns["actions"]
     if policy.actions_per_step > 1 and len(policy.action_columns) > len(codec.columns):
         values = values.reshape(-1, len(codec.columns))
     flat = _flat_actions(codec, _unflattened(codec, values), units).reshape(episodes.steps, -1)
-    if not (fits := are_possible(policy, flat)).all():
+    if not (fits := policy.acting_spec.are_possible(flat)).all():
         row = int(fits.argmin())
         action = map_tree(lambda leaf: leaf[row].tolist(), episodes.columns["actions"])
         raise DataError(f"The action at {place_of(episodes, row)} is {action}, outside {policy.action_space}.")
     return flat
 
 
-def _masks(policy: Any, episodes: Episodes, actions: np.ndarray) -> np.ndarray | None:
+def _masks(policy: Policy, episodes: Episodes, actions: np.ndarray) -> np.ndarray | None:
     obs, sizes = episodes.columns["obs"], np.array(policy.action_columns)
     raw = episodes.columns.get(MASK, policy.masks.find(obs))
     if raw is None or not sizes.any():
         return None
-    parts = [raw[key] for key in sorted(raw)] if isinstance(raw, dict) else raw if isinstance(raw, tuple) else [raw]
+    if isinstance(raw, dict):
+        raw = tuple(raw[key] for key in sorted(raw))
+    parts = raw if isinstance(raw, tuple) else [raw]
     masks = np.concatenate([part.reshape(len(part), -1) for part in parts], 1) > 0
     if masks.shape[1] != sizes.sum():
         raise DataError(
@@ -162,24 +164,23 @@ def _masks(policy: Any, episodes: Episodes, actions: np.ndarray) -> np.ndarray |
     return masks
 
 
-def encoded(policy: Any, episodes: Episodes, units: str) -> Episodes:
+def encoded(policy: Policy, episodes: Episodes, units: str) -> Episodes:
     """`episodes` with the columns that the policy's own rollouts would have, and the files' other ones.
 
     Continuous actions are clipped to their bounds, as the environment got them.
     """
     flat = drawn_actions(policy, episodes, units)
-    with np.errstate(over="ignore"):
-        columns = {
-            f"recorded_{name}" if name in _RESERVED or name.startswith("new_") else name: (
-                column.astype(np.float32) if column.dtype.kind == "f" else column
-            )
-            for name, column in episodes.columns.items()
-            if isinstance(column, np.ndarray) and column.dtype.kind in "bif" and name not in ("obs", "actions", MASK)
-        }
+    columns: dict[str, Any] = {}
+    for name, column in episodes.columns.items():
+        if isinstance(column, np.ndarray) and column.dtype.kind in "bif" and name not in ("obs", "actions", MASK):
+            key = f"recorded_{name}" if name in _RESERVED or name.startswith("new_") else name
+            with np.errstate(over="ignore"):
+                columns[key] = column.astype(np.float32) if column.dtype.kind == "f" else column
     if not (finite := np.isfinite(columns["rewards"])).all():
         raise DataError(f"The reward at {place_of(episodes, int(finite.argmin()))} is too large for a float32.")
     columns["obs"] = _observations(policy, episodes.columns["obs"])
-    columns["actions"] = as_batch_actions(policy, policy.encode_actions(policy.decode_actions(flat)))
+    spec = policy.acting_spec
+    columns["actions"] = spec.as_batch_actions(spec.encode_actions(spec.decode_actions(flat)))
     known, final_obs = episodes.has_final_obs, map_tree(lambda leaf: leaf[episodes.offsets[1:] - 1], columns["obs"])
     if known.any():  # elsewhere the last step's stands in, and nothing learns from it
         finals = _observations(policy, map_tree(lambda leaf: leaf[known], episodes.final_obs))

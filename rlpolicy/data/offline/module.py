@@ -1,47 +1,47 @@
-"""Learning from recorded data."""
+"""Offline RL: learning from recorded episodes."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import torch
 from lightning.pytorch.utilities import rank_zero_only
 
-from rlpolicy.arguments import count, flag, number, record
-from rlpolicy.data.loader import sequence_length
-from rlpolicy.data.offline.casting import DatasetAgents, Spaces, given_space, played_by, spaces_of
+from rlpolicy.arguments import count, flag, number
+from rlpolicy.data.base import DataModule, Progress, dict_spaces, draw_seed, random_state, say_inexact, set_random_state
+from rlpolicy.data.iteration import IndexSampler, Iteration, IterationLoader
+from rlpolicy.data.offline.dataset import PolicyDataset, RowIterator
 from rlpolicy.data.offline.encoding import recorded_units
-from rlpolicy.data.offline.iterations import OfflineIterations
-from rlpolicy.data.offline.lessons import PolicyDataset
 from rlpolicy.data.offline.prelearner import PreLearner
-from rlpolicy.data.offline.report import describe
-from rlpolicy.data.offline.source import Source
+from rlpolicy.data.offline.source import EpisodeSource, played_by
+from rlpolicy.data.offline.spaces import DatasetAgents, Spaces, completed_spaces, first_known, given_space
 from rlpolicy.envs.episode_metrics import MetricNames, reductions
 from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.envs.games import AgentEnvs
 from rlpolicy.envs.layers import layers
 from rlpolicy.envs.opening import open_envs
+from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import PlainEnvs
-from rlpolicy.errors import ConfigError, DataError, printable
-from rlpolicy.formats.reading import Recording
-from rlpolicy.formats.schema import REORDERED, in_order_of, merged
+from rlpolicy.errors import CheckpointError, ConfigError, DataError, printable
+from rlpolicy.formats.reading import SCHEMA_REORDERED, Recording, align_schema, merge_schemas
 from rlpolicy.imports import import_callable
 from rlpolicy.policy.off_policy import OffPolicy
 from rlpolicy.policy.policy import Policy
-from rlpolicy.spaces.agents import AgentSpaces
+from rlpolicy.policy.statistics import RolloutStats
+from rlpolicy.ranks import from_all_ranks
+from rlpolicy.spaces.agents import AgentSpaces, listed
 from rlpolicy.spaces.choose import codec_for, narrowing
 
-Paths = str | Path | Sequence[str | Path]
+# An iteration's minibatches are gathered at once, so rows as large as images make it shorter.
+_ITERATION_BYTES = 2**27
 
 
-def _time_limit(env: Any) -> int | None:
-    return min((one._max_episode_steps for one in layers(env) if isinstance(one, gym.wrappers.TimeLimit)), default=None)
-
-
-class OfflineDataModule(OfflineIterations):
+class OfflineDataModule(DataModule):
     """Hands out minibatches of recorded steps. With it, total_steps counts gradient updates.
 
     Args:
@@ -71,11 +71,11 @@ class OfflineDataModule(OfflineIterations):
         env_kwargs: As for RolloutDataModule, and so are wrappers and episode_metrics.
     """
 
-    kind, vectorization = "offline", "sync"
+    kind = "offline"
 
     def __init__(
         self,
-        path: Paths,
+        path: str | Path | Sequence[str | Path],
         env: EnvSource | None = None,
         minibatch_size: int = 256,
         *,
@@ -102,9 +102,9 @@ class OfflineDataModule(OfflineIterations):
         episode_metrics: MetricNames | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
-        super().__init__()
         self.minibatch_size = count("minibatch_size", minibatch_size, 1, 2**20)
-        self.n_step, self.burn_in = count("n_step", n_step, 1, 100), count("burn_in", burn_in, 0, 1000)
+        self.n_step = count("n_step", n_step, 1, 100)
+        self.burn_in = count("burn_in", burn_in, 0, 1000)
         self.recorded_states = flag("recorded_states", recorded_states)
         self.validation_share = number("validation_share", validation_share, 0, 0.9)
         self.validation_steps = count("validation_steps", validation_steps)
@@ -113,125 +113,159 @@ class OfflineDataModule(OfflineIterations):
         self.buffer_megabytes = number("buffer_megabytes", buffer_megabytes, 1e-6)
         self.num_workers = count("num_workers", num_workers, 0, 256)
         given |= {name: value for name, value in vars(self).items() if name in given}
-        self._given = tuple(given_space(name, given[name]) for name in ("observation_space", "action_space"))
-        self._narrow = narrowing(observation_keys, None)
-        self._prelearner_class = (
-            import_callable(prelearner) if isinstance(prelearner, str) else prelearner or PreLearner
+
+        self._given_spaces = (
+            given_space("observation_space", observation_space),
+            given_space("action_space", action_space),
         )
-        if not (isinstance(self._prelearner_class, type) and issubclass(self._prelearner_class, PreLearner)):
-            raise ConfigError(f"prelearner must be a subclass of rlpolicy.PreLearner, but it is {prelearner!r}.")
+        self._narrow = narrowing(observation_keys, None)
+        self._prelearner_class = _prelearner_class(prelearner)
         if env is None and (env_kwargs or wrappers or episode_metrics):
             raise ConfigError("env_kwargs, wrappers and episode_metrics go with an environment. Give env too.")
-        self.recipe = None if env is None else EnvFactory(env, env_kwargs, wrappers)
+        self.env_factory = None if env is None else EnvFactory(env, env_kwargs, wrappers)
         self.episode_metrics = reductions(episode_metrics)
         self._reading: dict[str, Any] = {"schema": schema, "dones": dones, "action_units": action_units}
         self._open = partial(
             Recording, path, skip_bad_rows=skip_bad_rows, ignore_final_observation=ignore_final_observation
         )
         self.recording = self._open(**self._reading)
-        # The policy saves these, so that a run can resume from another folder.
-        paths = [os.path.abspath(os.path.expanduser(one)) for one in ([path] if isinstance(path, str | Path) else path)]
-        given["path"], self._paths = paths[0] if len(paths) == 1 else paths, paths
-        for name, column, space in zip(
-            ("observation_space", "action_space"), ("obs", "actions"), self._given, strict=True
-        ):
-            given[name] = None if space is None else codec_for(space, column).describe()
-        self.arguments = record(given)
+
+        # Absolute paths are saved, so that a run can resume from another folder.
+        paths = [path] if isinstance(path, str | Path) else path
+        self._paths = [os.path.abspath(os.path.expanduser(one)) for one in paths]
+        given["path"] = self._paths[0] if len(self._paths) == 1 else self._paths
+        observations, actions = self._given_spaces
+        given["observation_space"] = None if observations is None else codec_for(observations, "obs").describe()
+        given["action_space"] = None if actions is None else codec_for(actions, "actions").describe()
+        super().__init__(given)
         self.save_hyperparameters(self.arguments["init_args"])
-        self._source: Source | None = None
-        self._built_spaces: dict[str, Spaces] = {}
 
-    def _of_env(self) -> tuple[Any, Any, AgentSpaces | None, int | None]:
-        """The environment's spaces or roster, and its time limit."""
-        if self.recipe is None:
-            return None, None, None, None
-        envs = open_envs(self.recipe, None, 1, "sync", self._narrow)
-        limit = envs.apply(_time_limit)[0] if isinstance(envs, PlainEnvs) else None
-        if not self.recipe.is_instance:
-            envs.close()
-        if isinstance(envs, AgentEnvs):
-            return None, None, envs.roster, None
-        return envs.observations.space, envs.actions.space, None, limit
+        self._source: EpisodeSource | None = None
+        self._agents: DatasetAgents | None = None
+        self._policy_spaces: dict[str, Spaces] = {}  # by agent, those of policies that are already built
+        self._checked_policy: Policy | None = None
+        self._datasets: dict[str, PolicyDataset] = {}
+        self._rows: dict[str, RowIterator] = {}
+        self._seed = 0
+        self._load_seconds = 0.0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_datasets": {}, "_rows": {}, "_checked_policy": None}
+
+    # The episodes and their spaces.
 
     @property
-    def source(self) -> Source:
+    def source(self) -> EpisodeSource:
         """The episodes, which are read and checked on first use."""
-        if self._source is not None:
-            return self._source
-        origin = self.recording.origin.copy()
-        *of_env, roster, origin.max_episode_steps = self._of_env()
-        choices = zip(self._given, of_env, (origin.observation_space, origin.action_space), strict=True)
-        known = tuple(next((space for space in spaces if space is not None), None) for spaces in choices)
-        origin.action_space = known[1]  # so that the reader names the place of an action outside it
-        self.prelearner = self._prelearner_class(origin, self.n_step, self.burn_in, self.recorded_states)
-        size = int(self.buffer_megabytes * 1e6)
-        stream = self.recording.size > size if self.stream is None else self.stream
-        source = Source(self.recording, self.prelearner, stream, size, self.num_workers, self.validation_share)
-        self._infers_actions = known[1] is None and roster is None and not origin.agent_spaces
-        if self._infers_actions:
-            with suppress(DataError):  # a built policy's own space may yet settle them
-                origin.action_units = recorded_units(
-                    self.recording.origin, [(None, one) for one in source.sample.values()]
-                )
-        has_agents = any(totals.agents for totals in source.groups.values())
-        if self.recipe is not None and has_agents != (roster is not None):
-            which = ("data", "environment") if has_agents else ("environment", "data")
-            raise DataError(f"The {which[0]} has several agents, but the {which[1]} has one. Check env and path.")
-        self._crew = DatasetAgents.of(source, origin, roster, self._given, self._built_spaces) if has_agents else None  # type: ignore[arg-type]
-        if self._crew is None:
-            seen, acted, self._inferred = spaces_of(source, origin, next(iter(source.groups)), known)  # type: ignore[arg-type]
-            self._spaces = self._narrow(seen), acted
-        else:
-            tables = self._crew.roster.observations, self._crew.roster.actions
-            self._spaces, self._inferred = tuple(gym.spaces.Dict(dict(table)) for table in tables), False  # type: ignore[assignment]
-        self._source = source
-        return source
-
-    @property
-    def observation_space(self) -> gym.Space[Any]:
-        """The user's, the environment's, the files' or an inferred one; with several agents, a `Dict` of each one's."""
-        _ = self.source
-        return self._spaces[0]
-
-    @property
-    def action_space(self) -> gym.Space[Any]:
-        """As `observation_space`."""
-        _ = self.source
-        return self._spaces[1]
+        if self._source is None:
+            self._source = self._read()
+        return self._source
 
     @property
     def infers_spaces(self) -> bool:
-        """Whether a space is a guess from the recorded values."""
-        _ = self.source
-        return self._inferred
+        return self.agent_spaces() is None and self._infers_spaces
 
-    def roster(self, with_state: bool = False) -> AgentSpaces | None:
-        """The agents of multi-agent data; `None` for any other."""
-        _ = self.source
-        return None if self._crew is None else self._crew.roster
+    def agent_spaces(self, with_state: bool = False) -> AgentSpaces | None:
+        _ = self.source  # reading finds the agents and the spaces
+        return None if self._agents is None else self._agents.spaces
 
     def prefer_spaces_of(self, policy: Policy) -> None:
         """Agents whose policies are built keep those spaces, which may hold the schema's categories as numbers."""
-        if self.recipe is None and (roster := self.roster()) is not None and self.prelearner.origin.categories:
-            self._built_spaces = {}
-            for agent in roster.agents:
+        if self.env_factory is None and (spaces := self.agent_spaces()) is not None and self.source.origin.categories:
+            self._policy_spaces = {}
+            for agent in spaces.agents:
                 with suppress(ConfigError):  # no policy plays it yet
                     player = policy.policy_of(agent)
-                    self._built_spaces[agent] = player.observation_space, player.action_space
-            self._crew = DatasetAgents.of(self.source, self.prelearner.origin, None, self._given, self._built_spaces)  # type: ignore[arg-type]
+                    self._policy_spaces[agent] = player.observation_space, player.action_space
+            self._agents = DatasetAgents.from_data(self.source, self._given_spaces, self._policy_spaces)
 
-    def _is_inferred(self, action_space: gym.Space[Any]) -> bool:
-        own = self._crew.roster.actions.values() if self._crew else [self._spaces[1]]
-        return self._infers_actions and action_space in own
+    def _spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
+        agents = self.agent_spaces()
+        return self._single_agent_spaces if agents is None else dict_spaces(agents)
 
-    def _read_for(self, learners: Iterable[Policy]) -> bool:
+    def _read(self) -> EpisodeSource:
+        """Read the files, and settle the spaces: the user's, the environment's, the files' or inferred ones."""
+        origin = self.recording.origin.copy()
+        env_spaces, env_agents, origin.max_episode_steps = self._inspect_env()
+        known = first_known(self._given_spaces, env_spaces, (origin.observation_space, origin.action_space))
+        origin.action_space = known[1]  # so that the reader says where an action lies outside it
+        self.prelearner = self._prelearner_class(origin, self.n_step, self.burn_in, self.recorded_states)
+        size = int(self.buffer_megabytes * 1e6)
+        stream = self.recording.size > size if self.stream is None else self.stream
+        source = EpisodeSource(self.recording, self.prelearner, stream, size, self.num_workers, self.validation_share)
+
+        self._infers_spaces = known[0] is None or known[1] is None
+        self._infers_actions = known[1] is None and env_agents is None and not origin.agent_spaces
+        if self._infers_actions:
+            with suppress(DataError):  # a built policy's own space may yet settle the units
+                samples = [(None, episodes) for episodes in source.sample.values()]
+                origin.action_units = recorded_units(self.recording.origin, samples)
+        has_agents = any(totals.agents for totals in source.groups.values())
+        if self.env_factory is not None and has_agents != (env_agents is not None):
+            several, one = ("data", "environment") if has_agents else ("environment", "data")
+            raise DataError(f"The {several} has several agents, but the {one} has one. Check env and path.")
+        if env_agents is not None:
+            self._agents = DatasetAgents.in_environment(source, env_agents)
+        elif has_agents:
+            self._agents = DatasetAgents.from_data(source, self._given_spaces, self._policy_spaces)
+        else:
+            observations, actions = completed_spaces(known, source, next(iter(source.groups)))
+            self._agents, self._single_agent_spaces = None, (self._narrow(observations), actions)
+        return source
+
+    def _inspect_env(self) -> tuple[Spaces, AgentSpaces | None, int | None]:
+        """The environment's spaces, or its agents' spaces, and its time limit."""
+        if self.env_factory is None:
+            return (None, None), None, None
+        envs = open_envs(self.env_factory, None, 1, "sync", self._narrow)
+        limit = envs.apply(_time_limit)[0] if isinstance(envs, PlainEnvs) else None
+        if not self.env_factory.is_instance:
+            envs.close()
+        if isinstance(envs, AgentEnvs):
+            return (None, None), envs.roster, None
+        return (envs.observations.space, envs.actions.space), None, limit
+
+    # Meeting a policy.
+
+    def check_policy(self, policy: Policy, total_steps: int | None) -> None:
+        """Refuse a built policy that cannot learn from this data, and print what it is going to learn from."""
+        learners = policy.possible_learners()
+        has_learned_from_it = self._read_as_before(learners.values())
+        if self._checked_policy is policy:
+            return
+        source = self.source
+        self._check_options(list(learners.values()))
+        agents = {"": None} if self._agents is None else self._agents.by_policy(policy)
+        if source.origin.open_question and any(learner.reads_next_step for learner in learners.values()):
+            raise DataError(source.origin.open_question)
+        learners = {name: learner for name, learner in learners.items() if name in agents}
+        samples = [
+            (None if self._is_inferred(learner.action_space) else learner, played_by(episodes, agents[name]))
+            for name, learner in learners.items()
+            for episodes in source.sample.values()
+        ]
+        source.origin.action_units = recorded_units(self.recording.origin, samples)
+        self._datasets = {
+            name: PolicyDataset(learner, source, self.prelearner, agents[name]) for name, learner in learners.items()
+        }
+        if not has_learned_from_it:
+            for dataset in self._datasets.values():
+                dataset.refuse_lost_rewards()
+        for learner in learners.values():
+            schema = merge_schemas(learner.reading and learner.reading["schema"], self._reading["schema"])
+            own = {"path": self._paths, "schema": schema, "action_units": self._reading["action_units"] or "auto"}
+            learner.note_reading(self._reading | own)
+        self._checked_policy = policy
+        rank_zero_only(print)("\n".join(map(printable, self._describe())))
+
+    def _read_as_before(self, learners: Iterable[Policy]) -> bool:
         """Read the files as these policies' earlier data was read. Returns whether they are that same data."""
-        reading, knows_data = dict(self._reading), False
+        reading, is_same_data = dict(self._reading), False
         for before in filter(None, (learner.reading for learner in learners)):
-            reading["schema"] = in_order_of(reading["schema"], before["schema"])
+            reading["schema"] = align_schema(reading["schema"], before["schema"])
             paths = before.get("path", ())
             if list(map(os.path.abspath, [paths] if isinstance(paths, str) else paths)) == self._paths:
-                knows_data = True
+                is_same_data = True
                 if reading["dones"] == "auto":
                     reading["dones"] = before["dones"]
                 if reading["action_units"] is None and before["action_units"] != "auto":
@@ -239,56 +273,169 @@ class OfflineDataModule(OfflineIterations):
         if reading != self._reading:
             self.recording = self._open(**reading)
             if reading["schema"] is not self._reading["schema"]:
-                self.recording.origin.notes.append(REORDERED)
+                self.recording.origin.notes.append(SCHEMA_REORDERED)
             self.teardown("fit")
             self._reading, self._source = reading, None
-        return knows_data
+        return is_same_data
 
-    def check_policy(self, policy: Policy, total_steps: int | None) -> None:
-        """Refuse a built policy that cannot learn from this data, and say what it is going to learn from."""
-        learners = policy.possible_learners()
-        knows_data = self._read_for(learners.values())
-        if self._prepared_for is policy:
-            return
-        source = self.source
-        for learner in learners.values():
+    def _check_options(self, learners: list[Policy]) -> None:
+        for learner in learners:
             if learner.learns_from == "rollout" or learner.reads_state:
                 raise ConfigError(
                     f"{type(learner).__name__} learns from its own rollouts, not from recorded data. Train BC or "
                     "MARWIL, and start PPO from that checkpoint with init_from."
                 )
-            if self.minibatch_size < (length := sequence_length(learner)):
+            if self.minibatch_size < (length := learner.sequence_length):
                 raise ConfigError(f"minibatch_size is {self.minibatch_size}, less than one sequence ({length} steps).")
-        if (self.burn_in or self.recorded_states) and all(learner.memory is None for learner in learners.values()):
+        if (self.burn_in or self.recorded_states) and all(learner.memory is None for learner in learners):
             raise ConfigError("burn_in and recorded_states are for a memory, but the policy has none. Set memory.")
-        if self.burn_in >= (longest := max(totals.longest for totals in source.groups.values())):
+        if self.burn_in >= (longest := max(totals.longest for totals in self.source.groups.values())):
             raise ConfigError(f"burn_in is {self.burn_in}, but the longest episode has {longest:,} steps. Lower it.")
-        if self.n_step > 1 and all(
-            p.learns_from == "offline" and not isinstance(p, OffPolicy) for p in learners.values()
-        ):
+        if self.n_step > 1 and all(p.learns_from == "offline" and not isinstance(p, OffPolicy) for p in learners):
             raise ConfigError("n_step is for targets that bootstrap, which BC and MARWIL have not. Leave it out.")
-        teachers = {"": None} if self._crew is None else self._crew.teachers(policy)
-        origin = self.prelearner.origin
-        if origin.open_question and any(learner.reads_next_step for learner in learners.values()):
-            raise DataError(origin.open_question)
-        taught = {name: learner for name, learner in learners.items() if name in teachers}
-        origin.action_units = recorded_units(
-            self.recording.origin,
-            [
-                (None if self._is_inferred(learner.action_space) else learner, played_by(episodes, teachers[name]))
-                for name, learner in taught.items()
-                for episodes in source.sample.values()
-            ],
-        )
-        self._lessons = {
-            name: PolicyDataset(learner, source, self.prelearner, teachers[name]) for name, learner in taught.items()
+
+    def _is_inferred(self, action_space: gym.Space[Any]) -> bool:
+        own = self._agents.spaces.actions.values() if self._agents else [self.action_space]
+        return self._infers_actions and action_space in own
+
+    def _describe(self) -> Iterator[str]:
+        """The data's size, its spaces and units, and all that was dropped, cut or assumed."""
+        source = self.source
+        yield source.describe()
+        yield from (f"  {note}" for note in source.notes)
+        for name, dataset in self._datasets.items():
+            policy = dataset.policy
+            if dataset.agents is not None:
+                agents = {f"agent {own} of {player}" if player else f"agent {own}" for own, player in dataset.agents}
+                yield f"{name or type(policy).__name__} learns from {listed(sorted(agents))}."
+            yield f"  Observations: {policy.observation_space}"
+            yield f"  Actions: {policy.action_space}"
+            if not all(policy.action_columns):
+                yield f"  Recorded actions are read in the {source.origin.action_units}'s units (option action_units)."
+            if dataset.unusable:
+                which = "episodes of the first shards" if source.streams else "episodes"
+                yield (
+                    f"  {dataset.unusable:,} {which} are cut off with no next observation or mask, so their last "
+                    "step serves only as the next of the one before."
+                )
+        if self.infers_spaces:
+            yield (
+                "The spaces are inferred from the recorded values. A policy fits an environment only if it has that "
+                "one's action space, so to test or fine-tune it later, give env or action_space now."
+            )
+
+    # Iterations.
+
+    def train_dataloader(self) -> IterationLoader:
+        self.check_policy(self._policy, None)
+        self._start_passes()
+        size, accumulated = self.minibatch_size, self._trainer.accumulate_grad_batches
+        minibatch_bytes = sum(one.row_bytes * (size // one.policy.sequence_length) for one in self._datasets.values())
+        updates = max(min(self.iteration_updates, _ITERATION_BYTES // (minibatch_bytes * accumulated)), 1)
+        begin = partial(self._begin_iteration, updates, accumulated)
+        return IterationLoader(begin, self.end_iteration, updates * accumulated, size, updates)
+
+    def _begin_iteration(self, updates: int, accumulated: int) -> Iteration:
+        """The next rows of each policy that learns, for `updates` updates of `accumulated` minibatches each."""
+        policy, started, minibatches = self._policy, time.perf_counter(), updates * accumulated
+        with policy.lock:
+            policy.begin_iteration(self._horizon(updates))
+            if idle := policy.current_learners().keys() - self._datasets.keys():
+                raise DataError(f"policies_to_train chose {idle.pop()!r}, for which the data has no episode.")
+            samplers = {name: self._next_minibatches(name, minibatches) for name in policy.current_learners()}
+        self._load_seconds = time.perf_counter() - started
+        if self._total_steps is not None:  # a run's last iteration has the shapes of every other, and stops early
+            updates = min(updates, max(self._total_steps - policy.counters.steps, 1))
+        return Iteration(samplers, minibatches, burst=updates * accumulated)
+
+    def _next_minibatches(self, name: str, minibatches: int) -> IndexSampler:
+        learner = self._datasets[name].policy
+        size = self.minibatch_size // learner.sequence_length
+        with learner.acting():
+            storage = self._rows[name].take(minibatches * size).to(learner.device)
+        rows = torch.arange(minibatches * size, device=learner.device).view(minibatches, size)
+        keep = torch.ones_like(rows, dtype=torch.bool)
+        return IndexSampler(self._trainer.precision_plugin.convert_input(storage), rows, keep)
+
+    def end_iteration(self) -> dict[str, float]:
+        policy, started, metrics = self._policy, time.perf_counter(), {}
+        seconds = {"load": self._load_seconds}
+        for name in policy.current_learners():
+            prefix = f"{name}/" if name else ""
+            metrics[f"data/{prefix}passes"] = float(self._rows[name].passes)
+            if (validation := self._datasets[name].validation) is not None:
+                with policy.lock:
+                    metrics |= {f"val/{prefix}{key}": value for key, value in validation.score().items()}
+                seconds["validate"] = time.perf_counter() - started
+        policy.count_steps(RolloutStats(0, [], [], seconds))
+        return metrics
+
+    def _horizon(self, steps_per_iteration: int) -> int | None:
+        """Here Lightning's `max_steps` gives a run's length too, because both count updates."""
+        trainer = self._trainer
+        if self._total_steps is None and trainer.max_steps != -1:
+            return self._policy.counters.steps + trainer.max_steps - trainer.global_step
+        return super()._horizon(steps_per_iteration)
+
+    def teardown(self, stage: str) -> None:
+        """Stop the workers. The episodes stay in memory for another run."""
+        super().teardown(stage)
+        iterators, self._rows, self._datasets, self._checked_policy = self._rows, {}, {}, None
+        for rows in iterators.values():
+            rows.close()
+
+    # The place in the data.
+
+    def _start_passes(self) -> None:
+        """Start each policy's rows: where a checkpoint left off, if the data is the same, and otherwise anew."""
+        trainer, policy, progress = self._trainer, self._policy, self._take_loaded_progress()
+        seed = derive_seed(from_all_ranks(draw_seed())[0], Stream.MINIBATCHES, policy.counters.steps)
+        if progress and not self._is_same_data(progress):
+            say_inexact(trainer, "A new pass begins", progress.get("problem", "the data or its split is another"))
+            progress = None
+        try:
+            self._seed = int(progress["seed"]) if progress else seed
+            for index, (name, dataset) in enumerate(self._datasets.items()):
+                own_seed = derive_seed(self._seed, Stream.MINIBATCHES, index)
+                survey = not policy.counters.offline_updates
+                self._rows[name] = dataset.start(own_seed, trainer.global_rank, trainer.world_size, survey)
+                if self.validation_share:
+                    dataset.hold_out(self.validation_steps, self.minibatch_size)
+                if progress:
+                    self._rows[name].load_state_dict(progress["feeds"][name])
+            if progress:
+                set_random_state(progress["random"], policy.device)
+        except KeyError as error:
+            if not progress:
+                raise
+            raise CheckpointError(f"The checkpoint's place in the data is damaged: {error!r}.") from error
+
+    def _fingerprint(self) -> dict[str, list[Any]]:
+        source, groups = self.source, self.source.groups.values()
+        return {
+            "data": [len(source), source.held_out, list(self._datasets), *(totals.steps for totals in groups)],
+            "content": [source.origin.action_units, *(totals.checksum for totals in groups)],
         }
-        if not knows_data:
-            for lessons in self._lessons.values():
-                lessons.refuse_lost_rewards()
-        for learner in taught.values():
-            schema = merged(learner.reading and learner.reading["schema"], self._reading["schema"])
-            own = {"path": self._paths, "schema": schema, "action_units": self._reading["action_units"] or "auto"}
-            learner.reading = self._reading | own
-        self._prepared_for = policy
-        rank_zero_only(print)("\n".join(map(printable, describe(origin, source, self._lessons, self._inferred))))
+
+    def _is_same_data(self, progress: Progress) -> bool:
+        """Older progress holds no `content`, and can be judged only by its counts."""
+        own = self._fingerprint()
+        return bool(progress.get("data") == own["data"] and progress.get("content", own["content"]) == own["content"])
+
+    def _progress(self) -> Progress | None:
+        if not self._rows:
+            return None
+        positions = {name: rows.state_dict() for name, rows in self._rows.items()}
+        streams = random_state(self._policy.device)
+        return self._fingerprint() | {"seed": self._seed, "feeds": positions, "random": streams}
+
+
+def _prelearner_class(given: type[PreLearner] | str | None) -> type[PreLearner]:
+    found = import_callable(given) if isinstance(given, str) else given or PreLearner
+    if not (isinstance(found, type) and issubclass(found, PreLearner)):
+        raise ConfigError(f"prelearner must be a subclass of rlpolicy.PreLearner, but it is {given!r}.")
+    return found
+
+
+def _time_limit(env: Any) -> int | None:
+    return min((one._max_episode_steps for one in layers(env) if isinstance(one, gym.wrappers.TimeLimit)), default=None)

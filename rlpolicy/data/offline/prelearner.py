@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+import torch
 
 from rlpolicy.batch import Batch
-from rlpolicy.data.loader import sequence_length
 from rlpolicy.data.offline.encoding import encoded
-from rlpolicy.data.offline.table import Table, on_device
+from rlpolicy.data.offline.table import StepTable, on_device
+from rlpolicy.data.sampler import window_for
 from rlpolicy.formats.episodes import Episode, Episodes, Origin
-from rlpolicy.formats.reading import assemble
-from rlpolicy.formats.rows import Rows
+from rlpolicy.formats.reading import Rows, assemble
 from rlpolicy.policy.policy import Policy
 
 
@@ -41,31 +40,24 @@ class PreLearner:
         """Put observations and actions in the policy's units."""
         return encoded(policy, episodes, self.origin.action_units)
 
-    def to_table(self, policy: Policy, episodes: Episodes) -> Table:
+    def to_table(self, policy: Policy, episodes: Episodes) -> StepTable:
         """Lay encoded episodes out for sampling."""
-        margin = sequence_length(policy) + self.n_step + self.burn_in
-        return Table(policy, episodes, margin, policy.reads_next_step, self.recorded_states)
+        margin = policy.sequence_length + self.n_step + self.burn_in
+        return StepTable(policy, episodes, margin, policy.reads_next_step, self.recorded_states)
 
     def depends_on_weights(self, policy: Policy) -> bool:
         """Whether `postprocess` has anything to do, which it then does again in every iteration."""
-        return policy.memory is not None or _postprocesses(policy) or _overrides(self, PreLearner, "postprocess")
+        is_overridden = type(self).postprocess is not PreLearner.postprocess
+        return policy.memory is not None or policy.has_own_postprocessing or is_overridden
 
-    def postprocess(self, policy: Policy, table: Table) -> Table:
+    def postprocess(self, policy: Policy, table: StepTable) -> StepTable:
         """Run the policy's memory and its own postprocessing over whole episodes, with its current weights."""
         if policy.memory is not None:
             table.remember(policy)
-        if not _postprocesses(policy):
+        if not policy.has_own_postprocessing:
             return table
         return table.with_rollout(policy.postprocess_rollout(on_device(policy, table.rollout())))
 
-    def to_batch(self, policy: Policy, table: Table, starts: np.ndarray) -> Batch:
+    def to_batch(self, policy: Policy, table: StepTable, starts: np.ndarray) -> Batch:
         """The steps that start at these slots, as `[row]` columns; with memory, the sequences, as `[time, row]`."""
-        return table.gather(policy, starts, self.n_step, self.burn_in)
-
-
-def _overrides(instance: Any, base: type, method: str) -> bool:
-    return getattr(type(instance), method) is not getattr(base, method)
-
-
-def _postprocesses(policy: Policy) -> bool:
-    return _overrides(policy, Policy, "postprocess_rollout") or _overrides(policy, Policy, "postprocess_trajectory")
+        return table.gather(torch.as_tensor(starts, dtype=torch.int64), window_for(policy, self.n_step, self.burn_in))

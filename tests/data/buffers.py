@@ -1,0 +1,24 @@
+"""Filling a replay buffer, and reading all that it holds."""
+
+import torch
+
+import rlpolicy as rp
+from rlpolicy.data.buffer import STEP
+from rlpolicy.data.sampler import ReplaySampler, SamplerOptions
+from tests.toys import fit
+
+CPU = torch.device("cpu")
+
+
+def everything(buffer, policy=None, n_step=1, burn_in=0):
+    """One minibatch of every step that can be drawn."""
+    policy, slots = policy or rp.DQN(gamma=0.5), (buffer.columns["kind"] == STEP).nonzero()[:, 0]
+    assert len(slots) == buffer.steps
+    sampler = ReplaySampler(buffer, policy, SamplerOptions(len(slots) * policy.sequence_length, 1, n_step, burn_in))
+    sampler.slots[0] = slots
+    return sampler.minibatch(0)
+
+
+def filled(policy, env, iterations=1, **data):
+    trainer = fit(policy, env, iterations, **data)
+    return trainer.datamodule.buffers[""]
