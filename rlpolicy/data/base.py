@@ -21,7 +21,7 @@ from rlpolicy.packing import packed, unpacked
 
 if TYPE_CHECKING:
     from rlpolicy.envs.factory import EnvFactory
-    from rlpolicy.envs.games import AgentEnvs
+    from rlpolicy.envs.multi_agent import AgentEnvs
     from rlpolicy.envs.vector import Envs
     from rlpolicy.policy.policy import Policy
     from rlpolicy.policy.statistics import RolloutStats

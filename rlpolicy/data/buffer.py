@@ -222,8 +222,6 @@ class ReplayBuffer(StepStorage):
         self._hooked: set[str] = set()  # the inputs that a hook has changed
         self._start_episodes(self._rings)
 
-    seats = property(lambda self: self.num_rings)  # MOVED
-
     def slots_at(self, times: np.ndarray, rings: Any) -> np.ndarray:
         """The slots of these rings at these times, which count as `written` does."""
         return times % self.length * self.num_rings + rings

@@ -3,18 +3,17 @@
 import math
 import warnings
 from collections.abc import Mapping
-from functools import partial
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch import Trainer
 
 from rlpolicy.arguments import record, to_plain
 from rlpolicy.credentials import hidden
-from rlpolicy.envs.group import Group
-from rlpolicy.envs.members import Member
-from rlpolicy.envs.snapshot import note_change
+from rlpolicy.envs.group import EnvGroup
 from rlpolicy.errors import CheckpointError, ConfigError
 from rlpolicy.schedules import SettingSchedule
 
@@ -49,17 +48,17 @@ class Curriculum:
         self._overwritten: set[str] = set()  # those that the user has been warned of
         self._logged_texts: dict[str, str] = {}
 
-    def set_attr(self, envs: Group, name: str, value: Any) -> None:
+    def set_attr(self, envs: EnvGroup, name: str, value: Any) -> None:
         """Set an attribute of each environment, and remember it."""
         self._refuse_scheduled(name)
         self._change(envs, {"name": name, "value": value})
 
-    def call(self, envs: Group, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def call(self, envs: EnvGroup, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """Call a method of each environment. A call of a setter is remembered."""
         self._refuse_scheduled(name)
         if isinstance(name, str) and _is_setter(name):
             return self._change(envs, {"name": name, "args": list(args), "kwargs": kwargs})
-        results = Member(envs, name).call(*args, **kwargs)
+        results = envs.call(name, *args, **kwargs)
         if all(result is None for result in results):  # it returned nothing, so it presumably changed something
             self._lost.add(name)
         return results
@@ -68,10 +67,10 @@ class Curriculum:
         if name in self._schedules:
             raise ConfigError(f"{name} is in the curriculum, whose schedule would overwrite it. Use one or the other.")
 
-    def _change(self, envs: Group, change: Change) -> list[Any]:
-        name = Member(envs, change["name"]).name
+    def _change(self, envs: EnvGroup, change: Change) -> list[Any]:
+        name = change["name"]
         if not _has_a_credential(change):
-            envs.apply(partial(note_change, change=change))
+            envs.note_change(change)
         results = _apply(change, envs)
         try:
             change = _unpacked(_packed(change))  # a copy, which the caller cannot change later
@@ -84,13 +83,13 @@ class Curriculum:
         self._changes[key] = change
         return results
 
-    def repeat_in(self, envs: Group) -> None:
+    def repeat_in(self, envs: EnvGroup) -> None:
         """Check the schedules' names in environments that were just opened, and bring those up to date."""
         for name, schedule in self._schedules.items():
-            is_method = Member(envs, name).is_method()
+            is_method = envs.is_method(name)
             if is_method and not _is_setter(name):
                 raise ConfigError(f"curriculum.{name} must name an attribute, or a method of your own named set_….")
-            schedule.rounds = is_method or isinstance(Member(envs, name).get()[0], int | np.integer)
+            schedule.rounds = is_method or isinstance(envs.get_attr(name)[0], int | np.integer)
         changes, self._changes, self._logged_texts = self._changes, {}, {}
         for change in changes.values():
             try:
@@ -100,7 +99,7 @@ class Curriculum:
         self._report_lost()
         envs.on_restart(self.catch_up)
 
-    def catch_up(self, envs: Group) -> None:
+    def catch_up(self, envs: EnvGroup) -> None:
         """Make every change again, as in the environments of a worker that was replaced."""
         lost = set(self._lost)
         for change in self._changes.values():
@@ -114,22 +113,22 @@ class Curriculum:
         _warn_of_lost(self._lost)
         self._lost = set()
 
-    def move_to(self, envs: Group, env_steps: int, horizon: int | None) -> None:
+    def move_to(self, envs: EnvGroup, env_steps: int, horizon: int | None) -> None:
         """Give the environments the scheduled values that have changed."""
         self._warn_of_overwritten(envs)
         current = {change["name"]: _logged_value(change) for change in self._changes.values()}
         for name, schedule in self._schedules.items():
             value = schedule.at(env_steps, horizon)
             if name not in current or repr(current[name]) != repr(value):
-                how = {"args": [value], "kwargs": {}} if Member(envs, name).is_method() else {"value": value}
+                how = {"args": [value], "kwargs": {}} if envs.is_method(name) else {"value": value}
                 self._change(envs, {"name": name, **how})
 
-    def _warn_of_overwritten(self, envs: Group) -> None:
+    def _warn_of_overwritten(self, envs: EnvGroup) -> None:
         """An environment that draws a setting anew at each reset would make the logged value wrong."""
         for change in self._changes.values():
             name, value = change["name"], change.get("value")
             if isinstance(value, Real | str) and name not in self._overwritten:
-                found = Member(envs, name).get()[0]
+                found = envs.get_attr(name)[0]
                 if _differs(found, value):
                     self._overwritten.add(name)
                     warnings.warn(
@@ -138,7 +137,7 @@ class Curriculum:
                         stacklevel=1,
                     )
 
-    def log(self, trainer: Any, step: int) -> None:
+    def log(self, trainer: Trainer, step: int) -> None:
         """Log the values that are in force from `step` on: numbers as curves, and the rest as text."""
         if not self._changes:
             return
@@ -154,8 +153,9 @@ class Curriculum:
             if numbers:
                 logger.log_metrics(numbers, step=step)
             for tag, text in texts.items() - self._logged_texts.items():
-                if hasattr(getattr(logger, "experiment", None), "add_text"):
-                    logger.experiment.add_text(tag, "    " + " ".join(text.split()), step)  # so it is not Markdown
+                with suppress(OSError):  # a full disk must not end the run
+                    if add_text := getattr(getattr(logger, "experiment", None), "add_text", None):
+                        add_text(tag, "    " + " ".join(text.split()), step)  # indented, so it is not Markdown
         self._logged_texts = texts
 
     def state_dict(self) -> dict[str, Any]:
@@ -173,7 +173,7 @@ class Curriculum:
         kwargs = {c["name"]: self._env_kwargs.get(c["name"]) for c in changes}
         return {"format_version": CURRICULUM_VERSION, "changes": changes, "lost": sorted(lost), "env_kwargs": kwargs}
 
-    def load_state_dict(self, envs: Group, state: Any) -> None:
+    def load_state_dict(self, envs: EnvGroup, state: Any) -> None:
         """Set what a checkpoint holds. It wins over what was set before the resume, but not over a schedule."""
         try:
             if (version := state["format_version"]) != CURRICULUM_VERSION:
@@ -191,17 +191,16 @@ class Curriculum:
                 continue
             try:
                 if "value" in change:
-                    _packed(Member(envs, name).get()[0])  # a file may not replace an object, such as `spec`
+                    _packed(envs.get_attr(name)[0])  # a file may not replace an object, such as `spec`
                 self._change(envs, change)
             except (ConfigError, TypeError) as error:
                 warnings.warn(f"The checkpoint's setting {name!r:.80} was not restored: {error}", stacklevel=1)
 
 
-def _apply(change: Change, envs: Group) -> list[Any]:
-    member = Member(envs, change["name"])
+def _apply(change: Change, envs: EnvGroup) -> list[Any]:
     if "value" not in change:
-        return member.call(*change["args"], **change["kwargs"])
-    member.set(change["value"])
+        return envs.call(change["name"], *change["args"], **change["kwargs"])
+    envs.set_attr(change["name"], change["value"])
     return []
 
 

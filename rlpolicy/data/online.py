@@ -1,6 +1,5 @@
 """What the DataModules that play in environments share: the environments, their collector and the curriculum."""
 
-import copy
 import json
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,7 +7,6 @@ from typing import Any
 
 import gymnasium as gym
 import torch
-from gymnasium.envs.registration import EnvSpec
 
 from rlpolicy.arguments import choice, count
 from rlpolicy.batch import Batch
@@ -32,14 +30,13 @@ from rlpolicy.data.base import (
 from rlpolicy.data.curriculum import Curriculum
 from rlpolicy.envs.episode_metrics import reductions
 from rlpolicy.envs.factory import EnvFactory
-from rlpolicy.envs.games import AgentEnvs
-from rlpolicy.envs.layers import changing_wrappers
-from rlpolicy.envs.members import Member
+from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
 from rlpolicy.envs.seeding import Stream, derive_seed
-from rlpolicy.envs.snapshot import NotRestored, close_diary, open_diary, shelled
+from rlpolicy.envs.snapshot import NotRestored
 from rlpolicy.envs.vector import Envs
-from rlpolicy.envs.workers.options import worker_options
+from rlpolicy.envs.workers import worker_options
+from rlpolicy.envs.wrappers import changing_wrappers
 from rlpolicy.errors import CheckpointError, ConfigError
 from rlpolicy.networks.normalizers import RewardScale
 from rlpolicy.packing import packed
@@ -116,7 +113,7 @@ class OnlineDataModule(DataModule):
 
     def get_attr(self, name: str) -> list[Any]:
         """Each environment's value of an attribute. A native vector environment counts as one."""
-        return Member(self.envs, name).get()
+        return self.envs.get_attr(name)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each environment, and return the results. One named `set_…` is kept as `set_attr` is."""
@@ -133,7 +130,7 @@ class OnlineDataModule(DataModule):
         assert isinstance(envs, AgentEnvs)
         if with_state:
             envs.find_state()
-        return envs.roster
+        return envs.agent_spaces
 
     def check_policy(self, policy: Policy, total_steps: int | None) -> None:
         for name, learner in policy.possible_learners().items():
@@ -158,18 +155,16 @@ class OnlineDataModule(DataModule):
 
     def _open_envs(self) -> Envs | AgentEnvs:
         workers = replace(self._workers, ranks=1 if self.trainer is None else self.trainer.num_devices)
-        factory = copy.copy(self.env_factory)
-        if not isinstance(factory.source, EnvSpec):  # `gym.make` gives a wrapper already
-            factory.wrappers = [*factory.wrappers, (shelled, {})]
-        envs = open_envs(factory, self.num_envs, self._default_num_envs, self.vectorization, self._narrow, workers)
+        envs = open_envs(
+            self.env_factory, self.num_envs, self._default_num_envs, self.vectorization, self._narrow, workers
+        )
         if isinstance(envs, AgentEnvs):
-            self._has_agents, self._known_spaces = True, dict_spaces(envs.roster)
+            self._has_agents, self._known_spaces = True, dict_spaces(envs.agent_spaces)
         else:
             self._check_envs(envs)
             self._known_spaces = envs.observations.space, envs.actions.space
         self._outside_wrappers = envs.apply(changing_wrappers)[0]
         self._curriculum.repeat_in(envs)
-        envs.on_restart(lambda new: new.apply(open_diary))
         return envs
 
     def _check_envs(self, envs: Envs) -> None:
@@ -250,7 +245,7 @@ class OnlineDataModule(DataModule):
             observers=tuple(self._observers),
         )
         actors = ActorMapping.of(mapping, self.envs.count, explore=True, learners=learners)
-        self.envs.apply(open_diary)
+        self.envs.start_snapshots()
         self._collector = self.make_collector(self.envs, actors, options)
         self._generator = torch.Generator().manual_seed(derive_seed(seed, Stream.MINIBATCHES, *options.stream))
         policy.forget_episodes()
@@ -298,9 +293,7 @@ class OnlineDataModule(DataModule):
         """Close the environments, unless the user built them."""
         super().teardown(stage)
         envs, self._envs, self._collector, self._observers = self._envs, None, None, []
-        if envs is not None and self.env_factory.is_instance:
-            envs.apply(close_diary)
-        elif envs is not None:
+        if envs is not None and not self.env_factory.is_instance:
             envs.close()
 
     # Checkpoints.

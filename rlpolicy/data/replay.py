@@ -24,11 +24,11 @@ from rlpolicy.data.online import OnlineDataModule
 from rlpolicy.data.sampler import ReplaySampler, SamplerOptions
 from rlpolicy.envs.episode_metrics import MetricNames
 from rlpolicy.envs.factory import EnvSource
-from rlpolicy.envs.layers import stacked_frames
 from rlpolicy.envs.masks import NO_REPLAYED_TREES
 from rlpolicy.envs.snapshot import NotRestored
 from rlpolicy.envs.vector import PlainEnvs
-from rlpolicy.envs.workers.options import DEFAULT_TIMEOUT
+from rlpolicy.envs.workers import DEFAULT_TIMEOUT
+from rlpolicy.envs.wrappers import stacked_frames
 from rlpolicy.errors import CheckpointError, ConfigError
 from rlpolicy.policy.mapping import PolicyGroup
 from rlpolicy.policy.policy import Policy

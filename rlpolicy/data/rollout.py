@@ -16,7 +16,7 @@ from rlpolicy.data.online import OnlineDataModule
 from rlpolicy.envs.episode_metrics import MetricNames
 from rlpolicy.envs.factory import EnvSource
 from rlpolicy.envs.vector import Envs
-from rlpolicy.envs.workers.options import DEFAULT_TIMEOUT
+from rlpolicy.envs.workers import DEFAULT_TIMEOUT
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.mapping import PolicyGroup
 from rlpolicy.policy.policy import Policy
@@ -170,7 +170,8 @@ class RolloutDataModule(OnlineDataModule):
 
     def _is_within_iteration(self) -> bool:
         trainer = self._trainer
-        epochs, batches = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop.batch_progress.current
+        epochs: Any = trainer.fit_loop.epoch_progress.current
+        batches = trainer.fit_loop.epoch_loop.batch_progress.current
         was_cut_short = 0 < batches.ready < trainer.num_training_batches  # as by max_time
         return epochs.started > epochs.processed or was_cut_short
 

@@ -97,7 +97,7 @@ class Named(Squad):
 def test_settings_pass_pettingzoos_wrappers(env, name):
     data = rp.RolloutDataModule(env, 2)
     data.set_attr(name, 7)
-    assert [vars(game.unwrapped)[name] for game in data.envs.envs] == data.get_attr(name) == [7, 7]
+    assert [vars(game.unwrapped)[name] for game in data.envs.built()] == data.get_attr(name) == [7, 7]
     with pytest.raises(rp.ConfigError, match="have 'nothing'"):
         data.call("nothing")
 
@@ -151,7 +151,7 @@ def test_a_schedule_is_in_force_from_the_first_reset_and_goes_on_after_a_resume(
         return data_for(policy_class(), Dial, curriculum=curriculum, **{"warmup_steps": 0} if is_replay else {})
 
     is_replay = policy_class is rp.DQN
-    [env, _] = (first := data()).envs.envs
+    [env, _] = (first := data()).envs.built()
     assert train(policy_class(), first, 64) == [2, 3]
     assert (env.at_reset[0], repr(env.level)) == (2, "1")
     assert train(policy_class(), data(), 128, ckpt_path="a.ckpt") == [4, 5]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import rlpolicy as rp
 from rlpolicy.data.buffer import STEP, Priorities, ReplayBuffer
-from rlpolicy.policy.q_learning import q_values_of
+from rlpolicy.policy.off_policy import q_values_of
 from tests.data.buffers import CPU, everything, filled
 from tests.games import Nim, Timetable
 from tests.toys import SILENT, Counter, History, Strict, data_for, fit

@@ -105,7 +105,7 @@ def test_no_false_transition_enters_a_buffer(env, at):
     buffer = data.buffers[""]
     slots, obs = (buffer.columns["kind"] == STEP).nonzero().flatten(), buffer.columns["obs"]
     assert len(slots) > 60
-    assert torch.equal(obs[slots + buffer.seats], obs[slots] + torch.tensor([0, 1]))
+    assert torch.equal(obs[slots + buffer.num_rings], obs[slots] + torch.tensor([0, 1]))
     assert (buffer.columns["rewards"][slots] == 2).all()
     assert torch.equal(buffer.columns["resets"][slots], obs[slots, 1] == 0)
 

@@ -20,8 +20,8 @@ from rlpolicy.data.iteration import IndexSampler
 from rlpolicy.data.sampler import ReplaySampler
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.strategies import paths, runner
+from tests.envs.resuming import CASES, SMALL, SPREAD, assert_same_bits, run
 from tests.games import Squad, Timetable
-from tests.test_exact_resume import CASES, SMALL, SPREAD, assert_same_bits, run
 from tests.toys import Counter
 
 RANK = int(os.environ["RANK"])

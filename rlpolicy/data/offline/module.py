@@ -22,11 +22,11 @@ from rlpolicy.data.offline.source import EpisodeSource, played_by
 from rlpolicy.data.offline.spaces import DatasetAgents, Spaces, completed_spaces, first_known, given_space
 from rlpolicy.envs.episode_metrics import MetricNames, reductions
 from rlpolicy.envs.factory import EnvFactory, EnvSource
-from rlpolicy.envs.games import AgentEnvs
-from rlpolicy.envs.layers import layers
+from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.opening import open_envs
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import PlainEnvs
+from rlpolicy.envs.wrappers import layers
 from rlpolicy.errors import CheckpointError, ConfigError, DataError, printable
 from rlpolicy.formats.reading import SCHEMA_REORDERED, Recording, align_schema, merge_schemas
 from rlpolicy.imports import import_callable
@@ -222,7 +222,7 @@ class OfflineDataModule(DataModule):
         if not self.env_factory.is_instance:
             envs.close()
         if isinstance(envs, AgentEnvs):
-            return (None, None), envs.roster, None
+            return (None, None), envs.agent_spaces, None
         return (envs.observations.space, envs.actions.space), None, limit
 
     # Meeting a policy.
@@ -294,7 +294,7 @@ class OfflineDataModule(DataModule):
         if self.n_step > 1 and all(p.learns_from == "offline" and not isinstance(p, OffPolicy) for p in learners):
             raise ConfigError("n_step is for targets that bootstrap, which BC and MARWIL have not. Leave it out.")
 
-    def _is_inferred(self, action_space: gym.Space[Any]) -> bool:
+    def _is_inferred(self, action_space: gym.Space[Any] | None) -> bool:
         own = self._agents.spaces.actions.values() if self._agents else [self.action_space]
         return self._infers_actions and action_space in own
 

@@ -156,7 +156,9 @@ class StepTable(StepStorage):
     def _step_memory(self, policy: Policy, slots: np.ndarray) -> None:
         def next_states(rows: Batch) -> Tensor:
             rows = on_device(policy, rows)
-            return policy.features(rows["obs"], **{name: rows[name] for name in CONTEXT if name in rows})[1]
+            _, states = policy.features(rows["obs"], **{name: rows[name] for name in CONTEXT if name in rows})
+            assert states is not None
+            return states
 
         index = torch.from_numpy(slots)
         inputs = Batch({name: self.read(name, index) for name in INPUTS if name in self.columns})
