@@ -18,9 +18,9 @@ from rlpolicy.checkpoints.format import KEY
 from rlpolicy.checkpoints.outputs import EVALUATIONS, set_aside
 from rlpolicy.credentials import hidden
 from rlpolicy.envs.factory import EnvFactory, EnvSource
-from rlpolicy.envs.layers import changing_wrappers
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.training_wrappers import refuse_missing_wrappers
+from rlpolicy.envs.wrappers import changing_wrappers
 from rlpolicy.errors import ConfigError, RLPolicyError
 from rlpolicy.evaluation.evaluate import envs_in_training, evaluate, refuse_training_env, vectorization_like
 from rlpolicy.evaluation.result import write_csv

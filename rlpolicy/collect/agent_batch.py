@@ -69,6 +69,7 @@ class AgentBatch:
         finals: The last observation of each row's latest episode.
         mask: Each row's latest action mask, once the agents have given one.
         due: The rows that must act at the coming step.
+        is_open: The rows that have acted, and have not yet seen the outcome.
         rewards: What each row has earned since it last acted.
         ends: `(row, terminated, last mask)` for each episode that has ended in this step.
     """
@@ -84,7 +85,7 @@ class AgentBatch:
         self.due = np.zeros(self.size, bool)
         self.rewards = [0.0] * self.size
         self.ends: list[tuple[int, bool, Any]] = []
-        self._is_open = np.zeros(self.size, bool)  # it has acted, and has not yet seen the outcome
+        self.is_open = np.zeros(self.size, bool)
         self._is_new = np.ones(self.size, bool)  # its next action is the first of an episode
         self._prev_rewards = np.zeros(self.size)
         self._raw_obs: list[Any] = [None] * self.size
@@ -113,14 +114,13 @@ class AgentBatch:
         self.rewards[row] += reward
 
     def add_end(self, row: int, obs: Any, terminated: bool, info: Any) -> None:
-        """This row's episode is over. Without a last observation, the one that it acted on stands in."""
-        if self._is_open[row]:
-            if obs is None:
-                self.finals.values[row] = self.obs.values[row]
-            else:
-                self.finals.put(row, obs)
-            mask = None if self.mask is None else self.spec.masks.find(obs, info)
-            self.ends.append((row, terminated, self.spec.masks.last(mask)))
+        """This open row's episode is over. Without a last observation, the one that it acted on stands in."""
+        if obs is None:
+            self.finals.values[row] = self.obs.values[row]
+        else:
+            self.finals.put(row, obs)
+        mask = None if self.mask is None else self.spec.masks.find(obs, info)
+        self.ends.append((row, terminated, self.spec.masks.last(mask)))
 
     def commit(self) -> None:
         """Check what the environments have reported in this step, and find who is due."""
@@ -184,7 +184,7 @@ class AgentBatch:
             env, index = divmod(row, len(self.agents))
             actions[env][self.agents[index]] = chosen[row]
             self.rewards[row] = 0.0
-        self._is_open |= self.due
+        self.is_open |= self.due
         self._is_new &= ~self.due
         return step
 
@@ -205,11 +205,11 @@ class AgentBatch:
 
     def close_transitions(self) -> np.ndarray:
         """Close the transitions of the rows that are due again or have ended. Returns a mask of those rows."""
-        closed = self._is_open & self.due
+        closed = self.is_open & self.due
         for row, _, _ in self.ends:
             closed[row] = self._is_new[row] = True
         self.ends = []
-        self._is_open &= ~closed
+        self.is_open &= ~closed
         if self.actor.remembers:
             self._prev_rewards[closed] = np.array(self.rewards)[closed]
         return closed
@@ -217,8 +217,8 @@ class AgentBatch:
     def abandon(self, env: int) -> list[int]:
         """Forget one environment's episode. Returns the rows that had an open transition in it."""
         in_env = np.arange(self.size) // len(self.agents) == env
-        dropped = np.flatnonzero(self._is_open & in_env).tolist()
-        self._is_open &= ~in_env
+        dropped = np.flatnonzero(self.is_open & in_env).tolist()
+        self.is_open &= ~in_env
         self._is_new |= in_env
         return dropped
 
@@ -226,7 +226,7 @@ class AgentBatch:
         """Each row's place in its episode. The collector saves the observations and the actor."""
         return {
             "due": self.due,
-            "open": self._is_open,
+            "open": self.is_open,
             "paid": self.rewards,
             "mask": self.mask,
             "new": self._is_new,
@@ -236,6 +236,6 @@ class AgentBatch:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The inverse of `state_dict`."""
-        self.due, self._is_open, self._is_new = state["due"], state["open"], state["new"]
+        self.due, self.is_open, self._is_new = state["due"], state["open"], state["new"]
         self.rewards, self._prev_rewards = state["paid"], state["last_paid"]
         self.mask, self._mask_kind = state["mask"], state["limit"]

@@ -10,7 +10,7 @@ import torch
 from rlpolicy.collect.observer import StepObserver
 from rlpolicy.collect.rollout import Rollout
 from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
-from rlpolicy.envs.games import AgentEnvs
+from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.snapshot import NotRestored
 from rlpolicy.envs.vector import Envs

@@ -16,8 +16,8 @@ from rlpolicy.collect.observer import AgentEnd, StepObserver, choice_columns, co
 from rlpolicy.collect.rollout import EpisodeResult, Rollout, copy_info
 from rlpolicy.collect.transitions import GlobalState, TransitionBuilder
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
-from rlpolicy.envs.games import AgentEnvs, Turn
 from rlpolicy.envs.group import add_env_index
+from rlpolicy.envs.multi_agent import AgentEnvs, Turn
 from rlpolicy.envs.snapshot import NotRestored
 from rlpolicy.errors import EnvError, NonFiniteError
 from rlpolicy.packing import packed_where_possible
@@ -111,8 +111,10 @@ class MultiAgentStepper:
                 raise
             self.lengths[env] += 1
             ends = self._deliver(env, turn)
-            if self._observers:
-                self._report_step(env, turn, ends)
+            for observer in self._observers:
+                observer.on_step(env, turn.due, turn.rewards, ends)
+                if turn.is_over:
+                    observer.on_episode_end(env)
             if self._metrics.reductions:
                 self._metrics.note(env, _metric_sources(turn))
             if after_step is not None:
@@ -177,8 +179,8 @@ class MultiAgentStepper:
         for batch in self.batches:
             batch.commit()
 
-    def _deliver(self, env: int, turn: Turn) -> dict[Any, tuple[Any, bool]]:
-        """Hand each agent's part of a turn to its batch. Returns the ends, with any that the environment left out."""
+    def _deliver(self, env: int, turn: Turn) -> dict[Any, AgentEnd]:
+        """Hand each agent's part of a turn to its batch. Returns the ends of the agents that had acted."""
         rows, returns, infos = self._rows[env], self._returns[env], turn.infos
         for agent in (*turn.rewards, *turn.due):
             if agent not in rows:
@@ -190,18 +192,20 @@ class MultiAgentStepper:
                 returns[agent] = returns.get(agent, 0.0) + reward
                 if self.lengths[env]:  # what a reset pays must not reach the last episode's transition
                     batch.add_reward(row, reward)
-        ends = turn.ends
+        ends, closed = turn.ends, {}
         if turn.is_over:  # an agent that left without a flag ends as the episode does
             ends = dict.fromkeys(returns, (None, _is_terminated(turn))) | ends
         for agent, (obs, terminated) in ends.items():
             if agent in rows:
                 batch, row = rows[agent]
-                batch.add_end(row, obs, terminated, infos.get(agent))
+                if batch.is_open[row]:
+                    batch.add_end(row, obs, terminated, infos.get(agent))
+                    closed[agent] = AgentEnd(obs, terminated, not terminated)
         for agent, obs in turn.due.items():
             batch, row = rows[agent]
             batch.add_observation(row, obs, infos.get(agent))
             returns.setdefault(agent, 0.0)
-        return ends
+        return closed
 
     def _report_actions(self, batch: AgentBatch, step: Step) -> None:
         choices = choice_columns(batch.actor, step if batch.mask is None else {MASK: batch.mask} | step)
@@ -210,13 +214,6 @@ class MultiAgentStepper:
             agent = batch.agents[index]
             for observer in self._observers:
                 observer.on_action(env, agent, batch.name, copy_raw(self._actions[env][agent]), choices[row])
-
-    def _report_step(self, env: int, turn: Turn, ends: dict[Any, tuple[Any, bool]]) -> None:
-        agent_ends = {agent: AgentEnd(obs, terminated, not terminated) for agent, (obs, terminated) in ends.items()}
-        for observer in self._observers:
-            observer.on_step(env, turn.due, turn.rewards, agent_ends)
-            if turn.is_over:
-                observer.on_episode_end(env)
 
     def state_dict(self) -> dict[str, Any]:
         """Each environment's unfinished episode, without what the batches hold."""

@@ -36,7 +36,7 @@ class StepObserver(Protocol):
     def on_step(
         self, env: int, observations: Mapping[Any, Any], rewards: Mapping[Any, Any], ends: Mapping[Any, AgentEnd]
     ) -> None:
-        """The environment has stepped. `observations` are for the agents that act next."""
+        """The environment has stepped. `observations` are for those who act next; `ends` for those who had acted."""
 
     def on_episode_end(self, env: int) -> None:
         """The latest step was the episode's last."""

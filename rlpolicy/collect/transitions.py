@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from rlpolicy.batch import MASK
 from rlpolicy.collect.agent_batch import AgentBatch, RowStore
 from rlpolicy.collect.rollout import GroupRollout
-from rlpolicy.envs.games import AgentEnvs, Turn
 from rlpolicy.envs.group import add_env_index
+from rlpolicy.envs.multi_agent import AgentEnvs, Turn
 from rlpolicy.errors import EnvError, summarize
 from rlpolicy.policy.actor import Step
 from rlpolicy.spaces.agents import STATE_PATH
@@ -28,8 +28,8 @@ class GlobalState:
     """
 
     def __init__(self, envs: AgentEnvs) -> None:
-        assert envs.roster.state is not None
-        codec = widened(codec_for(envs.roster.state, STATE_PATH))
+        assert envs.agent_spaces.state is not None
+        codec = widened(codec_for(envs.agent_spaces.state, STATE_PATH))
         self._envs = envs
         self._ended: list[int] = []
         self.after_step = RowStore(codec, envs.count, "environment {}".format)

@@ -15,8 +15,8 @@ from rlpolicy.collect.observer import StepObserver, copy_raw
 from rlpolicy.collect.single_agent import SingleAgentStepper
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
 from rlpolicy.envs.factory import EnvFactory
-from rlpolicy.envs.layers import changing_wrappers, layers
 from rlpolicy.envs.vector import Envs
+from rlpolicy.envs.wrappers import changing_wrappers, layers
 from rlpolicy.errors import ConfigError
 from rlpolicy.multiagent.opponents import RandomPlayer, Scripted
 from rlpolicy.policy.actor import Step
@@ -145,7 +145,7 @@ class _Probe(gym.Wrapper[Any, Any, Any, Any]):
         return getattr(self.env, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("env", "step") or name.startswith("_"):
+        if name in ("env", "reset", "step") or name.startswith("_"):  # forwarding a patched method would recurse
             super().__setattr__(name, value)
         else:
             setattr(self.env, name, value)

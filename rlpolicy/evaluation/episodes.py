@@ -13,7 +13,7 @@ from rlpolicy.collect.collector import ActorMapping
 from rlpolicy.collect.multi_agent import MultiAgentStepper
 from rlpolicy.collect.single_agent import SingleAgentStepper
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
-from rlpolicy.envs.games import AgentEnvs
+from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.vector import Envs
 from rlpolicy.errors import EnvError, NonFiniteError
 from rlpolicy.evaluation.baselines import ScriptStepper

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from rlpolicy.arguments import choice, count
 from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
 from rlpolicy.envs.factory import EnvFactory, EnvSource
-from rlpolicy.envs.games import AgentEnvs
+from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.training_wrappers import TrainingWrappers, refuse_missing_wrappers
@@ -131,7 +131,7 @@ def evaluate(
 def _evaluate_agents(
     runner: EpisodeRunner, envs: AgentEnvs, policy: Policy, opponent: Any, in_place_of: Policy
 ) -> Evaluation:
-    agents = envs.roster
+    agents = envs.agent_spaces
     players = policy if opponent is None else _against(policy, opponent, agents, in_place_of)
     mapping = _as_every_agent(players, agents) if isinstance(players, Opponent) else players.cast_agents(agents)
     scored = players.learner_names() if opponent is None else ["policy"]

@@ -15,7 +15,7 @@ from gymnasium import spaces
 
 from rlpolicy.checkpoints.outputs import VIDEOS, checked_output, whole_file
 from rlpolicy.envs.factory import EnvFactory, EnvSource
-from rlpolicy.envs.games import AgentEnvs
+from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.vector import Envs, PlainEnvs
 from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.evaluation.baselines import Player

@@ -12,7 +12,7 @@ import numpy as np
 from rlpolicy.batch import MASK
 from rlpolicy.collect.observer import AgentEnd, copy_raw
 from rlpolicy.distributions.masks import MASK_KEY
-from rlpolicy.envs.games import AgentEnvs, observation_spaces
+from rlpolicy.envs.multi_agent import AgentEnvs, observation_spaces
 from rlpolicy.envs.vector import Envs
 from rlpolicy.errors import printable
 from rlpolicy.evaluation.baselines import storable_space
@@ -158,7 +158,7 @@ class TrajectoryBuilder:
 def _recorded_spaces(envs: Envs | AgentEnvs) -> SpacesByAgent:
     if isinstance(envs, Envs):
         return {None: (_with_unseen_keys(envs.observations.space, envs.full_observation_space), envs.actions.space)}
-    full, agents = envs.apply(observation_spaces)[0], envs.roster
+    full, agents = envs.apply(observation_spaces)[0], envs.agent_spaces
     return {
         agent: (_with_unseen_keys(seen, full[agent]), agents.actions[agent])
         for agent, seen in agents.observations.items()

@@ -110,3 +110,39 @@ def test_a_function_plays_through_another_wrapper_only_if_it_changes_nothing():
         with pytest.raises(rp.ConfigError, match=f"Meddler changes {what}"):
             rp.evaluate(one, Shop, 1, wrappers=[partial(Meddler, **{change: 1})])
     assert rp.evaluate(one, lambda: Meddler(Shop(), shift=1), 1).returns == [12]
+
+
+class Shift(gym.Wrapper):
+    def __init__(self, env, shift=0):
+        super().__init__(env)
+        self.shift = shift
+
+    def step(self, action):
+        return self.env.step(action + self.shift)
+
+
+def test_a_function_is_checked_above_a_reward_wrapper_and_gets_the_raw_return():
+    doubled = partial(gym.wrappers.TransformReward, func=lambda reward: 2 * reward)
+    for wrappers in ([doubled, Shift], [Shift, doubled]):
+        assert rp.evaluate(one, Shop, 1, wrappers=wrappers).returns == [3]
+    with pytest.raises(rp.ConfigError, match="Shift changes actions"):
+        rp.evaluate(one, Shop, 1, wrappers=[doubled, partial(Shift, shift=1)])
+
+
+def test_a_wrapper_keeps_the_environment_that_it_was_built_on():
+    built = []
+
+    class Remembering(Shift):
+        def __init__(self, env):
+            super().__init__(env)
+            built.append((self, env))
+
+    rp.evaluate(one, Shop, 1, wrappers=[Remembering, lambda env: Remembering(env)])
+    assert all(wrapper.env is env for wrapper, env in built)
+
+
+def test_a_wrapper_function_is_given_the_environment_itself():
+    def unlimited(env):
+        return env.env if isinstance(env, gym.wrappers.TimeLimit) else env
+
+    assert rp.evaluate(one, Counter, 1, wrappers=[LIMIT, unlimited]).lengths == [3]
