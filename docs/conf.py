@@ -3,6 +3,7 @@
 The pages are plain Markdown, so that they read well on a git host. Three of them are expanded for the site.
 """
 
+import inspect
 import re
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +22,8 @@ default_role = "literal"  # docstrings put code in single backticks
 autodoc_typehints = "none"
 autodoc_inherit_docstrings = False  # Lightning's use roles that only its own site defines
 napoleon_use_ivar = True
+strip_signature_backslash = True  # keeps the underscore of `lambda_`
+smartquotes = False  # docstrings show YAML
 maximum_signature_line_length = 100
 toc_object_entries_show_parents = "hide"
 
@@ -67,5 +70,14 @@ def expand(app, name: str, source: list[str]) -> None:
         source[0] = EXPANSIONS[name](source[0])
 
 
+def constructor_signature(app, kind: str, name: str, value, *_) -> tuple[str, None] | None:
+    """A class's arguments and defaults from its `__init__`. Autodoc would show those of `__new__`, which takes any."""
+    if kind != "class" or not inspect.isfunction(value.__init__):
+        return None
+    _self, *parameters = inspect.signature(value.__init__).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters])), None
+
+
 def setup(app) -> None:
     app.connect("source-read", expand)
+    app.connect("autodoc-process-signature", constructor_signature)
