@@ -2,7 +2,7 @@
 
 Every measurement is a fresh process with one thread and an empty compiler cache, which trains through the
 public API with its default logging and checkpoints. The processes start and compile together, which needs
-about a core and 3 GB for each, and are then timed one at a time. docs/gpu.md has the results.
+about a core and 3 GB for each, and are then timed one at a time.
 """
 
 import argparse

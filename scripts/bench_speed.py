@@ -2,7 +2,7 @@
 
 Every measurement is a fresh process with one thread, and the libraries take turns. rlpolicy runs through its public API
 with its default logging, checkpoints, progress lines and normalisers; SB3 and SBX log and normalise nothing.
-Needs the `bench` extra, and an otherwise idle machine. docs/speed.md has the results.
+Needs the `bench` extra, and an otherwise idle machine. docs/benchmarks/speed.md has the results.
 """
 
 import argparse

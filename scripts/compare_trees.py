@@ -1,4 +1,7 @@
-"""Train PPO on rlpolicy/Harvest-v0 in each action tree mode, with seeds 0 to 4. docs/masks.md has the results."""
+"""Train PPO on rlpolicy/Harvest-v0 in each action tree mode, with seeds 0 to 4.
+
+docs/benchmarks/other.md has the results.
+"""
 
 import argparse
 import statistics

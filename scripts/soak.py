@@ -3,7 +3,7 @@
     python scripts/soak.py faults
     python scripts/soak.py memory
 
-docs/faults.md has the method and the results. It exits with 1 if a check fails.
+docs/benchmarks/other.md has the method and the results. It exits with 1 if a check fails.
 """
 
 import argparse

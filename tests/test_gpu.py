@@ -1,4 +1,4 @@
-"""Every algorithm on CUDA. A new one joins with one line in `CASES`. docs/gpu.md says how to run these."""
+"""Every algorithm on CUDA. A new one joins with one line in `CASES`. docs/guide/gpu.md says how to run these."""
 
 import copy
 import warnings

@@ -27,7 +27,7 @@ def refuse_memory(policy: Policy) -> None:
 
 
 class OffPolicy(Policy):
-    """Its loss reads the minibatches of a `ReplayDataModule`, which docs/replay.md describes."""
+    """Its loss reads the minibatches of a `ReplayDataModule`. docs/reference/batches.md lists their columns."""
 
     learns_from = "replay"
     has_critic = False  # none that values an observation alone

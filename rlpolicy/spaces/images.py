@@ -1,4 +1,4 @@
-"""Which boxes are images, and where their sides are. docs/environments.md has the rule as a table."""
+"""Which boxes are images, and where their sides are. docs/reference/spaces.md has the rule as a table."""
 
 from collections.abc import Collection
 from typing import TypeAlias
