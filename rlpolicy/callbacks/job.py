@@ -18,6 +18,7 @@ from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.checkpoints.format import KEY
 from rlpolicy.checkpoints.migrations import upgrade_job
 from rlpolicy.credentials import hidden
+from rlpolicy.data.base import DataModule
 from rlpolicy.errors import CheckpointError, ConfigError, printable, shown_path
 from rlpolicy.policy.policy import Policy
 
@@ -85,6 +86,11 @@ class Job:
         has_valid_seed = job.seed is None or (type(job.seed) is int and 0 <= job.seed < 2**32)
         return job if has_valid_seed and isinstance(job.settings, dict) else None
 
+    @classmethod
+    def from_file(cls, path: str | Path) -> Self | None:
+        """`from_checkpoint`, without reading the file's tensors into memory."""
+        return cls.from_checkpoint(read_checkpoint(path, mmap=True))
+
     def save_in(self, checkpoint: dict[str, Any]) -> None:
         """The inverse of `from_checkpoint`."""
         checkpoint.setdefault(KEY, {})["job"] = {name: getattr(self, name) for name in _STORED}
@@ -126,7 +132,7 @@ class Job:
         reasons, damage, doubt = [], None, None
         for file in files:
             try:
-                difference = self.difference(Job.from_checkpoint(read_checkpoint(file, mmap=True)))
+                difference = self.difference(Job.from_file(file))
             except CheckpointError as error:
                 damage = damage or error
                 continue
@@ -154,7 +160,7 @@ def _settings(trainer: Trainer, policy: Policy, data: Any) -> dict[str, Any]:
     settings |= record({f"trainer.{name}": getattr(trainer, name) for name in _TRAINER_OPTIONS})["init_args"]
 
     objects = {f"model.{name}": policy.init_args[name] for name in given["unsaved"]}
-    if (factory := getattr(data, "recipe", None)) is not None:
+    if isinstance(data, DataModule) and (factory := data.env_factory) is not None:
         live = {"env": factory.source, "env_kwargs": factory.kwargs, "wrappers": factory.wrappers}
         objects |= {f"data.{name}": live[name] for name in data.arguments["unsaved"] if name in live}
     for name, value in objects.items():
@@ -162,8 +168,8 @@ def _settings(trainer: Trainer, policy: Policy, data: Any) -> dict[str, Any]:
         settings[_INSIDE + name] = _hash(value)
 
     settings["first weights"] = _loaded_weights(policy)
-    if (curriculum := getattr(data, "_curriculum", None)) is not None:
-        settings["data.set_attr"] = _hash(curriculum.state_dict().get("changes"))
+    if isinstance(data, DataModule):
+        settings["data.set_attr"] = _hash(data.curriculum_changes())
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if not type(callback).__module__.startswith(("lightning.", "rlpolicy.")):
             settings[_INSIDE + type(callback).__qualname__] = _hash(callback)

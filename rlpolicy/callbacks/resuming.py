@@ -20,7 +20,7 @@ from rlpolicy.callbacks.run_folder import RunFolder, last_checkpoints, means_las
 from rlpolicy.callbacks.signals import StopOnSignal
 from rlpolicy.checkpoints.files import locate, read_checkpoint
 from rlpolicy.checkpoints.format import KEY
-from rlpolicy.data.resuming import say_in_doubt
+from rlpolicy.data.base import DataModule, say_in_doubt
 from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError, shown_path
 from rlpolicy.policy.policy import Policy
 from rlpolicy.ranks import from_all_ranks
@@ -63,10 +63,7 @@ class RunOutcome(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, policy: Policy, checkpoint: dict[str, Any]) -> None:
         data = trainer.datamodule  # type: ignore[attr-defined]
-        self._folder.repeated_error = (
-            self._needs_new_episodes and f"an error has ended it twice after step {self._failed_at:,}"
-        )  # TEMPORARY
-        if self._needs_new_episodes and hasattr(data, "discard_progress"):
+        if self._needs_new_episodes and isinstance(data, DataModule):
             data.discard_progress(f"an error has ended it twice after step {self._failed_at:,}")
 
     def on_fit_start(self, trainer: Trainer, policy: Policy) -> None:
@@ -226,7 +223,7 @@ class JobTracker(Callback):
 
     def _is_of_this_slurm_job(self, file: Path) -> bool:
         try:
-            saved = Job.from_checkpoint(read_checkpoint(file, mmap=True))
+            saved = Job.from_file(file)
         except CheckpointError:
             return False
         return saved is not None and saved.slurm_job == self.job.slurm_job and saved.run not in _RUNS_OF_THIS_PROCESS
@@ -283,7 +280,7 @@ def _is_of_the_same_run(path: str, job: Job | None, source: Path) -> bool:
     if not os.path.isfile(path):
         return False
     try:
-        theirs = Job.from_checkpoint(read_checkpoint(path, mmap=True))
+        theirs = Job.from_file(path)
     except CheckpointError:
         return False
     if job is None or theirs is None:  # as under a plain Trainer; then only the folder can tell

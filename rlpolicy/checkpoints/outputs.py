@@ -21,9 +21,6 @@ from rlpolicy.errors import ConfigError
 if sys.platform != "win32":
     import fcntl
 
-SETTINGS_FILE = "settings.yaml"
-SETTINGS_VERSION = 1
-
 RUN_RECORD = "run.json"
 RUN_RECORD_VERSION = 1
 

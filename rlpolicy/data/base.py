@@ -173,8 +173,8 @@ class DataModule(LightningDataModule):
             return {"problem": "the checkpoint holds no progress of its data"}
         if (version := saved.get("format_version")) != PROGRESS_VERSION:
             raise CheckpointError(f"The checkpoint's progress has format version {version!r}. Upgrade rlpolicy.")
-        if reason := self._discard_reason or getattr(getattr(trainer, "run_folder", None), "repeated_error", None):
-            return {"problem": reason}
+        if self._discard_reason:
+            return {"problem": self._discard_reason}
         if len(saved["ranks"]) != trainer.world_size:
             return {"problem": f"the checkpoint is from {len(saved['ranks'])} ranks, not {trainer.world_size}"}
         seeds = saved.get("seed"), os.environ.get("PL_GLOBAL_SEED")

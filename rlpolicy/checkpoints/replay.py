@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from rlpolicy.checkpoints.format import BUFFERS, IS_EARLIER  # noqa: F401

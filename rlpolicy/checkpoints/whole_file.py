@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from rlpolicy.checkpoints.outputs import whole_file  # noqa: F401
