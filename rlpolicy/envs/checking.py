@@ -267,8 +267,6 @@ class _RandomDriver:
         if isinstance(envs, AgentEnvs):
             return envs.step(0, self._unbatched(actions))
         result = self._result_of(envs, envs.step, actions[None], envs.allocate(1), 0, False)
-        if self.refusal is not None and not (isinstance(result, tuple | list) and len(result) == 5):
-            raise self.refusal
         obs, reward, terminated, truncated, info = result
         terminated, truncated = episode_end(reward, terminated, truncated, info)
         if (raw_reward := envs.backend.handles[0].raw_reward) is not None:

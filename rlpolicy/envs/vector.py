@@ -169,7 +169,7 @@ class PlainEnvs(Envs):
     bits with workers as without.
 
     Attributes:
-        results: What each environment's latest `reset` or `step` returned.
+        results: What each environment's latest `reset` or `step` returned, as a tuple.
     """
 
     def __init__(self, backend: EnvBackend, narrow: Narrow) -> None:
@@ -213,12 +213,13 @@ class PlainEnvs(Envs):
         broken = self.backend.send_steps(each, restart, self._info_keys if metrics is None else None)
         for index, handle in enumerate(self._handles):
             try:
-                results[index] = result = handle.step(each[index])
+                result = handle.step(each[index])
             except Exception as error:
                 add_env_index(error, index)
                 raise
             try:
                 raw, reward, terminated, truncated, info = result
+                results[index] = raw, reward, terminated, truncated, info
                 rewards[index] = reward.item() if type(reward) is np.ndarray else reward
                 observations[index] = raw
                 if type(terminated) not in BOOLEANS or type(truncated) not in BOOLEANS or terminated:

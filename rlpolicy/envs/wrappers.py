@@ -172,7 +172,9 @@ class RewardTap:
     def _refuse_bypass(self, result: Any) -> None:
         """A wrapper may skip a step. If none ever arrives, the steps take another route, and returns would read 0."""
         self._unseen_steps += 1
-        if self._unseen_steps >= _MAX_UNSEEN_STEPS or np.any(result[2]) or np.any(result[3]):
+        custom = [wrapper for wrapper, _ in self._links if not type(wrapper).__module__.startswith("gymnasium.")]
+        has_other_route = any(callable(value) for wrapper in custom for value in vars(wrapper).values())
+        if has_other_route or self._unseen_steps >= _MAX_UNSEEN_STEPS or np.any(result[2]) or np.any(result[3]):
             names = ", ".join(type(wrapper).__name__ for wrapper, _ in self._links)
             raise ConfigError(
                 f"One of the wrappers {names} does not step its environment through self.env.step, so the raw rewards "

@@ -145,6 +145,12 @@ def test_a_time_limit_that_may_be_missing_is_only_a_note():
     assert "time limit of 200 steps" in long.notes[0]
 
 
+def test_what_training_refuses_is_a_fault_even_beneath_a_reward_wrapper():
+    report = check_env(Counter, 6, wrappers=[{"TransformReward": {"func": lambda reward: [reward, reward]}}])
+    assert [fault.kind for fault in report.faults] == ["interface"]
+    assert "one number as the reward" in report.faults[0].message
+
+
 def test_a_vector_environment_is_refused():
     with pytest.raises(rp.ConfigError, match="Check the single one"):
         check_env(lambda: gym.make_vec("CartPole-v1", 2))

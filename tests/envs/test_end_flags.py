@@ -9,8 +9,8 @@ from pettingzoo import ParallelEnv
 from pettingzoo.utils import parallel_to_aec
 
 import rlpolicy as rp
-from rlpolicy.envs.layers import changing_wrappers
 from rlpolicy.envs.opening import group_of
+from rlpolicy.envs.wrappers import changing_wrappers
 from tests.envs.telling import Told
 from tests.toys import Counter, collect
 

@@ -1,3 +1,4 @@
+import inspect
 from functools import partial
 
 import gymnasium as gym
@@ -8,6 +9,7 @@ from pettingzoo import ParallelEnv
 from pettingzoo.utils import parallel_to_aec
 
 import rlpolicy as rp
+from rlpolicy.envs.opening import group_of
 from tests.envs.telling import BOX, Named
 from tests.games import Nim
 from tests.toys import Counter, collect, fit
@@ -144,6 +146,15 @@ def test_pettingzoo_masks_are_obeyed_in_every_form(form):
     for make in [partial(Game, form)] + [lambda: parallel_to_aec(Game(form))] * (form != "beside"):
         fit(policy := rp.PPO(), make)
         assert policy.limited_by == "mask"
+
+
+def test_the_signature_of_a_mask_method_is_not_read_at_each_step(monkeypatch):
+    envs = group_of([Game("method")], lambda space: space)
+    envs.reset(0)
+    with monkeypatch.context() as patch:
+        patch.delattr(inspect, "signature")
+        infos = envs.step(0, {"a": 1, "b": 2}).infos
+    assert [infos[agent]["action_masks"].argmax() for agent in "ab"] == [1, 2]
 
 
 def test_a_doubtful_name_in_pettingzoo_is_asked_about():

@@ -126,4 +126,23 @@ def test_a_wrapper_that_steps_by_another_route_is_refused():
             return self.forward(action)
 
     with pytest.raises(rp.ConfigError, match="wrappers Hidden, Scaled does not step its environment through"):
-        collect(lambda: Hidden(Scaled(Ticker())), 12, num_envs=1)
+        collect(lambda: Hidden(Scaled(Ticker())), 1, num_envs=1)
+
+
+def test_a_wrapper_that_steps_the_real_environment_is_refused_before_a_return_is_reported():
+    class Direct(gym.Wrapper):
+        def step(self, action):
+            return self.unwrapped.step(action)
+
+    with pytest.raises(rp.ConfigError, match="does not step its environment through"):
+        collect(lambda: Direct(Scaled(Ticker())), 5, num_envs=1)
+
+
+def test_a_step_that_a_wrapper_skips_pays_nothing():
+    class Skipping(gym.Wrapper):
+        def step(self, action):
+            return super().step(action) if action else (None, -1.0, False, False, {})
+
+    tap = RewardTap(Skipping(Scaled(Ticker())))
+    tap.reset()
+    assert [(tap.step(action)[1], tap.reward) for action in (0, 1, 0)] == [(-1, 0), (10, 1), (-1, 0)]

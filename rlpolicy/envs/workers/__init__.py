@@ -20,7 +20,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import gymnasium as gym
 import numpy as np
@@ -114,8 +114,8 @@ class Worker:
         self.connection, far_end = Pipe()
         _limit_stalls(self.connection, min(timeout, _LONG_TIMEOUT))
         listener, lifeline = Pipe(duplex=False)  # never written to: the worker dies when it closes
-        with far_end, listener, tempfile.TemporaryFile() as memory:
-            memory.truncate(POSITION_BYTES)
+        with far_end, listener, _unnamed_file() as memory:
+            memory.write(bytes(POSITION_BYTES))
             self._position = mmap.mmap(memory.fileno(), POSITION_BYTES)
             shared = far_end.fileno(), memory.fileno(), listener.fileno()
             command = [sys.executable, "-u", "-c", _PROGRAM, *map(str, (os.getpid(), *shared, *sys.path))]
@@ -164,6 +164,13 @@ class Worker:
         whose = f"environment {first}" if first == last else f"environments {first} to {last}"
         where = "" if inside < 0 or first == last else f" in environment {inside}"
         return WorkerLostError(f"the worker of {whose} {what}{where}")
+
+
+def _unnamed_file() -> IO[bytes]:
+    """A file to share as memory. It has no name, so it cannot be left behind."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("rlpolicy-worker"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
 
 
 def _limit_stalls(connection: Connection, seconds: float) -> None:
