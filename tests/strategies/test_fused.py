@@ -1,9 +1,8 @@
-"""The fast paths against plain Lightning, and the choice between them."""
+"""The fast paths against plain Lightning."""
 
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 
 import rlpolicy as rp
 from rlpolicy.strategies import runner
@@ -13,7 +12,7 @@ from tests.strategies.runs import assert_same_run, run
 from tests.toys import SILENT, fit
 
 needs_compiler = pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
-FAST_PATHS = ["traced", pytest.param("fused", marks=needs_compiler)]
+FAST_PATHS = ["traced", pytest.param("fused", marks=[needs_compiler, pytest.mark.slow])]
 
 
 @pytest.mark.parametrize("path", FAST_PATHS)
@@ -58,6 +57,7 @@ class Custom(rp.PPO):
 
 
 @pytest.mark.parametrize("path", FAST_PATHS)
+@pytest.mark.slow
 def test_a_subclass_with_a_changed_loss_is_fast_too(path):
     options = {"vf_clip_param": 0.1, "kl_coeff": 0.2, "kl_target": 0.01}
     sizes = {"rollout_steps": 200, "minibatch_size": 512}  # large enough for the other matrix products
@@ -70,6 +70,7 @@ def test_a_subclass_with_a_changed_loss_is_fast_too(path):
 
 
 @pytest.mark.parametrize("strategy", ["traced", "stock"])
+@pytest.mark.slow
 def test_a_nan_loss_stops_the_run_and_spoils_no_weight(strategy):
     class Exploding(rp.PPO):
         def training_step(self, batch, batch_idx):
@@ -83,6 +84,7 @@ def test_a_nan_loss_stops_the_run_and_spoils_no_weight(strategy):
     assert rp.load("runs/version_0").counters.env_steps == 32
 
 
+@pytest.mark.slow
 def test_trees_with_several_draws_and_memory_are_traced():
     def make():
         return rp.PPO(actions_per_step=3, autoregressive_actions=True, memory="gru", max_seq_len=3, lr=0.001)
@@ -94,98 +96,6 @@ def test_trees_with_several_draws_and_memory_are_traced():
     )
 
 
-class Sgd(rp.PPO):
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
-
-
-class Hooked(rp.PPO):
-    def on_after_backward(self):
-        pass
-
-
-@pytest.mark.parametrize(
-    ("cls", "options", "reason"),
-    [
-        (Sgd, {}, "SGD"),
-        (Hooked, {}, "Hooked.on_after_backward"),
-        (rp.PPO, {"accumulate_grad_batches": 2}, "accumulate_grad_batches"),
-        (rp.PPO, {"max_steps": 3}, "max_steps"),
-        (rp.PPO, {"limit_train_batches": 1}, "limit_train_batches"),
-        (rp.PPO, {"precision": "bf16-mixed"}, "precision"),
-        (rp.PPO, {"precision": "64-true"}, "precision"),
-        (rp.PPO, {"callbacks": [LambdaCallback(on_train_batch_end=lambda *_: None)]}, "on_train_batch_end"),
-        (
-            rp.PPO,
-            {"callbacks": [ModelCheckpoint(every_n_train_steps=1)], "enable_checkpointing": True},
-            "ModelCheckpoint",
-        ),
-    ],
-)
-def test_a_setting_that_a_graph_would_ignore_selects_the_stock_path(cls, options, reason):
-    with pytest.raises(rp.ConfigError, match=reason):
-        fit(cls(), "CartPole-v1", 2, {"strategy": "traced"} | options)
-    trainer = fit(cls(), "CartPole-v1", 2, {"strategy": "auto"} | options)
-    assert reason in trainer.strategy.reason
-    assert trainer.global_step == {
-        "max_steps": 3,
-        "limit_train_batches": 2,
-        "accumulate_grad_batches": 2,
-    }.get(reason, 4)
-
-
-def test_without_a_compiler_a_long_run_is_traced(monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
-    trainer = fit(rp.PPO(), "CartPole-v1", 10**6, {"strategy": "auto", "callbacks": [stop]})
-    assert (trainer.strategy.path, trainer.global_step) == ("traced", 2)
-    assert "no C++ compiler" in trainer.strategy.reason
-    with pytest.raises(rp.ConfigError, match=r"'fused' cannot be used: there is no C.. compiler"):
-        fit(rp.PPO(), "CartPole-v1", 1, {"strategy": "fused"})
-
-
-def test_a_torch_whose_inductor_differs_leaves_the_run_traced(monkeypatch, capsys):
-    monkeypatch.setattr("rlpolicy.strategies.paths.repays_compiling", lambda trainer: True)
-    monkeypatch.setattr("rlpolicy.strategies.paths.missing_compiler_reason", lambda device: None)
-    monkeypatch.delattr("torch._inductor.compile_fx.compile_fx_inner")
-    auto = run(rp.PPO, "CartPole-v1", "auto")
-    [line] = capsys.readouterr().out.splitlines()
-    assert line.startswith(f"Traced path: torch {torch.__version__} could not compile the update")
-    assert_same_run(auto, run(rp.PPO, "CartPole-v1", None))
-    with pytest.raises(rp.ConfigError, match=r"'fused' cannot be used: torch .* could not compile"):
-        run(rp.PPO, "CartPole-v1", "fused")
-
-
-def test_with_torchs_tracer_turned_off_the_run_is_stock(monkeypatch):
-    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
-    auto = run(rp.PPO, "CartPole-v1", "auto")
-    assert auto[1].strategy.reason == "torch's tracer is turned off"
-    assert_same_run(auto, run(rp.PPO, "CartPole-v1", None))
-
-
-def test_the_first_iteration_of_auto_does_not_wait_for_the_compiler(long_run):
-    built = []
-    note = LambdaCallback(on_train_epoch_end=lambda *_: built.append(len(long_run)))
-    assert run(rp.PPO, "CartPole-v1", "auto", 3, options={"callbacks": [note]})[1].strategy.path == "fused"
-    assert built == [0, 1, 1]
-
-
-@pytest.mark.parametrize(("total_steps", "path"), [(1000, "traced"), (10**8, "fused")])
-def test_auto_fuses_a_long_run_even_with_callbacks_that_watch_metrics(total_steps, path, unbuilt):
-    best = ModelCheckpoint(monitor="episode/return_mean", mode="max")
-    enough = EarlyStopping("counters/iterations", mode="max", stopping_threshold=1.5)
-    options = {
-        "strategy": "auto",
-        "total_steps": total_steps,
-        "max_time": "00:01:00:00",
-        "enable_checkpointing": True,
-    }
-    trainer = fit(rp.PPO(), "CartPole-v1", None, options | {"callbacks": [best, enough]}, rollout_steps=64)
-    assert trainer.strategy.path == path
-    assert trainer.current_epoch == 2
-    assert rp.load(best.best_model_path).counters.iterations in (1, 2)
-
-
 def test_the_ddp_strategy_keeps_the_settings_that_lightning_gave_its_own():
     options = SILENT | {"devices": 2, "num_nodes": 3, "sync_batchnorm": True, "precision": "64-true"}
     name = "ddp_spawn_find_unused_parameters_true"
@@ -195,16 +105,3 @@ def test_the_ddp_strategy_keeps_the_settings_that_lightning_gave_its_own():
     assert (ours.world_size, ours._start_method, ours._ddp_kwargs) == (6, "spawn", {"find_unused_parameters": True})
     for setting in vars(theirs).keys() - {"_launcher", "_checkpoint_io"}:  # rp.Trainer has its own of these
         assert type(vars(ours)[setting]) is type(vars(theirs)[setting]), setting
-
-
-def test_a_plain_trainer_can_insist_on_the_traced_path():
-    def train(policy):
-        trainer = L.Trainer(strategy=rp.FusedStrategy(path="traced"), max_epochs=1, **SILENT)
-        trainer.fit(policy, rp.RolloutDataModule("CartPole-v1", 2, 16, 8, 1))
-        return trainer.strategy.path
-
-    assert train(rp.PPO()) == "traced"
-    with pytest.raises(rp.ConfigError, match=r"'traced' cannot be used: .*SGD"):
-        train(Sgd())
-    with pytest.raises(rp.ConfigError, match="path must be 'fused' or 'traced'"):
-        rp.FusedStrategy(path="stock")

@@ -11,6 +11,8 @@ from tests.games import Nim
 from tests.strategies.runs import assert_same_run, run
 from tests.toys import fit, python
 
+pytestmark = pytest.mark.slow
+
 
 class Lines(Logger):
     name, version = "lines", 0

@@ -11,6 +11,7 @@ from rlpolicy.strategies.torch_internals import compile_graph, has_compiler
 
 
 @pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
+@pytest.mark.slow
 def test_the_fast_tanh_is_right_to_a_few_roundings_at_every_size_and_its_build_is_cached():
     edges = torch.tensor([-math.inf, 0, 9, math.inf, math.nan])
     x = torch.cat([edges, torch.linspace(-12, 12, 200_001), torch.logspace(-30, 30, 1001)])

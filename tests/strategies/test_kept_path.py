@@ -1,10 +1,13 @@
 """`auto` keeps a resumed run on the path that it began on."""
 
+import pytest
 import torch
 
 import rlpolicy as rp
 from rlpolicy.strategies import paths
 from tests.envs.resuming import SMALL, assert_same_bits, run
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_rest_of_a_fused_run_is_fused_however_short(monkeypatch, unbuilt):

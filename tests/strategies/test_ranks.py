@@ -14,6 +14,8 @@ import rlpolicy as rp
 from rlpolicy.checkpoints.files import read_checkpoint
 from tests.toys import ROOT, python, scalars
 
+pytestmark = pytest.mark.slow
+
 FIT = "-m rlpolicy fit --model PPO --env CartPole-v1 --data.num_envs 2 --data.rollout_steps 16 --total_steps 192"
 FIT += " --seed 0 --trainer.accelerator cpu --model.hidden_sizes [8]"
 

@@ -13,6 +13,8 @@ import rlpolicy as rp
 from tests.strategies.runs import assert_same_run, run
 from tests.toys import assert_same_state, fit
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {}
 
 

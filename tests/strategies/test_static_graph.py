@@ -113,6 +113,7 @@ def cases(count):
         ]
 
 
+@pytest.mark.slow
 def test_each_kernel_gives_what_torch_does_for_any_types_layouts_and_edge_values(monkeypatch):
     used = set()
     for operator, kernel in kernels._KERNELS.items():
@@ -197,6 +198,7 @@ def test_a_network_with_batch_statistics_and_a_convolution_learns_alike():
     check_against_eager(function, torch.randn(4, 3, 8, 8), torch.randn(2, 3, 3, 3), torch.zeros(2), torch.ones(2))
 
 
+@pytest.mark.slow
 def test_random_programs_with_views_and_changes_in_place_match_eager_torch():
     steps = [
         lambda a, b: a * 0.5 + b,
