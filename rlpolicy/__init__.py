@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from rlpolicy.errors import RLPolicyError as RLPolicyError
     from rlpolicy.evaluation.comparison import Comparison as Comparison
     from rlpolicy.evaluation.comparison import compare as compare
-    from rlpolicy.evaluation.estimates import Estimate as Estimate
-    from rlpolicy.evaluation.estimates import Estimates as Estimates
+    from rlpolicy.evaluation.estimation import Estimate as Estimate
+    from rlpolicy.evaluation.estimation import Estimates as Estimates
     from rlpolicy.evaluation.estimation import estimate as estimate
     from rlpolicy.evaluation.evaluate import evaluate as evaluate
     from rlpolicy.evaluation.recording import record as record

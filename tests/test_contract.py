@@ -46,7 +46,7 @@ def case(request):
 def trained(case):
     policy = case[0]()
     fit(policy, case[1], 2).save_checkpoint("a.ckpt")
-    envs = [rp.RolloutDataModule(case[1], 1).envs.envs[0] for _ in range(5)]
+    envs = [rp.RolloutDataModule(case[1], 1).envs.built()[0] for _ in range(5)]
     observations, infos = zip(*(env.reset(seed=seed) for seed, env in enumerate(envs)), strict=True)
     return policy, list(observations), list(infos)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from rlpolicy.arguments import count
-from rlpolicy.distributions.masks import MASK_KEY, last_mask
+from rlpolicy.distributions.masks import MASK_NAMES, find_mask
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.exploration import Random
 from rlpolicy.policy.mapping import PolicyGroup, alike
@@ -108,10 +108,10 @@ class Scripted(Opponent):
     ) -> Result:
         """The script's action, which must be in the action space."""
         info = info or {}
-        mask = (obs if isinstance(obs, Mapping) and MASK_KEY in obs else info).get(MASK_KEY)
         spec = None if self.action_space is None else self.acting_spec
+        mask = found[2] if (found := find_mask(MASK_NAMES, obs, info)) else None
         if spec is not None and any(spec.action_columns):
-            mask = last_mask(mask, spec.action_columns)
+            mask = spec.masks.last(spec.masks.find(obs, info))
         return self._script.decide(ScriptInput(obs, info, mask, agent, agent), spec)[0], [], {}
 
 
