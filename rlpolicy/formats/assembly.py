@@ -1,329 +1,510 @@
-"""From rows to episodes: check, group, order, drop duplicates, and cut at gaps. No step loops over rows or episodes."""
+"""Assembling rows into episodes: check, group, sort, drop duplicates, and cut at ends and gaps.
+
+All of it is vectorised: nothing loops over rows or episodes.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 
 from rlpolicy.errors import DataError
-from rlpolicy.formats.census import CLOCK, ends, rows_by, trajectories
-from rlpolicy.formats.checks import bad_rows, refuse_whole_episodes
-from rlpolicy.formats.copies import piece_keys
+from rlpolicy.formats.blocks import ONE_STEP_A_ROW
 from rlpolicy.formats.episodes import Episodes, Origin, Tree, layout, leaves, take
-from rlpolicy.formats.hashes import among, batches, mix, row_hashes
-from rlpolicy.formats.rows import PLACE_BITS, SKIP_HINT, SKIPPED, Rows, Rules, Steps
 from rlpolicy.formats.schema import FLAGS, IDS
+from rlpolicy.formats.spaces import Space, fits, leaves_with_spaces, reshape_to
+from rlpolicy.formats.steps import (
+    ROW_BITS,
+    SKIP_HINT,
+    SKIPPED_ROWS,
+    TIMESTAMP_THRESHOLD,
+    DatasetFacts,
+    ReadOptions,
+    Rows,
+    StepTable,
+    group_rows,
+    in_sorted,
+    mix,
+    row_hashes,
+    row_slices,
+)
 
 _DUPLICATES = "Dropped {count} repeated row<|s>."
 _COPIES = "Dropped {count} row<|s> of episodes that are copies of another file's."
-_ALIKE = "Kept {count} row<|s> that another file repeats with the same id: they are few enough to recur by chance."
-_JOINED = "In {count} place<|s>, only its id says that an episode goes on in another file."
+_KEPT_REPEATS = (
+    "Kept {count} row<|s> that another file repeats with the same id: they are few enough to recur by chance."
+)
+_JOINED_BY_ID = "In {count} place<|s>, only its id says that an episode goes on in another file."
 _GAPS = "Cut episodes at {count} gap<|s>, where a step is missing or new_obs is not the next obs."
-_REUSED = "{count} episode<|s> reuse<s|> the id of an earlier one, and <has|have> #2, #3 and so on added to it."
-_LIMIT = (
+_REUSED_IDS = "{count} episode<|s> reuse<s|> the id of an earlier one, and <has|have> #2, #3 and so on added to it."
+_AT_TIME_LIMIT = (
     "The data has only dones. {count} episodes end at the time limit of %d steps: they are truncated, without a final "
     "observation."
 )
-_LIMIT_OR_END = (
+_TIME_LIMIT_OR_TERMINAL = (
     "The data has only dones, and many episodes end at the greatest length, %d steps. Nothing tells whether the task "
     'ends there or a time limit cuts it off. Set dones="terminated" for the first, or dones="time_limit".'
 )
-_UNMARKED = (
+_NO_BOUNDARIES = (
     "The data has no episode ids, end flags, step numbers or next observations. If each row is an episode, use the "
     'schema {"dones": true}. If each file is one, set dones="terminated" or dones="truncated".'
 )
-_TERMINAL = 'The data has only dones. A terminal state is assumed at {count} end<|s>; if not, set dones="truncated".'
-_STOPS = "{count} episode<|s> stop<s|> without an end flag, and count<s|> as truncated."
-_STALE = "{count} final observation<|s> <is|are> the first of another episode, and <is|are> not used."
+_ASSUMED_TERMINAL = (
+    'The data has only dones. A terminal state is assumed at {count} end<|s>; if not, set dones="truncated".'
+)
+_UNFINISHED = "{count} episode<|s> stop<s|> without an end flag, and count<s|> as truncated."
+_RESET_OBS = "{count} final observation<|s> <is|are> the first of another episode, and <is|are> not used."
+_FLOAT32_MAX = np.finfo(np.float32).max
 
 
 def assemble(rows: Rows, origin: Origin) -> dict[str, Episodes]:
-    """The episodes in `rows`: under `""` for one agent, or else by module, or by agent where that is needed.
+    """Build the episodes in `rows`.
 
-    What was dropped, cut or assumed is added to `origin.notes`, whose counts grow with each call.
+    Args:
+        rows: From `Recording.rows` or `Shard.rows`.
+        origin: The recording's `origin`, or a copy. Whatever is dropped, cut or assumed is added to its `notes`, whose
+            counts grow with each call.
+
+    Returns:
+        The episodes under `""` for one agent. For several, they are under the name of each module, or of each agent
+        where there are no modules or a module's agents differ in shape.
     """
     for note in rows.notes:
         origin.note(*note)
-    origin.categories = origin.categories | rows.categories
-    if rows.rules.is_unmarked and rows.rules.dones == "auto":
-        origin.ask(_UNMARKED)
-    groups: dict[str, list[Steps]] = {}
-    for part in rows.parts:
-        for name, steps in _by_group(part, rows.rules):
-            groups.setdefault(name, []).append(steps)
+    origin.add_categories(rows.categories)
+    if rows.facts.has_no_boundaries and rows.options.dones == "auto":
+        origin.ask(_NO_BOUNDARIES)
+    groups: dict[str, list[StepTable]] = {}
+    for part in filter(len, rows.parts):
+        for name, table in _split_groups(part, rows.facts):
+            groups.setdefault(name, []).append(table)
+    checker = _RowChecker(rows.options, rows.facts, origin)
     found = {}
-    for name, parts in groups.items():
-        if (episodes := _Assembly(_one_layout(parts, rows.rules, origin), rows.rules, origin).episodes()) is not None:
+    for name, tables in groups.items():
+        table = checker.join_layouts(tables)
+        checker.refuse_whole_episodes(table)
+        episodes = _Assembler(table, rows.options, rows.facts, origin).run(checker)
+        if episodes is not None:
             found[name] = episodes
     return found
 
 
-def _by_group(steps: Steps, rules: Rules) -> list[tuple[str, Steps]]:
-    if not len(steps) or not rules.several_agents:
-        return [("", steps)] if len(steps) else []
-    module = str(steps.text("module_id", 0))
-    if module and module not in rules.mixed_modules:
-        return [(module, steps)]
-    each = [steps.select(rows) for rows in rows_by(steps.columns["agent_id"])]
-    return [(str(own.text("agent_id", 0)) or module, own) for own in each]
+def _split_groups(table: StepTable, facts: DatasetFacts) -> list[tuple[str, StepTable]]:
+    """A table of one module's steps under the name of its group, or split into a group for each agent."""
+    if not facts.is_multi_agent:
+        return [("", table)]
+    module = table.label("module_id", 0)
+    if module and module not in facts.mixed_modules:
+        return [(module, table)]
+    by_agent = [table.select(rows) for rows in group_rows(table.columns["agent_id"])]
+    return [(steps.label("agent_id", 0) or module, steps) for steps in by_agent]
 
 
-def _one_layout(parts: list[Steps], rules: Rules, origin: Origin) -> Steps:
-    """The parts of one group together. Rows of an unusual shape are bad ones."""
-    if len(parts) == 1:
-        return parts[0]
-    usual = max(parts, key=lambda part: int((~part.columns["_bad"]).sum()))
-    for part in parts:
-        if part.layout != usual.layout:
-            good = np.flatnonzero(~part.columns["_bad"])
-            if len(good):
-                place, other = rules.place(part.columns["_place"][good[0]]), rules.place(usual.columns["_place"][0])
-                fault = f"{place}: it has {part.layout}, but {other} has {usual.layout}"
-                if not rules.skip_bad_rows:
-                    raise DataError(f"{fault}. {SKIP_HINT}")
-                origin.note(SKIPPED, 0, fault)
-            filler = take(usual.columns, np.zeros(len(part), int))
-            own = {n: c for n, c in part.columns.items() if n in filler and layout(c) == layout(filler[n])}
-            part.columns = filler | own | {"_bad": np.ones(len(part), bool)}
-    steps = Steps.concatenate([Steps(dict(part.columns), part.labels) for part in parts])
-    return steps.select(np.argsort(steps.columns["_place"], kind="stable"))
+class _BadValues(NamedTuple):
+    """The values of a column in some rows, a mask of those that are wrong, and why."""
+
+    column: str
+    rows: np.ndarray
+    values: np.ndarray
+    wrong: np.ndarray
+    cause: str
 
 
-def _firsts(begins: np.ndarray) -> np.ndarray:
+class _RowChecker(NamedTuple):
+    """Finds rows that could be read, but cannot be learned from."""
+
+    options: ReadOptions
+    facts: DatasetFacts
+    origin: Origin
+
+    def _report(self, error: str) -> None:
+        if not self.options.skip_bad_rows:
+            raise DataError(f"{error}. {SKIP_HINT}")
+        self.origin.note(SKIPPED_ROWS, 0, error)
+
+    def join_layouts(self, tables: list[StepTable]) -> StepTable:
+        """The tables of one group as one. Rows whose shapes are not the most common ones are bad."""
+        if len(tables) == 1:
+            return tables[0]
+        usual = max(tables, key=lambda table: int((~table.columns["_bad"]).sum()))
+        alike = []
+        for table in tables:
+            columns = dict(table.columns)
+            if table.layout != usual.layout:
+                if len(good := columns["_location"][~columns["_bad"]]):
+                    here, there = self.facts.describe(good[0]), self.facts.describe(usual.columns["_location"][0])
+                    self._report(f"{here}: it has {table.layout}, but {there} has {usual.layout}")
+                filler = take(usual.columns, np.zeros(len(table), int))
+                kept = {name: c for name, c in columns.items() if name in filler and layout(c) == layout(filler[name])}
+                columns = filler | kept | {"_bad": np.ones(len(table), bool)}
+            alike.append(StepTable(columns, table.labels))
+        return StepTable.concatenate(alike).in_file_order()
+
+    def refuse_whole_episodes(self, table: StepTable) -> None:
+        """Refuse unlinked rows that each hold as many observations as actions, or one more, unless a space says so."""
+        is_always_steps = self.origin.format.startswith(("rlpolicy", "rllib"))
+        if not self.facts.rows_are_unlinked or self.origin.action_space is not None or is_always_steps:
+            return
+        obs_shapes = [leaf.shape[1:] for _, leaf in leaves(table.columns["obs"])]
+        action_shapes = [leaf.shape[1:] for _, leaf in leaves(table.columns["actions"])]
+        length = action_shapes[0][0] if action_shapes[0] else 0
+        share_an_axis = all(shape[:1] == (length,) for shape in action_shapes)
+        share_an_axis &= all(shape[:1] in ((length,), (length + 1,)) for shape in obs_shapes)
+        min_length = 2 if any(len(shape) > 1 for shape in obs_shapes) else 5  # two short vectors often match by chance
+        if share_an_axis and length >= min_length:
+            location = self.facts.describe(table.columns["_location"][0])
+            raise DataError(
+                f"{location} has {table.layout}, which may be {length} steps. {ONE_STEP_A_ROW} "
+                'If it is one step, give env or action_space, or the schema {"dones": true}.'
+            )
+
+    def bad_rows(self, table: StepTable) -> np.ndarray:
+        """Which rows to skip. Without `skip_bad_rows`, the first of them is an error."""
+        columns, bad = table.columns, table.columns["_bad"].copy()
+        if "rewards" not in columns:
+            raise DataError(self.facts.no_rewards_message)
+        columns["rewards"] = np.asarray(columns["rewards"], np.float64)  # a pre-learner may have replaced any column
+        for path, leaf in leaves({name: column for name, column in columns.items() if not name.startswith("_")}):
+            if len(leaf) != len(table):
+                raise DataError(f"The column {path[1:]} has {len(leaf)} rows, but the others have {len(table)}.")
+        for column, rows, values, wrong, cause in [*_non_finite(table), *self._actions_outside_space(table)]:
+            newly_bad = wrong.reshape(len(rows), -1).any(1) & ~bad[rows]
+            if newly_bad.any():
+                first = int(newly_bad.argmax())
+                location = self.facts.describe(columns["_location"][rows[first]])
+                if "t" in columns:
+                    location += f" (step {columns['t'][rows[first]]:.0f})"
+                value = np.asarray(values[first])[wrong[first]].flat[0]
+                self._report(f"{location}, column {column!r}: {value} {cause}")
+                bad[rows[newly_bad]] = True
+        self.origin.note(SKIPPED_ROWS, int(bad.sum()))
+        return np.asarray(bad)
+
+    def _actions_outside_space(self, table: StepTable) -> Iterator[_BadValues]:
+        by_agent = group_rows(table.columns["agent_id"]) if self.origin.agent_spaces else [np.arange(len(table))]
+        for rows in by_agent:
+            _, space = self.origin.spaces_of(table.label("agent_id", rows[0]))
+            if space is not None and fits(actions := reshape_to(table.columns["actions"], space), space):
+                for path, leaf, part in leaves_with_spaces(take(actions, rows), space, "actions"):
+                    if (outside := _outside_discrete_space(leaf, part)) is not None:
+                        yield _BadValues(path, rows, leaf, outside, f"is outside {part}")
+
+
+def _non_finite(table: StepTable) -> Iterator[_BadValues]:
+    for name in ("obs", "actions", "rewards", "action_logp"):
+        for path, leaf in leaves(table.columns.get(name, ()), name):
+            if leaf.dtype.kind == "f" and not -_FLOAT32_MAX <= leaf.min() <= leaf.max() <= _FLOAT32_MAX:
+                wrong = ~(np.abs(leaf) <= _FLOAT32_MAX)
+                yield _BadValues(path, np.arange(len(table)), leaf, wrong, "is not a finite float32")
+
+
+def _outside_discrete_space(values: np.ndarray, space: Space) -> np.ndarray | None:
+    """Which values are outside `space`, or `None` if it is not discrete."""
+    if isinstance(space, spaces.Discrete):
+        inside = (values >= space.start) & (values < space.start + space.n)
+    elif isinstance(space, spaces.MultiDiscrete):
+        inside = (values >= space.start) & (values < space.start + space.nvec)
+    elif isinstance(space, spaces.MultiBinary):
+        inside = (values >= 0) & (values < 2)
+    else:
+        return None
+    return np.asarray(~inside | (values != np.round(values * 1.0)))
+
+
+def _changes(values: np.ndarray) -> np.ndarray:
+    """Which entries differ from the one before. The first does."""
+    return np.r_[True, values[1:] != values[:-1]]
+
+
+def _run_starts(begins: np.ndarray) -> np.ndarray:
     """For each entry, the index of the latest one at which `begins` is true."""
     return np.flatnonzero(begins)[np.cumsum(begins) - 1]
 
 
-def _changes(values: np.ndarray) -> np.ndarray:
-    return np.r_[True, values[1:] != values[:-1]]
+class _Assembler:
+    """Builds the episodes of one group. No rows move until the end: each stage only rearranges `order`.
 
-
-class _Assembly:
-    """The work on one group.
+    A trajectory is one agent's rows with one `eps_id`. It holds several episodes if the id is reused. Gaps cut an
+    episode into pieces, and each piece becomes one `Episode`.
 
     Attributes:
-        order: The rows that are kept, each trajectory's together and in the order of time.
-        key: For each row, a number for its episode, module and agent.
-        cut: For each row, whether the row before it was skipped; `skipped` counts those of its own episode.
-        limit: The length at which a lone `done` may be a time limit.
-        cut_after: For each row, whether the next of its trajectory was skipped.
+        order: The rows that are kept, trajectory by trajectory, in the order of time.
+        keys: For each row of the table, a number for its trajectory.
+        ended: For each row, whether it has an end flag.
+        t: For each row, its step number; `None` if there is none, or only a timestamp.
+        t_counts_steps: Whether `t` counts an agent's steps from 0. Elsewhere it may count from 1, or something else.
+        follows_skipped: For each row, whether the row before it was skipped.
+        precedes_skipped: For each row, whether the next row of its trajectory was skipped.
+        skipped_before: For each row, how many rows of its episode were skipped just before it.
+        time_limit: The length at which a lone `done` may be a time limit.
     """
 
-    def __init__(self, steps: Steps, rules: Rules, origin: Origin) -> None:
-        self.steps, self.columns, self.rules, self.origin = steps, steps.columns, rules, origin
-        for flag in set(rules.closed.values()):
-            places = [place for place, own in rules.closed.items() if own == flag]
-            self.columns[flag] = self.columns[flag] | np.isin(self.columns["_place"], places)
-        self.limit = rules.time_limit or (origin.max_episode_steps if rules.dones == "auto" else None)
-        self.key, self.cut_after = trajectories(steps), np.zeros(len(steps), bool)
-        self.order = np.argsort(self.key, kind="stable")
-        self.ended, self.t = ends(self.columns), self.columns.get("t")
-        self.cut, self.skipped = np.zeros(len(steps), bool), np.zeros(len(steps), np.int64)
-        # Whether `t` counts an agent's steps from 0. Elsewhere it may count from 1, or count something else.
-        self.counts_steps = origin.keeps_episodes or (origin.format.startswith("rllib") and not rules.several_agents)
+    def __init__(self, table: StepTable, options: ReadOptions, facts: DatasetFacts, origin: Origin) -> None:
+        self.table, self.columns, self.options, self.facts, self.origin = table, table.columns, options, facts, origin
+        for flag in set(facts.late_end_flags.values()):
+            locations = [location for location, name in facts.late_end_flags.items() if name == flag]
+            self.columns[flag] = self.columns[flag] | np.isin(self.columns["_location"], locations)
+        self.keys = table.trajectory_keys()
+        self.order = np.argsort(self.keys, kind="stable")
+        self.ended, self.t = table.ends(), self.columns.get("t")
+        is_rllib = origin.format.startswith("rllib")
+        self.t_counts_steps = origin.stores_episodes or (is_rllib and not facts.is_multi_agent)
+        self.follows_skipped = np.zeros(len(table), bool)
+        self.precedes_skipped = np.zeros(len(table), bool)
+        self.skipped_before = np.zeros(len(table), np.int64)
+        self.time_limit = facts.time_limit or (origin.max_episode_steps if options.dones == "auto" else None)
 
-    def _note(self, sentence: str, rows: np.ndarray) -> None:
-        if len(rows):
-            self.origin.note(sentence, len(rows), self.rules.place(self.columns["_place"][rows].min()))
-
-    def episodes(self) -> Episodes | None:
-        refuse_whole_episodes(self.steps, self.rules, self.origin)
-        if self.rules.copies is not None:
-            copied = among(piece_keys(self.steps), self.rules.copies)
-            self._note(_COPIES, np.flatnonzero(copied))
-            self.order = self.order[~copied[self.order]]
-        bad = bad_rows(self.steps, self.rules, self.origin)[self.order]
-        if bad.any():
-            self.cut[self.order[1:]] = bad[:-1]
-            self.cut_after[self.order[:-1]] = bad[1:] & ~_changes(self.key[self.order])[1:]
-            anew = _changes(self.key[self.order]) | np.r_[True, (~bad | self.ended[self.order])[:-1]]
-            self.skipped[self.order] = np.arange(len(bad)) - _firsts(anew)
-            self.order = self.order[~bad]
+    def run(self, checker: _RowChecker) -> Episodes | None:
+        """The episodes, or `None` if no row is left."""
+        self._drop_copies()
+        self._drop_bad_rows(checker.bad_rows(self.table))
         if not len(self.order):
             return None
-        if self.t is not None and self.t[self.order].min() >= CLOCK:
-            self.order, self.t = self.order[np.lexsort((self.t[self.order], self.key[self.order]))], None
-        elif self.t is not None:
-            self._sort_by_time(self.t)
-        begins, gaps = self._breaks()
-        repeated, counted = self._repeated(begins | gaps), self.columns["_counted"][self.order]
-        self._note(_ALIKE, self.order[repeated & counted])
-        if (repeated := repeated & ~counted).any():
-            self.origin.note(_DUPLICATES, int(repeated.sum()))
-            self.order = self.order[~repeated]
-            begins, gaps = self._breaks()
+        self._sort_by_time()
+        begins, gaps = self._find_boundaries()
+        if self._drop_repeated_runs(begins | gaps):
+            begins, gaps = self._find_boundaries()
         if "t" not in self.columns:
             unproven = np.r_[False, ~self.columns["_has_new_obs"][self.order[:-1]]] & ~begins
-            self._note(_JOINED, self.order[unproven & self._counted_on(self.order)])
+            self._note(_JOINED_BY_ID, self.order[unproven & self._counter_enters_file(self.order)])
         return self._build(begins, gaps)
 
-    def _counted_on(self, rows: np.ndarray) -> np.ndarray:
-        """Which of these rows have an id that counts, and lie in another file than the one before."""
-        return np.asarray(self.columns["_counted"][rows] & _changes(self.columns["_place"][rows] >> PLACE_BITS))
+    def _note(self, template: str, rows: np.ndarray) -> None:
+        if len(rows):
+            self.origin.note(template, len(rows), self.facts.describe(self.columns["_location"][rows].min()))
 
-    def _content(self, rows: np.ndarray) -> np.ndarray:
+    def _files(self, rows: np.ndarray) -> np.ndarray:
+        return np.asarray(self.columns["_location"][rows] >> ROW_BITS)
+
+    def _counter_enters_file(self, rows: np.ndarray) -> np.ndarray:
+        """Which of these rows have a counter for an id, and lie in another file than the one before."""
+        return np.asarray(self.columns["_id_is_counter"][rows] & _changes(self._files(rows)))
+
+    def _content_hashes(self, rows: np.ndarray) -> np.ndarray:
         return row_hashes({name: self.columns[name] for name in ("obs", "actions", "rewards")}, rows)
 
-    def _sort_by_time(self, t: np.ndarray) -> None:
-        """Order by `t`, and keep one of equal rows. An id with unlike rows at one `t` is reused, and stays as it is."""
-        key = self.key[self.order]
-        if (_changes(key)[1:] | (np.diff(t[self.order]) > 0)).all():
-            return
-        order = self.order[np.lexsort((t[self.order], key))]
-        twins = np.flatnonzero(~_changes(key) & ~_changes(t[order]))
-        unlike = self._content(order[twins]) != self._content(order[twins - 1])
-        # A deterministic task that is run again repeats its ids and rows: in another file, or from first step to last.
-        opens = _changes(key)
-        whole = np.isin(key[twins], key[twins[np.r_[opens[1:], True][twins]]])
-        apart = self.columns["_place"][order[twins]] - self.columns["_place"][order[twins - 1]] > 1
-        again = self._counted_on(order)[twins] | (self.columns["_counted"][order[twins]] & whole & apart)
-        unlike |= again & opens[twins - 1]
-        reused = np.isin(key, np.r_[key[twins[unlike]], key[1:][self.ended[order[:-1]] & _later(key, t[order])]])
-        keep = np.ones(len(order), bool)
-        keep[twins] = False
-        self.origin.note(_DUPLICATES, int((~keep & ~reused).sum()))
-        self.order = np.where(reused, self.order, order)[keep | reused]
+    def _drop_copies(self) -> None:
+        if self.facts.copied_fragments is not None:
+            copied = in_sorted(self.table.fragment_hashes(), self.facts.copied_fragments)
+            self._note(_COPIES, np.flatnonzero(copied))
+            self.order = self.order[~copied[self.order]]
 
-    def _breaks(self) -> tuple[np.ndarray, np.ndarray]:
+    def _drop_bad_rows(self, is_bad: np.ndarray) -> None:
+        order, bad = self.order, is_bad[self.order]
+        if not bad.any():
+            return
+        new_trajectory = _changes(self.keys[order])
+        self.follows_skipped[order[1:]] = bad[:-1]
+        self.precedes_skipped[order[:-1]] = bad[1:] & ~new_trajectory[1:]
+        count_restarts = new_trajectory | np.r_[True, (~bad | self.ended[order])[:-1]]
+        self.skipped_before[order] = np.arange(len(bad)) - _run_starts(count_restarts)
+        self.order = order[~bad]
+
+    def _sort_by_time(self) -> None:
+        """Sort by `t`, and keep one of equal rows with one step number. A reused id stays in the files' order."""
+        if self.t is None:
+            return
+        t, keys = self.t, self.keys[self.order]
+        new_trajectory = _changes(keys)
+        has_timestamps = t[self.order].min() >= TIMESTAMP_THRESHOLD
+        if not has_timestamps and (new_trajectory[1:] | (np.diff(t[self.order]) > 0)).all():
+            return
+        order = self.order[np.lexsort((t[self.order], keys))]
+        if has_timestamps:
+            self.order, self.t = order, None
+            return
+        is_twin = ~new_trajectory & ~_changes(t[order])  # has the same id and `t` as the row before
+        reused = np.isin(keys, self._reused_keys(order, is_twin))
+        self.origin.note(_DUPLICATES, int((is_twin & ~reused).sum()))
+        self.order = np.where(reused, self.order, order)[~is_twin | reused]
+
+    def _reused_keys(self, order: np.ndarray, is_twin: np.ndarray) -> np.ndarray:
+        """The trajectories that hold several episodes, given their rows in the order of `t`."""
+        keys, twins = self.keys[order], np.flatnonzero(is_twin)
+        new_trajectory = _changes(keys)
+        differ = self._content_hashes(order[twins]) != self._content_hashes(order[twins - 1])
+        # A deterministic task that is run again repeats its ids and rows: in another file, or from first step to last.
+        is_last = np.r_[new_trajectory[1:], True]
+        repeats_to_the_end = np.isin(keys[twins], keys[is_twin & is_last])
+        far_apart = self.columns["_location"][order[twins]] - self.columns["_location"][order[twins - 1]] > 1
+        in_same_file = self.columns["_id_is_counter"][order[twins]] & repeats_to_the_end & far_apart
+        is_rerun = new_trajectory[twins - 1] & (self._counter_enters_file(order)[twins] | in_same_file)
+        goes_on_after_end = self.ended[order[:-1]] & ~new_trajectory[1:] & ~is_twin[1:]
+        return np.r_[keys[twins[differ | is_rerun]], keys[1:][goes_on_after_end]]
+
+    def _find_boundaries(self) -> tuple[np.ndarray, np.ndarray]:
         """For each entry of `order`: whether an episode begins there, and whether steps are missing before it."""
         before, after = self.order[:-1], self.order[1:]
-        begins = _changes(self.key[self.order])
-        begins[1:] |= self.ended[before] | self.columns["_first"][after]
-        known = self.columns["_has_new_obs"][before] & ~begins[1:]
+        begins = _changes(self.keys[self.order])
+        begins[1:] |= self.ended[before] | self.columns["_is_first"][after]
+        checkable = self.columns["_has_new_obs"][before] & ~begins[1:]
         linked = np.zeros(len(before), bool)
-        if known.any():
-            linked[known] = self._leads_to(before[known], after[known])
-        gaps = np.r_[False, (known & ~linked) | self.cut[after]]
+        if checkable.any():
+            linked[checkable] = self._leads_to(before[checkable], after[checkable])
+        gaps = np.r_[False, (checkable & ~linked) | self.follows_skipped[after]]
         if "t" not in self.columns:
-            started_again = self.columns["_copy"][after] != self.columns["_copy"][before]
-            begins[1:] |= self._counted_on(self.order)[1:] & ~linked & (known | started_again)
+            restarted = self.columns["_restarts"][after] != self.columns["_restarts"][before]
+            begins[1:] |= self._counter_enters_file(self.order)[1:] & ~linked & (checkable | restarted)
         elif self.t is not None:
-            step = self.t[after] - self.t[before]
-            begins[1:] |= step <= 0
-            jumps = (step > 1) & ~self.columns["_shared_t"][after]
-            if not self.counts_steps:
+            t_steps = self.t[after] - self.t[before]
+            begins[1:] |= t_steps <= 0
+            jumps = (t_steps > 1) & ~self.columns["_t_is_shared"][after]
+            if not self.t_counts_steps:  # then a jump is a gap only in an episode where `t` also goes up by 1
                 episode = np.cumsum(begins)[1:]
-                jumps &= ~linked & np.isin(episode, episode[(step == 1) & ~begins[1:]])
+                jumps &= ~linked & np.isin(episode, episode[(t_steps == 1) & ~begins[1:]])
             gaps[1:] |= jumps
         return begins, gaps & ~begins
 
     def _leads_to(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
-        """Whether `new_obs` of each row is `obs` of the other, but for the rounding of float32 or of printing."""
+        """Whether `new_obs` of each row `before` is `obs` of the row `after`, up to rounding by float32 or printing."""
         same = np.ones(len(before), bool)
-        for (_, new), (_, old) in zip(leaves(self.columns["new_obs"]), leaves(self.columns["obs"]), strict=True):
-            for part in batches(old, len(before)):
-                a, b = new.take(before[part], 0), old.take(after[part], 0)
-                if not (equal := a == b).all():
-                    equal = np.isclose(a, b, 1e-6, 1e-9) if "f" in (a.dtype.kind, b.dtype.kind) else equal
-                    same[part] &= equal.reshape(len(a), -1).all(1)
+        for (_, new_obs), (_, obs) in zip(leaves(self.columns["new_obs"]), leaves(self.columns["obs"]), strict=True):
+            for part in row_slices(obs, len(before)):
+                expected, found = new_obs.take(before[part], 0), obs.take(after[part], 0)
+                if not (equal := expected == found).all():
+                    if "f" in (expected.dtype.kind, found.dtype.kind):
+                        equal = np.isclose(expected, found, rtol=1e-6, atol=1e-9)
+                    same[part] &= equal.reshape(len(found), -1).all(1)
         return same
 
-    def _repeated(self, breaks: np.ndarray) -> np.ndarray:
-        """The runs of steps with which a run of the same episode in another file also begins.
+    def _drop_repeated_runs(self, boundaries: np.ndarray) -> bool:
+        """Drop what another file repeats under an id that is no counter. Returns whether there was any."""
+        repeated, is_counter = self._find_repeated_runs(boundaries), self.columns["_id_is_counter"][self.order]
+        self._note(_KEPT_REPEATS, self.order[repeated & is_counter])
+        dropped = repeated & ~is_counter
+        if not dropped.any():
+            return False
+        self.origin.note(_DUPLICATES, int(dropped.sum()))
+        self.order = self.order[~dropped]
+        return True
+
+    def _find_repeated_runs(self, boundaries: np.ndarray) -> np.ndarray:
+        """Which entries of `order` lie in a run of steps with which a run of their trajectory in another file begins.
 
         Single rows cannot be compared: an agent that walks into a wall twice writes the same row twice.
         """
-        begins = breaks | _changes(self.columns["_copy"][self.order])
-        key, file = self.key[self.order], self.columns["_place"][self.order] >> PLACE_BITS
-        repeated = np.zeros(len(key), bool)
-        elsewhere = ~_changes(key[begins]) & _changes(file[begins])
-        if not elsewhere.any():
+        begins = boundaries | _changes(self.columns["_restarts"][self.order])
+        keys, files = self.keys[self.order], self._files(self.order)
+        repeated = np.zeros(len(keys), bool)
+        resumes_elsewhere = ~_changes(keys[begins]) & _changes(files[begins])
+        if not resumes_elsewhere.any():
             return repeated
-        suspects = np.flatnonzero(np.isin(key, key[begins][elsewhere]))
-        begins, key, file, rows = begins[suspects], key[suspects], file[suspects], self.order[suspects]
-        run, first = np.cumsum(begins) - 1, _firsts(begins)
-        content = mix(self._content(rows) + mix(np.arange(len(rows)) - first))
+        suspects = np.flatnonzero(np.isin(keys, keys[begins][resumes_elsewhere]))
+        begins, keys, files, rows = begins[suspects], keys[suspects], files[suspects], self.order[suspects]
+        run, run_start = np.cumsum(begins) - 1, _run_starts(begins)
+        hashes = mix(self._content_hashes(rows) + mix(np.arange(len(rows)) - run_start))
         if self.t is not None:
-            content = mix(content + row_hashes(self.t, rows))
-        sums = np.cumsum(content)
-        so_far = sums - sums[first] + content[first] + mix(key)  # of each run, up to each row
+            hashes = mix(hashes + row_hashes(self.t, rows))
+        sums = np.cumsum(hashes)
+        prefixes = sums - sums[run_start] + hashes[run_start] + mix(keys)  # hashes each run up to each row
+        # Of the runs that share a prefix, the longest is the original; of those, the earliest.
         lengths = np.bincount(run)
-        ranked = np.lexsort((run, -lengths[run], so_far))  # among equals, the longest run first, then the earliest
-        best = np.empty(len(rows), int)
-        best[ranked] = ranked[_firsts(_changes(so_far[ranked]))]
-        lasts = np.cumsum(lengths) - 1
-        repeated[suspects] = (file[first[best[lasts]]] != file[first[lasts]])[run]
+        ranked = np.lexsort((run, -lengths[run], prefixes))
+        original = np.empty(len(rows), int)
+        original[ranked] = ranked[_run_starts(_changes(prefixes[ranked]))]
+        run_ends = np.cumsum(lengths) - 1
+        repeated[suspects] = (files[run_start[original[run_ends]]] != files[run_start[run_ends]])[run]
         return repeated
 
     def _build(self, begins: np.ndarray, gaps: np.ndarray) -> Episodes:
         order, columns = self.order, self.columns
-        self._note(_GAPS, order[gaps & ~self.cut[order]])
+        lost_rows = gaps & ~self.follows_skipped[order]
+        self._note(_GAPS, order[lost_rows])
         # Without ids, nothing says that what follows a gap is the same episode.
-        unexplained = gaps & columns["_made_up"][order] & ~self.cut[order]
-        begins = begins | unexplained
-        at = np.flatnonzero(begins | gaps)
-        offsets = np.r_[at, len(order)]
-        first, last, opening = order[at], order[offsets[1:] - 1], _firsts(begins)[at]
-        stops = ~self.ended[last] & np.r_[begins[at[1:]], True]
-        unflagged_ends = stops & ~self.cut_after[last] & self.rules.stops_are_ends
-        self.origin.note(_STOPS, int((stops & ~unflagged_ends).sum()))
+        gaps_without_ids = lost_rows & columns["_id_is_generated"][order]
+        begins = begins | gaps_without_ids
 
-        skipped = np.r_[0, np.cumsum(self.skipped[order])]
-        starts = at - opening + skipped[at + 1] - skipped[opening]
-        at_limit = starts + np.diff(offsets) == self.limit
-        if self.t is not None and self.counts_steps:
-            starts = self.t[first].clip(0, 2**62).astype(np.int64)
-            at_limit |= starts + np.diff(offsets) == self.limit
-        elif self.t is not None and self.rules.first_t is not None:
-            starts = np.maximum(starts, np.ceil(self.t[first] - self.rules.first_t).clip(0, 2**62).astype(np.int64))
-        elif not self.rules.stops_are_ends:  # nor does anything say that it is a new episode's first step
-            starts = np.maximum(starts, unexplained[at] | columns["_midway"][first])
+        # From here on, arrays have one entry a piece.
+        offsets = np.r_[np.flatnonzero(begins | gaps), len(order)]
+        piece_starts, episode_starts = offsets[:-1], _run_starts(begins)[offsets[:-1]]
+        first_rows, last_rows = order[piece_starts], order[offsets[1:] - 1]
+        stops = ~self.ended[last_rows] & np.r_[begins[piece_starts[1:]], True]
+        unflagged_ends = stops & ~self.precedes_skipped[last_rows] & self.facts.stops_are_ends
+        self.origin.note(_UNFINISHED, int((stops & ~unflagged_ends).sum()))
 
-        names = [name for name in columns if name not in (*IDS, *FLAGS, "t", "new_obs") and not name.startswith("_")]
-        kept = {name: columns[name] for name in names}
-        unmoved = len(order) == len(self.key) and bool((np.diff(order) == 1).all())
-        agent_ids, module_ids = (self._names(name, first) for name in IDS[1:])
-        places = columns["_place"][order[opening]]
+        skipped = np.r_[0, np.cumsum(self.skipped_before[order])]
+        rows_before = piece_starts - episode_starts + skipped[piece_starts + 1] - skipped[episode_starts]
+        starts = self._first_step_numbers(first_rows, rows_before, gaps_without_ids[piece_starts])
+        at_time_limit = rows_before + np.diff(offsets) == self.time_limit
+        if self.t is not None and self.t_counts_steps:
+            at_time_limit |= starts + np.diff(offsets) == self.time_limit
+        terminated, truncated, timed_out = self._classify_ends(last_rows, at_time_limit, unflagged_ends)
+        final_obs, has_final_obs = self._final_observations(last_rows, timed_out)
+
+        not_kept = (*IDS, *FLAGS, "t", "new_obs")
+        kept = {name: column for name, column in columns.items() if name not in not_kept and not name.startswith("_")}
+        is_unmoved = len(order) == len(self.table) and bool((np.diff(order) == 1).all())
+        locations = columns["_location"][order[episode_starts]]
         episodes = Episodes(
-            kept if unmoved else take(kept, order),
-            offsets,
-            *self._endings(last, at_limit, unflagged_ends),
-            self._eps_ids(first, begins[at]),
-            starts,
-            agent_ids,
-            module_ids,
-            places,
+            columns=kept if is_unmoved else take(kept, order),
+            offsets=offsets,
+            final_obs=final_obs,
+            has_final_obs=has_final_obs,
+            terminated=terminated,
+            truncated=truncated,
+            eps_ids=self._unique_ids(first_rows, begins[piece_starts]),
+            starts=starts,
+            agent_ids=self._agent_names("agent_id", first_rows),
+            module_ids=self._agent_names("module_id", first_rows),
+            locations=locations,
         )
-        return episodes if (np.diff(places) >= 0).all() else episodes.select(np.argsort(places, kind="stable"))
+        return episodes if (np.diff(locations) >= 0).all() else episodes.select(np.argsort(locations, kind="stable"))
 
-    def _names(self, column: str, rows: np.ndarray) -> np.ndarray | None:
-        names = self.steps.text(column, rows)
-        return names if self.rules.several_agents and (names != "").any() else None
+    def _first_step_numbers(self, first_rows: np.ndarray, rows_before: np.ndarray, after_gap: np.ndarray) -> np.ndarray:
+        """Each piece's `start`: by `t` if that can be trusted, and otherwise by the rows of its episode before it."""
+        if self.t is not None and self.t_counts_steps:
+            return np.asarray(self.t[first_rows].clip(0, 2**62).astype(np.int64))
+        if self.t is not None and self.facts.first_t is not None:
+            by_t = np.ceil(self.t[first_rows] - self.facts.first_t).clip(0, 2**62).astype(np.int64)
+            return np.asarray(np.maximum(rows_before, by_t))
+        if self.facts.stops_are_ends:
+            return rows_before
+        start_is_missing = after_gap | self.columns["_is_mid_episode"][first_rows]
+        return np.asarray(np.maximum(rows_before, start_is_missing))
 
-    def _eps_ids(self, first: np.ndarray, begins: np.ndarray) -> np.ndarray:
-        """The id of the piece at each of the rows `first`, numbered from its second use on."""
-        eps_ids, count = self.steps.text("eps_id", first), np.cumsum(begins)
-        use = count - count[_firsts(_changes(self.key[first]))] + 1
+    def _classify_ends(
+        self, last_rows: np.ndarray, at_time_limit: np.ndarray, unflagged_ends: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each piece: `terminated`, `truncated`, and whether a lone `done` was taken for a time limit."""
+        terminated, truncated, done = (self.columns[name][last_rows] for name in FLAGS)
+        done = done | unflagged_ends
+        if self.options.dones == "terminated":
+            return terminated | done, truncated, np.zeros_like(done)
+        if self.options.dones == "truncated":
+            return terminated, truncated | done, np.zeros_like(done)
+        kind = self.facts.time_limit_kind if self.options.dones == "auto" else "time_limit"
+        timed_out = done & at_time_limit & (kind != "terminated")
+        if kind or self.time_limit == self.origin.max_episode_steps:
+            self.origin.note(_AT_TIME_LIMIT % (self.time_limit or 0), int(timed_out.sum()))
+        elif timed_out.any():
+            self.origin.ask(_TIME_LIMIT_OR_TERMINAL % self.time_limit)
+        self.origin.note(_ASSUMED_TERMINAL, int((done & ~timed_out).sum()))
+        return terminated | (done & ~timed_out), truncated | timed_out, timed_out
+
+    def _final_observations(self, last_rows: np.ndarray, timed_out: np.ndarray) -> tuple[Tree, np.ndarray]:
+        """For each piece: its final observation or zeros, and whether it has one that can be trusted."""
+        columns = self.columns
+        trusted = columns["_has_new_obs"][last_rows] & ~timed_out & (not self.options.ignore_final_observation)
+        if "_is_reset_obs" in columns:
+            is_reset = trusted & columns["_is_reset_obs"][last_rows]
+            self.origin.note(_RESET_OBS, int(is_reset.sum()))
+            trusted &= ~is_reset
+        final_obs = take(columns.get("new_obs", columns["obs"]), last_rows)
+        for _, leaf in leaves(final_obs):
+            leaf[~trusted] = 0
+        return final_obs, trusted
+
+    def _unique_ids(self, first_rows: np.ndarray, begins: np.ndarray) -> np.ndarray:
+        """Each piece's `eps_id`, with `#2`, `#3` and so on for later episodes with the same id."""
+        eps_ids, episode = self.table.text("eps_id", first_rows), np.cumsum(begins)
+        use = episode - episode[_run_starts(_changes(self.keys[first_rows]))] + 1
         if use.max() == 1:
             return eps_ids
-        self._note(_REUSED, first[(use > 1) & begins & ~self.columns["_made_up"][first]])
+        self._note(_REUSED_IDS, first_rows[(use > 1) & begins & ~self.columns["_id_is_generated"][first_rows]])
         suffixes = np.char.add("#", use.astype(f"U{len(str(use.max()))}"))
         return np.char.add(eps_ids, np.where(use > 1, suffixes, ""))
 
-    def _endings(
-        self, last: np.ndarray, at_limit: np.ndarray, unflagged_ends: np.ndarray
-    ) -> tuple[Tree, np.ndarray, np.ndarray, np.ndarray]:
-        """For the pieces that end at these rows: `final_obs`, `has_final_obs`, `terminated` and `truncated`."""
-        columns, rules = self.columns, self.rules
-        has_final = columns["_has_new_obs"][last] & (not rules.ignore_final_observation)
-        terminated, truncated, done = (columns[name][last] for name in FLAGS)
-        done = done | unflagged_ends
-        limited = done & (rules.dones == "truncated")
-        if rules.dones in ("auto", "time_limit"):
-            meaning = rules.at_time_limit if rules.dones == "auto" else "time_limit"
-            limited = done & at_limit & (meaning != "terminated")
-            has_final &= ~limited
-            if meaning or self.limit == self.origin.max_episode_steps:
-                self.origin.note(_LIMIT % (self.limit or 0), int(limited.sum()))
-            elif limited.any():
-                self.origin.ask(_LIMIT_OR_END % self.limit)
-            self.origin.note(_TERMINAL, int((done & ~limited).sum()))
-        if "_stale" in columns:
-            self.origin.note(_STALE, int((has_final & columns["_stale"][last]).sum()))
-            has_final &= ~columns["_stale"][last]
-        final_obs = take(columns.get("new_obs", columns["obs"]), last)
-        for _, leaf in leaves(final_obs):
-            leaf[~has_final] = 0
-        return final_obs, has_final, terminated | (done & ~limited), truncated | limited
-
-
-def _later(key: np.ndarray, t: np.ndarray) -> np.ndarray:
-    """Whether each row is followed by a later one of its trajectory."""
-    return np.asarray(~_changes(key)[1:] & _changes(t)[1:])
+    def _agent_names(self, column: str, rows: np.ndarray) -> np.ndarray | None:
+        names = self.table.text(column, rows)
+        return names if self.facts.is_multi_agent and (names != "").any() else None

@@ -1,4 +1,4 @@
-"""What every format's reader gives: blocks of rows of a bounded size, with columns as the file names and holds them."""
+"""What the readers of all formats share: their interface, the blocks of rows that they return, and the size limits."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,112 +13,111 @@ from rlpolicy.errors import DataError, RLPolicyError
 from rlpolicy.formats.episodes import Origin
 
 BLOCK_BYTES = 8 << 20
+"""Roughly how much of a file is in memory at once."""
 MAX_CELL_BYTES = 256 << 20
-"""Of one line of text, and of one cell or row once it is decompressed."""
+"""The limit for one line of text, and for one cell or row after decompression."""
 MAX_DEPTH = 32
 TOO_DEEP = f"it is nested past the limit of {MAX_DEPTH} levels"
+ONE_STEP_A_ROW = "If a row holds a whole episode, or several environments, save the data with one step a row."
 
-Reject = Callable[[np.ndarray, Callable[[int], str]], None]
-"""Is told which rows of a column are bad, and a function that says what is wrong with one of them."""
-
-
-class NoSteps(DataError):
-    """A file of some other kind, which is passed over if it lies among files of steps."""
+ColumnFilter = Callable[[list[str]], list[str]]
+"""Takes the names of a file's columns, and returns those that will be used."""
 
 
-class Cells(NamedTuple):
-    """An Arrow array, with its field's metadata."""
-
-    array: Any
-    metadata: dict[bytes, bytes] | None = None
+class NoStepsError(DataError):
+    """A file holds something other than steps. It is ignored if it lies among files that do hold steps."""
 
 
 @dataclass
 class Block:
-    """Rows that follow each other in a file.
+    """Consecutive rows of a file, with the file's own column names.
 
     Attributes:
-        columns: Each is `Cells`, a tree of arrays, or a function that gives one of these, so that a scan can skip it.
-        places: The number of each row's line, or of whatever its source counts.
-        broken: The cause for each row that could not be split into cells. Its cells are empty.
-        stream: Which environment the rows are from, where a file holds several side by side.
+        columns: Each is an `ArrowColumn`, a list with one value a row, or a tree of arrays. It may also be a function
+            that returns one of these, so that a column that nobody uses is never loaded.
+        row_numbers: Where each row is in the file, counted in the reader's `unit`.
+        broken_rows: The cause for each row that could not be split into cells. Its cells are empty.
+        env: Which environment the rows come from, if the file holds several side by side.
     """
 
     columns: dict[str, Any]
-    places: np.ndarray
-    broken: dict[int, str] = field(default_factory=dict)
-    stream: str = ""
+    row_numbers: np.ndarray
+    broken_rows: dict[int, str] = field(default_factory=dict)
+    env: str = ""
 
 
 class Chunk(NamedTuple):
-    """As much of a file as is read at once. `key` finds it again, and `share` is its part of the file."""
+    """As much of a file as is read at once. `key` finds it again, and `fraction` is its share of the file."""
 
     key: Any
     blocks: list[Block]
-    share: float
+    fraction: float
 
 
-class Source(ABC):
-    """One file, or one Minari dataset. It holds nothing open, so it can be pickled.
+@dataclass(eq=False)
+class FileReader(ABC):
+    """Reads one file, or one Minari dataset. It keeps nothing open, so it can be sent to a worker process.
 
     Attributes:
-        name: What messages call it.
-        origin: What it says of itself.
-        unit: What `Block.places` count.
-        decimal: The decimal mark of numbers written as text, if there is evidence of one.
-        weight: Its rows or bytes, by which the size in memory is estimated.
-        names: Its columns, if it is a table with one step a row.
-        in_path: Columns that stand in the names of its folders, as `episode=3` does in partitioned data.
+        name: What messages call the file.
+        origin: What the file says about its episodes.
+        size: Its rows, bytes or episodes. It is only compared between readers of one class.
+        column_names: Its columns, if it is a table with one step a row.
+        unit: What messages call the things that `Block.row_numbers` count.
+        decimal_mark: That of numbers written as text, or `""` if the file does not show it.
     """
 
     path: str
     name: str
     origin: Origin
-    unit = "row"
-    decimal = ""
-    weight: float
-    names: Sequence[str] = ()
-    in_path: Mapping[str, str | None] = {}
+    size: int = 0
+    column_names: Sequence[str] = ()
+    unit: str = "row"
+    decimal_mark: str = ""
 
     @abstractmethod
-    def chunks(self, keys: Sequence[Any] | None = None, needed: Callable[[list[str]], Any] = list) -> Iterator[Chunk]:
-        """All chunks, or those with these keys. Of a list of columns, `needed` gives those that will be looked at."""
+    def chunks(self, keys: Sequence[Any] | None = None, needed: ColumnFilter = list) -> Iterator[Chunk]:
+        """Yield all chunks, or those with these keys. Columns that are not `needed` may be `None`."""
+
+
+class DataFile(NamedTuple):
+    """One file of a dataset.
+
+    Attributes:
+        number: Its position in the order of reading.
+        partition: The columns that its folders' names give, as `episode=3` does in partitioned Parquet.
+    """
+
+    number: int
+    reader: FileReader
+    partition: Mapping[str, str | None]
 
 
 @contextmanager
-def reading(place: str) -> Iterator[None]:
-    """Name `place` in whatever goes wrong. The libraries raise errors of every class for a damaged file."""
+def file_errors(location: str) -> Iterator[None]:
+    """Turn any error into a `DataError` that names `location`. For a damaged file, libraries raise every class."""
     try:
         yield
     except RLPolicyError:
         raise
     except ModuleNotFoundError as error:
-        raise DataError(f"Reading {place} needs {error.name}: pip install 'rlpolicy[offline]'") from None
+        raise DataError(f"Reading {location} needs {error.name}: pip install 'rlpolicy[offline]'") from None
     except (PermissionError, FileNotFoundError) as error:
-        raise DataError(f"Cannot read {place}: {error.strerror or error}.") from None
+        raise DataError(f"Cannot read {location}: {error.strerror or error}.") from None
     except Exception as error:
-        raise DataError(f"{place} is cut off or corrupt: {cause_of(error)}.") from error
+        raise DataError(f"{location} is cut off or corrupt: {describe_error(error)}.") from error
 
 
-def cause_of(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """An error's text on one line, without the control characters that a file may have put there."""
-    text = (
-        f"{error} is missing" if isinstance(error, KeyError) and " " not in str(error) else " ".join(str(error).split())
-    )
-    return "".join(c if c.isprintable() else "?" for c in text[:300]).rstrip(".") or type(error).__name__
+    text = " ".join(str(error).split())
+    if isinstance(error, KeyError) and " " not in text:
+        text += " is missing"
+    text = "".join(letter if letter.isprintable() else "?" for letter in text[:300])
+    return text.rstrip(".") or type(error).__name__
 
 
-def check_shape(shape: Any) -> None:
-    """Refuse a space whose bounds alone would fill the memory."""
+def check_space_size(shape: Sequence[int]) -> None:
+    """Refuse a declared space whose bounds alone would fill the memory."""
     if math.prod(int(size) for size in shape) > MAX_CELL_BYTES // 16:
         raise ValueError(f"it declares a space past the limit of {MAX_CELL_BYTES // 16:,} numbers")
-
-
-def check_depth(value: Any) -> None:
-    """Refuse lists and dicts that are nested past `MAX_DEPTH`."""
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        parts = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        if not (level := [item for part in parts for item in part if isinstance(item, dict | list)]):
-            return
-    raise ValueError(TOO_DEEP)

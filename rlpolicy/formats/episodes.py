@@ -44,8 +44,8 @@ def take(tree: Tree, rows: Any) -> Tree:
     return map_tree(lambda leaf: leaf[rows], tree)
 
 
-def filled_rows(tree: Tree) -> np.ndarray:
-    """Which rows hold anything but zeros."""
+def nonzero_rows(tree: Tree) -> np.ndarray:
+    """Which rows are not all zeros."""
     return np.asarray(np.any([leaf.reshape(len(leaf), -1).any(1) for _, leaf in leaves(tree)], 0))
 
 
@@ -57,8 +57,8 @@ def join(trees: Sequence[Tree]) -> Tree:
 def rows_of(offsets: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows of the episodes at the indices `chosen`, and the offsets of those episodes once laid end to end."""
     lengths = np.diff(offsets)[chosen]
-    own = np.concatenate([[0], np.cumsum(lengths)])
-    return np.arange(own[-1]) + np.repeat(offsets[chosen] - own[:-1], lengths), own
+    new_offsets = np.concatenate([[0], np.cumsum(lengths)])
+    return np.arange(new_offsets[-1]) + np.repeat(offsets[chosen] - new_offsets[:-1], lengths), new_offsets
 
 
 def shared_columns(tables: Sequence[dict[str, Tree]]) -> list[str]:
@@ -72,9 +72,10 @@ class Origin:
     """What the files say about their episodes, and what reading them found.
 
     Attributes:
-        format: Such as `rllib-rows` or `csv`.
-        action_units: Those of continuous actions: `policy` (about -1 to 1) or `environment`.
-        observation_space: If the files declare it; likewise `action_space`.
+        format: The name of the format, such as `rllib-rows` or `csv`.
+        action_units: The units of continuous actions: `policy` (about -1 to 1) or `environment`.
+        observation_space: The observation space, if the files declare it.
+        action_space: The action space, if the files declare it.
         agent_spaces: The observation and action space of each agent id, if the files declare them.
         env_id: The environment's name, as text only.
         notes: One sentence for each thing that was dropped, cut or assumed, or that looks suspicious.
@@ -95,23 +96,39 @@ class Origin:
     categories: dict[tuple[str, str], Tree] = field(default_factory=dict, repr=False, compare=False)
     max_episode_steps: int | None = None
     open_question: str = ""
-    _counted: dict[str, tuple[int, str, str]] = field(default_factory=dict, repr=False, compare=False)
+    _note_counts: dict[str, tuple[int, str, str]] = field(default_factory=dict, repr=False, compare=False)
 
     @property
-    def keeps_episodes(self) -> bool:
-        """Whether the format knows episodes: each agent's `t` counts from 0, and final observations are true."""
+    def stores_episodes(self) -> bool:
+        """Whether the format stores episodes: `t` counts each agent's steps, and final observations are real."""
         return self.format.startswith(("rlpolicy", "minari", "rllib-episodes"))
 
-    def note(self, sentence: str, count: int = 1, first: str = "") -> None:
-        """Add `count` cases to the note `sentence`, in which `{count}` is their total and `<is|are>` agrees with it."""
-        total, earlier, old = self._counted.get(sentence, (0, "", ""))
+    def spaces_of(self, agent_id: str) -> tuple[gym.Space[Any] | None, gym.Space[Any] | None]:
+        """The observation and action space that the files declare for an agent, or else for all agents."""
+        return self.agent_spaces.get(agent_id, (self.observation_space, self.action_space))
+
+    def add_categories(self, categories: dict[tuple[str, str], Tree]) -> None:
+        """Add to `categories`. Copies of this origin keep what they had."""
+        self.categories = self.categories | categories
+
+    def note(self, template: str, count: int = 1, first: str = "") -> None:
+        """Add `count` cases to a note. A note appears in `notes` once, as soon as it has any cases.
+
+        Args:
+            template: The sentence. `{count}` becomes the total, and `<is|are>` the singular or the plural for it.
+            count: The number of new cases.
+            first: An example. The earliest one that is given is shown.
+        """
+        total, earlier, old_text = self._note_counts.get(template, (0, "", ""))
         total, first = total + count, earlier or first
-        text = re.sub(r"<(\w*)\|(\w*)>", r"\1" if total == 1 else r"\2", sentence).replace("{count}", f"{total:,}")
-        text += f" The first: {first}." if first else ""
-        self._counted[sentence] = total, first, text
-        if total:
-            at = self.notes.index(old) if old in self.notes else len(self.notes)
-            self.notes[at : at + 1] = [text]
+        text = re.sub(r"<(\w*)\|(\w*)>", r"\1" if total == 1 else r"\2", template).replace("{count}", f"{total:,}")
+        if first:
+            text += f" The first: {first}."
+        self._note_counts[template] = total, first, text
+        if total and old_text in self.notes:
+            self.notes[self.notes.index(old_text)] = text
+        elif total:
+            self.notes.append(text)
 
     def ask(self, question: str) -> None:
         """Leave a question open. Whatever depends on the answer must refuse the data."""
@@ -120,7 +137,7 @@ class Origin:
 
     def copy(self) -> "Origin":
         """A copy with notes of its own."""
-        return replace(self, notes=list(self.notes), _counted=dict(self._counted))
+        return replace(self, notes=list(self.notes), _note_counts=dict(self._note_counts))
 
 
 @dataclass
@@ -130,9 +147,11 @@ class Episode:
     Attributes:
         columns: `obs`, `actions`, `rewards` and any others, each with one entry a step.
         final_obs: The observation after the last step, or `None` if the data has none that can be trusted.
-        terminated: It reached a terminal state; `truncated` means that a limit ended it. With neither it just stops.
+        terminated: Whether it reached a terminal state.
+        truncated: Whether a limit ended it. If neither flag is set, the recording just stops.
         eps_id: Shared by the agents of one episode, and by the pieces of one that has gaps.
-        agent_id: `None` in single-agent data; likewise `module_id`, the name of the agent's policy.
+        agent_id: The agent's name, or `None` in single-agent data.
+        module_id: The name of the agent's policy, or `None` in single-agent data.
         start: The number of its first step, which is above 0 if there is a sign that its beginning is missing.
     """
 
@@ -159,15 +178,21 @@ class Episode:
 
 @dataclass
 class Episodes(Sequence[Episode]):
-    """Episodes of one layout, end to end in shared columns. Each array below has one entry an episode.
+    """Episodes of one layout, end to end in shared columns. Indexing gives an `Episode`.
 
     Attributes:
         columns: `obs`, `actions` and `rewards` (float64) as the files hold them, and any others, such as
             `action_logp` or `invalid_action_mask`. Each has one entry a step.
         offsets: Episode `i` is the rows `offsets[i]` to `offsets[i + 1]`.
-        final_obs: Zeros where `has_final_obs` is false.
-        eps_ids: Text, like `agent_ids` and `module_ids`, which are `None` in single-agent data.
-        places: Numbers that sort episodes as the files do, if they were read from files.
+        final_obs: The observation after each episode's last step, or zeros where `has_final_obs` is false.
+        has_final_obs: Whether each episode has a final observation that can be trusted.
+        terminated: Whether each reached a terminal state.
+        truncated: Whether a limit ended each.
+        eps_ids: The ids, as text.
+        starts: The number of each one's first step, as in `Episode.start`.
+        agent_ids: The agents' names, or `None` in single-agent data.
+        module_ids: The names of their policies, or `None` in single-agent data.
+        locations: Numbers that sort episodes as the files do, if they were read from files.
     """
 
     columns: dict[str, Tree]
@@ -180,12 +205,12 @@ class Episodes(Sequence[Episode]):
     starts: np.ndarray
     agent_ids: np.ndarray | None = None
     module_ids: np.ndarray | None = None
-    places: np.ndarray | None = None
+    locations: np.ndarray | None = None
 
     @classmethod
     def from_list(cls, episodes: Iterable[Episode]) -> "Episodes":
         """`episodes` in shared columns. One without an `eps_id` is given its index."""
-        return cls.concatenate([_alone(episode, index) for index, episode in enumerate(episodes)])
+        return cls.concatenate([_as_episodes(episode, index) for index, episode in enumerate(episodes)])
 
     @classmethod
     def concatenate(cls, parts: Sequence["Episodes"]) -> "Episodes":
@@ -198,10 +223,14 @@ class Episodes(Sequence[Episode]):
             raise DataError(f"Episodes need {name} of one shape to be joined, but they have {' and '.join(found)}.")
         columns = join([{name: part.columns[name] for name in names} for part in parts])
         offsets = np.concatenate([[0], *(part.lengths for part in parts)]).cumsum()
-        each = {name: [vars(part)[name] for part in parts] for name in vars(parts[0])}
-        del each["columns"], each["offsets"]
-        joined: Any = {name: None if any(v is None for v in values) else join(values) for name, values in each.items()}
+        joined: dict[str, Any] = {}
+        for name in parts[0]._per_episode():
+            values = [getattr(part, name) for part in parts]
+            joined[name] = None if any(value is None for value in values) else join(values)
         return cls(columns, offsets, **joined)
+
+    def _per_episode(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("columns", "offsets")}
 
     @property
     def returns(self) -> np.ndarray:
@@ -234,46 +263,58 @@ class Episodes(Sequence[Episode]):
         if isinstance(index, slice):
             return self.select(np.arange(len(self))[index])
         index = range(len(self))[index]
-        rows = slice(self.offsets[index], self.offsets[index + 1])
-        final = map_tree(lambda leaf: leaf[index], self.final_obs) if self.has_final_obs[index] else None
-        agent, module = (None if ids is None else str(ids[index]) for ids in (self.agent_ids, self.module_ids))
-        ends = bool(self.terminated[index]), bool(self.truncated[index])
-        columns = map_tree(lambda leaf: leaf[rows], self.columns)
-        return Episode(columns, final, *ends, str(self.eps_ids[index]), agent, module, int(self.starts[index]))
+        return Episode(
+            columns=take(self.columns, slice(self.offsets[index], self.offsets[index + 1])),
+            final_obs=take(self.final_obs, index) if self.has_final_obs[index] else None,
+            terminated=bool(self.terminated[index]),
+            truncated=bool(self.truncated[index]),
+            eps_id=str(self.eps_ids[index]),
+            agent_id=None if self.agent_ids is None else str(self.agent_ids[index]),
+            module_id=None if self.module_ids is None else str(self.module_ids[index]),
+            start=int(self.starts[index]),
+        )
 
     def select(self, chosen: np.ndarray) -> "Episodes":
         """The episodes at these indices, or where this mask is true."""
         chosen = np.arange(len(self))[chosen]
         rows, offsets = rows_of(self.offsets, chosen)
-        own = {name: value for name, value in vars(self).items() if name not in ("columns", "offsets")}
-        picked = map_tree(lambda leaf: None if leaf is None else leaf[chosen], own)
-        return Episodes(map_tree(lambda leaf: leaf[rows], self.columns), offsets, **picked)
+        picked = map_tree(lambda leaf: None if leaf is None else leaf[chosen], self._per_episode())
+        return Episodes(take(self.columns, rows), offsets, **picked)
 
 
-def _alone(episode: Episode, index: int) -> Episodes:
+def _as_episodes(episode: Episode, index: int) -> Episodes:
+    """One episode of a list, checked, as `Episodes`."""
     if missing := [name for name in ("obs", "actions", "rewards") if name not in episode.columns]:
         raise DataError(f"Episode {index} has no column {missing[0]!r}.")
     columns = map_tree(np.asarray, episode.columns) | {"rewards": np.asarray(episode["rewards"], np.float64)}
     for path, leaf in leaves(columns):
         if leaf.shape[:1] != (len(episode),) or not len(episode):
             raise DataError(f"Episode {index} has {len(episode)} rewards, but {path[1:]} has the shape {leaf.shape}.")
-    has_final = episode.final_obs is not None
-    final = map_tree(lambda leaf: np.zeros_like(leaf[:1]), columns["obs"])
-    if has_final:
-        final = map_tree(lambda leaf, value: np.reshape(value, leaf.shape), final, episode.final_obs)
-    facts = has_final, episode.terminated, episode.truncated, str(episode.eps_id) or str(index), episode.start
-    arrays: Any = [None if fact is None else np.array([fact]) for fact in (*facts, episode.agent_id, episode.module_id)]
-    return Episodes(columns, np.array([0, len(episode)]), final, *arrays)
+    final_obs = map_tree(lambda leaf: np.zeros_like(leaf[:1]), columns["obs"])
+    if episode.final_obs is not None:
+        final_obs = map_tree(lambda leaf, value: np.reshape(value, leaf.shape), final_obs, episode.final_obs)
+    return Episodes(
+        columns=columns,
+        offsets=np.array([0, len(episode)]),
+        final_obs=final_obs,
+        has_final_obs=np.array([episode.final_obs is not None]),
+        terminated=np.array([episode.terminated]),
+        truncated=np.array([episode.truncated]),
+        eps_ids=np.array([str(episode.eps_id) or str(index)]),
+        starts=np.array([episode.start]),
+        agent_ids=None if episode.agent_id is None else np.array([episode.agent_id]),
+        module_ids=None if episode.module_id is None else np.array([episode.module_id]),
+    )
 
 
 def grouped(episodes: Iterable[Episode]) -> dict[str, Episodes]:
     """`episodes` by module, or by agent where there is no module or its agents differ in shape; `""` for one agent."""
-    alone = [(episode, _alone(episode, index)) for index, episode in enumerate(episodes)]
-    shapes: dict[str | None, set[str]] = {}
-    for episode, own in alone:
-        shapes.setdefault(episode.module_id, set()).add(layout((own.columns["obs"], own.columns["actions"])))
+    pairs = [(episode, _as_episodes(episode, index)) for index, episode in enumerate(episodes)]
+    layouts: dict[str | None, set[str]] = {}
+    for episode, single in pairs:
+        layouts.setdefault(episode.module_id, set()).add(layout((single.columns["obs"], single.columns["actions"])))
     groups: dict[str, list[Episodes]] = {}
-    for episode, own in alone:
-        by_module = episode.module_id and len(shapes[episode.module_id]) == 1
-        groups.setdefault((episode.module_id if by_module else episode.agent_id) or "", []).append(own)
+    for episode, single in pairs:
+        by_module = episode.module_id and len(layouts[episode.module_id]) == 1
+        groups.setdefault((episode.module_id if by_module else episode.agent_id) or "", []).append(single)
     return {name: Episodes.concatenate(parts) for name, parts in groups.items()}

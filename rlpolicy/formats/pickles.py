@@ -15,7 +15,8 @@ import numpy as np
 
 from rlpolicy.formats.blocks import MAX_CELL_BYTES, MAX_DEPTH
 
-PACKED = "BCJNG"
+COMPRESSED_PREFIX = "BCJNG"
+"""How RLlib's compressed cells begin: the base64 of LZ4's magic number."""
 MAX_VALUES = 2_000_000
 NOT_RUN = "nothing in it was run"
 
@@ -37,29 +38,29 @@ _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 
 @dataclass
-class _Call:
-    """An allowed name, with the arguments and the state that the pickle gives it."""
+class _PickledCall:
+    """A call that a pickle asks for: an allowed name, its arguments and its state. It is recorded, never made."""
 
     name: str
     arguments: Any = None
     state: Any = None
 
 
-def _allowed(module: Any, name: Any) -> _Call:
+def _allowed_call(module: Any, name: Any) -> _PickledCall:
     full = f"{module}.{name}" if isinstance(module, str) and isinstance(name, str) else "?"
     if full not in _ALLOWED:
         raise ValueError(f"its pickle names {full!r:.100}, which is not allowed; {NOT_RUN}")
-    return _Call(_ALLOWED[full])
+    return _PickledCall(_ALLOWED[full])
 
 
 def _interpret(raw: bytes) -> tuple[Any, list[slice]]:
-    """The pickle as plain data and `_Call`s, and where its runs of bytes lie."""
+    """The pickle as plain data and `_PickledCall`s, and where its byte strings lie in `raw`."""
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[int, Any] = {}
-    payloads, pending = [], None
+    payloads, payload_size = [], None
 
-    def last(count: int) -> list[Any]:
+    def pop(count: int) -> list[Any]:
         return [stack.pop() for _ in range(count)][::-1]
 
     for number, (opcode, argument, at) in enumerate(pickletools.genops(raw)):
@@ -67,9 +68,9 @@ def _interpret(raw: bytes) -> tuple[Any, list[slice]]:
         value: Any = argument
         if number > MAX_VALUES:
             raise ValueError(f"its pickle is past the limit of {MAX_VALUES:,} values")
-        if pending is not None and at is not None:
-            payloads.append(slice(at - pending, at))
-        pending = len(value) if code in _BYTES else None
+        if payload_size is not None and at is not None:  # a byte string ends where the next opcode begins
+            payloads.append(slice(at - payload_size, at))
+        payload_size = len(value) if code in _BYTES else None
         if code in ("MEMOIZE", "BINPUT", "LONG_BINPUT"):
             memo[len(memo) if value is None else value] = stack[-1]
         elif code in _LITERALS:
@@ -77,23 +78,23 @@ def _interpret(raw: bytes) -> tuple[Any, list[slice]]:
         elif code in _CONSTANTS:
             stack.append(_CONSTANTS[code]())
         elif code in _TUPLES or code == "TUPLE":
-            stack.append(tuple(last(_TUPLES[code] if code in _TUPLES else len(stack) - marks.pop())))
+            stack.append(tuple(pop(_TUPLES[code] if code in _TUPLES else len(stack) - marks.pop())))
         elif code == "MARK":
             marks.append(len(stack))
         elif code in ("BINGET", "LONG_BINGET"):
             stack.append(memo[value])
         elif code in ("GLOBAL", "STACK_GLOBAL", "INST"):
-            stack.append(_allowed(*(last(2) if value is None else value.split(" ", 1))))
+            stack.append(_allowed_call(*(pop(2) if value is None else value.split(" ", 1))))
         elif code == "REDUCE":
-            function, arguments = last(2)
-            stack.append(_Call(function.name, arguments))
+            function, arguments = pop(2)
+            stack.append(_PickledCall(function.name, arguments))
         elif code == "BUILD":
             stack[-1].state = stack.pop()
         elif code in ("APPEND", "APPENDS"):
-            items = last(1 if code == "APPEND" else len(stack) - marks.pop())
+            items = pop(1 if code == "APPEND" else len(stack) - marks.pop())
             stack[-1].extend(items)
         elif code in ("SETITEM", "SETITEMS"):
-            items = last(2 if code == "SETITEM" else len(stack) - marks.pop())
+            items = pop(2 if code == "SETITEM" else len(stack) - marks.pop())
             if not all(isinstance(key, str | int) for key in items[::2]):
                 raise ValueError("its pickle has a key that is neither text nor a whole number")
             stack[-1].update(zip(items[::2], items[1::2], strict=True))
@@ -109,7 +110,7 @@ def plain_dtype(code: Any) -> np.dtype:
     return np.dtype(code)
 
 
-class _Builder:
+class _ArrayBuilder:
     """Makes the arrays. It counts what it makes, because a pickle can refer to one value any number of times."""
 
     def __init__(self) -> None:
@@ -125,7 +126,7 @@ class _Builder:
             return {key: self.build(part, depth + 1) for key, part in item.items()}
         if isinstance(item, list | tuple):
             return type(item)(self.build(part, depth + 1) for part in item)
-        if not isinstance(item, _Call):
+        if not isinstance(item, _PickledCall):
             return item
         if item.name == "dtype":
             return plain_dtype(item.arguments[0]).newbyteorder(item.state[1] if item.state else "=")
@@ -145,10 +146,11 @@ class _Builder:
         raise ValueError("its pickle calls numpy.ndarray, which no saved array does")
 
 
-class Unpickler:
-    """Reads cell after cell. An array that differs from an earlier one only in its numbers is not parsed again."""
+class SafeUnpickler:
+    """Reads pickled cells. An array that differs from an earlier one only in its numbers is not parsed again."""
 
     def __init__(self) -> None:
+        # By a pickle's length: its bytes before and after the numbers, and the array's dtype and shape.
         self._known: dict[int, tuple[bytes, bytes, np.dtype, tuple[int, ...]]] = {}
 
     def load(self, raw: bytes) -> Any:
@@ -159,9 +161,10 @@ class Unpickler:
                 return np.ndarray(shape, dtype, raw, len(before))
         try:
             plain, payloads = _interpret(raw)
-            value = _Builder().build(plain)
+            value = _ArrayBuilder().build(plain)
         except (IndexError, KeyError, AttributeError, TypeError, OverflowError, MemoryError):
             raise ValueError("its pickle is corrupt") from None
+        # An empty array takes no memory, but its other axes would once it is split into rows.
         if isinstance(value, np.ndarray) and value.size == 0 and math.prod(filter(None, value.shape)) > MAX_VALUES:
             raise ValueError(f"its pickle is past the limit of {MAX_VALUES:,} values")
         if isinstance(value, np.ndarray) and value.flags.c_contiguous and payloads:
@@ -170,7 +173,7 @@ class Unpickler:
                 self._known[len(raw)] = raw[: at.start], raw[at.stop :], value.dtype, value.shape
         return value
 
-    def unpack(self, text: str | bytes) -> Any:
+    def decompress(self, text: str | bytes) -> Any:
         """The value in one of RLlib's compressed cells: base64 of an LZ4 frame of a pickle."""
         import lz4.frame
 
@@ -192,16 +195,16 @@ class Unpickler:
             )
         return self.load(raw)
 
-    def expand(self, value: Any) -> Any:
-        """`value`, unpacked if it is a compressed cell, or a list of them, or a cell that holds such a list."""
-        if isinstance(value, str) and value.startswith(PACKED):
-            value = self.unpack(value)
+    def decompress_column(self, value: Any) -> Any:
+        """`value`, decompressed if it is a compressed cell, or a list of them, or a cell that holds such a list."""
+        if isinstance(value, str) and value.startswith(COMPRESSED_PREFIX):
+            value = self.decompress(value)
         if isinstance(value, np.ndarray) and value.dtype.kind in "US":
             value = value.astype(str).tolist()
-        if isinstance(value, list) and value and isinstance(value[0], str) and value[0].startswith(PACKED):
+        if isinstance(value, list) and value and isinstance(value[0], str) and value[0].startswith(COMPRESSED_PREFIX):
             cells, value, size = value, [], 0
             for cell in cells:
-                value.append(self.unpack(cell))
+                value.append(self.decompress(cell))
                 size += getattr(value[-1], "nbytes", 0)
                 if size > MAX_CELL_BYTES:
                     raise ValueError(f"its compressed cells are past the limit of {MAX_CELL_BYTES >> 20} MB")

@@ -14,7 +14,7 @@ from rlpolicy.errors import DataError
 from rlpolicy.formats import blocks
 from rlpolicy.formats.episodes import Origin
 from rlpolicy.formats.reading import Recording, assemble, read_episodes
-from rlpolicy.formats.units import infer_action_units
+from rlpolicy.formats.spaces import infer_action_units
 from tests.formats import writers
 
 SIZES = [4, 2, 6, 3]

@@ -1,7 +1,9 @@
 """People's own logs, as they really save them."""
 
 import bz2
+import gzip
 import json
+import lzma
 import subprocess
 import sys
 import time
@@ -35,6 +37,10 @@ def read(content, schema=None, **options):
     return read_episodes("log", schema, **options)
 
 
+def values(episodes):
+    return [(e.obs.tolist(), e.actions.tolist(), e.rewards.tolist(), e.terminated) for e in episodes]
+
+
 SAVED = {
     "clean": CLEAN,
     "excel": ("sep=;\n" + EUROPEAN).replace("\n", "\r\n").encode("utf-8-sig"),
@@ -58,7 +64,8 @@ SAVED = {
     .replace("0.25", "np.float32(0.25)"),
     "tensors": FRAME.assign(obs=FRAME.obs.map("tensor({}, device='cuda:0', dtype=torch.float64)".format)).to_csv(),
     "title of names": "Logged: episode, state, action, reward\n" + CLEAN,
-    "quick bzip2": bz2.compress(CLEAN.encode(), 1),
+    "utf-32": CLEAN.encode("utf-32"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
     "json": JSON,
     "json from windows": ("\n" + JSON).replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "json with quoted numbers": JSON.replace("0.25", '"0.25"').replace("false", "0").replace('e": 2', 'e": "b"'),
@@ -70,8 +77,22 @@ SAVED = {
 @pytest.mark.parametrize("block_bytes", [2, 10**6])
 def test_a_file_as_people_save_it_reads_as_the_clean_one(name, block_bytes, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", block_bytes)
-    found = read(SAVED[name])
-    assert [(e.obs.tolist(), e.actions.tolist(), e.rewards.tolist(), e.terminated) for e in found] == ANSWER
+    assert values(read(SAVED[name])) == ANSWER
+
+
+@pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("GZ", gzip), ("bz2", bz2), ("xz", lzma)])
+def test_the_name_tells_how_text_is_compressed(suffix, module):
+    compressed = module.compress(CLEAN.encode("utf-16"))
+    Path(f"log.csv.{suffix}").write_bytes(compressed)
+    Path(f"empty.{suffix}").touch()
+    assert values(read_episodes(".")) == ANSWER
+    with pytest.raises(DataError, match=r"If it is compressed, end its name with \.gz"):
+        read(compressed)
+
+
+def test_unicode_text_from_a_spreadsheet_is_found_in_a_folder():
+    Path("log.txt").write_bytes(SAVED["unicode text"])
+    assert values(read_episodes(".")) == ANSWER
 
 
 BROKEN = [

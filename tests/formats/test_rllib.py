@@ -16,7 +16,7 @@ from PIL import Image
 
 from rlpolicy.errors import DataError
 from rlpolicy.formats import pickles
-from rlpolicy.formats.pickles import Unpickler
+from rlpolicy.formats.pickles import SafeUnpickler
 from rlpolicy.formats.reading import read_episodes
 from tests.formats import writers
 from tests.formats.writers import json_lines, mutated, pack
@@ -39,7 +39,7 @@ def batches(*changes, **options):
 
 @pytest.mark.parametrize("protocol", [3, 4, 5])
 def test_arrays_unpickle_as_numpy_would(protocol):
-    unpickler = Unpickler()
+    unpickler = SafeUnpickler()
     for value in [*VALUES, CUBE + 1, CUBE.astype(np.int32), CUBE.reshape(4, 3, 2)]:
         np.testing.assert_equal(unpickler.load(pickle.dumps(value, protocol)), value)
 
@@ -53,7 +53,7 @@ def test_older_names_are_accepted():
     ):
         renamed = raw.replace(module, bytes([0x8C, len(old)]) + old.encode())
         renamed = renamed.replace(name, bytes([0x8C, len(called)]) + called.encode())
-        np.testing.assert_equal(Unpickler().load(renamed), CUBE)
+        np.testing.assert_equal(SafeUnpickler().load(renamed), CUBE)
 
 
 class Calls:
@@ -105,7 +105,7 @@ def test_damaged_pickles_give_a_value_or_a_cause():
     rng, began, refused = np.random.default_rng(0), time.process_time(), 0
     for number in range(2000):
         try:
-            Unpickler().load(mutated(pickle.dumps(VALUES[number % 5], 4 + number % 2), rng))
+            SafeUnpickler().load(mutated(pickle.dumps(VALUES[number % 5], 4 + number % 2), rng))
         except ValueError:
             refused += 1
     assert refused > 1000

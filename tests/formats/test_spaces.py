@@ -4,8 +4,7 @@ from gymnasium import spaces
 
 from rlpolicy.errors import DataError
 from rlpolicy.formats.episodes import Episode, Episodes, Origin
-from rlpolicy.formats.spaces import Ranges
-from rlpolicy.formats.units import infer_action_units
+from rlpolicy.formats.spaces import Ranges, infer_action_units
 
 
 def episodes(actions, **columns):
