@@ -5,7 +5,7 @@ The rest of the package uses three modules: `reading` (every way to read), `epis
 
 1. `discovery` finds the files and chooses a `FileReader` for each: from `text`, `arrow`, `arrays`, `rllib` or `minari`.
 2. A reader splits its file into `Block`s of rows, with the file's own column names and cell types (`blocks`).
-3. `conversion` turns a block into a `StepTable` of numbers under our column names (`steps`). It asks `schema` which
+3. `conversion` turns a block into a `RowTable` of numbers under our column names (`steps`). It asks `schema` which
    column is which, and `cells` and `pickles` decode the values.
 4. `scanning` goes through all blocks, numbers the episodes that have no id, and gathers facts about the whole dataset.
 5. `assembly` checks, sorts and deduplicates the steps, and cuts them into `Episodes`.

@@ -171,7 +171,8 @@ class ParquetReader(FileReader):
     ) -> Iterator[Chunk]:
         self._chunk_rows = self._chunk_rows or self._estimate_chunk_rows(file)
         names = file.schema_arrow.names
-        columns = needed(names) or names[:1]
+        # Without `column_names`, the steps' columns are inside the cells, so all of the file's are needed.
+        columns = (needed(names) or names[:1]) if self.column_names else names
         start = rows.start
         for batch in file.iter_batches(self._chunk_rows, [group], None if columns == names else columns, False):
             if wanted_starts is None or start in wanted_starts:

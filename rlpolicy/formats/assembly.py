@@ -22,7 +22,7 @@ from rlpolicy.formats.steps import (
     DatasetFacts,
     ReadOptions,
     Rows,
-    StepTable,
+    RowTable,
     group_rows,
     in_sorted,
     mix,
@@ -75,7 +75,7 @@ def assemble(rows: Rows, origin: Origin) -> dict[str, Episodes]:
     origin.add_categories(rows.categories)
     if rows.facts.has_no_boundaries and rows.options.dones == "auto":
         origin.ask(_NO_BOUNDARIES)
-    groups: dict[str, list[StepTable]] = {}
+    groups: dict[str, list[RowTable]] = {}
     for part in filter(len, rows.parts):
         for name, table in _split_groups(part, rows.facts):
             groups.setdefault(name, []).append(table)
@@ -90,7 +90,7 @@ def assemble(rows: Rows, origin: Origin) -> dict[str, Episodes]:
     return found
 
 
-def _split_groups(table: StepTable, facts: DatasetFacts) -> list[tuple[str, StepTable]]:
+def _split_groups(table: RowTable, facts: DatasetFacts) -> list[tuple[str, RowTable]]:
     """A table of one module's steps under the name of its group, or split into a group for each agent."""
     if not facts.is_multi_agent:
         return [("", table)]
@@ -123,7 +123,7 @@ class _RowChecker(NamedTuple):
             raise DataError(f"{error}. {SKIP_HINT}")
         self.origin.note(SKIPPED_ROWS, 0, error)
 
-    def join_layouts(self, tables: list[StepTable]) -> StepTable:
+    def join_layouts(self, tables: list[RowTable]) -> RowTable:
         """The tables of one group as one. Rows whose shapes are not the most common ones are bad."""
         if len(tables) == 1:
             return tables[0]
@@ -138,10 +138,10 @@ class _RowChecker(NamedTuple):
                 filler = take(usual.columns, np.zeros(len(table), int))
                 kept = {name: c for name, c in columns.items() if name in filler and layout(c) == layout(filler[name])}
                 columns = filler | kept | {"_bad": np.ones(len(table), bool)}
-            alike.append(StepTable(columns, table.labels))
-        return StepTable.concatenate(alike).in_file_order()
+            alike.append(RowTable(columns, table.labels))
+        return RowTable.concatenate(alike).in_file_order()
 
-    def refuse_whole_episodes(self, table: StepTable) -> None:
+    def refuse_whole_episodes(self, table: RowTable) -> None:
         """Refuse unlinked rows that each hold as many observations as actions, or one more, unless a space says so."""
         is_always_steps = self.origin.format.startswith(("rlpolicy", "rllib"))
         if not self.facts.rows_are_unlinked or self.origin.action_space is not None or is_always_steps:
@@ -159,7 +159,7 @@ class _RowChecker(NamedTuple):
                 'If it is one step, give env or action_space, or the schema {"dones": true}.'
             )
 
-    def bad_rows(self, table: StepTable) -> np.ndarray:
+    def bad_rows(self, table: RowTable) -> np.ndarray:
         """Which rows to skip. Without `skip_bad_rows`, the first of them is an error."""
         columns, bad = table.columns, table.columns["_bad"].copy()
         if "rewards" not in columns:
@@ -181,7 +181,7 @@ class _RowChecker(NamedTuple):
         self.origin.note(SKIPPED_ROWS, int(bad.sum()))
         return np.asarray(bad)
 
-    def _actions_outside_space(self, table: StepTable) -> Iterator[_BadValues]:
+    def _actions_outside_space(self, table: RowTable) -> Iterator[_BadValues]:
         by_agent = group_rows(table.columns["agent_id"]) if self.origin.agent_spaces else [np.arange(len(table))]
         for rows in by_agent:
             _, space = self.origin.spaces_of(table.label("agent_id", rows[0]))
@@ -191,7 +191,7 @@ class _RowChecker(NamedTuple):
                         yield _BadValues(path, rows, leaf, outside, f"is outside {part}")
 
 
-def _non_finite(table: StepTable) -> Iterator[_BadValues]:
+def _non_finite(table: RowTable) -> Iterator[_BadValues]:
     for name in ("obs", "actions", "rewards", "action_logp"):
         for path, leaf in leaves(table.columns.get(name, ()), name):
             if leaf.dtype.kind == "f" and not -_FLOAT32_MAX <= leaf.min() <= leaf.max() <= _FLOAT32_MAX:
@@ -240,7 +240,7 @@ class _Assembler:
         time_limit: The length at which a lone `done` may be a time limit.
     """
 
-    def __init__(self, table: StepTable, options: ReadOptions, facts: DatasetFacts, origin: Origin) -> None:
+    def __init__(self, table: RowTable, options: ReadOptions, facts: DatasetFacts, origin: Origin) -> None:
         self.table, self.columns, self.options, self.facts, self.origin = table, table.columns, options, facts, origin
         for flag in set(facts.late_end_flags.values()):
             locations = [location for location, name in facts.late_end_flags.items() if name == flag]

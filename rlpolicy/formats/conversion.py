@@ -1,4 +1,4 @@
-"""Converting a block with a file's own columns and cells into a `StepTable` with ours."""
+"""Converting a block with a file's own columns and cells into a `RowTable` with ours."""
 
 import copy
 import json
@@ -17,7 +17,7 @@ from rlpolicy.formats.episodes import Tree, layout, leaves, map_tree, nonzero_ro
 from rlpolicy.formats.pickles import NOT_RUN
 from rlpolicy.formats.schema import FLAGS, IDS, USUAL_NAMES, ColumnMap, Schema, file_columns, names_in
 from rlpolicy.formats.spaces import reshape_to
-from rlpolicy.formats.steps import ROW_BITS, SKIP_HINT, StepTable, group_rows
+from rlpolicy.formats.steps import ROW_BITS, SKIP_HINT, RowTable, group_rows
 
 MAX_ID_BYTES = 256
 _MIN_UNWRITTEN_ROWS = 10
@@ -66,7 +66,7 @@ class BlockConverter:
         flags = self.column_map.keys() & set(FLAGS)
         return flags | {"dones"} if self.column_map.keys() & {"_episode_ends", "_not_dones"} else flags
 
-    def convert_ids(self) -> StepTable:
+    def convert_ids(self) -> RowTable:
         """The ids, the flags and `t`. There is no `eps_id` if the file has none."""
         columns = {"_location": self._row_numbers.astype(np.int64) + (self._file.number << ROW_BITS)}
         labels = {}
@@ -83,9 +83,9 @@ class BlockConverter:
         columns["_is_mid_episode"] = ~columns["_is_first"] & ("_episode_starts" in self.column_map)
         if "t" in self.column_map:
             columns["t"] = self._times()
-        return StepTable(columns, labels)
+        return RowTable(columns, labels)
 
-    def convert_values(self, ids: StepTable) -> list[StepTable]:
+    def convert_values(self, ids: RowTable) -> list[RowTable]:
         """`ids` with all other columns: as one table, or as one for each agent if they may differ in shape."""
         agents = group_rows(ids.agent_keys())
         if len(agents) == 1:
@@ -293,7 +293,7 @@ class BlockConverter:
 
     # Observations, actions, rewards and other columns
 
-    def _add_values_of(self, rows: np.ndarray, ids: StepTable, skip_bad_rows: bool) -> StepTable:
+    def _add_values_of(self, rows: np.ndarray, ids: RowTable, skip_bad_rows: bool) -> RowTable:
         """Like `_add_values`, for some rows only. If it raises, this converter is as it was."""
         subset = copy.copy(self)
         subset._columns = {name: partial(self._load_rows, name, rows) for name in self._columns}
@@ -310,7 +310,7 @@ class BlockConverter:
             return ArrowColumn(cells.array.take(rows), cells.metadata)
         return [cells[row] for row in rows] if isinstance(cells, list) else take(cells, rows)
 
-    def _add_values(self, ids: StepTable) -> StepTable:
+    def _add_values(self, ids: RowTable) -> RowTable:
         origin, column_map = self._reader.origin, self.column_map
         obs = self._decode(column_map["obs"], self._reject_or_suggest_categories)
         actions = self._decode(column_map["actions"], self._reject_or_suggest_categories)
@@ -332,7 +332,7 @@ class BlockConverter:
         for name in column_map:
             if name not in USUAL_NAMES and not name.startswith("_") and (extra := self._extra(name)) is not None:
                 columns[name] = extra
-        return StepTable(columns | ids.columns | {"_has_new_obs": has_new_obs, "_bad": self._bad}, ids.labels)
+        return RowTable(columns | ids.columns | {"_has_new_obs": has_new_obs, "_bad": self._bad}, ids.labels)
 
     def _category_counts(self, entry: Any, tree: Tree) -> Tree:
         """For each number in a row of `tree`, how many categories its column has, or 0."""
@@ -367,7 +367,7 @@ class BlockConverter:
             )
         return new_obs, present
 
-    def _reject_unwritten_rows(self, columns: dict[str, Tree], ids: StepTable) -> None:
+    def _reject_unwritten_rows(self, columns: dict[str, Tree], ids: RowTable) -> None:
         """Reject a long tail of zeros in a table whose real observations are never all zeros: a half-full buffer."""
         if not self._reader.column_names or len(self) < _MIN_UNWRITTEN_ROWS or self._bad[-1]:
             return

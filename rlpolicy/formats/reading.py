@@ -16,7 +16,7 @@ from rlpolicy.formats.episodes import Episode, Episodes, Origin, map_tree
 from rlpolicy.formats.scanning import DatasetIndex, EpisodeNumbering, Scan, final_rewards_stand_out
 from rlpolicy.formats.schema import SCHEMA_REORDERED, Schema, align_schema, merge_schemas
 from rlpolicy.formats.spaces import Ranges, infer_action_units
-from rlpolicy.formats.steps import DatasetFacts, ReadNote, ReadOptions, Rows, StepTable, in_sorted, text_hashes
+from rlpolicy.formats.steps import DatasetFacts, ReadNote, ReadOptions, Rows, RowTable, in_sorted, text_hashes
 from rlpolicy.formats.summary import summarize
 
 __all__ = [
@@ -172,7 +172,7 @@ class Recording:
     def rows(self) -> Rows:
         """Read all steps, in the order of the files."""
         index, numbering = DatasetIndex(self._files, self._options), EpisodeNumbering()
-        scan, tables = Scan(self._schema, self._options, index), list[StepTable]()
+        scan, tables = Scan(self._schema, self._options, index), list[RowTable]()
         for file in self._files:
             for chunk in scan.chunks(file):
                 tables += scan.tables(file, chunk, numbering)
@@ -255,7 +255,7 @@ class Recording:
             row_bytes += [table.nbytes / len(table) for table in tables]
         return int(total), max(row_bytes, default=1)
 
-    def _first_steps(self, file: DataFile) -> tuple[list[StepTable], float]:
+    def _first_steps(self, file: DataFile) -> tuple[list[RowTable], float]:
         """The first chunk of a file that has any steps, and its fraction of the file."""
         scan = Scan(self._schema, self._options)
         for chunk in scan.chunks(file):
@@ -285,19 +285,19 @@ def _split_points(lengths: np.ndarray, max_rows: float) -> list[int]:
     return points[1:-1]
 
 
-def _join(tables: list[StepTable], facts: DatasetFacts) -> list[StepTable]:
+def _join(tables: list[RowTable], facts: DatasetFacts) -> list[RowTable]:
     """One writable table for each module and layout, in the order of the files."""
-    alike: dict[tuple[str, str], list[StepTable]] = {}
+    alike: dict[tuple[str, str], list[RowTable]] = {}
     for table in tables:
         module = table.label("module_id", 0)
         for name in facts.partial_columns.get(module, ()):
             table.columns.pop(name, None)
         alike.setdefault((module, table.layout), []).append(table)
     joined = []
-    for table in map(StepTable.concatenate, alike.values()):
+    for table in map(RowTable.concatenate, alike.values()):
         if (np.diff(table.columns["_location"]) < 0).any():
             joined.append(table.in_file_order())
         else:  # Arrow's memory is read-only, and so is that of a cell that was unpickled
             columns = map_tree(lambda leaf: np.require(leaf, requirements="W"), table.columns)
-            joined.append(StepTable(columns, table.labels))
+            joined.append(RowTable(columns, table.labels))
     return joined

@@ -4,7 +4,7 @@ import base64
 import io
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpolicy.formats.arrow import EXTENSION_NAME, ArrowColumn, ParquetReader, is_list, pa, struct_fields, table_columns
-from rlpolicy.formats.blocks import MAX_CELL_BYTES, Block, Chunk, ColumnFilter, check_space_size, describe_error
+from rlpolicy.formats.blocks import MAX_CELL_BYTES, Block, check_space_size, describe_error
 from rlpolicy.formats.cells import (
     RAY_PICKLED_OBJECT,
     RAY_VARIABLE_TENSOR,
@@ -213,9 +213,6 @@ class SampleBatchReader(ParquetReader):
     def __init__(self, path: str, file: Any) -> None:
         super().__init__(path, Origin("rllib-batches", "policy"), file.metadata.num_rows)
 
-    def chunks(self, keys: Sequence[Any] | None = None, needed: ColumnFilter = list) -> Iterator[Chunk]:
-        return super().chunks(keys)  # the steps' columns are inside the cells, so all of the file's are needed
-
     def _to_blocks(self, batch: Any, names: list[str], row_numbers: np.ndarray) -> list[Block]:
         builder = BlockBuilder()
         columns = {name: _to_objects(column) for name, column in table_columns(batch, names, self.name).items()}
@@ -256,9 +253,6 @@ class EpisodeChunkReader(ParquetReader):
                     break
             else:
                 self.origin.notes.append(f"The {name}s were stored preprocessed, and are not in the declared space.")
-
-    def chunks(self, keys: Sequence[Any] | None = None, needed: ColumnFilter = list) -> Iterator[Chunk]:
-        return super().chunks(keys)  # the steps' columns are inside `item`
 
     def _to_blocks(self, batch: Any, names: list[str], row_numbers: np.ndarray) -> list[Block]:
         builder = BlockBuilder()

@@ -27,7 +27,7 @@ from rlpolicy.formats.steps import (
     DatasetFacts,
     ReadNote,
     ReadOptions,
-    StepTable,
+    RowTable,
     group_rows,
     in_sorted,
     mix,
@@ -70,14 +70,14 @@ class Scan:
         with file_errors(file.reader.name):
             yield from file.reader.chunks(keys, id_columns if self._ids_only else list)
 
-    def tables(self, file: DataFile, chunk: Chunk, numbering: "EpisodeNumbering") -> Iterator[StepTable]:
+    def tables(self, file: DataFile, chunk: Chunk, numbering: "EpisodeNumbering") -> Iterator[RowTable]:
         """The steps of a chunk. `numbering` must have seen all earlier chunks of the dataset, and moves on."""
         for block in chunk.blocks:
             with file_errors(file.reader.name):
                 tables = self._convert(file, block, numbering)
             yield from tables
 
-    def _convert(self, file: DataFile, block: Block, numbering: "EpisodeNumbering") -> list[StepTable]:
+    def _convert(self, file: DataFile, block: Block, numbering: "EpisodeNumbering") -> list[RowTable]:
         converter = BlockConverter(block, file, self._schema, self._options.skip_bad_rows)
         if not converter.column_map:
             self.notes.append(ReadNote(_UNREADABLE, len(converter), converter.first_error))
@@ -106,7 +106,7 @@ def _implied_end_flag(converter: BlockConverter) -> str | None:
     return "truncateds" if flags else "dones"
 
 
-def _find_reset_observations(table: StepTable) -> np.ndarray:
+def _find_reset_observations(table: RowTable) -> np.ndarray:
     """The last rows whose `new_obs` is another episode's first `obs`, as an environment that resets itself gives it."""
     keys = table.trajectory_keys()
     order = np.argsort(keys, kind="stable")
@@ -165,7 +165,7 @@ class EpisodeNumbering:
         """A copy that later blocks leave as it is. `late_end_flags` is only an output, and stays shared."""
         return replace(self, last_steps=dict(self.last_steps))
 
-    def label(self, table: StepTable, reader: FileReader, env: str, has_new_obs: bool, end_flag: str | None) -> None:
+    def label(self, table: RowTable, reader: FileReader, env: str, has_new_obs: bool, end_flag: str | None) -> None:
         """Give `table` an `eps_id` if it has none, and the columns that say how far ids and `t` can be trusted.
 
         `end_flag` is set in each row that a start flag follows.
@@ -187,13 +187,13 @@ class EpisodeNumbering:
         table.columns["_t_is_shared"] = np.full(len(table), _shares_t(table))
         table.columns["_restarts"] = np.full(len(table), self.restarts % 256, np.uint8)
 
-    def _notice_repeated_folder(self, table: StepTable, reader: FileReader) -> None:
+    def _notice_repeated_folder(self, table: RowTable, reader: FileReader) -> None:
         folder, first_id = os.path.dirname(reader.path) + "/", table.label("eps_id", 0)
         if folder != self.folder_start[0]:
             self.restarts += first_id == self.folder_start[1]
             self.folder_start = folder, first_id
 
-    def _notice_counter_restart(self, table: StepTable, reader: FileReader) -> None:
+    def _notice_counter_restart(self, table: RowTable, reader: FileReader) -> None:
         if reader.name != self.file_start[0]:
             first_id, rows = table.label("eps_id", 0), np.flatnonzero(table.columns["eps_id"] == 0)
             self.restarts += first_id == self.file_start[1]
@@ -202,7 +202,7 @@ class EpisodeNumbering:
             self.file_start = reader.name, first_id if moves_past_it and is_counters_first else ""
 
     def _generate_ids(
-        self, table: StepTable, reader: FileReader, env: str, has_new_obs: bool, end_flag: str | None
+        self, table: RowTable, reader: FileReader, env: str, has_new_obs: bool, end_flag: str | None
     ) -> None:
         columns = table.columns
         ended, is_first, t = table.ends(), columns["_is_first"], columns.get("t", np.full(len(table), np.nan))
@@ -245,7 +245,7 @@ def _are_counters(ids: Any, reader: FileReader) -> np.ndarray:
     return np.asarray(matches(ids, r"\d") & ~matches(ids, r"(?i)[1-9a-f][0-9a-f]{7}"))
 
 
-def _shares_t(table: StepTable) -> bool:
+def _shares_t(table: RowTable) -> bool:
     """Whether interleaved episodes draw `t` from one counter, so that each skips the others' steps."""
     if "t" not in table.columns or not (np.diff(table.columns["t"]) > 0).all():
         return False
@@ -272,7 +272,7 @@ class DatasetIndex:
         self._copies = _CopyFinder()
         self.needs_values = False
 
-    def add_block(self, reader: FileReader, block: Block, converter: BlockConverter, ids: StepTable) -> None:
+    def add_block(self, reader: FileReader, block: Block, converter: BlockConverter, ids: RowTable) -> None:
         """Take in what a block's columns and flags say about how episodes end."""
         column_map, flags = converter.column_map, converter.end_flags
         rows_are_episodes = column_map.get("dones") is True
@@ -290,7 +290,7 @@ class DatasetIndex:
             location = f"{reader.name}, {reader.unit} {block.row_numbers[0]}," if is_batch else reader.name
             self._no_rewards_message = missing_columns_message(location, list(block.columns), column_map)
 
-    def add_table(self, reader: FileReader, converter: BlockConverter, table: StepTable) -> None:
+    def add_table(self, reader: FileReader, converter: BlockConverter, table: RowTable) -> None:
         """Take in the steps that a block was converted to, with or without their values."""
         names = {"action_logp" if name == "action_prob" else name for name in converter.column_map}
         value_names = frozenset(name for name in names - {*IDS, *FLAGS, "new_obs"} if not name.startswith("_"))
@@ -386,7 +386,7 @@ class _TimeLimitFinder:
         self._runs: list[_Runs] = []
         self._low, self._high = np.inf, -np.inf  # of the rewards of steps that end no episode
 
-    def add(self, table: StepTable, rewards: np.ndarray) -> None:
+    def add(self, table: RowTable, rewards: np.ndarray) -> None:
         keys, done = np.zeros(len(table), np.uint64), table.columns["dones"]
         for name in table.labels:
             keys = mix(keys + table.id_hashes(name))
@@ -430,7 +430,7 @@ class _CopyFinder:
         self._fragments: list[tuple[np.ndarray, ...]] = []
         self._distinct_steps: dict[int, int] = {}  # by file
 
-    def add(self, table: StepTable) -> None:
+    def add(self, table: RowTable) -> None:
         """Hash each fragment's steps, its id if that is a counter, and its first observation if that is not whole."""
         columns = table.columns
         obs = [leaf.reshape(len(leaf), -1) for _, leaf in leaves(columns["obs"])]

@@ -19,7 +19,7 @@ SKIP_HINT = "Fix it, or leave such rows out with skip_bad_rows."
 
 
 @dataclass
-class StepTable:
+class RowTable:
     """Steps whose observations and actions have one layout.
 
     Attributes:
@@ -86,20 +86,20 @@ class StepTable:
         """For each row, a hash of its file and its `eps_id`. One file's part of an episode is called a fragment."""
         return mix(self.id_hashes("eps_id") + mix(self.columns["_location"] >> ROW_BITS))
 
-    def select(self, rows: np.ndarray) -> "StepTable":
+    def select(self, rows: np.ndarray) -> "RowTable":
         """The rows at these indices, or where this mask is true."""
         columns, labels = take(self.columns, rows), {}
         for name in self.labels:
             used, codes = np.unique(columns[name], return_inverse=True)
             columns[name], labels[name] = codes.astype(np.int32), self.labels[name].take(used)
-        return StepTable(columns, labels)
+        return RowTable(columns, labels)
 
-    def in_file_order(self) -> "StepTable":
+    def in_file_order(self) -> "RowTable":
         """A copy that is sorted by file and row."""
         return self.select(np.argsort(self.columns["_location"], kind="stable"))
 
     @classmethod
-    def concatenate(cls, tables: Sequence["StepTable"]) -> "StepTable":
+    def concatenate(cls, tables: Sequence["RowTable"]) -> "RowTable":
         """The rows of all `tables`, with the columns that they all have. The tables are emptied to save memory."""
         labels = {}
         for name in tables[0].labels:
@@ -186,7 +186,7 @@ class Rows:
         categories: As in `Origin`.
     """
 
-    parts: list[StepTable]
+    parts: list[RowTable]
     options: ReadOptions
     facts: DatasetFacts
     notes: list[ReadNote] = field(default_factory=list)
