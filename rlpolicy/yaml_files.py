@@ -21,6 +21,7 @@ _NUMBER = re.compile(r"[-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?\Z|[-+]
 _NULL = re.compile(r"(?:~|null|Null|NULL|None|)\Z")
 _BOOL = re.compile(r"(?:true|True|TRUE|false|False|FALSE)\Z")
 _TAG = "tag:yaml.org,2002:"
+_OTHER_TYPES = (f"{_TAG}binary", f"{_TAG}set", f"{_TAG}timestamp")  # safe, but no plain data
 _TOO_LARGE = f"it is past the limits of {MAX_DEPTH} levels and {MAX_VALUES:,} values"
 _HINTS = {
     "\t": "Indent with spaces, not tabs.",
@@ -47,6 +48,9 @@ class PlainLoader(yaml.SafeLoader):
     """Builds only None, bools, numbers, text, lists and dicts."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 (PyYAML's own class attribute)
+    yaml_constructors = {  # noqa: RUF012
+        tag: build for tag, build in yaml.SafeLoader.yaml_constructors.items() if tag not in _OTHER_TYPES
+    }
     _depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -97,8 +101,6 @@ class _Dumper(yaml.SafeDumper):
 for _pattern in (_NUMBER, _NULL, _BOOL):
     PlainLoader.add_implicit_resolver("!scalar", _pattern, None)
     _Dumper.add_implicit_resolver("!scalar", _pattern, None)
-for _kind in ("binary", "set", "timestamp"):
-    PlainLoader.add_constructor(f"{_TAG}{_kind}", lambda loader, node: loader.construct_undefined(node))
 PlainLoader.add_implicit_resolver(f"{_TAG}merge", re.compile(r"<<\Z"), None)
 PlainLoader.add_constructor("!scalar", lambda _, node: scalar(node.value))
 _Dumper.add_representer(list, _Dumper.represent_list)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import rlpolicy as rp
-from rlpolicy.cli import yaml_text
 from rlpolicy.cli.main import main
+from rlpolicy.yaml_files import parse_yaml
 from tests.games import Squad
 from tests.logs import played, train, write
 from tests.toys import SILENT, data_for, fit
@@ -109,7 +109,7 @@ def test_from_logs_to_a_fine_tuned_policy_on_the_command_line(capsys, monkeypatc
 
     small = f"--data.num_envs 1 --data.rollout_steps 16 {cpu} --total_steps 16"
     assert "actor, normalisers (new: critic)" in run(f"fit --init_from runs/version_1 --env CartPole-v1 {small}")
-    config = yaml_text.parse(Path("runs/version_2/config.yaml").read_text(), "")
+    config = parse_yaml(Path("runs/version_2/config.yaml").read_text(), "")
     assert (config["model"]["class_path"], config["model"]["init_args"]["activation"]) == ("PPO", "elu")
     assert "Starting from" not in run(
         "fit --config runs/version_2/config.yaml --ckpt_path runs/version_2 --total_steps 32"
@@ -129,7 +129,7 @@ def test_a_new_run_keeps_the_environments_settings_and_each_members_layout():
     def run(command):
         assert main(f"fit {command} --data.num_envs 1 --data.rollout_steps 8 --total_steps 8".split()) == 0
         newest = max(Path("runs").iterdir())
-        return yaml_text.parse((newest / "config.yaml").read_text(), "")
+        return parse_yaml((newest / "config.yaml").read_text(), "")
 
     run("--env tests.toys:Counter --data.env_kwargs.reward 5")
     assert run("--init_from runs/version_0 --env tests.toys:Counter")["data"]["env_kwargs"] == {"reward": 5}

@@ -14,8 +14,7 @@ from rlpolicy.cli.saved import policy_class, saved_data, saved_reading
 from rlpolicy.cli.scenarios import read_scenarios
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.baselines import Player
-from rlpolicy.evaluation.environment import training_wrappers
-from rlpolicy.evaluation.evaluate import MAX_EPISODE_STEPS, vectorization_like
+from rlpolicy.evaluation.evaluate import MAX_EPISODE_STEPS, training_wrappers, vectorization_like
 from rlpolicy.imports import import_callable
 from rlpolicy.loading import load
 from rlpolicy.multiagent.specs import member_from

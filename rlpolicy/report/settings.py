@@ -142,9 +142,7 @@ class _HyperparameterLoader(PlainLoader):
         return {name: content} if content else name
 
 
-_HyperparameterLoader.add_multi_constructor("tag:yaml.org,2002:python/", _HyperparameterLoader.construct_named)
-for _kind in ("binary", "set", "timestamp"):
-    _HyperparameterLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda own, node: own.construct_named("", node))
+_HyperparameterLoader.add_multi_constructor("tag:yaml.org,2002:", _HyperparameterLoader.construct_named)
 
 
 def _read_mapping(path: Path, problems: list[str]) -> dict[str, Any]:

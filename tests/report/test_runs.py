@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+from datetime import date
 from functools import partial
 from pathlib import Path
 
@@ -222,6 +223,15 @@ def test_reading_a_folder_runs_no_code():
     assert all(one.settings.values == {"env": "E", "sizes": "[8]", "x.os.mkdir": "[trapped]"} for one in found)
     assert "In runs/1, last.ckpt is passed over: it holds objects" in notes[0]
     assert not Path("trapped").exists()
+
+
+def test_hyperparameters_of_any_type_are_read_as_text():
+    log("runs/0", [1])
+    hparams = {"env": Variant, "raw": b"a", "day": date(2020, 1, 2), "cells": {(1, 2): "wall"}}
+    Path("runs/0/hparams.yaml").write_text(yaml.dump(hparams))
+    values = read_runs(["runs"], [])[0].settings.values
+    assert values.pop("env").endswith("test_runs.Variant")
+    assert values == {"raw": "YQ==\n", "day": "2020-01-02", "cells.(1, 2)": "wall"}
 
 
 def test_a_runs_record_wins_over_its_other_files_and_a_damaged_one_stands_alone():

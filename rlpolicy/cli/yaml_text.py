@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from rlpolicy.yaml_files import parse_yaml as parse  # noqa: F401
