@@ -17,18 +17,18 @@ from rlpolicy.callbacks.run_folder import RunFolder, record_in
 from rlpolicy.checkpoints.describe import describe, digest, import_name, is_importable
 from rlpolicy.checkpoints.format import KEY
 from rlpolicy.credentials import hidden
-from rlpolicy.envs.factory import EnvFactory
-from rlpolicy.envs.layers import layers
-from rlpolicy.envs.zoo import registered_id
+from rlpolicy.envs.factory import EnvFactory, pettingzoo_id
+from rlpolicy.envs.wrappers import layers
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.policy.policy import Policy
 
 _OUTPUTS = ("default_root_dir", "logger", "record_dir", "timeline_dir", "profiler")
-_ONLY_WATCH = (
+# These only save or display, so they do not make another configuration.
+_PASSIVE_CALLBACKS = (
     *(stock.Checkpoint, stock.ProgressBar, stock.ModelSummary),
     *(stock.LearningRateMonitor, stock.DeviceStatsMonitor),
 )
-_BEGINNING = "beginning"
+_INITIAL_WEIGHTS_KEY = "beginning"
 
 
 class KeepSettings(pl.Callback):
@@ -45,37 +45,37 @@ class KeepSettings(pl.Callback):
         defaults = {name: own.default for name, own in inspect.signature(pl.Trainer).parameters.items()}
         given = {name: value for name, value in (defaults | dict(arguments)).items() if name not in _OUTPUTS}
         callbacks = [given["callbacks"]] if isinstance(given["callbacks"], pl.Callback) else given["callbacks"]
-        given["callbacks"] = [own for own in callbacks or () if not isinstance(own, _ONLY_WATCH)] or None
+        given["callbacks"] = [own for own in callbacks or () if not isinstance(own, _PASSIVE_CALLBACKS)] or None
         self._trainer = describe(given)
-        self._settings: dict[str, Any] = {}
-        self._beginning: dict[str, Any] | None = None
+        self._data: dict[str, Any] = {}
+        self._initial_weights: dict[str, Any] | None = None
 
     def setup(self, trainer: pl.Trainer, policy: Policy, stage: str) -> None:
         if stage == "fit":  # before the first reset, which changes an environment that was given built
-            self._settings = _data_settings(trainer.datamodule)  # type: ignore[attr-defined]
-            self._beginning = self._beginning if policy.counters.iterations else None
+            self._data = _data_settings(trainer.datamodule)  # type: ignore[attr-defined]
+            self._initial_weights = self._initial_weights if policy.counters.iterations else None
 
     def on_save_checkpoint(self, trainer: pl.Trainer, policy: Policy, checkpoint: dict[str, Any]) -> None:
-        checkpoint.setdefault(KEY, {})[_BEGINNING] = self._beginning
+        checkpoint.setdefault(KEY, {})[_INITIAL_WEIGHTS_KEY] = self._initial_weights
 
     def on_load_checkpoint(self, trainer: pl.Trainer, policy: Policy, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint.get(KEY, {}).get(_BEGINNING)
-        self._beginning = describe(saved) if isinstance(saved, dict) else None
+        saved = checkpoint.get(KEY, {}).get(_INITIAL_WEIGHTS_KEY)
+        self._initial_weights = describe(saved) if isinstance(saved, dict) else None
 
     def on_train_start(self, trainer: pl.Trainer, policy: Policy) -> None:
         job, total_steps = self._jobs.job, getattr(trainer, "total_steps", None)
-        if self._beginning is None:
-            self._beginning = _beginning(policy, job.init_from, is_resumed=trainer.ckpt_path is not None)
+        if self._initial_weights is None:
+            self._initial_weights = _initial_weights(policy, job.init_from, is_resumed=trainer.ckpt_path is not None)
         if not (trainer.is_global_zero and getattr(trainer.logger, "log_dir", None) and self._folder.current):
             return
-        used = self._trainer | _in_use(trainer)
-        settings = _policy_settings(policy) | self._settings | self._beginning | {"total_steps": total_steps}
+        used = self._trainer | _hardware(trainer)
+        settings = _policy_settings(policy) | self._data | self._initial_weights | {"total_steps": total_steps}
         settings |= {f"trainer.{name}": value for name, value in used.items() if name != "total_steps"}
         resumes = _resumed_folder(trainer, self._folder.current)
         self._folder.update_record(seed=job.seed, settings=hidden(settings), resumes=resumes, ended_early=False)
 
 
-def _in_use(trainer: pl.Trainer) -> dict[str, Any]:
+def _hardware(trainer: pl.Trainer) -> dict[str, Any]:
     """What `auto` and the launcher have chosen."""
     hardware = {"accelerator": trainer.strategy.root_device.type, "devices": trainer.num_devices}
     return hardware | {"num_nodes": trainer.num_nodes, "precision": str(trainer.precision)}
@@ -92,7 +92,7 @@ def _resumed_folder(trainer: pl.Trainer, folder: Path) -> str | None:
 
 
 def _dotted(value: Any) -> Any:
-    """A class that was given by its name, spelt as one that was given itself."""
+    """An import path such as `nets.py:Cnn` as `nets.Cnn`, which is how the class itself would be described."""
     if isinstance(value, dict) and "class_path" in value:
         return value | {"class_path": _dotted(value["class_path"])}
     return value.replace(".py:", ":").replace(":", ".").replace("/", ".") if isinstance(value, str) else value
@@ -113,7 +113,7 @@ def _policy_settings(policy: Policy) -> dict[str, Any]:
     return {"algorithm": name} | {key: describe(value) for key, value in options.items() if key not in SPACE_ARGUMENTS}
 
 
-def _beginning(policy: Policy, init_from: str | None, is_resumed: bool) -> dict[str, Any]:
+def _initial_weights(policy: Policy, init_from: str | None, is_resumed: bool) -> dict[str, Any]:
     """The weights that the run began with, unless they were random. Those of a frozen opponent are part of the task."""
     found = {"init_from": init_from}
     members = policy.built() if isinstance(policy, MultiAgent) else {"": policy}
@@ -133,18 +133,18 @@ def _data_settings(data: Any) -> dict[str, Any]:
     options |= {name: getattr(data, name, "an object") for name in saved.get("unsaved", ())}
     if (prelearner := getattr(data, "prelearner", None)) is not None and options.get("prelearner") is not None:
         options["prelearner"] = type(prelearner)
-    if (recipe := getattr(data, "recipe", None)) is not None:
-        options |= _environment(recipe)
-        options["wrappers"] = [[wrapper, kwargs] if kwargs else wrapper for wrapper, kwargs in recipe.wrappers] or None
+    if (factory := getattr(data, "recipe", None)) is not None:
+        options |= _environment(factory)
+        options["wrappers"] = [[wrapper, kwargs] if kwargs else wrapper for wrapper, kwargs in factory.wrappers] or None
     return {name: describe(value) for name, value in options.items()}
 
 
-def _environment(recipe: EnvFactory) -> dict[str, Any]:
+def _environment(factory: EnvFactory) -> dict[str, Any]:
     """`env` and `env_kwargs`, which make a report's section, and the wrappers that a built environment came with."""
-    source = recipe.source
+    source = factory.source
     if isinstance(source, EnvSpec) or is_importable(source):
-        return {"env": source.id if isinstance(source, EnvSpec) else source, "env_kwargs": recipe.kwargs or None}
-    if recipe.is_instance:
+        return {"env": source.id if isinstance(source, EnvSpec) else source, "env_kwargs": factory.kwargs or None}
+    if factory.is_instance:
         *wrappers, real = layers(source)
         spec = getattr(real, "spec", None)
         if isinstance(spec, EnvSpec):
@@ -157,9 +157,9 @@ def _environment(recipe: EnvFactory) -> dict[str, Any]:
             name = kwargs.pop("class")
         around = [{key: part for key, part in describe(wrapper).items() if key != "env"} for wrapper in wrappers]
         return {"env": name, "env_kwargs": kwargs or None, "env_wrappers": around or None}
-    if recipe.name not in (getattr(source, "__name__", None), type(source).__name__):  # a PettingZoo or EnvPool id
-        short = recipe.name.rpartition(":")[2]
-        known = None if recipe.is_envpool else registered_id(short) or registered_id(short.rpartition(".")[2])
-        return {"env": known or recipe.name, "env_kwargs": recipe.kwargs or None}
+    if factory.name not in (getattr(source, "__name__", None), type(source).__name__):  # a PettingZoo or EnvPool id
+        short = factory.name.rpartition(":")[2]
+        known = None if factory.is_envpool else pettingzoo_id(short) or pettingzoo_id(short.rpartition(".")[2])
+        return {"env": known or factory.name, "env_kwargs": factory.kwargs or None}
     parts = describe(source)
-    return {"env": parts.pop("function" if "function" in parts else "class"), "env_kwargs": parts | recipe.kwargs}
+    return {"env": parts.pop("function" if "function" in parts else "class"), "env_kwargs": parts | factory.kwargs}

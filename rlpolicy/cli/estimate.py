@@ -8,8 +8,7 @@ from typing import Any
 from rlpolicy.cli.config import read_schema
 from rlpolicy.cli.trained import CheckpointCommand, checkpoint_parser
 from rlpolicy.errors import ConfigError, RLPolicyError, printable
-from rlpolicy.evaluation.estimates import Estimates
-from rlpolicy.evaluation.estimation import FIT_UPDATES, METHODS, estimate
+from rlpolicy.evaluation.estimation import FIT_UPDATES, METHODS, Estimates, estimate
 from rlpolicy.formats.reading import Recording
 from rlpolicy.yaml_files import scalar
 

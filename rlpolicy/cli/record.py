@@ -9,8 +9,7 @@ from rlpolicy.cli.trained import CheckpointCommand, add_episode_options, checkpo
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.baselines import Player
 from rlpolicy.evaluation.evaluate import evaluate
-from rlpolicy.evaluation.recording import record
-from rlpolicy.evaluation.video import Video
+from rlpolicy.evaluation.recording import Video, record
 from rlpolicy.policy.policy import Policy
 
 
