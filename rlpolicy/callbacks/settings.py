@@ -133,7 +133,7 @@ def _data_settings(data: Any) -> dict[str, Any]:
     options |= {name: getattr(data, name, "an object") for name in saved.get("unsaved", ())}
     if (prelearner := getattr(data, "prelearner", None)) is not None and options.get("prelearner") is not None:
         options["prelearner"] = type(prelearner)
-    if (factory := getattr(data, "recipe", None)) is not None:
+    if (factory := getattr(data, "env_factory", None)) is not None:
         options |= _environment(factory)
         options["wrappers"] = [[wrapper, kwargs] if kwargs else wrapper for wrapper, kwargs in factory.wrappers] or None
     return {name: describe(value) for name, value in options.items()}

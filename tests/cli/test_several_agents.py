@@ -104,4 +104,4 @@ def test_bad_input_leaves_no_run(cli, options, message):
 )
 def test_the_ways_to_name_a_pettingzoo_environment(name, is_known, turn_based):
     assert is_known_env(name) == is_known
-    assert rp.RolloutDataModule(name, 1).roster().turn_based == turn_based
+    assert rp.RolloutDataModule(name, 1).agent_spaces().turn_based == turn_based
