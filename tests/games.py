@@ -5,8 +5,8 @@ from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
 import rlpolicy as rp
-from rlpolicy.collect.collector import CollectorOptions
-from rlpolicy.collect.old import PolicyCollector
+from rlpolicy.collect.collector import ActorMapping, CollectorOptions
+from rlpolicy.collect.multi_agent import MultiAgentCollector
 
 
 class Timetable(ParallelEnv):
@@ -151,20 +151,28 @@ def take_one(obs):
 
 
 def gather(env, steps, policy=None, rollouts=1, num_envs=1, **kwargs):
-    """Raw rollouts, each by policy name, and the account of each."""
+    """Rollouts before any postprocessing, each by policy name, and the stats of each."""
     policy, data = policy or rp.PPO(), rp.RolloutDataModule(env, num_envs, env_kwargs=kwargs)
     policy.take_spaces_of(data)
-    collector = PolicyCollector(data.envs, policy, CollectorOptions(0, (0,)))
+    mapping, results = policy.cast_agents(data.agent_spaces()), []
+    actors = ActorMapping.of(mapping, num_envs, explore=True, learners=policy.possible_learners())
+    collector = MultiAgentCollector(data.envs, actors, CollectorOptions(0, (0,)))
     with policy.acting():
-        results = [collector.collect(steps) for _ in range(rollouts)]
-    return [{part.name: batch for part, batch in parts} for parts, _ in results], [account for _, account in results]
+        for _ in range(rollouts):
+            results.append(rollout := collector.collect(steps))
+            for group, own in zip(mapping.parts, rollout.groups, strict=True):
+                learns = group.name in policy.current_learners()
+                group.policy.store_observations(own.batch, learns=learns)
+                if learns and own.mask_kind:
+                    group.policy.note_masks(own.mask_kind)
+    return [rollout.batches for rollout in results], [rollout.stats for rollout in results]
 
 
-def transitions(rollouts, seat, name=""):
-    """One seat's `(step seen, reward, next step seen, terminated, truncated)` in a `Timetable`, over rollouts."""
+def transitions(rollouts, row, name=""):
+    """One agent row's `(step seen, reward, next step seen, terminated, truncated)` in a `Timetable`, over rollouts."""
     rows = []
     for rollout in rollouts:
-        own = rollout[name].map(lambda column, valid=rollout[name]["valid"]: column[:, seat][valid[:, seat]])
+        own = rollout[name].map(lambda column, valid=rollout[name]["valid"]: column[:, row][valid[:, row]])
         columns = own["obs"][:, 0], own["rewards"], own["new_obs"][:, 0], own["terminateds"], own["truncateds"]
         rows += zip(*(column.tolist() for column in columns), strict=True)
     return rows

@@ -13,8 +13,8 @@ from gymnasium import spaces
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rlpolicy as rp
-from rlpolicy.collect.collector import CollectorOptions
-from rlpolicy.collect.old import PolicyCollector
+from rlpolicy.collect.collector import ActorGroup, ActorMapping, CollectorOptions
+from rlpolicy.collect.single_agent import SingleAgentCollector
 
 ROOT = Path(__file__).parents[1]
 SILENT = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
@@ -123,16 +123,19 @@ def fit(policy, env, iterations=1, trainer=None, **data):
 
 
 def collect(env, steps, seed=0, policy=None, rollouts=1, **data):
-    """The last of some raw rollouts, with the account of each."""
+    """The last of some rollouts, before any postprocessing, with the stats of each."""
     envs = rp.RolloutDataModule(env, **data).envs
     policy = policy or rp.PPO()
     policy.set_spaces(envs.observations.space, envs.actions.space)
-    collector = PolicyCollector(
-        envs, policy, CollectorOptions(seed, (0,), for_replay=policy.learns_from in ("replay", "offline"))
-    )
+    options = CollectorOptions(seed, (0,), for_replay=policy.learns_from in ("replay", "offline"))
+    collector, stats = SingleAgentCollector(envs, ActorMapping([ActorGroup("", policy.new_actor(True))]), options), []
     with policy.acting():
-        results = [collector.collect(steps) for _ in range(rollouts)]
-    return results[-1][0], [experience for _, experience in results]
+        for _ in range(rollouts):
+            rollout = collector.collect(steps)
+            policy.store_observations(rollout.batch)
+            policy.note_masks(rollout.groups[0].mask_kind)
+            stats.append(rollout.stats)
+    return rollout.batch, stats
 
 
 class History(L.Callback):

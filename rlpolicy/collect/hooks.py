@@ -1,20 +1,20 @@
 """The two hooks that collecting adds to Lightning's callbacks."""
 
 from collections.abc import Callable
-from typing import Any
 
 import lightning.pytorch as pl
 
 from rlpolicy.collect.rollout import EpisodeResult, Rollout
+from rlpolicy.policy.policy import Policy
 
 
 class Callback(pl.Callback):
     """A Lightning callback with two more hooks, which keep the fast path. Each rank calls them for its own steps."""
 
-    def on_episode_end(self, trainer: pl.Trainer, policy: Any, episode: EpisodeResult) -> None:
+    def on_episode_end(self, trainer: pl.Trainer, policy: Policy, episode: EpisodeResult) -> None:
         """Called for each episode that has ended in a rollout, oldest first, once that rollout is collected."""
 
-    def on_rollout_end(self, trainer: pl.Trainer, policy: Any, rollout: Rollout) -> None:
+    def on_rollout_end(self, trainer: pl.Trainer, policy: Policy, rollout: Rollout) -> None:
         """Called after `on_episode_end`, and before the policy postprocesses the rollout."""
 
 

@@ -284,7 +284,8 @@ class SingleAgentCollector(Collector[Envs]):
             latest, _ = self._masks.read(as_tree(self._obs))
         except EnvError as error:
             raise with_step(f"step {self._steps_taken:,}", error) from None
-        return self._masks.with_last_masks(np.stack([*(step[MASK] for step in steps[1:]), latest]))
+        masks: list[Any] = [*(step[MASK] for step in steps[1:]), latest]
+        return self._masks.with_last_masks(np.stack(masks))
 
     def _count_episodes(self, out: StepArrays, ended: np.ndarray) -> tuple[list[float], list[int]]:
         """The returns and lengths of the episodes that `ended`. Those that were lost with a worker do not count."""
@@ -312,7 +313,7 @@ class SingleAgentCollector(Collector[Envs]):
             "collector": {"steps": self._steps_taken},
             "actor": self._actor.state_dict(),
             "tally": self._tally.state_dict(),
-            "limits": {"has_seen_a_tree": self._masks.has_seen_a_tree},
+            "limits": self._masks.state_dict(),
         }
         return {"parts": parts, "observations": tree_leaves(as_tree(self._obs)), "last_infos": []}
 
@@ -321,7 +322,7 @@ class SingleAgentCollector(Collector[Envs]):
         self._steps_taken = parts["collector"]["steps"]
         self._actor.load_state_dict(parts["actor"])
         self._tally.load_state_dict(parts["tally"])
-        self._masks.has_seen_a_tree = parts["limits"]["has_seen_a_tree"]
+        self._masks.load_state_dict(parts["limits"])
         self._stepper.resume(self._tally.lengths)
         for array, values in zip(tree_leaves(as_tree(self._obs)), saved["observations"], strict=True):
             array[...] = values

@@ -70,6 +70,14 @@ class MaskReader:
         self._has_stepped = False
         self._watched_attributes: tuple[str, ...] = ()
 
+    def state_dict(self) -> dict[str, Any]:
+        """What it has learned of the environments that a reset would not show again."""
+        return {"has_seen_a_tree": self.has_seen_a_tree}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The inverse of `state_dict`."""
+        self.has_seen_a_tree = state["has_seen_a_tree"]
+
     def _check_trees(self, takes_trees: bool) -> None:
         if not takes_trees:
             raise ConfigError(f"{TREE_KEY} needs a MultiDiscrete action space, but it is {self._envs.actions.space}.")

@@ -12,10 +12,9 @@ from torch import Tensor
 
 from rlpolicy.arguments import choice, count, flag, number
 from rlpolicy.batch import MASK, Batch, network_inputs
-from rlpolicy.data.offline.casting import agent_name
 from rlpolicy.data.offline.encoding import drawn_actions, encoded, place_of, recorded_units
-from rlpolicy.data.offline.source import agents_of
-from rlpolicy.data.offline.table import Table, on_device
+from rlpolicy.data.offline.source import agent_name, agents_of
+from rlpolicy.data.offline.table import StepTable, on_device
 from rlpolicy.distributions.categorical import masked
 from rlpolicy.distributions.gaussian import DiagGaussian
 from rlpolicy.errors import ConfigError, DataError
@@ -305,7 +304,7 @@ def _bias_from_cuts(whole: int, recorded: int, unseen_share: float) -> str | Non
 
 def _network_rows(policy: Policy, episodes: Episodes, units: str) -> Batch:
     """Each step as the policy's networks take it, with the recurrent state that it would have had."""
-    table = Table(policy, encoded(policy, episodes, units))
+    table = StepTable(policy, encoded(policy, episodes, units))
     if policy.memory is not None:
         table.remember(policy, limit=episodes.steps)
     return Batch({name: column for name, column in table.rows(table.steps).items() if not name.startswith("new_")})
@@ -325,7 +324,7 @@ class TargetPolicy:
                 "The policy was trained with action masks, but the data has none. Add the column action_mask."
             )
         self.spec, self.rows, self.greedy = policy.acting_spec, rows, greedy
-        self.family = self.spec.distribution
+        self.family: Any = self.spec.distribution
 
         def outputs(some: Batch) -> Tensor:
             obs, context = network_inputs(on_device(policy, some))

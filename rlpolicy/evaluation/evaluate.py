@@ -8,9 +8,11 @@ from typing import Any, TextIO
 
 import gymnasium as gym
 import torch
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from rlpolicy.arguments import choice, count
+from rlpolicy.data.base import DataModule
 from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
 from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.envs.multi_agent import AgentEnvs
@@ -84,7 +86,9 @@ def evaluate(
         for member in policy.modules():
             if isinstance(member, Policy):
                 member.move_exploration()
-    writers = [*sinks] if trace is None else [*sinks, TracePrinter(trace, to_play)]
+    writers = list(sinks)
+    if trace is not None:
+        writers.append(TracePrinter(trace, to_play))
     infers_wrappers = wrappers is None and not isinstance(env, EnvFactory)
 
     keep_folder = chdir(os.getcwd())  # an environment may change the current folder
@@ -98,7 +102,7 @@ def evaluate(
             narrow = partial(narrowed_like, model=policy.observation_space)
         vectorization = vectorization_like(choice("vectorization", vectorization, VECTORIZATIONS))
         envs = open_envs(factory, None, 1, vectorization, narrow)
-        refuse_training_env(envs.built(), getattr(policy._trainer, "datamodule", None))
+        refuse_training_env(envs.built(), _datamodule_of(policy))
         try:
             if infers_wrappers:
                 _check_wrappers(policy, factory, envs.built()[0], "policy")
@@ -203,13 +207,21 @@ def _check_wrappers(player: Policy, factory: EnvFactory, env: Any, who: str) -> 
         known.refuse_if_unsure(factory, env)
 
 
-def envs_in_training(data: Any) -> list[Any]:
+def envs_in_training(data: LightningDataModule | None) -> list[Any]:
     """The environments that a DataModule has open in this process."""
-    envs = getattr(data, "_envs", None)
-    return [] if envs is None or data.vectorization == "workers" else envs.built()
+    if not isinstance(data, DataModule) or data.opened_envs is None or data.vectorization == "workers":
+        return []
+    return data.opened_envs.built()
 
 
-def refuse_training_env(envs: Sequence[Any], data: Any) -> None:
+def _datamodule_of(policy: Policy) -> LightningDataModule | None:
+    try:
+        return getattr(policy.trainer, "datamodule", None)
+    except RuntimeError:  # it is not attached to a Trainer
+        return None
+
+
+def refuse_training_env(envs: Sequence[Any], data: LightningDataModule | None) -> None:
     """Playing in one of the DataModule's own environments would break its episodes, and then close it."""
     if _identities(envs) & _identities(envs_in_training(data)):
         raise ConfigError(

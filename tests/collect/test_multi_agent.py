@@ -16,12 +16,12 @@ DIES_JOINS_SKIPS = {"dies": [0, 1], "late": [2, 3], "skips": [0, 3]}
 
 
 def test_agents_that_die_join_late_and_skip_turns():
-    rollouts, [account] = gather(Timetable, 4, turns=DIES_JOINS_SKIPS)
+    rollouts, [stats] = gather(Timetable, 4, turns=DIES_JOINS_SKIPS)
     assert transitions(rollouts, 0) == [(0, 1, 1, False, False), (1, 10, 2, True, False)]
     assert transitions(rollouts, 1) == [(2, 100, 3, False, False), (3, 1000, 4, False, True)]
     assert transitions(rollouts, 2) == [(0, 111, 3, False, False), (3, 1000, 4, False, True)]
-    assert (account.env_steps, account.agent_steps, account.returns, account.lengths) == (4, 6, [2222], [4])
-    assert account.series == {
+    assert (stats.env_steps, stats.agent_steps, stats.returns, stats.lengths) == (4, 6, [2222], [4])
+    assert stats.series == {
         "agents/dies/return_mean": [11],
         "agents/late/return_mean": [1100],
         "agents/skips/return_mean": [1111],
@@ -54,12 +54,12 @@ def test_returns_pass_over_skipped_turns_and_stop_at_a_death():
 
 def test_a_turn_collects_what_is_paid_until_the_next_and_the_loser_gets_the_final_reward():
     players = rp.MultiAgent({"first": take_one, "second": take_one})
-    [rollout], [account] = gather(Nim, 3, rp.MultiAgent({"x": "PPO"}), stones=1)
+    [rollout], [stats] = gather(Nim, 3, rp.MultiAgent({"x": "PPO"}), stones=1)
     assert rollout["x"]["valid"].sum(0).tolist() == [3, 0]  # the loser never moved, yet its return counts
-    assert account.series["agents/second/return_mean"] == [-1, -1, -1]
+    assert stats.series["agents/second/return_mean"] == [-1, -1, -1]
 
     players.take_spaces_of = lambda data: None  # nobody learns here
-    rollouts, accounts = gather(Nim, 1, players, rollouts=4, stones=4, tip=0.25)
+    rollouts, all_stats = gather(Nim, 1, players, rollouts=4, stones=4, tip=0.25)
     seen = {
         name: [
             (
@@ -77,8 +77,8 @@ def test_a_turn_collects_what_is_paid_until_the_next_and_the_loser_gets_the_fina
         "first": [(4, 0.25, 2, False), (2, -0.75, 0, True)],
         "second": [(3, 0.25, 1, False), (1, 1, 0, True)],
     }
-    assert accounts[-1].series["policies/second/return_mean"] == [1.5]  # with the tip from before its first move
-    assert (accounts[-1].returns, accounts[-1].lengths) == ([1.0], [4])
+    assert all_stats[-1].series["policies/second/return_mean"] == [1.5]  # with the tip from before its first move
+    assert (all_stats[-1].returns, all_stats[-1].lengths) == ([1.0], [4])
 
 
 @pytest.mark.parametrize(
@@ -232,8 +232,8 @@ def test_an_episode_ends_even_if_the_environment_keeps_its_agents_listed(says_al
                 truncations = {"__all__": True}
             return observations, rewards, terminations, truncations, infos
 
-    rollouts, [account] = gather(Untidy, 6, turns={"a": [0], "b": [0, 1, 2]})
-    assert account.lengths == [3, 3]
+    rollouts, [stats] = gather(Untidy, 6, turns={"a": [0], "b": [0, 1, 2]})
+    assert stats.lengths == [3, 3]
     assert transitions(rollouts, 1)[2] == (2, 100, 3, False, True)
 
 

@@ -40,10 +40,10 @@ def test_every_autoreset_mode_gives_the_transitions_of_plain_environments(mode):
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 4, 6])
 def test_filler_steps_are_not_counted_wherever_the_rollout_ends(steps):
-    _, accounts = collect(vector(Counter, AutoresetMode.NEXT_STEP, 1), steps, rollouts=12 // steps)
-    assert sum(account.env_steps for account in accounts) == 9
-    assert [length for account in accounts for length in account.lengths] == [3, 3, 3]
-    assert [value for account in accounts for value in account.returns] == [3, 3, 3]
+    _, all_stats = collect(vector(Counter, AutoresetMode.NEXT_STEP, 1), steps, rollouts=12 // steps)
+    assert sum(stats.env_steps for stats in all_stats) == 9
+    assert [length for stats in all_stats for length in stats.lengths] == [3, 3, 3]
+    assert [value for stats in all_stats for value in stats.returns] == [3, 3, 3]
 
 
 @given(st.integers(0, 999), st.integers(1, 8), st.integers(1, 4))
