@@ -38,7 +38,6 @@ from rlpolicy.envs.vector import Envs
 from rlpolicy.envs.workers import worker_options
 from rlpolicy.envs.wrappers import changing_wrappers
 from rlpolicy.errors import CheckpointError, ConfigError
-from rlpolicy.networks.normalizers import RewardScale
 from rlpolicy.packing import packed
 from rlpolicy.policy.batches import OtherAgents
 from rlpolicy.policy.mapping import PolicyGroup, PolicyMapping
@@ -316,8 +315,7 @@ class OnlineDataModule(DataModule):
         if self._is_within_iteration():
             return {"problem": "the checkpoint was taken within an iteration"}
         policy = self._policy
-        sums = {name: m.unfinished_sums for name, m in policy.named_modules() if isinstance(m, RewardScale)}
-        return packed({"shuffler": self._generator.get_state(), "reward_sums": sums}) | {
+        return packed({"shuffler": self._generator.get_state(), "reward_sums": policy.reward_sums()}) | {
             "built_with": self._env_settings(),
             "episodes": self._collector.state_dict(),
             "random": random_state(policy.device),
@@ -330,9 +328,7 @@ class OnlineDataModule(DataModule):
         if (doubt := collector.load_state_dict(progress["episodes"])) is not None:
             say_in_doubt(self._trainer, doubt)
         self._generator.set_state(progress["shuffler"])
-        for name, module in self._policy.named_modules():
-            if isinstance(module, RewardScale):
-                module.unfinished_sums = progress["reward_sums"].get(name)
+        self._policy.load_reward_sums(progress["reward_sums"])
         set_random_state(progress["random"], self._policy.device)
 
     def _env_settings(self) -> str:

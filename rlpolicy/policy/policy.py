@@ -963,6 +963,16 @@ class Policy(KeepsArguments, LightningModule):
         """The environments were reset, so the next rollout continues no episode."""
         self.reward_scale.forget_episodes()
 
+    def reward_sums(self) -> dict[str, Tensor | None]:
+        """Each reward scale's sums over this rank's unfinished episodes, by module name."""
+        return {name: m.unfinished_sums for name, m in self.named_modules() if isinstance(m, RewardScale)}
+
+    def load_reward_sums(self, sums: Mapping[str, Tensor | None]) -> None:
+        """Go on with the episodes that `reward_sums` was taken in."""
+        for name, module in self.named_modules():
+            if isinstance(module, RewardScale):
+                module.unfinished_sums = sums.get(name)
+
     def begin_iteration(self, horizon: int | None) -> None:
         """Fix what must not change between acting and the loss: schedules and normalisers."""
         self.update_rule.activate_groups()
