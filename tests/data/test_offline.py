@@ -193,6 +193,23 @@ def test_recorded_masks_limit_the_policy(source):
     assert rp.evaluate(policy, lambda: Masked(source), 5).mean_length == 3
 
 
+@pytest.mark.parametrize(("key", "options"), [("action_mask", {}), ("allowed", {"mask_key": "allowed"})])
+def test_a_cut_off_episode_takes_its_last_mask_from_its_last_observation(key, options):
+    class Bootstrapping(Watcher):
+        reads_next_step = True
+
+    masks = [[1, 0], [1, 1], [0, 1]]
+    rows = numbered([2])
+    for t, row in enumerate(rows):
+        row |= {name: {"time": row[name], key: masks[t + (name == "new_obs")]} for name in ("obs", "new_obs")}
+    policy = Bootstrapping(**options)
+    train(policy, write(rows), 1, minibatch_size=2)
+    [batch] = policy.seen
+    order = batch["rewards"].argsort()
+    assert batch["rewards"][order].tolist() == [0, 1]
+    assert batch["new_invalid_action_mask"][order].int().tolist() == masks[1:]
+
+
 @pytest.mark.parametrize(
     ("change", "policy", "data", "message"),
     [

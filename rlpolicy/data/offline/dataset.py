@@ -49,7 +49,7 @@ class PolicyDataset:
         first = next(self._encoded(source.fixed_order), None)
         if first is None:
             raise DataError("validation_share leaves a policy no episode to learn from. Lower it.")
-        self.unusable = int(lacks_next_step(first).sum()) if policy.reads_next_step else 0
+        self.unusable = int(lacks_next_step(policy, first).sum()) if policy.reads_next_step else 0
         if self.unusable == first.steps:
             raise DataError(
                 f"{type(policy).__name__} learns from each step's next observation, but every episode is one step "
@@ -69,7 +69,7 @@ class PolicyDataset:
         if not self.unusable:
             return
         rewards, lasts = self._first.columns["rewards"], self._first.offsets[1:] - 1
-        lost = lasts[lacks_next_step(self._first)]
+        lost = lasts[lacks_next_step(self.policy, self._first)]
         kept = np.delete(rewards, lost)
         if final_rewards_stand_out(rewards[lost], kept.min(), kept.max()):
             raise DataError(

@@ -142,15 +142,19 @@ def drawn_actions(policy: Policy, episodes: Episodes, units: str) -> np.ndarray:
     return flat
 
 
-def _masks(policy: Policy, episodes: Episodes, actions: np.ndarray) -> np.ndarray | None:
-    obs, sizes = episodes.columns["obs"], np.array(policy.action_columns)
-    raw = episodes.columns.get(MASK, policy.masks.find(obs))
-    if raw is None or not sizes.any():
-        return None
+def flat_masks(raw: Tree) -> np.ndarray:
+    """Recorded masks, which may have a part for each action, as `[row, entry]` booleans."""
     if isinstance(raw, dict):
         raw = tuple(raw[key] for key in sorted(raw))
     parts = raw if isinstance(raw, tuple) else [raw]
-    masks = np.concatenate([part.reshape(len(part), -1) for part in parts], 1) > 0
+    return np.concatenate([part.reshape(len(part), -1) for part in parts], 1) > 0
+
+
+def _masks(policy: Policy, episodes: Episodes, actions: np.ndarray) -> np.ndarray | None:
+    raw, sizes = episodes.columns.get(MASK, policy.masks.find(episodes.columns["obs"])), np.array(policy.action_columns)
+    if raw is None or not sizes.any():
+        return None
+    masks = flat_masks(raw)
     if masks.shape[1] != sizes.sum():
         raise DataError(
             f"The recorded masks have {masks.shape[1]} entries, but {policy.action_space} needs {sizes.sum()}."

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from rlpolicy.batch import CONTEXT, MASK, Batch
 from rlpolicy.data.buffer import INPUTS, NO_STEP, STEP, StepStorage, Window, are_equal
-from rlpolicy.distributions.masks import MASK_KEY
+from rlpolicy.data.offline.encoding import flat_masks
 from rlpolicy.errors import DataError
 from rlpolicy.formats.episodes import Episodes
 from rlpolicy.policy.policy import Policy
@@ -26,11 +26,18 @@ def on_device(policy: Policy, batch: Batch) -> Batch:
     return batch.map(lambda x: x.to(policy.device, policy.dtype if x.is_floating_point() else x.dtype))
 
 
-def lacks_next_step(episodes: Episodes) -> np.ndarray:
+def lacks_next_step(policy: Policy, episodes: Episodes) -> np.ndarray:
     """Which encoded episodes were cut off with no observation, or no mask, for the step after their last."""
-    obs = episodes.columns["obs"]
-    has_mask = MASK not in episodes.columns or (isinstance(obs, dict) and MASK_KEY in obs)
+    has_mask = MASK not in episodes.columns or _final_masks(policy, episodes) is not None
     return ~episodes.terminated & ~(episodes.has_final_obs & has_mask)
+
+
+def _final_masks(policy: Policy, episodes: Episodes) -> np.ndarray | None:
+    """The masks in the episodes' last observations, if observations hold masks like those of the steps."""
+    if (raw := policy.masks.find(episodes.final_obs)) is None:
+        return None
+    masks = flat_masks(raw)
+    return masks if masks.shape[1] == episodes.columns[MASK].shape[1] else None
 
 
 class StepTable(StepStorage):
@@ -69,11 +76,9 @@ class StepTable(StepStorage):
             column[lasts + 1] = final
         if MASK in episodes.columns:
             columns[MASK] = spread(episodes.columns[MASK], empty=True)
-            if isinstance(episodes.final_obs, dict) and MASK_KEY in episodes.final_obs:
-                parts = tree_leaves(episodes.final_obs[MASK_KEY])
-                final = np.concatenate([part.reshape(len(part), -1) for part in parts], 1) > 0
+            if (final := _final_masks(policy, episodes)) is not None:
                 columns[MASK][lasts + 1] = final | ~final.any(1, keepdims=True)
-        dropped = lacks_next_step(episodes) & needs_next
+        dropped = lacks_next_step(policy, episodes) & needs_next
         columns["kind"] = spread(np.int8(STEP), empty=NO_STEP)
         columns["kind"][lasts[dropped]] = NO_STEP
         columns["resets"] = spread(True, firsts)
