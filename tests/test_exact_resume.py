@@ -17,7 +17,7 @@ from hypothesis.extra import numpy as hnp
 import rlpolicy as rp
 from rlpolicy.envs import snapshot
 from rlpolicy.packing import packed, unpacked
-from tests.envs.resuming import CASES, SMALL, SPREAD, assert_same_bits, run  # noqa: F401  # MOVED
+from tests.envs.resuming import CASES, assert_same_bits, run
 from tests.toys import python
 
 

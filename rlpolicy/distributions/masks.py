@@ -84,15 +84,15 @@ class MaskFinder:
         return None if found is None else found[2]
 
     def checked(self, rows: Any, live: np.ndarray | None = None) -> np.ndarray:
-        """`checked_mask`. Under a `mask_key` such as `legal_moves`, a row may list the legal actions instead."""
+        """As `checked_mask`. Under a `mask_key` such as `legal_moves`, a row may list the legal actions instead."""
         if self._takes_lists:
             rows = [self._as_flags(row) if live is None or live[i] else None for i, row in enumerate(rows)]
         return checked_mask(rows, self.columns, live)
 
     def last(self, raw: Any) -> np.ndarray | None:
-        """`last_mask`, of a mask in any form that `checked` takes."""
+        """The mask of an episode's last observation; `None` if it is missing or allows nothing, as it may there."""
         try:
-            return last_mask(self._as_flags(raw) if self._takes_lists else raw, self.columns)
+            return None if raw is None else self.checked([raw])[0]
         except EnvError:
             return None
 
@@ -188,11 +188,3 @@ def checked_mask(rows: Any, columns: Sequence[int], live: np.ndarray | None = No
         part = f" for component {choice}" if len(sizes) > 1 else ""
         raise EnvError(f"the action mask of environment {row} allows nothing{part}, but its episode goes on")
     return mask
-
-
-def last_mask(raw: Any, columns: Sequence[int]) -> np.ndarray | None:
-    """The mask of an episode's last observation; `None` if it is missing or allows nothing, as it may there."""
-    try:
-        return None if raw is None else checked_mask([raw], columns)[0]
-    except EnvError:
-        return None

@@ -171,9 +171,6 @@ class LocalBackend(EnvBackend):
 class EnvGroup:
     """The base of `Envs` and `AgentEnvs`: everything but resetting and stepping."""
 
-    envs = property(lambda self: self.built())  # MOVED
-    roster = property(lambda self: self.agent_spaces)  # MOVED
-
     def __init__(self, backend: EnvBackend) -> None:
         self.backend = backend
 
@@ -186,10 +183,6 @@ class EnvGroup:
 
         With workers, the function, its arguments and its results must be picklable.
         """
-        if (old := getattr(getattr(function, "func", function), "__name__", "")) == "open_diary":  # MOVED
-            return self.start_snapshots()  # type: ignore  # MOVED
-        if old == "note_change":  # MOVED
-            return self.note_change(**function.keywords)  # type: ignore  # MOVED
         if arguments is None:
             return self.backend.call_all("apply", function)
         each = zip(self.backend.indices, arguments, strict=True)
@@ -279,6 +272,3 @@ def refuse_shared_copies(envs: Sequence[Any]) -> None:
 def add_env_index(error: Exception, index: int) -> None:
     """Have the traceback of an environment's own exception say which environment it was."""
     error.add_note(f"It was raised by environment {index}.")
-
-
-Group = EnvGroup  # MOVED

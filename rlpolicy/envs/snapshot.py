@@ -268,13 +268,3 @@ def _parts(value: Any, seen: set[int]) -> Any:
         return ()
     seen.add(id(value))
     return getattr(value, "__dict__", {}).values()
-
-
-# MOVED: temporary, until the DataModules use the methods of EnvGroup.
-def shelled(env: Any) -> Any:
-    return env
-
-
-def close_diary(env: Any) -> None: ...
-def open_diary(env: Any) -> None: ...
-def note_change(env: Any, change: Any) -> None: ...

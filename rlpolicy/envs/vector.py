@@ -63,9 +63,6 @@ class StepArrays:
         return replace(self, obs=self.obs[: steps + 1], **{name: getattr(self, name)[:steps] for name in names})
 
 
-Steps = StepArrays  # MOVED
-
-
 class Envs(EnvGroup, ABC):
     """A fixed number of single-agent environments with equal spaces.
 
