@@ -62,11 +62,11 @@ def test_a_lost_worker_stops_the_run(how, what, capfd):
 RESTARTS = WORKERS | {"worker_restarts": 1, "curriculum": {"level": 2.0}, "episode_metrics": {"paid": "sum"}}
 
 
-def rows_of(seen, seat):
-    """One seat's valid transitions, across the rollouts."""
+def rows_of(seen, row):
+    """One agent row's valid transitions, across the rollouts."""
     names = ("obs", "new_obs", "rewards", "terminateds", "truncateds")
     batches = [each[""] for each in seen.batches]
-    return [torch.cat([batch[name][:, seat][batch["valid"][:, seat]] for batch in batches]) for name in names]
+    return [torch.cat([batch[name][:, row][batch["valid"][:, row]] for batch in batches]) for name in names]
 
 
 @pytest.mark.parametrize(
@@ -76,10 +76,10 @@ def test_a_restart_truncates_the_broken_episodes(make, env, at):
     with pytest.warns(UserWarning, match="Restart 1 of at most 1: the worker of environments 1 to 2 crashed"):
         _, seen = fit_with(("exit", at), make(), env, RESTARTS, record_dir="steps")
     agents, played = 1 if env is Ticker else 2, at - 1
-    for seat in range(3 * agents):
-        obs, new_obs, rewards, terminateds, truncateds = rows_of(seen, seat)
+    for row in range(3 * agents):
+        obs, new_obs, rewards, terminateds, truncateds = rows_of(seen, row)
         times = np.arange(len(obs))
-        is_hit = seat >= agents
+        is_hit = row >= agents
         expected = np.where(is_hit & (times >= played), times - played, times) % 5
         assert obs[:, 1].tolist() == expected.tolist()
         assert torch.equal(new_obs, obs + torch.tensor([0, 1]))
