@@ -1,7 +1,9 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
 
+import rlpolicy as rp
 from rlpolicy.errors import DataError
 from rlpolicy.formats.episodes import Episode, Episodes, Origin
 from rlpolicy.formats.spaces import Ranges, infer_action_units
@@ -73,3 +75,10 @@ def test_the_values_and_the_space_settle_the_units_or_the_user_must(actions, spa
     else:
         assert infer_action_units(actions, space, Origin("any", usual)) == units
     assert infer_action_units(actions, space, Origin("any", usual, states_units=True)) == usual
+
+
+def test_actions_that_end_at_one_in_a_wider_space_do_not_tell_their_units():
+    scaled, torque = np.tanh(np.random.default_rng(0).normal(0, 2, (500, 1))), gym.spaces.Box(-2, 2, (1,))
+    with pytest.raises(rp.DataError, match="action_units"):
+        infer_action_units(scaled, torque, Origin("npz", "environment"))
+    assert infer_action_units(2 * scaled, torque, Origin("npz", "environment")) == "environment"
