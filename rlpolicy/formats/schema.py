@@ -312,8 +312,3 @@ def _align_categories(name: str, values: list[str], trained: dict[str, list[str]
         f"The schema's categories of {name!r} are {values!r:.200}, but the policy was trained with {known!r:.200}. "
         "Give the column its old name, and each value its old place."
     )
-
-
-in_order_of = align_schema  # MOVED
-merged = merge_schemas  # MOVED
-REORDERED = SCHEMA_REORDERED  # MOVED

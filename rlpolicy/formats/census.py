@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from rlpolicy.formats.reading import final_rewards_stand_out as stand_out  # noqa: F401

@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from rlpolicy.formats.reading import Rows  # noqa: F401
