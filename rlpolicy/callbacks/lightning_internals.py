@@ -1,4 +1,7 @@
-"""Everything that `rp.Trainer` and its callbacks need of Lightning's private parts. Check it at each upgrade."""
+"""The private Lightning calls of `rp.Trainer` and its callbacks. Check them at each upgrade of Lightning.
+
+The only other one is the Trainer's override of `_fit_impl`.
+"""
 
 import atexit
 import logging
@@ -100,11 +103,11 @@ class CheckpointConnector(_CheckpointConnector):
         return checkpoint
 
     def _select_ckpt_path(self, state_fn: Any, ckpt_path: Any, model_provided: bool, model_connected: bool) -> Any:
-        if state_fn != "fit":
+        if state_fn != "fit" or ckpt_path is not None:
             return super()._select_ckpt_path(state_fn, ckpt_path, model_provided, model_connected)
-        # `fit` has chosen already. Under SLURM, Lightning would resume any job's hpc_ckpt_N.ckpt in the folder.
+        # `fit` has chosen to start afresh. Under SLURM, Lightning would resume any job's hpc_ckpt_N.ckpt in the folder.
         self._ckpt_path, self._user_managed = None, False
-        return ckpt_path
+        return None
 
 
 class SpawnLauncher(_MultiProcessingLauncher):
@@ -152,9 +155,11 @@ def use_spawn_launcher(strategy: Strategy, send: Callable[[], Any], receive: Cal
         strategy._launcher = SpawnLauncher(strategy, launcher._start_method, send, receive)
 
 
-def assigned_ckpt_path(trainer: Trainer) -> Any:
-    """The path that the user has assigned to `trainer.ckpt_path`, if any."""
-    return trainer.ckpt_path if trainer._checkpoint_connector._user_managed else None
+def pop_assigned_ckpt_path(trainer: Trainer) -> Any:
+    """The path that the user has assigned to `trainer.ckpt_path`, if any. It counts for one fit."""
+    path = trainer.ckpt_path if trainer._checkpoint_connector._user_managed else None
+    trainer.ckpt_path = None
+    return path
 
 
 def forget_train_dataloader(trainer: Trainer) -> None:

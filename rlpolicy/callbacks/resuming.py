@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 from rlpolicy.callbacks.checkpoint import LastCheckpoint
 from rlpolicy.callbacks.evaluation import PeriodicEvaluation
 from rlpolicy.callbacks.job import Job
-from rlpolicy.callbacks.lightning_internals import assigned_ckpt_path
+from rlpolicy.callbacks.lightning_internals import pop_assigned_ckpt_path
 from rlpolicy.callbacks.progress import print_notice
 from rlpolicy.callbacks.run_folder import RunFolder, last_checkpoints, means_last, record_in
 from rlpolicy.callbacks.signals import StopOnSignal
@@ -141,7 +141,7 @@ class JobTracker(Callback):
         self._begin(Job.from_fit(trainer, policy, data, init_from, self._seed_is_drawn), policy)
         if self._is_last:
             ckpt_path = self._find_last(trainer)
-        elif ckpt_path is None and (ckpt_path := assigned_ckpt_path(trainer)) is None:
+        elif ckpt_path is None and (ckpt_path := pop_assigned_ckpt_path(trainer)) is None:
             ckpt_path = self._find_requeued(trainer)
             self._is_last = ckpt_path is not None
         return None if ckpt_path is None else str(locate(ckpt_path).absolute())

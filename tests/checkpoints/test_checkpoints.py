@@ -57,6 +57,16 @@ def test_resuming_goes_on_with_counters_and_optimizer_and_a_new_lr_wins(trainer)
     assert resumed.lightning_module.encoder.normalizer.moments.count == 160
 
 
+def test_an_assigned_ckpt_path_is_resumed_once(trainer):
+    policy, history = rp.PPO(hidden_sizes=(8,)), History()
+    resumed = rp.Trainer(**SILENT, callbacks=[history], total_steps=128)
+    resumed.ckpt_path = "a.ckpt"
+    for steps in (128, 160):
+        resumed.total_steps = steps
+        resumed.fit(policy, datamodule=rp.RolloutDataModule("Pendulum-v1", 2, 16, epochs=2))
+    assert history.column("counters/env_steps_sampled") == [128, 160]
+
+
 @pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end", "on_train_epoch_start"])
 def test_a_checkpoint_from_any_moment_resumes_with_whole_iterations(hook):
     def save(trainer, policy, *_):
