@@ -17,8 +17,7 @@ from lightning.pytorch.strategies import Strategy, StrategyRegistry
 from rlpolicy.arguments import count, flag, number
 from rlpolicy.callbacks import lightning_internals
 from rlpolicy.callbacks.checkpoint import LastCheckpoint
-from rlpolicy.callbacks.estimation import OffPolicyEstimation
-from rlpolicy.callbacks.evaluation import PeriodicEvaluation
+from rlpolicy.callbacks.evaluation import OffPolicyEstimation, PeriodicEvaluation
 from rlpolicy.callbacks.progress import RunProgress
 from rlpolicy.callbacks.recording import RecordSteps
 from rlpolicy.callbacks.resuming import ForgetForeignPaths, JobTracker, NoticeOtherRounding, RunOutcome

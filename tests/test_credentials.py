@@ -89,6 +89,7 @@ def test_ordinary_settings_stay():
     assert hidden(settings) is settings
 
 
+@pytest.mark.slow
 def test_a_command_writes_none_asks_again_and_resumes_exactly_with_a_new_one(capsys):
     def fit(flags):
         return main(f"fit --env {__name__}:Broker --data.num_envs 1 --data.rollout_steps 16 --seed 0 {flags}".split())

@@ -23,6 +23,7 @@ trainer.fit(rp.PPO(lr=0.01, kl_stop=0.001), datamodule=rp.RolloutDataModule("Car
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_keep_one_policy_with_their_own_experience():
     Path("train.py").write_text(TWO_RANKS)
     result = python("train.py")
@@ -53,6 +54,7 @@ def test_a_run_needs_an_end():
         rp.Trainer().fit(rp.PPO(), datamodule=rp.RolloutDataModule(Counter))
 
 
+@pytest.mark.slow
 def test_one_trainer_can_go_on_with_another_datamodule():
     policy, trainer = rp.PPO(), rp.Trainer(1e1, **SILENT)
     trainer.fit(policy, rp.RolloutDataModule(Counter, 1, 10))

@@ -60,6 +60,7 @@ def chase(losses, policy=None, **options):
     return fit(policy, Tag, len(losses), KEEPS | {"eval_env": Scripted} | options, **SMALL)
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_and_the_report_go_by_the_learners_return():
     trainer = chase([5, 2, 9])
     assert (best_iteration(trainer.log_dir), trainer.evaluation.best_return) == (2, -2)

@@ -45,6 +45,7 @@ def train(steps, policy=None, seed=0, ckpt_path="last", **options):
     return policy.counters.steps
 
 
+@pytest.mark.slow
 def test_the_same_command_starts_goes_on_and_then_has_nothing_to_do(capsys):
     assert submit(32) == 0
     seed = yaml.safe_load(Path("runs/version_0/config.yaml").read_text())["seed_everything"]
@@ -70,6 +71,7 @@ def test_the_same_command_starts_goes_on_and_then_has_nothing_to_do(capsys):
         ("--seed 1 --init_from runs/version_0", "its init_from is None"),
     ],
 )
+@pytest.mark.slow
 def test_jobs_that_share_a_folder_each_find_their_own_run(other, reason, capsys):
     for steps, flags in ((16, "--seed 1"), (32, other), (48, "--seed 1"), (64, other)):
         assert submit(steps, f"{JOB} {flags}") == 0
@@ -77,6 +79,7 @@ def test_jobs_that_share_a_folder_each_find_their_own_run(other, reason, capsys)
     assert f"version_0 is another run: {reason}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_last_alone_means_the_newest_run_and_a_path_makes_a_new_folder(capsys):
     job = f"--env CartPole-v1 {SMALL}"
     assert submit(16, "") == 2
@@ -86,18 +89,21 @@ def test_last_alone_means_the_newest_run_and_a_path_makes_a_new_folder(capsys):
     assert [step for step, _ in scalars("runs/version_1")["train/loss"]] == [48, 64]
 
 
+@pytest.mark.slow
 def test_several_agents_and_their_opponents_tell_jobs_apart():
     job = f"--model MultiAgent --env rlpolicy/TwoStep-v0 {SMALL} --model.policies.agent_0 PPO --model.policies.agent_1"
     assert submit(16, f"{job} random") == submit(32, f"{job} PPO") == submit(48, f"{job} random") == 0
     assert runs() == [48, 32]
 
 
+@pytest.mark.slow
 def test_python_tells_jobs_apart_by_torchs_seed_with_or_without_a_logger():
     for steps, seed in ((16, 0), (32, 1), (48, 0)):
         train(steps, seed=seed, logger=False)
     assert runs() == [48, 32]
 
 
+@pytest.mark.slow
 def test_points_after_the_checkpoint_leave_the_curve_and_the_table():
     def die(trainer, policy):
         if policy.counters.steps == 96:
@@ -117,6 +123,7 @@ def test_points_after_the_checkpoint_leave_the_curve_and_the_table():
         assert [row["steps"] for row in csv.DictReader(file)] == ["32", "64", "96", "128"]
 
 
+@pytest.mark.slow
 def test_a_run_that_reached_its_target_stays_finished_until_the_target_moves():
     options = {"eval_every_steps": 32, "eval_episodes": 1}
     assert [train(96, target_return=target, **options) for target in (3, 3, 4)] == [32, 32, 96]
@@ -127,6 +134,7 @@ def test_a_run_that_stopped_early_stays_finished():
     assert steps == [32, 32]
 
 
+@pytest.mark.slow
 def test_a_live_or_damaged_run_is_not_passed_over(monkeypatch):
     monkeypatch.setattr(run_folder, "_PATIENCE_SECONDS", 0)
 
@@ -143,6 +151,7 @@ def test_a_live_or_damaged_run_is_not_passed_over(monkeypatch):
         train(64)
 
 
+@pytest.mark.slow
 def test_a_run_in_a_folder_named_last_is_a_path():
     train(16)
     shutil.move("runs/version_0", "last")
@@ -150,6 +159,7 @@ def test_a_run_in_a_folder_named_last_is_a_path():
     assert [step for step, _ in scalars("runs/version_0")["train/loss"]] == [32]
 
 
+@pytest.mark.slow
 def test_jobs_that_differ_only_in_objects_or_in_loaded_weights_are_told_apart():
     def fit(env=Counter, policy=None, **data):
         torch.manual_seed(0)
@@ -168,6 +178,7 @@ def test_jobs_that_differ_only_in_objects_or_in_loaded_weights_are_told_apart():
 
 
 @pytest.mark.parametrize("place", [{"version": "fixed"}, {"sub_dir": "tb"}])
+@pytest.mark.slow
 def test_a_logger_of_ones_own_is_searched_and_another_jobs_checkpoint_is_kept(place, capsys):
     for steps in (16, 32):
         train(steps, logger=TensorBoardLogger("logs", **place))
@@ -177,6 +188,7 @@ def test_a_logger_of_ones_own_is_searched_and_another_jobs_checkpoint_is_kept(pl
             train(16, rp.PPO(gamma=0.5), logger=TensorBoardLogger("logs", **place))
 
 
+@pytest.mark.slow
 def test_a_used_trainer_does_not_hand_its_checkpoint_to_another_job():
     trainer, data = rp.Trainer(16, accelerator="cpu"), rp.RolloutDataModule(Counter, 1, 16, epochs=1)
     trainer.fit(rp.PPO(), data, ckpt_path="last")
@@ -184,6 +196,7 @@ def test_a_used_trainer_does_not_hand_its_checkpoint_to_another_job():
     assert [rp.load(f"runs/version_{number}").gamma for number in (0, 1)] == [0.99, 0.5]
 
 
+@pytest.mark.slow
 def test_a_bare_last_refuses_a_changed_setting_and_tells_of_a_damaged_newer_run(capsys):
     flags = f"--env CartPole-v1 {SMALL} --seed 1"
     assert submit(16, flags) == submit(32, flags, "runs/version_0") == 0
@@ -194,6 +207,7 @@ def test_a_bare_last_refuses_a_changed_setting_and_tells_of_a_damaged_newer_run(
     assert "A newer checkpoint is passed over" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_job_that_has_no_checkpoint_yet_is_not_started_twice(monkeypatch):
     monkeypatch.setattr(run_folder, "_PATIENCE_SECONDS", 0)
 

@@ -75,6 +75,7 @@ def test_a_second_ctrl_c_leaves_at_once_but_an_echo_of_the_first_does_not(pause,
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@pytest.mark.slow
 def test_a_notebook_gets_a_keyboard_interrupt_and_can_go_on(monkeypatch):
     monkeypatch.setattr(sys, "ps1", "In : ", raising=False)
     policy, trainer = rp.PPO(), rp.Trainer(160, min_epochs=5, **SILENT)
@@ -162,6 +163,7 @@ print("trained")
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
+@pytest.mark.slow
 def test_a_signal_to_one_process_stops_all_ranks(strategy):
     Path("train.py").write_text(TWO_RANKS)
     result = python("train.py", strategy)

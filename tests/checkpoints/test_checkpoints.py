@@ -47,6 +47,7 @@ def test_a_plain_trainers_checkpoint_loads():
     assert_same_state(rp.load(trainer.checkpoint_callback.best_model_path), policy)
 
 
+@pytest.mark.slow
 def test_resuming_goes_on_with_counters_and_optimizer_and_a_new_lr_wins(trainer):
     history = History()
     resumed = resume(rp.PPO(hidden_sizes=(8,), lr=0.125), total_steps=160, callbacks=[history])
@@ -57,6 +58,7 @@ def test_resuming_goes_on_with_counters_and_optimizer_and_a_new_lr_wins(trainer)
     assert resumed.lightning_module.encoder.normalizer.moments.count == 160
 
 
+@pytest.mark.slow
 def test_an_assigned_ckpt_path_is_resumed_once(trainer):
     policy, history = rp.PPO(hidden_sizes=(8,)), History()
     resumed = rp.Trainer(**SILENT, callbacks=[history], total_steps=128)

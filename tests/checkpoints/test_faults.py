@@ -39,6 +39,7 @@ def full_in():
     return options
 
 
+@pytest.mark.slow
 def test_a_run_outlasts_a_full_disk_with_whole_curves(full_in, capsys):
     options = full_in(range(2, 15)) | {"logger": True, "eval_every_steps": 256, "eval_episodes": 1}
     with pytest.warns(UserWarning, match="Cannot write the curves"):
@@ -62,6 +63,7 @@ def test_the_first_save_the_last_or_an_hour_of_failures_ends_the_run(
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.slow
 def test_kills_at_each_step_of_a_save_leave_a_whole_pair_and_no_growing_litter():
     trainer = fit(rp.DQN(), Counter, 2)
     trainer.save_checkpoint("a.ckpt")

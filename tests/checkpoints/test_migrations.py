@@ -26,6 +26,7 @@ def test_version_1_acts_as_it_did_and_resumes():
     assert (counters.env_steps, counters.agent_steps, counters.agent_steps_trained) == (3072, 3072, 3072)
 
 
+@pytest.mark.slow
 def test_version_2_acts_as_it_did_resumes_and_starts_a_new_run():
     shutil.copy(STORED / "dqn_v2.ckpt", "old.ckpt")
     extras = rp.load("old.ckpt").compute_single_action([0, 0.1, 0, -0.1], explore=False)[2]
@@ -70,6 +71,7 @@ def test_every_algorithm_has_a_checkpoint_of_the_current_version():
 
 @pytest.mark.filterwarnings("error:.*empty buffer")
 @pytest.mark.parametrize("stored", KNOWN)
+@pytest.mark.slow
 def test_each_algorithms_checkpoint_acts_as_it_did_and_resumes(stored, capsys):
     (version, name), known = stored.split("/"), KNOWN[stored]
     shutil.copytree(STORED / version, ".", dirs_exist_ok=True)

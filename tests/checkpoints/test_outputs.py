@@ -46,6 +46,7 @@ def test_python_calls_are_held_to_the_same(checkpoint):
         rp.evaluate("random", Counter, 1).write_csv("a.ckpt")
 
 
+@pytest.mark.slow
 def test_a_command_refreshes_its_own_outputs(checkpoint):
     run("runs/0", [1])
     Path("a.txt").touch()
