@@ -1,5 +1,6 @@
 """Playing in single-agent environments."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import compress
 from time import perf_counter
@@ -129,7 +130,7 @@ class SingleAgentStepper:
                 self._report_reset(env)
                 continue
             reward = float(out.raw_rewards[t, env])
-            if not np.isfinite(reward):
+            if not math.isfinite(reward):
                 raise NonFiniteError(f"the reward (rewards) of environment {env} is {reward}")
             flags = bool(out.terminateds[t, env]), bool(out.truncateds[t, env])
             ends = {None: AgentEnd(self._last_observations.pop(env), *flags)} if any(flags) else {}

@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from rlpolicy.evaluation.evaluate import training_wrappers  # noqa: F401

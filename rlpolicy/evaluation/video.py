@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from rlpolicy.evaluation.recording import Video  # noqa: F401
