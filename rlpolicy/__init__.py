@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from rlpolicy.algorithms.sac import SAC as SAC
     from rlpolicy.algorithms.td3 import TD3 as TD3
     from rlpolicy.batch import Batch as Batch
-    from rlpolicy.callbacks.estimation import OffPolicyEstimation as OffPolicyEstimation
+    from rlpolicy.callbacks.evaluation import OffPolicyEstimation as OffPolicyEstimation
     from rlpolicy.collect.hooks import Callback as Callback
     from rlpolicy.collect.rollout import EpisodeResult as EpisodeResult
     from rlpolicy.collect.rollout import Rollout as Rollout
@@ -75,8 +75,8 @@ _HOMES = {
     "Episode": "formats.episodes",
     "EpisodeResult": "collect.rollout",
     "Episodes": "formats.episodes",
-    "Estimate": "evaluation.estimates",
-    "Estimates": "evaluation.estimates",
+    "Estimate": "evaluation.estimation",
+    "Estimates": "evaluation.estimation",
     "Evaluation": "evaluation.result",
     "Exploration": "policy.exploration",
     "FusedStrategy": "strategies.fused",
@@ -85,7 +85,7 @@ _HOMES = {
     "MARWIL": "algorithms.marwil",
     "MultiAgent": "multiagent.container",
     "NonFiniteError": "errors",
-    "OffPolicyEstimation": "callbacks.estimation",
+    "OffPolicyEstimation": "callbacks.evaluation",
     "OfflineDataModule": "data.offline.module",
     "PPO": "algorithms.ppo",
     "PastVersions": "multiagent.opponents",

@@ -105,6 +105,3 @@ def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Ten
     targets = [key for key in own if key.startswith("target.") and not key.endswith("_extra_state")]
     sources = {key: key.removeprefix("target.") for key in targets if key not in fitting}
     return fitting | {key: fitting[source] for key, source in sources.items() if source in fitting}
-
-
-network_options_of = saved_network_options  # MOVED

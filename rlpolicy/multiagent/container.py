@@ -9,6 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 import torch
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.core.hooks import ModelHooks
 from lightning.pytorch.core.optimizer import _configure_optimizers
 from torch import Tensor, nn
@@ -214,29 +215,29 @@ class MultiAgent(Policy):
         if unbuilt := needed - set(self.built()):
             raise ConfigError(f"{listed(sorted(unbuilt))} has no networks yet. Fit it, or load it from a checkpoint.")
 
-    def cast_agents(self, roster: AgentSpaces) -> PolicyMapping:
-        lineups = self.mapping.resolve(roster.agents)
+    def cast_agents(self, spaces: AgentSpaces) -> PolicyMapping:
+        lineups = self.mapping.resolve(spaces.agents)
         playing = {name for lineup in lineups for name in lineup.values()}
         members = self._of_kind(Policy).items()
         named = {name: policy.mask_key for name, policy in members if isinstance(policy.mask_key, str)}
         mask_keys = {agent: named[name] for lineup in lineups for agent, name in lineup.items() if name in named}
         parts: list[PolicyGroup] = []
         for name in sorted(playing, key=lambda name: (isinstance(self.policies[name], PastVersions), name)):
-            agents = [agent for agent in roster.agents if any(lineup[agent] == name for lineup in lineups)]
-            parts += self._parts_of(name, roster, agents, mask_keys)
+            agents = [agent for agent in spaces.agents if any(lineup[agent] == name for lineup in lineups)]
+            parts += self._groups_of(name, spaces, agents, mask_keys)
         places = {(part.name, agent): index for index, part in enumerate(parts) for agent in part.agents}
         return PolicyMapping(parts, [{agent: places[name, agent] for agent, name in one.items()} for one in lineups])
 
-    def take_casting(self, casting: PolicyMapping, roster: AgentSpaces) -> None:
-        playing = {part.name for part in casting.parts}
+    def adopt_mapping(self, mapping: PolicyMapping, spaces: AgentSpaces) -> None:
+        playing = {part.name for part in mapping.parts}
         if playing != self._playing and (idle := sorted(set(self.policies) - playing)):
             warnings.warn(f"mapping gives no agent to {listed(idle)}, which will not act or learn.", stacklevel=1)
         self._playing = playing
         self.learning = self.choose_learners()
-        super().take_casting(casting, roster)
+        super().adopt_mapping(mapping, spaces)
 
-    def _parts_of(
-        self, name: str, roster: AgentSpaces, agents: list[Any], mask_keys: dict[Any, str]
+    def _groups_of(
+        self, name: str, spaces: AgentSpaces, agents: list[Any], mask_keys: dict[Any, str]
     ) -> list[PolicyGroup]:
         member = self.policies[name]
         if isinstance(member, Scripted) and member.is_missing:
@@ -245,7 +246,7 @@ class MultiAgent(Policy):
                 f"policies={{{name!r}: function}}, or as --model.policies.{name}.script module:function."
             )
         if isinstance(member, Opponent):
-            parts = member.parts_for(name, roster, agents, mask_keys)
+            parts = member.parts_for(name, spaces, agents, mask_keys)
             self._stand_ins |= {(name, str(agent)): part.policy for part in parts for agent in part.agents}
             return parts
         if isinstance(member, PastVersions):
@@ -254,7 +255,7 @@ class MultiAgent(Policy):
             member.bind(self.policies[member.of])
             member = member.player
         try:
-            return [PolicyGroup(name, member, member.set_agents(roster, agents, "one policy"))]
+            return [PolicyGroup(name, member, member.set_agents(spaces, agents, "one policy"))]
         except ConfigError as error:
             raise ConfigError(f"In the policy {name!r}: {error}") from error
 
@@ -270,7 +271,7 @@ class MultiAgent(Policy):
         stand_in = self._stand_ins.get((name, str(agent)), member)
         return member if isinstance(member, Scripted) and stand_in.scripted_by is not member.scripted_by else stand_in
 
-    def take_spaces_of(self, data: Any) -> None:
+    def take_spaces_of(self, data: LightningDataModule | None) -> None:
         super().take_spaces_of(data)
         self._choose()
         for name, policy in self.possible_learners().items():

@@ -44,18 +44,18 @@ class Opponent(Policy):
         return type(self)()
 
     def parts_for(
-        self, name: str, roster: AgentSpaces, agents: Sequence[Any], mask_keys: Mapping[Any, str] | None = None
+        self, name: str, spaces: AgentSpaces, agents: Sequence[Any], mask_keys: Mapping[Any, str] | None = None
     ) -> list[PolicyGroup]:
         """A built copy for each group of these agents that are alike.
 
         `mask_keys` has the `mask_key` of other agents' policies. It serves for agents with the same action space too.
         """
-        parts = [PolicyGroup(name, self.blank_copy(), group) for group in alike(roster, agents)]
+        parts = [PolicyGroup(name, self.blank_copy(), group) for group in alike(spaces, agents)]
         for part in parts:
-            actions = roster.actions[part.agents[0]]
-            known = (key for agent, key in (mask_keys or {}).items() if roster.actions[agent] == actions)
+            actions = spaces.actions[part.agents[0]]
+            known = (key for agent, key in (mask_keys or {}).items() if spaces.actions[agent] == actions)
             part.policy.mask_key = self.mask_key or next(known, None)
-            part.policy.set_agents(roster, part.agents, name or "the baseline")
+            part.policy.set_agents(spaces, part.agents, name or "the baseline")
         return parts
 
 

@@ -93,9 +93,10 @@ class Actor:
         self._exploration = exploration if self.explore and type(exploration) is not Exploration else None
         if self._exploration is not None:
             if self._family.squashes and exploration.in_action_units:
-                self._recentre, self._family = self._family.around_mode, DiagGaussian(self._family.means)
-            own_head = backend.model._modules["actor"]  # a module's attributes are slow to look up
-            if (head := exploration.actor(own_head)) is not own_head:  # type: ignore[arg-type]
+                squashed: Any = spec.distribution
+                self._recentre, self._family = squashed.around_mode, DiagGaussian(squashed.means)
+            own_head: Any = backend.model._modules["actor"]  # a module's attributes are slow to look up
+            if (head := exploration.actor(own_head)) is not own_head:
                 self._noisy_head = head
         is_simple = self._noisy_head is None and self._extra_outputs is None and not spec.samples_by_itself
         self._numpy_outputs = backend.outputs if is_simple else None

@@ -29,13 +29,13 @@ class PolicyMapping:
     lineups: list[dict[Any, int]]
 
 
-def alike(roster: AgentSpaces, agents: Sequence[Any], model: Any = None) -> list[list[Any]]:
+def alike(spaces: AgentSpaces, agents: Sequence[Any], model: Any = None) -> list[list[Any]]:
     """`agents` in groups that one network can serve. With a `model` space, only its keys are compared."""
     groups: list[tuple[Any, list[Any]]] = []
     for agent in agents:
-        seen = narrowed_like(roster.observations[agent], model)
+        seen = narrowed_like(spaces.observations[agent], model)
         try:
-            form = codec_for(seen, "obs").signature(), codec_for(roster.actions[agent], "actions").describe()
+            form = codec_for(seen, "obs").signature(), codec_for(spaces.actions[agent], "actions").describe()
         except ConfigError as error:
             raise ConfigError(f"For {agent}: {error}") from None
         if (group := next((members for other, members in groups if other == form), None)) is None:
@@ -44,23 +44,23 @@ def alike(roster: AgentSpaces, agents: Sequence[Any], model: Any = None) -> list
     return [members for _, members in groups]
 
 
-def refuse_unequal(roster: AgentSpaces, agents: Sequence[Any], model: Any, who: str) -> None:
+def refuse_unequal(spaces: AgentSpaces, agents: Sequence[Any], model: Any, who: str) -> None:
     """Stop unless `agents` can share the policy that `who` names."""
-    first, *others = (group[0] for group in alike(roster, agents, model))
+    first, *others = (group[0] for group in alike(spaces, agents, model))
     if others:
-        kind, table = "action", roster.actions
+        kind, table = "action", spaces.actions
         if table[first] == table[others[0]]:
-            kind, table = "observation", roster.observations
+            kind, table = "observation", spaces.observations
         raise ConfigError(
             f"{first} and {others[0]} cannot share {who}, because their {kind} spaces differ: {table[first]} and "
             f"{table[others[0]]}. Map them to separate policies of a MultiAgent; to test one alone, give an opponent."
         )
 
 
-def fits(policy: "Policy", roster: AgentSpaces, agent: Any) -> bool:
+def fits(policy: "Policy", spaces: AgentSpaces, agent: Any) -> bool:
     """Whether a built policy can play `agent`."""
     try:
-        policy.set_agents(roster, [agent], "the policy")
+        policy.set_agents(spaces, [agent], "the policy")
     except ConfigError:
         return False
     return True

@@ -12,12 +12,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
 
 import gymnasium as gym
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map
@@ -42,6 +42,7 @@ from rlpolicy.distributions.base import Distribution, Family
 from rlpolicy.distributions.masks import MASK_KEY, MaskFinder, MaskKey
 from rlpolicy.distributions.mixed import family_for
 from rlpolicy.distributions.trees import TREE_MODES, tree_family
+from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.training_wrappers import TrainingWrappers
 from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError, RLPolicyError, summarize
 from rlpolicy.functional.masked import masked_mean
@@ -81,6 +82,22 @@ from rlpolicy.spaces.nested import as_tree
 from rlpolicy.timeline import Timeline
 
 _LOG_OPTIONS = tuple(inspect.signature(LightningModule.log).parameters)[3:]
+
+
+@runtime_checkable
+class TrainingData(Protocol):
+    """What a policy asks of its DataModule. `data.base.DataModule` describes each name."""
+
+    if TYPE_CHECKING:  # `isinstance` looks for the methods alone, because reading an attribute may read files
+        kind: str
+        arguments: dict[str, Any]
+        env_factory: EnvFactory | None
+        infers_spaces: bool
+        uncounted: RolloutStats | None
+
+    def agent_spaces(self, with_state: bool = False) -> AgentSpaces | None: ...
+    def prefer_spaces_of(self, policy: "Policy") -> None: ...
+    def check_policy(self, policy: "Policy", total_steps: int | None) -> None: ...
 
 
 class Policy(KeepsArguments, LightningModule):
@@ -858,24 +875,24 @@ class Policy(KeepsArguments, LightningModule):
 
     # Agents. In a multi-agent environment a lone policy plays them all; `MultiAgent` overrides that.
 
-    def cast_agents(self, roster: AgentSpaces) -> PolicyMapping:
+    def cast_agents(self, spaces: AgentSpaces) -> PolicyMapping:
         """Who plays which agent. It builds the networks, or refuses agents that they do not fit."""
-        agents = self.set_agents(roster, roster.agents, f"one {type(self).__name__}")
-        return PolicyMapping([PolicyGroup("", self, agents)], [dict.fromkeys(roster.agents, 0)])
+        agents = self.set_agents(spaces, spaces.agents, f"one {type(self).__name__}")
+        return PolicyMapping([PolicyGroup("", self, agents)], [dict.fromkeys(spaces.agents, 0)])
 
-    def take_casting(self, casting: PolicyMapping, roster: AgentSpaces) -> None:
-        """This is the casting to train with. That of an evaluation is never taken."""
-        for part in casting.parts:
+    def adopt_mapping(self, mapping: PolicyMapping, spaces: AgentSpaces) -> None:
+        """This is the mapping to train with. That of an evaluation is never taken."""
+        for part in mapping.parts:
             if part.policy in self.possible_learners().values():
-                part.policy.train_with(roster, part.agents, part.name or type(self).__name__)
+                part.policy.train_with(spaces, part.agents, part.name or type(self).__name__)
 
-    def set_agents(self, roster: AgentSpaces, agents: Sequence[Any], who: str) -> list[Any]:
+    def set_agents(self, spaces: AgentSpaces, agents: Sequence[Any], who: str) -> list[Any]:
         """`set_spaces`, for agents that share the policy that `who` names. Returns them in the policy's order."""
-        refuse_unequal(roster, agents, self.observation_space, who)
-        self.set_spaces(roster.observations[agents[0]], roster.actions[agents[0]], str(agents[0]))
+        refuse_unequal(spaces, agents, self.observation_space, who)
+        self.set_spaces(spaces.observations[agents[0]], spaces.actions[agents[0]], str(agents[0]))
         return list(agents)
 
-    def train_with(self, roster: AgentSpaces, agents: Sequence[Any], who: str) -> None:
+    def train_with(self, spaces: AgentSpaces, agents: Sequence[Any], who: str) -> None:
         """The policy is to learn from these agents. It may refuse some that it could play."""
 
     def current_learners(self) -> dict[str, "Policy"]:
@@ -904,36 +921,43 @@ class Policy(KeepsArguments, LightningModule):
 
     def on_policy_learners(self) -> dict[str, "Policy"]:
         """The policies, by name, whose loss now reads the actions that they have just drawn."""
-        kind = getattr(getattr(self._trainer, "datamodule", None), "kind", "rollout")
+        kind = "rollout" if (data := self._data) is None else data.kind
         learners = self.current_learners().items()
         return {name: learner for name, learner in learners if (learner.learns_from or kind) == "rollout"}
 
     # A run, in order. The DataModule and `UpdateHooks` call these.
 
-    def take_spaces_of(self, data: Any) -> None:
-        """Build the policy for a DataModule, or refuse one that it does not fit."""
-        if hasattr(data, "prefer_spaces_of"):
+    def take_spaces_of(self, data: LightningDataModule | None) -> None:
+        """Build the policy for a DataModule, or refuse one that it does not fit. A user's own may just have spaces."""
+        if isinstance(data, TrainingData):
             data.prefer_spaces_of(self)
-        if (roster := data.roster(self.reads_state) if hasattr(data, "roster") else None) is not None:
-            self.take_casting(self.cast_agents(roster), roster)
-        elif getattr(data, "infers_spaces", False) and self.observation_space is not None:
-            return  # a built policy's spaces are better than a guess, and the data is checked against them
-        elif hasattr(data, "observation_space"):
-            self.set_spaces(data.observation_space, data.action_space)
+            if (spaces := data.agent_spaces(self.reads_state)) is not None:
+                return self.adopt_mapping(self.cast_agents(spaces), spaces)
+            if data.infers_spaces and self.observation_space is not None:
+                return  # a built policy's spaces are better than a guess, and the data is checked against them
+        if hasattr(data, "observation_space"):
+            self.set_spaces(data.observation_space, data.action_space)  # type: ignore[union-attr]
 
-    def meet_data(self, data: Any, trainer: Any) -> None:
+    def meet_data(self, data: LightningDataModule | None, trainer: Trainer) -> None:
         """`take_spaces_of`, and then let the DataModule refuse the policy."""
         if trainer.precision in ("16-true", "bf16-true"):
             refuse_half_precision(f"precision={trainer.precision}")
-        self.counters.offline = getattr(data, "kind", None) == "offline"
+        self.counters.offline = isinstance(data, TrainingData) and data.kind == "offline"
         self.take_spaces_of(data)
-        if hasattr(data, "check_policy"):
-            data.check_policy(self, getattr(trainer, "total_steps", None))
-        if (recipe := getattr(data, "recipe", None)) is not None:
+        if not isinstance(data, TrainingData):
+            return
+        data.check_policy(self, getattr(trainer, "total_steps", None))
+        if data.env_factory is not None:
             learners = self.possible_learners().values()
-            wrappers = TrainingWrappers.of(recipe, any(learner.use_prev_reward for learner in learners))
+            wrappers = TrainingWrappers.of(data.env_factory, any(learner.use_prev_reward for learner in learners))
             for learner in learners:
                 learner.training_wrappers = wrappers
+
+    @property
+    def _data(self) -> "TrainingData | None":
+        """The Trainer's DataModule, if it is one of ours."""
+        data = getattr(self._trainer, "datamodule", None)
+        return data if isinstance(data, TrainingData) else None
 
     def note_masks(self, limited_by: str | None) -> None:
         """The environment gives a `"mask"`, a `"tree"` or neither."""
@@ -949,7 +973,7 @@ class Policy(KeepsArguments, LightningModule):
 
     def note_data_kind(self) -> None:
         """Have the counters count updates on recorded data, and else environment steps."""
-        self.counters.offline = getattr(getattr(self.trainer, "datamodule", None), "kind", None) == "offline"
+        self.counters.offline = (data := self._data) is not None and data.kind == "offline"
 
     def begin_run(self) -> None:
         """Training starts, with any checkpoint restored."""
@@ -1120,14 +1144,12 @@ class Policy(KeepsArguments, LightningModule):
         if "hyper_parameters" in checkpoint:
             checkpoint["hyper_parameters"] = record(checkpoint["hyper_parameters"])["init_args"]
         checkpoint.setdefault(KEY, {}).update(self.checkpoint_section(), format_version=FORMAT_VERSION)
-        data = getattr(self._trainer, "datamodule", None)
-        if (uncounted := getattr(data, "uncounted", None)) is not None:  # as many on every rank, or near enough
+        if (data := self._data) is not None:
             counters = replace(self.counters)
-            for _ in range(self.trainer.world_size):
-                counters.add(uncounted)
-            checkpoint[KEY]["counters"] = asdict(counters)
-        if arguments := getattr(data, "arguments", None):
-            checkpoint[KEY]["data"] = arguments
+            if data.uncounted is not None:
+                for _ in range(self.trainer.world_size):  # every rank has as many, or near enough
+                    counters.add(data.uncounted)
+            checkpoint[KEY].update(counters=asdict(counters), data=data.arguments)
         checkpoint.update(loadable(checkpoint))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -1254,23 +1276,6 @@ class Policy(KeepsArguments, LightningModule):
     def is_warm_started(self) -> bool:
         """Whether weights have been loaded into its actor, alone or with the rest."""
         return getattr(self._modules.get("actor"), "_has_loaded_weights", False)
-
-    # MOVED: everything from here to the end of the class goes once its callers have changed.
-
-    record_experience = property(lambda self: self.count_steps)  # MOVED
-    gradients_of = property(lambda self: self.update_rule.gradients_of)  # MOVED
-    saved_optimizer_states = property(lambda self: self.update_rule.saved_states)  # MOVED
-    _init_args = property(lambda self: self.init_args)  # MOVED
-    active = property(lambda self: self.update_rule.active)  # MOVED
-    groups = property(lambda self: self.update_rule.groups)  # MOVED
-    group_rows = property(lambda self: self.update_rule.group_rows)  # MOVED
-    step_rows = property(lambda self: self.update_rule.step_rows)  # MOVED
-    clip_limits = property(lambda self: self.update_rule.clip_limits)  # MOVED
-    decode_actions = property(lambda self: self.acting_spec.decode_actions)  # MOVED
-    encode_actions = property(lambda self: self.acting_spec.encode_actions)  # MOVED
-    ids_of = property(lambda self: self.acting_spec.ids_of)  # MOVED
-    step_log = property(lambda self: self._traced_log, lambda self, log: self.send_logs_to(log))  # MOVED
-    postprocessing_company = property(None, lambda self, x: self.__dict__.update(_other_agents=x))  # MOVED
 
 
 def _checked_tree_mode(mode: str | None, allow_nop: bool, draws: int, is_autoregressive: bool) -> str | None:

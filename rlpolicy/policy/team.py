@@ -35,22 +35,22 @@ class TeamPolicy(Policy):
     reads_state = True
     turn_based = False
 
-    def set_agents(self, roster: AgentSpaces, agents: Sequence[Any], who: str) -> list[Any]:
-        if self.observation_space is None and roster.state is not None:
-            self.team_agents, self.state_space = [str(agent) for agent in agents], roster.state
-        super().set_agents(roster, agents, who)
+    def set_agents(self, spaces: AgentSpaces, agents: Sequence[Any], who: str) -> list[Any]:
+        if self.observation_space is None and spaces.state is not None:
+            self.team_agents, self.state_space = [str(agent) for agent in agents], spaces.state
+        super().set_agents(spaces, agents, who)
         places = dict(zip(agents, self.acting_spec.ids_of(agents), strict=True))
         return sorted(agents, key=places.__getitem__)
 
-    def train_with(self, roster: AgentSpaces, agents: Sequence[Any], who: str) -> None:
-        self.turn_based = roster.turn_based
+    def train_with(self, spaces: AgentSpaces, agents: Sequence[Any], who: str) -> None:
+        self.turn_based = spaces.turn_based
         if len(agents) != len(self.team_agents):
             raise ConfigError(
                 f"{who} can learn only with its whole team, {listed(self.team_agents)}, not {listed(agents)}."
             )
-        given = codec_for(roster.state or self.state_space, STATE_PATH, self.image_paths())
+        given = codec_for(spaces.state or self.state_space, STATE_PATH, self.image_paths())
         if given.signature() != self.state_codec.signature():
-            raise ConfigError(f"The critic of {who} reads the state {self.state_space}, but it is now {roster.state}.")
+            raise ConfigError(f"The critic of {who} reads the state {self.state_space}, but it is now {spaces.state}.")
 
     def _build_all(self) -> None:
         if not self.team_agents:

@@ -46,7 +46,7 @@ def test_several_policies_from_yaml_with_flags_over_them(cli):
     cli(f"fit --ckpt_path {CKPT} --total_steps 96 {changes} --trainer.eval_every_steps 96 --trainer.eval_episodes 1")
     resumed = rp.load("runs/version_1")
     assert_same_state(resumed.policies["prey"], first["prey"])
-    assert [group["lr"] for group in resumed.saved_optimizer_states[0]["param_groups"]][:2] == [0.25, 0.25]
+    assert [group["lr"] for group in resumed.update_rule.saved_states[0]["param_groups"]][:2] == [0.25, 0.25]
     assert "eval/policies/hunter/return_mean" in scalars("runs/version_1")
     assert "By policy, for one agent: idle" in cli("test --ckpt_path runs/version_1 --episodes 1")
     assert "more than its opponent" in cli(f"test --ckpt_path {CKPT} --episodes 1 --policy prey --opponent random")

@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from rlpolicy.policy.batches import OtherAgents as Company  # noqa: F401
