@@ -48,3 +48,9 @@ def test_every_page_that_the_code_names_exists(folder):
             if not (ROOT / path).exists() or (anchor and anchor not in anchors(path)):
                 broken.append(f"{source.relative_to(ROOT)}: {path} {anchor}")
     assert broken == []
+
+
+def test_every_source_file_that_the_contributing_page_names_exists():
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", prose("docs/contributing/index.md"))
+    assert len(paths) > 30
+    assert [path for path in paths if not (ROOT / "rlpolicy" / path).exists() and not (ROOT / path).exists()] == []
