@@ -242,6 +242,10 @@ class WorkerHost:
         random.setstate(streams[0])
         np.random.set_state(streams[1])
 
+    def echo(self, token: bytes) -> list[bytes]:
+        """Send the token back."""
+        return [token]
+
     def close(self) -> None:
         """Close the environments."""
         for index in list(self._handles):

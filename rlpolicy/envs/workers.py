@@ -46,6 +46,7 @@ _PROGRAM = (
 )
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_ONE_WRITE_BYTES = 4096
 _POLL_SECONDS = 0.5
 _CLOSING_SECONDS = 5
 _LONG_TIMEOUT = 600  # for all orders but steps and resets: building may import much, and a resume replays episodes
@@ -132,8 +133,9 @@ class Worker:
             self.connection.send_bytes(message)
         except OSError:
             pass
-        except BaseException:  # an interrupt may have left half a message in the pipe
-            self.kill()
+        except BaseException:
+            if len(message) > _ONE_WRITE_BYTES:  # an interrupt may have left half of it in the pipe
+                self.kill()
             raise
 
     def receive(self, timeout: float) -> bytes | WorkerLostError:
@@ -144,11 +146,25 @@ class Worker:
             return self.lost(timeout)
         except (EOFError, OSError):
             return self.lost()
-        except BaseException:
-            self.kill()
-            raise
         self.is_busy = False
         return answer
+
+    def discard_answer(self, timeout: float) -> WorkerLostError | None:
+        """Skip what an interrupt left in the pipe: all, part or none of an answer. An echo marks where that ends."""
+        token = os.urandom(16)
+        self.send(pickle_order(("echo", token)))
+        echo, tail = pickle.dumps([token]), b""
+        while not tail.endswith(echo):
+            if not self.connection.poll(timeout if math.isfinite(timeout) else None):
+                return self.lost(timeout)
+            data = b""
+            with suppress(ConnectionError):
+                data = os.read(self.connection.fileno(), 2**16)
+            if not data:
+                return self.lost()
+            tail = tail[-len(echo) :] + data
+        self.is_busy = False
+        return None
 
     def lost(self, waited: float | None = None) -> WorkerLostError:
         """Kill what is left of a worker that has died, or that has hung for `waited` seconds, and describe it."""
@@ -195,8 +211,9 @@ def _exchange(orders: Mapping[Worker, Order], seconds: float) -> dict[Worker, li
     """Give each worker its order, and gather their answers within `seconds`. An exception in a worker is raised."""
     messages = {worker: pickle_order(order, is_data=order[0] == "step") for worker, order in orders.items()}
     answers: dict[Worker, Any] = {w: WorkerLostError("a worker was lost earlier") for w in orders if not w.kill.alive}
-    if unread := [worker for worker in orders if worker.is_busy and worker not in answers]:  # after an interrupt
-        answers |= {worker: old for worker, old in _gather(unread, seconds).items() if not isinstance(old, bytes)}
+    for worker in orders:
+        if worker.is_busy and worker not in answers and (lost := worker.discard_answer(seconds)):
+            answers[worker] = lost
     asked = [worker for worker in orders if worker not in answers]
     for worker in asked:
         worker.send(messages[worker])

@@ -188,6 +188,19 @@ def test_an_answer_that_an_interrupt_left_unread_is_not_taken_for_the_next():
     assert data.get_attr("length") == [5, 5]
 
 
+@pytest.mark.parametrize("read", [0, 4, 1000, None], ids=["none", "its length", "part", "all"])
+def test_the_rest_of_an_answer_that_was_being_read_is_skipped(read):
+    envs = rp.RolloutDataModule(Ticker, 1, **WORKERS).envs
+    [worker] = envs.backend.workers
+    worker.send(worker_process.pickle_order(("echo", bytes(2**20))))
+    assert worker.connection.poll(60)
+    if read is None:
+        worker.connection.recv_bytes()
+    else:
+        os.read(worker.connection.fileno(), read)
+    assert envs.get_attr("length") == [5]
+
+
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
