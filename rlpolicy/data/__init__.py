@@ -1,1 +1,1 @@
-"""DataModules, which make experience and know no algorithm."""
+"""DataModules, which make a policy's training data and know no algorithm."""

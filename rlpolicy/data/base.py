@@ -99,15 +99,6 @@ class DataModule(LightningDataModule):
         """Complete the iteration, which may have ended early, and return the data's own metrics."""
         return {}
 
-    def roster(self, with_state: bool = False) -> AgentSpaces | None:  # MOVED
-        """`agent_spaces`."""
-        return self.agent_spaces(with_state)
-
-    @property
-    def recipe(self) -> Any:  # MOVED
-        """`env_factory`."""
-        return self.env_factory
-
     def _spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
         raise NotImplementedError
 

@@ -168,6 +168,3 @@ class StepTable(StepStorage):
         index = torch.from_numpy(slots)
         inputs = Batch({name: self.read(name, index) for name in INPUTS if name in self.columns})
         self.columns["state_in"][index + 1] = in_passes(next_states, inputs).float().cpu()
-
-
-Table = StepTable  # MOVED

@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from rlpolicy.data.base import say_in_doubt  # noqa: F401
