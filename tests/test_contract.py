@@ -1,4 +1,4 @@
-"""What every algorithm must do. A new one joins with one line in `ALGORITHMS`, and a column in docs/support.md."""
+"""What every algorithm must do. The cases are in contract.py."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
@@ -9,31 +9,8 @@ import pytest
 import torch
 
 import rlpolicy as rp
-from tests.toys import SILENT, Masked, assert_same_state, collect, data_for, fit
-
-
-def reinforce(policy, batch):
-    return -rp.masked_mean(policy.action_distribution(batch).logp(batch["actions"]) * batch["rewards"], batch["valid"])
-
-
-Built = rp.build_policy("Built", reinforce)
-
-ALGORITHMS = {
-    "ppo discrete": (rp.PPO, {}, "CartPole-v1"),
-    "ppo continuous": (rp.PPO, {}, "Pendulum-v1"),
-    "ppo masked dict": (rp.PPO, {}, lambda: Masked("obs")),
-    "ppo recurrent masked": (rp.PPO, {"memory": "lstm", "max_seq_len": 3, "use_prev_action": True}, Masked),
-    "dqn masked": (rp.DQN, {"target_update_every": 3}, lambda: Masked("obs")),
-    "dqn recurrent": (rp.DQN, {"memory": "gru", "max_seq_len": 2, "dueling": False}, "CartPole-v1"),
-    "sac": (rp.SAC, {"hidden_sizes": [16]}, "Pendulum-v1"),
-    "td3": (rp.TD3, {"hidden_sizes": [16]}, "Pendulum-v1"),
-    "bc recurrent masked": (rp.BC, {"memory": "gru", "max_seq_len": 2}, Masked),
-    "marwil": (rp.MARWIL, {}, "Pendulum-v1"),
-    "iql masked": (rp.IQL, {"hidden_sizes": [16]}, lambda: Masked("obs")),
-    "cql discrete masked": (rp.CQL, {"hidden_sizes": [16]}, Masked),
-    "cql continuous": (rp.CQL, {"hidden_sizes": [16], "action_samples": 2}, "Pendulum-v1"),
-    "built": (Built, {}, "Pendulum-v1"),
-}
+from tests.contract import ALGORITHMS
+from tests.toys import SILENT, assert_same_state, collect, data_for, fit
 
 
 @pytest.fixture(params=ALGORITHMS)

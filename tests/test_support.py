@@ -13,10 +13,9 @@ from pettingzoo.utils import parallel_to_aec
 
 import rlpolicy as rp
 from rlpolicy.algorithms import ALGORITHMS
-from tests import test_contract
+from tests import contract
 from tests.docs.pages import plain, tables
 from tests.envs import resuming
-from tests.multiagent import test_contract as team_contract
 from tests.toys import SILENT, Masked, Strict
 
 
@@ -204,8 +203,8 @@ def algorithms_of(makers):
 
 
 def contract_cases(team_cases):
-    makers = [cls for cls, *_ in test_contract.ALGORITHMS.values()]
-    return algorithms_of([*makers, *(team_contract.CASES[case][0] for case in team_cases)])
+    makers = [cls for cls, *_ in contract.ALGORITHMS.values()]
+    return algorithms_of([*makers, *(contract.TEAMS[case][0] for case in team_cases)])
 
 
 def rank_cases():
@@ -217,10 +216,10 @@ def rank_cases():
 
 # These need a second process, or take long, so a cell stands for a case of the test that does so.
 TESTED_ELSEWHERE = {
-    "Running: traced update": lambda: contract_cases(team_contract.CASES),
+    "Running: traced update": lambda: contract_cases(contract.TEAMS),
     "Running: several ranks": rank_cases,
     "Running: exact resume": lambda: algorithms_of(case[0] for case in resuming.CASES.values()),
-    "Running: export": lambda: contract_cases(team_contract.EXPORTED),
+    "Running: export": lambda: contract_cases(contract.EXPORTED),
 }
 
 

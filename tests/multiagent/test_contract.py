@@ -7,20 +7,13 @@ import pytest
 import torch
 
 import rlpolicy as rp
-from tests.games import Nim, Squad
+from tests.contract import EXPORTED, TEAMS
 from tests.toys import SILENT, assert_same_state, fit
 
-CASES = {
-    "coma": (lambda: rp.COMA(lr=0.01, max_seq_len=2, target_update_every=4), lambda: Squad(length=3, masked=True)),
-    "mappo": (lambda: rp.MAPPO(lr=0.01, memory="lstm", max_seq_len=2), lambda: Squad(length=3, masked=True)),
-    "several": (lambda: rp.MultiAgent({"first": rp.PPO(lr=0.01), "second": rp.COMA(memory=None, grad_clip=1e-3)}), Nim),
-}
-EXPORTED = ("coma", "mappo")
 
-
-@pytest.fixture(params=CASES)
+@pytest.fixture(params=TEAMS)
 def case(request):
-    return CASES[request.param]
+    return TEAMS[request.param]
 
 
 def test_a_plain_trainer_and_the_fast_path_reach_the_same_weights_and_logs(case, fast):
@@ -46,8 +39,8 @@ def test_loads_whole_and_evaluation_changes_nothing(case):
 
 @pytest.mark.parametrize("name", EXPORTED)
 def test_the_export_acts_as_the_policy_does_through_an_episode(name):
-    policy, env = CASES[name][0](), CASES[name][1]()
-    fit(policy, CASES[name][1])
+    policy, env = TEAMS[name][0](), TEAMS[name][1]()
+    fit(policy, TEAMS[name][1])
     session = onnxruntime.InferenceSession(policy.export_model("out", onnx=True))
     (observations, infos), states = env.reset(seed=0), None
     served = [np.stack([part] * 3) for part in policy.get_initial_state()]
