@@ -191,6 +191,16 @@ class _StepProxy:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._proxied, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._proxied)  # for `isinstance`
+
+    @property
+    def unwrapped(self) -> Any:
+        """A proxy of the real environment stands for it here too, so that steps by this route are counted."""
+        real = self._proxied.unwrapped
+        return self if real is self._proxied else real
+
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._proxied, name, value)
 

@@ -4,9 +4,12 @@ Text is read in runs of whole lines. Arrow parses a run if it is regular, which 
 `json` parses it row by row, which can say what is wrong with each line.
 """
 
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -16,9 +19,8 @@ from functools import partial
 from itertools import islice, repeat
 from typing import Any, NamedTuple
 
+import filetype
 import numpy as np
-from fsspec.compression import compr as decompressors
-from fsspec.utils import infer_compression
 
 from rlpolicy.errors import DataError
 from rlpolicy.formats import blocks
@@ -28,6 +30,8 @@ from rlpolicy.formats.episodes import Origin
 from rlpolicy.formats.pickles import COMPRESSED_PREFIX
 from rlpolicy.formats.rllib import BATCH_TYPES, BlockBuilder, written_by_rllib
 from rlpolicy.formats.schema import Schema
+
+_DECOMPRESSORS: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 
 _MAX_QUOTED_LINES = 10_000
 _MAX_TITLE_LINES = 50
@@ -47,7 +51,7 @@ class TextPosition(NamedTuple):
 
 @dataclass
 class TextFile:
-    """A text file, or a member of a zip file. Its name gives its compression, and its byte-order mark its encoding.
+    """A text file, or a member of a zip file. Its first bytes give its compression and its encoding.
 
     Attributes:
         size: Its bytes on disk, or those of the member after unzipping.
@@ -70,7 +74,8 @@ class TextFile:
             if self.member is not None:
                 archive = stack.enter_context(zipfile.ZipFile(stored))
                 stored = stack.enter_context(archive.open(self.member))
-            data = decompressors[infer_compression(self.member or self.path)](stored, mode="r")
+            decompress = _DECOMPRESSORS.get(filetype.guess_extension(stored.peek(16)[:16] or b" "))
+            data = stored if decompress is None else decompress(stored)
             # Escaping keeps bytes of another encoding distinct, so two ids never merge. Numbers have no such bytes.
             text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), "backslashreplace")
             yield stack.enter_context(text), stored
@@ -87,8 +92,7 @@ class TextFile:
             start = text.read(size)
             if len(re.findall("[\0-\x08]", start[:1000])) > 2:
                 raise DataError(
-                    f"{self.name} is not text, Parquet, Arrow, HDF5 or .npz. If it is text, save it as UTF-8. If it "
-                    "is compressed, end its name with .gz, .bz2 or .xz."
+                    f"{self.name} is not text, Parquet, Arrow, HDF5 or .npz. If it is text, save it as UTF-8."
                 )
             return start + self._read_line(text, start.count("\n") + 1)
 

@@ -135,7 +135,19 @@ def test_a_wrapper_that_steps_the_real_environment_is_refused_before_a_return_is
             return self.unwrapped.step(action)
 
     with pytest.raises(rp.ConfigError, match="does not step its environment through"):
-        collect(lambda: Direct(Scaled(Ticker())), 5, num_envs=1)
+        collect(lambda: Direct(Scaled(TimeLimit(Ticker(), 9))), 5, num_envs=1)
+
+
+def test_steps_that_go_straight_to_the_real_environment_count_too():
+    class FrameSkip(gym.Wrapper):
+        def step(self, action):
+            assert isinstance(self.unwrapped, Ticker)
+            self.unwrapped.step(action)
+            return self.env.step(action)
+
+    tap = RewardTap(FrameSkip(Scaled(Ticker())))
+    tap.reset()
+    assert (tap.step(0)[1], tap.reward) == (10, 2)
 
 
 def test_a_step_that_a_wrapper_skips_pays_nothing():

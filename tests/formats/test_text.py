@@ -42,6 +42,7 @@ SAVED = {
     "title of names": "Logged: episode, state, action, reward\n" + CLEAN,
     "utf-32": CLEAN.encode("utf-32"),
     "utf-16 without a mark": CLEAN.encode("utf-16-le"),
+    "quick bzip2": bz2.compress(CLEAN.encode(), 1),
     "json": JSON,
     "json from windows": ("\n" + JSON).replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "json with quoted numbers": JSON.replace("0.25", '"0.25"').replace("false", "0").replace('e": 2', 'e": "b"'),
@@ -57,13 +58,14 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(name, block_bytes, monk
 
 
 @pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("GZ", gzip), ("bz2", bz2), ("xz", lzma)])
-def test_the_name_tells_how_text_is_compressed(suffix, module):
+def test_compression_is_found_from_the_bytes_whatever_the_name_says(suffix, module):
     compressed = module.compress(CLEAN.encode("utf-16"))
     Path(f"log.csv.{suffix}").write_bytes(compressed)
     Path(f"empty.{suffix}").touch()
     assert values(read_episodes(".")) == ANSWER
-    with pytest.raises(DataError, match=r"If it is compressed, end its name with \.gz"):
-        read(compressed)
+    assert values(read(compressed)) == ANSWER
+    Path(f"log.csv.{suffix}").write_text(CLEAN)  # as a browser leaves a download that it has unpacked
+    assert values(read_episodes(f"log.csv.{suffix}")) == ANSWER
 
 
 BROKEN = [
