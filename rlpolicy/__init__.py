@@ -44,9 +44,10 @@ if TYPE_CHECKING:
     from rlpolicy.formats.episodes import Episode as Episode
     from rlpolicy.formats.episodes import Episodes as Episodes
     from rlpolicy.formats.reading import read_episodes as read_episodes
-    from rlpolicy.functional.masked import masked_mean as masked_mean
+    from rlpolicy.functional.losses import masked_mean as masked_mean
     from rlpolicy.functional.returns import lambda_returns as lambda_returns
     from rlpolicy.loading import load as load
+    from rlpolicy.loading import warm_start as warm_start
     from rlpolicy.multiagent.container import MultiAgent as MultiAgent
     from rlpolicy.multiagent.opponents import PastVersions as PastVersions
     from rlpolicy.policy.builder import build_policy as build_policy
@@ -56,7 +57,6 @@ if TYPE_CHECKING:
     from rlpolicy.report.writing import write_report as write_report
     from rlpolicy.strategies.fused import FusedStrategy as FusedStrategy
     from rlpolicy.trainer import Trainer as Trainer
-    from rlpolicy.warm_starts import warm_start as warm_start
 
 # Names load on first use: importing Lightning takes seconds, which `rlpolicy --help` should not pay.
 _HOMES = {
@@ -105,10 +105,10 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "lambda_returns": "functional.returns",
     "load": "loading",
-    "masked_mean": "functional.masked",
+    "masked_mean": "functional.losses",
     "read_episodes": "formats.reading",
     "record": "evaluation.recording",
-    "warm_start": "warm_starts",
+    "warm_start": "loading",
     "write_report": "report.writing",
 }
 __all__ = list(_HOMES)

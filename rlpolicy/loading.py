@@ -1,13 +1,20 @@
-"""A policy from a checkpoint, with no environment and no class name."""
+"""Policies from checkpoints: a whole one with `load`, or its weights as a new run's start with `warm_start`."""
 
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from rlpolicy.algorithms import ALGORITHMS
 from rlpolicy.checkpoints.files import read_checkpoint
+from rlpolicy.checkpoints.format import section_of
+from rlpolicy.checkpoints.migrations import saved_network_options
+from rlpolicy.errors import CheckpointError
 from rlpolicy.multiagent.container import MultiAgent
+from rlpolicy.policy.model import ACTING_MODULES
 from rlpolicy.policy.policy import Policy
-from rlpolicy.policy.saving import restore, saved_class
+from rlpolicy.policy.saving import restore, saved_class, shape_of
+from rlpolicy.spaces.agents import listed
 
 MODELS = ALGORITHMS | {"MultiAgent": MultiAgent}
 """The classes that have short names."""
@@ -28,3 +35,96 @@ def load(path: str | Path, cls: type[Policy] | None = None, **overrides: Any) ->
     """
     checkpoint = read_checkpoint(path)
     return restore(checkpoint, cls or saved_class(checkpoint), overrides)
+
+
+# What belongs to a run's progress, and not to its networks.
+_PROGRESS = ("kl_adaptation", "updates_since_copy", "updates_since_actor")
+
+# Options that give a weight its first value, with that weight and their default. One that the user has changed wins.
+_FIRST_VALUES = {"alpha": ("log_alpha", 1.0), "log_std_init": (".log_std", -0.5)}
+
+
+def members_of(section: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """What a checkpoint says of each of its policies, by name; a lone policy's is empty."""
+    return section.get("members") or {"": section}
+
+
+def warm_start(policy: Policy, path: str | Path, data: Any = None) -> str:
+    """Copy a checkpoint's weights and normalisers into a policy, which may be of another algorithm.
+
+    Optimizers, counters and schedules stay the policy's own. A `MultiAgent`'s members take the weights that were
+    saved under their names, or all those of a lone policy.
+
+    Args:
+        policy: Its actor must have the layout of the saved one. A critic is copied if both have one.
+        path: A checkpoint, or a run's folder.
+        data: A DataModule, for the spaces of a policy that has none yet. Without it they are the checkpoint's.
+
+    Returns:
+        A sentence that says what was copied.
+    """
+    checkpoint = read_checkpoint(path)
+    saved, weights = members_of(section_of(checkpoint)), checkpoint["state_dict"]
+    if "" in saved and (data is None or getattr(data, "infers_spaces", False)) and not hasattr(policy, "policies"):
+        policy.take_networks(saved[""])
+    if data is not None:
+        policy.take_spaces_of(data)
+    own: dict[str, Policy] = policy.built() if hasattr(policy, "policies") else {"": policy}  # type: ignore[operator]
+    only = next(iter(saved)) if len(saved) == 1 and "" in (*saved, *own) else None
+    sources = {name: name if only is None else only for name in own if only is not None or name in saved}
+    if only == "" and len(own) > 1:  # a frozen member has its own checkpoint, or is an opponent
+        sources = dict.fromkeys(policy.possible_learners(), "")
+    if not sources:
+        raise CheckpointError(
+            f"{path} holds the policies {listed(saved)}, and none of them has a namesake here. "
+            "Use a MultiAgent with those names."
+        )
+    plans = {}
+    for name, source in sources.items():
+        prefix = f"policies.{source}." if source else ""
+        tensors = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+        plans[name] = _fitting(own[name], saved[source], tensors)
+    said = []
+    for name, tensors in plans.items():  # only now, so that a refusal changes nothing
+        member = own[name]
+        member.take_first_weights(tensors, saved[sources[name]])
+        trained = {key.partition(".")[0] for key, weight in member.named_parameters() if weight.requires_grad}
+        copied = trained & {key.partition(".")[0] for key in tensors}
+        fresh = f" (new: {', '.join(sorted(trained - copied))})" if trained - copied else ""
+        said.append(f"{name}: " * bool(name) + ", ".join([*sorted(copied), "normalisers"]) + fresh)
+    return f"Starting from {path}: {'; '.join(said)}."
+
+
+def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The saved tensors that mean the same in `policy`."""
+    policy.require_spaces()
+    policy.take_networks(description)
+    kind, options = description["policy"]["class"].rpartition(".")[2], saved_network_options(description)
+    own = policy.state_dict()
+    theirs, ours = (
+        {key: shape_of(key, state) for key in state if key.partition(".")[0] in ACTING_MODULES}
+        for state in (tensors, own)
+    )
+    if differing := [key for key in (*ours, *theirs) if ours.get(key) != theirs.get(key)]:
+        key = differing[0]
+        raise CheckpointError(
+            f"The checkpoint's {kind} has another actor than this {type(policy).__name__}: {key} is "
+            f"{theirs.get(key, 'missing')} there and {ours.get(key, 'missing')} here. Use its hidden_sizes "
+            f"({options.get('hidden_sizes')}) and encoder. BC, MARWIL and IQL can start PPO, and CQL can start SAC "
+            "or DQN."
+        )
+    # A module comes whole or not at all.
+    partial = {key.partition(".")[0] for key in own if shape_of(key, tensors) != shape_of(key, own)}
+    modules, saved = ({key.partition(".")[0] for key in state} for state in (own, tensors))
+    # The reward scale is the critic's unit, which is another one in an algorithm that also values actions.
+    if "critic" in partial or "critic" not in modules or ("critics" in modules) != ("critics" in saved):
+        partial |= {"critic", "reward_scale"}
+    fitting = {key: tensors[key] for key in own if key.partition(".")[0] not in (*partial, *_PROGRESS)}
+    for option, (suffix, default) in _FIRST_VALUES.items():
+        if getattr(policy, option, default) not in (default, description["policy"]["init_args"].get(option)):
+            fitting = {key: tensor for key, tensor in fitting.items() if not key.endswith(suffix)}
+    # A target network that the checkpoint lacks starts as a copy, as it does in a new run. It gets no running
+    # moments: it observes nothing, so each iteration would put its normaliser back to those.
+    targets = [key for key in own if key.startswith("target.") and not key.endswith("_extra_state")]
+    sources = {key: key.removeprefix("target.") for key in targets if key not in fitting}
+    return fitting | {key: fitting[source] for key, source in sources.items() if source in fitting}

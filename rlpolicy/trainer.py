@@ -238,7 +238,7 @@ class Trainer(pl.Trainer):
         ended = self.job_tracker.load(self, policy, data, ckpt_path, init_from)
         if self.evaluation is not None and not (self.job_tracker.continues and policy.counters.steps):
             self.evaluation.begin_run()
-        policy.meet_data(data, self)
+        policy.prepare_for(data, self)
         if not ended and self.total_steps is not None and policy.counters.steps >= self.total_steps:
             ended = (
                 f"the policy has {policy.counters.steps:,} steps already, and total_steps ({self.total_steps:,}) "

@@ -154,13 +154,13 @@ def gather(env, steps, policy=None, rollouts=1, num_envs=1, **kwargs):
     """Rollouts before any postprocessing, each by policy name, and the stats of each."""
     policy, data = policy or rp.PPO(), rp.RolloutDataModule(env, num_envs, env_kwargs=kwargs)
     policy.take_spaces_of(data)
-    mapping, results = policy.cast_agents(data.agent_spaces()), []
+    mapping, results = policy.map_agents(data.agent_spaces()), []
     actors = ActorMapping.of(mapping, num_envs, explore=True, learners=policy.possible_learners())
     collector = MultiAgentCollector(data.envs, actors, CollectorOptions(0, (0,)))
     with policy.acting():
         for _ in range(rollouts):
             results.append(rollout := collector.collect(steps))
-            for group, own in zip(mapping.parts, rollout.groups, strict=True):
+            for group, own in zip(mapping.groups, rollout.groups, strict=True):
                 learns = group.name in policy.current_learners()
                 group.policy.store_observations(own.batch, learns=learns)
                 if learns and own.mask_kind:

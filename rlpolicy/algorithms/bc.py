@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from rlpolicy.batch import Batch
-from rlpolicy.functional.masked import masked_mean
+from rlpolicy.functional.losses import masked_mean
 from rlpolicy.policy.model import warmed_up
 from rlpolicy.policy.policy import Policy
 from rlpolicy.schedules import Scheduled

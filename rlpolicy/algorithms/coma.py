@@ -11,8 +11,13 @@ from rlpolicy.arguments import count, layer_sizes, positive_or_none
 from rlpolicy.batch import MASK, Batch, following, network_inputs
 from rlpolicy.distributions.categorical import Softmax, floored
 from rlpolicy.errors import ConfigError
-from rlpolicy.functional.losses import clipped_surrogate, counterfactual_advantage, gather_actions, sampled_kl
-from rlpolicy.functional.masked import masked_mean
+from rlpolicy.functional.losses import (
+    clipped_surrogate,
+    counterfactual_advantage,
+    gather_actions,
+    masked_mean,
+    sampled_kl,
+)
 from rlpolicy.functional.returns import lambda_returns
 from rlpolicy.networks.critics import CentralCritic, polyak_update, target_of
 from rlpolicy.policy.exploration import EpsilonFloor

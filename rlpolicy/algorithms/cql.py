@@ -13,8 +13,7 @@ from rlpolicy.arguments import count, flag, number
 from rlpolicy.batch import MASK, Batch
 from rlpolicy.distributions.categorical import masked
 from rlpolicy.errors import ConfigError
-from rlpolicy.functional.losses import gather_actions
-from rlpolicy.functional.masked import masked_mean
+from rlpolicy.functional.losses import gather_actions, masked_mean
 from rlpolicy.policy.model import target_model
 from rlpolicy.policy.off_policy import OffPolicy, q_network, values_and_targets
 

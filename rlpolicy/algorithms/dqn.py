@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from rlpolicy.arguments import count, flag, positive_or_none
 from rlpolicy.batch import Batch
 from rlpolicy.errors import ConfigError
-from rlpolicy.functional.losses import gather_actions, huber
-from rlpolicy.functional.masked import masked_mean
+from rlpolicy.functional.losses import gather_actions, huber, masked_mean
 from rlpolicy.policy.model import target_model
 from rlpolicy.policy.off_policy import OffPolicy, q_network, values_and_targets
 from rlpolicy.schedules import Scheduled

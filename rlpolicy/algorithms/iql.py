@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from rlpolicy.arguments import number
 from rlpolicy.batch import Batch
-from rlpolicy.functional.losses import advantage_weights, expectile_error
-from rlpolicy.functional.masked import masked_mean
+from rlpolicy.functional.losses import advantage_weights, expectile_error, masked_mean
 from rlpolicy.networks.critics import TwinCritic, polyak_update, target_of
 from rlpolicy.networks.encoders import Encoder
 from rlpolicy.networks.memory import ColumnFeatures

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from rlpolicy.arguments import number
 from rlpolicy.batch import Batch
-from rlpolicy.functional.losses import advantage_weights
-from rlpolicy.functional.masked import masked_mean
+from rlpolicy.functional.losses import advantage_weights, masked_mean
 from rlpolicy.functional.returns import lambda_returns
 from rlpolicy.policy.model import warmed_up
 from rlpolicy.policy.policy import Policy

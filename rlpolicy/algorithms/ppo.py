@@ -10,8 +10,7 @@ from torch import Tensor
 from rlpolicy.arguments import flag, number, positive_or_none
 from rlpolicy.batch import Batch
 from rlpolicy.errors import ConfigError
-from rlpolicy.functional.losses import clipped_surrogate, sampled_kl, value_error
-from rlpolicy.functional.masked import masked_mean
+from rlpolicy.functional.losses import clipped_surrogate, masked_mean, sampled_kl, value_error
 from rlpolicy.functional.returns import lambda_returns
 from rlpolicy.networks.normalizers import Moments
 from rlpolicy.policy.policy import Policy

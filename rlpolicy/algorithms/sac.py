@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_map
 
 from rlpolicy.arguments import flag, number
 from rlpolicy.batch import Batch
-from rlpolicy.distributions.squashed import SquashedGaussian
-from rlpolicy.functional.masked import masked_mean
+from rlpolicy.distributions.gaussian import SquashedGaussian
+from rlpolicy.functional.losses import masked_mean
 from rlpolicy.networks.critics import polyak_update
 from rlpolicy.networks.layers import hidden_layers, orthogonal
 from rlpolicy.policy.off_policy import TwinCriticPolicy

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rlpolicy.arguments import count, number
 from rlpolicy.batch import Batch
-from rlpolicy.functional.masked import masked_mean
+from rlpolicy.functional.losses import masked_mean
 from rlpolicy.networks.critics import polyak_update
 from rlpolicy.networks.layers import GaussianHead, hidden_layers, orthogonal
 from rlpolicy.policy.model import target_model

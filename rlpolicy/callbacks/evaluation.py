@@ -155,7 +155,7 @@ class PeriodicEvaluation(PeriodicCallback):
     def setup(self, trainer: Trainer, policy: Policy, stage: str) -> None:
         if not self._arguments:  # under a plain Lightning Trainer, which does not call `prepare`
             data = getattr(trainer, "datamodule", None)
-            policy.meet_data(data, trainer)
+            policy.prepare_for(data, trainer)
             self.prepare(policy, data)
 
     def _env_factory(self, training: EnvFactory | None) -> EnvFactory:

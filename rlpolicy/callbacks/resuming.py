@@ -22,10 +22,10 @@ from rlpolicy.checkpoints.files import locate, read_checkpoint
 from rlpolicy.checkpoints.format import KEY
 from rlpolicy.data.base import DataModule, say_in_doubt
 from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError, shown_path
+from rlpolicy.loading import warm_start
 from rlpolicy.policy.policy import Policy
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.version import __version__
-from rlpolicy.warm_starts import warm_start
 
 # A script may fit the same settings several times under SLURM. Each fit is then a new run, and not a requeued one.
 _RUNS_OF_THIS_PROCESS: set[str | None] = set()

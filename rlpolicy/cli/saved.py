@@ -21,11 +21,10 @@ from rlpolicy.credentials import hidden
 from rlpolicy.envs.factory import are_known_wrappers, is_known_env
 from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
 from rlpolicy.imports import import_callable
-from rlpolicy.loading import MODELS
+from rlpolicy.loading import MODELS, members_of, saved_network_options
 from rlpolicy.multiagent.specs import specs_from
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.saving import saved_class
-from rlpolicy.warm_starts import members_of, saved_network_options
 
 Checkpoint = dict[str, Any]
 

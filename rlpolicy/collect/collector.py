@@ -52,7 +52,7 @@ class ActorMapping:
     def of(cls, mapping: PolicyMapping, num_envs: int, explore: bool, learners: Collection[str] = ()) -> "ActorMapping":
         """A new actor for each group of a policy mapping. `learners` names the policies that may learn."""
         groups = []
-        for group in mapping.parts:
+        for group in mapping.groups:
             policy, spec = group.policy, group.policy.acting_spec
             agent_ids = spec.ids_of(group.agents) * num_envs if spec.team_agents and group.agents else None
             actor = policy.new_actor(explore, agent_ids)

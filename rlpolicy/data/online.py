@@ -190,7 +190,7 @@ class OnlineDataModule(DataModule):
     def _policy_mapping(self, policy: Policy) -> PolicyMapping:
         """Which policy plays which agents. In a single-agent environment that is one group, with no agents."""
         agents = self.agent_spaces()
-        return PolicyMapping([PolicyGroup("", policy, [])], []) if agents is None else policy.cast_agents(agents)
+        return PolicyMapping([PolicyGroup("", policy, [])], []) if agents is None else policy.map_agents(agents)
 
     def _ready_collector(self, horizon: int | None) -> Collector[Any]:
         """The collector, with the curriculum's values for the coming iteration set in its environments."""
@@ -234,7 +234,7 @@ class OnlineDataModule(DataModule):
     def _new_collector(self, seed: int) -> Collector[Any]:
         policy, mapping = self._policy, self._policy_mapping(self._policy)
         learners = policy.possible_learners()
-        self._groups, self._hooks = mapping.parts, CallbackHooks(self._trainer)
+        self._groups, self._hooks = mapping.groups, CallbackHooks(self._trainer)
         options = CollectorOptions(
             seed,
             stream=(self._trainer.global_rank, policy.counters.iterations),

@@ -318,7 +318,7 @@ class ReplayDataModule(OnlineDataModule):
 
     def _learners(self, policy: Policy) -> list[PolicyGroup]:
         """The groups that may learn. Each has a buffer."""
-        return [group for group in self._policy_mapping(policy).parts if group.name in policy.possible_learners()]
+        return [group for group in self._policy_mapping(policy).groups if group.name in policy.possible_learners()]
 
     def _rings(self, group: PolicyGroup) -> int:
         return max(len(group.agents), 1) * self.envs.count

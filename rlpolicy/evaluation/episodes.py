@@ -127,7 +127,7 @@ class EpisodeRunner:
         stepper.reset([scenario.seed], number, **scenario.begin())
         self.watch(number, envs)
 
-        checksum = number if any(group.policy.always_explores for group in mapping.parts) else 0
+        checksum = number if any(group.policy.always_explores for group in mapping.groups) else 0
         while not (ended := stepper.take_episodes()) and stepper.lengths[0] < self.max_episode_steps:
             for batch in stepper.batches:
                 checksum = _checksum(batch.obs.values[batch.due], checksum)

@@ -137,7 +137,7 @@ def _evaluate_agents(
 ) -> Evaluation:
     agents = envs.agent_spaces
     players = policy if opponent is None else _against(policy, opponent, agents, in_place_of)
-    mapping = _as_every_agent(players, agents) if isinstance(players, Opponent) else players.cast_agents(agents)
+    mapping = _as_every_agent(players, agents) if isinstance(players, Opponent) else players.map_agents(agents)
     scored = players.learner_names() if opponent is None else ["policy"]
     with players.acting():
         return Evaluation.of(runner.play_multi_agent(mapping, envs, scored), has_opponent=opponent is not None)
@@ -161,7 +161,7 @@ def _against(policy: Policy, opponent: Any, spaces: AgentSpaces, in_place_of: Po
 
 def _as_every_agent(baseline: Opponent, spaces: AgentSpaces) -> PolicyMapping:
     """A baseline can play all agents, even if their spaces differ."""
-    groups = baseline.parts_for("", spaces, spaces.agents)
+    groups = baseline.groups_for("", spaces, spaces.agents)
     group_of = {agent: index for index, group in enumerate(groups) for agent in group.agents}
     return PolicyMapping(groups, [{agent: group_of[agent] for agent in spaces.agents}])
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rlpolicy.functional.masked import same_shape
+from rlpolicy.functional.losses import same_shape
 
 
 def discounted_scan(values: Tensor, decay: Tensor) -> Tensor:

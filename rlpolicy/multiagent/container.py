@@ -215,21 +215,21 @@ class MultiAgent(Policy):
         if unbuilt := needed - set(self.built()):
             raise ConfigError(f"{listed(sorted(unbuilt))} has no networks yet. Fit it, or load it from a checkpoint.")
 
-    def cast_agents(self, spaces: AgentSpaces) -> PolicyMapping:
+    def map_agents(self, spaces: AgentSpaces) -> PolicyMapping:
         lineups = self.mapping.resolve(spaces.agents)
         playing = {name for lineup in lineups for name in lineup.values()}
         members = self._of_kind(Policy).items()
         named = {name: policy.mask_key for name, policy in members if isinstance(policy.mask_key, str)}
         mask_keys = {agent: named[name] for lineup in lineups for agent, name in lineup.items() if name in named}
-        parts: list[PolicyGroup] = []
+        groups: list[PolicyGroup] = []
         for name in sorted(playing, key=lambda name: (isinstance(self.policies[name], PastVersions), name)):
             agents = [agent for agent in spaces.agents if any(lineup[agent] == name for lineup in lineups)]
-            parts += self._groups_of(name, spaces, agents, mask_keys)
-        places = {(part.name, agent): index for index, part in enumerate(parts) for agent in part.agents}
-        return PolicyMapping(parts, [{agent: places[name, agent] for agent, name in one.items()} for one in lineups])
+            groups += self._groups_of(name, spaces, agents, mask_keys)
+        places = {(group.name, agent): index for index, group in enumerate(groups) for agent in group.agents}
+        return PolicyMapping(groups, [{agent: places[name, agent] for agent, name in one.items()} for one in lineups])
 
     def adopt_mapping(self, mapping: PolicyMapping, spaces: AgentSpaces) -> None:
-        playing = {part.name for part in mapping.parts}
+        playing = {group.name for group in mapping.groups}
         if playing != self._playing and (idle := sorted(set(self.policies) - playing)):
             warnings.warn(f"mapping gives no agent to {listed(idle)}, which will not act or learn.", stacklevel=1)
         self._playing = playing
@@ -246,9 +246,9 @@ class MultiAgent(Policy):
                 f"policies={{{name!r}: function}}, or as --model.policies.{name}.script module:function."
             )
         if isinstance(member, Opponent):
-            parts = member.parts_for(name, spaces, agents, mask_keys)
-            self._stand_ins |= {(name, str(agent)): part.policy for part in parts for agent in part.agents}
-            return parts
+            groups = member.groups_for(name, spaces, agents, mask_keys)
+            self._stand_ins |= {(name, str(agent)): group.policy for group in groups for agent in group.agents}
+            return groups
         if isinstance(member, PastVersions):
             if member.of not in self.built():
                 raise ConfigError(f"{name} holds past versions of {member.of}, but mapping gives that no agent.")

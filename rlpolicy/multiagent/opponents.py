@@ -15,7 +15,6 @@ from rlpolicy.errors import ConfigError
 from rlpolicy.policy.exploration import Random
 from rlpolicy.policy.mapping import PolicyGroup, alike
 from rlpolicy.policy.policy import Policy
-from rlpolicy.policy.script import Decision as Decision  # MOVED
 from rlpolicy.policy.script import Script, ScriptActor, ScriptInput
 from rlpolicy.policy.serving import Result
 from rlpolicy.spaces.agents import AgentSpaces
@@ -43,20 +42,20 @@ class Opponent(Policy):
         """The same player, with no spaces yet."""
         return type(self)()
 
-    def parts_for(
+    def groups_for(
         self, name: str, spaces: AgentSpaces, agents: Sequence[Any], mask_keys: Mapping[Any, str] | None = None
     ) -> list[PolicyGroup]:
         """A built copy for each group of these agents that are alike.
 
         `mask_keys` has the `mask_key` of other agents' policies. It serves for agents with the same action space too.
         """
-        parts = [PolicyGroup(name, self.blank_copy(), group) for group in alike(spaces, agents)]
-        for part in parts:
-            actions = spaces.actions[part.agents[0]]
+        groups = [PolicyGroup(name, self.blank_copy(), members) for members in alike(spaces, agents)]
+        for group in groups:
+            actions = spaces.actions[group.agents[0]]
             known = (key for agent, key in (mask_keys or {}).items() if spaces.actions[agent] == actions)
-            part.policy.mask_key = self.mask_key or next(known, None)
-            part.policy.set_agents(spaces, part.agents, name or "the baseline")
-        return parts
+            group.policy.mask_key = self.mask_key or next(known, None)
+            group.policy.set_agents(spaces, group.agents, name or "the baseline")
+        return groups
 
 
 class RandomPlayer(Opponent):

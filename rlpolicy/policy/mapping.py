@@ -23,9 +23,9 @@ class PolicyGroup:
 
 @dataclass(frozen=True)
 class PolicyMapping:
-    """The parts, and the line-ups that episodes take in turn: for each agent, the index of its part."""
+    """The groups, and the line-ups that episodes take in turn: for each agent, the index of its group."""
 
-    parts: list[PolicyGroup]
+    groups: list[PolicyGroup]
     lineups: list[dict[Any, int]]
 
 

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from rlpolicy.batch import MASK, Batch, following, network_inputs
 from rlpolicy.distributions.categorical import masked
 from rlpolicy.errors import ConfigError
-from rlpolicy.functional.losses import gather_actions
-from rlpolicy.functional.masked import masked_mean
+from rlpolicy.functional.losses import gather_actions, masked_mean
 from rlpolicy.networks.critics import DuelingHead, TwinCritic, target_of
 from rlpolicy.networks.encoders import Encoder
 from rlpolicy.networks.layers import hidden_layers, value_layers

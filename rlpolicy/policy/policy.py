@@ -45,7 +45,7 @@ from rlpolicy.distributions.trees import TREE_MODES, tree_family
 from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.training_wrappers import TrainingWrappers
 from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError, RLPolicyError, summarize
-from rlpolicy.functional.masked import masked_mean
+from rlpolicy.functional.losses import masked_mean
 from rlpolicy.networks.custom import custom_encoder, refuse_new_parameters, storable
 from rlpolicy.networks.encoders import Encoder, ImageEncoder, encoder_for
 from rlpolicy.networks.layers import ACTIVATIONS, action_head, hidden_layers, value_layers
@@ -875,16 +875,16 @@ class Policy(KeepsArguments, LightningModule):
 
     # Agents. In a multi-agent environment a lone policy plays them all; `MultiAgent` overrides that.
 
-    def cast_agents(self, spaces: AgentSpaces) -> PolicyMapping:
+    def map_agents(self, spaces: AgentSpaces) -> PolicyMapping:
         """Who plays which agent. It builds the networks, or refuses agents that they do not fit."""
         agents = self.set_agents(spaces, spaces.agents, f"one {type(self).__name__}")
         return PolicyMapping([PolicyGroup("", self, agents)], [dict.fromkeys(spaces.agents, 0)])
 
     def adopt_mapping(self, mapping: PolicyMapping, spaces: AgentSpaces) -> None:
         """This is the mapping to train with. That of an evaluation is never taken."""
-        for part in mapping.parts:
-            if part.policy in self.possible_learners().values():
-                part.policy.train_with(spaces, part.agents, part.name or type(self).__name__)
+        for group in mapping.groups:
+            if group.policy in self.possible_learners().values():
+                group.policy.train_with(spaces, group.agents, group.name or type(self).__name__)
 
     def set_agents(self, spaces: AgentSpaces, agents: Sequence[Any], who: str) -> list[Any]:
         """`set_spaces`, for agents that share the policy that `who` names. Returns them in the policy's order."""
@@ -932,13 +932,13 @@ class Policy(KeepsArguments, LightningModule):
         if isinstance(data, TrainingData):
             data.prefer_spaces_of(self)
             if (spaces := data.agent_spaces(self.reads_state)) is not None:
-                return self.adopt_mapping(self.cast_agents(spaces), spaces)
+                return self.adopt_mapping(self.map_agents(spaces), spaces)
             if data.infers_spaces and self.observation_space is not None:
                 return  # a built policy's spaces are better than a guess, and the data is checked against them
         if hasattr(data, "observation_space"):
             self.set_spaces(data.observation_space, data.action_space)  # type: ignore[union-attr]
 
-    def meet_data(self, data: LightningDataModule | None, trainer: Trainer) -> None:
+    def prepare_for(self, data: LightningDataModule | None, trainer: Trainer) -> None:
         """`take_spaces_of`, and then let the DataModule refuse the policy."""
         if trainer.precision in ("16-true", "bf16-true"):
             refuse_half_precision(f"precision={trainer.precision}")
@@ -1106,7 +1106,7 @@ class Policy(KeepsArguments, LightningModule):
     # Lightning's hooks.
 
     def setup(self, stage: str) -> None:
-        self.meet_data(getattr(self.trainer, "datamodule", None), self.trainer)
+        self.prepare_for(getattr(self.trainer, "datamodule", None), self.trainer)
         self.require_spaces()
         self._hparams_initial.update(hidden(dict(self._hparams_initial)))
         # Ours go first, so that every other callback sees this iteration's weights and metrics.

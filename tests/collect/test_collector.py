@@ -15,7 +15,7 @@ def collector_for(policy, env, num_envs=2, seed=0, kind=None):
     policy.take_spaces_of(data)
     data.envs.start_snapshots()
     if env is Timetable:
-        actors = ActorMapping.of(policy.cast_agents(data.envs.agent_spaces), num_envs, explore=True)
+        actors = ActorMapping.of(policy.map_agents(data.envs.agent_spaces), num_envs, explore=True)
         return MultiAgentCollector(data.envs, actors, CollectorOptions(seed))
     actors = ActorMapping([ActorGroup("", policy.new_actor(explore=True))])
     return (kind or SingleAgentCollector)(data.envs, actors, CollectorOptions(seed))

@@ -89,7 +89,7 @@ def shortened(text):
 @pytest.fixture
 def short_runs(monkeypatch, unbuilt):
     """Each fit takes a few more steps than its policy has, in this process, and builds no C++."""
-    meet_data, fitted = rp.Policy.meet_data, estimation.FittedQ
+    prepare_for, fitted = rp.Policy.prepare_for, estimation.FittedQ
 
     def meet_less_data(policy, data, trainer):
         assert trainer.world_size == 1, "Several ranks cannot run here. List the step in NOT_RUN."
@@ -97,9 +97,9 @@ def short_runs(monkeypatch, unbuilt):
             data.epochs = 1
         if getattr(trainer, "total_steps", None):
             trainer.total_steps = min(trainer.total_steps, policy.counters.steps + STEPS)
-        meet_data(policy, data, trainer)
+        prepare_for(policy, data, trainer)
 
-    monkeypatch.setattr(rp.Policy, "meet_data", meet_less_data)
+    monkeypatch.setattr(rp.Policy, "prepare_for", meet_less_data)
     monkeypatch.setattr(estimation, "FittedQ", lambda *arguments: fitted(*arguments[:-1], 1))
     monkeypatch.setattr(seeds._Runner, "run", lambda runner, arguments: main(arguments))
 

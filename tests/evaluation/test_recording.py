@@ -15,7 +15,7 @@ from rlpolicy.cli.main import main
 from rlpolicy.data.offline.encoding import encoded
 from rlpolicy.evaluation.recording import record
 from rlpolicy.formats.reading import Recording, read_episodes
-from rlpolicy.multiagent.opponents import Decision
+from rlpolicy.policy.script import Decision
 from rlpolicy.spaces.nested import as_tree
 from tests.evaluation.shop import Shop, one
 from tests.games import Nim, Timetable, Unlike, take_one

@@ -9,7 +9,7 @@ import pytest
 import rlpolicy as rp
 from rlpolicy.cli.main import main
 from rlpolicy.cli.scenarios import read_scenarios
-from rlpolicy.multiagent.opponents import Decision
+from rlpolicy.policy.script import Decision
 from tests.evaluation.shop import Shop, one
 from tests.games import Nim, Squad, follow_cue, take_one
 from tests.toys import Counter

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from rlpolicy.functional.losses import clipped_surrogate, sampled_kl, value_error
-from rlpolicy.functional.masked import masked_mean
+from rlpolicy.functional.losses import clipped_surrogate, masked_mean, sampled_kl, value_error
 
 
 def test_the_surrogate_clips_gains_and_keeps_losses():

@@ -104,7 +104,7 @@ class DatasetAgents:
 
     def by_policy(self, policy: Policy) -> dict[str, set[RecordedAgent]]:
         """The recorded agents from which each policy learns, by its name."""
-        groups = policy.cast_agents(self.spaces).parts
+        groups = policy.map_agents(self.spaces).groups
         found: dict[str, set[RecordedAgent]] = {}
         for agent, name in self.names.items():
             players, recorded_player = [group.name for group in groups if name in group.agents], agent[1]

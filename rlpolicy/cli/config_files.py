@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from rlpolicy.cli.config import read_config, shipped_configs  # noqa: F401

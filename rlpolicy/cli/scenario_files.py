@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from rlpolicy.cli.scenarios import read_scenarios  # noqa: F401

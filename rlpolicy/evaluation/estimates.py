@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from rlpolicy.evaluation.estimation import Estimate, Estimates  # noqa: F401
