@@ -9,7 +9,7 @@ import pytest
 import rlpolicy as rp
 from rlpolicy.cli import seeds
 from rlpolicy.cli.main import main
-from rlpolicy.evaluation import estimation
+from rlpolicy.evaluation import fitted_q
 from tests.docs.pages import PAGES
 from tests.docs.reader import Reader, Step, command, steps_of
 from tests.toys import fit
@@ -89,7 +89,7 @@ def shortened(text):
 @pytest.fixture
 def short_runs(monkeypatch, unbuilt):
     """Each fit takes a few more steps than its policy has, in this process, and builds no C++."""
-    prepare_for, fitted = rp.Policy.prepare_for, estimation.FittedQ
+    prepare_for, fitted = rp.Policy.prepare_for, fitted_q.FittedQ
 
     def meet_less_data(policy, data, trainer):
         assert trainer.world_size == 1, "Several ranks cannot run here. List the step in NOT_RUN."
@@ -100,7 +100,7 @@ def short_runs(monkeypatch, unbuilt):
         prepare_for(policy, data, trainer)
 
     monkeypatch.setattr(rp.Policy, "prepare_for", meet_less_data)
-    monkeypatch.setattr(estimation, "FittedQ", lambda *arguments: fitted(*arguments[:-1], 1))
+    monkeypatch.setattr(fitted_q, "FittedQ", lambda *arguments: fitted(*arguments[:-1], 1))
     monkeypatch.setattr(seeds._Runner, "run", lambda runner, arguments: main(arguments))
 
 
