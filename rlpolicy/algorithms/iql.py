@@ -61,7 +61,7 @@ class IQL(OffPolicy):
         refuse_memory(self)
         super().build()
         self.action_inputs = ColumnFeatures(self.action_columns)
-        width = self.output_width(self.encoder, "encoder") + self.action_inputs.out_features
+        width = self.measure_width(self.encoder, "encoder") + self.action_inputs.out_features
         self.critics = TwinCritic(copy.deepcopy(self.encoder), width, self.hidden_sizes or (256,), self.activation)
         self.target_critics = target_of(self.critics)
 

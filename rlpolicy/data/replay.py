@@ -280,7 +280,7 @@ class ReplayDataModule(OnlineDataModule):
     def check_policy(self, policy: Policy, total_steps: int | None) -> None:
         super().check_policy(policy, total_steps)
         learners = [group.policy for group in self._learners(policy)]
-        longest = max(learner.sequence_length for learner in learners)
+        longest = max(learner.steps_per_row for learner in learners)
         if self.burn_in and all(learner.memory is None for learner in learners):
             raise ConfigError("burn_in warms up a memory, but the policy has none. Set memory, or leave burn_in out.")
         if self.minibatch_size < longest:

@@ -108,7 +108,7 @@ class RolloutDataModule(OnlineDataModule):
         policy, envs = self._policy, self.envs.count
         steps = envs * self.rollout_steps
         size = self.minibatch_size or self._default_minibatch_size(policy, steps)
-        length = min(max(p.sequence_length for p in policy.current_learners().values()), self.rollout_steps)
+        length = min(max(p.steps_per_row for p in policy.current_learners().values()), self.rollout_steps)
         if size < length:
             raise ConfigError(f"minibatch_size is {size}, less than one sequence (max_seq_len is {length}). Raise it.")
         if (agents := self.agent_spaces(policy.reads_state)) is None:

@@ -355,9 +355,8 @@ class MultiAgent(Policy):
             losses.append(output if isinstance(output, Tensor) else output["loss"])
             statistics |= {f"{name}/{key}": value for key, value in step_statistics(output).items()}
             self.update_rule.member_rows[name].copy_(own["valid"].sum())
-        if (
-            not torch.compiler.is_compiling() and self.update_rule.is_distributed
-        ):  # DDP wants a gradient for every weight
+        # DDP wants a gradient for every weight, so those of frozen members get a zero one.
+        if not torch.compiler.is_compiling() and self.update_rule.is_distributed:
             frozen = [policy for name, policy in self.built().items() if name not in batch["policies"]]
             losses += [0 * p.sum() for policy in frozen for p in policy.parameters() if p.requires_grad]
         return {"loss": torch.stack(losses).sum(), **statistics, **self.update_rule.row_counts()}

@@ -131,7 +131,9 @@ def _add_history(policy: "Policy", batch: Batch, state: list[Tensor]) -> None:
             row = batch.map(lambda column, t=t: column[t : t + 1])  # type: ignore[misc]
             ids = row["agent_ids"] if history.agents else None
             inputs = history.recall(row["obs"], history.initial(row["obs"]) if starts else state, reward, ids)
-            state_out = policy.step(tree_map(lambda x: x.to(policy.device), inputs))[1] if history.memory else None
+            state_out = (
+                policy.acting_step(tree_map(lambda x: x.to(policy.device), inputs))[1] if history.memory else None
+            )
             sent = torch.from_numpy(spec.encode_actions(spec.decode_actions(row["actions"].numpy())))
             state = history.remember(
                 inputs, None if state_out is None else state_out.cpu(), sent if history.action_columns else None

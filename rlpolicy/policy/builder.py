@@ -142,7 +142,7 @@ class BuiltPolicy(Policy):
         else:
             self.actor, self.distribution = self.call_hook("make_model_and_action_dist", *spaces)
         if not (hooks.action_sampler_fn or hooks.action_distribution_fn):
-            width, wanted = self.output_width(self.actor, "model"), self.distribution.input_size
+            width, wanted = self.measure_width(self.actor, "model"), self.distribution.input_size
             if width != wanted:
                 raise ConfigError(f"The model has {width} outputs, but policy.distribution.input_size is {wanted}.")
 

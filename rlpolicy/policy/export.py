@@ -117,7 +117,7 @@ class _Served(nn.Module):
         prev_rewards = next(queue) if policy.use_prev_reward else None
         agent_ids = next(queue) if policy.team_agents else None
         seen = policy.history.recall(obs, list(queue), prev_rewards, agent_ids)
-        outputs, state_out = policy.step(seen)
+        outputs, state_out = policy.acting_step(seen)
         if mask is not None:
             mask, count = torch.cat(mask, 1) if isinstance(mask, tuple) else mask.flatten(1), policy.distribution.logits
             outputs = torch.cat([masked(outputs[:, :count], mask.bool()), outputs[:, count:]], 1)

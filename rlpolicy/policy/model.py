@@ -132,7 +132,7 @@ def compute_features(
         features = networks.encoder(tree_map(lambda leaf: leaf.flatten(0, 1), obs)).unflatten(0, resets.shape)
     if history.is_empty:
         return features, None
-    if networks.action_features is not None:
+    if history.action_columns and networks.action_features is not None:
         features = torch.cat([features, networks.action_features(prev_actions)], -1)
     if history.uses_reward and prev_rewards is not None:
         squeezed = prev_rewards.sign() * (prev_rewards.abs() + 1).log()  # keeps rewards of any size in range
@@ -174,7 +174,9 @@ class Model(nn.Module):
     def __init__(self, networks: Networks, critic: nn.Module | None = None) -> None:
         super().__init__()
         self.encoder, self.action_features = networks.encoder, networks.action_features
-        self.memory, self.actor, self.critic = networks.memory, networks.actor, critic
+        self.memory = networks.memory
+        self.actor: Any = getattr(networks, "actor", None)  # a policy that overrides `forward` need not have one
+        self.critic = critic
         self.history = networks.history
 
     def features(self, obs: Any, **context: Any) -> tuple[Tensor, Tensor | None]:
@@ -195,7 +197,7 @@ class Model(nn.Module):
 
 
 class OverriddenModel(Model):
-    """The model of a policy that overrides `forward` or `features`. It calls the policy's own `step`."""
+    """The model of a policy that overrides `forward` or `features`. It calls the policy's `acting_step`."""
 
     def __init__(self, networks: Networks, step: Callable[..., tuple[Tensor, Tensor | None]]) -> None:
         super().__init__(networks)

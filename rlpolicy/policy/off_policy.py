@@ -72,7 +72,7 @@ class TwinCriticPolicy(OffPolicy):
             )
         refuse_memory(self)
         super().build()
-        width = self.output_width(self.encoder, "encoder") + len(self.action_columns)
+        width = self.measure_width(self.encoder, "encoder") + len(self.action_columns)
         self.critics = TwinCritic(copy.deepcopy(self.encoder), width, self.hidden_sizes or (256,), self.activation)
         self.target_critics = target_of(self.critics)
 

@@ -262,7 +262,7 @@ class Policy(KeepsArguments, LightningModule):
         self.last_iteration: IterationReport | None = None
         self.timeline: Timeline | None = None
         self.lock = threading.RLock()
-        self._backend: tuple[list[Any], Backend] | None = None
+        self._cached_backend: tuple[list[Any], Backend] | None = None
         self._saved_images: list[str] | None = None  # the paths of a checkpoint's images, which no rule may overturn
         self._exploration_state: dict[str, np.ndarray] = {}
         self._warm_up_exploration: Exploration | None = None
@@ -273,7 +273,7 @@ class Policy(KeepsArguments, LightningModule):
         self._take_spaces(observation_space, action_space)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"lock": None, "timeline": None, "_backend": None, "_counted_step": None}
+        return super().__getstate__() | {"lock": None, "timeline": None, "_cached_backend": None, "_counted_step": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -287,7 +287,7 @@ class Policy(KeepsArguments, LightningModule):
             self.encoder = encoder_for(self.observation_codec, self.normalize_observations, self.frame_stack)
         else:
             self.encoder = custom_encoder(self.encoder_setting, self.observation_space)  # type: ignore[arg-type]
-        width = self.output_width(self.encoder, "encoder") + self.use_prev_reward + len(self.team_agents)
+        width = self.measure_width(self.encoder, "encoder") + self.use_prev_reward + len(self.team_agents)
         if self.use_prev_action:
             self.action_features = ColumnFeatures(self.action_columns)
             width += self.action_features.out_features
@@ -501,8 +501,8 @@ class Policy(KeepsArguments, LightningModule):
         """Stored observations of zeros, as tensors."""
         return tree_map(torch.from_numpy, as_tree(self.observation_codec.allocate(rows)))
 
-    def output_width(self, module: nn.Module, name: str) -> int:
-        """Run a module on blank observations, which also sizes any lazy layers."""
+    def measure_width(self, module: nn.Module, name: str) -> int:
+        """The number of features that a module gives. It runs on blank observations, which sizes any lazy layers."""
         blank = self.blank_observations(2)
         obs = self.history.recall(blank, self.history.initial(blank), None)["obs"]
         before = dict(module.named_parameters())
@@ -527,8 +527,10 @@ class Policy(KeepsArguments, LightningModule):
 
     def image_paths(self) -> list[str]:
         """The fields that are taken for images."""
-        leaves = [leaf for each in self.preprocessors().values() for leaf in leaves_of(each.codec)]
-        return [leaf.path for leaf in leaves if leaf.kind == "image"]
+        return [leaf.path for leaf in self._observed_fields() if leaf.kind == "image"]
+
+    def _observed_fields(self) -> list[Codec]:
+        return [leaf for each in self.preprocessors().values() for leaf in leaves_of(each.codec)]
 
     def network_options(self) -> dict[str, Any]:
         """The values of `NETWORK_OPTIONS`, wherever in the chain of constructors they were chosen."""
@@ -568,19 +570,19 @@ class Policy(KeepsArguments, LightningModule):
     def as_model(self) -> Model:
         """A view of the networks that act. An overridden `forward` or `features` still runs."""
         if not self.acts_through_model():
-            return OverriddenModel(self, self.step)
+            return OverriddenModel(self, self.acting_step)
         return Model(self, None if self.critic is None else nn.Sequential(self.critic, self.reward_scale))
 
     def acting_backend(self) -> Backend:
-        """`as_model` with the quick ways to run it, at the newest weights. It is made again if a module has changed."""
+        """The fastest ways to run `as_model`, with the newest weights. It is made again if a module has changed."""
         marks = [self.device, self.acts_through_model(), *fingerprint(self)]
-        if self._backend is None or self._backend[0] != marks:
-            self._backend = marks, Backend(self.as_model(), self.device)
-        elif (cpu_copy := self._backend[1].cpu_copy) is not None:
+        if self._cached_backend is None or self._cached_backend[0] != marks:
+            self._cached_backend = marks, Backend(self.as_model(), self.device)
+        elif (cpu_copy := self._cached_backend[1].cpu_copy) is not None:
             cpu_copy.pull()
-        return self._backend[1]
+        return self._cached_backend[1]
 
-    def step(self, inputs: Mapping[str, Any], head: Head | None = None) -> tuple[Tensor, Tensor | None]:
+    def acting_step(self, inputs: Mapping[str, Any], head: Head | None = None) -> tuple[Tensor, Tensor | None]:
         """`Model.step`, through whatever a subclass overrides."""
         obs, context = network_inputs(inputs)
         if not self.is_plain():
@@ -595,9 +597,7 @@ class Policy(KeepsArguments, LightningModule):
 
     def acts_through_model(self) -> bool:
         """Whether acting runs the model's modules and nothing else."""
-        cls, own = type(self), self.__dict__
-        is_inherited = cls.features is Policy.features and cls.step is Policy.step
-        return is_inherited and "features" not in own and "step" not in own and self.is_plain()
+        return type(self).features is Policy.features and "features" not in self.__dict__ and self.is_plain()
 
     @contextmanager
     def acting(self) -> Iterator[None]:
@@ -881,7 +881,7 @@ class Policy(KeepsArguments, LightningModule):
         return PolicyMapping([PolicyGroup("", self, agents)], [dict.fromkeys(spaces.agents, 0)])
 
     def adopt_mapping(self, mapping: PolicyMapping, spaces: AgentSpaces) -> None:
-        """This is the mapping to train with. That of an evaluation is never taken."""
+        """Tell each learner which agents it will train on. Evaluation does not call this."""
         for group in mapping.groups:
             if group.policy in self.possible_learners().values():
                 group.policy.train_with(spaces, group.agents, group.name or type(self).__name__)
@@ -921,7 +921,7 @@ class Policy(KeepsArguments, LightningModule):
 
     def on_policy_learners(self) -> dict[str, "Policy"]:
         """The policies, by name, whose loss now reads the actions that they have just drawn."""
-        kind = "rollout" if (data := self._data) is None else data.kind
+        kind = "rollout" if (data := self._rl_datamodule) is None else data.kind
         learners = self.current_learners().items()
         return {name: learner for name, learner in learners if (learner.learns_from or kind) == "rollout"}
 
@@ -954,7 +954,7 @@ class Policy(KeepsArguments, LightningModule):
                 learner.training_wrappers = wrappers
 
     @property
-    def _data(self) -> "TrainingData | None":
+    def _rl_datamodule(self) -> "TrainingData | None":
         """The Trainer's DataModule, if it is one of ours."""
         data = getattr(self._trainer, "datamodule", None)
         return data if isinstance(data, TrainingData) else None
@@ -972,8 +972,8 @@ class Policy(KeepsArguments, LightningModule):
         self.reading = reading
 
     def note_data_kind(self) -> None:
-        """Have the counters count updates on recorded data, and else environment steps."""
-        self.counters.offline = (data := self._data) is not None and data.kind == "offline"
+        """Measure the run's progress in updates if the data is offline, and otherwise in environment steps."""
+        self.counters.offline = (data := self._rl_datamodule) is not None and data.kind == "offline"
 
     def begin_run(self) -> None:
         """Training starts, with any checkpoint restored."""
@@ -1023,7 +1023,10 @@ class Policy(KeepsArguments, LightningModule):
         return rollout
 
     def settle(self, preprocessor: Preprocessor) -> None:
-        """`Preprocessor.settle`. A user's own class may read the numbers in a batch, so they move only if they must."""
+        """Call `Preprocessor.settle`.
+
+        A user's subclass may read a batch's observations, so for it they are shifted only if float32 would lose them.
+        """
         was_centred = preprocessor.is_centred
         preprocessor.settle(only_if_lost=not type(self).__module__.startswith("rlpolicy.algorithms."))
         if preprocessor.is_centred and not was_centred and self._trainer is not None:
@@ -1047,7 +1050,7 @@ class Policy(KeepsArguments, LightningModule):
         return any(getattr(type(self), hook) is not getattr(Policy, hook) for hook in hooks)
 
     @property
-    def sequence_length(self) -> int:
+    def steps_per_row(self) -> int:
         """The steps in one row of a minibatch."""
         return 1 if self.memory is None else self.max_seq_len
 
@@ -1144,7 +1147,7 @@ class Policy(KeepsArguments, LightningModule):
         if "hyper_parameters" in checkpoint:
             checkpoint["hyper_parameters"] = record(checkpoint["hyper_parameters"])["init_args"]
         checkpoint.setdefault(KEY, {}).update(self.checkpoint_section(), format_version=FORMAT_VERSION)
-        if (data := self._data) is not None:
+        if (data := self._rl_datamodule) is not None:
             counters = replace(self.counters)
             if data.uncounted is not None:
                 for _ in range(self.trainer.world_size):  # every rank has as many, or near enough
@@ -1236,7 +1239,7 @@ class Policy(KeepsArguments, LightningModule):
             self.move_exploration()  # log-likelihoods may depend on it
 
     def take_networks(self, section: Mapping[str, Any]) -> None:
-        """Have networks in which the weights of a `checkpoint_section` mean what they did, or refuse it."""
+        """Build the networks that a `checkpoint_section` describes, or check that the existing ones match it."""
         with warnings.catch_warnings(action="ignore"):
             spaces = [space_from(section["spaces"][name]) for name in ("observation", "action")]
         self._take_images(section["images"])
@@ -1244,12 +1247,11 @@ class Policy(KeepsArguments, LightningModule):
         saving.refuse_other_options(self, section)
 
     def _take_images(self, paths: Sequence[str]) -> None:
-        """Take the same fields for images as saved weights did. Networks that were built otherwise are built anew."""
+        """Treat the same fields as images as the checkpoint did. Networks that differ in this are built again."""
         if self.observation_space is None or self.action_space is None:
             self._saved_images = list(paths)
             return
-        leaves = [leaf for each in self.preprocessors().values() for leaf in leaves_of(each.codec)]
-        if any((leaf.kind == "image") != (leaf.path in paths) for leaf in leaves):
+        if any((leaf.kind == "image") != (leaf.path in paths) for leaf in self._observed_fields()):
             spaces, self._saved_images = (self.observation_space, self.action_space), list(paths)
             self._forget_networks()
             self._build_for(*spaces)
@@ -1265,7 +1267,7 @@ class Policy(KeepsArguments, LightningModule):
             arguments.update({name: value for name, value in self.former_settings.items() if name in arguments})
 
     def take_first_weights(self, weights: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
-        """Begin from some of the weights of another policy, which `description` tells of."""
+        """Start from some of another policy's weights. `description` is that policy's `checkpoint_section`."""
         self.load_state_dict(self.state_dict() | dict(weights))
         self.preprocessor.keep_as_trained()
         self.limited_by = description.get("limited_by") or self.limited_by

@@ -45,7 +45,7 @@ class Request(NamedTuple):
         """The request for one observation, from its values in the order of the fields."""
         states = state and [np.asarray(part)[None] for part in state]
         rows: list[Any] = [None if value is None else [value] for value in others]
-        return Request(obs, states, *rows)._replace(is_single=True)
+        return Request(obs, states, *rows, is_single=True)  # type: ignore[misc]
 
 
 def act(policy: "Policy", request: Request, explore: bool, exploration_state: State) -> Result:

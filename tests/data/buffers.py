@@ -14,7 +14,7 @@ def everything(buffer, policy=None, n_step=1, burn_in=0):
     """One minibatch of every step that can be drawn."""
     policy, slots = policy or rp.DQN(gamma=0.5), (buffer.columns["kind"] == STEP).nonzero()[:, 0]
     assert len(slots) == buffer.steps
-    sampler = ReplaySampler(buffer, policy, SamplerOptions(len(slots) * policy.sequence_length, 1, n_step, burn_in))
+    sampler = ReplaySampler(buffer, policy, SamplerOptions(len(slots) * policy.steps_per_row, 1, n_step, burn_in))
     sampler.slots[0] = slots
     return sampler.minibatch(0)
 

@@ -50,7 +50,7 @@ def test_it_steps_a_memory_and_notices_a_replaced_layer():
     policy.actor[-1] = torch.nn.Linear(64, 4)
     scramble(policy)
     assert policy.acting_backend() is not first
-    torch.testing.assert_close(backend_of(policy).cpu_copy.model.step(inputs), policy.step(inputs))
+    torch.testing.assert_close(backend_of(policy).cpu_copy.model.step(inputs), policy.acting_step(inputs))
 
 
 class Doubled(rp.PPO):

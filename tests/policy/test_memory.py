@@ -100,7 +100,7 @@ def test_the_numpy_step_equals_the_torch_one_until_a_part_is_changed(memory, act
     state = [torch.randn_like(part) for part in policy.history.initial(obs)[:-1]] + [torch.randint(2, (5, 2)).float()]
     inputs = policy.history.recall(obs, state, 100 * torch.randn(5))
     with policy.acting():
-        expected = policy.step(inputs)
+        expected = policy.acting_step(inputs)
     found = [None if array is None else torch.from_numpy(array) for array in step(inputs)]
     torch.testing.assert_close(found, list(expected), atol=1e-4, rtol=1e-4)
     policy.features = lambda *_, **__: None

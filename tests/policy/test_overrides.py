@@ -101,3 +101,46 @@ def test_reported_returns_are_from_beneath_reward_wrappers(options):
 def test_a_normaliser_outside_the_policy_is_refused():
     with pytest.raises(rp.ConfigError, match="NormalizeObservation"):
         fit(rp.PPO(), Counter, wrappers=["NormalizeObservation"])
+
+
+def greedy_outputs_after_fit(policy):
+    fit(policy, "CartPole-v1", 2)
+    return policy.compute_single_action(np.ones(4, np.float32), explore=False)[2]["action_dist_inputs"]
+
+
+@pytest.mark.parametrize("memory", [None, "gru"])
+@pytest.mark.parametrize("name", ["step", "sequence_length", "output_width", "_data", "_backend"])
+def test_a_subclass_may_use_a_common_name_for_its_own_attribute(name, memory):
+    outputs = []
+    for attributes in ({}, {name: 7}):
+        torch.manual_seed(0)
+        policy = rp.PPO(memory=memory)
+        for key, value in attributes.items():
+            setattr(policy, key, value)
+        outputs.append(greedy_outputs_after_fit(policy))
+    np.testing.assert_array_equal(*outputs)
+    assert getattr(policy, name) == 7
+
+
+class EmbedsActions(rp.PPO):
+    def build(self):
+        super().build()
+        self.action_features = torch.nn.Embedding(2, 3)  # as for an auxiliary loss
+
+
+def test_a_users_action_features_are_not_an_input_without_use_prev_action():
+    assert greedy_outputs_after_fit(EmbedsActions(memory="gru")).shape == (2,)
+
+
+class WithoutActor(rp.PPO):
+    def build(self):
+        self.encoder, self.logits, self.critic = torch.nn.Identity(), torch.nn.Linear(4, 2), torch.nn.Linear(4, 1)
+
+    def forward(self, obs, **context):
+        return self.logits(obs)
+
+
+def test_a_policy_that_overrides_forward_needs_no_actor():
+    policy = WithoutActor()
+    outputs = greedy_outputs_after_fit(policy)
+    np.testing.assert_allclose(outputs, policy.logits(torch.ones(4)).detach(), atol=1e-6)

@@ -122,7 +122,7 @@ class PolicyDataset:
 
     def _survey(self, episodes: Episodes) -> None:
         policy = self.policy
-        steps = min(_SURVEY_STEPS, _SURVEY_BYTES * policy.sequence_length // self.row_bytes)
+        steps = min(_SURVEY_STEPS, _SURVEY_BYTES * policy.steps_per_row // self.row_bytes)
         table = self.prelearner.to_table(policy, _random_subset(episodes, steps))
         # Weights that were trained with a normaliser would mean something else under new statistics.
         fitted = [m for m in policy.modules() if isinstance(m, ObservationNormalizer | RewardScale) and m.moments.count]
@@ -167,7 +167,7 @@ class RowIterator:
         """The next `count` rows, postprocessed with the policy's current weights. Call it within `acting()`."""
         policy, prelearner, (rank, ranks) = self._policy, self._prelearner, self._share
         if self._tables is None:
-            self._tables = self._shuffled_tables(max(MIN_POOL_STEPS, count * policy.sequence_length * ranks))
+            self._tables = self._shuffled_tables(max(MIN_POOL_STEPS, count * policy.steps_per_row * ranks))
         chosen: dict[StepTable, list[np.ndarray]] = {}
         taken = 0
         while taken < count * ranks:
@@ -203,7 +203,7 @@ class RowIterator:
     def _shuffled_tables(self, pool_steps: int) -> Generator[tuple[StepTable, np.ndarray], None, None]:
         """The tables of one pass after another, each with its rows in the order in which they are taken."""
         reused: list[StepTable] = []  # the only table, if every pass has the same
-        length, to_skip = self._policy.sequence_length, self._dealt
+        length, to_skip = self._policy.steps_per_row, self._dealt
         for number in itertools.count(self._first_pass):
             # A pass's order follows from its number, so a resumed run finds its place again.
             splits, order = np.random.default_rng([self._seed, number]).spawn(2)
@@ -238,7 +238,7 @@ class HeldOutSteps:
     def __init__(
         self, policy: Policy, prelearner: PreLearner, episodes: Episodes, steps: int, minibatch_size: int
     ) -> None:
-        length = policy.sequence_length
+        length = policy.steps_per_row
         self._policy, self._prelearner = policy, prelearner
         self._table = prelearner.to_table(policy, episodes)
         self._starts = np.random.default_rng(0).permutation(self._table.starts(length))[: max(steps // length, 1)]

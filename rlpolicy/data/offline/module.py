@@ -285,7 +285,7 @@ class OfflineDataModule(DataModule):
                     f"{type(learner).__name__} learns from its own rollouts, not from recorded data. Train BC or "
                     "MARWIL, and start PPO from that checkpoint with init_from."
                 )
-            if self.minibatch_size < (length := learner.sequence_length):
+            if self.minibatch_size < (length := learner.steps_per_row):
                 raise ConfigError(f"minibatch_size is {self.minibatch_size}, less than one sequence ({length} steps).")
         if (self.burn_in or self.recorded_states) and all(learner.memory is None for learner in learners):
             raise ConfigError("burn_in and recorded_states are for a memory, but the policy has none. Set memory.")
@@ -330,7 +330,7 @@ class OfflineDataModule(DataModule):
         self.check_policy(self._policy, None)
         self._start_passes()
         size, accumulated = self.minibatch_size, self._trainer.accumulate_grad_batches
-        minibatch_bytes = sum(one.row_bytes * (size // one.policy.sequence_length) for one in self._datasets.values())
+        minibatch_bytes = sum(one.row_bytes * (size // one.policy.steps_per_row) for one in self._datasets.values())
         updates = max(min(self.iteration_updates, _ITERATION_BYTES // (minibatch_bytes * accumulated)), 1)
         begin = partial(self._begin_iteration, updates, accumulated)
         return IterationLoader(begin, self.end_iteration, updates * accumulated, size, updates)
@@ -350,7 +350,7 @@ class OfflineDataModule(DataModule):
 
     def _next_minibatches(self, name: str, minibatches: int) -> IndexSampler:
         learner = self._datasets[name].policy
-        size = self.minibatch_size // learner.sequence_length
+        size = self.minibatch_size // learner.steps_per_row
         with learner.acting():
             storage = self._rows[name].take(minibatches * size).to(learner.device)
         rows = torch.arange(minibatches * size, device=learner.device).view(minibatches, size)

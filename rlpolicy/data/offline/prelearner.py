@@ -42,7 +42,7 @@ class PreLearner:
 
     def to_table(self, policy: Policy, episodes: Episodes) -> StepTable:
         """Lay encoded episodes out for sampling."""
-        margin = policy.sequence_length + self.n_step + self.burn_in
+        margin = policy.steps_per_row + self.n_step + self.burn_in
         return StepTable(policy, episodes, margin, policy.reads_next_step, self.recorded_states)
 
     def depends_on_weights(self, policy: Policy) -> bool:
