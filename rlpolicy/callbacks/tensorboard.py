@@ -1,10 +1,6 @@
 """The default logger, which writes TensorBoard's files to a new `version_N` folder."""
 
 import itertools
-import tempfile
-import time
-import warnings
-from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -19,9 +15,6 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from rlpolicy.credentials import hidden
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.statistics import Counters
-
-_MAX_UNWRITTEN_EVENTS = 20_000  # about 16 MB
-_ROOM_BYTES = 2**16
 
 
 def claim_run_number(root: Path) -> int:
@@ -50,8 +43,6 @@ class RunLogger(TensorBoardLogger):
     def __init__(self, root: str | Path) -> None:
         super().__init__(root, name="", default_hp_metric=False)
         self._counters: Counters | None = None
-        self._unwritten: deque[Event] = deque(maxlen=_MAX_UNWRITTEN_EVENTS)
-        self._disk_is_full = False
 
     def use_step_axis(self, counters: Counters) -> None:
         """Log everything against these counters' steps, so that `self.log` shares the metrics' axis."""
@@ -64,7 +55,6 @@ class RunLogger(TensorBoardLogger):
     def begin_new_run(self) -> None:
         """Leave the folder and its hyperparameters to the run that had them."""
         self._version, self._experiment, self._counters, self.hparams = None, None, None, {}
-        self._unwritten.clear()
 
     @rank_zero_only
     def forget_after(self, step: int) -> None:
@@ -75,17 +65,18 @@ class RunLogger(TensorBoardLogger):
     @property
     @rank_zero_experiment
     def experiment(self) -> Any:
-        """torch's `SummaryWriter`."""
+        """A `SummaryWriter`."""
         if self._experiment is None:
-            _date_back_event_files(Path(self.log_dir))
-        return super().experiment
+            from rlpolicy.callbacks.events import DirectSummaryWriter  # slow to import
+
+            self._experiment = DirectSummaryWriter(self.log_dir)
+        return self._experiment
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         step = step if self._counters is None else self._counters.steps
         if not all(isinstance(value, int | float) for value in metrics.values()):
-            with suppress(OSError):  # the next event finds the disk full, and says so
-                super().log_metrics(metrics, step)
+            super().log_metrics(metrics, step)
             return
         summary = Summary()
         for name, value in metrics.items():
@@ -105,56 +96,13 @@ class RunLogger(TensorBoardLogger):
 
     @rank_zero_only
     def save(self) -> None:
-        self._flush()
-        if not self._disk_is_full:
-            with suppress(OSError):  # hparams.yaml; the checkpoints report a full disk
-                super().save()
-
-    @rank_zero_only
-    def finalize(self, status: str) -> None:
-        self._flush()
-        with suppress(OSError):
-            super().finalize(status)
-        self._experiment = None
+        with suppress(OSError):  # hparams.yaml; the checkpoints report a full disk
+            super().save()
 
     def _write(self, event: Event, step: int | None) -> None:
-        event.wall_time, event.step = time.time(), int(step or 0)
-        self._unwritten.append(event)
-        self._flush()
-
-    def _flush(self) -> None:
-        if not self._unwritten:
-            return
-        try:
-            if self._disk_is_full:  # a new writer would leave an empty file behind at each try
-                with tempfile.TemporaryFile(dir=self.log_dir) as probe:
-                    probe.write(bytes(_ROOM_BYTES))
-            writer = self.experiment._get_file_writer()
-            while self._unwritten:
-                writer.add_event(self._unwritten[0], walltime=self._unwritten[0].wall_time)
-                writer.flush()
-                self._unwritten.popleft()
-            self._disk_is_full = False
-        except OSError as error:
-            if not self._disk_is_full:
-                warnings.warn(f"Cannot write the curves in {self.log_dir}: {error}. Training goes on.", stacklevel=1)
-            self._disk_is_full, self._experiment = True, None  # the error has ended that writer's thread
+        self.experiment._get_file_writer().add_event(event, step)
 
     def _get_next_version(self) -> int:
         if getattr(rank_zero_only, "rank", 0) != 0:
             return 0  # other ranks write nothing, and learn the folder from `trainer.log_dir`
         return claim_run_number(Path(self.root_dir))
-
-
-def _date_back_event_files(folder: Path) -> None:
-    """Make the folder's event files sort before one that is created now.
-
-    Readers go by the time in a file's name, and an earlier process may have had a clock that was ahead.
-    """
-    limit = int(time.time())
-    for file in sorted(folder.glob(f"events.out.tfevents.{'[0-9]' * 10}.*"), reverse=True):
-        stamp = file.name.split(".")[3]
-        if int(stamp) < limit:
-            break
-        limit -= 1
-        file.rename(file.with_name(file.name.replace(stamp, f"{limit:010d}", 1)))

@@ -78,8 +78,8 @@ class Parser(argparse.ArgumentParser):
                 f"{stray[1]!r} belongs to no option. Give a file as --config or --ckpt_path, "
                 "and a list as one word, such as [64,64]."
             )
-        if bare := re.match(r"argument ([^/\s]+)\S*: expected one argument", message):
-            raise ConfigError(f"{bare[1]} needs a value after it.")
+        if bare := re.match(r"argument (?:-\w/)?([^/\s]+)\S*: expected one argument", message):
+            raise ConfigError(f"{bare[1]} needs a value after it. If that begins with a dash, write {bare[1]}=-VALUE.")
         message = " ".join(message.split())[:600].removesuffix(".")
         raise ConfigError(f"{message[:1].upper()}{message[1:]}. `{self.prog} --help` lists the options.")
 

@@ -14,6 +14,7 @@ import rlpolicy as rp
 from rlpolicy.callbacks import checkpoint
 from rlpolicy.checkpoints.files import AtomicCheckpointIO
 from rlpolicy.checkpoints.outputs import whole_file
+from rlpolicy.report.events import EventLog
 from tests.toys import SILENT, Counter, History, data_for, fit, scalars
 
 resource = pytest.importorskip("resource")
@@ -49,6 +50,21 @@ def test_a_run_outlasts_a_full_disk_with_whole_curves(full_in, capsys):
     assert "File too large" in printed
     assert [step for step, _ in scalars(FOLDER.parent)["counters/iterations"]] == list(range(48, 561, 32))
     assert sorted(file.suffix for file in FOLDER.iterdir()) == [".ckpt", ".ckpt", ".replay", ".replay"]
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_full_disk_gives_one_warning_and_spares_a_callback_that_writes_to_tensorboard(full_in):
+    def write(trainer, _):
+        trainer.logger.experiment.add_scalar("own", trainer.current_epoch, trainer.current_epoch)
+
+    options = full_in(range(2, 5)) | {"logger": True}
+    options["callbacks"].append(LambdaCallback(on_train_epoch_end=write))
+    with pytest.warns(UserWarning, match="Cannot write the curves") as caught:
+        fit(rp.PPO(), Counter, 6, options)
+    assert sum("Cannot write the curves" in str(warning.message) for warning in caught) == 1
+    assert scalars(FOLDER.parent)["own"] == [(epoch, epoch) for epoch in range(6)]
+    assert not EventLog(FOLDER.parent).is_cut
+    assert rp.load(FOLDER).counters.iterations == 6
 
 
 @pytest.mark.parametrize(("first_full", "patience", "iterations"), [(0, 3600, 0), (2, 3600, 4), (2, 0, 3)])

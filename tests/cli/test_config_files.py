@@ -103,3 +103,9 @@ leaves = (
 @given(st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(st.text("ab1e"), inner), max_leaves=8))
 def test_what_is_written_is_read_back(data):
     assert parse_yaml(dump_yaml(data), "") == data
+
+
+def test_text_that_begins_with_a_dash_is_told_how_to_be_written():
+    with pytest.raises(rp.ConfigError, match=r"write --data\.env_kwargs\.flags=-VALUE"):
+        read_command_line(["--data.env_kwargs.flags", "-O2"])
+    assert read_command_line(["--data.env_kwargs.flags=-O2"]).flags == {"data": {"env_kwargs": {"flags": "-O2"}}}
