@@ -177,7 +177,7 @@ def saved_data(checkpoint: Checkpoint, given: Settings) -> Settings:
 def saved_reading(checkpoint: Checkpoint) -> Settings:
     """The options with which the checkpoint's run read its files, if it read any."""
     saved, files, unsaved = _data_record(checkpoint)
-    _check_schema(files)
+    _check_schema(saved | files)
     reading = {name: (saved | files).get(name) for name in ("schema", "action_units", "dones", "prelearner")}
     return reading | ({"prelearner": True} if "prelearner" in unsaved else {})
 
@@ -203,8 +203,8 @@ def _data_record(checkpoint: Checkpoint) -> tuple[Settings, Settings, list[str]]
     return saved, files, record["unsaved"]
 
 
-def _check_schema(files: Settings) -> None:
-    if not isinstance(files.get("schema"), dict | None):  # a run saves the schema, never the name of a file to read
+def _check_schema(options: Settings) -> None:
+    if not isinstance(options.get("schema"), dict | None):  # a run saves the schema, never the name of a file
         raise CheckpointError("The checkpoint's schema is damaged. Use an earlier one.")
 
 

@@ -59,3 +59,14 @@ def test_a_checkpoint_chooses_no_code_and_no_file(change, message, capsys):
     assert main(["fit", "--ckpt_path", "changed.ckpt", "--total_steps", "16"]) != 0
     assert message in capsys.readouterr().err
     assert "planted" not in sys.modules
+
+
+@pytest.mark.parametrize("others", [{}, {"path": "logs"}])
+def test_a_checkpoint_chooses_no_schema_file_for_an_estimate(others, capsys):
+    Path("private.yaml").write_text("rewards: profit\n")
+    assert main(f"fit --env CartPole-v1 {SMALL} --trainer.eval_episodes 1".split()) == 0
+    checkpoint = torch.load("runs/version_0/checkpoints/last.ckpt")
+    checkpoint["rlpolicy"]["data"]["init_args"] |= {"schema": "private.yaml"} | others
+    torch.save(checkpoint, "changed.ckpt")
+    assert main(["estimate", "--ckpt_path", "changed.ckpt", "--path", "logs"]) == 1
+    assert "schema is damaged" in capsys.readouterr().err
