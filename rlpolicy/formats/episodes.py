@@ -50,7 +50,7 @@ def nonzero_rows(tree: Tree) -> np.ndarray:
 
 
 def join(trees: Sequence[Tree]) -> Tree:
-    """Trees of one layout, end to end."""
+    """Trees of one layout, end to end. A lone tree is not copied."""
     return trees[0] if len(trees) == 1 else map_tree(lambda *parts: np.concatenate(parts), *trees)
 
 

@@ -21,7 +21,7 @@ from rlpolicy.formats.cells import (
     declared_shape,
     decode_column,
 )
-from rlpolicy.formats.episodes import Origin, join, layout, leaves, map_tree
+from rlpolicy.formats.episodes import Origin, layout, leaves, map_tree
 from rlpolicy.formats.pickles import COMPRESSED_PREFIX, SafeUnpickler, plain_dtype
 from rlpolicy.formats.spaces import Space, fits, reshape_to
 
@@ -119,7 +119,8 @@ class BlockBuilder:
                 values[index] = [UnreadableCell(f"it has {found}, but the batch has {size} steps")] * size
         are_arrays = all(isinstance(leaf, np.ndarray) for _, leaf in leaves(tuple(values)))
         if are_arrays and len(set(map(layout, values))) == 1:
-            return join(values)
+            # Even one batch is copied, because its `obs` and `new_obs` may be views of the same array.
+            return map_tree(lambda *parts: np.concatenate(parts), *values)
         return list(chain.from_iterable(map(_split_steps, values)))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from PIL import Image
 
-from rlpolicy.formats.reading import read_episodes
+from rlpolicy.formats.reading import Recording, assemble, read_episodes
 from tests.formats import writers
 
 
@@ -33,3 +33,15 @@ def test_minari_decodes_frames_and_tuples_and_leaves_text_out():
         200,
     )
     assert (read.origin.env_id, read.origin.notes) == ("Toy-v0", ["Left out 'obs.mission', a 'Text' space."])
+
+
+def test_the_rows_of_a_lone_episode_can_be_changed_in_place():
+    """The file holds one array of observations, from which both `obs` and `new_obs` are cut."""
+    [episode] = writers.sample(lengths=[3])
+    recording = Recording(writers.written(writers.minari_hdf5, [episode]))
+    rows = recording.rows()
+    rows.columns["obs"] *= 2
+    rows.columns["new_obs"] *= 2
+    [doubled] = assemble(rows, recording.origin)[""]
+    assert doubled.obs.tolist() == (2 * episode.obs).tolist()
+    assert doubled.final_obs.tolist() == (2 * episode.final_obs).tolist()
