@@ -7,6 +7,7 @@ Text is read in runs of whole lines. Arrow parses a run if it is regular, which 
 import bz2
 import csv
 import gzip
+import importlib.util
 import io
 import json
 import lzma
@@ -149,6 +150,15 @@ def _nonempty_lines(data: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return indices, starts[indices], ends[indices]
 
 
+def _csv_parser(max_cell_length: int) -> Any:
+    """A new instance of the C module behind `csv`. Each has its own limit on cells, so the process keeps its own."""
+    spec: Any = importlib.util.find_spec("_csv")
+    parser = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(parser)
+    parser.field_size_limit(max_cell_length)
+    return parser
+
+
 def _split_line(line: str, delimiter: str) -> list[str]:
     try:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -268,15 +278,15 @@ class CsvReader(FileReader):
     def _split_rows(self, text: str, first_line: int) -> Iterator[tuple[int, list[str], str]]:
         """Yield each row's line, its cells and its parsing error, if any. Blank lines and comments are left out."""
         width = len(self.column_names)
-        csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-        reader = csv.reader(io.StringIO(text), delimiter=self._delimiter, skipinitialspace=True)
+        parser = _csv_parser(len(text))
+        reader = parser.reader(io.StringIO(text), delimiter=self._delimiter, skipinitialspace=True)
         while True:
             line = first_line + reader.line_num
             try:
                 cells = next(reader)
             except StopIteration:
                 return
-            except csv.Error as error:
+            except parser.Error as error:
                 yield line, [], describe_error(error)
                 continue
             if not "".join(cells).strip(" \t\x1a") or (re.match(r"#(?!\d)|```", cells[0]) and len(cells) != width):

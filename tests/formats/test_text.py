@@ -1,6 +1,7 @@
 """CSV and JSON logs, as people really save them."""
 
 import bz2
+import csv
 import gzip
 import json
 import lzma
@@ -124,6 +125,13 @@ def test_a_line_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(blocks, "MAX_CELL_BYTES", 1 << 20)
     with pytest.raises(DataError, match="line 4, is past the limit of 1 MB"):
         read(JSON + "1" * (2 << 20))
+
+
+def test_a_long_cell_is_read_without_changing_the_limit_of_the_csv_module():
+    limit = csv.field_size_limit()
+    [episode] = read(f"obs,action,reward,done,note\n# a comment\n7,0,1,1,{'x' * 2 * limit}\n")
+    assert episode.obs.tolist() == [7]
+    assert csv.field_size_limit() == limit
 
 
 def test_json_keeps_huge_ids_nested_keys_and_other_numbers():
