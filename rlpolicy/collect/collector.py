@@ -91,6 +91,7 @@ class Collector(ABC, Generic[EnvsType]):
         env_seeds: The seed of each environment's first reset.
         generator: The source of the actors' noise.
         metrics: Follows `options.episode_metrics`.
+        follows_weights: Whether the last `sync` gave the actors live views of the weights, so they need no other.
     """
 
     def __init__(self, envs: EnvsType, actors: ActorMapping, options: CollectorOptions) -> None:
@@ -99,6 +100,7 @@ class Collector(ABC, Generic[EnvsType]):
         self.env_seeds = [derive_seed(seed, Stream.ENVIRONMENTS, *stream, index) for index in range(envs.count)]
         self.generator = torch.Generator().manual_seed(derive_seed(seed, Stream.ACTIONS, *stream))
         self.metrics = EpisodeMetrics(options.episode_metrics, envs.count)
+        self.follows_weights = False
 
     def collect(self, steps: int, timeline: Timeline | None = None) -> Rollout:
         """Play `steps` steps of every environment with the current weights."""
@@ -118,11 +120,7 @@ class Collector(ABC, Generic[EnvsType]):
         """Have the actors take up their policies' current weights."""
         for group in self.actors.groups:
             group.actor.sync()
-
-    @property
-    def follows_weights(self) -> bool:
-        """Whether the actors use live views of the weights, and so need no `sync` after an update."""
-        return all(group.actor.follows_weights for group in self.actors.groups)
+        self.follows_weights = all(group.actor.follows_weights for group in self.actors.groups)
 
     # The keys that these methods and their overrides write are part of the checkpoint's format.
 
