@@ -94,11 +94,10 @@ class DatasetAgents:
     @classmethod
     def from_data(cls, source: EpisodeSource, given: Spaces, of_policies: Mapping[str, Spaces]) -> Self:
         """Name the recorded agents, and find their spaces: the user's, the files', a built policy's, or inferred."""
-        origin, names, observations, actions = source.origin, {}, {}, {}
+        names, observations, actions = {}, {}, {}
         for agent, group in _groups_by_agent(source).items():
             name = names[agent] = agent_name(agent)
-            declared = origin.agent_spaces.get(str(agent[0]), (origin.observation_space, origin.action_space))
-            known = first_known(given, declared, of_policies.get(name, (None, None)))
+            known = first_known(given, source.origin.spaces_of(str(agent[0])), of_policies.get(name, (None, None)))
             observations[name], actions[name] = completed_spaces(known, source, group)
         return cls(AgentSpaces(observations, actions), names)
 
