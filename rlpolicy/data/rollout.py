@@ -82,7 +82,7 @@ class RolloutDataModule(OnlineDataModule):
         self.rollout_steps = count("rollout_steps", rollout_steps)
         self.minibatch_size = None if minibatch_size is None else count("minibatch_size", minibatch_size)
         self.epochs = count("epochs", epochs)
-        given |= {name: value for name, value in vars(self).items() if name in given}
+        given |= {"rollout_steps": self.rollout_steps, "minibatch_size": self.minibatch_size, "epochs": self.epochs}
         super().__init__(given, default_num_envs=8)
         if self.num_envs is not None:
             self._check_sizes(self.num_envs, 0)

@@ -94,3 +94,12 @@ def test_the_size_of_a_minibatch_that_is_left_out(policy, env, rollout_steps, ro
     policy.take_spaces_of(data)
     data.trainer = SimpleNamespace(lightning_module=policy)
     assert data.train_dataloader().minibatch_size == rows
+
+
+def test_a_subclass_may_name_its_own_attribute_like_an_argument():
+    class Data(rp.RolloutDataModule):
+        def __init__(self):
+            self.env_kwargs = {"length": 3}
+            super().__init__(Counter, env_kwargs={"length": 5})
+
+    assert Data().env_factory.kwargs == {"length": 5}
