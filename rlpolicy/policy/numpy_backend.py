@@ -304,14 +304,17 @@ def fingerprint(root: nn.Module) -> list[Any]:
     """A value that stays equal for as long as a `Backend` of the modules in `root` stays right."""
     marks: list[Any] = [_global_hooks()]
     modules: list[Any] = [root]
-    for module in modules:
+    for module in modules:  # `compute_single_action` runs this at every call, and plain loops are the fastest
         state = module.__dict__
-        marks.append(len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"]))
-        if "forward" in state:
-            marks.append(is_altered(module))
+        if state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state:
+            marks.append((id(module), is_altered(module)))
         for tensors in (state["_parameters"], state["_buffers"]):
             if tensors:
-                marks += [tensor.data_ptr() for tensor in tensors.values() if tensor is not None]
+                for tensor in tensors.values():
+                    if tensor is not None:
+                        marks.append(tensor.data_ptr())
         if state["_modules"]:
-            modules += [child for child in state["_modules"].values() if child is not None]
+            for child in state["_modules"].values():
+                if child is not None:
+                    modules.append(child)
     return marks + modules[1:]

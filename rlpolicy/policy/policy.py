@@ -529,7 +529,7 @@ class Policy(KeepsArguments, LightningModule):
         """The fields that are taken for images."""
         return [leaf.path for leaf in self._observed_fields() if leaf.kind == "image"]
 
-    def _observed_fields(self) -> list[Codec]:
+    def _observed_fields(self) -> list[Any]:
         return [leaf for each in self.preprocessors().values() for leaf in leaves_of(each.codec)]
 
     def network_options(self) -> dict[str, Any]:
