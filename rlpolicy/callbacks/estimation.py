@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from rlpolicy.callbacks.evaluation import OffPolicyEstimation  # noqa: F401
