@@ -1,10 +1,14 @@
 """Looking through wrappers: for the real environment, for what they change, and for the rewards beneath them."""
 
 import copy
+import gc
+import operator
 import re
-from collections.abc import Callable, Collection
-from types import MethodType
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn
 
 import gymnasium as gym
 import numpy as np
@@ -28,6 +32,9 @@ _REWARD_WRAPPERS = (
 )
 _OBSERVATION_NORMALIZERS = (gym.wrappers.NormalizeObservation, vector.NormalizeObservation)
 _MAX_UNSEEN_STEPS = 100
+# These bound the search of a wrapper's attributes for other references to its environment.
+_MAX_SEARCH_DEPTH = 5
+_MAX_SEARCH_WIDTH = 10_000
 
 
 def layers(env: Any) -> list[Any]:
@@ -116,6 +123,9 @@ class RewardTap:
     The wrappers are the user's, so nothing may be inserted between them. Each step runs on views of them instead.
     A view shares its wrapper's attributes, but its `env` is the next view, and that of the last one is the tap.
 
+    A closure or a helper object that holds a wrapper still steps the original, which the tap cannot see. It raises
+    `ConfigError` when it notices such steps.
+
     Attributes:
         reward: The raw reward of the latest step; for a vector environment, an array.
     """
@@ -123,7 +133,9 @@ class RewardTap:
     def __init__(self, env: Any) -> None:
         self.env = env
         self.reward: Any = 0.0
-        self._is_reached, self._unseen_steps = False, 0
+        self._was_ever_reached = self._is_reached = False
+        self._unseen_steps = 0
+        self._expected_time = 0
         self._connect()
 
     def _connect(self) -> None:
@@ -143,10 +155,18 @@ class RewardTap:
         for wrapper in reversed(wrappers):
             stand_ins[id(wrapper)] = _view_of(wrapper, stand_ins)
         self._outermost = stand_ins[id(self.env)]
+        self._custom = [wrapper for wrapper in wrappers if not type(wrapper).__module__.startswith("gymnasium.")]
+        self._has_other_route = any(_holds_indirectly(wrapper, stand_ins) for wrapper in self._custom)
+        # A time limit beneath the tap counts every step, whichever route it took.
+        limits = [layer for layer in layers(beneath) if type(layer) is gym.wrappers.TimeLimit]
+        self._time_limit = limits[0] if limits and self._has_other_route else None
 
     def reset(self, **how: Any) -> Any:
         """The environment's own. The rewards of any steps that a reset takes belong to no episode."""
-        return self.env.reset(**how)
+        result = self.env.reset(**how)
+        if not self._was_ever_reached:  # a wrapper may create its helpers only now
+            self._connect()
+        return result
 
     def step(self, action: Any) -> Any:
         """The environment's own, with the wrapped reward."""
@@ -154,32 +174,71 @@ class RewardTap:
             if wrapper.env is not inner:  # a wrapper may build a new environment at each reset
                 self._connect()
                 break
-        self.reward = 0.0
+        self.reward, self._is_reached, self._expected_time = 0.0, False, self._time()
         result = self._outermost.step(action)
-        if not self._is_reached:
-            self._refuse_bypass(result)
+        if self._time() > self._expected_time or not (self._is_reached or self._may_be_skipped(result)):
+            self._refuse_bypass()
         return result
 
     def _step_beneath(self, action: Any) -> Any:
+        if self._time() > self._expected_time:
+            self._refuse_bypass()
         for tap in self._copies:
             tap.reward = 0.0  # a copy that resets in this step takes no step
         result = self._beneath.step(action)
         # A wrapper that skips frames takes several steps for one.
         self.reward = self.reward + (np.hstack([tap.reward for tap in self._copies]) if self._copies else result[1])
-        self._is_reached = True
+        self._was_ever_reached = self._is_reached = True
+        self._expected_time = self._time()
         return result
 
-    def _refuse_bypass(self, result: Any) -> None:
-        """A wrapper may skip a step. If none ever arrives, the steps take another route, and returns would read 0."""
+    def _time(self) -> int:
+        return 0 if self._time_limit is None else self._time_limit._elapsed_steps or 0
+
+    def _may_be_skipped(self, result: Any) -> bool:
+        """Whether a step that did not reach the tap was skipped by a wrapper, rather than taken by another route."""
+        if self._has_other_route:
+            return False
+        if self._was_ever_reached:
+            return True
         self._unseen_steps += 1
-        custom = [wrapper for wrapper, _ in self._links if not type(wrapper).__module__.startswith("gymnasium.")]
-        has_other_route = any(callable(value) for wrapper in custom for value in vars(wrapper).values())
-        if has_other_route or self._unseen_steps >= _MAX_UNSEEN_STEPS or np.any(result[2]) or np.any(result[3]):
-            names = ", ".join(type(wrapper).__name__ for wrapper, _ in self._links)
-            raise ConfigError(
-                f"One of the wrappers {names} does not step its environment through self.env.step, so the raw rewards "
-                "cannot be read, and every reported return would be wrong. Have it call self.env.step."
-            )
+        has_callable = any(callable(value) for wrapper in self._custom for value in vars(wrapper).values())
+        return not (has_callable or self._unseen_steps >= _MAX_UNSEEN_STEPS or np.any(result[2]) or np.any(result[3]))
+
+    def _refuse_bypass(self) -> NoReturn:
+        names = ", ".join(type(wrapper).__name__ for wrapper, _ in self._links)
+        raise ConfigError(
+            f"One of the wrappers {names} does not step its environment through self.env.step, so the raw rewards "
+            "cannot be read, and reported returns would be wrong. Have it call self.env.step, and pass self.env to a "
+            "helper at each call instead of storing it there."
+        )
+
+
+def _holds_indirectly(wrapper: Any, layer_ids: Collection[int]) -> bool:
+    """Whether a container, a closure or a helper among its attributes holds one of these layers."""
+    # A view redirects an attribute that is a layer, or a method of one.
+    owners = (value.__self__ if isinstance(value, MethodType) else value for value in vars(wrapper).values())
+    values = [value for value in owners if id(value) not in layer_ids]
+    for _ in range(_MAX_SEARCH_DEPTH):
+        values = list(islice((part for value in values for part in _references(value)), _MAX_SEARCH_WIDTH))
+        if any(id(value) in layer_ids for value in values):
+            return True
+    return False
+
+
+def _references(value: Any) -> Iterable[Any]:
+    """The objects that `value` holds. Those of classes, modules and a function's globals are left out."""
+    if isinstance(value, FunctionType):
+        return [*gc.get_referents(*value.__closure__ or ()), *(value.__defaults__ or ())]
+    if isinstance(value, MethodType):
+        return [value.__self__]
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple):
+        return value
+    return () if isinstance(value, type | ModuleType) else getattr(value, "__dict__", {}).values()
 
 
 class _StepProxy:
@@ -211,6 +270,14 @@ class _StepProxy:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self._proxied, memo)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _pickled_as(self._proxied)
+
+
+def _pickled_as(original: Any) -> tuple[Any, ...]:
+    """What `__reduce_ex__` returns for an object that is to be unpickled as `original`."""
+    return operator.getitem, ([original], 0)
+
 
 def _view_of(layer: Any, stand_ins: dict[int, Any]) -> Any:
     """An instance of a subclass that shares `layer`'s attributes, but sees `stand_ins[id(x)]` in place of each `x`."""
@@ -232,6 +299,10 @@ def _view_of(layer: Any, stand_ins: dict[int, Any]) -> Any:
         if id(value) in stand_ins or isinstance(value, MethodType)
     }
     members["__del__"] = lambda _: None  # dropping a view must not close the environment
+    # As with a proxy, a copy is one of the original.
+    members["__copy__"] = lambda _: copy.copy(layer)
+    members["__deepcopy__"] = lambda _, memo: copy.deepcopy(layer, memo)
+    members["__reduce_ex__"] = lambda _, protocol: _pickled_as(layer)
     view: Any = object.__new__(type(type(layer).__name__, (type(layer),), members))
     object.__setattr__(view, "__dict__", vars(layer))
     return view

@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import pickle
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -158,3 +160,66 @@ def test_a_step_that_a_wrapper_skips_pays_nothing():
     tap = RewardTap(Skipping(Scaled(Ticker())))
     tap.reset()
     assert [(tap.step(action)[1], tap.reward) for action in (0, 1, 0)] == [(-1, 0), (10, 1), (-1, 0)]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))], ids=["copy", "pickle"])
+def test_steps_in_a_copy_do_not_count(clone):
+    class Planner(gym.Wrapper):
+        def step(self, action):
+            clone(self.env).step(action)
+            return self.env.step(action)
+
+    class PlanningReward(gym.RewardWrapper):
+        def reward(self, reward):
+            return clone(self.env).step(0)[1]
+
+    for make in (lambda: Planner(Scaled(Ticker())), lambda: PlanningReward(Ticker())):
+        result = rp.evaluate("random", make, 1)
+        assert (result.returns[0], result.lengths[0]) == (5, 5)
+
+
+class Skill:
+    def __init__(self, env):
+        self.env = env
+
+    def __call__(self, action):
+        return self.env.step(action)
+
+
+class Skills(gym.Wrapper):
+    """Action 0 is one step, action 1 a skill, and action 2 a step and then a skill."""
+
+    def __init__(self, env, make_skill):
+        super().__init__(env)
+        self.make_skill = make_skill
+
+    def reset(self, **how):
+        self.skills = {"walk": self.make_skill(self)}
+        return self.env.reset(**how)
+
+    def walk(self, action):
+        return self.env.step(action)
+
+    def step(self, action):
+        result = None if action == 1 else self.env.step(0)
+        return self.skills["walk"](0) if action else result
+
+
+@pytest.mark.parametrize(
+    "make_skill",
+    [
+        lambda own: Skill(own.env),
+        lambda own: own.walk,
+        lambda own: partial(own.walk),
+        lambda own: lambda a: own.walk(a),
+    ],
+    ids=["helper", "method", "partial", "closure"],
+)
+@pytest.mark.parametrize(("action", "make_env"), [(1, Ticker), (2, lambda: TimeLimit(Ticker(), 9))])
+def test_a_wrapper_that_takes_only_some_steps_by_another_route_is_refused(make_skill, action, make_env):
+    tap = RewardTap(Skills(Scaled(make_env()), make_skill))
+    for _ in range(2):  # holding the environment is no fault
+        tap.reset()
+        assert [(tap.step(0)[1], tap.reward) for _ in range(2)] == [(10, 1)] * 2
+    with pytest.raises(rp.ConfigError, match="does not step its environment through"):
+        tap.step(action)
