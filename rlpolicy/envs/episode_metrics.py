@@ -37,18 +37,13 @@ def _names(source: Any, depth: int = 4) -> list[str]:
 
 
 class EpisodeMetrics:
-    """Follows the named keys through the episodes of several environments.
-
-    Attributes:
-        counts: Whether each environment's present episode is wanted.
-    """
+    """Follows the named keys through the episodes of several environments."""
 
     def __init__(self, names: MetricNames | None, num_envs: int) -> None:
         self.reductions = reductions(names)
         self._running: list[dict[str, list[float]]] = [{} for _ in range(num_envs)]
         self._finished: dict[str, list[float]] = defaultdict(list)
         self._latest: list[dict[str, float]] = [{} for _ in range(num_envs)]
-        self.counts = np.ones(num_envs, bool)
         self._reports: list[Sequence[Any]] = []
         self._unseen = set(self.reductions)
 
@@ -68,11 +63,10 @@ class EpisodeMetrics:
 
     def end(self, env: int) -> None:
         """The environment's episode is over. One that never gave a key is left out of that key's figures."""
-        if self.counts[env]:
-            for key, (last, total, steps) in self._running[env].items():
-                value = {"last": last, "sum": total, "mean": total / steps}[self.reductions[key]]
-                self._finished[key].append(value)
-                self._latest[env][key] = value
+        for key, (last, total, steps) in self._running[env].items():
+            value = {"last": last, "sum": total, "mean": total / steps}[self.reductions[key]]
+            self._finished[key].append(value)
+            self._latest[env][key] = value
         self._running[env] = {}
         while self._unseen:
             key = self._unseen.pop()
@@ -93,7 +87,7 @@ class EpisodeMetrics:
         return finished
 
     def take_latest(self) -> list[dict[str, float]]:
-        """Each environment's values, where it has ended at most one episode that counts since the last call."""
+        """Each environment's values in the episode that it has ended since the last call, if any."""
         latest, self._latest = self._latest, [{} for _ in self._latest]
         return latest
 
