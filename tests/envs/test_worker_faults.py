@@ -188,6 +188,23 @@ def test_an_answer_that_an_interrupt_left_unread_is_not_taken_for_the_next():
     assert data.get_attr("length") == [5, 5]
 
 
+@pytest.mark.parametrize("is_sent", [False, True], ids=["before the write", "after the write"])
+def test_an_interrupt_while_an_order_is_being_sent_does_not_cost_the_worker(monkeypatch, is_sent):
+    envs = rp.RolloutDataModule(Ticker, 1, **WORKERS).envs
+    [worker] = envs.backend.workers
+
+    def interrupted(message):
+        monkeypatch.undo()
+        if is_sent:
+            worker.connection.send_bytes(message)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(worker.connection, "send_bytes", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        envs.apply(lambda env: ["stale"])
+    assert envs.get_attr("length") == [5]
+
+
 @pytest.mark.parametrize("read", [0, 4, 1000, None], ids=["none", "its length", "part", "all"])
 def test_the_rest_of_an_answer_that_was_being_read_is_skipped(read):
     envs = rp.RolloutDataModule(Ticker, 1, **WORKERS).envs
