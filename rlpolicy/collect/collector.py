@@ -14,7 +14,7 @@ from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.snapshot import NotRestored
 from rlpolicy.envs.vector import Envs
-from rlpolicy.errors import EnvError
+from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.packing import packed, unpacked
 from rlpolicy.policy.actor import Actor
 from rlpolicy.policy.mapping import PolicyMapping
@@ -92,9 +92,17 @@ class Collector(ABC, Generic[EnvsType]):
         generator: The source of the actors' noise.
         metrics: Follows `options.episode_metrics`.
         follows_weights: Whether the last `sync` gave the actors live views of the weights, so they need no other.
+        tells_observers: A subclass sets this if it passes `options.observers` to its stepper. Recording needs that.
     """
 
+    tells_observers = False
+
     def __init__(self, envs: EnvsType, actors: ActorMapping, options: CollectorOptions) -> None:
+        if options.observers and not self.tells_observers:
+            raise ConfigError(
+                f"record_dir would stay empty, because {type(self).__name__} does not show its steps to observers. "
+                "Leave record_dir out, or pass options.observers to a stepper and set tells_observers."
+            )
         self.envs, self.actors, self.options = envs, actors, options
         seed, stream = options.seed, options.stream
         self.env_seeds = [derive_seed(seed, Stream.ENVIRONMENTS, *stream, index) for index in range(envs.count)]

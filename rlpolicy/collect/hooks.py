@@ -5,6 +5,7 @@ from collections.abc import Callable
 import lightning.pytorch as pl
 
 from rlpolicy.collect.rollout import EpisodeResult, Rollout
+from rlpolicy.errors import ConfigError
 from rlpolicy.policy.policy import Policy
 
 
@@ -36,6 +37,11 @@ class CallbackHooks:
 
     def call(self, rollout: Rollout) -> None:
         """Call the hooks for each of the rollout's episodes, and then for the rollout."""
+        if self._episode_hooks and len(rollout.episodes) != len(rollout.stats.returns):
+            raise ConfigError(
+                "A callback has on_episode_end, but the collector does not report its episodes. "
+                "Have it fill Rollout.episodes when options.report_episodes is set."
+            )
         policy = self._trainer.lightning_module
         for episode in rollout.episodes:
             for hook in self._episode_hooks:

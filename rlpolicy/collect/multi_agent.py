@@ -258,6 +258,8 @@ class MultiAgentCollector(Collector[AgentEnvs]):
     same environment; and, with masks, `new_invalid_action_mask`.
     """
 
+    tells_observers = True
+
     def __init__(self, envs: AgentEnvs, actors: ActorMapping, options: CollectorOptions) -> None:
         super().__init__(envs, actors, options)
         self._stepper = MultiAgentStepper(

@@ -184,6 +184,8 @@ class EpisodeTally:
 class SingleAgentCollector(Collector[Envs]):
     """Per step it runs only the actor and the environments. The rest is done once, on the whole rollout."""
 
+    tells_observers = True
+
     def __init__(self, envs: Envs, actors: ActorMapping, options: CollectorOptions) -> None:
         super().__init__(envs, actors, options)
         [self._group] = actors.groups

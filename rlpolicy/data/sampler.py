@@ -62,7 +62,7 @@ class ReplaySampler:
         self._noise = torch.zeros((options.minibatches, *shape, policy.replay_noise_size), device=buffer.device)
         self._weights = torch.ones(rows, device=buffer.device)
         self._errors = torch.zeros(shape, device=policy.device)
-        self._beta = 1.0
+        self._beta, self._drew_by_priority = 1.0, False
         self._awaiting_errors: np.ndarray | None = None
 
     def draw(self, count: int, generator: np.random.Generator) -> np.ndarray:
@@ -71,6 +71,7 @@ class ReplaySampler:
             return self.buffer.draw(count, generator)
         slots, weights = self.buffer.priorities.draw(count, self._beta, generator)
         self._weights.copy_(torch.from_numpy(weights))
+        self._drew_by_priority = True
         return slots
 
     def starts(self, update: int | Tensor) -> Tensor:
@@ -100,6 +101,11 @@ class ReplaySampler:
         slots = self.draw(self.slots.numel(), generator)
         self.slots.copy_(torch.from_numpy(slots.reshape(self.slots.shape)))
         if self.buffer.priorities is not None:
+            if not self._drew_by_priority:
+                raise ConfigError(
+                    f"prioritized is set, but {type(self).__name__}.draw ignores the priorities. Have it call "
+                    "super().draw, or turn prioritized off."
+                )
             self._errors.fill_(_UNWRITTEN)
             self._awaiting_errors = slots
 

@@ -43,10 +43,14 @@ class NewestFour(ReplaySampler):
         return self.buffer.slots_at(self.buffer.written[0] - 1 - np.arange(count) % 4, 0)
 
 
-@pytest.mark.parametrize("prioritized", [False, True])
+def test_a_sampler_that_would_ignore_the_priorities_is_refused():
+    with pytest.raises(rp.ConfigError, match=r"NewestFour\.draw ignores the priorities"):
+        train_with(NewestFour, "stock", 1000, prioritized=True)
+
+
 @pytest.mark.parametrize("path", ["stock", "traced"])
-def test_a_sampler_that_draws_only_the_newest_steps(path, prioritized):
-    metrics = train_with(NewestFour, path, 1000, prioritized=prioritized)
+def test_a_sampler_that_draws_only_the_newest_steps(path):
+    metrics = train_with(NewestFour, path, 1000)
     assert metrics["train/obs_mean"] == pytest.approx(np.arange(16, 48).mean())  # each once, and no earlier one
 
 
@@ -118,3 +122,17 @@ def test_dqn_learns_the_payouts_from_the_same_collector():
     data = BanditReplay(Counter, 2, minibatch_size=16, buffer_size=1000, warmup_steps=64, iteration_steps=32)
     rp.Trainer(400, strategy="stock", **SILENT).fit(policy, data)
     assert policy(torch.zeros(1, 1))[0].tolist() == pytest.approx([0, 1], abs=0.03)
+
+
+class Listening(rp.Callback):
+    def on_episode_end(self, trainer, policy, episode):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [({"record_dir": "steps"}, "record_dir would stay empty"), ({"callbacks": [Listening()]}, "fill Rollout.episodes")],
+)
+def test_what_a_collector_does_not_serve_is_refused(option, message):
+    with pytest.raises(rp.ConfigError, match=message):
+        rp.Trainer(64, strategy="stock", **SILENT, **option).fit(rp.PPO(), BanditRollouts(Counter, 2, 32))
