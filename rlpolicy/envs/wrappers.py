@@ -1,14 +1,11 @@
 """Looking through wrappers: for the real environment, for what they change, and for the rewards beneath them."""
 
 import copy
-import gc
 import operator
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import partial
-from itertools import islice
-from types import FunctionType, MethodType, ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -33,8 +30,6 @@ _REWARD_WRAPPERS = (
 _OBSERVATION_NORMALIZERS = (gym.wrappers.NormalizeObservation, vector.NormalizeObservation)
 _MAX_UNSEEN_STEPS = 100
 # These bound the search of a wrapper's attributes for other references to its environment.
-_MAX_SEARCH_DEPTH = 5
-_MAX_SEARCH_WIDTH = 10_000
 
 
 def layers(env: Any) -> list[Any]:
@@ -120,11 +115,8 @@ def has_reward_wrapper(env: Any) -> bool:
 class RewardTap:
     """Steps a wrapped environment, and reads the raw reward beneath its innermost reward wrapper.
 
-    The wrappers are the user's, so nothing may be inserted between them. Each step runs on views of them instead.
-    A view shares its wrapper's attributes, but its `env` is the next view, and that of the last one is the tap.
-
-    A closure or a helper object that holds a wrapper still steps the original, which the tap cannot see. It raises
-    `ConfigError` when it notices such steps.
+    For the length of each step, a wrapper of ours sits beneath that one and adds up the rewards. No method or class
+    is replaced, and between steps the user's wrappers are exactly as they were given.
 
     Attributes:
         reward: The raw reward of the latest step; for a vector environment, an array.
@@ -133,40 +125,26 @@ class RewardTap:
     def __init__(self, env: Any) -> None:
         self.env = env
         self.reward: Any = 0.0
-        self._was_ever_reached = self._is_reached = False
-        self._unseen_steps = 0
-        self._expected_time = 0
+        self._is_reached, self._unseen_steps = False, 0
         self._connect()
 
     def _connect(self) -> None:
+        """Choose where our wrapper goes: into the attribute `_name` of `_holder`."""
         *wrappers, real = layers(self.env)
-        self._copies: list[RewardTap] = []
-        if isinstance(real, SyncVectorEnv) and any(map(has_reward_wrapper, real.envs)):
-            self._copies = [RewardTap(each) for each in real.envs]
-        else:
-            while wrappers and not isinstance(wrappers[-1], _REWARD_WRAPPERS):
-                wrappers.pop()
         self._links = [(wrapper, wrapper.env) for wrapper in wrappers]
-        self._beneath = beneath = wrappers[-1].env if wrappers else self.env
-        stand_ins: dict[int, Any] = {id(beneath): _StepProxy(beneath, self._step_beneath)}
-        if self._copies:
-            proxies = [_StepProxy(tap.env, tap.step) for tap in self._copies]
-            self._beneath = _view_of(real, {id(real.envs): proxies})
-        for wrapper in reversed(wrappers):
-            stand_ins[id(wrapper)] = _view_of(wrapper, stand_ins)
-        self._outermost = stand_ins[id(self.env)]
-        self._custom = [wrapper for wrapper in wrappers if not type(wrapper).__module__.startswith("gymnasium.")]
-        self._has_other_route = any(_holds_indirectly(wrapper, stand_ins) for wrapper in self._custom)
-        # A time limit beneath the tap counts every step, whichever route it took.
-        limits = [layer for layer in layers(beneath) if type(layer) is gym.wrappers.TimeLimit]
-        self._time_limit = limits[0] if limits and self._has_other_route else None
+        self._holder: Any
+        self._inserted: Any
+        if isinstance(real, SyncVectorEnv) and any(map(has_reward_wrapper, real.envs)):
+            self._holder, self._name = real, "envs"
+            self._inserted = [self._tapped_copy(index, each) for index, each in enumerate(real.envs)]
+        else:
+            self._holder = next(each for each in reversed(wrappers) if isinstance(each, _REWARD_WRAPPERS))
+            self._name, beneath = "env", self._holder.env
+            self._inserted = _StepProxy(beneath, partial(self._step_beneath, beneath))
 
     def reset(self, **how: Any) -> Any:
         """The environment's own. The rewards of any steps that a reset takes belong to no episode."""
-        result = self.env.reset(**how)
-        if not self._was_ever_reached:  # a wrapper may create its helpers only now
-            self._connect()
-        return result
+        return self.env.reset(**how)
 
     def step(self, action: Any) -> Any:
         """The environment's own, with the wrapped reward."""
@@ -174,75 +152,48 @@ class RewardTap:
             if wrapper.env is not inner:  # a wrapper may build a new environment at each reset
                 self._connect()
                 break
-        self.reward, self._is_reached, self._expected_time = 0.0, False, self._time()
-        result = self._outermost.step(action)
-        if self._time() > self._expected_time or not (self._is_reached or self._may_be_skipped(result)):
-            self._refuse_bypass()
+        attributes, name = vars(self._holder), self._name
+        self.reward = np.zeros(len(self._inserted)) if name == "envs" else 0.0
+        original, attributes[name] = attributes[name], self._inserted
+        try:
+            result = self.env.step(action)
+        finally:
+            if attributes[name] is self._inserted:
+                attributes[name] = original
+        if not self._is_reached:
+            self._refuse_bypass(result)
         return result
 
-    def _step_beneath(self, action: Any) -> Any:
-        if self._time() > self._expected_time:
-            self._refuse_bypass()
-        for tap in self._copies:
-            tap.reward = 0.0  # a copy that resets in this step takes no step
-        result = self._beneath.step(action)
-        # A wrapper that skips frames takes several steps for one.
-        self.reward = self.reward + (np.hstack([tap.reward for tap in self._copies]) if self._copies else result[1])
-        self._was_ever_reached = self._is_reached = True
-        self._expected_time = self._time()
+    def _step_beneath(self, beneath: Any, action: Any) -> Any:
+        result = beneath.step(action)
+        self.reward = self.reward + result[1]  # a wrapper that skips frames takes several steps for one
+        self._is_reached = True
         return result
 
-    def _time(self) -> int:
-        return 0 if self._time_limit is None else self._time_limit._elapsed_steps or 0
+    def _tapped_copy(self, index: int, env: Any) -> "_StepProxy":
+        tap = RewardTap(env) if has_reward_wrapper(env) else None
 
-    def _may_be_skipped(self, result: Any) -> bool:
-        """Whether a step that did not reach the tap was skipped by a wrapper, rather than taken by another route."""
-        if self._has_other_route:
-            return False
-        if self._was_ever_reached:
-            return True
+        def step(action: Any) -> Any:
+            result = (tap or env).step(action)
+            self.reward[index : index + 1] += result[1] if tap is None else tap.reward
+            self._is_reached = True
+            return result
+
+        return _StepProxy(env, step)
+
+    def _refuse_bypass(self, result: Any) -> None:
+        """A wrapper may skip a step. If none ever arrives, the steps take another route, and returns would read 0."""
         self._unseen_steps += 1
-        has_callable = any(callable(value) for wrapper in self._custom for value in vars(wrapper).values())
-        return not (has_callable or self._unseen_steps >= _MAX_UNSEEN_STEPS or np.any(result[2]) or np.any(result[3]))
-
-    def _refuse_bypass(self) -> NoReturn:
-        names = ", ".join(type(wrapper).__name__ for wrapper, _ in self._links)
-        raise ConfigError(
-            f"One of the wrappers {names} does not step its environment through self.env.step, so the raw rewards "
-            "cannot be read, and reported returns would be wrong. Have it call self.env.step, and pass self.env to a "
-            "helper at each call instead of storing it there."
-        )
-
-
-def _holds_indirectly(wrapper: Any, layer_ids: Collection[int]) -> bool:
-    """Whether a container, a closure or a helper among its attributes holds one of these layers."""
-    # A view redirects an attribute that is a layer, or a method of one.
-    owners = (value.__self__ if isinstance(value, MethodType) else value for value in vars(wrapper).values())
-    values = [value for value in owners if id(value) not in layer_ids]
-    for _ in range(_MAX_SEARCH_DEPTH):
-        values = list(islice((part for value in values for part in _references(value)), _MAX_SEARCH_WIDTH))
-        if any(id(value) in layer_ids for value in values):
-            return True
-    return False
-
-
-def _references(value: Any) -> Iterable[Any]:
-    """The objects that `value` holds. Those of classes, modules and a function's globals are left out."""
-    if isinstance(value, FunctionType):
-        return [*gc.get_referents(*value.__closure__ or ()), *(value.__defaults__ or ())]
-    if isinstance(value, MethodType):
-        return [value.__self__]
-    if isinstance(value, partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, dict):
-        return value.values()
-    if isinstance(value, list | tuple):
-        return value
-    return () if isinstance(value, type | ModuleType) else getattr(value, "__dict__", {}).values()
+        if self._unseen_steps >= _MAX_UNSEEN_STEPS or np.any(result[2]) or np.any(result[3]):
+            names = ", ".join(type(wrapper).__name__ for wrapper, _ in self._links)
+            raise ConfigError(
+                f"One of the wrappers {names} does not step its environment through self.env.step, so the raw rewards "
+                "cannot be read, and reported returns would be wrong. Have it call self.env.step."
+            )
 
 
 class _StepProxy:
-    """Looks like `env` to a wrapper, but has another `step`."""
+    """A wrapper with another `step`, which otherwise looks just like `env` to the wrapper around it."""
 
     def __init__(self, env: Any, step: Callable[[Any], Any]) -> None:
         vars(self).update(_proxied=env, step=step)
@@ -271,38 +222,4 @@ class _StepProxy:
         return copy.deepcopy(self._proxied, memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _pickled_as(self._proxied)
-
-
-def _pickled_as(original: Any) -> tuple[Any, ...]:
-    """What `__reduce_ex__` returns for an object that is to be unpickled as `original`."""
-    return operator.getitem, ([original], 0)
-
-
-def _view_of(layer: Any, stand_ins: dict[int, Any]) -> Any:
-    """An instance of a subclass that shares `layer`'s attributes, but sees `stand_ins[id(x)]` in place of each `x`."""
-
-    def redirected(value: Any) -> Any:
-        if not (isinstance(value, MethodType) and id(value.__self__) in stand_ins):
-            return stand_ins.get(id(value), value)
-        owner = stand_ins[id(value.__self__)]  # of a stored method, as after `self._step = env.step`
-        if isinstance(owner, _StepProxy):
-            return getattr(owner, value.__name__, value)
-        return MethodType(value.__func__, owner)
-
-    def attribute(name: str) -> property:
-        return property(lambda _: redirected(getattr(layer, name)), lambda _, value: setattr(layer, name, value))
-
-    members: dict[str, Any] = {
-        name: attribute(name)
-        for name, value in vars(layer).items()
-        if id(value) in stand_ins or isinstance(value, MethodType)
-    }
-    members["__del__"] = lambda _: None  # dropping a view must not close the environment
-    # As with a proxy, a copy is one of the original.
-    members["__copy__"] = lambda _: copy.copy(layer)
-    members["__deepcopy__"] = lambda _, memo: copy.deepcopy(layer, memo)
-    members["__reduce_ex__"] = lambda _, protocol: _pickled_as(layer)
-    view: Any = object.__new__(type(type(layer).__name__, (type(layer),), members))
-    object.__setattr__(view, "__dict__", vars(layer))
-    return view
+        return operator.getitem, ([self._proxied], 0)  # which unpickles as the original

@@ -118,7 +118,7 @@ def test_dropping_the_tap_does_not_finalize_the_wrapper():
     assert closed == []
 
 
-def test_a_wrapper_that_steps_by_another_route_is_refused():
+def test_steps_through_a_closure_count():
     class Hidden(gym.Wrapper):
         def __init__(self, env):
             super().__init__(env)
@@ -127,8 +127,20 @@ def test_a_wrapper_that_steps_by_another_route_is_refused():
         def step(self, action):
             return self.forward(action)
 
-    with pytest.raises(rp.ConfigError, match="wrappers Hidden, Scaled does not step its environment through"):
-        collect(lambda: Hidden(Scaled(Ticker())), 1, num_envs=1)
+    _, [stats] = collect(lambda: Hidden(Scaled(Ticker())), 5, num_envs=1)
+    assert stats.returns == [5]
+
+
+def test_a_step_that_raises_leaves_the_wrappers_as_they_were():
+    class Failing(Scaled):
+        def reward(self, reward):
+            raise KeyError
+
+    tap = RewardTap(env := Failing(real := Ticker()))
+    tap.reset()
+    with pytest.raises(KeyError):
+        tap.step(0)
+    assert env.env is real
 
 
 def test_a_wrapper_that_steps_the_real_environment_is_refused_before_a_return_is_reported():
@@ -215,11 +227,8 @@ class Skills(gym.Wrapper):
     ],
     ids=["helper", "method", "partial", "closure"],
 )
-@pytest.mark.parametrize(("action", "make_env"), [(1, Ticker), (2, lambda: TimeLimit(Ticker(), 9))])
-def test_a_wrapper_that_takes_only_some_steps_by_another_route_is_refused(make_skill, action, make_env):
+@pytest.mark.parametrize("make_env", [Ticker, lambda: TimeLimit(Ticker(), 9)])
+def test_steps_through_a_stored_helper_count(make_skill, make_env):
     tap = RewardTap(Skills(Scaled(make_env()), make_skill))
-    for _ in range(2):  # holding the environment is no fault
-        tap.reset()
-        assert [(tap.step(0)[1], tap.reward) for _ in range(2)] == [(10, 1)] * 2
-    with pytest.raises(rp.ConfigError, match="does not step its environment through"):
-        tap.step(action)
+    tap.reset()
+    assert [(tap.step(action)[1], tap.reward) for action in (0, 1, 2)] == [(10, 1), (10, 1), (10, 2)]
