@@ -28,6 +28,7 @@ def trained(case):
     return policy, list(observations), list(infos)
 
 
+@pytest.mark.slow
 def test_acts_in_request_order_and_the_same_after_loading(trained):
     policy, observations, infos = trained
     actions, _, extras = rp.load("a.ckpt").compute_actions(observations, info_batch=infos, explore=False)
@@ -83,6 +84,7 @@ def test_learns_with_no_trainer_and_its_state_carries_everything(case):
     assert any((untouched[name] != weight).any() for name, weight in policy.get_weights().items())
 
 
+@pytest.mark.slow
 def test_exports_a_program_that_acts_alike(trained):
     policy, observations, infos = trained
     program = torch.export.load(policy.export_model("out")).module()
@@ -94,6 +96,7 @@ def test_exports_a_program_that_acts_alike(trained):
     np.testing.assert_allclose(program(*map(torch.from_numpy, inputs))[0], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_plain_trainer_and_the_fast_path_reach_the_same_weights(case, fast):
     policies = []
     for trainer in (L.Trainer(max_epochs=2, **SILENT), rp.Trainer(max_epochs=2, strategy=fast, **SILENT)):

@@ -21,12 +21,14 @@ from tests.envs.resuming import CASES, assert_same_bits, run
 from tests.toys import python
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_every_algorithm_on_the_stock_path(case, capsys):
     assert_same_bits(run(case, strategy="stock"), run(case, "3.ckpt", strategy="stock"))
     assert "differ" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["ppo", "dqn prioritized", "sac", "td3", "mappo", "iql", "self-play", "bc"])
 def test_the_traced_path(case):
     assert_same_bits(run(case, strategy="auto"), resumed := run(case, "2.ckpt", strategy="auto"))
@@ -55,6 +57,7 @@ class Unsaved(gym.Wrapper):
         return obs + np.float32(random.random()), *rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "before", "after", "reason"),
     [
@@ -164,6 +167,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_exactly_and_their_checkpoint_resumes_on_one(capsys):
     Path("ranks.py").write_text(RANKS)
     result = python("ranks.py")

@@ -35,6 +35,7 @@ OBSERVATIONS = st.recursive(LEAVES | SEQUENCES, nest, max_leaves=4)
 OPTIONS = st.sampled_from([{}, {"memory": "gru", "use_prev_action": True}, {"frame_stack": 2}])
 
 
+@pytest.mark.slow
 @settings(max_examples=40, suppress_health_check=list(HealthCheck))
 @given(OBSERVATIONS, ACTIONS, OPTIONS)
 def test_any_nesting_trains_acts_saves_and_loads(observation_space, action_space, options):

@@ -20,6 +20,7 @@ def shortened(text):
     return re.sub(r"((?:steps|episodes)(?:: |=| ))(\d+)", lambda found: found[1] + SHORTER[found[2]], text)
 
 
+@pytest.mark.slow
 def test_the_guide():
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("pyarrow")

@@ -187,6 +187,7 @@ def assert_refused(name, trial):
     assert attempt.first is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ALGORITHMS)
 @pytest.mark.parametrize("row", TRIALS)
 def test_a_cell_by_trying_it(row, name):

@@ -22,6 +22,7 @@ def outputs(policy, env):
     return policy.compute_single_action(gym.make(env).reset(seed=5)[0], explore=False)[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "second", "env", "options", "same"),
     [
@@ -83,6 +84,7 @@ def test_members_start_from_their_namesakes():
     assert not torch.equal(new.policies["new"].actor[0].weight, old.policies["old"].actor[0].weight)
 
 
+@pytest.mark.slow
 def test_from_logs_to_a_fine_tuned_policy_on_the_command_line(capsys, monkeypatch):
     def run(command):
         assert main(command.split()) == 0, capsys.readouterr().err
@@ -125,6 +127,7 @@ def test_from_logs_to_a_fine_tuned_policy_on_the_command_line(capsys, monkeypatc
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_new_run_keeps_the_environments_settings_and_each_members_layout():
     def run(command):
         assert main(f"fit {command} --data.num_envs 1 --data.rollout_steps 8 --total_steps 8".split()) == 0

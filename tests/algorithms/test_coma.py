@@ -86,6 +86,7 @@ def test_targets_bootstrap_from_the_target_critic_at_the_next_joint_action():
     assert targets[1:, 2].tolist() == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_target_critic_is_copied_every_200_updates():
     policy = rp.COMA(memory=None, critic_hidden_sizes=[4])
     rows = rows_of(policy, Timetable, 3)
@@ -99,6 +100,7 @@ def test_the_target_critic_is_copied_every_200_updates():
     torch.testing.assert_close(target, critic, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_only_the_agent_that_matters_gets_an_advantage():
     policy = rp.COMA(lr=[[0, 5e-3], ["100%", 0]], epsilon=0.5, memory=None, critic_hidden_sizes=[64], activation="relu")
     fit(policy, Squad, 40, num_envs=8, minibatch_size=32, env_kwargs={"length": 1})
@@ -110,6 +112,7 @@ def test_only_the_agent_that_matters_gets_an_advantage():
     assert rp.evaluate(policy, Squad, 20, env_kwargs={"length": 1}).mean_return == 3
 
 
+@pytest.mark.slow
 def test_log_likelihoods_include_the_floor_after_loading():
     policy = rp.COMA(epsilon=[[0, 0.9], [64, 0.2]], lr=0.05)
     fit(policy, Nim, 3).save_checkpoint("a.ckpt")

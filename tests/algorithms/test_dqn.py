@@ -45,6 +45,7 @@ def value_iteration(terminates):
     return q
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("terminates", "options", "data"),
     [
@@ -92,6 +93,7 @@ def test_the_target_copies_weights_and_buffers_when_it_is_due():
     torch.testing.assert_close(policy.target.actor.state_dict(), policy.actor.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_learns_a_masked_turn_based_game_inside_a_multi_agent():
     learner = rp.DQN(gamma=1, lr=[[0, 0.01], ["100%", 0]], target_update_every=10, exploration="random")
     team = rp.MultiAgent({"first": learner, "second": lambda obs: 0})
@@ -102,6 +104,7 @@ def test_learns_a_masked_turn_based_game_inside_a_multi_agent():
     assert q == pytest.approx(np.array([[1, 1], [1, -1], [-1, 1], [1, -np.inf]]), abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("huber_delta", "expected"), [(None, 2.5), (1.0, 1 / 3)])
 def test_the_squared_loss_finds_the_mean_of_a_rare_reward_and_huber_does_not(huber_delta, expected):
     policy = rp.DQN(lr=0.02, huber_delta=huber_delta, hidden_sizes=[])

@@ -25,6 +25,7 @@ class Secret(Squad):
         return observations, rewards, *rest
 
 
+@pytest.mark.slow
 def test_the_critic_learns_each_agents_value_from_the_global_state():
     policy = rp.MAPPO(lr=[[0, 0.01], ["100%", 0]], critic_hidden_sizes=[32])
     fit(policy, Secret, 30, epochs=8, env_kwargs={"length": 1})
@@ -42,6 +43,7 @@ def test_a_truncation_bootstraps_from_the_final_state():
     assert targets.T.tolist() == [[501, 1010, 1600, 501], [501.25, 1010.25, 1600.25, 501.25]]
 
 
+@pytest.mark.slow
 def test_learns_continuous_actions_and_tells_agents_apart():
     policy = rp.MAPPO(lr=0.01, log_std_init=-0.7)
     fit(policy, Squad, 20, num_envs=8, epochs=4, env_kwargs={"continuous": True, "choices": 3})

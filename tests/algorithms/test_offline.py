@@ -105,6 +105,7 @@ class Detour(gym.Env):
         return 1, self.scale * [[1, 0], [-4, 4]][before][right], before == 1 or not right, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "options", "continuous", "scale"),
     [
@@ -125,6 +126,7 @@ def test_random_play_teaches_the_known_answer(cls, options, continuous, scale):
     assert rp.evaluate(policy, env, 1).mean_return == pytest.approx(4 * scale)
 
 
+@pytest.mark.slow
 def test_cql_keeps_to_the_recorded_action_where_dqn_leaves_it():
     rows = [{"eps_id": e, "obs": 0, "actions": 1, "rewards": -5.0, "terminateds": True} for e in range(50)]
     chosen = []
@@ -149,6 +151,7 @@ class Recall(gym.Env):
         return np.zeros(1, np.float32), float(self.time == 6 and action == self.sign), self.time == 6, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cls", "burn_in"), [(rp.BC, 0), (rp.MARWIL, 2)])
 def test_a_memory_is_cloned_from_sequences_shorter_than_an_episode(cls, burn_in):
     seen = []

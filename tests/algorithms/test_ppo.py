@@ -68,6 +68,7 @@ def test_postprocessing_matches_a_plain_loop_and_leaves_rewards_alone():
     assert policy.statistics.take_means()["explained_variance"] == pytest.approx(explained.item(), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [None, *gym.vector.AutoresetMode])
 @pytest.mark.parametrize(("terminate", "value"), [(False, 10), (True, 4.0951)])
 def test_the_learned_value_tells_a_time_limit_from_an_end(terminate, value, mode):
@@ -101,6 +102,7 @@ class Guess(gym.Env):
         return [self.offset], -self.reward_scale * abs(np.sum(action) - self.side), True, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action_space", [Discrete(3, start=-1), Box(-4, 5, (1,))], ids=str)
 @pytest.mark.parametrize("scales", [(1, 0, 1), (1e3, 1e5, 1e6), (1e-4, 0, 1e-6)])
 def test_learns_the_optimum_at_any_scale(action_space, scales):
@@ -109,6 +111,7 @@ def test_learns_the_optimum_at_any_scale(action_space, scales):
     assert rp.evaluate(policy, lambda: Guess(action_space, *scales), 20).mean_return / scales[2] > -0.15
 
 
+@pytest.mark.slow
 def test_learns_from_images():
     def make():
         space, side = Box(0, 255, (7, 7, 3), np.uint8), np.zeros((7, 7, 3), np.uint8)
@@ -121,6 +124,7 @@ def test_learns_from_images():
     assert rp.evaluate(policy, make).mean_return == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (2, 4, 1), (1, 9, 4)])
 def test_a_minibatch_of_one_row_gives_no_nan(sizes):
     policy, names = rp.PPO(), ("num_envs", "rollout_steps", "minibatch_size")

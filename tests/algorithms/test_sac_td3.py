@@ -118,6 +118,7 @@ class Aim(gym.Env):
         return 0, -((action[0] - 2 - self.cue) ** 2), True, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [lambda **options: rp.SAC(alpha=0.1, target_entropy=-0.5, **options), rp.TD3])
 def test_finds_the_best_action_and_sac_its_target_entropy(make):
     policy, history = make(lr=[[0, 0.02], ["100%", 0]], hidden_sizes=[32]), History()
@@ -138,6 +139,7 @@ def test_target_noise_is_drawn_for_each_row_and_update():
     assert np.std(seen) == pytest.approx(1, abs=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exploration", ["stochastic", "random", {"type": "gaussian_noise", "std": 0.3}])
 def test_a_squashed_policy_reports_the_true_density_of_each_exploration(exploration):
     policy = rp.SAC(exploration=exploration, observation_space=spaces.Discrete(1), action_space=spaces.Box(0, 4, (1,)))
@@ -151,6 +153,7 @@ def test_a_squashed_policy_reports_the_true_density_of_each_exploration(explorat
         assert extras["unsquashed_actions"].mean() == pytest.approx(0.8, abs=0.03)
 
 
+@pytest.mark.slow
 def test_prioritised_replay_inside_a_multi_agent_is_the_same_on_both_paths(fast):
     teams, buffers = [], []
     for strategy in ("stock", fast):
@@ -233,6 +236,7 @@ def test_an_n_step_target_is_the_soft_return_step_by_step(make, counts_entropy, 
     torch.testing.assert_close(targets, torch.cat(expected))
 
 
+@pytest.mark.slow
 def test_the_entropy_inside_a_window_is_the_same_on_both_paths(fast):
     policies = []
     for strategy in ("stock", fast):

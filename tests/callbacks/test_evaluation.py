@@ -77,6 +77,7 @@ def best_steps(trainer):
     return rp.load(Path(trainer.log_dir, "checkpoints", "best.ckpt")).counters.env_steps
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:episode_metrics names")
 @pytest.mark.parametrize(("mode", "best"), [("min", 3), ("max", 4)])
 def test_a_metric_chooses_the_best_checkpoint(mode, best):
@@ -88,6 +89,7 @@ def test_a_metric_chooses_the_best_checkpoint(mode, best):
     assert [(row["steps"], row["metrics.kpi.cost"]) for row in rows][:3] == [("32", "5.0"), ("64", ""), ("96", "2.0")]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:episode_metrics names")
 @pytest.mark.parametrize("policy", [rp.PPO, rp.DQN])
 def test_the_best_checkpoint_survives_resumes(policy):
@@ -100,6 +102,7 @@ def test_the_best_checkpoint_survives_resumes(policy):
     assert best_steps(first) == 32
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:episode_metrics names")
 def test_a_best_checkpoint_of_another_evaluation_or_run_is_not_taken_over(capsys):
     first, other = run_costs([9], 32), run_costs([9], 32)

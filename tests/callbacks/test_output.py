@@ -11,6 +11,7 @@ from rlpolicy.callbacks.progress import RunProgress
 from tests.toys import ROOT, SILENT, Counter, fit, scalars
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plain", [False, True])
 def test_the_event_file_holds_the_documented_metrics_against_environment_steps(plain):
     data = rp.RolloutDataModule(Counter, 2, 15, env_kwargs={"reward": 1000.0})

@@ -129,6 +129,7 @@ def test_a_run_that_reached_its_target_stays_finished_until_the_target_moves():
     assert [train(96, target_return=target, **options) for target in (3, 3, 4)] == [32, 32, 96]
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_early_stays_finished():
     steps = [train(160, callbacks=[EarlyStopping("episode/return_mean", patience=1)]) for _ in range(2)]
     assert steps == [32, 32]
@@ -248,6 +249,7 @@ JOBS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", JOBS)
 def test_jobs_that_differ_only_inside_a_function_or_an_object_are_told_apart(kind):
     def fit(steps, size):
@@ -280,6 +282,7 @@ class Flaky(Counter):
         return super().step(action)
 
 
+@pytest.mark.slow
 def test_an_error_that_comes_twice_at_one_step_is_passed_with_new_episodes(capsys, monkeypatch):
     monkeypatch.setattr(Flaky, "fatal", None)
     flags = f"--env {__name__}:Flaky {SMALL} --seed 0 --trainer.strategy stock"
@@ -292,6 +295,7 @@ def test_an_error_that_comes_twice_at_one_step_is_passed_with_new_episodes(capsy
     assert (runs(), capsys.readouterr().out.count("New episodes begin")) == ([80], 1)
 
 
+@pytest.mark.slow
 def test_a_job_that_began_under_earlier_defaults_goes_on_with_them():
     flags = "--model DQN --env tests.toys:Counter --seed 0 --data.iteration_steps 16 --trainer.strategy stock"
     assert submit(16, f"{flags} --model.huber_delta 1 --model.grad_clip 10") == 0

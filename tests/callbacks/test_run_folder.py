@@ -46,6 +46,7 @@ def test_an_environment_that_changes_folder_takes_nothing_with_it():
         rp.Trainer(32, **SAVING | {"logger": CSVLogger("logs")}).fit(rp.PPO(), data(Wandering))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("logger", [True, False])
 def test_a_used_trainer_gives_each_other_run_a_new_folder(logger):
     trainer, first = rp.Trainer(16, **SAVING | {"logger": logger}), rp.PPO(gamma=0.5)
@@ -79,6 +80,7 @@ def keeper():
     return ModelCheckpoint(".", monitor="counters/iterations", mode="max", save_top_k=2, save_last=True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Checkpoint directory")
 @pytest.mark.parametrize("victim", ["notes.txt", "other.ckpt", None])
 def test_a_resumed_model_checkpoint_deletes_only_files_of_its_own_run(victim):

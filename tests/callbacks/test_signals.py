@@ -52,6 +52,7 @@ def saved():
     return counters.env_steps, counters.updates
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 1), (signal.SIGTERM, 143)])
 def test_a_signal_ends_the_command_after_a_whole_iteration_with_no_last_evaluation(number, status, capsys):
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
@@ -134,6 +135,7 @@ def test_a_plain_trainer_keeps_lightnings_handler():
     assert isinstance(seen[0], signal_connector._HandlersCompose)
 
 
+@pytest.mark.slow
 def test_slurms_requeue_signal_saves_between_iterations_and_asks_once(monkeypatch):
     calls = []
     monkeypatch.setattr(signal_connector, "call", lambda command: calls.append((command, saved())) or 0)

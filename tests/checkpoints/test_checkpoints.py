@@ -69,6 +69,7 @@ def test_an_assigned_ckpt_path_is_resumed_once(trainer):
     assert history.column("counters/env_steps_sampled") == [128, 160]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end", "on_train_epoch_start"])
 def test_a_checkpoint_from_any_moment_resumes_with_whole_iterations(hook):
     def save(trainer, policy, *_):
@@ -142,6 +143,7 @@ def test_loading_runs_no_code(trainer):
     assert not os.path.exists("ran")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [

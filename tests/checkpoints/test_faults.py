@@ -118,6 +118,7 @@ class Wide(Counter):
         return np.ones(1000, np.float32), *super().step(action)[1:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "kept"), [(400_000, "without a"), (900_000, "with an earlier")])
 def test_weights_are_saved_when_the_buffer_does_not_fit(limit, kept, capsys):
     before, sizes = resource.getrlimit(resource.RLIMIT_FSIZE), {"iteration_steps": 96, "updates_per_step": 1 / 32}

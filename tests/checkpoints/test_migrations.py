@@ -17,6 +17,7 @@ from tests.checkpoints import fields
 STORED = Path(__file__).parent / "stored"
 
 
+@pytest.mark.slow
 def test_version_1_acts_as_it_did_and_resumes():
     shutil.copy(STORED / "ppo_v1.ckpt", "old.ckpt")
     extras = rp.load("old.ckpt").compute_single_action([0, 0.1, 0, -0.1], explore=False)[2]
@@ -40,6 +41,7 @@ def test_version_2_acts_as_it_did_resumes_and_starts_a_new_run():
 FIELDS = json.loads((STORED / "v3_fields/known.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*empty buffer")
 @pytest.mark.parametrize("name", FIELDS)
 def test_version_3_keeps_its_reading_of_each_field(name):

@@ -32,6 +32,7 @@ class Mine(rp.PPO):
 """
 
 
+@pytest.mark.slow
 def test_a_run_on_ones_own_code_is_quiet_and_the_command_that_it_suggests_works():
     Path("mine.py").write_text(OWN_CODE)
     options = (
@@ -54,6 +55,7 @@ def test_test_needs_only_the_checkpoint_even_one_from_python(cli):
     assert "Mean length 9." in cli("test --ckpt_path a.ckpt")
 
 
+@pytest.mark.slow
 def test_resume_needs_only_the_checkpoint_and_typed_flags_win(cli):
     stopper = "--trainer.max_epochs 2 --trainer.callbacks+=EarlyStopping --trainer.callbacks.monitor train/kl"
     cli(f"fit --env CartPole-v1 --model.gamma 0.5 --model.lr 0.25 {SMALL} {stopper}")
@@ -64,6 +66,7 @@ def test_resume_needs_only_the_checkpoint_and_typed_flags_win(cli):
     assert "EarlyStopping" in Path("runs/version_1/config.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_a_runs_config_repeats_it(cli):
     cli(f"fit --model PPO --data.env Pendulum-v1 {SMALL}")
     del os.environ["PL_GLOBAL_SEED"]
@@ -71,6 +74,7 @@ def test_a_runs_config_repeats_it(cli):
     assert_same_state(rp.load("runs/version_0"), rp.load("runs/version_1"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", shipped_configs())
 def test_a_shipped_config_prints_as_one_that_reads_the_same(cli, name):
     printed = cli(f"fit --config configs/{name}.yaml --trainer.max_steps 1e3 --print_config")
@@ -83,6 +87,7 @@ def test_a_shipped_config_prints_as_one_that_reads_the_same(cli, name):
     assert are_known_wrappers(config["data"]["wrappers"])
 
 
+@pytest.mark.slow
 def test_a_callback_with_an_enum_among_its_defaults_is_saved_and_resumed(cli):
     cli(f"fit --env CartPole-v1 {SMALL} --trainer.callbacks+=Timer --trainer.callbacks.duration 00:01:00:00")
     cli(f"fit --ckpt_path {CKPT} --total_steps 96")
@@ -96,6 +101,7 @@ def test_help_explains_the_options(cli):
     assert "--episodes" in cli("test --help")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -133,6 +139,7 @@ def data_of(checkpoint):
     return checkpoint["rlpolicy"]["data"]["init_args"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -169,6 +176,7 @@ def lightnings(kind, **arguments):
     return {"class_path": f"lightning.pytorch.{kind}", "init_args": arguments}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

@@ -100,6 +100,7 @@ leaves = (
 )
 
 
+@pytest.mark.slow
 @given(st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(st.text("ab1e"), inner), max_leaves=8))
 def test_what_is_written_is_read_back(data):
     assert parse_yaml(dump_yaml(data), "") == data

@@ -15,6 +15,7 @@ def table(version):
     return list(csv.DictReader(Path(f"runs/version_{version}/evaluations.csv").read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_the_options_work_as_flags_and_a_resume_needs_no_file_of_scenarios(capsys):
     Path("cases.csv").write_text("name,price,path\nfree,0,data/a.csv\n")
     flags = (
@@ -39,6 +40,7 @@ def test_the_options_work_as_flags_and_a_resume_needs_no_file_of_scenarios(capsy
     assert list(Path("7").iterdir()) == recorded != []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -20,6 +20,7 @@ def inspect(capsys, *arguments, status=0):
     return printed.err if status else printed.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRUTH)
 def test_the_sample_sets_give_their_known_figures(name, capsys):
     found, truth = json.loads(inspect(capsys, SAMPLES / name, "--json")), TRUTH[name]

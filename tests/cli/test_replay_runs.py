@@ -10,6 +10,7 @@ from tests.toys import assert_same_state, scalars
 SMALL = "--data.minibatch_size 8 --data.updates_per_step 0.25 --trainer.accelerator cpu --total_steps 80"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -9,6 +9,7 @@ from tests.cli.commands import CKPT, SMALL
 from tests.toys import assert_same_state, scalars
 
 
+@pytest.mark.slow
 def test_coma_on_simple_spread_trains_tests_resumes_records_and_exports(cli):
     assert "--config" not in cli(f"fit --model COMA --data.env mpe2:mpe/simple_spread-v4 {SMALL}")
     assert "agents/agent_2/return_mean" in scalars("runs/version_0")
@@ -37,6 +38,7 @@ data:
 """
 
 
+@pytest.mark.slow
 def test_several_policies_from_yaml_with_flags_over_them(cli):
     Path("tag.yaml").write_text(TAG)
     assert "--config" not in cli(f"fit -c tag.yaml --model.policies.prey.init_args.gamma 0.5 {SMALL}")
@@ -56,6 +58,7 @@ def test_several_policies_from_yaml_with_flags_over_them(cli):
     assert sorted(map(str, Path().glob("*.pt2"))) == ["all.hunter.pt2", "all.prey.pt2", "one.pt2"]
 
 
+@pytest.mark.slow
 def test_a_script_must_be_named_again(cli):
     model = "--model MultiAgent --model.policies.first PPO --model.policies.second.script tests.games:take_one"
     suggestion = cli(f"fit {model} --env tests.games:Nim {SMALL}").splitlines()[-1].partition("rlpolicy ")[2]

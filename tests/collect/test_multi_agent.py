@@ -28,6 +28,7 @@ def test_agents_that_die_join_late_and_skip_turns():
     }
 
 
+@pytest.mark.slow
 @given(st.lists(st.sets(st.integers(1, 5), max_size=4), min_size=2, max_size=4), st.integers(1, 7), st.booleans())
 def test_no_transition_is_lost_or_changed_wherever_rollouts_are_cut(others, steps, separate):
     turns = {f"a{index}": sorted(own) or [0] for index, own in enumerate(others)} | {"host": [0, 6]}

@@ -233,6 +233,7 @@ def test_a_damaged_state_is_refused(change):
         restored(change)
 
 
+@pytest.mark.slow
 def test_yaml_schedules_are_logged_and_resumed_but_evaluation_keeps_env_kwargs(capsys):
     Path("run.yaml").write_text(
         "data:\n  env: tests.data.test_curriculum:Dial\n  num_envs: 1\n  rollout_steps: 8\n  epochs: 1\n"

@@ -48,6 +48,7 @@ def test_a_sampler_that_would_ignore_the_priorities_is_refused():
         train_with(NewestFour, "stock", 1000, prioritized=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["stock", "traced"])
 def test_a_sampler_that_draws_only_the_newest_steps(path):
     metrics = train_with(NewestFour, path, 1000)
@@ -65,6 +66,7 @@ class PaysTheEnd(ReplaySampler):
         return batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["stock", "traced"])
 def test_a_sampler_that_relabels_by_walking_the_episode(path):
     assert train_with(PaysTheEnd, path, 4)["train/rewards_mean"] == 4

@@ -24,6 +24,7 @@ def watch(rows, updates, options=None, without=(), **data):
     return policy
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.lists(st.integers(1, 9), min_size=2, max_size=8), st.integers(1, 5), st.booleans(), st.booleans())
 def test_every_step_comes_once_in_each_pass(lengths, iteration_updates, stream, postprocesses):
@@ -300,6 +301,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_share_the_rows_with_none_lost_or_repeated():
     rows = numbered([6] * 8)
     write(rows, row_group_size=6)

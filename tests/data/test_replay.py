@@ -183,6 +183,7 @@ def test_a_million_stacked_frames_take_under_eight_gigabytes(by_wrapper):
     assert 7e9 < real <= rp.ReplayDataModule(env, wrappers=wrappers).needed_bytes(policy) < 7.2e9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "updates"),
     [
@@ -207,6 +208,7 @@ def test_steps_are_counted_when_the_trainer_stops_within_an_iteration():
     assert policy.counters.env_steps == 16 + 3 * 4
 
 
+@pytest.mark.slow
 def test_resumes_with_its_buffer_from_a_side_file_that_loading_never_reads():
     def resume(**data):
         policy = rp.DQN()

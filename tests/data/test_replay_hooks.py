@@ -69,6 +69,7 @@ class Shifted(rp.DQN):
         return rp.Batch(batch, **{name: batch[name] + 10 for name in self.shifts})
 
 
+@pytest.mark.slow
 def test_a_traced_loss_reads_a_new_obs_that_a_callback_begins_to_change_within_an_iteration(fast):
     class Late(rp.Callback):
         steps = 0

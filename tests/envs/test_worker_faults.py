@@ -48,6 +48,7 @@ def test_an_exception_that_pickle_cannot_rebuild_keeps_its_text():
     assert "self.count_step()" in str(caught.value.__cause__)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "what"),
     [("segfault", r"crashed \(signal 11"), ("exit", r"crashed \(exit status 3"), ("hang", "gave no answer for 2 s")],
@@ -69,6 +70,7 @@ def rows_of(seen, row):
     return [torch.cat([batch[name][:, row][batch["valid"][:, row]] for batch in batches]) for name in names]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "env", "at"), [(rp.PPO, Ticker, 9), (rp.PPO, Ticker, 11), (rp.MAPPO, Crew, 9), (rp.PPO, crew_in_turns, 4)]
 )
@@ -97,6 +99,7 @@ def test_a_restart_truncates_the_broken_episodes(make, env, at):
         assert episode.final_obs.tolist() == [episode["obs"][0, 0], len(episode)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Ticker, Crew])
 @pytest.mark.parametrize("at", [3, 9])
 def test_no_false_transition_enters_a_buffer(env, at):

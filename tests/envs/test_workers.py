@@ -56,6 +56,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make", "env", "data"), CASES.values(), ids=list(CASES))
 def test_a_run_has_the_same_bits(make, env, data):
     (here, seen_here), (there, seen_there) = run(make, env, **data), run(make, env, **data, **WORKERS)
@@ -77,6 +78,7 @@ def test_a_recording_is_the_same(env, data):
     assert here.drop_columns("eps_id").equals(there.drop_columns("eps_id"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "env", "data"),
     [(rp.DQN, Shop, {"env_kwargs": {"source": "method"}}), (rp.PPO, Drifter, {}), (rp.MAPPO, Crew, {})],

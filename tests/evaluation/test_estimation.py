@@ -21,6 +21,7 @@ def rows():
     return played(Chain, 4000, drawing_from(BEHAVIOUR))
 
 
+@pytest.mark.slow
 def test_every_estimator_finds_the_exact_value_and_nothing_changes(rows):
     policy, path, state = tabular(TARGET), write(rows), torch.get_rng_state()
     result, truth = rp.estimate(policy, path, fit_updates=900), Chain.value(TARGET, 0.9)
@@ -61,6 +62,7 @@ def test_a_greedy_target_and_a_q_function_with_its_exploration(rows):
     assert rp.estimate(dqn, path, SAMPLING)[SAMPLING[0]].v_target == pytest.approx(same[SAMPLING[0]].v_target)
 
 
+@pytest.mark.slow
 def test_without_probabilities_only_the_direct_method_answers(rows):
     path = write(rows, without=["action_prob"])
     result = rp.estimate(tabular(TARGET), path, fit_updates=900)

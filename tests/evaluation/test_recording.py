@@ -145,6 +145,7 @@ def test_recording_keeps_the_fast_path():
     assert read_episodes("out").steps == 64
 
 
+@pytest.mark.slow
 def test_each_rank_records_its_own_steps():
     Path("run.py").write_text(
         "import rlpolicy as rp\nfrom tests.toys import SILENT, fit\n"

@@ -31,6 +31,7 @@ def test_episodes_come_back_in_order(writer):
     assert len({episode.eps_id for episode in read}) == 6
 
 
+@pytest.mark.slow
 @each_format
 @pytest.mark.parametrize("seed", range(2))
 def test_shards_hold_exactly_the_episodes_of_a_whole_read(writer, seed, monkeypatch):
@@ -47,6 +48,7 @@ def test_shards_hold_exactly_the_episodes_of_a_whole_read(writer, seed, monkeypa
     assert sorted(origin.notes) == sorted(whole.origin.notes)
 
 
+@pytest.mark.slow
 @each_format
 def test_a_damaged_file_gives_a_clear_error_or_sound_episodes(writer):
     folder, rng, refused = written(writer, sample()), np.random.default_rng(0), 0
@@ -71,6 +73,7 @@ def test_a_damaged_file_gives_a_clear_error_or_sound_episodes(writer):
     assert refused > 2
 
 
+@pytest.mark.slow
 @each_format
 @pytest.mark.parametrize("column", ["obs", "rewards"])
 def test_a_nan_is_named_or_skipped_and_counted(writer, column):
@@ -95,6 +98,7 @@ def test_an_action_outside_the_declared_space_is_named(writer):
         read_episodes(written(writer, episodes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", [writers.csv, writers.parquet, writers.npz, writers.rllib_zip])
 def test_the_size_is_estimated_from_a_part(writer, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 20_000)

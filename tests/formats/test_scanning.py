@@ -12,6 +12,7 @@ from tests.formats import writers
 from tests.formats.layouts import FALLS, LAST, T, ends, frame, read, saved, steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block_bytes", [1, 10**6])
 @pytest.mark.parametrize(
     ("marks", "schema", "wanted"),
@@ -100,6 +101,7 @@ def coin_flips(episodes, seed):
     return frame(episode=rows // 2, obs=rows % 2 / 4, action=flips, reward=flips, done=rows % 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ids", [[], ["episode"]])
 def test_a_copy_is_read_once_but_episodes_that_recur_by_chance_all_count(ids):
     Path("logs").mkdir()

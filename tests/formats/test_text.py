@@ -51,6 +51,7 @@ SAVED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAVED)
 @pytest.mark.parametrize("block_bytes", [2, 10**6])
 def test_a_file_as_people_save_it_reads_as_the_clean_one(name, block_bytes, monkeypatch):
@@ -150,6 +151,7 @@ def test_keys_that_differ_in_every_line_take_no_quadratic_time():
     assert time.process_time() - began < 5
 
 
+@pytest.mark.slow
 def test_inspect_needs_no_torch_and_names_a_missing_extra():
     Path("log.csv").write_text(CLEAN)
     program = (

@@ -29,6 +29,7 @@ def test_each_policy_learns_as_it_would_alone():
     assert together["loss"] == pytest.approx(each["a"]["loss"] + each["b"]["loss"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to_train", [["chief"], lambda name: name == "chief", lambda name, batch: name != "crew"])
 def test_policies_outside_policies_to_train_stay_bit_identical(to_train):
     crew = rp.PPO(exploration="parameter_noise")
@@ -53,6 +54,7 @@ def test_a_function_can_change_who_learns():
     assert not torch.equal(team.policies["b"].actor[0].weight, b.actor[0].weight)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["stock", "traced"])
 def test_a_policy_with_no_data_does_not_move(strategy):
     history, weights = History(), []
@@ -80,6 +82,7 @@ def test_a_policy_with_no_data_does_not_move(strategy):
     assert history.rows[1]["train/b/entropy"] == pytest.approx(np.log(2), abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "mapping"),
     [
@@ -96,6 +99,7 @@ def test_the_forms_of_a_mapping_and_their_checkpoints(names, mapping):
         assert [policy.policy_of(f"agent_{i}") for i in range(3)] == [policy.policies[names[i > 0]] for i in range(3)]
 
 
+@pytest.mark.slow
 def test_different_spaces_and_results_in_request_order():
     team = rp.MultiAgent({"odd": rp.PPO(memory="gru"), "rest": rp.MAPPO()}, {"agent_2": "odd", "*": "rest"})
     fit(team, Unlike).save_checkpoint("a.ckpt")
@@ -131,6 +135,7 @@ def test_a_script_is_played_checked_and_never_taken_from_a_file():
         rp.evaluate(rp.load("a.ckpt", policies={"chief": lambda obs: 4}), Squad)
 
 
+@pytest.mark.slow
 def test_self_play_finds_the_winning_moves():
     policy = rp.PPO(lr=0.01, entropy_coeff=0.05)
     fit(policy, Nim, 15, num_envs=8, epochs=4, env_kwargs={"stones": 5})
@@ -140,6 +145,7 @@ def test_self_play_finds_the_winning_moves():
     assert rp.evaluate(policy, Nim, 1, env_kwargs={"stones": 5}).agent_returns == {"first": [1], "second": [-1]}
 
 
+@pytest.mark.slow
 def test_a_pool_holds_past_versions_and_the_learner_takes_both_sides():
     lineups = [{"first": "me", "second": "past"}, {"first": "past", "second": "me"}]
     team = rp.MultiAgent({"me": rp.PPO(lr=0.01), "past": rp.PastVersions("me", size=2, every=2)}, lineups)
@@ -161,6 +167,7 @@ def test_a_pool_holds_past_versions_and_the_learner_takes_both_sides():
     assert sum(int(rollout["valid"].sum()) for rollout in rollouts.values()) in (19, 20)
 
 
+@pytest.mark.slow
 def test_resumes_with_every_optimizer_and_may_train_another_member():
     def make(names):
         return rp.MultiAgent({"a": "PPO", "b": "COMA"}, None, names)
@@ -245,6 +252,7 @@ def test_needs_a_multi_agent_environment():
         fit(rp.MultiAgent({"x": "PPO", "y": take_one}), "CartPole-v1")
 
 
+@pytest.mark.slow
 def test_two_ranks_stay_equal_when_only_one_has_data_for_a_policy(tmp_path):
     (tmp_path / "run.py").write_text(
         "import os, torch, rlpolicy as rp\n"
@@ -282,6 +290,7 @@ def test_no_way_of_loading_imports_what_only_the_file_names(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", ["PPO", "random", {"past": "a"}, {"checkpoint": "other.ckpt"}])
 def test_a_member_that_is_put_in_at_loading_keeps_its_own_weights(saved):
     other, rival = rp.PPO(), rp.PPO(hidden_sizes=[3])

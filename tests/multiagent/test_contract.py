@@ -16,6 +16,7 @@ def case(request):
     return TEAMS[request.param]
 
 
+@pytest.mark.slow
 def test_a_plain_trainer_and_the_fast_path_reach_the_same_weights_and_logs(case, fast):
     policies, logs = [], []
     for trainer in (L.Trainer(max_epochs=2, **SILENT), rp.Trainer(max_epochs=2, strategy=fast, **SILENT)):
@@ -27,6 +28,7 @@ def test_a_plain_trainer_and_the_fast_path_reach_the_same_weights_and_logs(case,
     torch.testing.assert_close(*logs, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_loads_whole_and_evaluation_changes_nothing(case):
     policy = case[0]()
     fit(policy, case[1], 2).save_checkpoint("a.ckpt")
@@ -37,6 +39,7 @@ def test_loads_whole_and_evaluation_changes_nothing(case):
     assert loaded.checkpoint_section() == policy.checkpoint_section()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPORTED)
 def test_the_export_acts_as_the_policy_does_through_an_episode(name):
     policy, env = TEAMS[name][0](), TEAMS[name][1]()

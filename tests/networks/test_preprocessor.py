@@ -50,6 +50,7 @@ def fitted(kind, env, **options):
     return policy, fit(policy, env, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("units", UNITS, ids=str)
 @pytest.mark.parametrize(("kind", "options"), [(rp.PPO, {}), (rp.PPO, {"frame_stack": 2}), (rp.DQN, {})])
 def test_a_features_offset_size_and_type_change_no_output(units, kind, options):

@@ -21,6 +21,7 @@ def inputs_of(policy):
     return policy.compute_single_action(OBS)[2]["action_dist_inputs"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["tanh", "relu", "silu"])
 @pytest.mark.parametrize("observation_space", [Box(-50, 90, (2, 2)), Discrete(5, start=2)], ids=str)
 @pytest.mark.parametrize("action_space", [Box(-2, 2, (3,)), Discrete(4)], ids=str)

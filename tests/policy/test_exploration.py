@@ -24,6 +24,7 @@ def draw(policy, rows=20_000, **options):
     return actions, extras
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("exploration", "expected"),
     [

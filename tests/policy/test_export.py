@@ -44,6 +44,7 @@ def leaves(batch):
     return dict(batch) if isinstance(batch, dict) else {"obs": np.array(batch)}
 
 
+@pytest.mark.slow
 def test_onnx_runtime_alone_gives_the_same_actions():
     cases = {}
     for name, (make, options) in CASES.items():
@@ -66,6 +67,7 @@ def test_onnx_runtime_alone_gives_the_same_actions():
     assert result.returncode == 0
 
 
+@pytest.mark.slow
 def test_the_command_writes_one_versioned_file(capsys):
     import onnxruntime
 

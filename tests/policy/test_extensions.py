@@ -21,6 +21,7 @@ class Tower(nn.Sequential):
 """
 
 
+@pytest.mark.slow
 def test_an_encoder_from_yaml_trains_and_is_imported_again_only_when_named(capsys):
     Path("own_net.py").write_text(NET)
     Path("a.yaml").write_text(

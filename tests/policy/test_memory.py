@@ -78,6 +78,7 @@ class Recall(Counter):
         return [0.0], float(ended and action == self.bit), ended, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "learns"),
     [({"memory": "lstm"}, True), ({"memory": "gru"}, True), ({"frame_stack": 3}, True), ({}, False)],

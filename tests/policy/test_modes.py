@@ -27,6 +27,7 @@ def ppo(**options):
     return sensitive(rp.PPO(observation_space=env.observation_space, action_space=env.action_space, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_fast", [False, True])
 def test_the_ratio_is_1_until_a_weight_moves(is_fast, fast):
     policy, history = ppo(encoder=noisy(), lr=0), History()

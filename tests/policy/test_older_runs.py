@@ -50,6 +50,7 @@ def test_a_subclass_whose_record_lacks_the_options_keeps_them(cls, delta):
     assert (policy.huber_delta, policy.grad_clip) == (delta, 10)
 
 
+@pytest.mark.slow
 def test_cql_keeps_the_entropy_in_its_target_unless_the_user_says_otherwise():
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
     assert rp.load("cql.ckpt", backup_entropy=False).backup_entropy is False

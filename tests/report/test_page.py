@@ -107,6 +107,7 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
         rp.write_report("runs")
 
 
+@pytest.mark.slow
 def test_the_search_in_the_docs_prunes_and_reports():
     block = re.search(r"```python\n(.*?)```", (ROOT / "docs/guide/tuning.md").read_text(), re.DOTALL)[1]
     small, changes = re.subn(r"(?m)^(TRIALS, STEPS, EVAL_EVERY =) .*", r"\1 4, 512, 256", block)

@@ -258,6 +258,7 @@ class Variant(rp.PPO):
     pass
 
 
+@pytest.mark.slow
 def test_real_runs_from_python_and_from_the_command_line():
     def train(kind, seed, steps=64, env="CartPole-v1", **resume):
         L.seed_everything(seed, verbose=False)

@@ -62,6 +62,7 @@ def test_objects_are_told_apart_and_left_as_they_are():
     assert stream.write("open") == 4
 
 
+@pytest.mark.slow
 def test_lambdas_and_built_environments_are_told_apart_by_their_arguments():
     for seed, length in enumerate((1, 1, 2)):
         train(seed, lambda length=length: Counter(length))

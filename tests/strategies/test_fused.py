@@ -15,6 +15,7 @@ needs_compiler = pytest.mark.skipif(not has_compiler(), reason="the fused path n
 FAST_PATHS = ["traced", pytest.param("fused", marks=[needs_compiler, pytest.mark.slow])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FAST_PATHS)
 def test_discrete_ppo_equals_plain_lightning_and_its_checkpoints_move_between_paths(path, monkeypatch):
     graphs, compile_graph = [], runner.compile_graph
