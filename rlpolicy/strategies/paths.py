@@ -14,7 +14,6 @@ from lightning.pytorch.callbacks import (
     TQDMProgressBar,
 )
 from lightning.pytorch.plugins.precision import MixedPrecision, Precision
-from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
 from rlpolicy.data.iteration import IterationLoader
@@ -138,8 +137,6 @@ def autocast_dtype(trainer: Trainer) -> torch.dtype | None:
 
 def _unsupported_reasons(trainer: Trainer) -> Iterator[str]:
     policy, device = trainer.lightning_module, trainer.strategy.root_device
-    if isinstance(trainer.strategy, DDPStrategy) and device.type != "cpu":
-        yield f"under DDP the update is traced on the CPU only, and the device is {device}"
     if not isinstance(policy, Policy) or not isinstance(trainer.train_dataloader, IterationLoader):
         yield "it needs an rlpolicy policy and DataModule"
         return

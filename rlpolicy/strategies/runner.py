@@ -239,11 +239,14 @@ class UpdateRunner:
 
 
 class DistributedUpdateRunner(UpdateRunner):
-    """`UpdateRunner` on each rank of a run. An update is two graphs, with an all-reduce between them."""
+    """`UpdateRunner` on each rank of a run. An update is two graphs, with an all-reduce between them.
+
+    On GPUs all three are only queued, so the host still runs ahead of the device.
+    """
 
     def __init__(self, policy: Policy, choice: PathChoice) -> None:
         super().__init__(policy, choice)
-        self._is_first_rank = torch.tensor(policy.trainer.is_global_zero)
+        self._is_first_rank = torch.tensor(policy.trainer.is_global_zero, device=policy.device)
         self._message = torch.zeros(0)  # long enough for a loss that uses every parameter
         self._message_size = 0
 
@@ -257,7 +260,7 @@ class DistributedUpdateRunner(UpdateRunner):
         buffers = [buffer for buffer in self._policy.buffers() if buffer.dtype == dtype]
         capacity = update.message_size(range(len(update.adam.buckets)), buffers)
         if len(self._message) != capacity or self._message.dtype != dtype:
-            self._message = torch.zeros(capacity, dtype=dtype)
+            self._message = torch.zeros(capacity, dtype=dtype, device=self._policy.device)
         before = self._trace_loss(GraphUpdate.before_all_reduce, iteration, self._message, buffers, self._is_first_rank)
         after = self._trace_method(GraphUpdate.after_all_reduce, iteration, self._message, buffers, before.info.buckets)
         self._message_size = update.message_size(before.info.buckets, buffers)

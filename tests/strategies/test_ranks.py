@@ -64,6 +64,22 @@ def test_the_algorithms_on_both_paths_as_two_nodes_under_torchrun():
         assert "will differ" not in printed
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    "checks",
+    ["ppo a_stop_and_a_buffer nan_on_one_rank", "dqn bc", "sac td3 iql", "mappo team a_callback_stops_one_rank"],
+)
+def test_cuda_graphs_around_nccl(checks):
+    def with_a_gpu(rank):
+        # NCCL lets ranks share a GPU if it takes them for different hosts. They then talk over loopback.
+        nccl = {"NCCL_HOSTID": f"host{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+        return torchrun(rank) | nccl | {"ACCELERATOR": "gpu", "CUDA_VISIBLE_DEVICES": rank % torch.cuda.device_count()}
+
+    for printed in on_two_nodes(with_a_gpu, str(Path(__file__).with_name("two_ranks.py")), *checks.split()):
+        assert re.findall(r"^passed: (\w+)", printed, re.MULTILINE) == checks.split()
+        assert "not captured" not in printed
+
+
 def test_the_command_line_on_two_nodes_under_slurm_and_on_two_devices(fast):
     on_two_nodes(slurm, *FIT.split(), "--trainer.num_nodes", "2", "--trainer.default_root_dir", "nodes")
     nodes = weights_of_the_one_run("nodes", "traced")

@@ -24,7 +24,7 @@ from tests.envs.resuming import CASES, SMALL, SPREAD, assert_same_bits, run
 from tests.games import Squad, Timetable
 from tests.toys import Counter
 
-RANK = int(os.environ["RANK"])
+RANK, ACCELERATOR = int(os.environ["RANK"]), os.environ.get("ACCELERATOR", "cpu")
 
 
 def late_on_one_rank():
@@ -58,7 +58,8 @@ def thin_out(patch):
 
         def minibatch(self, update, whole=kind.minibatch):
             batch = whole(self, update)
-            batch["valid"] = batch["valid"] & (torch.arange(batch["valid"].shape[-1]) % 3 > 0)
+            valid = batch["valid"]
+            batch["valid"] = valid & (torch.arange(valid.shape[-1], device=valid.device) % 3 > 0)
             return batch
 
         patch.setattr(kind, "minibatch", minibatch)
@@ -108,7 +109,7 @@ class BesideOneProcess(L.Callback):
 
 def on_two(case, strategy, ckpt_path=None, callbacks=None, **options):
     """`run`, which must leave the same bits on both ranks."""
-    options |= {} if callbacks is None else {"callbacks": callbacks}
+    options |= {"accelerator": ACCELERATOR} | ({} if callbacks is None else {"callbacks": callbacks})
     result = run(case, ckpt_path, strategy=strategy, devices=1, num_nodes=2, **{"max_epochs": 3} | options)
     assert_same_bits(*from_all_ranks(result[:3]))
     return result
@@ -131,6 +132,8 @@ def check_algorithm(name, patch):
     assert not hasattr(stock[3].strategy, "path")
     assert fast[3].strategy.path == "traced"
     assert_near(fast, stock)
+    if ACCELERATOR == "gpu" and name in RESUMED:
+        assert_near(on_two(case, "fused", callbacks=[]), stock)
     if name == "team":  # only rank 1 has data for b
         assert fast[3].optimizers[0].state[fast[3].lightning_module.policies["b"].actor[0].weight]["step"] > 0
     if name in RESUMED:
