@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlpolicy.arguments import count, layer_sizes, positive_or_none
+from rlpolicy.arguments import count, positive_or_none
 from rlpolicy.batch import MASK, Batch, following, network_inputs
 from rlpolicy.distributions.categorical import Softmax, floored
 from rlpolicy.errors import ConfigError
@@ -71,6 +71,7 @@ class COMA(TeamPolicy):
             lambda_=lambda_,
             lr=lr,
             hidden_sizes=hidden_sizes,
+            critic_hidden_sizes=critic_hidden_sizes,
             activation=activation,
             memory=memory,
             use_prev_action=use_prev_action,
@@ -82,7 +83,6 @@ class COMA(TeamPolicy):
         self.target_update_every = count("target_update_every", target_update_every)
         self.clip_param = positive_or_none("clip_param", clip_param)
         self.entropy_coeff = Schedule("entropy_coeff", entropy_coeff)
-        self.critic_hidden_sizes = layer_sizes("critic_hidden_sizes", critic_hidden_sizes)
         self.register_buffer("updates_since_copy", torch.zeros((), dtype=torch.int64))
 
     def build(self) -> None:
@@ -94,9 +94,7 @@ class COMA(TeamPolicy):
             )
         super().build()
         choices = self.distribution.logits
-        self.central_critic = self.make_central_critic(
-            self.critic_hidden_sizes, choices, 2 * len(self.team_agents) * choices
-        )
+        self.central_critic = self.make_central_critic(choices, 2 * len(self.team_agents) * choices)
         self.target_critic = target_of(self.central_critic)
 
     def action_distribution(self, batch: Mapping[str, Any]) -> Softmax:

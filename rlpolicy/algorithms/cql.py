@@ -68,7 +68,7 @@ class CQL(SAC):
 
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         if self.is_discrete:
-            return q_network(in_features, sizes, self.activation, self.distribution.logits, dueling=True)
+            return q_network(in_features, sizes, self.layer_style, self.distribution.logits, dueling=True)
         return super().default_actor(in_features, sizes)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:

@@ -68,7 +68,7 @@ class DQN(OffPolicy):
         self.target = target_model(self)
 
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
-        return q_network(in_features, sizes, self.activation, self.distribution.logits, self.dueling)
+        return q_network(in_features, sizes, self.layer_style, self.distribution.logits, self.dueling)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         return {"q": super().parameter_groups()["actor"]}

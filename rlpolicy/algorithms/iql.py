@@ -36,6 +36,7 @@ class IQL(OffPolicy):
 
     learns_from = "offline"
     has_critic = True
+    critic_groups = ("critic", "q")
 
     def __init__(
         self,
@@ -62,7 +63,8 @@ class IQL(OffPolicy):
         super().build()
         self.action_inputs = ColumnFeatures(self.action_columns)
         width = self.measure_width(self.encoder, "encoder") + self.action_inputs.out_features
-        self.critics = TwinCritic(copy.deepcopy(self.encoder), width, self.hidden_sizes or (256,), self.activation)
+        sizes = self.critic_sizes(self.hidden_sizes or (256,))
+        self.critics = TwinCritic(copy.deepcopy(self.encoder), width, sizes, self.layer_style)
         self.target_critics = target_of(self.critics)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:

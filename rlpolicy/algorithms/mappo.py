@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from rlpolicy.algorithms.ppo import PPO
-from rlpolicy.arguments import layer_sizes
 from rlpolicy.batch import Batch
 from rlpolicy.distributions.base import Distribution
 from rlpolicy.policy.team import TeamPolicy
@@ -32,12 +31,11 @@ class MAPPO(TeamPolicy, PPO):
         critic_hidden_sizes: Sequence[int] = (128, 128),
         **kwargs: Any,
     ) -> None:
-        super().__init__(gamma=gamma, lambda_=lambda_, **kwargs)
-        self.critic_hidden_sizes = layer_sizes("critic_hidden_sizes", critic_hidden_sizes)
+        super().__init__(gamma=gamma, lambda_=lambda_, critic_hidden_sizes=critic_hidden_sizes, **kwargs)
 
     def build(self) -> None:
         super().build()
-        self.central_critic = self.make_central_critic(self.critic_hidden_sizes, outputs=1)
+        self.central_critic = self.make_central_critic(outputs=1)
 
     def central_value(self, batch: Mapping[str, Any]) -> Tensor:
         """Each row's value to its agent, in the reward's own units."""

@@ -66,7 +66,7 @@ class SAC(TwinCriticPolicy):
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         head = orthogonal(nn.Linear([in_features, *sizes][-1], self.distribution.input_size), gain=0.01)
         nn.init.constant_(head.bias[self.distribution.means :], self.log_std_init)
-        return nn.Sequential(*hidden_layers(in_features, sizes, self.activation), head)
+        return nn.Sequential(*hidden_layers(in_features, sizes, self.layer_style), head)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         return super().parameter_groups() | {"alpha": [self.log_alpha]}

@@ -78,7 +78,7 @@ class TD3(TwinCriticPolicy):
         )
         head = GaussianHead(action, torch.full((self.replay_noise_size,), self.log_std_init))
         head.log_std.requires_grad_(False)
-        return nn.Sequential(*hidden_layers(in_features, sizes, self.activation), head)
+        return nn.Sequential(*hidden_layers(in_features, sizes, self.layer_style), head)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         with torch.no_grad():

@@ -12,7 +12,7 @@ from rlpolicy.batch import Batch
 from rlpolicy.formats.episodes import rows_of
 from rlpolicy.functional.estimators import backward_sums, times_of
 from rlpolicy.networks.encoders import encoder_for
-from rlpolicy.networks.layers import value_layers
+from rlpolicy.networks.layers import LayerStyle, value_layers
 from rlpolicy.networks.memory import ColumnFeatures
 from rlpolicy.policy.spec import ActingSpec
 from rlpolicy.policy.values import in_passes
@@ -79,7 +79,8 @@ class _TimedQNetwork(nn.Module):
         width = (
             self.encoder.out_features + memory + 2 + (0 if self.has_output_per_action else self.actions.out_features)
         )
-        self.layers = value_layers(width, _HIDDEN, "silu", spec.action_columns[0] if self.has_output_per_action else 1)
+        outputs = spec.action_columns[0] if self.has_output_per_action else 1
+        self.layers = value_layers(width, _HIDDEN, LayerStyle("silu"), outputs)
 
     def forward(self, rows: Batch, actions: Tensor) -> Tensor:
         """`[row, choice]` values of `[row, choice, column]` actions."""

@@ -72,6 +72,10 @@ class JointUpdateRule(UpdateRule):
     def row_counts(self) -> dict[str, Tensor]:
         return {f"{name}/rows": rows.clone() for name, rows in self.member_rows.items()}
 
+    def decays(self, group: str) -> bool:
+        name, _, own = group.partition("/")
+        return self.policy.policies[name].update_rule.decays(own)
+
     def scheduled_rate(self, group: Mapping[str, Any]) -> float:
         return self.policy.policies[group["policy"]].update_rule.scheduled_rate(group)
 

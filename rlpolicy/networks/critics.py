@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from rlpolicy.networks.encoders import Encoder
-from rlpolicy.networks.layers import value_layers
+from rlpolicy.networks.layers import LayerStyle, value_layers
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -17,9 +17,9 @@ Module = TypeVar("Module", bound=nn.Module)
 class DuelingHead(nn.Module):
     """`Q = V + A − mean(A)`, from two streams (Wang et al., 2016)."""
 
-    def __init__(self, in_features: int, sizes: Sequence[int], activation: str, actions: int) -> None:
+    def __init__(self, in_features: int, sizes: Sequence[int], style: LayerStyle, actions: int) -> None:
         super().__init__()
-        self.value, self.advantage = (value_layers(in_features, sizes, activation, n) for n in (1, actions))
+        self.value, self.advantage = (value_layers(in_features, sizes, style, n) for n in (1, actions))
 
     def forward(self, features: Tensor) -> Tensor:
         advantages = self.advantage(features)
@@ -29,10 +29,10 @@ class DuelingHead(nn.Module):
 class TwinCritic(nn.Module):
     """Two values of a continuous action. They share an encoder, which is not the actor's."""
 
-    def __init__(self, encoder: nn.Module, in_features: int, sizes: Sequence[int], activation: str) -> None:
+    def __init__(self, encoder: nn.Module, in_features: int, sizes: Sequence[int], style: LayerStyle) -> None:
         super().__init__()
         self.encoder = encoder
-        self.heads = nn.ModuleList(value_layers(in_features, sizes, activation, 1) for _ in range(2))
+        self.heads = nn.ModuleList(value_layers(in_features, sizes, style, 1) for _ in range(2))
 
     def forward(self, features: Tensor, actions: Tensor) -> list[Tensor]:
         """Both values, from the `encoder`'s features."""
@@ -41,10 +41,15 @@ class TwinCritic(nn.Module):
 
     def frozen(self, features: Tensor, actions: Tensor, index: int) -> Tensor:
         """One of the values, with a gradient for the actions alone: an actor's loss must not train the critic."""
-        x: Any = torch.cat([features.detach(), actions], -1)
+        x = torch.cat([features.detach(), actions], -1)
         for layer in self.heads[index].children():
-            is_linear = isinstance(layer, nn.Linear)
-            x = nn.functional.linear(x, layer.weight.detach(), layer.bias.detach()) if is_linear else layer(x)  # type: ignore[operator]
+            if isinstance(layer, nn.Linear):
+                x = nn.functional.linear(x, layer.weight.detach(), layer.bias.detach())
+            elif isinstance(layer, nn.LayerNorm):
+                weight, bias = layer.weight.detach(), layer.bias.detach()
+                x = nn.functional.layer_norm(x, layer.normalized_shape, weight, bias, layer.eps)
+            else:
+                x = layer(x)
         return x.squeeze(-1)
 
 
@@ -58,12 +63,12 @@ class CentralCritic(nn.Module):
         extra_features: int,
         sizes: Sequence[int],
         outputs: int,
-        activation: str,
+        style: LayerStyle,
     ) -> None:
         super().__init__()
         self.state_encoder, self.observation_encoder = state_encoder, observation_encoder
         width = self.state_encoder.out_features + self.observation_encoder.out_features + extra_features
-        self.layers = value_layers(width, sizes, activation, outputs)
+        self.layers = value_layers(width, sizes, style, outputs)
 
     def observe(self, state: Any, obs: Any, valid: Tensor) -> None:
         """Show a rollout to the normalisers."""

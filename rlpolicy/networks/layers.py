@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,13 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU, "el
 MAX_LAYER_WEIGHTS = 2**28
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+
+
+class LayerStyle(NamedTuple):
+    """What follows each hidden linear layer: a layer normalisation if asked, and then one of `ACTIVATIONS`."""
+
+    activation: str
+    layer_norm: bool = False
 
 
 def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
@@ -30,8 +37,8 @@ def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
     return layer
 
 
-def hidden_layers(in_features: int, sizes: Sequence[int], activation: str) -> list[nn.Module]:
-    """A linear layer and an activation for each size."""
+def hidden_layers(in_features: int, sizes: Sequence[int], style: LayerStyle) -> list[nn.Module]:
+    """A linear layer for each size, each followed by what `style` says."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise([in_features, *sizes]):
         if inputs * outputs > MAX_LAYER_WEIGHTS:
@@ -39,16 +46,19 @@ def hidden_layers(in_features: int, sizes: Sequence[int], activation: str) -> li
                 f"A layer of {inputs:,} by {outputs:,} is past the limit of {MAX_LAYER_WEIGHTS:,} weights. "
                 "Choose smaller hidden_sizes."
             )
-        layers += [orthogonal(nn.Linear(inputs, outputs)), ACTIVATIONS[activation]()]
+        layers.append(orthogonal(nn.Linear(inputs, outputs)))
+        if style.layer_norm:
+            layers.append(nn.LayerNorm(outputs))
+        layers.append(ACTIVATIONS[style.activation]())
     return layers
 
 
 def value_layers(
-    in_features: int, sizes: Sequence[int], activation: str, outputs: int, gain: float = 0.1
+    in_features: int, sizes: Sequence[int], style: LayerStyle, outputs: int, gain: float = 0.1
 ) -> nn.Sequential:
     """An MLP. With the usual `gain` of its last layer, its first outputs are near zero."""
     last = orthogonal(nn.Linear([in_features, *sizes][-1], outputs), gain)
-    return nn.Sequential(*hidden_layers(in_features, sizes, activation), last)
+    return nn.Sequential(*hidden_layers(in_features, sizes, style), last)
 
 
 class GaussianHead(nn.Module):

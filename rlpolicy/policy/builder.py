@@ -132,6 +132,7 @@ class BuiltPolicy(Policy):
             "encoder": self.encoder_setting,
             "critic": self.has_critic,
             "hidden_sizes": self.hidden_sizes,
+            "layer_norm": self.layer_norm,
         }
         unused |= {"use_prev_action": self.use_prev_action, "use_prev_reward": self.use_prev_reward}
         if clash := [name for name, value in unused.items() if value not in (None, False)]:

@@ -55,6 +55,24 @@ def _linear(module: nn.Linear) -> list[Function]:
     return [linear]
 
 
+def _layer_norm(module: nn.LayerNorm) -> list[Function]:
+    if module.bias is None or len(module.normalized_shape) != 1:
+        raise _Unsupported
+    weight, bias, eps = _view(module.weight)[None], _view(module.bias)[None], np.float32(module.eps)
+    averaging = np.full((weight.size, 1), 1 / weight.size, np.float32)  # a product is several times faster than `mean`
+
+    def layer_norm(x: np.ndarray) -> np.ndarray:
+        centred = x - x.dot(averaging)
+        return centred / np.sqrt((centred * centred).dot(averaging) + eps) * weight + bias
+
+    return [layer_norm]
+
+
+def _elu(module: nn.ELU) -> list[Function]:
+    zero, alpha = np.zeros((), np.float32), np.float32(module.alpha)
+    return [lambda x: np.maximum(x, zero) + alpha * np.expm1(np.minimum(x, zero))]
+
+
 def _normalizer(module: ObservationNormalizer) -> list[Function]:
     mean, inverse_std = _view(module.mean)[None], _view(module.inverse_std)[None]
     low, high = np.array(-OBSERVATION_CLIP, np.float32), np.array(OBSERVATION_CLIP, np.float32)
@@ -144,6 +162,8 @@ def _reward_scale(module: RewardScale) -> list[Function]:
 _BUILDERS: dict[type, Callable[[Any], list[Function]]] = {
     nn.Sequential: lambda module: [step for child in module for step in _steps(child)],
     nn.Linear: _linear,
+    nn.LayerNorm: _layer_norm,
+    nn.ELU: _elu,
     nn.Tanh: lambda _: [np.tanh],
     nn.ReLU: lambda _: [partial(np.maximum, np.zeros((), np.float32))],
     ObservationNormalizer: _normalizer,
@@ -157,7 +177,7 @@ _BUILDERS: dict[type, Callable[[Any], list[Function]]] = {
     RewardScale: _reward_scale,
 }
 # A copy of any other type could go out of date unnoticed, through an attribute that is no tensor.
-_COPIED = {*_BUILDERS, Model, SetEncoder, StackEncoder, nn.ModuleList, nn.ELU, nn.SiLU}
+_COPIED = {*_BUILDERS, Model, SetEncoder, StackEncoder, nn.ModuleList, nn.SiLU}
 
 
 def is_altered(module: nn.Module) -> bool:

@@ -13,7 +13,7 @@ from rlpolicy.errors import ConfigError
 from rlpolicy.functional.losses import gather_actions, masked_mean
 from rlpolicy.networks.critics import DuelingHead, TwinCritic, target_of
 from rlpolicy.networks.encoders import Encoder
-from rlpolicy.networks.layers import hidden_layers, value_layers
+from rlpolicy.networks.layers import LayerStyle, hidden_layers, value_layers
 from rlpolicy.policy.model import Model, Networks, warmed_up
 from rlpolicy.policy.policy import Policy
 
@@ -73,7 +73,8 @@ class TwinCriticPolicy(OffPolicy):
         refuse_memory(self)
         super().build()
         width = self.measure_width(self.encoder, "encoder") + len(self.action_columns)
-        self.critics = TwinCritic(copy.deepcopy(self.encoder), width, self.hidden_sizes or (256,), self.activation)
+        sizes = self.critic_sizes(self.hidden_sizes or (256,))
+        self.critics = TwinCritic(copy.deepcopy(self.encoder), width, sizes, self.layer_style)
         self.target_critics = target_of(self.critics)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
@@ -101,12 +102,12 @@ class TwinCriticPolicy(OffPolicy):
         }
 
 
-def q_network(in_features: int, sizes: Sequence[int], activation: str, actions: int, dueling: bool) -> nn.Module:
+def q_network(in_features: int, sizes: Sequence[int], style: LayerStyle, actions: int, dueling: bool) -> nn.Module:
     """From features to one value for each action."""
     if not dueling:
-        return value_layers(in_features, sizes, activation, actions)
-    head = DuelingHead([in_features, *sizes[:-1]][-1], sizes[-1:], activation, actions)
-    return nn.Sequential(*hidden_layers(in_features, sizes[:-1], activation), head)
+        return value_layers(in_features, sizes, style, actions)
+    head = DuelingHead([in_features, *sizes[:-1]][-1], sizes[-1:], style, actions)
+    return nn.Sequential(*hidden_layers(in_features, sizes[:-1], style), head)
 
 
 def q_values_of(network: Networks, steps: Mapping[str, Any], burn_in: Batch | None = None) -> Tensor:

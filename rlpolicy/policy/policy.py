@@ -48,7 +48,7 @@ from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError, RLPoli
 from rlpolicy.functional.losses import masked_mean
 from rlpolicy.networks.custom import custom_encoder, refuse_new_parameters, storable
 from rlpolicy.networks.encoders import Encoder, ImageEncoder, encoder_for
-from rlpolicy.networks.layers import ACTIVATIONS, action_head, hidden_layers, value_layers
+from rlpolicy.networks.layers import ACTIVATIONS, LayerStyle, action_head, hidden_layers, value_layers
 from rlpolicy.networks.memory import ColumnFeatures, Memory
 from rlpolicy.networks.normalizers import ObservationNormalizer, RewardScale
 from rlpolicy.networks.preprocessor import Preprocessor
@@ -119,7 +119,11 @@ class Policy(KeepsArguments, LightningModule):
         action_space: See observation_space.
         hidden_sizes: The hidden layers of the actor and of the critic, which are separate networks. Null means
             [64, 64], or none after an image encoder.
+        critic_hidden_sizes: The hidden layers of each critic. Null means the same as the actor's.
         activation: tanh, relu, elu or silu.
+        layer_norm: Normalise each hidden layer of the actor and the critics, before its activation.
+        critic_lr: The critics' own learning rate, or a schedule. Null means lr.
+        weight_decay: AdamW's decoupled decay, of weight matrices only: not of biases, gains or deviations.
         log_std_init: The first log standard deviation of continuous actions, in units of half their range.
         normalize_observations: Standardise observations with running statistics; never categories, masks
             or pixels.
@@ -146,6 +150,7 @@ class Policy(KeepsArguments, LightningModule):
 
     learns_from: str | None = None  # "rollout", "replay" or "offline", if only one will do
     has_critic = True
+    critic_groups: tuple[str, ...] = ("critic",)  # the `parameter_groups` that learn at `critic_lr`
     has_own_distribution = True  # else only its exploration gives actions probabilities
     usual_exploration: str | None = None  # the type that options alone, such as {std: 0.3}, are for
     always_explores = False  # in evaluation too
@@ -195,7 +200,11 @@ class Policy(KeepsArguments, LightningModule):
         action_space: gym.Space[Any] | None = None,
         *,
         hidden_sizes: Sequence[int] | None = None,
+        critic_hidden_sizes: Sequence[int] | None = None,
         activation: str = "tanh",
+        layer_norm: bool = False,
+        critic_lr: Scheduled | None = None,
+        weight_decay: float = 0.0,
         log_std_init: float = -0.5,
         normalize_observations: bool = True,
         encoder: Any = None,
@@ -222,7 +231,12 @@ class Policy(KeepsArguments, LightningModule):
             self.init_args["encoder"] = storable(self.init_args["encoder"])
 
         self.hidden_sizes = None if hidden_sizes is None else layer_sizes("hidden_sizes", hidden_sizes)
+        self.critic_hidden_sizes = (
+            None if critic_hidden_sizes is None else layer_sizes("critic_hidden_sizes", critic_hidden_sizes)
+        )
         self.activation = choice("activation", activation, ACTIVATIONS)
+        self.layer_norm = flag("layer_norm", layer_norm)
+        self.layer_style = LayerStyle(self.activation, self.layer_norm)
         self.log_std_init = number("log_std_init", log_std_init, -20, 20)
         self.normalize_observations = flag("normalize_observations", normalize_observations)
         self.__dict__["encoder_setting"] = encoder  # a module must be registered only once, as `encoder`
@@ -251,6 +265,8 @@ class Policy(KeepsArguments, LightningModule):
         self.gamma = number("gamma", gamma, 0, 1)
         self.lambda_ = number("lambda_", lambda_, 0, 1)
         self.lr = Schedule("lr", lr)
+        self.critic_lr = None if critic_lr is None else Schedule("critic_lr", critic_lr)
+        self.weight_decay = number("weight_decay", weight_decay, 0)
         self.grad_clip = positive_or_none("grad_clip", grad_clip)
         self.exploration = exploration_from(exploration, self.usual_exploration)
         self.max_retraces = None if max_retraces is None else count("max_retraces", max_retraces, 0)
@@ -299,12 +315,16 @@ class Policy(KeepsArguments, LightningModule):
             sizes = [] if isinstance(self.encoder, ImageEncoder) else [64, 64]
         self.actor = self.default_actor(width, sizes)
         if self.has_critic:
-            self.critic = value_layers(width, sizes, self.activation, outputs=1, gain=1)
+            self.critic = value_layers(width, self.critic_sizes(sizes), self.layer_style, outputs=1, gain=1)
+
+    def critic_sizes(self, default: Sequence[int]) -> Sequence[int]:
+        """The hidden layers of a critic: `critic_hidden_sizes`, or else `default`."""
+        return default if self.critic_hidden_sizes is None else self.critic_hidden_sizes
 
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         """The network from features to the distribution's inputs."""
         head = action_head([in_features, *sizes][-1], self.distribution, self.log_std_init)
-        return nn.Sequential(*hidden_layers(in_features, sizes, self.activation), head)
+        return nn.Sequential(*hidden_layers(in_features, sizes, self.layer_style), head)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         """The groups that are clipped apart. Whatever is not the critic's goes with the actor."""
@@ -1171,7 +1191,7 @@ class Policy(KeepsArguments, LightningModule):
             member.take_former_settings(description, checkpoint.get("hyper_parameters", {}))
         if len(states := checkpoint.get("optimizer_states", ())) == 1:
             sizes = {name: len(group) for name, group in self.update_rule.trained_groups().items()}
-            checkpoint["optimizer_states"] = [upgrade_optimizer_state(states[0], sizes)]
+            checkpoint["optimizer_states"] = [self.update_rule.regrouped(upgrade_optimizer_state(states[0], sizes))]
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

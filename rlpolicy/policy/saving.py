@@ -22,7 +22,7 @@ AnyPolicy = TypeVar("AnyPolicy", bound="Policy")
 NETWORK_OPTIONS = (
     *("hidden_sizes", "activation", "normalize_observations", "memory", "memory_size", "use_prev_action"),
     *("use_prev_reward", "frame_stack", "action_tree", "allow_nop", "actions_per_step", "autoregressive_actions"),
-    "dueling",
+    *("dueling", "layer_norm"),
 )
 """The arguments that decide what a weight means."""
 

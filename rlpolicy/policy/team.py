@@ -67,11 +67,12 @@ class TeamPolicy(Policy):
     def preprocessors(self) -> dict[str, Preprocessor]:
         return super().preprocessors() | {"state": self._state_preprocessor}
 
-    def make_central_critic(self, sizes: Sequence[int], outputs: int, extra_features: int = 0) -> CentralCritic:
+    def make_central_critic(self, outputs: int, extra_features: int = 0) -> CentralCritic:
         """A critic of the state and of an agent's observation and id, and of as many more features."""
         state = encoder_for(self.state_codec, self.normalize_observations)
         own = encoder_for(self.observation_codec, self.normalize_observations, self.frame_stack)
-        return CentralCritic(state, own, len(self.team_agents) + extra_features, sizes, outputs, self.activation)
+        sizes = self.critic_sizes([128, 128])
+        return CentralCritic(state, own, len(self.team_agents) + extra_features, sizes, outputs, self.layer_style)
 
     def id_features(self, agent_ids: Tensor) -> Tensor:
         """One feature for each agent of the team, which is 1 for a row's own."""

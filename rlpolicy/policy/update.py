@@ -1,7 +1,7 @@
 """From a loss to new weights: parameter groups, clipping and optimizers, with a Trainer or without one."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 OTHER = "other"
 """The group of the parameters that `parameter_groups` does not name."""
+
+_DECAYED = "_decayed"  # ends the name of an optimizer's group that holds a parameter group's weight matrices
 
 Gradients = list[Tensor | None]
 """One for each parameter of each optimizer, in order; `None` where the parameter is not to move."""
@@ -89,7 +91,7 @@ class UpdateRule:
         self.rate = float("nan")
         self._own_optimizers: list[Optimizer] = []
         self.saved_states: Sequence[dict[str, Any]] = ()
-        self._configured_rates: list[float] = []
+        self._configured: list[dict[str, Any]] = []
         self._default_grad_clip = default_of(type(policy), "grad_clip")
 
     @property
@@ -144,18 +146,47 @@ class UpdateRule:
     # Optimizers and their learning rates.
 
     def default_optimizer(self) -> Optimizer:
-        """Adam, with one of its groups for each parameter group."""
-        lr = self.policy.lr.value
-        groups = [
-            {"name": name, "params": parameters, "scheduled_lr": lr}
-            for name, parameters in self.trained_groups().items()
-            if parameters
-        ]
+        """Adam, with one of its groups for each parameter group, or two if its weight matrices decay."""
+        self._refuse_unused_options()
+        groups: list[dict[str, Any]] = []
+        for name, parameters in _split_off_decayed(self.trained_groups(), self.decays).items():
+            rate = self.scheduled_rate({"name": name})
+            groups.append({"name": name, "params": parameters, "lr": rate, "scheduled_lr": rate})
+            if name.endswith(_DECAYED):
+                groups[-1].update(weight_decay=self.policy.weight_decay, decoupled_weight_decay=True)
         # With a gradient scaler, fused Adam would leave the gradients scaled while they are clipped,
         # and in mixed precision Lightning refuses to clip for it.
         unfusable = self._scales_gradients or (self._trainer is not None and self._trainer.gradient_clip_val)
         fused = not unfusable and self.policy.device.type in ("cpu", "cuda")
-        return torch.optim.Adam(groups, lr=lr, eps=1e-5, fused=fused)
+        return torch.optim.Adam(groups, lr=self.policy.lr.value, eps=1e-5, fused=fused)
+
+    def _refuse_unused_options(self) -> None:
+        policy, groups = self.policy, self.trained_groups()
+        given = [name for name in ("critic_lr", "critic_hidden_sizes") if getattr(policy, name) is not None]
+        if given and not any(groups.get(name) for name in policy.critic_groups):
+            raise ConfigError(f"This {type(policy).__name__} has no critic, so {given[0]} would do nothing.")
+
+    def decays(self, group: str) -> bool:
+        """Whether the weight matrices of a parameter group decay."""
+        return self.policy.weight_decay > 0
+
+    def regrouped(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """A saved optimizer's state in today's groups, which are others if `weight_decay` was turned on or off."""
+        known = {group.get("name"): group for group in saved["param_groups"]}
+        before = _split_off_decayed(self.trained_groups(), lambda name: name + _DECAYED in known)
+        now = _split_off_decayed(self.trained_groups(), self.decays)
+        if list(before) != list(known) or list(before) == list(now):
+            return saved
+        saved_index = {p: index for name in known for p, index in zip(before[name], known[name]["params"], strict=True)}
+        settings = {name.removesuffix(_DECAYED): group for name, group in known.items()}
+        index = {p: place for place, p in enumerate(p for parameters in now.values() for p in parameters)}
+        return {
+            "state": {index[p]: saved["state"][old] for p, old in saved_index.items() if old in saved["state"]},
+            "param_groups": [
+                settings[name.removesuffix(_DECAYED)] | {"name": name, "params": [index[p] for p in parameters]}
+                for name, parameters in now.items()
+            ],
+        }
 
     def optimizers(self) -> list[Optimizer]:
         """Those of the Trainer that last fitted the policy; without one, the policy's own."""
@@ -182,18 +213,26 @@ class UpdateRule:
                 _load_moments(new, own.state_dict())
         self._own_optimizers, self.saved_states = [], ()
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        self._configured_rates = [group.setdefault("configured_lr", float(group["lr"])) for group in groups]
+        for group in groups:
+            group.setdefault("configured_lr", float(group["lr"]))
+        self._configured = [dict(group) for group in groups]
 
     def restore_changed_rates(self, optimizers: Sequence[Optimizer]) -> None:
-        """A checkpoint brings its old learning rates back. One that the user has changed since then must win."""
+        """A checkpoint brings its old rates and decay back. What the user has changed since then must win."""
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        for group, rate in zip(groups, self._configured_rates, strict=True):
+        for group, configured in zip(groups, self._configured, strict=True):
+            if "scheduled_lr" in configured:  # it is the default optimizer's
+                group.update({name: configured[name] for name in ("weight_decay", "decoupled_weight_decay")})
+            rate = configured["configured_lr"]
             if group.get("configured_lr", rate) != rate:
                 group.update({name: rate for name in ("lr", "configured_lr", "scheduled_lr") if name in group})
 
     def scheduled_rate(self, group: Mapping[str, Any]) -> float:
         """The learning rate that one of the optimizer's groups should have now."""
-        return self.policy.lr.value
+        policy, name = self.policy, group.get("name", "").rpartition("/")[2].removesuffix(_DECAYED)
+        if policy.critic_lr is not None and name in policy.critic_groups:
+            return policy.critic_lr.value
+        return policy.lr.value
 
     def move_rates(self) -> None:
         """Give the optimizers the scheduled learning rates."""
@@ -332,6 +371,19 @@ class UpdateRule:
                 parameter.grad = None if gradient is None else torch.as_tensor(gradient).to(parameter, copy=True)
             optimizer.step()
             optimizer.zero_grad()
+
+
+def _split_off_decayed(
+    groups: Mapping[str, list[nn.Parameter]], decays: Callable[[str], bool]
+) -> dict[str, list[nn.Parameter]]:
+    """The default optimizer's groups, none of them empty."""
+    split = {}
+    for name, parameters in groups.items():
+        if decays(name):
+            split[name + _DECAYED] = [p for p in parameters if p.dim() > 1]
+            parameters = [p for p in parameters if p.dim() <= 1]
+        split[name] = parameters
+    return {name: parameters for name, parameters in split.items() if parameters}
 
 
 def _load_moments(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
