@@ -21,9 +21,11 @@ from rlpolicy.callbacks.lightning_internals import quiet_lightning
 from rlpolicy.checkpoints.format import KEY
 from rlpolicy.checkpoints.outputs import whole_file
 from rlpolicy.cli.config import SECTIONS, Settings, read_schema, shipped_configs
+from rlpolicy.cli.help import short_help
 from rlpolicy.cli.parser import ClassParser, read_command_line
 from rlpolicy.cli.saved import RunStart, eval_options_with_own_code, run_start
 from rlpolicy.cli.scenarios import read_scenarios
+from rlpolicy.cli.scores import SCORES_FILE, leave_scores
 from rlpolicy.credentials import HIDDEN, hidden, hidden_options, refuse_hidden
 from rlpolicy.data.offline.module import OfflineDataModule
 from rlpolicy.data.replay import ReplayDataModule
@@ -33,6 +35,7 @@ from rlpolicy.errors import CheckpointError, ConfigError, RLPolicyError, shown_p
 from rlpolicy.loading import MODELS, class_name
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.policy.policy import Policy
+from rlpolicy.report.runs import read_runs
 from rlpolicy.trainer import Trainer
 from rlpolicy.yaml_files import dump_yaml
 
@@ -106,7 +109,18 @@ def run(arguments: list[str]) -> None:
         with suppress(OSError):  # Ctrl-C has ended the reader of a pipe too
             _suggest("fit", trainer, policy, config)
         raise
+    if SCORES_FILE in os.environ and trainer.is_global_zero:
+        leave_scores(_last_metrics(trainer))
     _suggest("test", trainer, policy, config)
+
+
+def _last_metrics(trainer: Trainer) -> dict[str, float]:
+    """What the run logged last. One that had ended before this command began has them only in its folder."""
+    if not trainer.callback_metrics and (checkpoint := trainer.last_checkpoint.last_model_path):
+        with suppress(ConfigError):  # its logger keeps them elsewhere
+            ended = read_runs([checkpoint.rsplit("checkpoints", 1)[0]], [])[-1]
+            return {tag: ended.last(tag) for tag in ended.curves}
+    return {tag: float(value) for tag, value in trainer.callback_metrics.items()}
 
 
 class _RunBuilder:
@@ -127,10 +141,15 @@ class _RunBuilder:
         self._classes: dict[str, type] = {"data": data_class, "model": start.policy_class, "trainer": Trainer}
         untyped = _untyped_options(start.policy_class, data_class)
         self._parser = parser = _fit_parser(self._classes, untyped)
-        if {"-h", "--help"} & set(flags):  # which must work whatever else is wrong
+        if "--help_all" in flags:  # help must work whatever else is wrong
             parser.parse_args(["--help"])
+        if {"-h", "--help"} & set(flags):
+            print(short_help(parser, _headings(self._classes)))
+            raise SystemExit(0)
         if "seeds" in start.settings:
             raise ConfigError("A config describes one run, so it cannot hold seeds. Give --seeds 0-4 as a flag.")
+        if "jobs" in start.settings or "--jobs" in {flag.partition("=")[0] for flag in flags}:
+            raise ConfigError("--jobs runs seeds side by side, so give both as flags: --seeds 0-4 --jobs 2.")
         parser.refuse_unknown(start.settings)
 
         typed = start.settings | {section: dict(start.settings.get(section, {})) for section in SECTIONS}
@@ -237,8 +256,14 @@ def _fit_parser(classes: dict[str, type], untyped: dict[str, dict[str, str]]) ->
     add("--print_config", action="store_true", help="Print every setting as YAML, and stop.")
     steps = "Environment steps, or on recorded data gradient updates; those before a resume too."
     add("--total_steps", type=int | None, help=steps)
-    add("--seed_everything", "--seed", type=int | None, help="Null draws one, and records it.")
-    add("--seeds", help="One run for each of these, in turn: a list, 0 1 2, or a range, 0-4.")
+    add(
+        "--seed_everything",
+        "--seed",
+        type=int | None,
+        help="The seed, or --seed for short. Null draws one, and records it.",
+    )
+    add("--seeds", help="One run for each of these: a list, 0 1 2, or a range, 0-4.")
+    add("--jobs", help="How many of the seeds run side by side. Null means one.")
     resume = "Resume from this checkpoint or run folder. last is this job's newest, or a fresh start if it has none."
     add("--ckpt_path", type=str | None, help=resume)
     add("--init_from", type=str | None, help="Begin a new run from this checkpoint's weights.")
@@ -249,12 +274,21 @@ def _fit_parser(classes: dict[str, type], untyped: dict[str, dict[str, str]]) ->
         parser.add_class_arguments(cls, section, skip=skip, instantiate=False, fail_untyped=False)
         for name, text in untyped[section].items():
             groups[section].add_argument(f"--{section}.{name}", metavar=name.upper(), help=text)
-    models = ", ".join(MODELS)
-    groups["model"].description = f"--model chooses the algorithm: {models}, or your own as module:Name. Its options:"
+    groups["model"].description = _headings(classes)["model"]
     for action in parser._actions:
         if action.dest in SECTIONS:  # jsonargparse's way to give a section as a file, which we do not offer
             action.help = argparse.SUPPRESS
     return parser
+
+
+def _headings(classes: dict[str, type]) -> dict[str, str]:
+    return {
+        "": "Flags win over config files, and both over a checkpoint's settings. The values shown are the defaults.",
+        "model": f"--model chooses the algorithm: {', '.join(MODELS)}, or your own as module:Name. "
+        f"The options of {classes['model'].__name__}:",
+        "data": f"Its data ({classes['data'].__name__}):",
+        "trainer": "The Trainer's common options:",
+    }
 
 
 def _checked_data_options(options: Settings) -> Settings:

@@ -30,7 +30,7 @@ examples:
   rlpolicy fit --model PPO --env CartPole-v1 --total_steps 100000
   rlpolicy fit --config ppo/cartpole --seed 1
   rlpolicy test --ckpt_path runs/version_0/checkpoints/last.ckpt --episodes 20
-  rlpolicy fit --config ppo/cartpole --seeds 0-4
+  rlpolicy fit --config ppo/cartpole --seeds 0-4 --jobs 2
   rlpolicy report runs --output report.html
 
 `rlpolicy COMMAND --help` lists a command's options, and `rlpolicy --version` prints the version."""
@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"Start with one of: {', '.join(_COMMANDS)}."
             )
         flags = {argument.partition("=")[0] for argument in arguments}
-        is_several = command == "fit" and "--seeds" in flags and not flags & {"-h", "--help"}
+        is_several = command == "fit" and "--seeds" in flags and not flags & {"-h", "--help", "--help_all"}
         with gc_paused():
             module = import_module(f"rlpolicy.cli.{'seeds' if is_several else command}")
             if argv is None:  # the process is ours, and what it has imported stays until it ends

@@ -1,4 +1,4 @@
-"""`rlpolicy fit --seeds`: one run for each seed, in turn.
+"""`rlpolicy fit --seeds`: one run for each seed, `--jobs` at a time.
 
 Each is a process of its own, so nothing that one leaves in a module can reach the next, and Lightning can start
 further ranks from its command line. This process only waits, and imports neither torch nor Lightning.
@@ -10,17 +10,23 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
+from typing import TextIO
 
 from rlpolicy.arguments import count
 from rlpolicy.cli.config import describes_a_job, root_folder
-from rlpolicy.cli.parser import CommandLine, read_command_line
+from rlpolicy.cli.parser import CommandLine, Parser, read_command_line
+from rlpolicy.cli.scores import SCORES_FILE, Scores, read_scores, score_table
 from rlpolicy.credentials import hidden_in_text
 from rlpolicy.errors import ConfigError
 from rlpolicy.stop_signals import STOP_SIGNALS, exit_status
+from rlpolicy.yaml_files import scalar
 
 MAX_SEEDS = 1000
 
@@ -82,12 +88,25 @@ def _check(line: CommandLine) -> None:
         )
 
 
-class _Runner:
-    """Runs one process at a time, and passes signals on to it."""
+class _Jobs:
+    """Runs a process for each seed, and passes signals on to them. None starts after a failure or a signal.
 
-    def __init__(self) -> None:
+    Args:
+        arguments: Those of `fit`, without the seed.
+        side_by_side: Runs overlap, so each gets one thread, and its seed before each line that it prints.
+        folder: Where the runs leave their scores.
+
+    Attributes:
+        failures: The exit status, as a shell would give it, of each seed that failed.
+        scores: Those of each seed that has finished.
+    """
+
+    def __init__(self, arguments: list[str], side_by_side: bool, folder: Path) -> None:
         self.stopped_by: signal.Signals | None = None
-        self._process: subprocess.Popen[bytes] | None = None
+        self.failures: dict[int, int] = {}
+        self.scores: dict[int, Scores] = {}
+        self._arguments, self._side_by_side, self._folder = arguments, side_by_side, folder
+        self._processes: list[subprocess.Popen[str]] = []
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -100,41 +119,74 @@ class _Runner:
                 signal.signal(number, handler)
 
     def _pass_on(self, number: int, frame: FrameType | None) -> None:
-        # SLURM's call to requeue counts too: the current run may go on, but the job has no time for another seed.
+        # SLURM's call to requeue counts too: the current runs may go on, but the job has no time for another seed.
         self.stopped_by = self.stopped_by or signal.Signals(number)
-        # After Ctrl-C at a terminal the run gets the signal twice. It takes two that close for one press.
-        if self._process is not None and sys.platform != "win32":
-            self._process.send_signal(number)
+        # After Ctrl-C at a terminal a run gets the signal twice. It takes two that close for one press.
+        for process in self._processes if sys.platform != "win32" else ():
+            process.send_signal(number)
 
-    def run(self, arguments: list[str]) -> int:
-        """The exit status, as a shell would give it."""
-        self._process = subprocess.Popen([sys.executable, "-m", "rlpolicy", *arguments])
-        if self.stopped_by is not None:  # it came while the process was being made
-            self._process.terminate()
-        status = self._process.wait()
-        return status if status >= 0 else 128 - status
+    def train(self, seed: int, title: str) -> None:
+        """Run one seed to its end, unless the command is stopping."""
+        if self.failures or self.stopped_by is not None:
+            return
+        _say(title, sys.stdout)
+        file = self._folder / f"{seed}.json"
+        variables, pipe = {**os.environ, SCORES_FILE: str(file)}, None
+        if self._side_by_side:
+            variables, pipe = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"} | variables, subprocess.PIPE
+        command = [sys.executable, "-m", "rlpolicy", "fit", *self._arguments, "--seed", str(seed)]
+        with subprocess.Popen(command, env=variables, stdout=pipe, stderr=pipe, errors="replace") as process:
+            self._processes.append(process)
+            if self.stopped_by is not None:  # it came while the process was being made
+                process.terminate()
+            with ThreadPoolExecutor(2) as relays:
+                relays.submit(_relay, seed, process.stdout or (), sys.stdout)
+                relays.submit(_relay, seed, process.stderr or (), sys.stderr)
+        if status := process.returncode:
+            self.failures[seed] = status if status > 0 else 128 - status
+        elif self.stopped_by is None:
+            self.scores[seed] = read_scores(file)
+
+
+def _say(line: str, stream: TextIO) -> None:
+    with suppress(OSError):  # Ctrl-C has ended the reader of a pipe too
+        print(f"{line}\n", end="", file=stream, flush=True)  # in one write, so that threads do not mix their lines
+
+
+def _relay(seed: int, lines: Iterable[str], stream: TextIO) -> None:
+    for line in lines:
+        _say(f"[seed {seed}] {line.rstrip()}", stream)
 
 
 def run(arguments: Sequence[str]) -> None:
-    """Train each seed, and stop at the first that does not finish."""
+    """Train each seed, and print their scores."""
     seeds, others = take_seeds(arguments)
-    line, runner = read_command_line(others), _Runner()
+    parser = Parser("fit", add_help=False)
+    parser.add_argument("--jobs", type=scalar, default=1)
+    options, others = parser.parse_known_args(others)
+    at_once, line = min(count("--jobs", options.jobs), len(seeds)), read_command_line(others)
     _check(line)
-    with runner.listening():
-        for place, seed in enumerate(seeds, 1):
-            status = 0
-            if runner.stopped_by is None:
-                print(f"Seed {seed} ({place} of {len(seeds)})", flush=True)
-                status = runner.run(["fit", *others, "--seed", str(seed)])
-            if status == 2 and runner.stopped_by is None:  # a bad option, which the run has explained
-                raise SystemExit(status)
-            if status or runner.stopped_by is not None:
-                resume = [] if line.settings.get("ckpt_path") else ["--ckpt_path", "last"]
-                again = ["rlpolicy", "fit", *arguments, *resume]
-                command = shlex.join(hidden_in_text(word, line.flags) for word in again)
-                with suppress(OSError):  # Ctrl-C has ended the reader of a pipe too
-                    print(f"Stopped at seed {seed}. Go on with all seeds: {command}", flush=True)
-                raise SystemExit(status if runner.stopped_by is None else exit_status(runner.stopped_by))
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = _Jobs(others, at_once > 1, Path(folder))
+        titles = [f"Seed {seed} ({place} of {len(seeds)})" for place, seed in enumerate(seeds, 1)]
+        with jobs.listening(), ThreadPoolExecutor(at_once) as pool:
+            for job in [pool.submit(jobs.train, *pair) for pair in zip(seeds, titles, strict=True)]:
+                while wait([job], timeout=0.1).not_done:  # a signal that another thread gets does not wake this one
+                    pass
+                job.result()
+    if unfinished := [seed for seed in seeds if seed not in jobs.scores]:
+        status = jobs.failures[min(jobs.failures)] if jobs.stopped_by is None else exit_status(jobs.stopped_by)
+        if status != 2:  # which is a bad option that the run has explained
+            again = [
+                "rlpolicy",
+                "fit",
+                *arguments,
+                *([] if line.settings.get("ckpt_path") else ["--ckpt_path", "last"]),
+            ]
+            command = shlex.join(hidden_in_text(word, line.flags) for word in again)
+            _say(f"Stopped at seed {unfinished[0]}. Go on with all seeds: {command}", sys.stdout)
+        raise SystemExit(status)
     root = root_folder(line.settings)
     root = os.path.join(os.curdir, root) if root.startswith("-") else root
-    print(f"Compare them: {shlex.join(['rlpolicy', 'report', root, '--output', 'report.html'])}")
+    advice = f"Compare them: {shlex.join(['rlpolicy', 'report', root, '--output', 'report.html'])}"
+    print("", *score_table({seed: jobs.scores[seed] for seed in seeds}), advice, sep="\n")

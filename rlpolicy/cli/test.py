@@ -72,6 +72,15 @@ def _trace_stream(where: Path | str | None, beside_json: bool) -> Iterator[TextI
         yield stack.enter_context(file)
 
 
+def _require_window(episode: int, envs: Any) -> None:
+    """An environment draws itself at each step, but one without a window would play on unseen."""
+    if "human" not in getattr(envs.built()[0], "metadata", {}).get("render_modes", ()):
+        raise ConfigError(
+            "--render needs an environment with 'human' in metadata['render_modes']. "
+            "`rlpolicy record --video` films one that has 'rgb_array'."
+        )
+
+
 def run(arguments: list[str]) -> None:
     """Evaluate a checkpoint, a baseline, or both."""
     description = (
@@ -83,6 +92,7 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object, with every episode's return.")
     parser.add_argument("--csv", metavar="FILE", help="Write a table with one episode a row.")
     parser.add_argument("--trace", nargs="?", const="-", metavar="FILE", help="List every decision, here or in a file.")
+    parser.add_argument("--render", action="store_true", help="Show the episodes in the environment's own window.")
     command = CheckpointCommand(parser, arguments)
     options = command.options
     is_file = options.scenarios is not None and not options.scenarios.startswith("[")
@@ -95,6 +105,9 @@ def run(arguments: list[str]) -> None:
         # What an environment prints must not spoil the JSON.
         players = command.players()
         settings: dict[str, Any] = command.evaluation_arguments(players) | {"trace": trace}
+        if options.render:
+            env_kwargs = (settings["env_kwargs"] or {}) | {"render_mode": "human"}
+            settings |= {"env_kwargs": env_kwargs, "vectorization": "sync", "watch": _require_window}
         result = compare(players[0], players[1], **settings) if players[1:] else evaluate(players[0], **settings)
     if options.json:
         print(json.dumps(result.as_dict()))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gymnasium.envs.classic_control import CartPoleEnv
 
 import rlpolicy as rp
 from rlpolicy.cli.config import shipped_configs
@@ -95,9 +96,26 @@ def test_a_callback_with_an_enum_among_its_defaults_is_saved_and_resumed(cli):
     assert (timer["init_args"]["duration"], timer["init_args"]["interval"]) == ("00:01:00:00", "step")
 
 
+def test_render_draws_every_step_in_the_window_or_says_that_there_is_none(cli, capsys, monkeypatch):
+    frames = []
+    monkeypatch.setattr(CartPoleEnv, "render", lambda env: frames.append(env.render_mode))
+    played = json.loads(cli("test --baseline random --env CartPole-v1 --episodes 2 --render --json"))
+    assert frames == ["human"] * (sum(played["lengths"]) + 2)
+    monkeypatch.setattr(CartPoleEnv, "metadata", {"render_modes": ["rgb_array"]})
+    own = "gymnasium.envs.classic_control:CartPoleEnv"
+    assert main(["test", "--baseline", "random", "--env", own, "--render"]) == 2
+    assert "record --video" in capsys.readouterr().err
+
+
 def test_help_explains_the_options(cli):
-    text = " ".join(cli("fit --help").split())
-    assert all(part in text for part in ("--model.gamma GAMMA The discount.", "ppo/cartpole", "--trainer.devices"))
+    short = cli("fit --help")
+    assert len(short.splitlines()) < 160
+    short, whole = " ".join(short.split()), " ".join(cli("fit --help_all").split())
+    assert all(part in short for part in ("--model.gamma 0.99 The discount.", "ppo/cartpole", "--trainer.devices"))
+    assert "--trainer.sync_batchnorm" in whole
+    assert "--trainer.sync_batchnorm" not in short
+    assert "--data.buffer_size" not in short
+    assert "--data.buffer_size" in cli("fit --model DQN --help")
     assert "--episodes" in cli("test --help")
 
 
