@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-MASK = "invalid_action_mask"
-"""The column of action masks. Despite the name, which is RLlib's and Griddly's, true means allowed."""
+from rlpolicy.columns import MASK as MASK
+from rlpolicy.columns import map_leaves
 
 CONTEXT = ("state_in", "prev_actions", "prev_rewards", "agent_ids")
 """The columns that networks may take beside `obs`. Each has a `new_` column too, for the step after."""
@@ -51,6 +51,11 @@ pytree.register_pytree_node(
 )
 
 
+def as_tensors(columns: Mapping[str, Any]) -> Batch:
+    """Columns of numpy arrays as a batch that shares their memory."""
+    return Batch(map_leaves(torch.from_numpy, columns))
+
+
 def as_batch(columns: Mapping[str, Any]) -> Batch:
     """A user's columns of arrays, lists or tensors as a batch: floats are float32, and `valid` is there."""
 
@@ -72,7 +77,7 @@ def as_batch(columns: Mapping[str, Any]) -> Batch:
 def network_inputs(batch: Mapping[str, Any]) -> tuple[Any, dict[str, Tensor]]:
     """The observations in `batch`, and the other columns that a policy's networks take."""
     context = {name: batch[name] for name in CONTEXT if name in batch}
-    if "state_in" in context and context["state_in"].dim() == 3:
+    if "state_in" in context and context["state_in"].ndim == 3:
         context["resets"] = batch["resets"]
     return batch["obs"], context
 

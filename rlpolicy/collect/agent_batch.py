@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from rlpolicy.collect.collector import ActorGroup
+from rlpolicy.distributions.draws import Generator
 from rlpolicy.distributions.masks import TREE_KEY
 from rlpolicy.envs.masks import NO_REPLAYED_TREES
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
@@ -171,7 +171,7 @@ class AgentBatch:
 
     # Acting, which opens a transition for each row that is due.
 
-    def act(self, generator: torch.Generator | None, actions: list[dict[Any, Any]]) -> Step:
+    def act(self, generator: Generator, actions: list[dict[Any, Any]]) -> Step:
         """Put the action of each row that is due into its environment's dict, and return the actor's columns."""
         due = np.flatnonzero(self.due).tolist()
         chosen: Any
@@ -192,7 +192,7 @@ class AgentBatch:
         agent, mask = self.agents[row % len(self.agents)], None if self.mask is None else self.mask[row].copy()
         return ScriptInput(self._raw_obs[row], self._infos[row], mask, agent, self.row_name(row))
 
-    def _run_actor(self, generator: torch.Generator | None) -> Step:
+    def _run_actor(self, generator: Generator) -> Step:
         actor, trees = self.actor, None
         noise = actor.noise((self.size,), generator)
         if self._mask_kind == "tree" or self.spec.action_tree:

@@ -3,9 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Generic, TypeVar
-
-import torch
 
 from rlpolicy.collect.observer import StepObserver
 from rlpolicy.collect.rollout import Rollout
@@ -89,7 +88,6 @@ class Collector(ABC, Generic[EnvsType]):
 
     Attributes:
         env_seeds: The seed of each environment's first reset.
-        generator: The source of the actors' noise.
         metrics: Follows `options.episode_metrics`.
         follows_weights: Whether the last `sync` gave the actors live views of the weights, so they need no other.
         tells_observers: A subclass sets this if it passes `options.observers` to its stepper. Recording needs that.
@@ -106,9 +104,15 @@ class Collector(ABC, Generic[EnvsType]):
         self.envs, self.actors, self.options = envs, actors, options
         seed, stream = options.seed, options.stream
         self.env_seeds = [derive_seed(seed, Stream.ENVIRONMENTS, *stream, index) for index in range(envs.count)]
-        self.generator = torch.Generator().manual_seed(derive_seed(seed, Stream.ACTIONS, *stream))
         self.metrics = EpisodeMetrics(options.episode_metrics, envs.count)
         self.follows_weights = False
+
+    @cached_property
+    def generator(self) -> Any:
+        """The source of the actors' noise. It is torch's, unless a runner has put numpy's in its place."""
+        import torch
+
+        return torch.Generator().manual_seed(derive_seed(self.options.seed, Stream.ACTIONS, *self.options.stream))
 
     def collect(self, steps: int, timeline: Timeline | None = None) -> Rollout:
         """Play `steps` steps of every environment with the current weights."""
@@ -158,7 +162,7 @@ class Collector(ABC, Generic[EnvsType]):
             raise NotRestored("the number of environments has changed, or who plays in them")
         unrestored = self.envs.load_state_dict(state)
         self.load_episodes(saved)
-        self.generator.set_state(saved["generator"].to(torch.uint8))
+        self.generator.set_state(saved["generator"].byte())
         if saved["metrics"] is not None:
             self.metrics.load_state_dict(saved["metrics"])
         if unrestored is None:

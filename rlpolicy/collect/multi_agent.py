@@ -6,15 +6,14 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils._pytree import tree_leaves
 
-from rlpolicy.batch import MASK
 from rlpolicy.collect.agent_batch import AgentBatch
 from rlpolicy.collect.collector import MID_ROLLOUT, ActorMapping, Collector, CollectorOptions, with_step
 from rlpolicy.collect.observer import AgentEnd, StepObserver, choice_columns, copy_raw
 from rlpolicy.collect.rollout import EpisodeResult, Rollout, copy_info
 from rlpolicy.collect.transitions import GlobalState, TransitionBuilder
+from rlpolicy.columns import MASK, leaves
+from rlpolicy.distributions.draws import Generator
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
 from rlpolicy.envs.group import add_env_index
 from rlpolicy.envs.multi_agent import AgentEnvs, Turn
@@ -22,7 +21,7 @@ from rlpolicy.envs.snapshot import NotRestored
 from rlpolicy.errors import EnvError, NonFiniteError
 from rlpolicy.packing import packed_where_possible
 from rlpolicy.policy.actor import Step
-from rlpolicy.policy.statistics import RolloutStats
+from rlpolicy.policy.rollout_stats import RolloutStats
 from rlpolicy.spaces.nested import as_tree
 from rlpolicy.timeline import Timeline
 
@@ -70,9 +69,7 @@ class MultiAgentStepper:
             self._start(env, episode, seed, **how)
         self._commit()
 
-    def act(
-        self, generator: torch.Generator | None, timeline: Timeline | None = None, everyone: bool = False
-    ) -> list[Step | None]:
+    def act(self, generator: Generator, timeline: Timeline | None = None, everyone: bool = False) -> list[Step | None]:
         """Run each actor that has an agent due, or `everyone`, once. Returns the columns of each that ran."""
         steps: list[Step | None] = []
         for batch in self.batches:
@@ -355,4 +352,4 @@ class MultiAgentCollector(Collector[AgentEnvs]):
         stores = [store for batch in self._stepper.batches for store in (batch.obs, batch.finals)]
         if self._state is not None:
             stores += [self._state.current, self._state.after_step]
-        return tree_leaves([as_tree(store.values) for store in stores])
+        return leaves(tuple(as_tree(store.values) for store in stores))

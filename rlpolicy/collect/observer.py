@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rlpolicy.batch import MASK
+from rlpolicy.columns import MASK
 from rlpolicy.policy.actor import Actor, Step
 from rlpolicy.policy.script import ScriptActor
 

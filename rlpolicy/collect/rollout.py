@@ -1,16 +1,21 @@
 """What a collector returns, and what callbacks are given."""
 
+from __future__ import annotations
+
+import copy
+from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch.utils._pytree import tree_map_only
 
-from rlpolicy.batch import Batch
 from rlpolicy.errors import ConfigError
-from rlpolicy.policy.statistics import RolloutStats
+from rlpolicy.policy.rollout_stats import RolloutStats
 from rlpolicy.spaces.agents import listed
+
+if TYPE_CHECKING:
+    from rlpolicy.batch import Batch
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,19 @@ class EpisodeResult:
 
 def copy_info(info: Any) -> Any:
     """An info with containers and arrays of its own, because an environment may reuse them at its next reset."""
-    return {} if info is None else tree_map_only(np.ndarray, np.copy, info)
+    return {} if info is None else _copied(info)
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, dict):
+        own = copy.copy(value)
+        own.update({key: _copied(part) for key, part in value.items()})
+        return own
+    if type(value) in (list, tuple, deque):
+        return type(value)(map(_copied, value))
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(_copied, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,18 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from torch.utils._pytree import tree_leaves
 
-from rlpolicy.batch import MASK
 from rlpolicy.collect.collector import MID_ROLLOUT, ActorMapping, Collector, CollectorOptions, with_step
 from rlpolicy.collect.observer import AgentEnd, StepObserver, choice_columns, copy_raw
 from rlpolicy.collect.rollout import EpisodeResult, GroupRollout, Rollout, copy_info
+from rlpolicy.columns import MASK, leaves
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
 from rlpolicy.envs.masks import NO_REPLAYED_TREES, MaskReader
 from rlpolicy.envs.snapshot import NotRestored
 from rlpolicy.envs.vector import Envs, StepArrays
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
 from rlpolicy.policy.actor import Actor, Step
-from rlpolicy.policy.statistics import RolloutStats
+from rlpolicy.policy.rollout_stats import RolloutStats
 from rlpolicy.spaces.nested import as_tree
 from rlpolicy.timeline import Timeline
 
@@ -318,7 +317,7 @@ class SingleAgentCollector(Collector[Envs]):
             "tally": self._tally.state_dict(),
             "limits": self._masks.state_dict(),
         }
-        return {"parts": parts, "observations": tree_leaves(as_tree(self._obs)), "last_infos": []}
+        return {"parts": parts, "observations": leaves(as_tree(self._obs)), "last_infos": []}
 
     def load_episodes(self, saved: dict[str, Any]) -> None:
         parts = saved["parts"]
@@ -327,5 +326,5 @@ class SingleAgentCollector(Collector[Envs]):
         self._tally.load_state_dict(parts["tally"])
         self._masks.load_state_dict(parts["limits"])
         self._stepper.resume(self._tally.lengths)
-        for array, values in zip(tree_leaves(as_tree(self._obs)), saved["observations"], strict=True):
+        for array, values in zip(leaves(as_tree(self._obs)), saved["observations"], strict=True):
             array[...] = values

@@ -4,11 +4,10 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from torch.utils._pytree import tree_leaves, tree_map
 
-from rlpolicy.batch import MASK
 from rlpolicy.collect.agent_batch import AgentBatch, RowStore
 from rlpolicy.collect.rollout import GroupRollout
+from rlpolicy.columns import MASK, leaves, map_leaves
 from rlpolicy.envs.group import add_env_index
 from rlpolicy.envs.multi_agent import AgentEnvs, Turn
 from rlpolicy.errors import EnvError, summarize
@@ -86,7 +85,7 @@ class TeamColumns:
         return columns
 
     def _for_each_row(self, by_env: Step) -> Step:
-        return tree_map(lambda leaf: leaf.repeat(self._team_size, 0), by_env)
+        return map_leaves(lambda leaf: leaf.repeat(self._team_size, 0), by_env)
 
     def state_dict(self) -> dict[str, Any]:
         """Each agent's latest action."""
@@ -166,12 +165,12 @@ class TransitionBuilder:
         closed, actions, outcomes = np.stack(self._closed), _stack(self._actions), _stack(self._outcomes)
         times = np.argsort(closed, 0, kind="stable")  # moves each row's closed transitions to the end, in order
         valid, causes = closed[times, rows], np.stack(self._causes)[times, rows]
-        columns = tree_map(lambda column: column[causes, rows], actions)
-        columns |= tree_map(lambda column: column[times, rows], outcomes)
+        columns = map_leaves(lambda column: column[causes, rows], actions)
+        columns |= map_leaves(lambda column: column[times, rows], outcomes)
         columns["rewards"][~valid] = 0
         cut_off = sorted(self._cut_off)
 
-        self._actions = [tree_map(lambda column: column[self._latest_action, rows], actions)]  # some are still open
+        self._actions = [map_leaves(lambda column: column[self._latest_action, rows], actions)]  # some are still open
         self._latest_action[:] = 0
         self._outcomes, self._closed, self._causes, self._cut_off = [], [], [], set()
         rollout = batch.actor.packed_rollout(columns.pop("step"), valid=valid, **columns)
@@ -193,7 +192,7 @@ def _stack(entries: list[Step]) -> Step:
         parts = [entry[name] if name in entry else np.ones_like(entries[-1][name]) for entry in entries]
         if name == "step":
             return _stack(parts)
-        is_flat = tree_leaves(parts[0])[0] is parts[0]
-        return np.stack(parts) if is_flat else tree_map(lambda *leaves: np.stack(leaves), *parts)
+        is_flat = leaves(parts[0])[0] is parts[0]
+        return np.stack(parts) if is_flat else map_leaves(lambda *arrays: np.stack(arrays), *parts)
 
     return {name: stack(name) for name in entries[-1]}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlpolicy.distributions.base import Distribution, Family
+from rlpolicy.distributions.draws import CategoricalDraws, MultiCategoricalDraws
 
 
 def masked(logits: Tensor, mask: Tensor | None) -> Tensor:
@@ -21,12 +22,6 @@ def floored(logits: Tensor, mask: Tensor | None, epsilon: Tensor) -> Tensor:
     even = masked(torch.zeros_like(logits), mask).softmax(-1)
     probabilities = (1 - epsilon) * masked(logits, mask).softmax(-1) + epsilon * even
     return masked(probabilities.clamp(min=1e-30).log(), mask)
-
-
-def gumbel(shape: tuple[int, ...], generator: torch.Generator | None) -> np.ndarray:
-    """Finite noise. The largest logit after adding it is a sample of the softmax."""
-    uniform = torch.rand(shape, generator=generator, dtype=torch.float32).numpy()
-    return -np.log(-np.log(np.maximum(uniform, np.float32(1e-30))))
 
 
 class Softmax(Distribution):
@@ -48,7 +43,7 @@ class Softmax(Distribution):
         return self._total(-(self.log_probs.exp() * finite).sum(-1))
 
 
-class Categorical(Family):
+class Categorical(CategoricalDraws, Family):
     """One choice among `size`."""
 
     def __init__(self, size: int) -> None:
@@ -58,23 +53,11 @@ class Categorical(Family):
     def forward(self, inputs: Tensor, mask: Tensor | None = None, actions: Tensor | None = None) -> Softmax:
         return Softmax(masked(inputs, mask))
 
-    def noise(self, shape: tuple[int, ...], generator: torch.Generator | None) -> np.ndarray:
-        return gumbel((*shape, self.logits), generator)
-
-    def draw(self, inputs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
-        return (inputs if noise is None else inputs + noise).argmax(-1)
-
     def greedy(self, inputs: Tensor) -> Tensor:
         return inputs.argmax(-1)
 
-    def score(self, inputs: np.ndarray, actions: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
-        if inputs.size > 2048 or mask is not None:
-            return super().score(inputs, actions, mask)
-        total = np.logaddexp.reduce(inputs.T.astype(np.float64, "C"))
-        return (inputs[np.arange(len(actions)), actions] - total).astype(inputs.dtype)
 
-
-class MultiCategorical(Family):
+class MultiCategorical(MultiCategoricalDraws, Family):
     """Several independent choices, whose logits lie end to end.
 
     Attributes:
@@ -102,13 +85,6 @@ class MultiCategorical(Family):
 
     def forward(self, inputs: Tensor, mask: Tensor | None = None, actions: Tensor | None = None) -> Softmax:
         return Softmax(self.table(masked(inputs, mask)), joint=1)
-
-    def noise(self, shape: tuple[int, ...], generator: torch.Generator | None) -> np.ndarray:
-        return gumbel((*shape, self.logits), generator)
-
-    def draw(self, inputs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
-        keys = inputs if noise is None else inputs + noise
-        return np.where(self._real, keys[:, self._places], -np.inf).argmax(-1)
 
     def greedy(self, inputs: Tensor) -> Tensor:
         return self.table(inputs).argmax(-1)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rlpolicy.distributions.base import Distribution, Family
 from rlpolicy.distributions.categorical import Categorical, MultiCategorical
+from rlpolicy.distributions.draws import MixedDraws
 from rlpolicy.distributions.gaussian import DiagGaussian
 
 
@@ -23,9 +24,11 @@ class _Both(Distribution):
         return self.choices.entropy() + self.numbers.entropy()
 
 
-class Mixed(Family):
+class Mixed(MixedDraws, Family):
     """Independent choices and numbers in one float vector. `columns` is that of the action codec."""
 
+    choices: MultiCategorical
+    numbers: DiagGaussian
     order: Tensor
     back: Tensor
 
@@ -42,14 +45,6 @@ class Mixed(Family):
     def forward(self, inputs: Tensor, mask: Tensor | None = None, actions: Tensor | None = None) -> Distribution:
         choices, numbers = self.choices(inputs[..., : self.logits], mask), self.numbers(inputs[..., self.logits :])
         return _Both(choices, numbers, self.order, len(self.choices.sizes))
-
-    def noise(self, shape: tuple[int, ...], generator: torch.Generator | None) -> np.ndarray:
-        return np.concatenate([self.choices.noise(shape, generator), self.numbers.noise(shape, generator)], -1)
-
-    def draw(self, inputs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
-        first, second = (None, None) if noise is None else np.split(noise, [self.logits], 1)
-        parts = self.choices.draw(inputs[:, : self.logits], first), self.numbers.draw(inputs[:, self.logits :], second)
-        return np.concatenate(parts, 1, dtype=np.float32, casting="unsafe")[:, self._back]
 
     def greedy(self, inputs: Tensor) -> Tensor:
         choices = self.choices.greedy(inputs[:, : self.logits]).to(inputs.dtype)

@@ -3,7 +3,7 @@
 Drawing records the mask that each level had. The loss replays those masks and never sees a tree.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -11,36 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpolicy.distributions.categorical import MultiCategorical, Softmax, gumbel, masked
-from rlpolicy.errors import ConfigError, EnvError
+from rlpolicy.distributions.categorical import MultiCategorical, Softmax, masked
+from rlpolicy.distributions.draws import TreeDraws
+from rlpolicy.errors import ConfigError
 
 TREE_MODES = ("conditional", "collapsed", "none")
 _CONTEXT = 32
 
 
-def tree_paths(tree: Any, sizes: Sequence[int]) -> np.ndarray:
-    """Every whole action in `tree`, as `[action, level]`. A branch that stops early holds none, but not all may."""
-    branches: list[tuple[tuple[int, ...], Any]] = [((), tree or {})]
-    try:
-        for _ in sizes:
-            branches = [((*path, key), child) for path, node in branches for key, child in node.items()]
-        paths = np.array([path for path, _ in branches]).reshape(-1, len(sizes))
-        sound = not len(paths) or (paths.dtype.kind in "iu" and ((paths >= 0) & (paths < sizes)).all())
-    except (AttributeError, TypeError, ValueError):
-        sound = False
-    if not sound or any(leaf for _, leaf in branches) or (tree and not branches and _depth(tree) < len(sizes)):
-        raise EnvError(
-            f"valid_action_tree must be dicts {len(sizes)} deep, with whole-number keys under {list(sizes)} "
-            f"and empty leaves, but it is {tree!r:.200}"
-        )
-    return paths.astype(np.int64)
-
-
-def _depth(tree: Mapping[Any, Any]) -> int:
-    return 1 + max(map(_depth, tree.values())) if tree else 0
-
-
-class TreeCategorical(MultiCategorical):
+class TreeCategorical(TreeDraws, MultiCategorical):
     """`draws` actions a step from a tree, laid end to end, as are their masks. Without trees it is its base.
 
     Args:
@@ -51,8 +30,6 @@ class TreeCategorical(MultiCategorical):
         draws: Each takes its first two levels (a unit's x and y) out of the tree for the later ones.
         autoregressive: Each draw's logits depend on the draw before it.
     """
-
-    walks = True
 
     def __init__(self, sizes: Sequence[int], mode: str, allow_nop: bool, draws: int, autoregressive: bool) -> None:
         super().__init__(sizes)
@@ -73,44 +50,9 @@ class TreeCategorical(MultiCategorical):
         mask = None if mask is None else mask.unflatten(-1, (self.draws, -1))
         return Softmax(self.table(masked(logits, mask)), joint=2)
 
-    def noise(self, shape: tuple[int, ...], generator: torch.Generator | None) -> np.ndarray:
-        return gumbel((*shape, self.draws * self.logits), generator)
-
-    def walk(self, inputs: np.ndarray, noise: np.ndarray | None, trees: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's actions, and the masks under which they were drawn."""
-        rows = len(inputs)
-        actions = np.zeros((rows, self.draws, len(self.sizes)), np.int64)
-        masks = np.full((rows, self.draws, self.logits), self.mode == "none")
-        paths: list[np.ndarray] = [] if self.mode == "none" else [tree_paths(tree, self.sizes) for tree in trees]
-        for draw in range(self.draws):
-            keys = inputs[:, : self.logits]
-            if draw and self.context:
-                embedding, shift = (p.detach().float().cpu().numpy() for p in (self.embedding, self.shift))
-                earlier = embedding[actions[:, draw - 1] + self.offsets].sum(1)
-                keys = keys + np.tanh(inputs[:, self.logits :] + earlier) @ shift
-            if noise is not None:
-                keys = keys + noise[:, draw * self.logits : (draw + 1) * self.logits]
-            if self.mode == "none":
-                actions[:, draw] = self.draw(keys, None)
-            for row, left in enumerate(paths):
-                self._descend(keys[row], left, actions[row, draw], masks[row, draw])
-                if draw + 1 < self.draws:
-                    paths[row] = left[(left[:, :2] != actions[row, draw, :2]).any(1)]
-        return actions.reshape(rows, -1), masks.reshape(rows, -1)
-
-    def _descend(self, keys: np.ndarray, paths: np.ndarray, action: np.ndarray, mask: np.ndarray) -> None:
-        if not len(paths):
-            mask[self.offsets] = True  # the all-zero action is certain, so it adds nothing to any loss
-            return
-        for level, offset in enumerate(self.offsets):
-            choices = paths[:, level]
-            if level == len(action) - 1 and not self.allow_nop and choices.any():
-                choices = choices[choices != 0]
-            places = choices + offset
-            mask[places] = True
-            action[level] = choices[keys[places].argmax()]
-            if self.mode == "conditional":
-                paths = paths[paths[:, level] == action[level]]
+    def _shift_after(self, earlier: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+        embedding, shift = (p.detach().float().cpu().numpy() for p in (self.embedding, self.shift))
+        return np.tanh(inputs[:, self.logits :] + embedding[earlier + self.offsets].sum(1)) @ shift
 
 
 def tree_family(

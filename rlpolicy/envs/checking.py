@@ -14,8 +14,8 @@ import gymnasium as gym
 import numpy as np
 
 from rlpolicy.arguments import count
+from rlpolicy.distributions.draws import tree_paths
 from rlpolicy.distributions.masks import TREE_KEY, MaskFinder, find_mask, value_at
-from rlpolicy.distributions.trees import tree_paths
 from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.envs.interface import episode_end
 from rlpolicy.envs.masks import mask_attribute_of

@@ -1,20 +1,27 @@
-"""Choosing actions for several environments: one forward pass a step, and the state of each episode."""
+"""Choosing actions for several environments: one forward pass a step, and the state of each episode.
+
+Only the methods that run torch import it, so that a runner process need not.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
-from rlpolicy.batch import MASK, Batch
-from rlpolicy.distributions.gaussian import DiagGaussian
-from rlpolicy.policy.exploration import Exploration, State
-from rlpolicy.policy.model import Head, Model
-from rlpolicy.policy.numpy_backend import Backend
+from rlpolicy.columns import MASK, leaves, map_leaves
+from rlpolicy.distributions.draws import Generator
+from rlpolicy.policy.behaviours import Behaviour, State
 from rlpolicy.policy.spec import ActingSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rlpolicy.batch import Batch
+    from rlpolicy.policy.model import Head, Model
+    from rlpolicy.policy.numpy_backend import Backend
 
 Step = dict[str, Any]
 """One step's columns, as numpy arrays with a row for each environment."""
@@ -32,7 +39,7 @@ class ActorSource(Protocol):
     def acting_backend(self) -> Backend:
         """Its model, with the newest weights."""
 
-    def acting_exploration(self) -> Exploration:
+    def acting_exploration(self) -> Behaviour:
         """How it explores now."""
 
 
@@ -52,6 +59,7 @@ class Actor:
         extra_outputs: Gives more columns to keep from a step, from those that it has.
 
     Attributes:
+        keeps_arrays: Set this to have `rollout` give a dict of numpy arrays in place of a `Batch`.
         spec: The policy's spaces and options, as of the last `sync`.
         state: The state that `History` describes; `None` before the first step.
         inputs: What the networks took at the last step.
@@ -70,11 +78,11 @@ class Actor:
         takes_stored: bool = False,
         extra_outputs: Callable[[Batch], Mapping[str, Tensor]] | None = None,
     ) -> None:
-        self.explore, self._source = explore, source
+        self.explore, self.source, self.keeps_arrays = explore, source, False
         self._takes_stored, self._extra_outputs = takes_stored, extra_outputs
-        self.agent_ids = None if agents is None else torch.tensor(agents)
-        self.state: list[Tensor] | None = None
-        self.prev_rewards: Tensor | None = None
+        self.agent_ids = None if agents is None else np.array(agents, np.int64)
+        self.state: list[np.ndarray] | None = None
+        self.prev_rewards: np.ndarray | None = None
         self.inputs: dict[str, Any] = {}
         self._frames: Any = None
         self._starts: np.ndarray | None = None
@@ -83,20 +91,24 @@ class Actor:
 
     def sync(self, model: Model | None = None) -> None:
         """Take up the policy's newest weights, or from now until the next call, those of another `model`."""
-        spec = self.spec = self._source.acting_spec
-        backend = self.backend = self._source.acting_backend() if model is None else Backend(model, spec.device)
+        spec = self.spec = self.source.acting_spec
+        if model is None:
+            backend = self.backend = self.source.acting_backend()
+        else:
+            from rlpolicy.policy.numpy_backend import Backend
+
+            backend = self.backend = Backend(model, spec.device)
         self._preprocess = None if self._takes_stored else spec.preprocessor
         self._family: Any = spec.distribution  # what is drawn from, whose methods depend on `squashes` and `walks`
         self._recentre: Callable[[np.ndarray], np.ndarray] | None = None
         self._noisy_head: Head | None = None
-        exploration = self._source.acting_exploration()
-        self._exploration = exploration if self.explore and type(exploration) is not Exploration else None
+        exploration = self.source.acting_exploration()
+        self._exploration = exploration if self.explore and not exploration.is_plain else None
         if self._exploration is not None:
             if self._family.squashes and exploration.in_action_units:
                 squashed: Any = spec.distribution
-                self._recentre, self._family = squashed.around_mode, DiagGaussian(squashed.means)
-            own_head: Any = backend.model._modules["actor"]  # a module's attributes are slow to look up
-            if (head := exploration.actor(own_head)) is not own_head:
+                self._recentre, self._family = squashed.around_mode, squashed.without_tanh()
+            if (head := exploration.actor(backend.head)) is not backend.head:
                 self._noisy_head = head
         is_simple = self._noisy_head is None and self._extra_outputs is None and not spec.samples_by_itself
         self._numpy_outputs = backend.outputs if is_simple else None
@@ -104,7 +116,12 @@ class Actor:
         self.follows_weights = self.uses_numpy and backend.cpu_copy is None
         self.remembers = not spec.history.is_empty or self._exploration is not None
 
-    def noise(self, shape: tuple[int, ...], generator: torch.Generator | None) -> np.ndarray | None:
+    def follow(self, source: ActorSource) -> None:
+        """Go on with the same episodes for another copy of the policy."""
+        self.source = source
+        self.sync()
+
+    def noise(self, shape: tuple[int, ...], generator: Generator) -> np.ndarray | None:
         """The random numbers for `act`, with these leading axes; `None` if it does not explore."""
         return self.spec.distribution.noise(shape, generator) if self.explore else None
 
@@ -142,7 +159,7 @@ class Actor:
             inputs, state = backend.step(self.inputs)
         else:
             if is_quick and backend.cpu_copy is not None:
-                outputs, state_out = backend.cpu_copy.model.step(self.inputs)
+                outputs, state_out = backend.cpu_copy.step(self.inputs)
             else:
                 outputs, state_out = self.on_device(backend.model.step, self.inputs, self._noisy_head)
             inputs = outputs.float().numpy().copy()  # the outputs may be a view of an input or of a weight
@@ -152,37 +169,45 @@ class Actor:
         return inputs
 
     def on_device(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call `function` with CPU tensors moved to the policy's device and type, and give its tensors back."""
+        """Call `function` with arrays as tensors of the policy's device and type, and give its tensors on the CPU."""
+        import torch
+        from torch.utils._pytree import tree_map
+
         device, dtype = self.spec.device, self.spec.dtype
+        arguments = map_leaves(lambda x: torch.from_numpy(x) if isinstance(x, np.ndarray) else x, arguments)
         if device.type == "cpu" and dtype == torch.float32:
             return function(*arguments)
 
         def moved(to: Any, floats: Any) -> Callable[[Any], Any]:
-            return lambda x: x.to(to, floats if x.is_floating_point() else x.dtype) if isinstance(x, Tensor) else x
+            return lambda x: x.to(to, floats if x.is_floating_point() else x.dtype) if torch.is_tensor(x) else x
 
         with torch.no_grad():  # an actor that uses numpy sends many rows here, outside `acting()`
             return tree_map(moved("cpu", torch.float32), function(*tree_map(moved(device, dtype), arguments)))
+
+    def _call_hook(self, hook: Callable[..., Any], columns: Step, *arguments: Any) -> Any:
+        """`on_device`, for a user's function of a `Batch`."""
+        from rlpolicy.batch import Batch
+
+        return self.on_device(lambda tensors: hook(Batch(tensors), *arguments), columns)
 
     def recall(self, obs: Any, step: Step) -> None:
         """Set `inputs` for these observations, and note in `step` what the loss will need of them."""
         history = self.spec.history
         if self._preprocess is not None and history.frames == 1:
             obs = self._preprocess(obs)
-        obs = torch.from_numpy(obs) if isinstance(obs, np.ndarray) else tree_map(torch.from_numpy, obs)
         if history.is_empty:
             self.inputs = {"obs": obs}
             return
         if self.state is None:
             self.state = history.initial(obs)
         if self.prev_rewards is None:
-            self.prev_rewards = torch.zeros(len(tree_leaves(obs)[0]), dtype=torch.float32)
+            self.prev_rewards = np.zeros(len(leaves(obs)[0]), np.float32)
         self.inputs = history.recall(obs, self.state, self.prev_rewards, self.agent_ids)
-        step.update({name: value.numpy() for name, value in self.inputs.items() if name != "obs"})
+        step.update({name: value for name, value in self.inputs.items() if name != "obs"})
         if history.frames > 1:
-            self._frames = self.inputs["obs"]
-            step["obs"] = tree_map(Tensor.numpy, self._frames)
+            self._frames = step["obs"] = self.inputs["obs"]
             if self._preprocess is not None:
-                self.inputs["obs"] = tree_map(torch.from_numpy, self._preprocess(step["obs"]))
+                self.inputs["obs"] = self._preprocess(step["obs"])
         if history.memory:
             step["resets"] = np.ones(len(self.prev_rewards), bool) if self._starts is None else self._starts
 
@@ -190,21 +215,20 @@ class Actor:
         """Add the extra outputs to a step that has its actions, and move the state on."""
         spec = self.spec
         if self._extra_outputs is not None:
-            batch = Batch(tree_map(torch.from_numpy, step) | self.inputs)
-            step.update({name: column.numpy() for name, column in self.on_device(self._extra_outputs, batch).items()})
+            extras = self._call_hook(self._extra_outputs, step | self.inputs)
+            step.update({name: column.numpy() for name, column in extras.items()})
         if spec.history.is_empty:
             return
-        state_out = torch.from_numpy(step["new_state_in"]) if "new_state_in" in step else None
-        sent = None
         if spec.history.action_columns:  # as the environment gets it, which is all that a caller can repeat
             step["new_prev_actions"] = spec.encode_actions(spec.decode_actions(step["actions"]))
-            sent = torch.from_numpy(step["new_prev_actions"])
-        self.state = spec.history.remember({"obs": self._frames}, state_out, sent)
+        self.state = spec.history.remember(
+            {"obs": self._frames}, step.get("new_state_in"), step.get("new_prev_actions")
+        )
 
     def observe(self, rewards: np.ndarray, restarted: np.ndarray) -> None:
         """Take the step's rewards, and `reset` the rows whose episode has `restarted`."""
         if self.spec.history.uses_reward:
-            self.prev_rewards = torch.from_numpy(rewards.astype(np.float32))
+            self.prev_rewards = rewards.astype(np.float32)
         self.reset(restarted)
 
     def reset(self, rows: np.ndarray) -> None:
@@ -212,11 +236,10 @@ class Actor:
         self._starts = rows
         if not np.count_nonzero(rows):
             return
-        indices = torch.from_numpy(np.flatnonzero(rows))
         if self.state:
-            self.state = [part.index_fill(0, indices, 0) for part in self.state]
+            self.state = [_zeroed(part, rows) for part in self.state]
         if self.prev_rewards is not None and self.spec.history.uses_reward:
-            self.prev_rewards = self.prev_rewards.index_fill(0, indices, 0)
+            self.prev_rewards = _zeroed(self.prev_rewards, rows)
         for array in self._exploration_state.values():
             array[rows] = 0
 
@@ -226,7 +249,7 @@ class Actor:
         before, noise = self.state, dict(self._exploration_state)
         yield
         if self.remembers and not rows.all():
-            self.state = self.state and [part.clone() for part in self.state]
+            self.state = self.state and [part.copy() for part in self.state]
             for index, part in enumerate(self.state or ()):
                 part[~rows] = before[index][~rows] if before else 0
             for name, array in self._exploration_state.items():
@@ -243,7 +266,7 @@ class Actor:
     def rollout(self, steps: list[Step], **columns: Any) -> Batch:
         """A `[time, env]` batch of these steps, and of the environments' `columns` (`obs` and `new_obs` too)."""
         if stacks := [step.pop("obs") for step in steps if "obs" in step]:
-            columns["obs"] = tree_map(lambda *leaves: np.stack(leaves), *stacks)
+            columns["obs"] = map_leaves(lambda *parts: np.stack(parts), *stacks)
         return self._batch({name: np.concatenate([step[name] for step in steps]) for name in steps[0]}, columns)
 
     def packed_rollout(self, steps: Step, **columns: Any) -> Batch:
@@ -255,18 +278,16 @@ class Actor:
         shape = columns["valid"].shape
         self.score(own)
         columns |= {name: column.reshape(*shape, *column.shape[1:]) for name, column in own.items()}
-        batch = Batch(
-            {
-                name: torch.from_numpy(column) if isinstance(column, np.ndarray) else tree_map(torch.from_numpy, column)
-                for name, column in columns.items()
-            }
-        )
         if self.spec.history.frames > 1:
-            batch["new_obs"] = self.spec.history.next_frames(batch["obs"], batch["new_obs"])
+            columns["new_obs"] = self.spec.history.next_frames(columns["obs"], columns["new_obs"])
         for name, source in (("prev_rewards", "rewards"), ("agent_ids", "agent_ids")):
-            if name in batch:
-                batch[f"new_{name}"] = batch[source].clone()
-        return batch
+            if name in columns:
+                columns[f"new_{name}"] = columns[source].copy()
+        if self.keeps_arrays:
+            return columns  # type: ignore[return-value]
+        from rlpolicy.batch import as_tensors
+
+        return as_tensors(columns)
 
     def state_dict(self) -> dict[str, Any]:
         """What it remembers of the unfinished episodes."""
@@ -276,8 +297,16 @@ class Actor:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on with those episodes. Entries that are left out stay as they are."""
         own = self.state_dict() | dict(state)
-        self.state, self.prev_rewards = own["state"], own["prev_rewards"]
+        self.state = own["state"] and [np.asarray(part) for part in own["state"]]  # a checkpoint may hold tensors
+        self.prev_rewards = None if own["prev_rewards"] is None else np.asarray(own["prev_rewards"])
         self._starts, self._exploration_state = own["starts"], own["noise"]
+
+
+def _zeroed(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """A copy with zeros in the marked rows. The original may be a column of an earlier step."""
+    array = array.copy()
+    array[rows] = 0
+    return array
 
 
 class SamplerActor(Actor):
@@ -289,11 +318,15 @@ class SamplerActor(Actor):
         super().__init__(*args, **kwargs)
         self._sampler = sampler
 
+    def follow(self, source: Any) -> None:
+        super().follow(source)
+        self._sampler = source.sample_actions
+
     def act(self, obs: Any, mask: np.ndarray | None, trees: Sequence[Any] | None, noise: np.ndarray | None) -> Step:
         step: Step = {} if mask is None else {MASK: mask}
         self.recall(obs, step)
-        batch = Batch(self.inputs if mask is None else self.inputs | {MASK: torch.from_numpy(mask)})
-        actions, logp = self.on_device(self._sampler, batch, self.explore)
+        columns = self.inputs if mask is None else self.inputs | {MASK: mask}
+        actions, logp = self._call_hook(self._sampler, columns, self.explore)
         step["actions"] = actions.numpy()
         if logp is not None:
             step["action_logp"] = logp.numpy()

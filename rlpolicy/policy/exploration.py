@@ -4,9 +4,7 @@ So masks apply to it as they do to the policy's own, and the probability that it
 """
 
 import copy
-import functools
 import inspect
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -15,26 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from rlpolicy.arguments import choice, flag, number
-from rlpolicy.distributions.categorical import floored
-from rlpolicy.distributions.gaussian import LOG_ROOT_TWO_PI
 from rlpolicy.errors import ConfigError, did_you_mean
+from rlpolicy.policy import behaviours
+from rlpolicy.policy.behaviours import State as State
 from rlpolicy.schedules import Schedule, Scheduled
 
 if TYPE_CHECKING:
     from rlpolicy.policy.policy import Policy
 
-State = dict[str, np.ndarray]
-"""What an exploration remembers, with a row for each environment. A row is zeroed when its episode ends."""
 
-
-class Exploration(nn.Module):
-    """`stochastic`: sample from the policy's own distribution.
-
-    Attributes:
-        in_action_units: Its noise is added to the action, so a squashed policy does not squash it.
-    """
-
-    in_action_units = False
+class Exploration(behaviours.Behaviour, nn.Module, is_plain=True):
+    """`stochastic`: sample from the policy's own distribution. The methods of `Behaviour` say how another acts."""
 
     def bind(self, policy: "Policy") -> None:
         """Learn what is needed of a built policy, and refuse one that this cannot serve."""
@@ -48,49 +37,15 @@ class Exploration(nn.Module):
     def begin_rollout(self) -> None:
         """Draw whatever stays fixed for a rollout."""
 
-    def actor(self, actor: nn.Module) -> Any:
-        """The network to act with, in place of the policy's `actor`."""
-        return actor
 
-    def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
-        """The inputs of the distribution to draw from. A logit of minus infinity must stay so."""
-        return inputs
-
-    def drawn(self, actions: np.ndarray, inputs: np.ndarray, state: State) -> np.ndarray:
-        """The actions to take, from those that were drawn."""
-        return actions
-
-    def log_correction(self, actions: np.ndarray) -> Any:
-        """What `drawn` adds to their log-probability."""
-        return 0.0
-
-
-class Random(Exploration):
+class Random(behaviours.RandomBehaviour, Exploration):
     """`random`: every legal action is equally likely."""
-
-    in_action_units = True
 
     def bind(self, policy: "Policy") -> None:
         self.needs(policy.action_codec.bounded, "bounded actions")
         self.needs(not policy.autoregressive_actions, "draws that are not autoregressive")
         self._numbers = np.flatnonzero(np.array(policy.action_columns) == 0)
         self._levels = np.array(_levels(policy.action_codec))
-
-    def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
-        return np.where(inputs > -np.inf, np.float32(0), inputs)
-
-    def drawn(self, actions: np.ndarray, inputs: np.ndarray, state: State) -> np.ndarray:
-        if len(self._numbers):  # standard normal samples become uniform ones
-            shares, levels = torch.special.ndtr(torch.from_numpy(actions[:, self._numbers])).numpy(), self._levels
-            whole = np.minimum(np.floor(shares * levels), levels - 1) / np.maximum(levels - 1, 1)
-            actions[:, self._numbers] = 2 * np.where(levels > 0, whole, shares) - 1
-        return actions
-
-    def log_correction(self, actions: np.ndarray) -> Any:
-        if not len(self._numbers):
-            return 0.0
-        spread = np.log(np.where(self._levels > 0, self._levels, 2))
-        return (0.5 * actions[:, self._numbers] ** 2 + LOG_ROOT_TWO_PI - spread).sum(1)
 
 
 def _levels(codec: Any) -> list[float]:
@@ -100,16 +55,7 @@ def _levels(codec: Any) -> list[float]:
     return [] if any(codec.columns) else ((codec.high - codec.low + 1) * codec.whole).tolist()
 
 
-@functools.lru_cache(maxsize=8)
-def _by_best_action(epsilon: float, actions: int) -> np.ndarray:
-    """The log-probabilities of ε-greedy, as `[best action, action]`. Its rows are windows on one vector."""
-    share = epsilon / actions
-    values = np.full(2 * actions - 1, math.log(share), np.float32)
-    values[actions - 1] = math.log1p(share - epsilon)
-    return np.lib.stride_tricks.sliding_window_view(values, actions)[::-1]
-
-
-class EpsilonGreedy(Exploration):
+class EpsilonGreedy(behaviours.EpsilonGreedyBehaviour, Exploration):
     """`epsilon_greedy`: a random legal action with probability ε, and otherwise the best one.
 
     With `per_env`, environment `i` of `n` uses `ε ** (1 + 7 i / (n - 1))`, as in Ape-X.
@@ -118,36 +64,21 @@ class EpsilonGreedy(Exploration):
     def __init__(self, epsilon: Scheduled = ((0, 1.0), (10_000, 0.05)), per_env: bool = False) -> None:
         super().__init__()
         self.epsilon, self.per_env = Schedule("epsilon", epsilon, high=1), flag("per_env", per_env)
+        vars(self)["epsilon"] = self.epsilon  # it is read at every step, and a submodule is slow to look up
 
     def bind(self, policy: "Policy") -> None:
         self.needs(policy.action_codec.kind == "category", "a Discrete action space")
 
-    def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
-        schedule: Any = self._modules["epsilon"]  # a module's attributes are slow to look up
-        # The usual case, in which every action is legal, needs only a look-up.
-        if schedule.value and not self.per_env and inputs.item(inputs.argmin()) > -math.inf:
-            return _by_best_action(schedule.value, inputs.shape[1])[inputs.argmax(1)]
-        rows, legal = len(inputs), inputs > -np.inf
-        epsilon = schedule.value ** (np.linspace(1, 8, rows) if self.per_env else np.ones(rows))
-        probabilities = legal * (epsilon / legal.sum(1))[:, None]
-        probabilities[np.arange(rows), inputs.argmax(1)] += 1 - epsilon
-        with np.errstate(divide="ignore"):
-            return np.log(probabilities).astype(np.float32)
 
-
-class EpsilonFloor(Exploration):
+class EpsilonFloor(behaviours.EpsilonFloorBehaviour, Exploration):
     """COMA's: a random legal action with probability ε, and otherwise a sample of the policy's softmax."""
 
     def __init__(self, epsilon: Scheduled) -> None:
         super().__init__()
         self.epsilon = Schedule("epsilon", epsilon, high=1)
 
-    def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
-        logits = torch.from_numpy(inputs)
-        return floored(logits, logits > -math.inf, torch.tensor(self.epsilon.value)).numpy()
 
-
-class SoftQ(Exploration):
+class SoftQ(behaviours.SoftQBehaviour, Exploration):
     """`soft_q`: a softmax of the network's outputs divided by a temperature."""
 
     def __init__(self, temperature: Scheduled = 1.0) -> None:
@@ -158,14 +89,9 @@ class SoftQ(Exploration):
         self.needs(all(policy.action_columns), "discrete actions")
         self.needs(not policy.autoregressive_actions, "draws that are not autoregressive")
 
-    def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
-        return inputs / self.temperature.value
 
-
-class GaussianNoise(Exploration):
+class GaussianNoise(behaviours.GaussianNoiseBehaviour, Exploration):
     """`gaussian_noise`: the mean action plus noise of deviation `std`, in units of half the action's range."""
-
-    in_action_units = True
 
     def __init__(self, std: Scheduled = 0.1) -> None:
         super().__init__()
@@ -175,28 +101,13 @@ class GaussianNoise(Exploration):
         self.needs(not any(policy.action_columns), "continuous actions")
         self._size = len(policy.action_columns)
 
-    def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
-        behaviour = inputs.copy()
-        behaviour[:, self._size :] = math.log(self.std.value)
-        return behaviour
 
-
-class OrnsteinUhlenbeck(GaussianNoise):
+class OrnsteinUhlenbeck(behaviours.OrnsteinUhlenbeckBehaviour, GaussianNoise):
     """`ornstein_uhlenbeck`: the mean action plus `x`, where `x ← (1 − theta)·x + std·noise` at every step."""
 
     def __init__(self, std: Scheduled = 0.2, theta: float = 0.15) -> None:
         super().__init__(std)
         self.theta = number("theta", theta, 0, 1)
-
-    def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
-        behaviour = super().behaviour(inputs, state)
-        if len(state.get("x", ())) == len(inputs):
-            behaviour[:, : self._size] += (1 - self.theta) * state["x"]
-        return behaviour
-
-    def drawn(self, actions: np.ndarray, inputs: np.ndarray, state: State) -> np.ndarray:
-        state["x"] = actions - inputs[:, : self._size]
-        return actions
 
 
 class ParameterNoise(Exploration):

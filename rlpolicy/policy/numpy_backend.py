@@ -3,19 +3,23 @@
 Acting passes a handful of rows through a small network at every step, and torch spends several times
 longer dispatching that than computing it. The numpy backend does the same sums on views of the same weights.
 It takes only the exact module types below, because a subclass or a hook may change what a module computes.
+
+The functions are closures over arrays and numbers, never over a module or a function of this file. So they can be
+sent to a runner process that does not import torch.
 """
 
 import copy
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
+from rlpolicy.batch import as_tensors
 from rlpolicy.networks.critics import DuelingHead
 from rlpolicy.networks.encoders import FlatEncoder, NestedEncoder, OneHotEncoder, SetEncoder, StackEncoder
 from rlpolicy.networks.layers import GaussianHead
@@ -88,13 +92,9 @@ def _one_hot(module: OneHotEncoder) -> list[Function]:
     category = _view(module.features.category)
     offsets = np.flatnonzero(category == 0)
 
-    @lru_cache(maxsize=1)
-    def starts(rows: int) -> np.ndarray:
-        return np.arange(rows)[:, None] * len(category) + offsets
-
     def one_hot(x: np.ndarray) -> np.ndarray:
         features = np.zeros((len(x), len(category)), np.float32)
-        features.put(x.reshape(len(x), -1) + starts(len(x)), 1)
+        features.put(x.reshape(len(x), -1) + offsets + np.arange(0, features.size, len(category))[:, None], 1)
         return features
 
     return [one_hot]
@@ -129,25 +129,24 @@ def _columns(module: ColumnFeatures) -> list[Function]:
     return [lambda x: np.where(category < 0, x[:, source], x[:, source] == category).astype(np.float32)]
 
 
-def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return 0.5 * np.tanh(0.5 * x) + 0.5  # which cannot overflow
-
-
 def _memory(module: Memory) -> list[Function]:
     """One step, from `(features, state)` to the new state."""
     from_input, from_hidden, size = _chain(_steps(module.input)), _chain(_steps(module.hidden)), module.size
 
+    def sigmoid(x: np.ndarray) -> np.ndarray:
+        return 0.5 * np.tanh(0.5 * x) + 0.5  # which cannot overflow
+
     def lstm(pair: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
         features, state = pair
         sums = from_input(features) + from_hidden(state[:, :size])
-        input_gate, forget_gate, _, output_gate = _sigmoid(sums).reshape(-1, 4, size).swapaxes(0, 1)
+        input_gate, forget_gate, _, output_gate = sigmoid(sums).reshape(-1, 4, size).swapaxes(0, 1)
         cell = forget_gate * state[:, size:] + input_gate * np.tanh(sums[:, 2 * size : 3 * size])
         return np.concatenate([output_gate * np.tanh(cell), cell], 1)
 
     def gru(pair: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
         features, state = pair
         outer, inner = from_input(features), from_hidden(state)
-        gates = _sigmoid(outer[:, :-size] + inner[:, :-size])
+        gates = sigmoid(outer[:, :-size] + inner[:, :-size])
         new = np.tanh(outer[:, -size:] + gates[:, :size] * inner[:, -size:])
         return new + gates[:, size:] * (state - new)
 
@@ -225,21 +224,21 @@ def _numpy_step(model: Model) -> StepFunction | None:
     parts: dict[str, Any] = {name: numpy_function(module) for name, module in modules.items()}
     if None in parts.values():
         return None
-    ids = np.eye(model.history.agents, dtype=np.float32)
+    history = model.history
+    ids = np.eye(history.agents, dtype=np.float32)
 
     def step(inputs: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray | None]:
-        obs, state = inputs["obs"], None
-        features = [parts["encoder"](obs.numpy() if isinstance(obs, Tensor) else tree_map(Tensor.numpy, obs))]
+        features, state = [parts["encoder"](inputs["obs"])], None
         if "prev_actions" in inputs:
-            features.append(parts["action_features"](inputs["prev_actions"].numpy()))
+            features.append(parts["action_features"](inputs["prev_actions"]))
         if "prev_rewards" in inputs:
-            rewards = inputs["prev_rewards"].numpy()[:, None]
+            rewards = inputs["prev_rewards"][:, None]
             features.append(np.sign(rewards) * np.log(np.abs(rewards) + 1))
         if "agent_ids" in inputs:
-            features.append(ids[inputs["agent_ids"].numpy()])
+            features.append(ids[inputs["agent_ids"]])
         if "memory" in parts:
-            state = parts["memory"]((np.concatenate(features, 1), inputs["state_in"].numpy()))
-            features.append(state[:, : model.history.memory[0]])
+            state = parts["memory"]((np.concatenate(features, 1), inputs["state_in"]))
+            features.append(state[:, : history.memory[0]])
         return parts["actor"](np.concatenate(features, 1)), state
 
     return step
@@ -283,6 +282,10 @@ class CpuCopy:
         """Take the newest weights."""
         self._flat.copy_(torch.cat(self._sources))
 
+    def step(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
+        """`Model.step` of the copy, for numpy inputs."""
+        return self.model.step(as_tensors(inputs))
+
     def suits(self, obs: Any) -> bool:
         """Whether the CPU is the quicker place for so many observations."""
         rows = len(obs if hasattr(obs, "shape") else tree_leaves(obs)[0])
@@ -294,6 +297,7 @@ class Backend:
 
     Attributes:
         model: The model itself, in torch, which is the reference.
+        head: Its `actor`.
         cpu_copy: For a model that is not on the CPU. The numpy functions then read this copy's weights.
         outputs: From stored observations to the distribution's inputs, for a model with no history.
         value: From stored observations to `[row, 1]` values, for the same.
@@ -301,7 +305,7 @@ class Backend:
     """
 
     def __init__(self, model: Model, device: torch.device) -> None:
-        self.model = model
+        self.model, self.head = model, model.actor
         self.cpu_copy: CpuCopy | None = None
         self.outputs: Function | None = None
         self.value: Function | None = None

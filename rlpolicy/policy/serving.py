@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from rlpolicy.batch import MASK, network_inputs
 from rlpolicy.distributions.masks import TREE_KEY
@@ -75,7 +74,7 @@ def act(policy: "Policy", request: Request, explore: bool, exploration_state: St
         step["action_prob"] = np.exp(step["action_logp"])
     if actor.state is not None:
         step = {k: v for k, v in step.items() if k not in (*actor.inputs, "resets") and not k.startswith("new_")}
-    return spec.decode_actions(actions), [part.numpy() for part in actor.state or ()], step
+    return spec.decode_actions(actions), list(actor.state or ()), step
 
 
 def log_likelihoods(
@@ -100,7 +99,7 @@ def log_likelihoods(
         return policy.action_distribution(batch).logp(batch["actions"])
 
     actor.recall(obs, {})
-    batch = actor.inputs | {"actions": torch.from_numpy(chosen)}
+    batch = actor.inputs | {"actions": chosen}
     if mask is not None:
         batch[MASK] = torch.as_tensor(mask, dtype=torch.bool)
     return actor.on_device(logp, batch).numpy()
@@ -130,19 +129,19 @@ def _actor_for(
     history = actor.spec.history
     if history.is_empty:
         return actor
-    state, prev_rewards = history.initial(tree_map(torch.from_numpy, obs)), None
+    state, prev_rewards = history.initial(obs), None
     if request.states is not None and len(request.states):
         if [np.shape(part) for part in request.states] != [tuple(part.shape) for part in state]:
             wanted = [tuple(part.shape[1:]) for part in state]
             raise ConfigError(f"The state must be what the last call returned: arrays of the shapes {wanted}.")
-        state = [torch.tensor(np.asarray(a), dtype=b.dtype) for a, b in zip(request.states, state, strict=True)]
+        state = [np.asarray(a).astype(b.dtype) for a, b in zip(request.states, state, strict=True)]
         if history.uses_reward and request.prev_rewards is None and any(part.any() for part in state):
             raise ConfigError("This policy has use_prev_reward, so pass prev_reward with its state.")
     if history.action_columns and request.prev_actions is not None:
-        state[len(history.memory)] = torch.from_numpy(actor.spec.encode_actions(request.prev_actions))
+        state[len(history.memory)] = actor.spec.encode_actions(request.prev_actions)
     if request.prev_rewards is not None:
-        prev_rewards = torch.tensor(np.asarray(request.prev_rewards), dtype=torch.float32).flatten()
-        if not prev_rewards.isfinite().all():
+        prev_rewards = np.asarray(request.prev_rewards).astype(np.float32).ravel()
+        if not np.isfinite(prev_rewards).all():
             raise NonFiniteError("prev_reward is NaN or infinite")
     actor.load_state_dict({"state": state, "prev_rewards": prev_rewards})
     return actor

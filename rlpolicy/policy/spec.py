@@ -1,18 +1,23 @@
 """What a built policy observes and does, apart from its weights."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 
-from rlpolicy.distributions.base import Family
 from rlpolicy.distributions.masks import MaskFinder, MaskKey
 from rlpolicy.errors import ConfigError
-from rlpolicy.networks.preprocessor import Preprocessor
-from rlpolicy.policy.model import History
+from rlpolicy.policy.history import History
 from rlpolicy.spaces.agents import listed
 from rlpolicy.spaces.base import Codec
+
+if TYPE_CHECKING:
+    import torch
+
+    from rlpolicy.distributions.base import Family
+    from rlpolicy.networks.preprocessor import Preprocessor
 
 
 class ActingSpec(NamedTuple):

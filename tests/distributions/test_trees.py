@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import rlpolicy as rp
-from rlpolicy.distributions.trees import TreeCategorical, tree_paths
+from rlpolicy.distributions.draws import tree_paths
+from rlpolicy.distributions.trees import TreeCategorical
 from rlpolicy.envs.harvest import Harvest
 from tests.toys import collect
 

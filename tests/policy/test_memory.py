@@ -102,7 +102,9 @@ def test_the_numpy_step_equals_the_torch_one_until_a_part_is_changed(memory, act
     inputs = policy.history.recall(obs, state, 100 * torch.randn(5))
     with policy.acting():
         expected = policy.acting_step(inputs)
-    found = [None if array is None else torch.from_numpy(array) for array in step(inputs)]
+    found = [
+        None if array is None else torch.from_numpy(array) for array in step({k: v.numpy() for k, v in inputs.items()})
+    ]
     torch.testing.assert_close(found, list(expected), atol=1e-4, rtol=1e-4)
     policy.features = lambda *_, **__: None
     assert policy.acting_backend().step is None
