@@ -15,8 +15,12 @@ if TYPE_CHECKING:
     from rlpolicy.algorithms.mappo import MAPPO as MAPPO
     from rlpolicy.algorithms.marwil import MARWIL as MARWIL
     from rlpolicy.algorithms.ppo import PPO as PPO
+    from rlpolicy.algorithms.pqn import PQN as PQN
+    from rlpolicy.algorithms.qrdqn import QRDQN as QRDQN
     from rlpolicy.algorithms.sac import SAC as SAC
     from rlpolicy.algorithms.td3 import TD3 as TD3
+    from rlpolicy.algorithms.td3bc import TD3BC as TD3BC
+    from rlpolicy.algorithms.tqc import TQC as TQC
     from rlpolicy.batch import Batch as Batch
     from rlpolicy.callbacks.evaluation import OffPolicyEstimation as OffPolicyEstimation
     from rlpolicy.collect.hooks import Callback as Callback
@@ -88,15 +92,19 @@ _HOMES = {
     "OffPolicyEstimation": "callbacks.evaluation",
     "OfflineDataModule": "data.offline.module",
     "PPO": "algorithms.ppo",
+    "PQN": "algorithms.pqn",
     "PastVersions": "multiagent.opponents",
     "Policy": "policy.policy",
     "PreLearner": "data.offline.prelearner",
+    "QRDQN": "algorithms.qrdqn",
     "RLPolicyError": "errors",
     "ReplayDataModule": "data.replay",
     "Rollout": "collect.rollout",
     "RolloutDataModule": "data.rollout",
     "SAC": "algorithms.sac",
     "TD3": "algorithms.td3",
+    "TD3BC": "algorithms.td3bc",
+    "TQC": "algorithms.tqc",
     "Trainer": "trainer",
     "build_policy": "policy.builder",
     "check_env": "envs.checking",

@@ -2,7 +2,7 @@
 
     python scripts/store_checkpoints.py tests/checkpoints/stored
 
-Run it once for each new format version, and keep the files of the earlier ones.
+Run it for each new format version or algorithm. It adds what is missing, and keeps the files that are there.
 """
 
 import json
@@ -31,11 +31,16 @@ RUNS = {
     "DQN": f"--env CartPole-v1 {REPLAY}",
     "SAC": f"--env Pendulum-v1 {REPLAY}",
     "TD3": f"--env Pendulum-v1 {REPLAY}",
+    "TQC": f"--env Pendulum-v1 --model.quantiles 4 {REPLAY}",
+    "QRDQN": f"--env CartPole-v1 --model.quantiles 4 {REPLAY}",
+    "PQN": f"--env CartPole-v1 {ROLLOUTS}",
+    "TD3BC": f"--data.path continuous.csv {OFFLINE}",
     **dict.fromkeys(("BC", "MARWIL", "IQL", "CQL"), f"--data.path log.csv {OFFLINE}"),
 }
 LOG = "eps_id,obs,actions,rewards,terminateds\n" + "".join(
     f'{step // 4},"[{step % 4}, {step / 8}]",{step % 3 % 2},{step % 5},{step % 4 == 3}\n' for step in range(24)
 )
+LOGS = {"log.csv": LOG, "continuous.csv": LOG.replace(']",0,', ']",-0.5,').replace(']",1,', ']",0.5,')}
 
 
 def relative(value: Any) -> Any:
@@ -67,11 +72,12 @@ def store(name: str, folder: Path) -> dict[str, object]:
 
 if __name__ == "__main__":
     target = Path(sys.argv[1], f"v{FORMAT_VERSION}").resolve()
-    target.mkdir(parents=True)
+    target.mkdir(parents=True, exist_ok=True)
+    answers = json.loads((target / "known.json").read_text()) if (target / "known.json").exists() else {}
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        Path("log.csv").write_text(LOG)
-        answers = {name.lower(): store(name, target) for name in RUNS if hasattr(rp, name)}
-    if "bc" in answers:
-        (target / "log.csv").write_text(LOG)
+        for file, text in LOGS.items():
+            Path(file).write_text(text)
+            shutil.copy(file, target)
+        answers |= {name.lower(): store(name, target) for name in RUNS if name.lower() not in answers}
     lines = [f"  {json.dumps(name)}: {json.dumps(answer)}" for name, answer in answers.items()]
     (target / "known.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -33,7 +33,7 @@ def read_cells():
 
 CELLS = read_cells()
 VECTOR, CHOICE, BOUNDED = spaces.Box(-1, 1, (2,)), spaces.Discrete(3), spaces.Box(-1, 2, (2,))
-TEAMS, CONTINUOUS = ("MAPPO", "COMA"), ("SAC", "TD3")
+TEAMS, CONTINUOUS = ("MAPPO", "COMA"), ("SAC", "TQC", "TD3", "TD3BC")
 
 
 class Pair(ParallelEnv):
@@ -173,7 +173,7 @@ class Attempt(rp.Callback):
         if trial.estimates:
             policy.take_spaces_of(data)
             agent = "a" if name in TEAMS else None
-            estimates = rp.estimate(policy, recorded(env), agent=agent, fit_updates=2, greedy=name == "DQN")
+            estimates = rp.estimate(policy, recorded(env), agent=agent, fit_updates=2, greedy=name.endswith("QN"))
             assert np.isfinite(estimates["doubly_robust"].v_target)
         rp.Trainer(max_epochs=1, strategy="stock", callbacks=[self], **SILENT).fit(policy, datamodule=data)
         assert not all(map(torch.equal, self.first, policy.parameters()))

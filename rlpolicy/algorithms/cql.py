@@ -15,7 +15,7 @@ from rlpolicy.distributions.categorical import masked
 from rlpolicy.errors import ConfigError
 from rlpolicy.functional.losses import gather_actions, masked_mean
 from rlpolicy.policy.model import target_model
-from rlpolicy.policy.off_policy import OffPolicy, q_network, values_and_targets
+from rlpolicy.policy.off_policy import OffPolicy, q_network, refuse_memory, values_and_targets
 
 
 class CQL(SAC):
@@ -48,7 +48,6 @@ class CQL(SAC):
         self.backup_entropy = None if backup_entropy is None else flag("backup_entropy", backup_entropy)
         if backup_entropy is None:
             self.given_options.discard("backup_entropy")
-        self.is_discrete = False
         super().__init__(gamma=gamma, hidden_sizes=hidden_sizes, **kwargs)
         self.log_alpha.requires_grad_(not self.is_discrete)
 
@@ -62,6 +61,7 @@ class CQL(SAC):
         elif any(self.action_columns):
             raise ConfigError(f"CQL needs Discrete or continuous actions, not {self.action_space}. Use IQL or MARWIL.")
         else:
+            refuse_memory(self)
             self.hidden_sizes = [256, 256] if self.hidden_sizes is None else self.hidden_sizes
             super().build()
             self.replay_noise_size += 3 * self.action_samples * len(self.action_columns)

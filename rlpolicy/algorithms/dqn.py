@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from rlpolicy.arguments import count, flag, positive_or_none
 from rlpolicy.batch import Batch
-from rlpolicy.errors import ConfigError
 from rlpolicy.functional.losses import gather_actions, huber, masked_mean
 from rlpolicy.policy.model import target_model
-from rlpolicy.policy.off_policy import OffPolicy, q_network, values_and_targets
+from rlpolicy.policy.off_policy import OffPolicy, q_network, require_discrete, values_and_targets
 from rlpolicy.schedules import Scheduled
 
 
@@ -62,8 +61,7 @@ class DQN(OffPolicy):
         self.register_buffer("updates_since_copy", torch.zeros((), dtype=torch.int64))
 
     def build(self) -> None:
-        if self.action_codec.kind != "category":
-            raise ConfigError(f"DQN needs a Discrete action space, but it is {self.action_space}. Use SAC, TD3 or PPO.")
+        require_discrete(self)
         super().build()
         self.target = target_model(self)
 

@@ -13,6 +13,7 @@ from rlpolicy.networks.critics import polyak_update
 from rlpolicy.networks.layers import GaussianHead, hidden_layers, orthogonal
 from rlpolicy.policy.model import target_model
 from rlpolicy.policy.off_policy import TwinCriticPolicy
+from rlpolicy.policy.unroll import Unroll
 from rlpolicy.schedules import Scheduled
 
 
@@ -80,19 +81,23 @@ class TD3(TwinCriticPolicy):
         head.log_std.requires_grad_(False)
         return nn.Sequential(*hidden_layers(in_features, sizes, self.layer_style), head)
 
+    def actor_loss(self, batch: Batch, actions: Tensor, values: Tensor) -> dict[str, Tensor]:
+        """The actor's term under `actor_loss`, and any statistics, from its actions and the first critic's values."""
+        return {"actor_loss": -masked_mean(values, batch["valid"])}
+
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         with torch.no_grad():
             noise = (self.target_noise * batch["noise"]).clamp(-self.target_noise_clip, self.target_noise_clip)
-            next_actions = self.distribution.greedy(self.target.actor(self.target.encoder(batch["new_obs"])))
+            next_actions = self.distribution.greedy(self.target.actor(Unroll(self.target, batch).next()))
             next_values = self.next_value(batch, (next_actions + noise).clamp(-1, 1))
             targets = batch["rewards"] + batch["discounts"] * next_values
-        features = self.critics.encoder(batch["obs"])
+        features = self.critics.unroll(batch).now()
         critic = self.critic_loss(batch, features, targets)
 
-        actions = self.distribution.greedy(self(batch["obs"]))
-        actor_loss = -masked_mean(self.critics.frozen(features, actions, 0), batch["valid"])
+        actions = self.distribution.greedy(self.actor(Unroll(self, batch).now()))
+        actor = self.actor_loss(batch, actions, self.critics.frozen(features, actions, 0))
         self.set_group_active("actor", self.updates_since_actor + 1 >= self.policy_delay)
-        return {"loss": critic["critic_loss"] + actor_loss, **critic, "actor_loss": actor_loss}
+        return {"loss": critic["critic_loss"] + actor["actor_loss"], **critic, **actor}
 
     def after_update(self) -> None:
         is_due = self.updates_since_actor + 1 >= self.policy_delay

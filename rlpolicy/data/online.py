@@ -239,7 +239,7 @@ class OnlineDataModule(DataModule):
             seed,
             stream=(self._trainer.global_rank, policy.counters.iterations),
             episode_metrics=self.episode_metrics,
-            for_replay=self.kind == "replay",
+            for_replay=self.kind == "replay" or any(learner.reads_next_mask for learner in learners.values()),
             report_episodes=bool(self._hooks),
             observers=tuple(self._observers),
         )

@@ -43,6 +43,27 @@ def huber(errors: Tensor, delta: float | None) -> Tensor:
     return inner * (sizes - inner / 2)
 
 
+def quantile_huber(quantiles: Tensor, targets: Tensor, delta: float = 1.0) -> Tensor:
+    """The mean of `|τ − [e < 0]|·huber(e) / delta`, over every pair's `e = target − quantile`.
+
+    Args:
+        quantiles: `[N, ...]` estimates, of the levels `τ = (i + ½) / N`. Only they get a gradient.
+        targets: `[M, ...]` samples of the return.
+    """
+    same_shape(quantiles=quantiles[0], targets=targets[0])
+    size = len(quantiles)
+    levels = (torch.arange(size, dtype=quantiles.dtype, device=quantiles.device) + 0.5) / size
+    levels = levels.view(size, *[1] * (quantiles.dim() - 1))
+    # The pairs are many, so their slopes are summed here, and autograd never goes through them.
+    with torch.no_grad():
+        errors = targets.contiguous().unsqueeze(1) - quantiles.contiguous()
+        inner = errors.clamp(-delta, delta)
+        slopes = inner / 2 + (levels - 0.5) * inner.abs()
+        losses = (slopes * (errors - inner / 2)).sum(0)
+        pulls = slopes.sum(0)
+    return (losses - pulls * (quantiles - quantiles.detach())).sum(0) / (size * len(targets) * delta)
+
+
 def expectile_error(errors: Tensor, expectile: float) -> Tensor:
     """`|τ − [e < 0]|·e²` for `e = target − prediction`. It is least where the prediction is the τ-expectile."""
     return torch.where(errors < 0, 1 - expectile, expectile) * errors.square()

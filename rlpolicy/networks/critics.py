@@ -26,13 +26,30 @@ class DuelingHead(nn.Module):
         return advantages + (self.value(features) - advantages.mean(-1, keepdim=True))
 
 
-class TwinCritic(nn.Module):
-    """Two values of a continuous action. They share an encoder, which is not the actor's."""
+class QuantileHead(nn.Module):
+    """An MLP that gives `count` quantiles of each action's return. Calling it gives their means, the Q-values."""
 
-    def __init__(self, encoder: nn.Module, in_features: int, sizes: Sequence[int], style: LayerStyle) -> None:
+    def __init__(self, in_features: int, sizes: Sequence[int], style: LayerStyle, actions: int, count: int) -> None:
+        super().__init__()
+        self.layers, self.count = value_layers(in_features, sizes, style, actions * count), count
+
+    def quantiles(self, features: Tensor) -> Tensor:
+        """`[..., action, quantile]`."""
+        return self.layers(features).unflatten(-1, (-1, self.count))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.quantiles(features).mean(-1)
+
+
+class TwinCritic(nn.Module):
+    """Two values of an action. They share an encoder, which is not the actor's. Several `outputs` add a last axis."""
+
+    def __init__(
+        self, encoder: nn.Module, in_features: int, sizes: Sequence[int], style: LayerStyle, outputs: int = 1
+    ) -> None:
         super().__init__()
         self.encoder = encoder
-        self.heads = nn.ModuleList(value_layers(in_features, sizes, style, 1) for _ in range(2))
+        self.heads = nn.ModuleList(value_layers(in_features, sizes, style, outputs) for _ in range(2))
 
     def forward(self, features: Tensor, actions: Tensor) -> list[Tensor]:
         """Both values, from the `encoder`'s features."""

@@ -1,21 +1,23 @@
 """What the algorithms that learn from replay share: their base classes, and Q-learning's targets."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from rlpolicy.batch import MASK, Batch, following, network_inputs
+from rlpolicy.batch import MASK, Batch
 from rlpolicy.distributions.categorical import masked
 from rlpolicy.errors import ConfigError
 from rlpolicy.functional.losses import gather_actions, masked_mean
-from rlpolicy.networks.critics import DuelingHead, TwinCritic, target_of
+from rlpolicy.networks.critics import DuelingHead, target_of
 from rlpolicy.networks.encoders import Encoder
 from rlpolicy.networks.layers import LayerStyle, hidden_layers, value_layers
-from rlpolicy.policy.model import Model, Networks, warmed_up
+from rlpolicy.policy.batches import in_sequences
+from rlpolicy.policy.critics import Critics
+from rlpolicy.policy.model import Model, Networks
 from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.unroll import Unroll, as_replayed_sequences, next_mask
 
 
 def refuse_memory(policy: Policy) -> None:
@@ -23,6 +25,18 @@ def refuse_memory(policy: Policy) -> None:
     if policy.memory_kind or policy.use_prev_action or policy.use_prev_reward:
         name = type(policy).__name__
         raise ConfigError(f"{name} has no memory, use_prev_action or use_prev_reward. Use frame_stack.")
+
+
+def require_discrete(policy: Policy) -> None:
+    """For an algorithm with a Q-value for each action."""
+    if policy.action_codec.kind != "category":
+        name, space = type(policy).__name__, policy.action_space
+        raise ConfigError(f"{name} needs a Discrete action space, but it is {space}. Use SAC, TD3 or PPO.")
+
+
+def never_empty(mask: Tensor | None) -> Tensor | None:
+    """`mask`, with everything allowed in rows that allow nothing, as an episode's last observation may."""
+    return None if mask is None else mask | ~mask.any(-1, keepdim=True)
 
 
 class OffPolicy(Policy):
@@ -59,27 +73,39 @@ class OffPolicy(Policy):
 
 
 class TwinCriticPolicy(OffPolicy):
-    """An actor for bounded continuous actions, and `critics` with `target_critics`."""
+    """An actor, and `critics` with `target_critics`. The actor and the critics each have an encoder and a memory."""
+
+    takes_discrete_actions = False  # beside bounded continuous ones
 
     def build(self) -> None:
-        name = type(self).__name__
-        if any(self.action_columns):
-            raise ConfigError(f"{name} needs continuous actions, but the space is {self.action_space}. Use DQN or PPO.")
+        name, takes_discrete = type(self).__name__, self.takes_discrete_actions
+        if any(self.action_columns) and not (takes_discrete and self.action_codec.kind == "category"):
+            kinds = "Discrete or continuous" if takes_discrete else "continuous"
+            raise ConfigError(f"{name} needs {kinds} actions, but the space is {self.action_space}. Use PPO.")
         if not self.action_codec.bounded:
             raise ConfigError(
                 f"{name} squashes its actions between their bounds, but {self.action_space} has an infinite one. "
                 "Give it finite bounds, or use PPO."
             )
-        refuse_memory(self)
         super().build()
-        width = self.measure_width(self.encoder, "encoder") + len(self.action_columns)
-        sizes = self.critic_sizes(self.hidden_sizes or (256,))
-        self.critics = TwinCritic(copy.deepcopy(self.encoder), width, sizes, self.layer_style)
+        encoder, sizes = copy.deepcopy(self.encoder), self.critic_sizes(self.hidden_sizes or (256,))
+        self.critics = self.default_critics(encoder, self.measure_width(encoder, "encoder"), sizes)
         self.target_critics = target_of(self.critics)
 
+    def default_critics(self, encoder: nn.Module, width: int, sizes: Sequence[int]) -> Critics:
+        """The critics, on an encoder that gives `width` features."""
+        return Critics(self, encoder, width, sizes, self.layer_style, len(self.action_columns))
+
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        actor = [p for module in (self.encoder, self.actor) for p in module.parameters() if p.requires_grad]
+        actor = [p for p in Model(self).parameters() if p.requires_grad]
         return {"actor": actor, "critic": [p for p in self.critics.parameters() if p.requires_grad]}
+
+    def as_minibatch(self, batch: Batch) -> Batch:
+        """No state was recorded for the critics' memory, so it must run through a lone batch's steps."""
+        batch = super().as_minibatch(batch)
+        if self.memory is None or "ahead" in batch:
+            return batch
+        return as_replayed_sequences(in_sequences(batch, self.max_seq_len))
 
     def feed_normalizers(self, rollout: Batch) -> None:
         super().feed_normalizers(rollout)
@@ -88,12 +114,11 @@ class TwinCriticPolicy(OffPolicy):
 
     def next_value(self, batch: Batch, actions: Tensor) -> Tensor:
         """The lower of the target critics' values of `actions` at the next observations."""
-        return torch.minimum(*self.target_critics(self.target_critics.encoder(batch["new_obs"]), actions))
+        return self.target_critics.lower(self.target_critics.unroll(batch).next(), actions)
 
-    def critic_loss(self, batch: Batch, features: Tensor, targets: Tensor) -> dict[str, Any]:
+    def critic_loss(self, batch: Batch, features: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Half the sum of both critics' squared errors, under `critic_loss`, and statistics."""
-        # Noise may have carried an action past its bounds, but the environment got the clipped one.
-        first, second = self.critics(features, batch["actions"].clamp(-1, 1))
+        first, second = self.critics.of_taken(features, batch["actions"])
         errors = self.report_td_errors(batch, ((first - targets).abs() + (second - targets).abs()) / 2)
         return {
             "critic_loss": self.weighted_mean(((first - targets).square() + (second - targets).square()) / 2, batch),
@@ -110,21 +135,12 @@ def q_network(in_features: int, sizes: Sequence[int], style: LayerStyle, actions
     return nn.Sequential(*hidden_layers(in_features, sizes[:-1], style), head)
 
 
-def q_values_of(network: Networks, steps: Mapping[str, Any], burn_in: Batch | None = None) -> Tensor:
-    """The Q-values of `steps`. A memory starts from its recorded state, before `burn_in` if there is one."""
-    obs, context = network_inputs(warmed_up(network, steps, burn_in))
-    return network.actor(network.features(obs, **context)[0])
-
-
 def values_and_targets(policy: Networks, target: Model, batch: Batch, double_q: bool) -> tuple[Tensor, Tensor]:
     """The policy's Q-values of every action, and from the `target`, what that of the action taken should be."""
-    # A sequence runs on past its end, as far as its targets look. Single steps have `new_` columns.
-    after, burn_in, rows = batch.get("ahead") or following(batch), batch.get("burn_in"), batch.get("new_rows")
-    q_values = q_values_of(policy, batch if rows is None else after, burn_in)
+    online = Unroll(policy, batch)
+    q_values = policy.actor(online.now())
     with torch.no_grad():
-        choosing = valuing = q_values_of(target, after, burn_in)
-        if double_q:
-            choosing = q_values_of(policy, after) if rows is None else q_values
-        next_values = gather_actions(valuing, masked(choosing, after.get(MASK)).argmax(-1))
-        targets = batch["rewards"] + batch["discounts"] * (next_values if rows is None else next_values.gather(0, rows))
-    return q_values[: len(targets)], targets
+        valuing = target.actor(Unroll(target, batch).next())
+        choosing = policy.actor(online.next()) if double_q else valuing
+        next_values = gather_actions(valuing, masked(choosing, next_mask(batch)).argmax(-1))
+        return q_values, batch["rewards"] + batch["discounts"] * next_values

@@ -159,6 +159,7 @@ class Policy(KeepsArguments, LightningModule):
     unused_columns: set[str] | tuple[()] = ()  # they are not kept for training
     reads_state = False  # its rollouts need the global state of a multi-agent environment
     reads_next_step = True  # else recorded steps that lack a next observation serve as well as any
+    reads_next_mask = False  # its rollouts bring the next step's action mask, as replay always does
     reads_inner_steps = False  # a replay minibatch brings the observations inside each n-step window
     replay_noise_size = 0  # the standard normal numbers that a replay minibatch brings for each row, as `noise`
     former_defaults: Mapping[str, Any] = MappingProxyType({})  # options whose default is now None, with the old one

@@ -10,6 +10,7 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import rlpolicy as rp
 from rlpolicy.data.buffer import ReplayBuffer
+from rlpolicy.policy.unroll import Unroll
 from tests.data.buffers import CPU, everything
 from tests.games import Squad
 from tests.toys import SILENT, History, assert_same_state, data_for, fit
@@ -232,7 +233,8 @@ def test_an_n_step_target_is_the_soft_return_step_by_step(make, counts_entropy, 
             goes_on = t < 5 or end == "truncateds"
             total = rewards[t - 1] + 0.9 * goes_on * (onward - 0.3 * logp * counts_entropy)
         expected.append(total)
-    targets = policy.critic_targets(everything(buffer, policy, n_step=3), 0.3, noise)
+    batch = everything(buffer, policy, n_step=3)
+    targets = policy.critic_targets(batch, Unroll(policy, batch), 0.3, noise)
     torch.testing.assert_close(targets, torch.cat(expected))
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import rlpolicy as rp
 from rlpolicy.data.buffer import STEP, Priorities, ReplayBuffer
-from rlpolicy.policy.off_policy import q_values_of
+from rlpolicy.policy.unroll import Unroll
 from tests.data.buffers import CPU, everything, filled
 from tests.games import Nim, Timetable
 from tests.toys import SILENT, Counter, History, Strict, data_for, fit
@@ -160,8 +160,8 @@ def test_sequences_replay_the_q_values_that_acting_saw(burn_in):
     batch = everything(buffer, policy, 2, burn_in)
     if burn_in:  # what was recorded at the sequence's own start is not what it starts from
         batch["ahead"]["state_in"] += 1
-    q, valid = q_values_of(policy, batch["ahead"], batch.get("burn_in")), batch["valid"]
-    torch.testing.assert_close(q[:4][valid], batch["seen"][valid])
+    q, valid = policy.actor(Unroll(policy, batch).now()), batch["valid"]
+    torch.testing.assert_close(q[valid], batch["seen"][valid])
     reached = batch["ahead"]["obs"][..., -1, 0].gather(0, batch["new_rows"]) - batch["obs"][..., -1, 0]
     assert set(reached[valid].tolist()) == {1, 2}
     assert valid[0].all()
@@ -264,8 +264,8 @@ def test_each_policy_of_several_has_a_buffer_of_its_own_turns():
         (rp.DQN, "CartPole-v1", {"burn_in": 2}, "burn_in warms up a memory"),
         (rp.DQN, "CartPole-v1", {"warmup_steps": 100}, "leaves none of total_steps"),
         (rp.DQN, "Pendulum-v1", {}, "DQN needs a Discrete action space"),
-        (rp.SAC, "CartPole-v1", {}, "SAC needs continuous actions"),
-        (lambda: rp.TD3(memory="gru"), "Pendulum-v1", {}, "TD3 has no memory"),
+        (rp.TD3, "CartPole-v1", {}, "TD3 needs continuous actions"),
+        (lambda: rp.SAC(target_entropy=-1), "CartPole-v1", {}, "lies between 0 and 0.693"),
         (rp.SAC, lambda: Strict(spaces.Discrete(2), spaces.Box(0, np.inf)), {}, "has an infinite one"),
         (rp.PPO, "CartPole-v1", {}, "PPO learns from a RolloutDataModule"),
         (lambda: rp.MultiAgent({"first": "DQN", "second": "PPO"}), Nim, {}, r"PPO \(second\) learns from a Rollout"),

@@ -76,6 +76,7 @@ GIVEN = {
     "docs/algorithms/iql.md": [logs(env="Pendulum-v1")],
     "docs/algorithms/marwil.md": [logs()],
     "docs/guide/offline.md": [logs("games", "mpe/simple_adversary-v3")],
+    "docs/algorithms/td3bc.md": [logs(env="Pendulum-v1")],
     "docs/guide/workers.md": [MY_ENVS],
 }
 

@@ -50,6 +50,10 @@ CASES = {
     "dqn recurrent": (lambda: rp.DQN(**MEMORY, **SMALL), lambda: Masked("obs"), {"n_step": 2, "burn_in": 2}),
     "sac": (lambda: rp.SAC(**SMALL), "Pendulum-v1", {"wrappers": [{"FrameStackObservation": {"stack_size": 2}}]}),
     "td3": (lambda: rp.TD3(exploration="ornstein_uhlenbeck", **SMALL), "Pendulum-v1", {}),
+    "tqc recurrent": (lambda: rp.TQC(quantiles=4, **MEMORY, **SMALL), "Pendulum-v1", {"n_step": 2, "burn_in": 2}),
+    "qrdqn": (lambda: rp.QRDQN(quantiles=3, target_update_every=5, **SMALL), Masked, {}),
+    "pqn": (lambda: rp.PQN(**SMALL), Masked, {}),
+    "td3bc": (lambda: rp.TD3BC(**SMALL), "Pendulum-v1", {}),
     "coma": (lambda: rp.COMA(memory="gru", max_seq_len=4, hidden_sizes=[8]), SPREAD, {}),
     "mappo": (lambda: rp.MAPPO(**SMALL), Squad, {}),
     "self-play": (

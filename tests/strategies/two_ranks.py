@@ -43,6 +43,11 @@ ALGORITHMS = {
     "dqn": CASES["dqn prioritized"],
     "sac": (lambda: rp.SAC(**SMALL), "Pendulum-v1", {"updates_per_step": 1, "iteration_steps": 4}),
     "td3": CASES["td3"],
+    "tqc": (lambda: rp.TQC(quantiles=4, **SMALL), "Pendulum-v1", {"updates_per_step": 1, "iteration_steps": 4}),
+    "qrdqn": CASES["qrdqn"],
+    "pqn": CASES["pqn"],
+    # With a q_weight above 0, each rank scales values by the size of its own minibatch's.
+    "td3bc": (lambda: rp.TD3BC(q_weight=0, **SMALL), "Pendulum-v1", {}),
     "bc": (lambda: rp.BC(**SMALL), "CartPole-v1", {}),
     # With β above 0, each rank scales advantages by the size of its own minibatch's.
     "marwil": (lambda: rp.MARWIL(beta=0, **SMALL), "CartPole-v1", {}),

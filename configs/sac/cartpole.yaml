@@ -1,0 +1,15 @@
+# SAC with Discrete actions. docs/benchmarks/scores.md has the results.
+total_steps: 50_000
+model:
+  class_path: SAC
+  init_args:
+    lr: [[0, 3e-3], [100%, 0]]
+    tau: 0.02
+    alpha: 0.2
+    hidden_sizes: [64, 64]
+data:
+  env: CartPole-v1
+  rollout_steps: 16
+  minibatch_size: 128
+  updates_per_step: 0.125
+  n_step: 3
