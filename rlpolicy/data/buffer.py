@@ -64,10 +64,23 @@ class StepStorage:
     def __init__(self, num_rings: int, size: int, frames: int) -> None:
         self.num_rings, self.size, self.frames = num_rings, size, frames
         self.columns = Batch()
+        self._last_steps: np.ndarray | None = None  # what `steps_left` has found, until a slot's kind changes
 
     def shifted(self, slots: Any, steps: Any) -> Any:
         """The slots that lie `steps` later in the same rings, or earlier if it is negative. Tensors or arrays."""
         return (slots + (self.size + steps * self.num_rings)) % self.size
+
+    def steps_left(self, slots: np.ndarray) -> np.ndarray:
+        """For each of these steps, how many its episode holds from there on, itself included."""
+        length = self.size // self.num_rings
+        if self._last_steps is None:
+            # Each ring counts twice, end to end, because an episode may run past its last slot.
+            is_step = self.columns["kind"].numpy(force=True) == STEP
+            times, rings = np.divmod(np.flatnonzero(is_step & ~np.roll(is_step, -self.num_rings)), self.num_rings)
+            places = rings * 2 * length + times
+            self._last_steps = np.sort(np.concatenate([places, places + length]))
+        places = slots % self.num_rings * 2 * length + slots // self.num_rings
+        return self._last_steps[np.searchsorted(self._last_steps, places)] - places + 1
 
     def read(self, name: str, slots: Tensor) -> Any:
         """A column's values at `slots`, which may have any shape. Stacks of frames are rebuilt."""
@@ -80,23 +93,26 @@ class StepStorage:
         column = self.columns[name]
         return column[slots] if isinstance(column, Tensor) else tree_map(lambda leaf: leaf[slots], column)
 
-    def gather(self, starts: Tensor, window: Window) -> Batch:
-        """The rows that begin at the slots `starts`: steps as `[row]` columns, or sequences as `[time, row]`."""
+    def gather(self, starts: Tensor, window: Window, outcomes: tuple[Tensor, Tensor] | None = None) -> Batch:
+        """The rows that begin at the slots `starts`: steps as `[row]` columns, or sequences as `[time, row]`.
+
+        `outcomes` replace the stored `rewards` and `terminateds` of the windows' steps, as `[step, row]`.
+        """
         length = window.sequence_length or 1
         offsets = torch.arange(-window.burn_in, length + window.n_step, device=starts.device).unsqueeze(1)
         reach = self.shifted(starts, offsets)
         before, slots = reach[: window.burn_in], reach[window.burn_in :]
         kind = self.read("kind", slots)
         # A window stops before a slot that is not a step. One follows each episode's end, and the newest step.
-        rewards, terminateds = self.read("rewards", slots[:-1]), self.read("terminateds", slots[:-1])
+        rewards, terminateds = outcomes or (self.read("rewards", slots[:-1]), self.read("terminateds", slots[:-1]))
         sums, discounts, last = n_step_returns(
             rewards, terminateds, kind[1:] != STEP, window.gamma, window.n_step, length
         )
         own = 0 if window.sequence_length is None else slice(length)
         batch = Batch({name: self.read(name, slots[own]) for name in self.columns if name not in _NOT_GATHERED})
         batch["rewards"], batch["discounts"] = sums[own], discounts[own]
-        for name in ("terminateds", "truncateds"):
-            batch[name] = self.read(name, slots.gather(0, last)[own])
+        batch["terminateds"] = terminateds.gather(0, last)[own]
+        batch["truncateds"] = self.read("truncateds", slots.gather(0, last)[own])
         batch["valid"] = ((kind == STEP) & ((kind == HEAD).cumsum(0) == 0))[own]
 
         inputs = [name for name in INPUTS if name in self.columns]
@@ -114,7 +130,8 @@ class StepStorage:
         if window.inner_steps:
             # Past a short window's end its last step repeats, with a discount of 0.
             steps, ends = torch.arange(1, window.n_step, device=starts.device), last[0].unsqueeze(1)
-            batch["inner_obs"] = self.read("obs", slots.T.gather(1, torch.minimum(steps, ends)))
+            inner = slots.T.gather(1, torch.minimum(steps, ends))
+            batch.update({f"inner_{name}": self.read(name, inner) for name in inputs})
             batch["inner_discounts"] = (window.gamma ** steps.to(sums.dtype)) * (steps <= ends)
         return batch
 
@@ -320,7 +337,7 @@ class ReplayBuffer(StepStorage):
     def _mark(self, slots: np.ndarray, kind: Any) -> None:
         """Set the `kind` of slots, which must all differ."""
         self.steps -= int(np.count_nonzero(self._kind[slots] == STEP))
-        self._kind[slots] = kind
+        self._kind[slots], self._last_steps = kind, None
         are_steps = self._kind[slots] == STEP
         self.steps += int(np.count_nonzero(are_steps))
         if self.device.type != "cpu":

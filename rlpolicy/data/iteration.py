@@ -19,6 +19,12 @@ class Sampler(Protocol):
         """
 
 
+def row_for(update: int | Tensor, table: Tensor) -> Tensor:
+    """The row of a table that an update reads. The updates take the rows in turn."""
+    row = update % len(table)
+    return table.index_select(0, row.to(table.device))[0] if isinstance(row, Tensor) else table[row]
+
+
 @dataclass
 class IndexSampler:
     """Minibatches that are listed in advance, as indices into stored rows.

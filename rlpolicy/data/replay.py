@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -19,16 +20,20 @@ from rlpolicy.checkpoints.format import BUFFERS, IS_EARLIER
 from rlpolicy.collect.collector import Collector
 from rlpolicy.data.base import Progress, gather_on_first_rank, host_memory
 from rlpolicy.data.buffer import Priorities, ReplayBuffer
+from rlpolicy.data.demonstrations import Demonstrations, DemonstrationSource, DemonstrationSteps
+from rlpolicy.data.hindsight import Hindsight
 from rlpolicy.data.iteration import Iteration, IterationLoader
+from rlpolicy.data.offline.dataset import PolicyDataset
 from rlpolicy.data.online import OnlineDataModule
 from rlpolicy.data.sampler import ReplaySampler, SamplerOptions
 from rlpolicy.envs.episode_metrics import MetricNames
 from rlpolicy.envs.factory import EnvSource
+from rlpolicy.envs.goals import Goals
 from rlpolicy.envs.masks import NO_REPLAYED_TREES
 from rlpolicy.envs.snapshot import NotRestored
 from rlpolicy.envs.vector import PlainEnvs
 from rlpolicy.envs.workers import DEFAULT_TIMEOUT
-from rlpolicy.envs.wrappers import stacked_frames
+from rlpolicy.envs.wrappers import stacked_frames, time_limit
 from rlpolicy.errors import CheckpointError, ConfigError
 from rlpolicy.policy.mapping import PolicyGroup
 from rlpolicy.policy.policy import Policy
@@ -59,6 +64,11 @@ class ReplayDataModule(OnlineDataModule):
         priority_alpha: The power of the error: 0 draws evenly.
         priority_beta: How much of the bias the weights undo, from 0 to 1, or a schedule.
         burn_in: With memory, the steps that only warm the state up before each sequence.
+        hindsight: The share of the rows, such as 0.8, that get a goal which their episode reached later (HER). The
+            environment needs the keys achieved_goal and desired_goal, and compute_reward.
+        demonstrations: Recorded episodes to learn from too: paths as for OfflineDataModule, or with its options for
+            reading them, as {path: demos/, dones: truncated}.
+        demonstration_share: The share of every minibatch that they fill.
         iteration_steps: The steps of a rank in one iteration, which is a Lightning epoch and a line of the logs.
         save_buffer: Save the buffer with checkpoints, so that a resumed run has it.
         vectorization: sync, workers, native or auto, as for RolloutDataModule.
@@ -89,6 +99,9 @@ class ReplayDataModule(OnlineDataModule):
         priority_alpha: float = 0.6,
         priority_beta: Scheduled = ((0, 0.4), ("100%", 1.0)),
         burn_in: int = 0,
+        hindsight: float = 0.0,
+        demonstrations: DemonstrationSource | None = None,
+        demonstration_share: float = 0.5,
         iteration_steps: int = 1000,
         save_buffer: bool = True,
         env_kwargs: Mapping[str, Any] | None = None,
@@ -114,11 +127,20 @@ class ReplayDataModule(OnlineDataModule):
         self.save_buffer = flag("save_buffer", save_buffer)
         self.priority_alpha = number("priority_alpha", priority_alpha, 0, 1)
         self.iteration_steps = count("iteration_steps", iteration_steps, 1, 10**6)
+        self.hindsight = number("hindsight", hindsight, 0, 1)
+        self.demonstration_share = number("demonstration_share", demonstration_share, 0.001, 0.999)
+        self._demonstrations = None
+        if demonstrations is not None:
+            self._demonstrations = Demonstrations(demonstrations, self.n_step, self.burn_in)
+            given["demonstrations"] = self._demonstrations.setting
         given |= {name: value for name, value in vars(self).items() if name in given}
         super().__init__(given, default_num_envs=1)
         self.priority_beta = Schedule("priority_beta", priority_beta, high=1)
         self.buffers: dict[str, ReplayBuffer] = {}
         self._samplers: dict[str, ReplaySampler] = {}
+        self._hindsight: Hindsight | None = None
+        self._datasets: dict[str, PolicyDataset] = {}  # the demonstrations, until a run takes them up
+        self._demonstration_steps: dict[str, DemonstrationSteps] = {}
         self._filled_by: Policy | None = None  # the buffers are kept for another run of this policy
         self._steps_added = 0
         self._steps_pending = 0  # of each environment: played, but not yet in the buffers
@@ -127,7 +149,8 @@ class ReplayDataModule(OnlineDataModule):
         self._loaded_warm_starts: list[str] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"buffers": {}, "_samplers": {}, "_steps_added": 0, "_filled_by": None}
+        emptied: dict[str, Any] = {name: {} for name in ("buffers", "_samplers", "_datasets", "_demonstration_steps")}
+        return super().__getstate__() | emptied | {"_steps_added": 0, "_filled_by": None, "_hindsight": None}
 
     def make_sampler(self, buffer: ReplayBuffer, policy: Policy, options: SamplerOptions) -> ReplaySampler:
         """The sampler of one policy's minibatches. Override this to return a subclass of `ReplaySampler`.
@@ -166,6 +189,8 @@ class ReplayDataModule(OnlineDataModule):
                 self._warm_up(policy, collector, stats, warmup)
                 left -= warmup
                 policy.begin_iteration(horizon)  # again, now that the normalisers have seen something
+            for recorded in self._demonstration_steps.values():
+                recorded.refresh()
         if horizon is not None or not self.priority_beta.relative:
             self.priority_beta.move_to(policy.counters.env_steps, horizon)
         burst = 1 if self.prioritized else updates  # each draw by priority sees the last update's errors
@@ -256,6 +281,8 @@ class ReplayDataModule(OnlineDataModule):
                 if group.name in self.buffers and (self._hooks or group.policy.has_own_postprocessing)
             }
             batches = self._postprocess(rollout)
+            if self._hindsight is not None:
+                self._hindsight.feed_normalizers(batches[0][1])
             stats.add(rollout.stats)
             for learner in policy.current_learners().values():
                 learner.move_exploration(learner.counters.timestep + stats.env_steps * self._trainer.world_size)
@@ -299,6 +326,13 @@ class ReplayDataModule(OnlineDataModule):
             )
         if total_steps is not None and self._warmup_steps(total_steps) >= total_steps:
             raise ConfigError(f"warmup_steps ({self.warmup_steps:,}) leaves none of total_steps to learn in. Lower it.")
+        self._hindsight = Hindsight(self.hindsight, Goals(self.envs), policy) if self.hindsight else None
+        if self._demonstrations is not None:
+            if self.minibatch_size < 2 * longest:
+                raise ConfigError(f"With demonstrations, minibatch_size must be at least {2 * longest}, for two rows.")
+            if [dataset.policy for dataset in self._datasets.values()] != list(policy.possible_learners().values()):
+                limit = self.envs.apply(time_limit)[0] if isinstance(self.envs, PlainEnvs) else None
+                self._datasets = self._demonstrations.read(policy, self.agent_spaces(), limit)
 
     def _round(self) -> tuple[int, int]:
         """A round's steps of each environment, and its updates: the fewest that give `updates_per_step` to 1%."""
@@ -361,7 +395,8 @@ class ReplayDataModule(OnlineDataModule):
         length, device = self.buffer_size // self.envs.count, _buffer_device(self.needed_bytes(policy), policy.device)
         steps, updates = self._round()
         minibatches = 1 if self.prioritized else updates * self._capacity() // steps
-        options = SamplerOptions(self.minibatch_size, minibatches, self.n_step, self.burn_in)
+        options = SamplerOptions(self.minibatch_size, minibatches, self.n_step, self.burn_in, self._hindsight)
+        self._open_demonstrations(device)
         for group in self._learners(policy):
             if group.name not in self.buffers:
                 rings, frames = self._rings(group), self._frames(group.policy)
@@ -374,13 +409,25 @@ class ReplayDataModule(OnlineDataModule):
                 raise
             except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
                 raise CheckpointError(f"The saved replay buffer is damaged: {error!r}.") from error
-            self._samplers[group.name] = self.make_sampler(self.buffers[group.name], group.policy, options)
+            recorded = self._demonstration_steps.get(group.name)
+            own = replace(options, demonstrations=recorded, demonstration_share=self.demonstration_share)
+            self._samplers[group.name] = self.make_sampler(self.buffers[group.name], group.policy, own)
         if self._trainer.ckpt_path and not self._steps_added:
             warnings.warn(
                 "The run goes on with an empty buffer. To get one back, the checkpoint needs save_buffer on, its "
                 ".replay file beside it, and the same classes of Trainer and DataModule.",
                 stacklevel=1,
             )
+
+    def _open_demonstrations(self, device: torch.device) -> None:
+        """Lay the demonstrations out for sampling. A new run's normalisers start from them."""
+        datasets, self._datasets, self._demonstration_steps = self._datasets, {}, {}
+        for name, dataset in datasets.items():
+            self._demonstration_steps[name] = recorded = DemonstrationSteps(dataset, device)
+            if not self._policy.counters.env_steps:
+                dataset.policy.feed_normalizers(rollout := recorded.rollout())
+                if self._hindsight is not None:
+                    self._hindsight.feed_normalizers(rollout)
 
     def _load_buffer(self, group: PolicyGroup, saved: Mapping[str, Any]) -> bool:
         """Load this rank's share of a policy's saved buffers. Returns whether the result is one of them, slot for slot.

@@ -2,15 +2,22 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from rlpolicy.batch import Batch
-from rlpolicy.data.buffer import ReplayBuffer, Window
+from rlpolicy.data.buffer import ReplayBuffer, StepStorage, Window
+from rlpolicy.data.hindsight import Hindsight, Relabelling
+from rlpolicy.data.iteration import row_for
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy.policy import Policy
+
+if TYPE_CHECKING:
+    from rlpolicy.data.demonstrations import DemonstrationSteps
 
 _UNWRITTEN = -2.0  # the loss writes absolute errors, and -1 for a row that is not valid
 
@@ -31,12 +38,36 @@ class SamplerOptions:
         minibatches: How many are drawn at a time; with priorities, one.
         n_step: How many rewards are summed.
         burn_in: The steps that warm up a memory before each sequence.
+        hindsight: How rows are relabelled, if any are.
+        demonstrations: Recorded steps, which fill `demonstration_share` of each minibatch.
     """
 
     minibatch_size: int
     minibatches: int = 1
     n_step: int = 1
     burn_in: int = 0
+    hindsight: Hindsight | None = None
+    demonstrations: "DemonstrationSteps | None" = None
+    demonstration_share: float = 0.5
+
+
+class _DrawnRows:
+    """The rows of the coming minibatches that are from one storage."""
+
+    def __init__(self, storage: StepStorage, window: Window, rows: int, options: SamplerOptions) -> None:
+        self._storage, self._window, hindsight = storage, window, options.hindsight
+        self.slots = storage.columns["kind"].new_zeros((options.minibatches, rows), dtype=torch.int64)
+        self._relabelling = None if hindsight is None else Relabelling(hindsight, storage, window, self.slots)
+
+    def refill(self, slots: np.ndarray, generator: np.random.Generator) -> None:
+        self.slots.copy_(torch.from_numpy(slots.reshape(self.slots.shape)))
+        if self._relabelling is not None:
+            self._relabelling.refill(generator)
+
+    def gather(self, starts: Tensor, update: int | Tensor) -> Batch:
+        if self._relabelling is None:
+            return self._storage.gather(starts, self._window)
+        return self._relabelling.gather(starts, update)
 
 
 class ReplaySampler:
@@ -48,7 +79,8 @@ class ReplaySampler:
 
     Attributes:
         buffer: The policy's steps.
-        slots: `[minibatches, rows]`, the slots that were drawn last. The updates take them in turn.
+        slots: `[minibatches, rows]`, the buffer's slots that were drawn last. The updates take them in turn.
+            In a minibatch, the rows of any demonstrations come after these.
     """
 
     def __init__(self, buffer: ReplayBuffer, policy: Policy, options: SamplerOptions) -> None:
@@ -58,7 +90,12 @@ class ReplaySampler:
         length = self.window.sequence_length
         rows = options.minibatch_size // (length or 1)
         shape = (rows,) if length is None else (length, rows)
-        self.slots = torch.zeros((options.minibatches, rows), dtype=torch.int64, device=buffer.device)
+        self._demonstrations, recorded = options.demonstrations, 0
+        if self._demonstrations is not None:
+            recorded = min(max(round(rows * options.demonstration_share), 1), rows - 1)
+            self._recorded = _DrawnRows(self._demonstrations.table, self.window, recorded, options)
+        self._played = _DrawnRows(buffer, self.window, rows - recorded, options)
+        self.slots = self._played.slots
         self._noise = torch.zeros((options.minibatches, *shape, policy.replay_noise_size), device=buffer.device)
         self._weights = torch.ones(rows, device=buffer.device)
         self._errors = torch.zeros(shape, device=policy.device)
@@ -70,19 +107,22 @@ class ReplaySampler:
         if self.buffer.priorities is None:
             return self.buffer.draw(count, generator)
         slots, weights = self.buffer.priorities.draw(count, self._beta, generator)
-        self._weights.copy_(torch.from_numpy(weights))
+        self._weights[:count].copy_(torch.from_numpy(weights))
         self._drew_by_priority = True
         return slots
 
     def starts(self, update: int | Tensor) -> Tensor:
         """The `[row]` slots at which the rows of an update's minibatch begin."""
-        return _row_for(update, self.slots)
+        return row_for(update, self.slots)
 
     def minibatch(self, update: int | Tensor) -> Batch:
         """The data of one gradient update. In a graph, `update` is a tensor of one element."""
         buffer = self.buffer
-        batch = buffer.gather(self.starts(update), self.window)
-        batch["noise"] = _row_for(update, self._noise)
+        batch = self._played.gather(self.starts(update), update)
+        if self._demonstrations is not None:
+            recorded = self._recorded.gather(row_for(update, self._recorded.slots), update)
+            batch = _side_by_side(batch, recorded, row_axis=batch["valid"].dim() - 1)
+        batch["noise"] = row_for(update, self._noise)
         if buffer.priorities is not None:
             batch["weights"] = self._weights.expand_as(batch["valid"]) * batch.get("weights", 1)
         if buffer.device != self._device:
@@ -99,7 +139,9 @@ class ReplaySampler:
             return
         self._beta = beta
         slots = self.draw(self.slots.numel(), generator)
-        self.slots.copy_(torch.from_numpy(slots.reshape(self.slots.shape)))
+        self._played.refill(slots, generator)
+        if self._demonstrations is not None:
+            self._recorded.refill(self._demonstrations.draw(self._recorded.slots.numel(), generator), generator)
         if self.buffer.priorities is not None:
             if not self._drew_by_priority:
                 raise ConfigError(
@@ -118,7 +160,7 @@ class ReplaySampler:
         slots, self._awaiting_errors = self._awaiting_errors, None
         if slots is None or self.buffer.priorities is None:
             return
-        errors = self._errors.numpy(force=True)
+        errors = self._errors.numpy(force=True)[..., : len(slots)]
         if errors.flat[0] == _UNWRITTEN:
             if required:
                 raise ConfigError(
@@ -131,6 +173,8 @@ class ReplaySampler:
             self.buffer.priorities.update(slots, errors)
 
 
-def _row_for(update: int | Tensor, table: Tensor) -> Tensor:
-    row = update % len(table)
-    return table.index_select(0, row.to(table.device))[0] if isinstance(row, Tensor) else table[row]
+def _side_by_side(first: Any, second: Any, row_axis: int) -> Any:
+    """The rows of two batches, with the columns that both have."""
+    if isinstance(first, Batch):
+        return Batch({name: _side_by_side(first[name], second[name], row_axis) for name in first if name in second})
+    return tree_map(lambda *leaves: torch.cat(leaves, row_axis), first, second)

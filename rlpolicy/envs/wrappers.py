@@ -80,6 +80,11 @@ def stacked_frames(env: Any, seen: gym.Space[Any]) -> int:
     return 1
 
 
+def time_limit(env: Any) -> int | None:
+    """The fewest steps that any of its `TimeLimit` wrappers allows."""
+    return min((one._max_episode_steps for one in layers(env) if isinstance(one, gym.wrappers.TimeLimit)), default=None)
+
+
 def _has_wrapper(env: Any, kinds: tuple[type, ...]) -> bool:
     """Whether it has such a wrapper, around itself or around a copy in a `SyncVectorEnv`."""
     *wrappers, real = layers(env)

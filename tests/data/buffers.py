@@ -22,3 +22,15 @@ def everything(buffer, policy=None, n_step=1, burn_in=0):
 def filled(policy, env, iterations=1, **data):
     trainer = fit(policy, env, iterations, **data)
     return trainer.datamodule.buffers[""]
+
+
+class Listening(rp.DQN):
+    """Hands each minibatch to `listen` in place of learning from it."""
+
+    reads_inner_steps = True
+
+    def training_step(self, batch, batch_idx):
+        if self.memory is None:
+            self.report_td_errors(batch, batch["rewards"])
+        self.listen(batch)
+        return {"loss": 0 * self.actor[-1].value[-1].bias.sum()}

@@ -81,12 +81,7 @@ class PolicyDataset:
 
     def start(self, seed: int, rank: int, ranks: int, survey: bool) -> "RowIterator":
         """This rank's rows. `survey` fits the normalisers first. All ranks call this together, with one seed."""
-        policy, source, first, self._first = self.policy, self.source, self._first, None
-        assert first is not None
-        policy.settle(policy.preprocessor)
-        # A checkpoint may have brought another preprocessor since the first episodes were encoded.
-        if policy.preprocessor.is_centred or policy.preprocessor is not self._first_preprocessor:
-            first = next(self._encoded(source.fixed_order))
+        policy, source, first = self.policy, self.source, self._take_first()
         if survey:
             self._survey(first)
         # Ranks read different shards where there are enough. Otherwise all read everything, and take different rows.
@@ -99,6 +94,10 @@ class PolicyDataset:
         share, noise_seed = (0, 1) if by_shard else (rank, ranks), derive_seed(seed, Stream.ACTIONS, rank)
         return RowIterator(policy, self.prelearner, read_pass if source.streams else first, share, seed, noise_seed)
 
+    def whole_table(self) -> StepTable:
+        """In place of `start`: all the steps of a source that is not streamed. All ranks call this together."""
+        return self.prelearner.to_table(self.policy, self._take_first())
+
     def hold_out(self, steps: int, minibatch_size: int) -> None:
         """Set `validation` up, on about so many held-out steps."""
         parts: list[Episodes] = []
@@ -109,6 +108,16 @@ class PolicyDataset:
         if parts:
             size = minibatch_size * _VALIDATION_MINIBATCHES
             self.validation = HeldOutSteps(self.policy, self.prelearner, Episodes.concatenate(parts), steps, size)
+
+    def _take_first(self) -> Episodes:
+        """The first episodes, encoded as the policy stores observations from now on."""
+        policy, first, self._first = self.policy, self._first, None
+        assert first is not None
+        policy.settle(policy.preprocessor)
+        # A checkpoint may have brought another preprocessor since the first episodes were encoded.
+        if policy.preprocessor.is_centred or policy.preprocessor is not self._first_preprocessor:
+            return next(self._encoded(self.source.fixed_order))
+        return first
 
     def _encoded(self, order: list[int], held_out: bool = False) -> Iterator[Episodes]:
         """This policy's episodes in each block of shards. It keeps no reference to a block, so memory holds one."""

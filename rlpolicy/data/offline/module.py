@@ -26,7 +26,7 @@ from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.opening import open_envs
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import PlainEnvs
-from rlpolicy.envs.wrappers import layers
+from rlpolicy.envs.wrappers import time_limit
 from rlpolicy.errors import CheckpointError, ConfigError, DataError, printable
 from rlpolicy.formats.reading import SCHEMA_REORDERED, Recording, align_schema, merge_schemas
 from rlpolicy.imports import import_callable
@@ -218,7 +218,7 @@ class OfflineDataModule(DataModule):
         if self.env_factory is None:
             return (None, None), None, None
         envs = open_envs(self.env_factory, None, 1, "sync", self._narrow)
-        limit = envs.apply(_time_limit)[0] if isinstance(envs, PlainEnvs) else None
+        limit = envs.apply(time_limit)[0] if isinstance(envs, PlainEnvs) else None
         if not self.env_factory.is_instance:
             envs.close()
         if isinstance(envs, AgentEnvs):
@@ -435,7 +435,3 @@ def _prelearner_class(given: type[PreLearner] | str | None) -> type[PreLearner]:
     if not (isinstance(found, type) and issubclass(found, PreLearner)):
         raise ConfigError(f"prelearner must be a subclass of rlpolicy.PreLearner, but it is {given!r}.")
     return found
-
-
-def _time_limit(env: Any) -> int | None:
-    return min((one._max_episode_steps for one in layers(env) if isinstance(one, gym.wrappers.TimeLimit)), default=None)

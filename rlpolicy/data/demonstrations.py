@@ -1,0 +1,144 @@
+"""Recorded episodes that fill a share of every replay minibatch (Ball et al., 2023)."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities import rank_zero_only
+
+from rlpolicy.batch import MASK, Batch
+from rlpolicy.data.offline.dataset import PolicyDataset
+from rlpolicy.data.offline.encoding import recorded_units
+from rlpolicy.data.offline.prelearner import PreLearner
+from rlpolicy.data.offline.source import EpisodeSource, played_by
+from rlpolicy.data.offline.spaces import DatasetAgents, Spaces
+from rlpolicy.data.offline.table import StepTable, on_device
+from rlpolicy.errors import ConfigError, DataError, did_you_mean, printable
+from rlpolicy.formats.reading import Recording
+from rlpolicy.policy.policy import Policy
+from rlpolicy.spaces.agents import AgentSpaces
+from rlpolicy.spaces.choose import codec_for, narrowed_like
+
+DemonstrationSource = str | Path | Sequence[str | Path] | Mapping[str, Any]
+_OPTIONS = ("path", "schema", "dones", "action_units", "skip_bad_rows", "ignore_final_observation")
+
+
+class Demonstrations:
+    """The files, which are found at once and read when they meet a policy.
+
+    Args:
+        given: Paths; or a mapping of `path` and the options of `OfflineDataModule` that say how to read them.
+
+    Attributes:
+        setting: `given` with absolute paths, so that a run can resume from another folder.
+    """
+
+    def __init__(self, given: DemonstrationSource, n_step: int, burn_in: int) -> None:
+        options = dict(given) if isinstance(given, Mapping) else {"path": given}
+        for name in options.keys() - set(_OPTIONS):
+            raise ConfigError(
+                f"demonstrations takes {', '.join(_OPTIONS)}, not {name!r}.{did_you_mean(name, _OPTIONS)}"
+            )
+        if options.get("path") is None:
+            raise ConfigError("demonstrations needs a path beside its options, as in {path: demos/, dones: truncated}.")
+        self._recording, self._n_step, self._burn_in = Recording(**options), n_step, burn_in
+        path = options["path"]
+        paths = [os.path.abspath(os.path.expanduser(one)) for one in ([path] if isinstance(path, str | Path) else path)]
+        path = paths[0] if len(paths) == 1 else paths
+        self.setting = options | {"path": path} if isinstance(given, Mapping) else path
+
+    def read(self, policy: Policy, agents: AgentSpaces | None, time_limit: int | None) -> dict[str, PolicyDataset]:
+        """The episodes of each policy that may learn, by its name. Data that does not fit is refused."""
+        try:
+            return self._read(policy, agents, time_limit)
+        except DataError as error:
+            raise DataError(
+                f"The demonstrations cannot be used. {error} (Options for reading go beside their path, as in "
+                "demonstrations={path: demos/, dones: truncated}.)"
+            ) from error
+
+    def _read(self, policy: Policy, spaces: AgentSpaces | None, time_limit: int | None) -> dict[str, PolicyDataset]:
+        origin, learners = self._recording.origin.copy(), policy.possible_learners()
+        origin.max_episode_steps = time_limit
+        if spaces is None:
+            _refuse_other_spaces(learners[""], (origin.observation_space, origin.action_space))
+            origin.action_space = learners[""].action_space  # so that the reader says where an action lies outside it
+        prelearner = PreLearner(origin, self._n_step, self._burn_in)
+        source = EpisodeSource(self._recording, prelearner, False, 0, 0, 0)
+        if any(totals.agents for totals in source.groups.values()) != (spaces is not None):
+            several, one = ("data", "environment") if spaces is None else ("environment", "data")
+            raise DataError(f"The {several} has several agents, but the {one} has one.")
+        if origin.open_question:
+            raise DataError(origin.open_question)
+        agents: Mapping[str, Any] = {"": None}
+        if spaces is not None:
+            agents = DatasetAgents.in_environment(source, spaces).by_policy(policy)
+            learners = {name: learner for name, learner in learners.items() if name in agents}
+            for name, learner in learners.items():
+                for agent, _ in agents[name]:
+                    _refuse_other_spaces(learner, origin.spaces_of(str(agent)))
+        samples = [
+            (learners[name], played_by(one, agents[name])) for name in learners for one in source.sample.values()
+        ]
+        origin.action_units = recorded_units(self._recording.origin, samples)
+        datasets = {
+            name: PolicyDataset(learner, source, prelearner, agents[name]) for name, learner in learners.items()
+        }
+        for dataset in datasets.values():
+            dataset.refuse_lost_rewards()
+        rank_zero_only(print)("\n  ".join(map(printable, [f"Demonstrations. {source.describe()}", *source.notes])))
+        return datasets
+
+
+def _refuse_other_spaces(policy: Policy, declared: Spaces) -> None:
+    """Compare the spaces that the files declare, if any. Values alone can fit by chance."""
+    observations, actions = declared
+    if observations is not None:
+        seen = codec_for(narrowed_like(observations, policy.observation_space), "obs", policy.image_paths())
+        if seen.signature() != policy.observation_codec.signature():
+            raise DataError(f"Their observations are {observations}, but the policy's are {policy.observation_space}.")
+    if actions is not None and codec_for(actions, "actions").describe() != policy.action_codec.describe():
+        raise DataError(f"Their actions are {actions}, but the policy's are {policy.action_space}.")
+
+
+class DemonstrationSteps:
+    """One policy's demonstrations during a run. All ranks make it together.
+
+    Attributes:
+        table: The steps, on the replay buffer's device.
+    """
+
+    def __init__(self, dataset: PolicyDataset, device: torch.device) -> None:
+        self._policy, self._prelearner, self._device = dataset.policy, dataset.prelearner, device
+        self._recorded = dataset.whole_table()
+        self.table = copy.copy(self._recorded)
+        self._take_columns(self._recorded)
+
+    def rollout(self) -> Batch:
+        """Every step, as `[time, 1]` columns on the policy's device."""
+        return on_device(self._policy, self._recorded.rollout())
+
+    def refresh(self) -> None:
+        """Run the policy's memory and its own postprocessing over the episodes, with its current weights."""
+        if self._prelearner.depends_on_weights(self._policy):
+            with self._policy.acting():
+                self._take_columns(self._prelearner.postprocess(self._policy, self._recorded))
+
+    def draw(self, count: int, generator: np.random.Generator) -> np.ndarray:
+        """The slots of `count` steps, drawn uniformly."""
+        if self._policy.limited_by and MASK not in self._recorded.columns:
+            raise DataError(
+                "The environment masks its actions, but the demonstrations have no masks, so their targets would "
+                "value illegal actions. Record the masks too, as the column action_mask."
+            )
+        return generator.choice(self.table.steps, count)
+
+    def _take_columns(self, source: StepTable) -> None:
+        columns = source.columns.map(lambda column: column.to(self._device))
+        if MASK not in columns and (logits := self._policy.distribution.logits):  # an agent's buffer always has masks
+            columns[MASK] = columns["resets"].new_ones(source.size, logits)
+        self.table.columns = columns
