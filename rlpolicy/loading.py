@@ -13,7 +13,7 @@ from rlpolicy.errors import CheckpointError
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.policy.model import ACTING_MODULES
 from rlpolicy.policy.policy import Policy
-from rlpolicy.policy.saving import restore, saved_class, shape_of
+from rlpolicy.policy.saving import has_saved_keys, restore, saved_class, shape_of
 from rlpolicy.spaces.agents import listed
 
 MODELS = ALGORITHMS | {"MultiAgent": MultiAgent}
@@ -117,8 +117,14 @@ def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Ten
     partial = {key.partition(".")[0] for key in own if shape_of(key, tensors) != shape_of(key, own)}
     modules, saved = ({key.partition(".")[0] for key in state} for state in (own, tensors))
     # The reward scale is the critic's unit, which is another one in an algorithm that also values actions.
-    if "critic" in partial or "critic" not in modules or ("critics" in modules) != ("critics" in saved):
-        partial |= {"critic", "reward_scale"}
+    if not has_saved_keys(policy, description, "critic"):
+        partial |= {"critic", "critics", "target_critics", "central_critic", "target_critic"}
+    if (
+        partial & {"critic", "critic_encoder"}
+        or "critic" not in modules
+        or ("critics" in modules) != ("critics" in saved)
+    ):
+        partial |= {"critic", "critic_encoder", "reward_scale"}
     fitting = {key: tensors[key] for key in own if key.partition(".")[0] not in (*partial, *_PROGRESS)}
     for option, (suffix, default) in _FIRST_VALUES.items():
         if getattr(policy, option, default) not in (default, description["policy"]["init_args"].get(option)):

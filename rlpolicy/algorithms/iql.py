@@ -1,6 +1,5 @@
 """Implicit Q-learning (Kostrikov et al., 2021)."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,9 +61,10 @@ class IQL(OffPolicy):
         refuse_memory(self)
         super().build()
         self.action_inputs = ColumnFeatures(self.action_columns)
-        width = self.measure_width(self.encoder, "encoder") + self.action_inputs.out_features
+        encoder = self.make_critic_encoder()
+        width = self.measure_width(encoder, "encoder") + self.action_inputs.out_features
         sizes = self.critic_sizes(self.hidden_sizes or (256,))
-        self.critics = TwinCritic(copy.deepcopy(self.encoder), width, sizes, self.layer_style)
+        self.critics = TwinCritic(encoder, width, sizes, self.layer_style)
         self.target_critics = target_of(self.critics)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:

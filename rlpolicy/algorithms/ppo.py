@@ -9,11 +9,13 @@ from torch import Tensor
 
 from rlpolicy.arguments import flag, number, positive_or_none
 from rlpolicy.batch import Batch
+from rlpolicy.distributions.gaussian import Normal
 from rlpolicy.errors import ConfigError
-from rlpolicy.functional.losses import clipped_surrogate, masked_mean, sampled_kl, value_error
+from rlpolicy.functional.losses import clipped_surrogate, gaussian_kl, masked_mean, sampled_kl, value_error
 from rlpolicy.functional.returns import lambda_returns
 from rlpolicy.networks.normalizers import Moments
 from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.rates import RateControl
 from rlpolicy.policy.values import in_passes, rollout_values
 from rlpolicy.schedules import Schedule, Scheduled
 
@@ -34,12 +36,15 @@ class PPO(Policy):
         kl_coeff: The weight of a penalty on the KL divergence from the policy that collected the rollout.
         kl_target: Adapt kl_coeff after each iteration, to keep the divergence near this. Null keeps it fixed.
         kl_stop: Freeze the actor for the rest of an iteration once a minibatch's divergence passes this.
+        lr_kl_target: Adapt the learning rate at each minibatch, to keep the divergence near this; 0.01 is usual. It
+            starts at lr. Null keeps to lr.
         normalize_advantages: Standardise the advantages over each rollout.
         normalize_rewards: Let the critic learn in units of the typical discounted reward sum.
     """
 
     learns_from = "rollout"
     kl_adaptation: Tensor
+    minibatch_kl: Tensor
     advantage_mean: Tensor
     advantage_std: Tensor
 
@@ -55,6 +60,7 @@ class PPO(Policy):
         kl_coeff: float = 0.0,
         kl_target: float | None = None,
         kl_stop: float | None = None,
+        lr_kl_target: float | None = None,
         normalize_advantages: bool = True,
         normalize_rewards: bool = True,
         **kwargs: Any,
@@ -69,11 +75,25 @@ class PPO(Policy):
         self.kl_coeff = number("kl_coeff", kl_coeff, 0)
         self.kl_target = positive_or_none("kl_target", kl_target)
         self.kl_stop = positive_or_none("kl_stop", kl_stop)
+        self.lr_kl_target = positive_or_none("lr_kl_target", lr_kl_target)
+        if self.lr_kl_target is not None and self.lr.varies:
+            raise ConfigError("lr_kl_target adapts the learning rate, so lr is only its first value, not a schedule.")
         self.normalize_advantages = flag("normalize_advantages", normalize_advantages)
         self.normalize_rewards = flag("normalize_rewards", normalize_rewards)
         self.register_buffer("kl_adaptation", torch.ones(()))
+        self.register_buffer("minibatch_kl", torch.zeros(()), persistent=False)
         self.register_buffer("advantage_mean", torch.zeros(()), persistent=False)
         self.register_buffer("advantage_std", torch.ones(()), persistent=False)
+
+    def rate_control(self) -> RateControl | None:
+        if self.lr_kl_target is None:
+            return None
+        apart = () if self.critic_lr is None else self.critic_groups
+        return RateControl(self.lr_kl_target, self.minibatch_kl, [g for g in self.update_rule.groups if g not in apart])
+
+    def logged_schedules(self) -> dict[str, Schedule]:
+        adapted = None if self.lr_kl_target is None else self.lr  # each update reports that
+        return {name: schedule for name, schedule in super().logged_schedules().items() if schedule is not adapted}
 
     def values_of(self, rollout: Batch) -> tuple[Tensor, Tensor]:
         """The critic's values of each step of a rollout, and of the step after it."""
@@ -148,6 +168,11 @@ class PPO(Policy):
             loss = loss + self.kl_coeff * self.kl_adaptation * kl
         if self.kl_stop is not None:
             self.deactivate("actor", kl > self.kl_stop)
+        if self.lr_kl_target is not None:
+            if type(distribution) is Normal and "action_dist_inputs" in batch:
+                old = batch["action_dist_inputs"].chunk(2, -1)
+                kl = masked_mean(gaussian_kl(*old, distribution.mean, distribution.log_std), valid)
+            self.minibatch_kl.copy_(kl.detach())
         return {
             "loss": loss,
             "policy_loss": policy_loss,

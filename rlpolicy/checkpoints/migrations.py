@@ -144,6 +144,7 @@ def _with_data_settings(section: Section, data: Any) -> Section:
             ]
         if section.get("training_wrappers") is None:
             section["training_wrappers"] = _training_wrappers(arguments, data.get("unsaved", ()))
+    section.setdefault("keys", {"actor": None, "critic": None})  # every network saw the whole observation
     return {"limited_by": None, "reading": None, "outside_wrappers": [], "training_wrappers": None} | section
 
 

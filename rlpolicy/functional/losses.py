@@ -86,6 +86,12 @@ def counterfactual_advantage(q_values: Tensor, probabilities: Tensor, actions: T
     return gather_actions(q_values, actions) - (probabilities * q_values).sum(-1)
 
 
+def gaussian_kl(old_mean: Tensor, old_log_std: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+    """The exact `KL(old ‖ new)` of two diagonal normal distributions, whose dimensions are the last axis."""
+    log_ratio, shift = 2 * (old_log_std - log_std), (old_mean - mean) / log_std.exp()
+    return (log_ratio.expm1() - log_ratio + shift * shift).sum(-1) / 2
+
+
 def sampled_kl(log_ratio: Tensor) -> Tensor:
     """`ρ − 1 − log ρ`: never negative, and its mean under the old policy is KL(old ‖ new)."""
     return log_ratio.expm1() - log_ratio

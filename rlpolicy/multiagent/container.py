@@ -61,6 +61,9 @@ class JointUpdateRule(UpdateRule):
             self.member_rows[name] = rows = torch.zeros((), dtype=torch.int64, device=self.policy.device)
             self.active |= {f"{name}/{group}": flag for group, flag in flags.items()}
             self.group_rows |= {f"{name}/{group}": rows for group in flags}
+            for key, control in member.update_rule.rate_controls.items():
+                groups = [f"{name}/{group}" for group in control.groups]
+                self.rate_controls[f"{name}/{key}"] = control._replace(groups=groups)
 
     def clip_limits(self, gradient_clip_val: float | None = None) -> dict[str, float | None]:
         return {

@@ -11,6 +11,7 @@ from torch import nn
 
 from rlpolicy.errors import CheckpointError, ConfigError, summarize
 from rlpolicy.imports import import_callable, split_path
+from rlpolicy.spaces.keys import picked
 
 _LIBRARIES = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics", "rlpolicy")
 
@@ -67,6 +68,17 @@ def custom_encoder(setting: Any, observation_space: gym.Space[Any]) -> nn.Module
     if not isinstance(module, nn.Module):
         raise ConfigError(f"The encoder {source!r} gave a {type(module).__name__}, not a torch.nn.Module.")
     return module
+
+
+class KeyFilter(nn.Module):
+    """Gives a user's encoder only the keys of `space`."""
+
+    def __init__(self, space: gym.Space[Any], module: nn.Module) -> None:
+        super().__init__()
+        self.space, self.module = space, module
+
+    def forward(self, observations: Any) -> Any:
+        return self.module(picked(self.space, observations))
 
 
 def refuse_new_parameters(module: nn.Module, before: Mapping[str, nn.Parameter]) -> None:

@@ -101,7 +101,7 @@ class ImageEncoder(Encoder):
 
 
 class NestedEncoder(Encoder):
-    """An encoder for each key, with their features side by side."""
+    """An encoder for each key, with their features side by side. It reads no other key."""
 
     def __init__(self, children: dict[Any, Encoder]) -> None:
         super().__init__()
@@ -113,7 +113,8 @@ class NestedEncoder(Encoder):
             part.observe(observations[key], valid)  # type: ignore[operator]
 
     def forward(self, observations: Any) -> Tensor:
-        return torch.cat([part(observations[key]) for key, part in zip(self.keys, self.parts, strict=True)], -1)
+        features = [part(observations[key]) for key, part in zip(self.keys, self.parts, strict=True)]
+        return features[0] if len(features) == 1 else torch.cat(features, -1)
 
 
 def _each(encoder: Encoder, observations: Any, count: int) -> Tensor:

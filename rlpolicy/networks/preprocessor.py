@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from rlpolicy.errors import ConfigError
+from rlpolicy.networks.custom import KeyFilter
 from rlpolicy.networks.encoders import Encoder, FlatEncoder, ImageEncoder
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.spaces.choose import leaves_of, widened
@@ -26,12 +27,16 @@ class Preprocessor:
         codec: The policy's own.
         encoder: What reads the result. A user's own module gets plain casts.
         asks: Refuse a field that could be an image or a table.
+        critic_encoder: What reads the fields that `encoder` does not.
     """
 
-    def __init__(self, codec: Any, encoder: nn.Module | None, asks: bool = False) -> None:
+    def __init__(
+        self, codec: Any, encoder: nn.Module | None, asks: bool = False, critic_encoder: nn.Module | None = None
+    ) -> None:
         self.codec, self._exact_codec, self._asks = codec, widened(codec, everything=True), asks
-        self._custom_name = None if isinstance(encoder, Encoder) else type(encoder).__name__
-        modules = encoder.modules() if isinstance(encoder, Encoder) else ()
+        own = encoder.module if isinstance(encoder, KeyFilter) else encoder
+        self._custom_name = None if isinstance(own, Encoder) else type(own).__name__
+        modules = [m for each in (critic_encoder, own) if isinstance(each, Encoder) for m in each.modules()]
         self._encoders = {m.path: m for m in modules if isinstance(m, FlatEncoder | ImageEncoder)}
         self.normalizers = {path: m.normalizer for path, m in self._encoders.items() if m.normalizer is not None}
         self._unseen = {
@@ -117,13 +122,13 @@ class Preprocessor:
         if self._custom_name is not None:
             return [f"all through {self._custom_name}"]
         return [
-            f"{field_name(leaf.path)} {list(leaf.shape) or ''}".rstrip() + f" {self._treatment(leaf.path)}"
+            f"{field_name(leaf.path)} {list(leaf.shape) or ''}".rstrip() + f" {self._treatment(leaf)}"
             for leaf in leaves_of(self.codec)
         ]
 
-    def _treatment(self, path: str) -> str:
-        if path not in self._encoders:
-            return "one-hot"
+    def _treatment(self, leaf: Any) -> str:
+        if (path := leaf.path) not in self._encoders:
+            return "one-hot" if leaf.kind in ("category", "categories") else "unused"
         if isinstance(self._encoders[path], ImageEncoder):
             return "as an image (CNN)" if path not in self.normalizers else "as an image (normalised, CNN)"
         return "normalised" if path in self.normalizers else "as it is"

@@ -20,6 +20,7 @@ from rlpolicy.distributions.categorical import masked
 from rlpolicy.distributions.masks import MASK_KEY
 from rlpolicy.errors import ConfigError
 from rlpolicy.networks.normalizers import LARGEST_STORED
+from rlpolicy.spaces.keys import picked
 
 if TYPE_CHECKING:
     from rlpolicy.policy.policy import Policy
@@ -94,7 +95,8 @@ class _Served(nn.Module):
         self.centred: dict[str, Any] = {
             path: (each.origin, each.unit) for path, each in normalizers if each.origin is not None
         }
-        self.examples = _examples(policy.observation_codec, self.centred, "obs", _ROWS)
+        self.codec = policy.acting_codec
+        self.examples = _examples(self.codec, self.centred, "obs", _ROWS)
         in_obs = policy.masks.find(policy.blank_observations(1)) is not None
         self.takes_mask = policy.limited_by == "mask" and not in_obs
         observed = list(self.examples)
@@ -105,14 +107,14 @@ class _Served(nn.Module):
             others["prev_reward"] = torch.zeros(_ROWS)
         if policy.team_agents:
             others["agent_id"] = torch.zeros(_ROWS, dtype=torch.int64)
-        state = policy.history.initial(policy.blank_observations(_ROWS))
+        state = policy.history.initial(picked(self.codec.space, policy.blank_observations(_ROWS)))
         others |= {f"state_in_{index}": part for index, part in enumerate(state)}
         _refuse_repeats([*observed, *others])
         self.examples |= others
 
     def named_outputs(self, *inputs: Tensor) -> dict[str, Tensor]:
         policy, queue = self.policy, iter(inputs)
-        obs = _stored(policy.observation_codec, self.centred, queue)
+        obs = _stored(self.codec, self.centred, queue)
         mask = next(queue) if self.takes_mask else policy.masks.find(obs)
         prev_rewards = next(queue) if policy.use_prev_reward else None
         agent_ids = next(queue) if policy.team_agents else None
@@ -164,7 +166,7 @@ def export(policy: "Policy", path: Path, opset: int | None) -> dict[str, list[st
     examples = tuple(served.examples.values())
     names = {"inputs": list(served.examples), "outputs": list(served.named_outputs(*examples))}
     _refuse_repeats(names["inputs"] + names["outputs"])
-    spaces = {"observation": policy.observation_codec.describe(), "action": policy.action_codec.describe()}
+    spaces = {"observation": served.codec.describe(), "action": policy.action_codec.describe()}
     team = {"agents": list(policy.team_agents)} if policy.team_agents else {}
     wrappers = {"wrappers": list(policy.outside_wrappers)} if policy.outside_wrappers else {}
     about = json.dumps({"format_version": EXPORT_VERSION, **names, "spaces": _finite(spaces), **team, **wrappers})

@@ -26,7 +26,6 @@ class Networks(Protocol):
     encoder: nn.Module
     action_features: ColumnFeatures | None
     memory: Memory | None
-    actor: nn.Module
     history: History
 
     def features(self, obs: Any, **context: Any) -> tuple[Tensor, Tensor | None]:
@@ -46,11 +45,7 @@ def compute_features(
 
     The inputs are `[row, ...]`, or `[time, sequence, ...]` if `resets` is given.
     """
-    history = networks.history
-    if resets is None:
-        features = networks.encoder(obs)
-    else:
-        features = networks.encoder(tree_map(lambda leaf: leaf.flatten(0, 1), obs)).unflatten(0, resets.shape)
+    history, features = networks.history, encoded(networks.encoder, obs, resets)
     if history.is_empty:
         return features, None
     if history.action_columns and networks.action_features is not None:
@@ -66,6 +61,13 @@ def compute_features(
         raise ConfigError("A recurrent policy needs its state. In a loss, call action_distribution(batch).")
     output, state_out = networks.memory(features, state_in, resets)
     return torch.cat([features, output], -1), state_out
+
+
+def encoded(encoder: nn.Module, obs: Any, resets: Tensor | None) -> Tensor:
+    """An encoder's features of `[row]` observations, or with `resets`, of `[time, sequence]` ones."""
+    if resets is None:
+        return encoder(obs)
+    return encoder(tree_map(lambda leaf: leaf.flatten(0, 1), obs)).unflatten(0, resets.shape)
 
 
 def one_hot_ids(agent_ids: Tensor, agents: int) -> Tensor:

@@ -1,6 +1,5 @@
 """What the algorithms that learn from replay share: their base classes, and Q-learning's targets."""
 
-import copy
 from collections.abc import Sequence
 
 import torch
@@ -15,7 +14,7 @@ from rlpolicy.networks.encoders import Encoder
 from rlpolicy.networks.layers import LayerStyle, hidden_layers, value_layers
 from rlpolicy.policy.batches import in_sequences
 from rlpolicy.policy.critics import Critics
-from rlpolicy.policy.model import Model, Networks
+from rlpolicy.policy.model import Model
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.unroll import Unroll, as_replayed_sequences, next_mask
 
@@ -85,10 +84,10 @@ class TwinCriticPolicy(OffPolicy):
         if not self.action_codec.bounded:
             raise ConfigError(
                 f"{name} squashes its actions between their bounds, but {self.action_space} has an infinite one. "
-                "Give it finite bounds, or use PPO."
+                "Set action_bounds (--model.action_bounds 1), or use PPO."
             )
         super().build()
-        encoder, sizes = copy.deepcopy(self.encoder), self.critic_sizes(self.hidden_sizes or (256,))
+        encoder, sizes = self.make_critic_encoder(), self.critic_sizes(self.hidden_sizes or (256,))
         self.critics = self.default_critics(encoder, self.measure_width(encoder, "encoder"), sizes)
         self.target_critics = target_of(self.critics)
 
@@ -135,7 +134,7 @@ def q_network(in_features: int, sizes: Sequence[int], style: LayerStyle, actions
     return nn.Sequential(*hidden_layers(in_features, sizes[:-1], style), head)
 
 
-def values_and_targets(policy: Networks, target: Model, batch: Batch, double_q: bool) -> tuple[Tensor, Tensor]:
+def values_and_targets(policy: Policy, target: Model, batch: Batch, double_q: bool) -> tuple[Tensor, Tensor]:
     """The policy's Q-values of every action, and from the `target`, what that of the action taken should be."""
     online = Unroll(policy, batch)
     q_values = policy.actor(online.now())

@@ -39,14 +39,14 @@ from rlpolicy.checkpoints.format import FORMAT_VERSION, KEY, end_the_iteration, 
 from rlpolicy.checkpoints.migrations import saved_former_settings, upgrade_optimizer_state
 from rlpolicy.credentials import hidden
 from rlpolicy.distributions.base import Distribution, Family
-from rlpolicy.distributions.masks import MASK_KEY, MaskFinder, MaskKey
+from rlpolicy.distributions.masks import MASK_KEY, MaskFinder, MaskKey, find_mask
 from rlpolicy.distributions.mixed import family_for
 from rlpolicy.distributions.trees import TREE_MODES, tree_family
 from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.training_wrappers import TrainingWrappers
-from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError, RLPolicyError, summarize
+from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError, RLPolicyError, printable, summarize
 from rlpolicy.functional.losses import masked_mean
-from rlpolicy.networks.custom import custom_encoder, refuse_new_parameters, storable
+from rlpolicy.networks.custom import KeyFilter, custom_encoder, refuse_new_parameters, storable
 from rlpolicy.networks.encoders import Encoder, ImageEncoder, encoder_for
 from rlpolicy.networks.layers import ACTIVATIONS, LayerStyle, action_head, hidden_layers, value_layers
 from rlpolicy.networks.memory import ColumnFeatures, Memory
@@ -59,8 +59,9 @@ from rlpolicy.policy.exploration import Exploration, Random, exploration_from
 from rlpolicy.policy.export import DEFAULT_OPSET, export
 from rlpolicy.policy.mapping import PolicyGroup, PolicyMapping, refuse_unequal
 from rlpolicy.policy.metrics import MetricsCallback
-from rlpolicy.policy.model import Head, History, Model, OverriddenModel, compute_features
+from rlpolicy.policy.model import Head, History, Model, OverriddenModel, compute_features, encoded
 from rlpolicy.policy.numpy_backend import Backend, fingerprint, is_altered
+from rlpolicy.policy.rates import RateControl
 from rlpolicy.policy.serving import Request, Result
 from rlpolicy.policy.spec import ActingSpec
 from rlpolicy.policy.statistics import Counters, IterationReport, RolloutStats, Statistics, is_vital
@@ -76,8 +77,9 @@ from rlpolicy.ranks import copy_from_first_rank, from_all_ranks
 from rlpolicy.schedules import Schedule, Scheduled
 from rlpolicy.spaces.agents import AgentSpaces
 from rlpolicy.spaces.base import Codec
-from rlpolicy.spaces.choose import check_images, codec_for, leaves_of, narrowed_like, space_from
+from rlpolicy.spaces.choose import check_images, codec_for, leaves_of, narrowed_like, space_from, within_bounds
 from rlpolicy.spaces.images import Images
+from rlpolicy.spaces.keys import Keys, View, checked_keys, default_actor_keys, default_critic_keys, doubt_about, view_of
 from rlpolicy.spaces.nested import as_tree
 from rlpolicy.timeline import Timeline
 
@@ -119,11 +121,16 @@ class Policy(KeepsArguments, LightningModule):
         action_space: See observation_space.
         hidden_sizes: The hidden layers of the actor and of the critic, which are separate networks. Null means
             [64, 64], or none after an image encoder.
+        actor_keys: The keys of a Dict observation that the actor sees; a.b reaches inside. Null means the group named
+            policy or actor, or else all but the privileged ones, such as critic and privileged_state.
+        critic_keys: The keys that the critics see. Null means the group named critic or privileged_state, or else all.
         critic_hidden_sizes: The hidden layers of each critic. Null means the same as the actor's.
         activation: tanh, relu, elu or silu.
         layer_norm: Normalise each hidden layer of the actor and the critics, before its activation.
         critic_lr: The critics' own learning rate, or a schedule. Null means lr.
         weight_decay: AdamW's decoupled decay, of weight matrices only: not of biases, gains or deviations.
+        action_bounds: Keep continuous actions within [low, high], or with one number, within that distance of 0.
+            SAC and TD3 need it where the action space is unbounded.
         log_std_init: The first log standard deviation of continuous actions, in units of half their range.
         normalize_observations: Standardise observations with running statistics; never categories, masks
             or pixels.
@@ -177,6 +184,9 @@ class Policy(KeepsArguments, LightningModule):
     memory: Memory | None
     actor: nn.Module
     critic: nn.Module | None
+    critic_encoder: Encoder | None  # `critic` has one of its own if it sees other keys than the actor
+    actor_view: View
+    critic_view: View
     team_agents: Sequence[str] = ()  # the agents that the networks tell apart, if they do
     scripted_by: Callable[..., Any] | None = None  # the function of a scripted opponent
 
@@ -201,11 +211,14 @@ class Policy(KeepsArguments, LightningModule):
         action_space: gym.Space[Any] | None = None,
         *,
         hidden_sizes: Sequence[int] | None = None,
+        actor_keys: list[str] | None = None,
+        critic_keys: list[str] | None = None,
         critic_hidden_sizes: Sequence[int] | None = None,
         activation: str = "tanh",
         layer_norm: bool = False,
         critic_lr: Scheduled | None = None,
         weight_decay: float = 0.0,
+        action_bounds: float | Sequence[float] | None = None,
         log_std_init: float = -0.5,
         normalize_observations: bool = True,
         encoder: Any = None,
@@ -238,6 +251,9 @@ class Policy(KeepsArguments, LightningModule):
         self.activation = choice("activation", activation, ACTIVATIONS)
         self.layer_norm = flag("layer_norm", layer_norm)
         self.layer_style = LayerStyle(self.activation, self.layer_norm)
+        self.actor_keys = checked_keys("actor_keys", actor_keys)
+        self.critic_keys = checked_keys("critic_keys", critic_keys)
+        self.action_bounds = _checked_bounds(action_bounds)
         self.log_std_init = number("log_std_init", log_std_init, -20, 20)
         self.normalize_observations = flag("normalize_observations", normalize_observations)
         self.__dict__["encoder_setting"] = encoder  # a module must be registered only once, as `encoder`
@@ -260,7 +276,7 @@ class Policy(KeepsArguments, LightningModule):
         self.mask_key: MaskKey = mask_key
         self.observation_space: gym.Space[Any] | None = None
         self.action_space: gym.Space[Any] | None = None
-        self.action_features = self.memory = self.critic = None
+        self.action_features = self.memory = self.critic = self.critic_encoder = None
         self.reward_scale = RewardScale()
 
         self.gamma = number("gamma", gamma, 0, 1)
@@ -281,6 +297,8 @@ class Policy(KeepsArguments, LightningModule):
         self.lock = threading.RLock()
         self._cached_backend: tuple[list[Any], Backend] | None = None
         self._saved_images: list[str] | None = None  # the paths of a checkpoint's images, which no rule may overturn
+        self._saved_keys: Mapping[str, Keys] | None = None  # a checkpoint's views, which no default may overturn
+        self._keys_doubt: str | None = None
         self._exploration_state: dict[str, np.ndarray] = {}
         self._warm_up_exploration: Exploration | None = None
         self._other_agents: OtherAgents | None = None
@@ -300,11 +318,15 @@ class Policy(KeepsArguments, LightningModule):
 
     def build(self) -> None:
         """Create `encoder`, `memory`, `actor` and `critic`, once the spaces and `distribution` are known."""
+        self._choose_views()
+        keys, codec = self.actor_view
         if self.encoder_setting is None:
-            self.encoder = encoder_for(self.observation_codec, self.normalize_observations, self.frame_stack)
+            self.encoder = encoder_for(codec, self.normalize_observations, self.frame_stack)
         else:
-            self.encoder = custom_encoder(self.encoder_setting, self.observation_space)  # type: ignore[arg-type]
-        width = self.measure_width(self.encoder, "encoder") + self.use_prev_reward + len(self.team_agents)
+            own = custom_encoder(self.encoder_setting, codec.space)
+            self.encoder = own if keys is None else KeyFilter(codec.space, own)
+        self._encoder_width = self.measure_width(self.encoder, "encoder")
+        width = self._encoder_width + self.use_prev_reward + len(self.team_agents)
         if self.use_prev_action:
             self.action_features = ColumnFeatures(self.action_columns)
             width += self.action_features.out_features
@@ -316,7 +338,16 @@ class Policy(KeepsArguments, LightningModule):
             sizes = [] if isinstance(self.encoder, ImageEncoder) else [64, 64]
         self.actor = self.default_actor(width, sizes)
         if self.has_critic:
+            if self.has_split_views:
+                self.critic_encoder = encoder_for(self.critic_view.codec, self.normalize_observations, self.frame_stack)
+                width += self.critic_encoder.out_features - self._encoder_width
             self.critic = value_layers(width, self.critic_sizes(sizes), self.layer_style, outputs=1, gain=1)
+
+    def make_critic_encoder(self) -> nn.Module:
+        """An encoder for critics that share none with the actor. It takes whole observations, and reads their keys."""
+        if not self.has_split_views:
+            return copy.deepcopy(self.encoder)
+        return encoder_for(self.critic_view.codec, self.normalize_observations, self.frame_stack)
 
     def critic_sizes(self, default: Sequence[int]) -> Sequence[int]:
         """The hidden layers of a critic: `critic_hidden_sizes`, or else `default`."""
@@ -329,14 +360,15 @@ class Policy(KeepsArguments, LightningModule):
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         """The groups that are clipped apart. Whatever is not the critic's goes with the actor."""
-        critic = [] if self.critic is None else list(self.critic.parameters())
+        critic = [p for module in (self.critic_encoder, self.critic) if module is not None for p in module.parameters()]
         owned = {id(parameter) for parameter in critic}
         return {"actor": [p for p in self.parameters() if id(p) not in owned], "critic": critic}
 
     def feed_normalizers(self, rollout: Batch) -> None:
         """Show a rollout to the normalisers."""
-        if isinstance(encoder := self._modules["encoder"], Encoder):
-            encoder.observe(rollout["obs"], rollout["valid"])
+        for encoder in (self._modules["encoder"], self.critic_encoder):
+            if isinstance(encoder, Encoder):
+                encoder.observe(rollout["obs"], rollout["valid"])
 
     def survey_recording(self, rollout: Batch) -> None:
         """Fit normalisers and scales to recorded episodes, end to end as `[time, 1]`, once before training on them."""
@@ -375,6 +407,10 @@ class Policy(KeepsArguments, LightningModule):
         """Where `samples_by_itself` is set: the actions and, if known, their log-probabilities."""
         raise NotImplementedError
 
+    def rate_control(self) -> RateControl | None:
+        """How the learning rate follows a divergence that the loss measures, if it does."""
+        return None
+
     def after_update(self) -> None:
         """Runs after each gradient update, without gradients. Keep it to tensor code, so that it can be traced."""
 
@@ -393,11 +429,15 @@ class Policy(KeepsArguments, LightningModule):
 
     def value(self, obs: Any, **context: Any) -> Tensor:
         """The critic's value of each row, in the reward's own units."""
-        return self._value_of(self.features(obs, **context)[0])
+        needs_features = self.critic_encoder is None or not self.history.is_empty
+        return self._value_of(obs, self.features(obs, **context)[0] if needs_features else None, context.get("resets"))
 
-    def _value_of(self, features: Tensor) -> Tensor:
+    def _value_of(self, obs: Any, features: Tensor | None, resets: Tensor | None) -> Tensor:
         if self.critic is None:
             raise ConfigError(f"{type(self).__name__} has no critic.")
+        if self.critic_encoder is not None:  # its features replace the encoder's, and the memory's output stays
+            own = encoded(self.critic_encoder, obs, resets)
+            features = own if self.history.is_empty else torch.cat([own, features[..., self._encoder_width :]], -1)  # type: ignore[index]
         return self.reward_scale(self.critic(features)).squeeze(-1)
 
     def action_distribution(self, batch: Mapping[str, Any]) -> Distribution:
@@ -411,7 +451,8 @@ class Policy(KeepsArguments, LightningModule):
         if not self.is_plain():
             return self.action_distribution(batch), self.value(obs, **context)
         features = self.features(obs, **context)[0]
-        return self.distribution(self.actor(features), batch.get(MASK), batch.get("actions")), self._value_of(features)
+        distribution = self.distribution(self.actor(features), batch.get(MASK), batch.get("actions"))
+        return distribution, self._value_of(obs, features, context.get("resets"))
 
     def report_td_errors(self, batch: Batch, errors: Tensor) -> Tensor:
         """Hand each row's error to prioritised replay, if that is where the batch is from. Returns their mean size."""
@@ -452,6 +493,7 @@ class Policy(KeepsArguments, LightningModule):
         self, observation_space: gym.Space[Any], action_space: gym.Space[Any], source: str = "the environment"
     ) -> None:
         """Build the policy for these spaces, or, if it is built, refuse any that it does not fit."""
+        action_space = within_bounds(action_space, self.action_bounds)
         if self.observation_space is None:
             return self._build_for(observation_space, action_space)
         seen = codec_for(narrowed_like(observation_space, self.observation_space), "obs", self.image_paths())
@@ -505,16 +547,50 @@ class Policy(KeepsArguments, LightningModule):
             frames=self.frame_stack,
             agents=len(self.team_agents),
         )
+        self.actor_view = self.critic_view = whole = View(None, self.observation_codec)
         self.build()
-        self.preprocessor = Preprocessor(self.observation_codec, self.encoder, asks=self.images is None)
+        if self.actor_view is whole and (self.actor_keys or self.critic_keys):
+            raise ConfigError(
+                f"{type(self).__name__} builds its own networks, so actor_keys and critic_keys would do nothing. "
+                "Leave them out, and pick the keys in those networks."
+            )
+        asks, critic_encoder = self.images is None, self.privileged_encoder() if self.has_split_views else None
+        self.preprocessor = Preprocessor(self.observation_codec, self.encoder, asks, critic_encoder)
+        self.actor_preprocessor = Preprocessor(self.actor_view.codec, self.encoder, critic_encoder=critic_encoder)
         if self.samples_by_itself and not self.is_on_policy:
             raise ConfigError("A policy with its own action sampler explores by itself. Leave exploration out.")
         self.exploration.bind(self)
         if isinstance(actor := self._modules.get("actor"), nn.Module):
             actor.register_load_state_dict_pre_hook(_note_loaded_weights)
 
+    def _choose_views(self) -> None:
+        """Each network sees the keys that were given for it, or else a checkpoint's, or else those named for it."""
+        codec, space = self.observation_codec, self.observation_codec.space
+        usual = self._saved_keys or {"actor": default_actor_keys(space), "critic": default_critic_keys(space)}
+        keys, mask = self.actor_keys or usual["actor"], find_mask(self.masks.keys, self.blank_observations(1), None)
+        if keys is not None and mask is not None and mask[1] not in keys:  # acting needs it
+            keys = [*keys, mask[1]]
+        self.actor_view = view_of(codec, keys, "actor_keys")
+        self.critic_view = view_of(codec, self.critic_keys or usual["critic"], "critic_keys")
+        is_chosen = self.actor_keys or self._saved_keys
+        self._keys_doubt = None if is_chosen else doubt_about(space, self.actor_view, self.critic_keys)
+
+    def require_clear_views(self) -> None:
+        """Refuse to train an actor whose keys are a guess. Until training, a checkpoint may still settle them."""
+        if self._keys_doubt is not None:
+            raise ConfigError(self._keys_doubt)
+
+    @property
+    def has_split_views(self) -> bool:
+        """Whether the actor and the critics see different keys."""
+        return self.actor_view.paths != self.critic_view.paths
+
+    def privileged_encoder(self) -> nn.Module | None:
+        """The encoder of `critic_view`, where that is not the actor's view."""
+        return self.critic_encoder or getattr(getattr(self, "critics", None), "encoder", None)
+
     def _forget_networks(self) -> None:
-        self.observation_space = self.action_space = None
+        self.observation_space = self.action_space = self.critic_encoder = None
         for name in ("encoder", "actor", "critic"):
             setattr(self, name, None)
 
@@ -592,7 +668,8 @@ class Policy(KeepsArguments, LightningModule):
         """A view of the networks that act. An overridden `forward` or `features` still runs."""
         if not self.acts_through_model():
             return OverriddenModel(self, self.acting_step)
-        return Model(self, None if self.critic is None else nn.Sequential(self.critic, self.reward_scale))
+        reads_features = self.critic is not None and self.critic_encoder is None
+        return Model(self, nn.Sequential(self.critic, self.reward_scale) if reads_features else None)  # type: ignore[arg-type]
 
     def acting_backend(self) -> Backend:
         """The fastest ways to run `as_model`, with the newest weights. It is made again if a module has changed."""
@@ -619,6 +696,11 @@ class Policy(KeepsArguments, LightningModule):
     def acts_through_model(self) -> bool:
         """Whether acting runs the model's modules and nothing else."""
         return type(self).features is Policy.features and "features" not in self.__dict__ and self.is_plain()
+
+    @property
+    def acting_codec(self) -> Codec:
+        """The codec of what acting needs: the actor's keys, unless a subclass's own code may read others."""
+        return self.actor_view.codec if self.acts_through_model() else self.observation_codec
 
     @contextmanager
     def acting(self) -> Iterator[None]:
@@ -1003,6 +1085,15 @@ class Policy(KeepsArguments, LightningModule):
         if folder := getattr(trainer, "timeline_dir", None) or os.environ.get("RLPOLICY_TIMELINE_DIR"):
             self.timeline = Timeline(Path(folder) / f"timeline-{os.getpid()}-rank{trainer.global_rank}.json")
         self.statistics.take_means()  # whatever an interrupted run left
+        for name, learner in self.possible_learners().items():
+            learner.require_clear_views()
+            if (
+                learner.has_split_views
+                or learner.actor_view.keys
+                or default_critic_keys(learner.observation_codec.space)
+            ):
+                critic = f", and the critic sees {learner.critic_view}" if learner.update_rule.has_critic else ""
+                trainer.print(printable(f"The actor{f' of {name}' if name else ''} sees {learner.actor_view}{critic}."))
 
     def forget_episodes(self) -> None:
         """The environments were reset, so the next rollout continues no episode."""
@@ -1223,6 +1314,7 @@ class Policy(KeepsArguments, LightningModule):
             "training_wrappers": None if self.training_wrappers is None else asdict(self.training_wrappers),
             "networks": record(self.network_options())["init_args"],
             "images": self.image_paths(),
+            "keys": {"actor": self.actor_view.keys, "critic": self.critic_view.keys},
             "mask_key": self.mask_key,
             "former_settings": self.former_settings,
         }
@@ -1246,6 +1338,7 @@ class Policy(KeepsArguments, LightningModule):
             raise CheckpointError("The checkpoint holds a MultiAgent. Leave the model's class as it was.")
         counters = Counters(**section["counters"])
         self.take_networks(section)
+        saving.refuse_other_keys(self, section, "critic")
         if counters.updates or counters.iterations:
             for preprocessor in self.preprocessors().values():
                 preprocessor.keep_as_trained()
@@ -1263,17 +1356,26 @@ class Policy(KeepsArguments, LightningModule):
         """Build the networks that a `checkpoint_section` describes, or check that the existing ones match it."""
         with warnings.catch_warnings(action="ignore"):
             spaces = [space_from(section["spaces"][name]) for name in ("observation", "action")]
-        self._take_images(section["images"])
+        self._take_fields(section["images"], section["keys"])
         self.set_spaces(spaces[0], spaces[1], "the checkpoint")
+        if self.action_codec.describe() != codec_for(spaces[1], "actions").describe():  # action_bounds has cut it
+            raise _misfit("action", self.action_space, "the checkpoint", spaces[1])
         saving.refuse_other_options(self, section)
+        saving.refuse_other_keys(self, section, "actor")
 
-    def _take_images(self, paths: Sequence[str]) -> None:
-        """Treat the same fields as images as the checkpoint did. Networks that differ in this are built again."""
+    def _take_fields(self, images: Sequence[str], keys: Mapping[str, Keys]) -> None:
+        """Take a checkpoint's choice of images and of each network's keys. Networks that differ are built again."""
+        self._saved_keys, self._keys_doubt = keys, None
         if self.observation_space is None or self.action_space is None:
-            self._saved_images = list(paths)
+            self._saved_images = list(images)
             return
-        if any((leaf.kind == "image") != (leaf.path in paths) for leaf in self._observed_fields()):
-            spaces, self._saved_images = (self.observation_space, self.action_space), list(paths)
+        views = [
+            (self.actor_keys, self.actor_view, keys["actor"]),
+            (self.critic_keys, self.critic_view, keys["critic"]),
+        ]
+        has_other_keys = any(given is None and view.keys != saved for given, view, saved in views)
+        if has_other_keys or any((leaf.kind == "image") != (leaf.path in images) for leaf in self._observed_fields()):
+            spaces, self._saved_images = (self.observation_space, self.action_space), list(images)
             self._forget_networks()
             self._build_for(*spaces)
 
@@ -1309,6 +1411,16 @@ def _checked_tree_mode(mode: str | None, allow_nop: bool, draws: int, is_autoreg
     if mode == "none" and not allow_nop:
         raise ConfigError("allow_nop=False is a mask, and action_tree='none' masks nothing. Change one of them.")
     return None if mode is None else choice("action_tree", mode, TREE_MODES)
+
+
+def _checked_bounds(bounds: Any) -> list[float] | None:
+    if bounds is None:
+        return None
+    pair = bounds if isinstance(bounds, list | tuple) else [-number("action_bounds", bounds), bounds]
+    pair = [number("Each of action_bounds", bound, -1e29, 1e29) for bound in pair]
+    if len(pair) != 2 or pair[0] >= pair[1]:
+        raise ConfigError(f"action_bounds must be a positive number or [low, high], but it is {bounds!r}.")
+    return pair
 
 
 def _note_loaded_weights(actor: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:

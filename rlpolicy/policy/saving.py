@@ -13,6 +13,7 @@ from rlpolicy.credentials import refuse_hidden
 from rlpolicy.errors import CheckpointError, NonFiniteError
 from rlpolicy.networks.custom import already_imported
 from rlpolicy.spaces.choose import codec_for, image_names
+from rlpolicy.spaces.keys import view_of
 
 if TYPE_CHECKING:
     from rlpolicy.policy.policy import Policy
@@ -114,6 +115,21 @@ def refuse_other_shapes(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Non
                 f"The checkpoint is for other networks: {name} is {shape_of(name, saved)} there and "
                 f"{shape_of(name, own)} here. Leave the class and its network options as they were."
             )
+
+
+def has_saved_keys(policy: "Policy", description: Mapping[str, Any], network: str) -> bool:
+    """Whether a built policy's `"actor"` or `"critic"` sees what it saw in a checkpoint."""
+    saved = view_of(policy.observation_codec, description["keys"][network], f"The checkpoint's {network}_keys")
+    return saved.paths == getattr(policy, f"{network}_view").paths
+
+
+def refuse_other_keys(policy: "Policy", description: Mapping[str, Any], network: str) -> None:
+    """Stop unless `has_saved_keys`. Other keys of the same sizes would fit the weights."""
+    if not has_saved_keys(policy, description, network):
+        raise CheckpointError(
+            f"The checkpoint's {network} saw {description['keys'][network] or 'the whole observation'}, but this one "
+            f"sees {getattr(policy, f'{network}_view')}. Leave {network}_keys out, to keep those."
+        )
 
 
 def refuse_other_options(policy: "Policy", description: Mapping[str, Any]) -> None:

@@ -15,6 +15,8 @@ from rlpolicy.policy.actor import Actor
 from rlpolicy.policy.exploration import State
 from rlpolicy.policy.spec import ActingSpec
 from rlpolicy.spaces.agents import listed
+from rlpolicy.spaces.keys import holds, overlaid
+from rlpolicy.spaces.nested import as_tree
 
 if TYPE_CHECKING:
     from rlpolicy.policy.policy import Policy
@@ -50,7 +52,7 @@ class Request(NamedTuple):
 def act(policy: "Policy", request: Request, explore: bool, exploration_state: State) -> Result:
     """The work of `compute_actions`."""
     try:
-        obs, rows = _stored_observations(policy, request)
+        obs, rows, is_whole = _stored_observations(policy, request)
         actor = _actor_for(policy, request, obs, rows, explore, exploration_state)
         spec, numpy_value = actor.spec, actor.backend.value if actor.uses_numpy else None
         with policy.acting() if numpy_value is None else nullcontext():
@@ -59,7 +61,7 @@ def act(policy: "Policy", request: Request, explore: bool, exploration_state: St
             actor.score(step)
             if numpy_value is not None:
                 step["vf_preds"] = numpy_value(obs)[:, 0]
-            elif policy.critic is not None:
+            elif policy.critic is not None and (is_whole or not policy.has_split_views):
                 if actor.uses_numpy:
                     actor.recall(obs, {})
                 seen, context = network_inputs(actor.inputs)
@@ -81,7 +83,7 @@ def log_likelihoods(
     policy: "Policy", request: Request, actions: Any, normalized: bool, exploration_state: State
 ) -> np.ndarray:
     """The work of `compute_log_likelihoods`."""
-    obs, rows = _stored_observations(policy, request)
+    obs, rows, _ = _stored_observations(policy, request)
     actor = _actor_for(policy, request, obs, rows, not policy.has_own_distribution, exploration_state)
     chosen, mask = actor.spec.checked_actions(actions, normalized), request.masks
     if len(chosen) != rows:
@@ -105,12 +107,18 @@ def log_likelihoods(
     return actor.on_device(logp, batch).numpy()
 
 
-def _stored_observations(policy: "Policy", request: Request) -> tuple[Any, int]:
+def _stored_observations(policy: "Policy", request: Request) -> tuple[Any, int, bool]:
+    """The observations, their number, and whether they came whole. If not, zeros stand for what acting never reads."""
+    whole = policy.observation_codec
+    is_whole = policy.actor_view.keys is None or policy.acting_codec is whole or holds(whole, request.obs)
+    preprocessor = policy.preprocessor if is_whole else policy.actor_preprocessor
     if request.is_single:
-        return policy.preprocessor.encode(request.obs), 1
-    batch = policy.observation_codec.join(request.obs)
-    rows = policy.observation_codec.length(batch)
-    return policy.preprocessor.encode(batch, rows), rows
+        obs, rows = preprocessor.encode(request.obs), 1
+    else:
+        batch = preprocessor.codec.join(request.obs)
+        rows = preprocessor.codec.length(batch)
+        obs = preprocessor.encode(batch, rows)
+    return obs if is_whole else overlaid(as_tree(whole.allocate(rows)), obs), rows, is_whole
 
 
 def _actor_for(

@@ -64,13 +64,16 @@ class TeamPolicy(Policy):
         encoder = getattr(getattr(self, "central_critic", None), "state_encoder", None)
         self._state_preprocessor = Preprocessor(self.state_codec, encoder)
 
+    def privileged_encoder(self) -> nn.Module | None:
+        return getattr(getattr(self, "central_critic", None), "observation_encoder", None)
+
     def preprocessors(self) -> dict[str, Preprocessor]:
         return super().preprocessors() | {"state": self._state_preprocessor}
 
     def make_central_critic(self, outputs: int, extra_features: int = 0) -> CentralCritic:
         """A critic of the state and of an agent's observation and id, and of as many more features."""
         state = encoder_for(self.state_codec, self.normalize_observations)
-        own = encoder_for(self.observation_codec, self.normalize_observations, self.frame_stack)
+        own = encoder_for(self.critic_view.codec, self.normalize_observations, self.frame_stack)
         sizes = self.critic_sizes([128, 128])
         return CentralCritic(state, own, len(self.team_agents) + extra_features, sizes, outputs, self.layer_style)
 

@@ -19,8 +19,9 @@ from rlpolicy.errors import ConfigError, NonFiniteError, did_you_mean
 from rlpolicy.networks.custom import refuse_new_parameters
 from rlpolicy.networks.normalizers import refusing_blind_clips
 from rlpolicy.policy.model import ACTING_MODULES
+from rlpolicy.policy.rates import RateControl, set_rate
 from rlpolicy.policy.statistics import is_vital, step_statistics
-from rlpolicy.ranks import summed_over_ranks
+from rlpolicy.ranks import add_up_over_ranks, summed_over_ranks
 
 if TYPE_CHECKING:
     from rlpolicy.policy.policy import Policy
@@ -77,6 +78,7 @@ class UpdateRule:
         groups: The trained parameters of each group.
         active: Whether each group still learns in this iteration.
         group_rows: For a group that does not learn from the whole minibatch, the valid rows that it does.
+        rate_controls: Those of the policies that learn, by the name of the statistic that reports the rate.
         step_rows: The valid rows of the minibatch that Lightning is now learning from.
         saved_states: A checkpoint's optimizer states, until the policy's own optimizers are made.
         rate: The first optimizer's learning rate at the latest minibatch.
@@ -87,6 +89,7 @@ class UpdateRule:
         self.groups: dict[str, list[nn.Parameter]] = {}
         self.active: dict[str, Tensor] = {}
         self.group_rows: dict[str, Tensor] = {}
+        self.rate_controls: dict[str, RateControl] = {}
         self.step_rows = torch.ones(())
         self.rate = float("nan")
         self._own_optimizers: list[Optimizer] = []
@@ -130,6 +133,14 @@ class UpdateRule:
         if halves := types & {torch.float16, torch.bfloat16}:
             refuse_half_precision(f"A network of {halves.pop()}")
         self.active = {name: torch.ones((), dtype=torch.bool, device=self.policy.device) for name in self.groups}
+        self.rate_controls = {} if (control := self.policy.rate_control()) is None else {"lr": control}
+        self.policy.require_clear_views()
+
+    @property
+    def has_critic(self) -> bool:
+        """Whether any of the policy's `critic_groups` has parameters."""
+        groups = self.trained_groups()
+        return any(groups.get(name) for name in self.policy.critic_groups)
 
     def flag_of(self, group: str) -> Tensor:
         """The tensor that says whether a group is active."""
@@ -161,9 +172,11 @@ class UpdateRule:
         return torch.optim.Adam(groups, lr=self.policy.lr.value, eps=1e-5, fused=fused)
 
     def _refuse_unused_options(self) -> None:
-        policy, groups = self.policy, self.trained_groups()
-        given = [name for name in ("critic_lr", "critic_hidden_sizes") if getattr(policy, name) is not None]
-        if given and not any(groups.get(name) for name in policy.critic_groups):
+        policy = self.policy
+        given = [
+            name for name in ("critic_keys", "critic_hidden_sizes", "critic_lr") if getattr(policy, name) is not None
+        ]
+        if given and not self.has_critic:
             raise ConfigError(f"This {type(policy).__name__} has no critic, so {given[0]} would do nothing.")
 
     def decays(self, group: str) -> bool:
@@ -236,11 +249,32 @@ class UpdateRule:
 
     def move_rates(self) -> None:
         """Give the optimizers the scheduled learning rates."""
+        controlled = {id(group) for control in self.rate_controls.values() for group in self._groups_under(control)}
         for optimizer in self.optimizers():
             for group in optimizer.param_groups:
                 # A rate that a scheduler or the user has changed is theirs from then on.
-                if group["lr"] == group.get("scheduled_lr"):
-                    group["lr"] = group["scheduled_lr"] = self.scheduled_rate(group)
+                if group["lr"] == group.get("scheduled_lr") and id(group) not in controlled:
+                    set_rate(group, self.scheduled_rate(group))
+
+    def _groups_under(self, control: RateControl) -> list[dict[str, Any]]:
+        """The optimizers' groups whose rate a control sets."""
+        parameters = {p for name in control.groups for p in self.groups[name]}
+        groups = [group for optimizer in self.optimizers() for group in optimizer.param_groups]
+        return [group for group in groups if not parameters.isdisjoint(group["params"])]
+
+    def _adapt_rate(self, control: RateControl, rows: Tensor, updated: Tensor) -> Tensor:
+        """Move a control's rates by the divergence on all ranks, and return the first. `rows` are this rank's."""
+        kl = control.kl
+        if self.is_distributed:
+            add_up_over_ranks(sums := torch.stack([kl * rows, rows.to(kl)]))
+            kl = sums[0] / sums[1]
+        rates = []
+        for group in self._groups_under(control):
+            rates.append(
+                control.adapted(torch.tensor(float(group["lr"]), dtype=torch.float64), kl.cpu(), updated.cpu())
+            )
+            set_rate(group, rates[-1].item())
+        return rates[0].float()
 
     # Clipping.
 
@@ -266,7 +300,7 @@ class UpdateRule:
         """Clip gradients, keyed by parameter id, in place, and remove those of groups that must not move."""
         if not self.active:
             self.activate_groups()
-        group_rows = self.group_rows
+        own_rows, group_rows = rows, self.group_rows
         if self.is_distributed:  # rows count on all ranks, and a group that one rank stops is stopped on all
             counts = summed_over_ranks([rows, *group_rows.values(), *(~flag for flag in self.active.values())])
             rows, group_rows = counts[0], dict(zip(group_rows, counts[1:], strict=False))
@@ -286,7 +320,12 @@ class UpdateRule:
                 torch._foreach_mul_(own, clip_factor(norms[-1], limit))
         if self._scales_gradients:  # a scaler probes with overflowing gradients on purpose
             norms = [norm.nan_to_num(0, 0) for norm in norms]
-        return gradient_statistics(names, norms, updated) | self.row_counts()
+        statistics = gradient_statistics(names, norms, updated) | self.row_counts()
+        for name, control in self.rate_controls.items():
+            if (actor := control.groups[0]) in names:
+                own = self.group_rows.get(actor, own_rows)
+                statistics[name] = self._adapt_rate(control, own, updated[names.index(actor)])
+        return statistics
 
     def rank_weights(self, rows: Tensor) -> dict[Tensor, float]:
         """By parameter, the factor that makes a mean over ranks a mean over their valid rows, unless that is 1."""

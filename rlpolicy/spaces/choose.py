@@ -116,6 +116,18 @@ def narrowed_like(space: spaces.Space[Any], model: Any) -> spaces.Space[Any]:
     return _rebuilt(space, {key: narrowed_like(own[key], child) for key, child in wanted.items()})
 
 
+def within_bounds(space: spaces.Space[Any], bounds: Sequence[float] | None) -> spaces.Space[Any]:
+    """An action space whose continuous numbers go no further than a low and a high bound."""
+    if bounds is None:
+        return space
+    if not (isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f"):
+        return _rebuilt(space, {key: within_bounds(child, bounds) for key, child in _children(space).items()})
+    low, high = np.maximum(space.low, space.dtype.type(bounds[0])), np.minimum(space.high, space.dtype.type(bounds[1]))  # type: ignore[union-attr]
+    if (low > high).any():
+        raise ConfigError(f"action_bounds is {list(bounds)}, which leaves no action of {space}.")
+    return spaces.Box(low, high, dtype=space.dtype.type)  # type: ignore[union-attr]
+
+
 def _rebuilt(space: spaces.Space[Any], children: dict[Any, spaces.Space[Any]]) -> spaces.Space[Any]:
     if not children:
         return space

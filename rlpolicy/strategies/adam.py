@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rlpolicy.policy.rates import set_rate
 from rlpolicy.strategies.torch_internals import has_step_hooks
 
 
@@ -53,19 +54,27 @@ class ParameterBucket:
         pieces = zip(vector.split(self._sizes), self.parameters, strict=True)
         return [piece.view(parameter.shape) for piece, parameter in pieces]
 
-    def load(self, settings: Mapping[str, Any], states: Sequence[Mapping[str, Tensor]]) -> None:
+    def load(self, settings: dict[str, Any], states: Sequence[Mapping[str, Tensor]]) -> None:
         """Copy in the settings of one of an optimizer's `param_groups`, and its state of each parameter."""
         self._eps, self._weight_decay = float(settings["eps"]), float(settings["weight_decay"])
+        self._settings, self._loaded_rate = settings, float(settings["lr"])
         self._is_decoupled = settings["decoupled_weight_decay"]
         self._optimizer_steps = [state["step"] for state in states]
         self._optimizer_moments = [state[name] for name in ("exp_avg", "exp_avg_sq") for state in states]
         torch._foreach_copy_(self._moment_views, self._optimizer_moments)
         steps, betas = float(self._optimizer_steps[0]), [float(beta) for beta in settings["betas"]]
         powers = [beta ** (steps + 1) for beta in betas]  # kept as running products, so the graph needs no `pow`
-        self._scalars.copy_(torch.tensor([steps, float(settings["lr"]), *betas, *powers], dtype=torch.float64))
+        self._scalars.copy_(torch.tensor([steps, self._loaded_rate, *betas, *powers], dtype=torch.float64))
+
+    @property
+    def rate(self) -> Tensor:
+        """The learning rate, which an update may change in place."""
+        return self._scalars[1]
 
     def store(self) -> None:
-        """Copy the moments and the step count back into the optimizer's state."""
+        """Copy the moments, the step count and the rate back into the optimizer."""
+        if (rate := self.rate.item()) != self._loaded_rate:
+            set_rate(self._settings, rate)
         torch._foreach_copy_(self._optimizer_moments, self._moment_views)
         torch._foreach_copy_(self._optimizer_steps, [self._scalars[0]] * len(self._optimizer_steps))
 

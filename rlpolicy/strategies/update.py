@@ -1,7 +1,7 @@
 """A whole gradient update (minibatch, loss, gradient, clipping, Adam) as tensor code that a graph can hold."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from rlpolicy.data.iteration import Iteration
 from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.rates import RateControl
 from rlpolicy.policy.statistics import step_statistics
 from rlpolicy.policy.update import clip_factor, gradient_statistics, should_update
 from rlpolicy.strategies.adam import FlatAdam, flatten
@@ -132,19 +133,20 @@ class GraphUpdate:
         trace_index = self.log.begin_trace()
         gradients, used, rows, statistics = self._differentiate(iteration)
         with torch.no_grad():
-            statistics = statistics | self._step(gradients, rows)
+            statistics = statistics | self._step(gradients, rows, [c.kl for c in self._controls(gradients).values()])
             self._write_row(table, statistics)
             self._index.add_(1)
         return GraphInfo(list(statistics), trace_index, used, list(gradients))
 
     # Several ranks. Their message holds, for each group, its valid rows, a vote to skip its step, and its gradients
-    # times those rows. Then come the buffers of rank 0, which DDP would broadcast.
+    # times those rows. Then come the divergence of each rate control, times its rows too, and the buffers of rank 0,
+    # which DDP would broadcast.
 
-    def message_size(self, buckets: Iterable[int], buffers: list[Tensor]) -> int:
+    def message_size(self, buckets: Collection[int], buffers: list[Tensor]) -> int:
         """The length of the message, if these buckets get a gradient."""
         groups = self._by_group(buckets)
         gradients = sum(self.adam.buckets[index].size for members in groups.values() for index in members)
-        return 2 * len(groups) + gradients + sum(buffer.numel() for buffer in buffers)
+        return 2 * len(groups) + gradients + len(self._controls(buckets)) + sum(buffer.numel() for buffer in buffers)
 
     def before_all_reduce(
         self, iteration: Iteration, table: Tensor, message: Tensor, buffers: list[Tensor], is_first_rank: Tensor
@@ -157,6 +159,7 @@ class GraphUpdate:
             for name, members in self._by_group(gradients).items():
                 pieces += [rows[name], ~self._rule.active[name]]
                 pieces += [gradients[index] * rows[name] for index in members]
+            pieces += [control.kl * rows[control.groups[0]] for control in self._controls(gradients).values()]
             pieces += [torch.where(is_first_rank, buffer, 0) for buffer in buffers]
             share = flatten([piece.to(message.dtype) for piece in pieces])
             message[: len(share)].copy_(share)
@@ -179,10 +182,14 @@ class GraphUpdate:
                     total = message[start : start + bucket.size]
                     gradients[index] = (total / rows[name].clamp(min=1)).to(bucket.dtype)
                     start += bucket.size
+            divergences = []
+            for control in self._controls(buckets).values():
+                divergences.append(message[start] / rows[control.groups[0]])
+                start += 1
             for buffer in buffers:
                 buffer.copy_(message[start : start + buffer.numel()].view(buffer.shape))
                 start += buffer.numel()
-            statistics = self._step(gradients, rows)
+            statistics = self._step(gradients, rows, divergences)
             self._write_row(table, statistics)
             self._index.add_(1)
         return GraphInfo(list(statistics), trace_index, [], [])
@@ -218,8 +225,15 @@ class GraphUpdate:
             groups.setdefault(self.adam.buckets[index].group, []).append(index)
         return groups
 
-    def _step(self, gradients: Mapping[int, Tensor], rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Clip the buckets' gradients, take Adam's step and call `after_update`. Returns the gradients' statistics."""
+    def _controls(self, buckets: Iterable[int]) -> dict[str, RateControl]:
+        """The rate controls whose actors are among these buckets."""
+        groups = self._by_group(buckets)
+        return {name: control for name, control in self._rule.rate_controls.items() if control.groups[0] in groups}
+
+    def _step(
+        self, gradients: Mapping[int, Tensor], rows: Mapping[str, Tensor], divergences: Sequence[Tensor]
+    ) -> dict[str, Tensor]:
+        """Clip the gradients, adapt the rates, take Adam's step and call `after_update`. Returns statistics."""
         groups = self._by_group(gradients)
         norms, updated, factors = [], [], []
         for name, members in groups.items():
@@ -234,6 +248,15 @@ class GraphUpdate:
             clipped_norms = torch.where(torch.stack(updated), torch.stack(norms) * torch.stack(factors), 0)
             overall = clip_factor(clipped_norms.square().sum().sqrt(), self._clip_val)
             factors = list(_materialize(*[factor * overall for factor in factors]))
+        statistics, is_updated = (
+            gradient_statistics(list(groups), norms, updated),
+            dict(zip(groups, updated, strict=True)),
+        )
+        for (name, control), kl in zip(self._controls(gradients).items(), divergences, strict=True):
+            rates = [bucket.rate for bucket in self.adam.buckets if bucket.group in control.groups]
+            for rate in rates:
+                rate.copy_(control.adapted(rate, kl, is_updated[control.groups[0]]))
+            statistics[name] = rates[0].float()
         for members, factor, enabled in zip(groups.values(), factors, updated, strict=True):
             for index in members:
                 gradient = gradients[index] * factor
@@ -241,7 +264,7 @@ class GraphUpdate:
                     gradient = gradient.clamp(-self._clip_val, self._clip_val)
                 self.adam.buckets[index].step(gradient, enabled)
         self.policy.after_update()
-        return gradient_statistics(list(groups), norms, updated)
+        return statistics
 
     def _write_row(self, table: Tensor, statistics: Mapping[str, Tensor]) -> None:
         """Write this update's statistics and logged values to its row of `table`."""

@@ -98,6 +98,7 @@ def test_a_member_without_a_record_of_its_data_gets_one_from_the_datamodules_arg
     section = {"format_version": 4, "members": {"a": {}}, "opponents": [{}], "data": {"init_args": arguments}}
     upgraded = upgrade_section(section)
     assert upgraded["members"]["a"] == {
+        "keys": {"actor": None, "critic": None},
         "limited_by": None,
         "reading": {"path": "log.csv", "schema": None, "dones": "time_limit", "action_units": None},
         "outside_wrappers": ["mine:Scale"],

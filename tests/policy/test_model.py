@@ -29,7 +29,7 @@ def greedy(actor):
     return actor.act(OBS, None, None, None)["actions"].tolist()
 
 
-@pytest.mark.parametrize("activation", ["tanh", "elu"], ids=["numpy", "torch"])
+@pytest.mark.parametrize("activation", ["tanh", "silu"], ids=["numpy", "torch"])
 def test_an_actor_plays_a_copy_of_the_model_until_it_syncs_with_the_policy_again(activation):
     policy = rp.PPO(activation=activation, **SPACES)
     prefer(policy, 1)

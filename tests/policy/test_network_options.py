@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import rlpolicy as rp
+from tests import toys
 
 SPACES = {"observation_space": gym.spaces.Box(-1, 1, (3,)), "action_space": gym.spaces.Box(-1, 1, (1,))}
 CRITICS = {rp.PPO: ["critic"], rp.MARWIL: ["critic"], rp.IQL: ["critic", "critics"]}
@@ -18,7 +19,7 @@ def widths(module, kind):
 
 
 def fit(policy, steps, ckpt_path=None):
-    trainer = rp.Trainer(total_steps=steps, logger=False, enable_progress_bar=False, strategy="auto")
+    trainer = rp.Trainer(total_steps=steps, logger=False, enable_progress_bar=False, strategy="stock")
     data = rp.RolloutDataModule("Pendulum-v1", num_envs=1, rollout_steps=8, epochs=1, minibatch_size=8)
     trainer.fit(policy, datamodule=data, ckpt_path=ckpt_path)
     return trainer
@@ -79,3 +80,27 @@ def test_a_resumed_run_takes_a_new_decay_and_keeps_its_moments(first, then, tmp_
     for group in trainer.optimizers[0].param_groups:
         assert group["weight_decay"] == (then if all(p.dim() == 2 for p in group["params"]) else 0)
         assert group["lr"] == pytest.approx(5e-4 if "critic" in group["name"] else 3e-4)
+
+
+@pytest.mark.parametrize("cls", [rp.SAC, rp.TD3])
+def test_action_bounds_bound_an_unbounded_space(cls):
+    seen = []
+
+    def env():
+        space = gym.spaces.Box(-np.inf, np.inf, (1,))
+        return gym.wrappers.TransformAction(gym.make("Pendulum-v1"), lambda a: seen.append(a[0]) or a, space)
+
+    with pytest.raises(rp.ConfigError, match="Set action_bounds"):
+        toys.fit(cls(), env)
+    toys.fit(cls(action_bounds=[3, 7], hidden_sizes=[4]), env).save_checkpoint("a.ckpt")
+    assert 3 <= min(seen) < 4 < 6 < max(seen) <= 7
+    assert rp.load("a.ckpt").action_space == gym.spaces.Box(3, 7, (1,))
+    assert len(rp.evaluate(rp.load("a.ckpt"), env, episodes=1).returns) == 1
+    with pytest.raises(rp.ConfigError, match="action space is"):
+        rp.load("a.ckpt", action_bounds=5)
+
+
+@pytest.mark.parametrize("bounds", [0, -1, [1, 1], [1, 2, 3], "1", [2, 3]])
+def test_bad_action_bounds_are_refused(bounds):
+    with pytest.raises(rp.ConfigError, match="action_bounds"):
+        rp.SAC(action_bounds=bounds, **SPACES)
