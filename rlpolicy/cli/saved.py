@@ -329,6 +329,8 @@ def _warm_start_class(checkpoint: Checkpoint, given: Settings) -> type[Policy]:
     cls = saved_class(checkpoint)
     if cls.learns_from != "offline" or given.get("data", {}).get("path") is not None:
         return cls
+    if issubclass(cls, MODELS["TD3"]):
+        return MODELS["TD3"]
     if not issubclass(cls, MODELS["CQL"]):
         return MODELS["PPO"]
     return MODELS["DQN" if section_of(checkpoint)["spaces"]["action"].get("type") == "Discrete" else "SAC"]

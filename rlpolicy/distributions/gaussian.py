@@ -34,7 +34,7 @@ class DiagGaussian(GaussianDraws, Family):
         return Normal(*inputs.chunk(2, -1))
 
     def greedy(self, inputs: Tensor) -> Tensor:
-        return inputs[:, : self.means]
+        return inputs[..., : self.means]
 
 
 class SquashedNormal(Normal):
@@ -65,4 +65,4 @@ class SquashedGaussian(SquashedDraws, DiagGaussian):
         return SquashedNormal(mean, log_std.clamp(*LOG_STD_RANGE))
 
     def greedy(self, inputs: Tensor) -> Tensor:
-        return inputs[:, : self.means].tanh()
+        return inputs[..., : self.means].tanh()

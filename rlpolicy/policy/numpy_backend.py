@@ -20,7 +20,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils._pytree import tree_leaves
 
 from rlpolicy.batch import as_tensors
-from rlpolicy.networks.critics import DuelingHead
+from rlpolicy.networks.critics import DuelingHead, QuantileHead
 from rlpolicy.networks.encoders import FlatEncoder, NestedEncoder, OneHotEncoder, SetEncoder, StackEncoder
 from rlpolicy.networks.layers import GaussianHead
 from rlpolicy.networks.memory import ColumnFeatures, Memory
@@ -124,6 +124,11 @@ def _dueling(module: DuelingHead) -> list[Function]:
     return [dueling]
 
 
+def _quantile_means(module: QuantileHead) -> list[Function]:
+    averaging = np.full(module.count, 1 / module.count, np.float32)
+    return [*_steps(module.layers), lambda x: x.reshape(len(x), -1, len(averaging)).dot(averaging)]
+
+
 def _columns(module: ColumnFeatures) -> list[Function]:
     source, category = module.source.cpu().numpy(), _view(module.category)
     return [lambda x: np.where(category < 0, x[:, source], x[:, source] == category).astype(np.float32)]
@@ -171,6 +176,7 @@ _BUILDERS: dict[type, Callable[[Any], list[Function]]] = {
     NestedEncoder: _nested,
     GaussianHead: _gaussian,
     DuelingHead: _dueling,
+    QuantileHead: _quantile_means,
     ColumnFeatures: _columns,
     Memory: _memory,
     RewardScale: _reward_scale,

@@ -1,4 +1,4 @@
-"""BC, MARWIL, IQL and CQL: their losses on written-out numbers, and tiny problems with known answers."""
+"""BC, MARWIL, IQL, CQL and TD3+BC: their losses on written-out numbers, and tiny problems with known answers."""
 
 import math
 
@@ -86,6 +86,18 @@ def test_the_penalty_of_continuous_cql_is_the_integral_and_trains_no_actor():
     ]
     assert penalty.item() / 2 == pytest.approx(math.log((math.exp(4) - 1) / 2) - 3, abs=0.02)
     assert set(torch.autograd.grad(penalty, list(policy.actor.parameters()), allow_unused=True)) == {None}
+
+
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_the_actors_loss_in_td3bc_does_not_depend_on_the_values_scale(scale):
+    policy = zeroed(rp.TD3BC(**ONE_STATE | {"action_space": spaces.Box(-2, 2, (2,))}))
+    head = policy.critics.heads[0]  # Q = −scale · (2 + the first number of the action), and the actor gives 0
+    head[0].weight.detach()[0, 1], head[0].bias.detach()[0], head[-1].weight.detach()[0, 0] = 1, 2, -scale
+    batch = batch_of([[0.5, 1.0], [0.5, 0.0]], rewards=[0.0, 0.0], discounts=[0.0, 0.0])
+    terms = policy.training_step(rp.Batch(batch, noise=torch.zeros(3, 2)), 0)
+    assert (terms["bc_loss"].item(), terms["actor_loss"].item()) == pytest.approx((0.375, 0.375 + 2.5))
+    [gradient] = torch.autograd.grad(terms["loss"], policy.actor[0].mean[0].bias)
+    assert gradient.tolist() == pytest.approx([-0.5 + 2.5 / 2, -0.5])
 
 
 class Detour(gym.Env):
