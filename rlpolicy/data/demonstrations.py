@@ -2,7 +2,8 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,17 @@ DemonstrationSource = str | Path | Sequence[str | Path] | Mapping[str, Any]
 _OPTIONS = ("path", "schema", "dones", "action_units", "skip_bad_rows", "ignore_final_observation")
 
 
+@contextmanager
+def _naming_the_option() -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(
+            f"The demonstrations cannot be used. {error} (Any options for reading go beside their path, as in "
+            "{path: demos/, dones: truncated}.)"
+        ) from error
+
+
 class Demonstrations:
     """The files, which are found at once and read when they meet a policy.
 
@@ -45,23 +57,17 @@ class Demonstrations:
             )
         if options.get("path") is None:
             raise ConfigError("demonstrations needs a path beside its options, as in {path: demos/, dones: truncated}.")
-        self._recording, self._n_step, self._burn_in = Recording(**options), n_step, burn_in
+        with _naming_the_option():
+            self._recording = Recording(**options)
+        self._n_step, self._burn_in = n_step, burn_in
         path = options["path"]
         paths = [os.path.abspath(os.path.expanduser(one)) for one in ([path] if isinstance(path, str | Path) else path)]
         path = paths[0] if len(paths) == 1 else paths
         self.setting = options | {"path": path} if isinstance(given, Mapping) else path
 
-    def read(self, policy: Policy, agents: AgentSpaces | None, time_limit: int | None) -> dict[str, PolicyDataset]:
+    @_naming_the_option()
+    def read(self, policy: Policy, spaces: AgentSpaces | None, time_limit: int | None) -> dict[str, PolicyDataset]:
         """The episodes of each policy that may learn, by its name. Data that does not fit is refused."""
-        try:
-            return self._read(policy, agents, time_limit)
-        except DataError as error:
-            raise DataError(
-                f"The demonstrations cannot be used. {error} (Options for reading go beside their path, as in "
-                "demonstrations={path: demos/, dones: truncated}.)"
-            ) from error
-
-    def _read(self, policy: Policy, spaces: AgentSpaces | None, time_limit: int | None) -> dict[str, PolicyDataset]:
         origin, learners = self._recording.origin.copy(), policy.possible_learners()
         origin.max_episode_steps = time_limit
         if spaces is None:

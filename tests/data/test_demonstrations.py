@@ -61,12 +61,13 @@ def test_a_table_is_read_with_options_and_actions_come_in_the_policys_units(tmp_
         "eps_id,x,y,z,push,pay,done\n" + "".join(f"{n // 2},1,0,0,1.5,7,{n % 2}\n" for n in range(20))
     )
     demos = {"path": "log.csv", "schema": {"obs": ["x", "y", "z"], "actions": "push", "rewards": "pay"}}
-    with pytest.raises(DataError, match=r"(?s)dones.*beside their path"):
-        fit(rp.TD3(), "Pendulum-v1", demonstrations=demos)
-    data = fit(rp.TD3(hidden_sizes=[4]), "Pendulum-v1", demonstrations=demos | {"dones": "terminated"}).datamodule
+    with pytest.raises(DataError, match=r"(?s)schema.*beside their path"):
+        fit(rp.TD3(), "Pendulum-v1", demonstrations="log.csv")
+    data = fit(rp.TD3(hidden_sizes=[4]), "Pendulum-v1", demonstrations=demos | {"dones": "truncated"}).datamodule
     batch = data._samplers[""].minibatch(0)
     assert (batch["actions"][6:] == 0.75).all()
     assert (batch["rewards"][6:] == 7).all()
+    assert not batch["terminateds"].any()
 
 
 class Doubling(Listening):
