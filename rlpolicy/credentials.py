@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any
+from urllib.parse import unquote
 
 from rlpolicy.errors import ConfigError
 
@@ -18,7 +19,8 @@ _PASSWORD = re.compile(
 )
 # The group is the secret part: a URL's password, a token in place of its user, or the value of a parameter.
 _IN_TEXT = re.compile(
-    r"://[^/\s:@]*:([^/\s@]+)@|://([\w-]{16,})@|[?&]key=([\w-]{12,})|^bearer (\S+)|^(-+BEGIN [\w ]*PRIVATE KEY.*)"
+    r"://[^/\s:@]*:([^/\s]+)@|://([\w-]{16,})@(?![\w-]+\.(?:dfs|blob)\.)"  # Azure names a container there
+    r"|[?&]key=([\w-]{12,})|^bearer (\S+)|^(-+BEGIN [\w ]*PRIVATE KEY.*)"
     r"|(?:^|[?&;\s])[\w-]{0,40}(?:password|pwd|token|secret|api[_-]?key|accountkey|signature|sig)=([^&;\s]+)",
     re.IGNORECASE | re.DOTALL,
 )
@@ -42,6 +44,19 @@ def hidden_in_text(text: str, settings: Any) -> str:
     for _, value, shown in sorted(_credentials(settings), key=lambda found: -len(str(found[1]))):
         text = text.replace(str(value), shown)
     return text
+
+
+def hidden_in_url(url: str) -> str:
+    """A URL without its password, token or signature."""
+    return url if HIDDEN in url else _hide_parts(url, [])
+
+
+def hidden_in_error(message: str, url: str) -> str:
+    """A library's message without the secret parts of `url`, which it may quote in any form."""
+    for found in _IN_TEXT.finditer(url):
+        secret = found[found.lastindex or 0]
+        message = message.replace(secret, HIDDEN).replace(unquote(secret), HIDDEN)
+    return hidden_in_url(message)
 
 
 def stand_ins(settings: Any) -> dict[str, str]:

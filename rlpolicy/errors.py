@@ -26,6 +26,10 @@ class DataError(RLPolicyError, ValueError):
     """Recorded data cannot be read, written or learned from."""
 
 
+class StorageError(RLPolicyError, OSError):
+    """The store behind a URL cannot be reached, or refuses. `strerror` is the reason alone."""
+
+
 class NonFiniteError(RLPolicyError, FloatingPointError):
     """An observation, reward, loss or weight is NaN or infinite."""
 
@@ -51,6 +55,6 @@ def summarize(error: BaseException) -> str:
     return text
 
 
-def shown_path(path: str | os.PathLike[str]) -> str:
+def shown_path(path: object) -> str:
     """`path` for people: from the current folder, if it lies in there."""
-    return os.fspath(path).removeprefix(os.path.join(os.getcwd(), ""))
+    return str(path).removeprefix(os.path.join(os.getcwd(), ""))

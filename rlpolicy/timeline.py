@@ -3,9 +3,9 @@
 import itertools
 import json
 from contextlib import suppress
-from pathlib import Path
 
 from rlpolicy.errors import ConfigError
+from rlpolicy.storage import AnyPath
 
 MAX_SPANS = 100_000
 
@@ -13,19 +13,19 @@ MAX_SPANS = 100_000
 class Timeline:
     """Keeps the first `MAX_SPANS` spans, and writes them to `path`, or if that is taken, under a number."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self.path = path = path.absolute()
         self._spans: list[tuple[str, float, float]] = []
         with suppress(OSError):
             self._claim(path)
         self.write()  # a folder that cannot be written is found before training
 
-    def _claim(self, wanted: Path) -> None:
+    def _claim(self, wanted: AnyPath) -> None:
         wanted.parent.mkdir(parents=True, exist_ok=True)
         for number in itertools.count(1):
             with suppress(FileExistsError):
                 return self.path.touch(exist_ok=False)
-            self.path = wanted.with_stem(f"{wanted.stem}-{number}")
+            self.path = wanted.with_name(f"{wanted.stem}-{number}{wanted.suffix}")
 
     @property
     def is_full(self) -> bool:
@@ -45,6 +45,6 @@ class Timeline:
         ]
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.path.write_text(json.dumps({"traceEvents": events}))
+            self.path.write_bytes(json.dumps({"traceEvents": events}).encode())
         except OSError as error:
             raise ConfigError(f"Cannot write the timeline {self.path}: {error}. Choose another folder.") from None

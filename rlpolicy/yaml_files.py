@@ -6,12 +6,12 @@
 import io
 import json
 import re
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from rlpolicy.errors import ConfigError
+from rlpolicy.storage import AnyPath
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
@@ -125,7 +125,7 @@ def dump_yaml(data: Any) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
+def read_text(path: AnyPath, max_bytes: int = MAX_BYTES) -> str:
     """The text of a file that a person has edited. A byte that cannot be decoded becomes U+FFFD."""
     try:
         with path.open("rb") as file:
@@ -144,7 +144,7 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
     return re.sub(r"""(?m)^[^'"\n]+""", lambda unquoted: unquoted[0].replace("\xa0", " "), text)
 
 
-def read_yaml(path: Path, max_bytes: int = MAX_BYTES, loader: type[PlainLoader] = PlainLoader) -> Any:
+def read_yaml(path: AnyPath, max_bytes: int = MAX_BYTES, loader: type[PlainLoader] = PlainLoader) -> Any:
     """The plain data in a YAML or JSON file."""
     text = read_text(path, max_bytes)
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):

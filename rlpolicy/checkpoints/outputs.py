@@ -7,6 +7,7 @@ import json
 import mmap
 import os
 import re
+import shutil
 import sys
 import time
 import uuid
@@ -16,7 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlpolicy.errors import ConfigError
+from rlpolicy.errors import ConfigError, StorageError
+from rlpolicy.storage import AnyPath, PathOrUrl, RemotePath, as_path, is_same_file, local_copy, resolved, scratch_file
 
 if sys.platform != "win32":
     import fcntl
@@ -29,7 +31,7 @@ _MAX_RECORD_BYTES = 2**22
 
 
 @contextmanager
-def locked(path: Path, wait_seconds: float = 0.0) -> Iterator[bool | None]:
+def locked(path: AnyPath, wait_seconds: float = 0.0) -> Iterator[bool | None]:
     """Lock a file or folder within this block. The system releases the lock if the process dies.
 
     Yields true if we have the lock, false if another still has it after the wait, and `None` where there are no locks.
@@ -44,8 +46,8 @@ def locked(path: Path, wait_seconds: float = 0.0) -> Iterator[bool | None]:
         time.sleep(0.05)
 
 
-def _try_lock(path: Path, stack: ExitStack) -> bool | None:
-    if sys.platform == "win32":
+def _try_lock(path: AnyPath, stack: ExitStack) -> bool | None:
+    if sys.platform == "win32" or isinstance(path, RemotePath):
         return None
     try:
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -58,14 +60,19 @@ def _try_lock(path: Path, stack: ExitStack) -> bool | None:
 
 
 @contextmanager
-def whole_file(path: Path, keep_suffix: bool = True) -> Iterator[Path]:
-    """Write atomically: yield a temporary file, which replaces `path` if the block ends without an error.
+def whole_file(path: AnyPath, keep_suffix: bool = True) -> Iterator[Path]:
+    """Write atomically: yield a temporary local file, which replaces `path` if the block ends without an error.
 
     Args:
         path: The file to write.
         keep_suffix: Give the temporary file the same suffix, for writers that choose a format by it. Turn this off
             so that a search such as `*.ckpt` never finds half a file.
     """
+    if isinstance(path, RemotePath):
+        with scratch_file(path.suffix) as temporary:
+            yield temporary
+            path.upload(temporary)
+        return
     if path.is_dir():
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
     temporary = path.with_name(f".{path.stem}.{uuid.uuid4().hex[:8]}.tmp{path.suffix * keep_suffix}")
@@ -110,9 +117,13 @@ class Kind:
     start: bytes
     mark: bytes = b""
 
-    def matches(self, path: Path) -> bool:
+    def matches(self, path: AnyPath) -> bool:
         """Whether the file, which is not empty, is of this kind."""
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        with (
+            local_copy(path) as copy,
+            copy.open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+        ):
             return re.match(self.start, content[:_HEAD_BYTES]) is not None and content.rfind(self.mark) >= 0
 
 
@@ -128,7 +139,7 @@ EXPORTS = {
 }
 
 
-def checked_output(path: str | Path, kind: Kind, in_use: Iterable[str | Path] = ()) -> Path:
+def checked_output(path: PathOrUrl, kind: Kind, in_use: Iterable[PathOrUrl] = ()) -> AnyPath:
     """The absolute path to write, which an environment's `chdir` cannot move. Call this before the work.
 
     Args:
@@ -136,9 +147,10 @@ def checked_output(path: str | Path, kind: Kind, in_use: Iterable[str | Path] = 
         kind: What will be written.
         in_use: The command's inputs and its other outputs, where they could be of this kind.
     """
-    real, *others = (Path(os.path.realpath(os.path.expanduser(name))) for name in (path, *in_use))
+    path = as_path(path)
+    real = resolved(path)
     try:
-        if any(real == other or (real.exists() and other.exists() and real.samefile(other)) for other in others):
+        if any(is_same_file(real, other) for other in in_use):
             raise ConfigError(f"Cannot write {path}: this command uses that file for something else. Choose another.")
         if real.exists() and not real.is_file():
             raise ConfigError(f"Cannot write {path}: it is not a regular file. Choose another place.")
@@ -150,13 +162,19 @@ def checked_output(path: str | Path, kind: Kind, in_use: Iterable[str | Path] = 
 
 
 @contextmanager
-def output_file(path: str | Path, kind: Kind) -> Iterator[Path]:
+def output_file(path: PathOrUrl, kind: Kind) -> Iterator[Path]:
     """`whole_file` for a `checked_output`."""
     with whole_file(checked_output(path, kind)) as temporary:
         yield temporary
 
 
-def set_aside(files: Sequence[Path]) -> Path:
+def copy_file(source: AnyPath, target: AnyPath) -> None:
+    """Copy a file, whole or not at all."""
+    with local_copy(source) as file, whole_file(target, keep_suffix=False) as temporary:
+        shutil.copyfile(file, temporary)
+
+
+def set_aside(files: Sequence[AnyPath]) -> AnyPath:
     """Move files of one folder into a new `earlier_N` in it, and return that. They keep their names."""
     for number in itertools.count():
         folder = files[0].with_name(f"earlier_{number}")
@@ -164,11 +182,11 @@ def set_aside(files: Sequence[Path]) -> Path:
             folder.mkdir()
             break
     for file in files:
-        file.rename(folder / file.name)
+        file.rename(folder / file.name)  # type: ignore[arg-type]
     return folder
 
 
-def read_run_record(folder: Path) -> dict[str, Any]:
+def read_run_record(folder: AnyPath) -> dict[str, Any]:
     """The content of a run's `run.json`; empty if it has none. Raises `ValueError` if the file cannot be used."""
     path = folder / RUN_RECORD
     try:
@@ -177,6 +195,8 @@ def read_run_record(folder: Path) -> dict[str, Any]:
         if path.stat().st_size > _MAX_RECORD_BYTES:
             raise ValueError(f"it is larger than {_MAX_RECORD_BYTES:,} bytes")
         record = json.loads(path.read_bytes())
+    except StorageError:  # it says nothing of the file
+        raise
     except (OSError, RecursionError) as error:
         raise ValueError(str(error)) from error
     if not isinstance(record, dict) or record.get("format_version") != RUN_RECORD_VERSION:
@@ -184,12 +204,14 @@ def read_run_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def update_run_record(folder: Path, **fields: Any) -> None:
+def update_run_record(folder: AnyPath, **fields: Any) -> None:
     """Set some fields of a run's `run.json`. A full disk is ignored here, because checkpoints report it."""
     try:
         record = read_run_record(folder)
     except ValueError:  # it holds no results, so a damaged one is replaced
         record = {}
+    except StorageError:
+        return
     updated = {"format_version": RUN_RECORD_VERSION} | record | fields
     if updated != record:
         with suppress(OSError), whole_file(folder / RUN_RECORD, keep_suffix=False) as temporary:
