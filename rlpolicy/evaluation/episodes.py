@@ -14,6 +14,7 @@ from rlpolicy.collect.multi_agent import MultiAgentStepper
 from rlpolicy.collect.single_agent import SingleAgentStepper
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
 from rlpolicy.envs.multi_agent import AgentEnvs
+from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.vector import Envs
 from rlpolicy.errors import EnvError, NonFiniteError
 from rlpolicy.evaluation.baselines import ScriptStepper
@@ -23,6 +24,7 @@ from rlpolicy.evaluation.trajectories import TrajectoryBuilder
 from rlpolicy.policy.mapping import PolicyMapping
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.script import ScriptActor
+from rlpolicy.ranks import from_all_ranks
 from rlpolicy.spaces.nested import NestedArray
 
 
@@ -32,7 +34,8 @@ class EpisodeRunner:
 
     Attributes:
         one_by_one: Each scenario needs a reset of its own, even in a vector environment.
-        generator: The source of the policy's exploration, which so leaves the environment's random numbers alone.
+        seed: That of the players' own random numbers, which so leave the environment's alone.
+        rank_share: This rank and the number of ranks that play together.
         watch: Is given the episode's number and the environments, after the reset and after every step.
         trajectories: It observes the steps, if they are wanted.
     """
@@ -42,26 +45,34 @@ class EpisodeRunner:
     explore: bool
     max_episode_steps: int
     metrics: EpisodeMetrics
-    generator: torch.Generator
+    seed: int
+    rank_share: tuple[int, int]
     watch: Callable[[int, Any], None]
     trajectories: TrajectoryBuilder | None
 
     def play_single_agent(self, policy: Policy, envs: Envs) -> list[PlayedEpisode]:
         """Play in rounds of one episode for each copy. Taking the first episodes to end would favour short ones."""
-        played: list[PlayedEpisode] = []
-        while (first := len(played)) < len(self.scenarios):
-            size = min(1 if self.one_by_one else envs.count, len(self.scenarios) - first)
-            with self._playing(first):
-                played += self._play_round(policy, envs, first, size)
-        return played
+        size = 1 if self.one_by_one else envs.count
+        return self._play_shared(size, lambda first: self._play_round(policy, envs, first, size))
 
     def play_multi_agent(self, mapping: PolicyMapping, envs: AgentEnvs, scored: list[str]) -> list[PlayedEpisode]:
         """Play in one environment, with the line-ups in turn. The `scored` policies' agents are each episode's own."""
-        played = []
-        for number in range(len(self.scenarios)):
-            with self._playing(number):
-                played.append(self._play_game(mapping, envs, scored, number))
-        return played
+        return self._play_shared(1, lambda number: [self._play_game(mapping, envs, scored, number)])
+
+    def _play_shared(self, size: int, play: Callable[[int], list[PlayedEpisode]]) -> list[PlayedEpisode]:
+        """Deal rounds of `size` episodes to the ranks, and gather them in order. `play` gets a round's first number."""
+        (rank, ranks), rounds = self.rank_share, {}
+        firsts = range(0, len(self.scenarios), size)
+        for first in firsts[rank::ranks]:
+            with self._playing(first):
+                rounds[first] = play(first)
+        if ranks > 1:
+            rounds = {first: played for theirs in from_all_ranks(rounds) for first, played in theirs.items()}
+        return [episode for first in firsts for episode in rounds[first]]
+
+    def _generator(self, number: int) -> torch.Generator:
+        """Each episode has its own, so that it goes the same way on whichever rank plays it."""
+        return torch.Generator().manual_seed(derive_seed(self.seed, Stream.ACTIONS, number))
 
     @contextmanager
     def _playing(self, number: int) -> Iterator[None]:
@@ -79,6 +90,7 @@ class EpisodeRunner:
     def _play_round(self, policy: Policy, envs: Envs, first: int, size: int) -> list[PlayedEpisode]:
         """One episode in each of the first `size` copies. Copies with no episode to play step along, unread."""
         scenarios, actor = self.scenarios[first : first + size], policy.new_actor(self.explore)
+        size, generator = len(scenarios), self._generator(first)
         stepper: SingleAgentStepper
         if isinstance(actor, ScriptActor):
             stepper = ScriptStepper(envs, actor, self.metrics, self._observers, scenarios[0].title(first))
@@ -96,7 +108,7 @@ class EpisodeRunner:
             out.obs[0] = out.obs[1]
             for env in playing.nonzero()[0].tolist():
                 checksums[env] = _checksum(out.obs[0][env], checksums[env])
-            noise = actor.noise((envs.count,), self.generator)
+            noise = actor.noise((envs.count,), generator)
             stepper.step(out, 0, noise, restart=envs.count > 1, observed=playing)
             self.watch(first, envs)
             rewards = np.where(playing, out.raw_rewards[0], 0)
@@ -123,7 +135,7 @@ class EpisodeRunner:
     def _play_game(self, mapping: PolicyMapping, envs: AgentEnvs, scored: list[str], number: int) -> PlayedEpisode:
         actors = ActorMapping.of(mapping, envs.count, self.explore)
         stepper = MultiAgentStepper(envs, actors, self.metrics, self._observers)
-        scenario = self.scenarios[number]
+        scenario, generator = self.scenarios[number], self._generator(number)
         stepper.reset([scenario.seed], number, **scenario.begin())
         self.watch(number, envs)
 
@@ -131,7 +143,7 @@ class EpisodeRunner:
         while not (ended := stepper.take_episodes()) and stepper.lengths[0] < self.max_episode_steps:
             for batch in stepper.batches:
                 checksum = _checksum(batch.obs.values[batch.due], checksum)
-            stepper.act(self.generator)
+            stepper.act(generator)
             stepper.step(restart=False)
             for batch in stepper.batches:
                 batch.close_transitions()

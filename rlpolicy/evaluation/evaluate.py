@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, TextIO
 
 import gymnasium as gym
-import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.seed import isolate_rng
 
@@ -17,7 +16,6 @@ from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
 from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
-from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.training_wrappers import TrainingWrappers, refuse_missing_wrappers
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.baselines import Player, as_policy, factory_for_script, storable_space
@@ -54,6 +52,7 @@ def evaluate(
     trace: TextIO | None = None,
     in_place_of: Policy | None = None,
     sinks: Sequence[TrajectoryWriter] = (),
+    rank_share: tuple[int, int] = (0, 1),
 ) -> Evaluation:
     """Play whole episodes, each from its own seed. Neither the policy nor any global random stream changes.
 
@@ -76,6 +75,8 @@ def evaluate(
         trace: A stream, such as `sys.stdout`, that gets a line for each decision.
         in_place_of: Against an `opponent`, take only the places that this other policy would take.
         sinks: Functions that are each given every episode, as a list with a trajectory for each agent.
+        rank_share: This rank and the number of ranks, if all call this together. Each then plays a share of the
+            episodes, and gets the whole result.
     """
     to_play = planned(scenarios, episodes, seed)
     max_episode_steps = count("max_episode_steps", max_episode_steps)
@@ -114,7 +115,8 @@ def evaluate(
                 explore=explore,
                 max_episode_steps=max_episode_steps,
                 metrics=EpisodeMetrics(episode_metrics, envs.count),
-                generator=torch.Generator().manual_seed(derive_seed(int(seed), Stream.EVALUATION)),
+                seed=int(seed),
+                rank_share=rank_share,
                 watch=watch or (lambda *_: None),
                 trajectories=TrajectoryBuilder(envs, writers) if writers else None,
             )

@@ -28,7 +28,7 @@ from rlpolicy.spaces.choose import codec_for
 from rlpolicy.spaces.nested import as_tree
 
 _STEPS_PER_WRITE = 4096  # episodes are written in groups, because each write has a fixed cost
-_INSTALL = "rlpolicy's video extra: pip install 'imageio[ffmpeg]' 'gymnasium[classic-control]'"
+INSTALL_VIDEO = "rlpolicy's video extra: pip install 'imageio[ffmpeg]' 'gymnasium[classic-control]'"
 _MAX_GIF_BYTES = 2**31  # a GIF's frames stay in memory until it is closed
 
 
@@ -176,6 +176,26 @@ def record(
     return Recorded(recorder.writer.files, recorder.writer.steps, recorder.unscored, evaluation, seed)
 
 
+def rendered(envs: Envs | AgentEnvs) -> np.ndarray:
+    """The `[height, width, channel]` image of an evaluation's one environment."""
+    if not isinstance(envs, PlainEnvs | AgentEnvs):
+        raise ConfigError("A video needs an ordinary environment, not a vector one.")
+    try:
+        frame: Any = envs.built()[0].render()
+    except gym.error.DependencyNotInstalled as error:
+        raise ConfigError(f"Rendering needs {INSTALL_VIDEO} ({error})") from None
+    except NotImplementedError:
+        frame = None
+    if np.ndim(frame) != 3:
+        raise ConfigError("A video needs an environment whose render() gives an image with render_mode='rgb_array'.")
+    return np.array(frame)
+
+
+def frame_rate(envs: Envs | AgentEnvs) -> float:
+    """The frames per second that an evaluation's one environment asks for."""
+    return getattr(envs.built()[0], "metadata", {}).get("render_fps") or 30
+
+
 class Video:
     """A `watch` for `evaluate` that renders every step. Use it in `with`: it leaves a whole file or none."""
 
@@ -184,7 +204,7 @@ class Video:
             raise ConfigError(f"A video's name must end in .mp4 or .gif, but it is {path}.")
         needed = ["imageio", "imageio_ffmpeg"] if path.suffix == ".mp4" else ["imageio"]
         if not all(map(importlib.util.find_spec, needed)):
-            raise ConfigError(f"Recording a video needs {_INSTALL}")
+            raise ConfigError(f"Recording a video needs {INSTALL_VIDEO}")
         self.path, self.frames = path, 0
         self._target = checked_output(path, VIDEOS[path.suffix])
         self._closing = ExitStack()
@@ -194,25 +214,13 @@ class Video:
         return self
 
     def __call__(self, episode: int, envs: Envs | AgentEnvs) -> None:
-        if not isinstance(envs, PlainEnvs | AgentEnvs):
-            raise ConfigError("A video needs an ordinary environment, not a vector one.")
-        [env] = envs.built()
-        try:
-            frame: Any = env.render()
-        except gym.error.DependencyNotInstalled as error:
-            raise ConfigError(f"Rendering needs {_INSTALL} ({error})") from None
-        except NotImplementedError:
-            frame = None
-        if np.ndim(frame) != 3:
-            raise ConfigError(
-                "A video needs an environment whose render() gives an image with render_mode='rgb_array'."
-            )
+        frame = rendered(envs)
         if self._writer is None:
-            self._open(getattr(env, "metadata", {}).get("render_fps") or 30)
+            self._open(frame_rate(envs))
         self.frames += 1
         if self.path.suffix == ".gif" and self.frames * np.size(frame) > _MAX_GIF_BYTES:
             raise ConfigError("This GIF would need over 2 GB of memory. Record an .mp4, or fewer steps.")
-        self._writer.append_data(np.array(frame))
+        self._writer.append_data(frame)
 
     def _open(self, rate: float) -> None:
         import imageio.v2 as imageio

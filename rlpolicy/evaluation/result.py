@@ -229,13 +229,18 @@ def _cell(value: Any, is_option: bool = False) -> Any:
     return f"'{text}" if is_formula or (is_option and _NOT_READ_AS_TEXT.match(text)) else text
 
 
+def cells_of(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's names and values as a CSV file holds them."""
+    return {_cell(name): _cell(value, name.startswith("options.")) for name, value in row.items()}
+
+
 def write_csv(rows: Sequence[Mapping[str, Any]], path: str | Path, kind: Kind = TABLE) -> None:
-    """Write the rows, in place of any earlier table of this `kind`. A cell that a row lacks is empty."""
-    names = list(dict.fromkeys(name for row in rows for name in row))
+    """Write the rows, in place of any earlier table. A cell that a row lacks is empty."""
+    rows = list(map(cells_of, rows))
     try:
         with output_file(path, kind) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(map(_cell, names))
-            writer.writerows([_cell(row.get(name), name.startswith("options.")) for name in names] for row in rows)
+            writer = csv.DictWriter(file, dict.fromkeys(name for row in rows for name in row))
+            writer.writeheader()
+            writer.writerows(rows)
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
