@@ -1,7 +1,7 @@
 """The contract of a collector: it owns environments and actors, and turns their steps into rollouts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -9,17 +9,16 @@ from typing import Any, Generic, TypeVar
 from rlpolicy.collect.observer import StepObserver
 from rlpolicy.collect.rollout import Rollout
 from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
-from rlpolicy.envs.multi_agent import AgentEnvs
+from rlpolicy.envs.group import EnvGroup
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.snapshot import NotRestored
-from rlpolicy.envs.vector import Envs
 from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.packing import packed, unpacked
 from rlpolicy.policy.actor import Actor
 from rlpolicy.policy.mapping import PolicyMapping
 from rlpolicy.timeline import Timeline
 
-EnvsType = TypeVar("EnvsType", bound=Envs | AgentEnvs)
+EnvsType = TypeVar("EnvsType", bound=EnvGroup)
 
 
 @dataclass(frozen=True)
@@ -48,13 +47,23 @@ class ActorMapping:
     lineups: list[dict[Any, int]] = field(default_factory=list)
 
     @classmethod
-    def of(cls, mapping: PolicyMapping, num_envs: int, explore: bool, learners: Collection[str] = ()) -> "ActorMapping":
-        """A new actor for each group of a policy mapping. `learners` names the policies that may learn."""
+    def of(
+        cls,
+        mapping: PolicyMapping,
+        num_envs: int,
+        explore: bool,
+        learners: Collection[str] = (),
+        actor_class: Callable[..., Any] | None = None,
+    ) -> "ActorMapping":
+        """A new actor for each group of a policy mapping: the policy's own kind, or else an `actor_class`.
+
+        `learners` names the policies that may learn.
+        """
         groups = []
         for group in mapping.groups:
             policy, spec = group.policy, group.policy.acting_spec
             agent_ids = spec.ids_of(group.agents) * num_envs if spec.team_agents and group.agents else None
-            actor = policy.new_actor(explore, agent_ids)
+            actor = actor_class(policy, explore, agent_ids) if actor_class else policy.new_actor(explore, agent_ids)
             groups.append(ActorGroup(group.name, actor, group.agents, group.name in learners, policy.reads_state))
         return cls(groups, mapping.lineups)
 

@@ -309,10 +309,7 @@ class MultiAgentCollector(Collector[AgentEnvs]):
             [episode.length for episode in episodes],
             agent_steps=sum(int(group.batch["valid"].sum()) for group in groups),
         )
-        for episode in episodes:
-            for kind, returns in (("agents", episode.agent_returns), ("policies", episode.policy_returns)):
-                for name, value in returns.items():
-                    stats.series.setdefault(f"{kind}/{name}/return_mean", []).append(value)
+        stats.add_agent_returns(episodes)
         stats.add_metrics(self.metrics.take())
         self._steps_taken += self._steps_played
         self._steps_played = 0

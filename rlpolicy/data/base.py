@@ -22,6 +22,7 @@ from rlpolicy.packing import packed, unpacked
 if TYPE_CHECKING:
     from rlpolicy.envs.factory import EnvFactory
     from rlpolicy.envs.multi_agent import AgentEnvs
+    from rlpolicy.envs.simulator import Simulator
     from rlpolicy.envs.vector import Envs
     from rlpolicy.policy.policy import Policy
     from rlpolicy.policy.statistics import RolloutStats
@@ -76,7 +77,7 @@ class DataModule(LightningDataModule):
         return False
 
     @property
-    def opened_envs(self) -> Envs | AgentEnvs | None:
+    def opened_envs(self) -> Envs | AgentEnvs | Simulator | None:
         """The training environments, while they are open."""
         return None
 

@@ -16,6 +16,7 @@ from rlpolicy.collect.multi_agent import MultiAgentCollector
 from rlpolicy.collect.observer import StepObserver
 from rlpolicy.collect.rollout import Rollout
 from rlpolicy.collect.single_agent import SingleAgentCollector
+from rlpolicy.collect.tensor import TensorCollector
 from rlpolicy.credentials import hidden
 from rlpolicy.data.base import (
     DataModule,
@@ -33,6 +34,7 @@ from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
 from rlpolicy.envs.seeding import Stream, derive_seed
+from rlpolicy.envs.simulator import Simulator
 from rlpolicy.envs.snapshot import NotRestored
 from rlpolicy.envs.vector import Envs
 from rlpolicy.envs.workers import worker_options
@@ -42,6 +44,7 @@ from rlpolicy.packing import packed
 from rlpolicy.policy.batches import OtherAgents
 from rlpolicy.policy.mapping import PolicyGroup, PolicyMapping
 from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.tensor_actor import TensorActor
 from rlpolicy.spaces.agents import AgentSpaces
 from rlpolicy.spaces.choose import narrowing
 
@@ -73,7 +76,7 @@ class OnlineDataModule(DataModule):
         super().__init__({**arguments, "num_envs": self.num_envs, "max_entities": max_entities and int(max_entities)})
         self.save_hyperparameters({"env": self.env_factory.name} | self.arguments["init_args"])
 
-        self._envs: Envs | AgentEnvs | None = None
+        self._envs: Envs | AgentEnvs | Simulator | None = None
         # What opening the environments finds out, which outlives them.
         self._known_spaces: tuple[gym.Space[Any], gym.Space[Any]] | None = None
         self._has_agents = False
@@ -93,14 +96,14 @@ class OnlineDataModule(DataModule):
     # The environments.
 
     @property
-    def envs(self) -> Envs | AgentEnvs:
+    def envs(self) -> Envs | AgentEnvs | Simulator:
         """The environments of this rank, which are opened on first use."""
         if self._envs is None:
             self._envs = self._open_envs()
         return self._envs
 
     @property
-    def opened_envs(self) -> Envs | AgentEnvs | None:
+    def opened_envs(self) -> Envs | AgentEnvs | Simulator | None:
         return self._envs
 
     def set_attr(self, name: str, value: Any) -> None:
@@ -126,7 +129,7 @@ class OnlineDataModule(DataModule):
         if not self._has_agents:
             return None
         envs = self.envs
-        assert isinstance(envs, AgentEnvs)
+        assert not isinstance(envs, Envs)
         if with_state:
             envs.find_state()
         return envs.agent_spaces
@@ -152,21 +155,21 @@ class OnlineDataModule(DataModule):
         assert self._known_spaces is not None
         return self._known_spaces
 
-    def _open_envs(self) -> Envs | AgentEnvs:
+    def _open_envs(self) -> Envs | AgentEnvs | Simulator:
         workers = replace(self._workers, ranks=1 if self.trainer is None else self.trainer.num_devices)
         envs = open_envs(
             self.env_factory, self.num_envs, self._default_num_envs, self.vectorization, self._narrow, workers
         )
-        if isinstance(envs, AgentEnvs):
+        if not isinstance(envs, Envs) and envs.agent_spaces is not None:
             self._has_agents, self._known_spaces = True, dict_spaces(envs.agent_spaces)
-        else:
+        elif not isinstance(envs, AgentEnvs):
             self._check_envs(envs)
             self._known_spaces = envs.observations.space, envs.actions.space
         self._outside_wrappers = envs.apply(changing_wrappers)[0]
         self._curriculum.repeat_in(envs)
         return envs
 
-    def _check_envs(self, envs: Envs) -> None:
+    def _check_envs(self, envs: Envs | Simulator) -> None:
         """Refuse single-agent environments that the other settings cannot work with."""
 
     # The collector.
@@ -175,10 +178,12 @@ class OnlineDataModule(DataModule):
         """The collector of a run. Override this to return another kind.
 
         Args:
-            envs: The opened environments: `Envs`, or with several agents, `AgentEnvs`.
+            envs: The opened environments: `Envs`; with several agents, `AgentEnvs`; or a `Simulator`.
             actors: The actors, and which agents they play.
             options: The seeds, and what the rollouts must hold.
         """
+        if isinstance(envs, Simulator):
+            return TensorCollector(envs, actors, options)
         if isinstance(envs, AgentEnvs):
             return MultiAgentCollector(envs, actors, options)
         return SingleAgentCollector(envs, actors, options)
@@ -243,7 +248,8 @@ class OnlineDataModule(DataModule):
             report_episodes=bool(self._hooks),
             observers=tuple(self._observers),
         )
-        actors = ActorMapping.of(mapping, self.envs.count, explore=True, learners=learners)
+        actor_class = TensorActor if isinstance(self.envs, Simulator) else None
+        actors = ActorMapping.of(mapping, self.envs.count, explore=True, learners=learners, actor_class=actor_class)
         self.envs.start_snapshots()
         self._collector = self.make_collector(self.envs, actors, options)
         self._generator = torch.Generator().manual_seed(derive_seed(seed, Stream.MINIBATCHES, *options.stream))

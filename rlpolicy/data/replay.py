@@ -118,7 +118,7 @@ class ReplayDataModule(OnlineDataModule):
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         self.rollout_steps = count("rollout_steps", rollout_steps, 1, 2**20)
         self.minibatch_size = count("minibatch_size", minibatch_size, 1, 2**20)
-        self.updates_per_step = number("updates_per_step", updates_per_step, 1e-3, 1e3)
+        self.updates_per_step = number("updates_per_step", updates_per_step, 1e-6, 1e3)
         self.buffer_size = count("buffer_size", buffer_size)
         self.warmup_steps = None if warmup_steps is None else count("warmup_steps", warmup_steps, 0)
         self.n_step = count("n_step", n_step, 1, 100)

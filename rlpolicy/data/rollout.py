@@ -15,6 +15,7 @@ from rlpolicy.data.iteration import IndexSampler, Iteration, IterationLoader
 from rlpolicy.data.online import OnlineDataModule
 from rlpolicy.envs.episode_metrics import MetricNames
 from rlpolicy.envs.factory import EnvSource
+from rlpolicy.envs.simulator import Simulator
 from rlpolicy.envs.vector import Envs
 from rlpolicy.envs.workers import DEFAULT_TIMEOUT
 from rlpolicy.errors import ConfigError
@@ -32,13 +33,14 @@ class RolloutDataModule(OnlineDataModule):
 
     Args:
         env: A registered Gymnasium or PettingZoo id (module:Id too), or your own class as my_envs.Name,
-            my_envs:Name or my_envs.py:Name. From Python, also a callable that returns an environment or a vector
-            environment, or one that is already built.
-        num_envs: Environments on each rank. Null means 8, or as many as your own vector environment has.
+            my_envs:Name or my_envs.py:Name. From Python, also a callable that returns an environment, a vector
+            environment or a tensor simulator, or one that is already built.
+        num_envs: Environments on each rank. Null means 8, or as many as your own vector environment or simulator has.
         rollout_steps: Steps of each environment in one iteration.
         minibatch_size: Environment steps in one gradient update, on each rank, with a row for each agent that
             acted. Null means a sixteenth of the rollout, from 64 to 256; with memory or several agents, 256; and
-            never more than the rollout. With memory it is rounded down to whole sequences.
+            never more than the rollout. With a tensor simulator it has no upper limit. With memory it is rounded
+            down to whole sequences.
         epochs: Passes over each rollout.
         env_kwargs: Arguments of the environment; on the command line, --data.env_kwargs.NAME VALUE.
         wrappers: Applied in order. Each is a name in gymnasium.wrappers or an import path, alone or with
@@ -144,12 +146,14 @@ class RolloutDataModule(OnlineDataModule):
 
     def _default_minibatch_size(self, policy: Policy, steps: int) -> int:
         """Small minibatches learn more from a short run. Sequences, and several policies' shares, need large ones."""
+        if isinstance(self.envs, Simulator) and steps > _MINIBATCHES_IN_A_PASS * _LARGE_MINIBATCH:
+            return round_up(math.ceil(steps / _MINIBATCHES_IN_A_PASS), policy.batch_divisibility)
         large = min(_LARGE_MINIBATCH, steps)
         small = min(max(steps // _MINIBATCHES_IN_A_PASS, _SMALL_MINIBATCH), large)
         has_memory = any(learner.memory is not None for learner in policy.current_learners().values())
         return large if self.agent_spaces() is not None or has_memory or small % policy.batch_divisibility else small
 
-    def _check_envs(self, envs: Envs) -> None:
+    def _check_envs(self, envs: Envs | Simulator) -> None:
         self._check_sizes(envs.count, envs.observations.allocate(1).nbytes)
 
     def _check_sizes(self, num_envs: int, observation_bytes: int) -> None:

@@ -28,6 +28,14 @@ def _layers_with(env: Any, name: str) -> list[Any]:
     return [layer for layer in layers(env) if inspect.getattr_static(layer, name, _MISSING) is not _MISSING]
 
 
+def layer_attribute(env: Any, name: str) -> Any:
+    """The value that the outermost layer with this attribute has; `None` if none has it."""
+    if inspect.getattr_static(env, name, _MISSING) is not _MISSING:
+        return getattr(env, name)
+    having = _layers_with(env, name)
+    return getattr(having[0] if having else env, name, None)
+
+
 def _async_env_with(env: Any, name: str) -> AsyncVectorEnv | None:
     real = getattr(env, "unwrapped", env)
     return real if isinstance(real, AsyncVectorEnv) and all(real.call("has_wrapper_attr", name)) else None

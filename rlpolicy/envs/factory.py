@@ -14,7 +14,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_
 
 from rlpolicy.credentials import hidden_in_text, refuse_hidden
 from rlpolicy.envs import envpool
-from rlpolicy.envs.attributes import copy_containers
+from rlpolicy.envs.attributes import copy_containers, layer_attribute
 from rlpolicy.errors import ConfigError, did_you_mean, summarize
 from rlpolicy.imports import import_callable, import_module, public_names, split_path
 
@@ -25,8 +25,15 @@ class MultiAgentEnv(Protocol):
     possible_agents: list[Any]
 
 
+class TensorSimulator(Protocol):
+    """A batched simulator whose observations are tensors, to a type checker."""
+
+    def step(self, actions: Any, /) -> Any:
+        """Step every environment."""
+
+
 AnyEnv = gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]
-EnvSource = str | Callable[..., Any] | AnyEnv | MultiAgentEnv
+EnvSource = str | Callable[..., Any] | AnyEnv | MultiAgentEnv | TensorSimulator
 
 # Ids that a package registers when it is imported. A checkpoint may name these, and no other module.
 KNOWN_PACKAGES = {
@@ -49,6 +56,17 @@ def is_multi_agent(env: Any) -> bool:
     """Whether `env` is a built PettingZoo environment."""
     zoo = sys.modules.get("pettingzoo")
     return zoo is not None and isinstance(env, zoo.AECEnv | zoo.ParallelEnv)
+
+
+def is_batched(env: Any) -> bool:
+    """Whether `env` is built, and has the form of a vector environment or of a tensor simulator."""
+    if isinstance(env, type) or not hasattr(env, "step") or is_multi_agent(env):
+        return False
+    if isinstance(env, gym.Env) and all(
+        layer_attribute(env, x) is None for x in ("single_action_space", "num_actions")
+    ):
+        return False
+    return layer_attribute(env, "num_envs") is not None
 
 
 def _zoo_registry() -> dict[str, Any]:
@@ -178,7 +196,7 @@ def are_known_wrappers(wrappers: Any) -> bool:
 
 
 def _is_env(env: Any) -> bool:
-    return isinstance(env, gym.Env | gym.vector.VectorEnv) or is_multi_agent(env)
+    return isinstance(env, gym.Env | gym.vector.VectorEnv) or is_multi_agent(env) or is_batched(env)
 
 
 class EnvFactory:
@@ -260,6 +278,7 @@ class EnvFactory:
         if not _is_env(env):
             raise ConfigError(
                 f"{self.name} gave a {type(env).__name__}, which is not a gymnasium.Env, a gymnasium.vector.VectorEnv, "
-                "a pettingzoo.ParallelEnv or a pettingzoo.AECEnv. Derive the environment from one of them."
+                "a pettingzoo.ParallelEnv or a pettingzoo.AECEnv. Derive the environment from one of them. A tensor "
+                "simulator needs only step and num_envs."
             )
         return env

@@ -4,10 +4,12 @@ from typing import Any
 
 import gymnasium as gym
 
+from rlpolicy.envs.conventions import probe
 from rlpolicy.envs.envpool import refuse_async
 from rlpolicy.envs.factory import EnvFactory, is_multi_agent
 from rlpolicy.envs.group import EnvHandle, LocalBackend, refuse_shared_copies
 from rlpolicy.envs.multi_agent import AgentEnvHandle, AgentEnvs
+from rlpolicy.envs.simulator import Simulator
 from rlpolicy.envs.vector import Envs, GymVectorEnvs, Narrow, PlainEnvs
 from rlpolicy.envs.workers import WorkerBackend, WorkerOptions
 from rlpolicy.errors import ConfigError
@@ -25,7 +27,7 @@ def open_envs(
     vectorization: str,
     narrow: Narrow,
     workers: WorkerOptions | None = None,
-) -> Envs | AgentEnvs:
+) -> Envs | AgentEnvs | Simulator:
     """`num_envs` environments; if that is `None`, as many as the user built, or else `default_count`."""
     count = num_envs or (1 if factory.is_instance else default_count)
     if vectorization == "workers":
@@ -33,6 +35,14 @@ def open_envs(
     if factory.is_envpool or (vectorization == "native" and factory.has_native):
         return _adapt_vector(factory.make_native(count), count, narrow)
     first = factory.make()
+    if (observations := probe(first)) is not None:
+        simulator = Simulator(first, observations, narrow)
+        if num_envs not in (None, simulator.count):
+            raise ConfigError(
+                f"num_envs is {num_envs}, but the simulator has {simulator.count}. Leave num_envs out, and give the "
+                "number to the simulator itself, for example in env_kwargs."
+            )
+        return simulator
     if isinstance(first, gym.vector.VectorEnv):
         return _adapt_vector(first, num_envs, narrow)
     if vectorization == "native":

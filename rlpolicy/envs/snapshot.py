@@ -46,16 +46,19 @@ class EnvSnapshot:
     Args:
         env: The environment with its wrappers.
         target: What to call `reset` and `step` on: `env` itself, or its `RewardTap`.
+
+    Attributes:
+        saves_itself: Whether it is asked for its state, so that nothing need be recorded.
     """
 
     def __init__(self, env: Any, target: Any) -> None:
         self._env, self._target, self._layers = env, target, layers(env)
         self._name = type(self._layers[-1]).__name__
         self._savers = [layer for layer in self._layers if _has_state_dict(layer)]
-        self._saves_itself = _has_state_dict(self._layers[-1]) and all(map(_needs_no_replay, self._layers[:-1]))
+        self.saves_itself = _has_state_dict(self._layers[-1]) and all(map(_needs_no_replay, self._layers[:-1]))
         self._is_vector = isinstance(env, gym.vector.VectorEnv)
         # One more than the limit, which shows that an episode was too long.
-        self._capacity = 0 if self._saves_itself or self._is_vector else MAX_EPISODE_STEPS + 1
+        self._capacity = 0 if self.saves_itself or self._is_vector else MAX_EPISODE_STEPS + 1
         # A state may repeat a credential that the environment was built with, which must not be saved.
         self._stand_ins = stand_ins([_settings_of(layer) for layer in self._savers])
         self._generators: list[tuple[Any, str]] | None = None
@@ -107,7 +110,7 @@ class EnvSnapshot:
         if problem := self._unsupported_reason():
             return {"problem": problem}
         try:
-            saved = self._own_state() if self._saves_itself else self._record()
+            saved = self._own_state() if self.saves_itself else self._record()
         except Exception as error:  # a failure in the environment's state_dict must not lose the checkpoint
             return {"problem": f"the state of {self._name} could not be saved: {error}"}
         return saved | {"attributes": _attribute_checksums(self._layers)}
@@ -130,7 +133,7 @@ class EnvSnapshot:
         return next((str(name) for name in before if before[name] != now.get(name)), None)
 
     def _unsupported_reason(self) -> str | None:
-        if self._saves_itself:
+        if self.saves_itself:
             return None
         if self._is_vector:
             return f"{self._name} is a vector environment with no state_dict and load_state_dict"

@@ -25,7 +25,8 @@ import cloudpickle  # type: ignore[import-untyped]
 import gymnasium as gym
 import numpy as np
 
-from rlpolicy.envs.factory import EnvFactory, is_multi_agent
+from rlpolicy.envs.attributes import layer_attribute
+from rlpolicy.envs.factory import EnvFactory, is_batched, is_multi_agent
 from rlpolicy.envs.group import EnvHandle, refuse_shared_copies
 from rlpolicy.envs.interface import episode_end
 from rlpolicy.envs.multi_agent import AgentEnvHandle, Turn
@@ -175,7 +176,7 @@ class WorkerHost:
         for index in indices:
             self._enter(index)
             env = _make(factory, specs)
-            if isinstance(env, gym.vector.VectorEnv):
+            if is_batched(env) and (not isinstance(env, gym.Env) or layer_attribute(env, "num_envs") > 1):
                 raise ConfigError(f"{factory.name} gives a vector environment, but workers need ordinary ones.")
             self._handles[index] = AgentEnvHandle(env) if is_multi_agent(env) else EnvHandle(env)
         refuse_shared_copies([handle.env for handle in self._handles.values()])

@@ -18,7 +18,7 @@ _REWARD_WRAPPER_NAMES = ("ClipReward", "NormalizeReward", "TransformReward")
 # Gymnasium's own wrappers that leave observations and actions as they are.
 _HARMLESS = {
     *("Autoreset", "DictInfoToList", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "TimeLimit"),
-    *("HumanRendering", "RecordVideo", "RenderCollection", *_REWARD_WRAPPER_NAMES),
+    *("HumanRendering", "RecordVideo", "RenderCollection", "NumpyToTorch", *_REWARD_WRAPPER_NAMES),
 }
 _PASS_THROUGH = (gym.Wrapper, gym.RewardWrapper, gym.vector.VectorWrapper, gym.vector.VectorRewardWrapper)
 _REWARD_WRAPPERS = (
@@ -44,7 +44,8 @@ def layers(env: Any) -> list[Any]:
 def inherits_step_and_reset(wrapper: Any, bases: Collection[type]) -> bool:
     """Whether both the `reset` and the `step` of a wrapper are defined by one of `bases`."""
     return all(
-        next(base for base in type(wrapper).__mro__ if name in vars(base)) in bases for name in ("reset", "step")
+        next((base for base in type(wrapper).__mro__ if name in vars(base)), None) in bases
+        for name in ("reset", "step")
     )
 
 

@@ -35,6 +35,22 @@ class Moments:
     @staticmethod
     def of(values: Tensor, valid: Tensor) -> "Moments":
         """The moments of the valid rows on all ranks. `valid` covers the leading axes of `values`."""
+        is_remote = not (values.is_cpu or values.is_mps)  # Apple's GPUs have no float64
+        local = Moments._on_device(values, valid) if is_remote else Moments._on_host(values, valid)
+        return reduce(Moments.merge, from_all_ranks(local))
+
+    @staticmethod
+    def _on_device(values: Tensor, valid: Tensor) -> "Moments":
+        """Only the result leaves the device."""
+        keep = valid.reshape(-1, 1).to(values.device)
+        rows, count = values.detach().reshape(len(keep), -1).masked_fill(~keep, 0), keep.sum(0, dtype=torch.float64)
+        mean = rows.sum(0, dtype=torch.float64) / count.clamp(min=1)
+        variance = (rows - mean).masked_fill_(~keep, 0).square_().sum(0) / count.clamp(min=1)
+        numbers = torch.cat([count, mean, variance]).numpy(force=True)
+        return Moments(float(numbers[0]), *numbers[1:].reshape(2, -1))
+
+    @staticmethod
+    def _on_host(values: Tensor, valid: Tensor) -> "Moments":
         keep = valid.cpu().numpy().ravel()
         rows = values.detach().cpu().double().numpy().reshape(len(keep), -1)
         if not keep.all():
@@ -42,8 +58,7 @@ class Moments:
         # Products with a vector of ones sum a tall, thin matrix far faster than `sum(0)`.
         ones, count = np.ones(len(rows)), max(len(rows), 1)
         mean = ones.dot(rows) / count
-        local = Moments(len(rows), mean, ones.dot(np.square(rows - mean)) / count)
-        return reduce(Moments.merge, from_all_ranks(local))
+        return Moments(len(rows), mean, ones.dot(np.square(rows - mean)) / count)
 
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of rows together."""

@@ -1,7 +1,8 @@
 """The counts and returns of what was collected."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -24,6 +25,13 @@ class RolloutStats:
     def add_metrics(self, metrics: Mapping[str, list[float]]) -> None:
         """Take the values of the user's `episode_metrics`."""
         self.series |= {f"episode/{name}": values for name, values in metrics.items()}
+
+    def add_agent_returns(self, episodes: Iterable[Any]) -> None:
+        """Take each agent's and each policy's return in these `EpisodeResult`s."""
+        for episode in episodes:
+            for kind, returns in (("agents", episode.agent_returns), ("policies", episode.policy_returns)):
+                for name, value in returns.items():
+                    self.series.setdefault(f"{kind}/{name}/return_mean", []).append(value)
 
     def add(self, other: "RolloutStats") -> None:
         """Take in the steps and episodes of another rank, or of a later rollout."""
