@@ -18,7 +18,8 @@ from rlpolicy.arguments import count, flag, number
 from rlpolicy.callbacks import lightning_internals
 from rlpolicy.callbacks.checkpoint import LastCheckpoint
 from rlpolicy.callbacks.evaluation import OffPolicyEstimation, PeriodicEvaluation
-from rlpolicy.callbacks.progress import RunProgress
+from rlpolicy.callbacks.loggers import LoggerRuns
+from rlpolicy.callbacks.progress import RunProgress, ShowMetrics
 from rlpolicy.callbacks.recording import RecordSteps
 from rlpolicy.callbacks.resuming import ForgetForeignPaths, JobTracker, NoticeOtherRounding, RunOutcome
 from rlpolicy.callbacks.run_folder import RunFolder
@@ -59,6 +60,7 @@ class Trainer(pl.Trainer):
         best_mode: max or min.
         target_return: Stop once an evaluation's mean return reaches this; in a MultiAgent, that of the learners.
         estimate_every_steps: On recorded data, log off-policy estimates every so many updates and at the end.
+        progress_metrics: More logged metrics for the progress bar to show, such as [train/entropy].
         record_dir: Write every step of the environments here, with its action's probability, as `rlpolicy record` does.
         timeline_dir: Write a Chrome trace of the run here. RLPOLICY_TIMELINE_DIR does the same.
         strategy: auto traces the update where that is possible, and also compiles it where that repays the time.
@@ -91,6 +93,7 @@ class Trainer(pl.Trainer):
         best_mode: str = "max",
         target_return: float | None = None,
         estimate_every_steps: int | None = None,
+        progress_metrics: Sequence[str] | None = None,
         record_dir: str | Path | None = None,
         timeline_dir: str | Path | None = None,
         strategy: str | Strategy = "auto",
@@ -126,6 +129,7 @@ class Trainer(pl.Trainer):
         self.run_folder = RunFolder(saves)
         outcome = RunOutcome(self.run_folder, self.stop_on_signal, self.evaluation)
         self.job_tracker = JobTracker(self.run_folder, self.last_checkpoint, self.stop_on_signal, outcome)
+        self.logger_runs = LoggerRuns(logger, kwargs.get("enable_autolog_hparams", True))
         estimation = None
         if estimate_every_steps is not None:
             estimation = OffPolicyEstimation(count("estimate_every_steps", estimate_every_steps))
@@ -135,6 +139,7 @@ class Trainer(pl.Trainer):
         in_order = [
             estimation,
             self.evaluation,  # before any callback that monitors its metrics
+            None if progress_metrics is None else ShowMetrics(progress_metrics),
             *users,
             StopAtTotalSteps(),
             KeepPath(),
@@ -146,13 +151,14 @@ class Trainer(pl.Trainer):
             ForgetForeignPaths(),
             NoticeOtherRounding(),
             KeepSettings(arguments | kwargs, self.run_folder, self.job_tracker),
+            self.logger_runs,
             self.recording,
             self.last_checkpoint if saves else None,
             None if has_bar or barebones or enable_progress_bar is False else RunProgress(),
         ]
         if (logger is None or logger is True) and not barebones:
             logger = RunLogger(root)
-        kwargs.update(lightning_internals.launched_ranks(kwargs))
+        kwargs.update(lightning_internals.launched_ranks(kwargs), enable_autolog_hparams=False)
         with lightning_internals.quiet_lightning():
             super().__init__(
                 strategy="auto" if strategy in _OWN_STRATEGIES else strategy,
@@ -253,6 +259,7 @@ class Trainer(pl.Trainer):
             data.teardown("fit")
             return False
         self.run_folder.refuse_relative_loggers(self)
+        self.logger_runs.go_on(self, policy, ckpt_path, self.job_tracker.is_last, self.run_folder)
         if self.evaluation is not None:
             self.evaluation.prepare(policy, data)
         if self.recording is not None:

@@ -113,6 +113,7 @@ class JobTracker(Callback):
     Attributes:
         job: That of the latest `fit`.
         continues: Whether that `fit` has the same policy object as the one before.
+        is_last: Whether it looks for the job's own newest checkpoint, and goes on in its folder.
     """
 
     def __init__(self, folder: RunFolder, last: LastCheckpoint, signals: StopOnSignal, outcome: RunOutcome) -> None:
@@ -120,7 +121,7 @@ class JobTracker(Callback):
         self._folder, self._last, self._signals, self._outcome = folder, last, signals, outcome
         self._policy: Policy | None = None
         self._newest: Path | None = None
-        self._seed_is_drawn = self._is_last = False
+        self._seed_is_drawn = self.is_last = False
 
     def use_command_line(self, seed_is_drawn: bool, newest: Path | None) -> None:
         """Take what only the command line knows.
@@ -135,15 +136,15 @@ class JobTracker(Callback):
         self, trainer: Trainer, policy: Policy, data: Any, ckpt_path: Any, init_from: str | Path | None
     ) -> str | None:
         """Begin a `fit` with these arguments. Returns the absolute path of the checkpoint to resume, if any."""
-        self._is_last = means_last(ckpt_path)
-        if ckpt_path is not None and init_from is not None and not self._is_last:
+        self.is_last = means_last(ckpt_path)
+        if ckpt_path is not None and init_from is not None and not self.is_last:
             raise ConfigError("ckpt_path resumes a run, and init_from begins a new one. Give one of them.")
         self._begin(Job.from_fit(trainer, policy, data, init_from, self._seed_is_drawn), policy)
-        if self._is_last:
+        if self.is_last:
             ckpt_path = self._find_last(trainer)
         elif ckpt_path is None and (ckpt_path := pop_assigned_ckpt_path(trainer)) is None:
             ckpt_path = self._find_requeued(trainer)
-            self._is_last = ckpt_path is not None
+            self.is_last = ckpt_path is not None
         return None if ckpt_path is None else str(locate(ckpt_path).absolute())
 
     def load(
@@ -186,7 +187,7 @@ class JobTracker(Callback):
         elif replace(job, seed=self.job.seed, drawn=self.job.drawn).difference(self.job):
             self._last.set_path("")  # the previous fit was another job, so its checkpoint is not "last"
         self.job, self._policy = job, policy
-        self._folder.begin_fit(job.hashes(), must_be_unique=self._is_last)
+        self._folder.begin_fit(job.hashes(), must_be_unique=self.is_last)
         self._outcome.reset()
 
     def _find_last(self, trainer: Trainer) -> Path | None:
@@ -244,8 +245,8 @@ class JobTracker(Callback):
             self.job.resume(saved)
             if self._seed_is_drawn and saved.seed is not None:  # another seed would begin new episodes
                 seed_everything(saved.seed, workers=True, verbose=False)
-        self._outcome.resume(Path(path).parent.parent, self._is_last)
-        if not self._is_last:
+        self._outcome.resume(Path(path).parent.parent, self.is_last)
+        if not self.is_last:
             return None
         trainer.print(f"Resuming {shown_path(path)} at step {policy.counters.steps:,}.")
         self._last.set_path(path)

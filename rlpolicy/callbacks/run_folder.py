@@ -170,12 +170,6 @@ class RunFolder(Callback):
     def on_fit_start(self, trainer: Trainer, policy: Policy) -> None:
         self.has_record = from_all_ranks(self.has_record)[0]  # an error may leave only one rank able to record it
 
-    def on_train_start(self, trainer: Trainer, policy: Policy) -> None:
-        if isinstance(trainer.logger, RunLogger):
-            trainer.logger.use_step_axis(policy.counters)
-            if trainer.ckpt_path is not None:
-                trainer.logger.forget_after(policy.counters.steps)
-
     def teardown(self, trainer: Trainer, policy: Policy, stage: str) -> None:
         self.has_record = False
         self._lock.close()

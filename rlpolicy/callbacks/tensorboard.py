@@ -9,12 +9,11 @@ from typing import Any
 from lightning.fabric.loggers.logger import rank_zero_experiment
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from rlpolicy.credentials import hidden
 from rlpolicy.errors import ConfigError
-from rlpolicy.policy.statistics import Counters
 
 
 def claim_run_number(root: Path) -> int:
@@ -42,11 +41,6 @@ class RunLogger(TensorBoardLogger):
 
     def __init__(self, root: str | Path) -> None:
         super().__init__(root, name="", default_hp_metric=False)
-        self._counters: Counters | None = None
-
-    def use_step_axis(self, counters: Counters) -> None:
-        """Log everything against these counters' steps, so that `self.log` shares the metrics' axis."""
-        self._counters = counters
 
     def go_on_in(self, folder: Path) -> None:
         """Write to this `root/version_N`, which an earlier process has begun."""
@@ -54,13 +48,7 @@ class RunLogger(TensorBoardLogger):
 
     def begin_new_run(self) -> None:
         """Leave the folder and its hyperparameters to the run that had them."""
-        self._version, self._experiment, self._counters, self.hparams = None, None, None, {}
-
-    @rank_zero_only
-    def forget_after(self, step: int) -> None:
-        """Make TensorBoard drop the points that an earlier process logged here after its checkpoint."""
-        for _ in range(2):  # SummaryWriter's purge_step writes one mark, which one reader takes for the run's start
-            self._write(Event(session_log=SessionLog(status=SessionLog.START)), step + 1)
+        self._version, self._experiment, self.hparams = None, None, {}
 
     @property
     @rank_zero_experiment
@@ -74,7 +62,6 @@ class RunLogger(TensorBoardLogger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        step = step if self._counters is None else self._counters.steps
         if not all(isinstance(value, int | float) for value in metrics.values()):
             super().log_metrics(metrics, step)
             return

@@ -79,8 +79,8 @@ def describe(value: Any, depth: int = _MAX_DEPTH, is_inside: bool = False) -> An
         return type(value).__name__
     inner = partial(describe, depth=depth - 1, is_inside=is_inside)
     if isinstance(value, partial):
-        given = {"args": value.args} if value.args else {}
-        return {"function": inner(value.func), **inner(given | value.keywords)}
+        given = inner(({"args": value.args} if value.args else {}) | value.keywords)  # a text, if too deep or too long
+        return {"function": inner(value.func), **(given if isinstance(given, dict) else {"args": given})}
     if not isinstance(value, Mapping | list | tuple | set | frozenset | range):
         return _object(value, min(depth, _MAX_OBJECT_DEPTH))
     parts: Any

@@ -44,7 +44,7 @@ class SingleAgentStepper:
         on_end: Callable[[int, int, Any, Any, bool], None] | None = None,
     ) -> None:
         self.envs, self.actor, self._spec = envs, actor, actor.spec
-        self._metrics = metrics if metrics.reductions else None
+        self._metrics = metrics
         self._observers, self._callers_on_end = observers, on_end
         self._on_end = self._keep_last_observation if observers else on_end
         self._last_observations: dict[int, Any] = {}

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,11 @@ from rlpolicy.errors import ConfigError, EnvError, did_you_mean
 
 MetricNames = Sequence[str] | Mapping[str, str]
 """Keys whose last value in an episode counts, or keys with `last`, `sum` or `mean`. `a.b` reaches inside."""
+
+SUCCESS_KEYS = ("is_success", "success")
+"""Where an episode's last info may say whether it has succeeded. These are followed without being named."""
+
+SUCCESS_RATE = "success_rate"
 
 _BUILT_IN = ("return_mean", "return_min", "return_max", "length_mean")
 
@@ -46,6 +52,8 @@ class EpisodeMetrics:
         self._latest: list[dict[str, float]] = [{} for _ in range(num_envs)]
         self._reports: list[Sequence[Any]] = []
         self._unseen = set(self.reductions)
+        self._outcomes: dict[int, list[float]] = {}
+        self.reports_success = False
 
     def note(self, env: int, reports: Iterable[Sequence[Any]]) -> None:
         """Read one step. Each agent's report lists the dicts to look in; the mean over the agents is taken."""
@@ -61,8 +69,21 @@ class EpisodeMetrics:
                 last, (_, total, steps) = sum(found) / len(found), self._running[env].get(key, (0, 0, 0))
                 self._running[env][key] = [last, total + last, steps + 1]
 
+    def note_last(self, env: int, *infos: Any) -> None:
+        """Read whether an agent whose episode has ended has succeeded. The first info that says so counts."""
+        outcome = _success_in(infos)
+        self.reports_success |= outcome is not None
+        self._outcomes.setdefault(env, []).append(outcome or 0.0)
+
     def end(self, env: int) -> None:
-        """The environment's episode is over. One that never gave a key is left out of that key's figures."""
+        """The environment's episode is over. One that never gave a key is left out of that key's figures.
+
+        Success is the exception: once an episode has reported it, one that is silent has failed.
+        """
+        outcomes = self._outcomes.pop(env, [0.0])
+        if self.reports_success and SUCCESS_RATE not in self.reductions:
+            self._latest[env][SUCCESS_RATE] = rate = sum(outcomes) / len(outcomes)
+            self._finished[SUCCESS_RATE].append(rate)
         for key, (last, total, steps) in self._running[env].items():
             value = {"last": last, "sum": total, "mean": total / steps}[self.reductions[key]]
             self._finished[key].append(value)
@@ -79,6 +100,7 @@ class EpisodeMetrics:
 
     def forget(self, env: int) -> None:
         """The environment's episode was lost, and does not count."""
+        self._outcomes.pop(env, None)
         self._running[env] = {}
 
     def take(self) -> dict[str, list[float]]:
@@ -98,6 +120,17 @@ class EpisodeMetrics:
     def load_state_dict(self, state: list[dict[str, list[float]]]) -> None:
         """The inverse of `state_dict`. Keys that are no longer followed are dropped."""
         self._running = [{key: sums for key, sums in own.items() if key in self.reductions} for own in state]
+
+
+def _success_in(infos: Iterable[Any]) -> float | None:
+    """True, false or a share, under one of `SUCCESS_KEYS`. Anything else there is the environment's own business."""
+    for info in infos:
+        for key in SUCCESS_KEYS:
+            if isinstance(info, Mapping) and key in info:
+                with suppress(EnvError):
+                    if 0 <= (share := _as_number(key, info[key])) <= 1:
+                        return share
+    return None
 
 
 def _as_number(key: str, value: Any) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rlpolicy.distributions.masks import value_at
-from rlpolicy.envs.episode_metrics import EpisodeMetrics
+from rlpolicy.envs.episode_metrics import SUCCESS_KEYS, EpisodeMetrics
 from rlpolicy.envs.group import EnvBackend, EnvGroup, EnvHandle, LocalBackend, add_env_index
 from rlpolicy.envs.interface import (
     BOOLEANS,
@@ -116,7 +116,7 @@ class Envs(EnvGroup, ABC):
             actions: A batch in the environments' own form, as `Codec.decode` gives it.
             restart: Whether to reset an environment whose episode ends.
             on_end: Called for each episode that ends, before any reset.
-            metrics: Gets every step's info and observation.
+            metrics: Gets each episode's last info; if it follows any keys, every step's info and observation.
         """
 
     @abstractmethod
@@ -207,7 +207,8 @@ class PlainEnvs(Envs):
     ) -> None:
         observations, rewards, results = out.obs[t + 1], out.rewards[t], self.results
         shape, each = getattr(self.observations, "shape", None), self.actions.split(actions)
-        broken = self.backend.send_steps(each, restart, self._info_keys if metrics is None else None)
+        follower = metrics if metrics is not None and metrics.reductions else None
+        broken = self.backend.send_steps(each, restart, self._info_keys if follower is None else None)
         for index, handle in enumerate(self._handles):
             try:
                 result = handle.step(each[index])
@@ -229,10 +230,11 @@ class PlainEnvs(Envs):
             is_exact = raw.shape == shape if type(raw) is np.ndarray else type(raw) in _INTEGERS and shape == ()
             if not is_exact:
                 self.observations.check(raw)
-            if metrics is not None:
-                metrics.note(index, [(info, raw)])
+            if follower is not None:
+                follower.note(index, [(info, raw)])
             if terminated or truncated:
                 if metrics is not None:
+                    metrics.note_last(index, info)
                     metrics.end(index)
                 if on_end is not None:
                     on_end(t, index, raw, info, True)
@@ -340,7 +342,7 @@ class GymVectorEnvs(Envs):
         observations[...] = self.observations.check(raw, self.count)
         self._info, self._latest_batches = info, [(raw, info)] * self.count
         ended = out.terminateds[t] | out.truncateds[t]
-        if metrics is not None or (on_end is not None and ended.any()):
+        if ended.any() or (metrics is not None and metrics.reductions):
             self._report(t, ended, on_end, metrics)
         if self.mode is AutoresetMode.NEXT_STEP:
             np.logical_not(self._awaits_reset, out=out.valid[t])
@@ -364,8 +366,16 @@ class GymVectorEnvs(Envs):
             out.terminateds[t, row], out.truncateds[t, row] = ends
 
     def _report(self, t: int, ended: np.ndarray, on_end: OnEnd | None, metrics: EpisodeMetrics | None) -> None:
-        wanted = ended if metrics is None else True
-        for row in np.flatnonzero(~self._awaits_reset & wanted).tolist():
+        follows = metrics is not None and bool(metrics.reductions)
+        rows = np.flatnonzero(~self._awaits_reset & (follows or ended)).tolist()
+        last_infos = self._info.get("final_info", ()) if self.mode is AutoresetMode.SAME_STEP else self._info
+        may_tell = not isinstance(last_infos, Mapping | tuple) or any(key in last_infos for key in SUCCESS_KEYS)
+        if not (follows or may_tell or on_end is not None):  # taking a row out of a batch is slow
+            if metrics is not None and metrics.reports_success:
+                for row in rows:
+                    metrics.end(row)
+            return
+        for row in rows:
             has_reset = ended[row] and self.mode is AutoresetMode.SAME_STEP
             if has_reset:
                 obs, info = row_of(self._info.get("final_obs"), row), row_of(self._info.get("final_info"), row)
@@ -374,6 +384,7 @@ class GymVectorEnvs(Envs):
             if metrics is not None:
                 metrics.note(row, [(info, obs)])
                 if ended[row]:
+                    metrics.note_last(row, info)
                     metrics.end(row)
             if on_end is not None and ended[row]:
                 on_end(t, row, obs, info, not has_reset)

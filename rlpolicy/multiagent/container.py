@@ -336,7 +336,6 @@ class MultiAgent(Policy):
             if name in self.learning:
                 policy.counters = replace(self.counters)  # its schedules follow this run, whatever it did before
                 policy.begin_iteration(horizon)
-                policy._current_fx_name = "training_step"  # which self.log asks for
             else:
                 policy.move_exploration()
         for pool in self._of_kind(PastVersions).values():

@@ -9,6 +9,8 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
+from rlpolicy.envs.episode_metrics import SUCCESS_RATE
+from rlpolicy.policy.logs import publish, step_axis
 from rlpolicy.policy.statistics import Counters, RolloutStats
 from rlpolicy.schedules import Schedule
 
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from rlpolicy.policy.policy import Policy
 
 EPISODE_WINDOW = 100
+
+_SUCCESS = f"episode/{SUCCESS_RATE}"
 
 
 class RecentEpisodes(Metric):
@@ -52,6 +56,7 @@ class MetricsCallback(Callback):
         self.recent = RecentEpisodes()
         self._episode_metrics: dict[str, float] = {}
         self._series: dict[str, deque[float]] = {}
+        self._silent_episodes = 0
         self._schedules: dict[str, Schedule] = {}
         self._started, self._global_step = 0.0, 0
 
@@ -59,6 +64,7 @@ class MetricsCallback(Callback):
         self._schedules, self._global_step = policy.logged_schedules(), trainer.global_step
 
     def on_train_epoch_start(self, trainer: Trainer, policy: "Policy") -> None:  # type: ignore[override]
+        step_axis(trainer).begin_iteration(policy.counters.steps)
         self._started = time.perf_counter()
 
     def on_train_epoch_end(self, trainer: Trainer, policy: "Policy") -> None:  # type: ignore[override]
@@ -82,28 +88,36 @@ class MetricsCallback(Callback):
             metrics |= _step_counters(counters)
         metrics |= report.data_metrics
         metrics |= {"counters/iterations": counters.iterations, "counters/updates": trainer.global_step}
-        values = torch.tensor(list(metrics.values()), dtype=torch.float64).unbind()
-        trainer.callback_metrics.update(zip(metrics, values, strict=True))
-        for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=counters.steps)
+        publish(trainer, metrics)
 
     def _add_episodes(self, stats: RolloutStats) -> dict[str, float]:
         """Take in the episodes that have ended, and return the metrics of the latest ones."""
         if stats.returns:
             self.recent.update(stats.returns, stats.lengths)
             self._episode_metrics = self.recent.compute()
-        self._extend(stats.series)
+        self._extend(stats.series | self._outcomes(stats))
         return self._episode_metrics | {tag: sum(last) / len(last) for tag, last in self._series.items()}
+
+    def _outcomes(self, stats: RolloutStats) -> dict[str, list[float]]:
+        """Each episode's success. Some environments report only successes, so the episodes before the first failed."""
+        reported = stats.series.get(_SUCCESS, [])
+        self._silent_episodes += len(stats.returns) - len(reported)
+        if not (reported or _SUCCESS in self._series):
+            return {}
+        failures, self._silent_episodes = min(self._silent_episodes, EPISODE_WINDOW), 0
+        return {_SUCCESS: [0.0] * failures + reported}
 
     def _extend(self, series: dict[str, list[float]]) -> None:
         for tag, values in series.items():
             self._series.setdefault(tag, deque(maxlen=EPISODE_WINDOW)).extend(values)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"episodes": self.recent.episodes.clone(), "series": {k: list(v) for k, v in self._series.items()}}
+        series = {tag: list(last) for tag, last in self._series.items()}
+        return {"episodes": self.recent.episodes.clone(), "series": series, "silent_episodes": self._silent_episodes}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._extend(state_dict.get("series", {}))
+        self._silent_episodes = state_dict.get("silent_episodes", 0)
         if state_dict["episodes"].numel():
             self.recent.update(*state_dict["episodes"].tolist())
             self._episode_metrics = self.recent.compute()

@@ -37,7 +37,6 @@ from rlpolicy.batch import MASK, Batch, network_inputs
 from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.checkpoints.format import FORMAT_VERSION, KEY, end_the_iteration, loadable, section_of
 from rlpolicy.checkpoints.migrations import saved_former_settings, upgrade_optimizer_state
-from rlpolicy.credentials import hidden
 from rlpolicy.distributions.base import Distribution, Family
 from rlpolicy.distributions.masks import MASK_KEY, MaskFinder, MaskKey, find_mask
 from rlpolicy.distributions.mixed import family_for
@@ -57,6 +56,7 @@ from rlpolicy.policy.actor import Actor, SamplerActor
 from rlpolicy.policy.batches import EpisodePiece, OtherAgents, by_trajectory, in_sequences, stored_batch
 from rlpolicy.policy.exploration import Exploration, Random, exploration_from
 from rlpolicy.policy.export import DEFAULT_OPSET, export
+from rlpolicy.policy.logs import log_from_any_hook, prepare_logging
 from rlpolicy.policy.mapping import PolicyGroup, PolicyMapping, refuse_unequal
 from rlpolicy.policy.metrics import MetricsCallback
 from rlpolicy.policy.model import Head, History, Model, OverriddenModel, compute_features, encoded
@@ -471,11 +471,12 @@ class Policy(KeepsArguments, LightningModule):
         self.update_rule.flag_of(group).copy_(condition)
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        """`LightningModule.log`, which also works in a traced update."""
+        """`LightningModule.log`, which works in any hook, and in a traced update."""
+        options = dict(zip(_LOG_OPTIONS, args, strict=False), **kwargs)
         if self._traced_log is None:
-            super().log(name, value, *args, **kwargs)
+            log_from_any_hook(self, name, value, **options)
         else:
-            self._traced_log(name, value, **dict(zip(_LOG_OPTIONS, args, strict=False)), **kwargs)
+            self._traced_log(name, value, **options)
 
     def send_logs_to(self, traced_log: Callable[..., None] | None) -> None:
         """While an update is traced, this function takes the calls of `log`. `None` gives them back to Lightning."""
@@ -1223,7 +1224,7 @@ class Policy(KeepsArguments, LightningModule):
     def setup(self, stage: str) -> None:
         self.prepare_for(getattr(self.trainer, "datamodule", None), self.trainer)
         self.require_spaces()
-        self._hparams_initial.update(hidden(dict(self._hparams_initial)))
+        prepare_logging(self)
         # Ours go first, so that every other callback sees this iteration's weights and metrics.
         trainer: Any = self.trainer
         ours = [

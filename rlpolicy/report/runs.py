@@ -13,6 +13,7 @@ from rlpolicy.errors import ConfigError, printable
 from rlpolicy.report.curves import Curve
 from rlpolicy.report.events import EVENT_FILES, ITERATIONS, EventLog
 from rlpolicy.report.settings import ALGORITHM, RunSettings, read_run_settings
+from rlpolicy.report.tables import TABLE, TableLog
 
 MAX_RUNS = 1000
 
@@ -24,8 +25,8 @@ class Run:
     Attributes:
         folders: The one in which it began, then those in which it was resumed. They are shortened for display.
         settings: Those of the last folder.
-        started: The clock when the last folder began.
-        origin: The clock when the first folder began. A copy of the run has the same.
+        started: The clock when the last folder began; for a table, its first iteration.
+        origin: Tells the run from others. A copy of the run has the same.
         place: The real path of the last folder.
     """
 
@@ -65,23 +66,31 @@ def read_runs(paths: Sequence[str | Path], notes: list[str]) -> list[Run]:
     for folder in folders:
         name = folder.relative_to(base)
         try:
-            events = EventLog(folder)
-        except (OSError, UnicodeError) as error:
+            parts.append(_read_part(folder, name, notes))
+        except (OSError, ValueError) as error:
             notes.append(f"{name} is left out: {error}.")
-            continue
-        if events.is_cut:
-            notes.append(f"{name} has an event file that is cut short or damaged. What comes before that is used.")
-        if events.is_mixed:
-            notes.append(f"{name} has the logs of several runs. The latest is used, and may have had other settings.")
-        if ITERATIONS not in events.curves:
-            notes.append(f"{name} is left out: it has logged no iteration to TensorBoard.")
-            continue
-        settings = read_run_settings(folder)
-        parts.append(Run([name], settings, events.curves, events.started, events.started, folder.resolve()))
-        notes += [f"In {name}, {problem}." for problem in parts[-1].settings.problems]
     if not parts:
         raise ConfigError(printable(f"There is nothing to report yet. {notes[-1]} Try again after one has ended."))
     return _joined(sorted(parts, key=lambda part: part.started), notes)
+
+
+def _read_part(folder: Path, name: Path, notes: list[str]) -> Run:
+    """The run in one folder, from its event files, or else from its table."""
+    events, problems = EventLog(folder), []
+    curves, started, origin = events.curves, events.started, events.started
+    if events.is_cut:
+        notes.append(f"{name} has an event file that is cut short or damaged. What comes before that is used.")
+    if events.is_mixed:
+        notes.append(f"{name} has the logs of several runs. The latest is used, and may have had other settings.")
+    if ITERATIONS not in curves and (folder / TABLE).is_file():
+        table = TableLog((folder / TABLE).read_bytes())
+        curves, problems, origin = table.curves, table.problems, table.fingerprint
+        started = curves[ITERATIONS][1][0] if ITERATIONS in curves else 0.0  # it has no clock
+    if ITERATIONS not in curves:
+        raise ValueError("; ".join([f"it has logged no iteration to TensorBoard or {TABLE}", *problems]))
+    settings = read_run_settings(folder)
+    notes += [f"In {name}, {problem}." for problem in (*problems, *settings.problems)]
+    return Run([name], settings, curves, started, origin, folder.resolve())
 
 
 def _find(paths: Sequence[str | Path]) -> list[Path]:
@@ -95,7 +104,9 @@ def _find(paths: Sequence[str | Path]) -> list[Path]:
             raise ConfigError(f"{str(path)!r} {problem}. Give a run's folder, or one that holds runs, such as runs.")
         for folder, inner, files in os.walk(root, followlinks=True):
             real = os.path.realpath(folder)
-            is_run = matching(files, EVENT_FILES) or ("config.yaml" in files and "checkpoints" in inner)
+            is_run = (
+                matching(files, EVENT_FILES) or TABLE in files or ("config.yaml" in files and "checkpoints" in inner)
+            )
             inner[:] = [] if real in seen else sorted(name for name in inner if not name.startswith("."))
             seen.add(real)
             if is_run:

@@ -22,6 +22,7 @@ _MAX_YAML_BYTES = 2**20
 _IGNORED = (
     *("trainer.default_root_dir", "trainer.logger", "trainer.record_dir", "trainer.timeline_dir", "trainer.profiler"),
     *("trainer.eval_csv", "trainer.checkpoint_every_", "trainer.enable_", "trainer.log_every_"),
+    "trainer.progress_metrics",
     *("worker_timeout", "worker_restarts", "save_buffer"),
 )
 _FOLDERS = ("dirpath", "save_dir")
@@ -118,11 +119,16 @@ def _without_a_record(folder: Path) -> RunSettings:
     config, hparams = (_read_mapping(folder / name, problems) for name in ("config.yaml", "hparams.yaml"))
     section = _read_section(folder / "checkpoints" / "last.ckpt", problems)
     saved = section["config"] if isinstance(section.get("config"), dict) else {}
+    seed = hparams.pop("seed", None)  # it is no setting, or each seed would be a configuration
+    if "policy" in section:
+        hparams.pop(ALGORITHM, None)  # the checkpoint has the class's whole path
     found = _from_record(derive_run_record(saved or config, hparams, section))
     if saved and config:
         written = _from_record(derive_run_record(config, hparams, section))
         if (written.values, written.seed) != (found.values, found.seed):
             problems.append("config.yaml differs from the settings in last.ckpt, which are used")
+    if found.seed is None and type(seed) is int:
+        found.seed = seed
     found.problems += problems
     return found
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from rlpolicy.checkpoints.format import KEY
 from rlpolicy.data.iteration import IterationLoader
 from rlpolicy.errors import ConfigError
+from rlpolicy.policy.logs import leave_hook
 from rlpolicy.policy.policy import Policy
 from rlpolicy.strategies.lightning_internals import (
     FillProgressBar,
@@ -106,6 +107,7 @@ class FastPathStrategy(Strategy):
         loader = trainer.train_dataloader
         assert isinstance(loader, IterationLoader)
         assert loader.iteration is not None
+        leave_hook(policy)  # a replay run collects between its bursts of updates
         with policy.lock:
             results = runner.run(loader.iteration)
         if self.path != path_before:

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint, Ti
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from torch import Tensor
 
+from rlpolicy.policy.logs import step_axis
 from rlpolicy.strategies.update import LogCall, UpdateResults
 
 # Settings that Lightning does not make public.
@@ -69,7 +70,6 @@ def count_updates(trainer: Trainer, updates: int) -> None:
         progress.total.increment_by(skipped)
         progress.current.increment_by(skipped)
     loop.batch_progress.is_last_batch = True
-    loop._batches_that_stepped += skipped
     trainer.optimizers[0]._opt_called = True  # type: ignore[attr-defined]  # learning-rate schedulers look for this
 
 
@@ -82,8 +82,8 @@ def write_logs(trainer: Trainer, results: Sequence[UpdateResults]) -> None:
     monitors = [each for each in trainer.callbacks if isinstance(each, LearningRateMonitor)]  # type: ignore[attr-defined]
     if not monitors and not any(result.log_calls for result in results):
         return
-    loop, every = trainer.fit_loop.epoch_loop, trainer.log_every_n_steps  # type: ignore[attr-defined]
-    last = loop._batches_that_stepped
+    batches, every = trainer.fit_loop.epoch_loop.batch_progress.total, trainer.log_every_n_steps  # type: ignore[attr-defined]
+    last = batches.ready - 1
     first = last + 1 - sum(len(result.rows) for result in results)
     step = first
     for result in results:
@@ -91,7 +91,8 @@ def write_logs(trainer: Trainer, results: Sequence[UpdateResults]) -> None:
         while step < end:
             # Jump to the next step at which loggers are written to, or to the last step of these results.
             due = min((step // every + 1) * every, end) - 1 if every else end - 1
-            loop._batches_that_stepped = due
+            batches.ready = due + 1
+            step_axis(trainer).move()
             if due != first:
                 for monitor in monitors:
                     monitor.on_train_batch_start(trainer, trainer.lightning_module)

@@ -3,6 +3,7 @@ import sys
 
 import lightning as L
 import pytest
+from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -66,6 +67,25 @@ def test_progress_is_one_bar_on_a_terminal_and_plain_lines_elsewhere(terminal, c
     options = {"total_steps": 128, "enable_progress_bar": True, "callbacks": [RunProgress(line_seconds=0)]}
     fit(rp.PPO(), Counter, None, options)
     output = capsys.readouterr().out
-    assert re.search(r"128/128 steps.+ steps/s.+00:00 left.+mean return 3", output)
+    assert re.search(r"128/128 steps.+ steps/s.+00:00 left.+mean return 3.+length 3", output, re.DOTALL)
     assert ("\r" in output) == terminal
-    assert output.count("\n") == (2 if terminal else 4)  # the first names the encoders
+    assert output.count("\n") - output.count("\x1b[A") == (3 if terminal else 4)  # the first names the encoders
+
+
+@pytest.mark.parametrize("bar", [RunProgress, TQDMProgressBar])
+def test_progress_metrics_are_shown_by_any_bar(bar, capsys, recwarn):
+    names = ["train/lr", "counters/episodes", "eval/length_mean"]
+    options = {"enable_progress_bar": True, "callbacks": [bar()], "progress_metrics": names}
+    fit(rp.PPO(lr=0.25), Counter, 3, options | {"eval_every_steps": 64, "eval_episodes": 1})
+    assert re.search(r"train/lr.0.25.+counters/episodes.32.+eval/length_mean.3", capsys.readouterr().out)
+    assert not [warning for warning in recwarn if "progress_metrics" in str(warning.message)]
+
+
+def test_a_progress_metric_that_never_appears_is_named_once_and_as_early_as_is_known():
+    with pytest.warns(UserWarning, match="progress_metrics") as caught:
+        fit(rp.PPO(), Counter, 3, {"progress_metrics": ["eval/kpi", "entropy"]})
+    first, second = (str(one.message) for one in caught if "progress_metrics" in str(one.message))
+    assert first.endswith("'entropy', which has not been logged yet. Did you mean 'train/entropy'?")
+    assert "'eval/kpi', which was never logged. There are: counters/" in second
+    with pytest.raises(rp.ConfigError, match="progress_metrics must be a list"):
+        rp.Trainer(progress_metrics=[1])

@@ -64,7 +64,7 @@ def test_logs_and_learning_rates_reach_a_logger_as_under_plain_lightning(every):
     assert_same_lines(trainer.logger, runs[1][1].logger)
     # Four iterations of six updates.
     written = [(step, value) for step, name, value in trainer.logger.lines if name == "index"]
-    assert written == [(step, step % 6) for step in range(every - 1, 24, every)]
+    assert written == [(75 * (update // 6 + 1), update % 6) for update in range(every - 1, 24, every)]
     found = {name: float(trainer.callback_metrics[name]) for name in ("mean", "sum", "largest", "least", "twice_epoch")}
     assert found == {"mean": 2.5, "sum": 15, "largest": 5, "least": 0, "twice_epoch": (2.5 + 3 * 10) / 4}
     assert trainer.progress_bar_metrics == {"index": 5}

@@ -1,0 +1,204 @@
+"""Carrying a logger's run over a resume. Loggers have no public way to do that, so check this at each upgrade."""
+# mypy: disable-error-code="override"
+
+import csv
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.fabric.utilities.logger import _flatten_dict
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import CSVLogger, Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.loggers.csv_logs import ExperimentWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+from rlpolicy.callbacks.run_folder import RunFolder, last_checkpoints
+from rlpolicy.checkpoints.files import read_checkpoint
+from rlpolicy.checkpoints.format import KEY, section_of
+from rlpolicy.errors import CheckpointError
+from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.statistics import Counters
+
+_RUNS_KEY = "logger_runs"
+_MLFLOW_PARAMETER_LENGTH = 250  # MLFlowLogger cuts off the rest
+
+FolderLogger = CSVLogger | TensorBoardLogger
+
+
+class LoggerRuns(Callback):
+    """Logs the hyperparameters, and has a resumed run go on under each logger's id or in its folder.
+
+    Args:
+        loggers: The user's, before anything has asked them for their folders.
+        logs_hyperparameters: Lightning's `enable_autolog_hparams`. Its own way fails when MLflow resumes a run.
+    """
+
+    def __init__(self, loggers: Any, logs_hyperparameters: bool) -> None:
+        given = loggers if isinstance(loggers, Sequence) else [loggers]
+        self._unnumbered = [own for own in given if isinstance(own, FolderLogger) and own._version is None]
+        self._logs_hyperparameters = logs_hyperparameters
+        self._runs: dict[str, dict[str, Any]] = {}
+
+    def go_on(self, trainer: Trainer, policy: Policy, path: str | None, in_place: bool, folder: RunFolder) -> None:
+        """Give the loggers the runs that they had, unless the user has given them others. They must not have begun.
+
+        Args:
+            trainer: The Trainer.
+            policy: With the counters that it begins with.
+            path: The checkpoint that is resumed, if any.
+            in_place: Whether the run goes on in its old folders.
+            folder: Knows where other runs are.
+        """
+        if not (trainer.is_global_zero and policy.counters.steps and trainer.loggers):
+            return
+        saved = {} if path is None else _runs_in(read_checkpoint(path, mmap=True))
+        for name, logger in _by_name(trainer.loggers).items():
+            if isinstance(run := saved.get(name), dict) and isinstance(run.get("id"), str | int):
+                if in_place and logger in self._unnumbered:
+                    _take_folder(logger, run, policy.counters)
+                elif _awaits_id(logger):
+                    others = last_checkpoints({*folder.roots(trainer), Path(str(path)).parent.parent})
+                    if any(_is_ahead(file, name, run, policy.counters.steps) for file in others):
+                        trainer.print(f"{name} begins a new run, because its run has gone past this checkpoint.")
+                    else:
+                        _take_id(logger, str(run["id"]))
+            if isinstance(logger, CSVLogger) and logger._experiment is None:  # its own writer would delete the file
+                logger._experiment = AppendingWriter.if_reached(logger.log_dir, policy.counters)
+
+    def on_fit_start(self, trainer: Trainer, policy: Policy) -> None:
+        if trainer.is_global_zero:
+            self._runs = {
+                name: {"id": logger.version, "folder": logger.log_dir and str(logger.log_dir)}
+                for name, logger in _by_name(trainer.loggers).items()
+                if isinstance(logger.version, str | int)
+            }
+        self._log_hyperparameters(trainer, policy)
+
+    def on_validation_start(self, trainer: Trainer, policy: Policy) -> None:
+        if trainer.state.fn != "fit":
+            self._log_hyperparameters(trainer, policy)
+
+    on_test_start = on_validation_start
+
+    def on_train_start(self, trainer: Trainer, policy: Policy) -> None:
+        if trainer.is_global_zero and policy.counters.steps:
+            for logger in trainer.loggers:
+                _forget_after(logger, policy.counters.steps)
+
+    def on_save_checkpoint(self, trainer: Trainer, policy: Policy, checkpoint: dict[str, Any]) -> None:
+        checkpoint.setdefault(KEY, {})[_RUNS_KEY] = self._runs
+
+    def _log_hyperparameters(self, trainer: Trainer, policy: Policy) -> None:
+        if not (self._logs_hyperparameters and trainer.is_global_zero and trainer.loggers):
+            return
+        parts = [own for own in (policy, trainer.datamodule) if own is not None and own._log_hyperparams]  # type: ignore[attr-defined]
+        values = {name: value for own in parts for name, value in own.hparams_initial.items() if name != "_class_path"}
+        for logger in trainer.loggers:
+            logger.log_hyperparams(_tag_changes(logger, values) if isinstance(logger, MLFlowLogger) else dict(values))
+            logger.log_graph(policy)
+            logger.save()
+
+
+class AppendingWriter(ExperimentWriter):
+    """A `CSVLogger`'s writer that adds to the file in its folder."""
+
+    @classmethod
+    def if_reached(cls, folder: str, counters: Counters) -> "AppendingWriter | None":
+        """A writer, if the folder's file has the iteration that these counters have reached."""
+        if not get_filesystem(folder).isdir(folder):  # a writer would create it
+            return None
+        writer, reached = cls(folder), (str(counters.steps), str(counters.iterations))
+        with suppress(OSError, UnicodeError, csv.Error), writer._open(writer.metrics_file_path, "r") as file:
+            rows = csv.DictReader(file)
+            if any((row.get("step"), row.get("counters/iterations")) == reached for row in rows):
+                writer.metrics_keys = list(rows.fieldnames or ())
+                return writer
+        return None
+
+    def forget_after(self, step: int) -> None:
+        """Drop the rows after this step, and one that was cut short."""
+        path, column = self.metrics_file_path, self.metrics_keys.index("step")
+        with self._open(path, "r") as old, self._open(f"{path}.tmp", "w") as new:
+            new.write(next(old))
+            for line in old:
+                if line.endswith("\n") and len(row := line.split(",")) > column and float(row[column]) <= step:
+                    new.write(line)
+        self._fs.mv(f"{path}.tmp", path)
+
+    def _open(self, path: str, mode: str) -> Any:
+        return self._fs.open(path, mode, newline="")
+
+    def _check_log_dir_exists(self) -> None:
+        """The parent's deletes the file."""
+
+
+def _by_name(loggers: Sequence[Logger]) -> dict[str, Any]:
+    """By class name, with a number for a second one of a class."""
+    names = [type(logger).__name__ for logger in loggers]
+    repeats = [names[:place].count(name) for place, name in enumerate(names)]
+    return {f"{name} {n + 1}" if n else name: own for name, n, own in zip(names, repeats, loggers, strict=True)}
+
+
+def _runs_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    runs = section_of(checkpoint).get(_RUNS_KEY)
+    return runs if isinstance(runs, dict) else {}
+
+
+def _is_ahead(file: Any, name: str, run: dict[str, Any], steps: int) -> bool:
+    """Whether the checkpoint is of this logger's run, and has more steps."""
+    try:
+        checkpoint = read_checkpoint(file, mmap=True)
+        return _runs_in(checkpoint).get(name) == run and Counters(**section_of(checkpoint)["counters"]).steps > steps
+    except CheckpointError:
+        return False
+
+
+def _take_folder(logger: FolderLogger, run: dict[str, Any], counters: Counters) -> None:
+    if logger._experiment is None and isinstance(run["id"], int):
+        fresh, logger._version = logger._version, run["id"]
+        is_there = logger.log_dir == run.get("folder") and logger._fs.isdir(logger.log_dir)
+        if not is_there or (isinstance(logger, CSVLogger) and not AppendingWriter.if_reached(logger.log_dir, counters)):
+            logger._version = fresh
+
+
+def _awaits_id(logger: Logger) -> bool:
+    """Whether it is a tracker that has neither begun a run nor been told which to go on with."""
+    if isinstance(logger, WandbLogger):
+        return logger.version is None and "WANDB_RUN_ID" not in os.environ
+    return isinstance(logger, MLFlowLogger) and logger._run_id is None
+
+
+def _take_id(logger: WandbLogger | MLFlowLogger, run_id: str) -> None:
+    if isinstance(logger, WandbLogger):
+        logger._id = logger._wandb_init["id"] = run_id
+        return
+    from mlflow.exceptions import MlflowException
+
+    client = logger._mlflow_client
+    with suppress(MlflowException):  # this store does not have the run
+        run = client.get_run(run_id).info
+        if run.lifecycle_stage == "active" and client.get_experiment(run.experiment_id).name == logger._experiment_name:
+            client.update_run(run_id, status="RUNNING")
+            logger._run_id = run_id
+
+
+def _tag_changes(logger: MLFlowLogger, values: dict[str, Any]) -> dict[str, Any]:
+    """MLflow refuses to change a parameter, so a new value becomes a tag. Returns the values that the run lacks."""
+    flat, logged = _flatten_dict(values), logger.experiment.get_run(logger.run_id).data
+    for name in flat.keys() & logged.params.keys():
+        if (text := str(flat[name])[:_MLFLOW_PARAMETER_LENGTH]) != logged.tags.get(name, logged.params[name]):
+            logger.experiment.set_tag(logger.run_id, name, text)
+    return {name: value for name, value in flat.items() if name not in logged.params}
+
+
+def _forget_after(logger: Logger, step: int) -> None:
+    """Drop what an earlier process logged here after its checkpoint."""
+    if isinstance(logger, TensorBoardLogger):
+        for _ in range(2):  # SummaryWriter's purge_step writes one mark, which one reader takes for the run's start
+            mark = Event(session_log=SessionLog(status=SessionLog.START))
+            logger.experiment._get_file_writer().add_event(mark, step + 1)
+    elif isinstance(logger, CSVLogger) and isinstance(logger.experiment, AppendingWriter):
+        logger.experiment.forget_after(step)
