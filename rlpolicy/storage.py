@@ -5,13 +5,14 @@ other code need not tell them apart. Nothing is contacted or imported until a fi
 """
 
 import errno
+import glob
 import io
 import os
 import posixpath
 import re
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -121,7 +122,8 @@ class RemotePath:
             yield from self.glob(others or "*")
             first, slash, others = "*", "/", pattern
         for name, is_folder in self.entries().items():
-            if fnmatchcase(name, first) and (is_folder or not slash):
+            is_hidden = name.startswith(".") and first.startswith(("*", "?"))
+            if fnmatchcase(name, first) and not is_hidden and (is_folder or not slash):
                 yield from (self / name).glob(others) if others else [self / name]
 
     def open(self, mode: Literal["rb"]) -> io.BufferedReader:
@@ -255,6 +257,12 @@ def normalized(given: PathOrUrl) -> str:
     return hidden_in_url(text).rstrip("/") if is_url(text) else os.path.normpath(text)
 
 
+def absolute(given: PathOrUrl) -> AnyPath:
+    """The absolute path without `..`. Links stay."""
+    path = as_path(given)
+    return Path(os.path.abspath(path)) if isinstance(path, Path) else path.resolve()
+
+
 def resolved(given: PathOrUrl) -> AnyPath:
     """The absolute path without links and `..`. Unlike `Path.resolve`, it takes a loop of links."""
     path = as_path(given)
@@ -264,6 +272,11 @@ def resolved(given: PathOrUrl) -> AnyPath:
 def is_file(path: AnyPath) -> bool:
     """Unlike `Path.is_file`, it takes a name that is too long, or in a folder that is closed to us, for no file."""
     return os.path.isfile(path) if isinstance(path, Path) else path.is_file()
+
+
+def is_dir(path: AnyPath) -> bool:
+    """Likewise, for a folder."""
+    return os.path.isdir(path) if isinstance(path, Path) else path.is_dir()
 
 
 def is_same_file(one: PathOrUrl, other: PathOrUrl) -> bool:
@@ -281,6 +294,21 @@ def modified_at(file: AnyPath) -> float:
     with file.store() as (store, path), suppress(NotImplementedError):
         return float(store.modified(path).timestamp())
     return 0.0
+
+
+def common_folder(folders: Iterable[AnyPath]) -> AnyPath | None:
+    """The deepest folder that is or holds each of these; `None` if they are in different stores."""
+    first, *others = ([folder, *folder.parents] for folder in map(absolute, set(folders)))
+    return next((folder for folder in first if all(folder in other for other in others)), None)
+
+
+def expand_glob(pattern: AnyPath) -> list[AnyPath]:
+    """The path itself if it exists, or else those that match it as a glob. Wildcards match nothing hidden."""
+    if isinstance(pattern, Path):
+        return [pattern] if os.path.exists(pattern) else [*map(Path, glob.glob(str(pattern), recursive=True))]
+    if (wildcard := re.search(r"(?<=/)[^/]*[*?[]", pattern.path)) is None or pattern.exists():
+        return [pattern] if pattern.exists() else []
+    return [*replace(pattern, path=pattern.path[: wildcard.start() - 1]).glob(pattern.path[wildcard.start() :])]
 
 
 def walk(

@@ -7,7 +7,7 @@ import struct
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import IO, Any
 
@@ -28,6 +28,7 @@ from rlpolicy.formats.blocks import (
 )
 from rlpolicy.formats.episodes import Origin, nonzero_rows
 from rlpolicy.formats.schema import FLAGS, ColumnMap, Schema, file_columns, missing_columns_message, names_in
+from rlpolicy.storage import RemotePath, as_path
 
 _EPISODE_GROUP = re.compile(r"(?i)(^|/)(demo|traj|trajectory|episode|ep)_?\d+/")
 _ZERO_ROWS_MARGIN = 10
@@ -44,9 +45,19 @@ def hdf5_member(group: Any, name: str) -> Any:
         if item.external or item.is_virtual:
             raise ValueError(f"{name!r} is stored in another file")
         # Compression shrinks by about a thousand times at most; unwritten parts take no room at all.
-        if item.nbytes > MAX_CELL_BYTES and item.nbytes > 2000 * os.path.getsize(group.file.filename):
+        if item.nbytes > MAX_CELL_BYTES and item.nbytes > 2000 * group.file.id.get_filesize():
             raise ValueError(f"{name!r} claims the shape {item.shape}, far more than the file holds")
     return item
+
+
+@contextmanager
+def open_hdf5(path: str) -> Iterator[Any]:
+    """An HDF5 file, for reading. h5py reads a local one faster by its name."""
+    import h5py
+
+    file = as_path(path)
+    with file.open("rb") if isinstance(file, RemotePath) else nullcontext(file) as source, h5py.File(source) as root:
+        yield root
 
 
 def hdf5_datasets(root: Any) -> dict[str, Any]:
@@ -138,16 +149,14 @@ class ArrayReader(FileReader):
         with ExitStack() as stack:
             arrays: dict[str, Any] = {}
             if self.origin.format == "hdf5":
-                import h5py
-
-                arrays = _flatten(hdf5_datasets(stack.enter_context(h5py.File(self.path, "r"))))
+                arrays = _flatten(hdf5_datasets(stack.enter_context(open_hdf5(self.path))))
             else:
-                archive = stack.enter_context(zipfile.ZipFile(self.path))
+                archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(as_path(self.path).open("rb"))))
                 for info in archive.infolist():
                     with file_errors(f"{self.name}, array {info.filename!r:.60},"):
                         stream = stack.enter_context(archive.open(info))
                         if seekable and info.compress_type == zipfile.ZIP_STORED:  # `zipfile` seeks by reading
-                            stream = stack.enter_context(open(self.path, "rb"))
+                            stream = stack.enter_context(as_path(self.path).open("rb"))
                             stream.seek(info.header_offset + 26)  # to the lengths of the name and the extra field
                             stream.seek(sum(struct.unpack("<HH", stream.read(4))), os.SEEK_CUR)
                         arrays[info.filename.removesuffix(".npy")] = _NpyArray(stream, info.file_size)

@@ -21,6 +21,7 @@ from rlpolicy.formats import blocks
 from rlpolicy.formats.blocks import MAX_CELL_BYTES, Block, Chunk, ColumnFilter, FileReader, file_errors
 from rlpolicy.formats.episodes import Origin
 from rlpolicy.formats.pickles import COMPRESSED_PREFIX
+from rlpolicy.storage import as_path
 
 EXTENSION_NAME = b"ARROW:EXTENSION:name"
 EXTENSION_PARAMETERS = b"ARROW:extension:metadata"
@@ -111,15 +112,15 @@ def is_list(arrow_type: Any) -> bool:
     return bool(types.is_list(arrow_type) or types.is_large_list(arrow_type) or types.is_fixed_size_list(arrow_type))
 
 
-class _RespelledFile(io.FileIO):
+class _RespelledFile(io.BufferedReader):
     """A file with the extension key respelled in its footer. After the footer come its 4-byte length and `magic`."""
 
     def __init__(self, path: str, magic: bytes) -> None:
-        super().__init__(path)
-        footer_end = self.seek(max(os.fstat(self.fileno()).st_size - 4 - len(magic), 0))
+        super().__init__(as_path(path).open("rb"))  # type: ignore[arg-type]
+        footer_end = self.seek(max(self.seek(0, os.SEEK_END) - 4 - len(magic), 0))
         footer_length = int.from_bytes(super().read(4), "little")
         self._footer_start = self.seek(max(footer_end - footer_length, 0))
-        self._footer = self.readall()
+        self._footer = super().read()
         for old, new in _RESPELLINGS:
             self._footer = self._footer.replace(old, new)
         self.seek(0)
@@ -210,7 +211,7 @@ class ArrowReader(FileReader):
 
     def __init__(self, path: str) -> None:
         with open_arrow(path) as file:
-            super().__init__(path, path, Origin("arrow"), os.path.getsize(path), file.schema.names)
+            super().__init__(path, path, Origin("arrow"), as_path(path).stat().st_size, file.schema.names)
 
     def chunks(self, keys: Sequence[Any] | None = None, needed: ColumnFilter = list) -> Iterator[Chunk]:
         first_rows = dict(keys or ())

@@ -1,6 +1,5 @@
 """Finding the files of a dataset, and choosing a reader for each by its content."""
 
-import glob
 import json
 import os
 import re
@@ -12,7 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from rlpolicy.errors import ConfigError, DataError
-from rlpolicy.formats.arrays import ArrayReader
+from rlpolicy.formats.arrays import ArrayReader, open_hdf5
 from rlpolicy.formats.arrow import EXTENSION_NAME, ArrowReader, ParquetReader, open_parquet
 from rlpolicy.formats.blocks import DataFile, FileReader, NoStepsError, file_errors
 from rlpolicy.formats.episodes import Origin
@@ -21,9 +20,24 @@ from rlpolicy.formats.recording import recorded_origin
 from rlpolicy.formats.rllib import EpisodeChunkReader, SampleBatchReader, has_sample_batches, written_by_rllib
 from rlpolicy.formats.schema import FLAGS, REQUIRED, Schema, file_columns, names_in
 from rlpolicy.formats.text import CsvReader, JsonReader, TextFile, text_reader
+from rlpolicy.storage import (
+    AnyPath,
+    PathOrUrl,
+    RemotePath,
+    absolute,
+    as_path,
+    as_public_path,
+    common_folder,
+    expand_glob,
+    is_dir,
+    is_file,
+    resolved,
+    walk,
+)
 
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Paths = PathOrUrl | Sequence[PathOrUrl]
 
+_ONE_PATH = (str, os.PathLike, RemotePath)
 _DATA_SUFFIX = re.compile(r"(?i)\.(parquet|pq|json|jsonl|ndjson|csv|tsv|npz|hdf5|h5|arrow|feather|zip|gz|bz2|xz)$")
 _NEVER_DATA_SUFFIX = re.compile(r"(?i)(\.(md|rst|py|ya?ml|bak|old|orig|tmp|part)|~)$")
 _PARQUET, _ARROW, _HDF5, _ZIP = b"PAR1", b"ARROW1", b"\x89HDF", b"PK\x03\x04"
@@ -31,19 +45,19 @@ _PARQUET, _ARROW, _HDF5, _ZIP = b"PAR1", b"ARROW1", b"\x89HDF", b"PK\x03\x04"
 
 def discover(paths: Paths, schema: Schema, action_units: str | None) -> tuple[list[DataFile], Origin]:
     """The files of steps in `paths`, each once and in the order of reading, and what they say together."""
-    roots = [paths] if isinstance(paths, str | os.PathLike) else paths
-    if not isinstance(roots, Sequence) or not roots or not all(isinstance(root, str | os.PathLike) for root in roots):
+    roots = [paths] if isinstance(paths, _ONE_PATH) else paths
+    if not isinstance(roots, Sequence) or not roots or not all(isinstance(root, _ONE_PATH) for root in roots):
         raise ConfigError(f"The data's path must be a file, a folder, a glob or a list of them, not {paths!r:.80}.")
     ignored: list[str] = []
-    by_real_path: dict[str, str] = {}
+    by_real_path: dict[AnyPath, str] = {}
     for root in roots:
-        for path in _list_data_files(os.fspath(root), schema, ignored):
-            by_real_path.setdefault(os.path.realpath(path), path)
+        for path in _list_data_files(as_path(root), schema, ignored):
+            by_real_path.setdefault(resolved(path), path)
     found = list(by_real_path.values())
     readers = _open_readers(found, schema, ignored)
 
-    folders = [*filter(os.path.isdir, map(os.path.expanduser, roots)), *map(os.path.dirname, found)]
-    top = Path(os.path.commonpath([os.path.abspath(folder) for folder in folders]))
+    folders = [root for root in map(as_path, roots) if is_dir(root)] + [as_path(path).parent for path in found]
+    top = common_folder(folders)
     files = [DataFile(number, reader, _partition(reader, top, schema)) for number, reader in enumerate(readers)]
     for _, reader, partition in files:
         if isinstance(reader, CsvReader):  # or one damaged line would pass for the header of a file without rows
@@ -65,41 +79,34 @@ def discover(paths: Paths, schema: Schema, action_units: str | None) -> tuple[li
 # Listing files
 
 
-def _list_data_files(root: str, schema: Schema, ignored: list[str]) -> list[str]:
+def _list_data_files(root: AnyPath, schema: Schema, ignored: list[str]) -> list[str]:
     """The files that a path or glob stands for and that may hold steps. The others are added to `ignored`."""
-    path = os.path.expanduser(root)
-    matched = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
-    if not matched:
-        remote = " Only local files can be read: download it first." if "://" in root else ""
-        raise DataError(f"There is no file or folder {root!r}.{remote}")
+    as_public_path(root)  # the files' names go to messages, workers and checkpoints
+    if not (matched := expand_glob(root)):
+        raise DataError(f"There is no file or folder {str(root)!r}.")
     found = []
     for match in matched:
-        for file in _walk(match) if os.path.isdir(match) else [match]:
-            is_asked_for = file == match and (file == path or not path.endswith("*"))
-            if os.path.isfile(file) and (is_asked_for or _looks_like_data(file, schema)):
-                found.append(file)
+        for file in _walk(match) if is_dir(match) else [match]:
+            is_asked_for = file == match and (file == root or not root.name.endswith("*"))
+            if is_file(file) and (is_asked_for or _looks_like_data(str(file), schema)):
+                found.append(str(file))
             else:
-                ignored.append(file)
+                ignored.append(str(file))
     if not found:
         there = f"only others, such as {ignored[0]}" if ignored else "it is empty"
         raise DataError(f"{root} holds no data files: {there}. Parquet, JSON lines, CSV, .npz and HDF5 can be read.")
     return sorted(found, key=_natural_order)
 
 
-def _walk(folder: str) -> Iterator[str]:
+def _walk(folder: AnyPath) -> Iterator[AnyPath]:
     """The files below `folder`, except hidden and temporary ones. Links are followed, but each folder comes once."""
 
     def fail(error: OSError) -> None:
         raise DataError(f"Cannot list {error.filename}: {error.strerror}.")
 
-    seen = set()
-    for root, folders, names in os.walk(folder, followlinks=True, onerror=fail):
-        if (real := os.path.realpath(root)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX", "_temporary")))
-        yield from (os.path.join(root, name) for name in names if not name.startswith((".", "~$", "_SUCCESS")))
+    for root, folders, names in walk(folder, fail):
+        folders[:] = [name for name in folders if not name.startswith(("__MACOSX", "_temporary"))]
+        yield from (root / name for name in names if not name.startswith((".", "~$", "_SUCCESS")))
 
 
 def _natural_order(path: str) -> list[Any]:
@@ -111,7 +118,7 @@ def _natural_order(path: str) -> list[Any]:
 
 
 def _first_bytes(path: str, size: int) -> bytes:
-    with file_errors(path), open(path, "rb") as file:
+    with file_errors(path), as_path(path).open("rb") as file:
         return file.read(size)
 
 
@@ -158,7 +165,7 @@ def _open_readers(paths: list[str], schema: Schema, ignored: list[str]) -> list[
                 if None in found:
                     ignored.append(path)
             elif path == datasets[folder][0]:
-                parts = [part for part in datasets[folder] if not part.endswith("metadata.json")]
+                parts = [part for part in datasets[folder] if as_path(part).name != "metadata.json"]
                 if not parts:
                     raise DataError(f"{folder} has the metadata of a Minari dataset, but none of its episodes.")
                 id_prefix = f"{list(datasets).index(folder)}/" if len(datasets) > 1 else ""
@@ -177,10 +184,10 @@ def _open_readers(paths: list[str], schema: Schema, ignored: list[str]) -> list[
 
 def _dataset_folder(path: str) -> str | None:
     """The folder of the Minari dataset that a file with this name would belong to."""
-    folder, name = os.path.split(path)
-    if os.path.basename(folder).isdecimal() and re.match(r"part-\d+\.|metadata\.json$", name):
-        return os.path.dirname(folder)
-    return folder if name in ("main_data.hdf5", "metadata.json") else None
+    file = as_path(path)
+    if file.parent.name.isdecimal() and re.match(r"part-\d+\.|metadata\.json$", file.name):
+        return str(file.parent.parent)
+    return str(file.parent) if file.name in ("main_data.hdf5", "metadata.json") else None
 
 
 def _open_file(path: str, schema: Schema) -> list[FileReader | None]:
@@ -193,16 +200,14 @@ def _open_file(path: str, schema: Schema) -> list[FileReader | None]:
     if head.startswith(_ARROW):
         return [ArrowReader(path)]
     if head.startswith(_HDF5):
-        import h5py
-
-        with h5py.File(path, "r") as file:
+        with open_hdf5(path) as file:
             is_minari = next(iter(file), "").startswith("episode_") and "rewards" not in file
         return [MinariReader([path], path, {}) if is_minari else ArrayReader(path, "hdf5", schema)]
     if head.startswith(_ZIP):
         return _open_zip(path, schema)
     if head.startswith((b"\x80", b"\x93NUMPY")):
         raise DataError(f"{path} is a pickle or a single array. Save the arrays by name with numpy.savez.")
-    return [text_reader(TextFile(path, os.path.getsize(path)), schema)]
+    return [text_reader(TextFile(path, as_path(path).stat().st_size), schema)]
 
 
 def _open_parquet(path: str) -> FileReader:
@@ -221,7 +226,7 @@ def _open_parquet(path: str) -> FileReader:
 
 
 def _open_zip(path: str, schema: Schema) -> list[FileReader | None]:
-    with zipfile.ZipFile(path) as archive:
+    with as_path(path).open("rb") as stored, zipfile.ZipFile(stored) as archive:
         # With a damaged length in its directory, `zipfile` takes the later entries for a comment and misses them.
         if any(b"PK\x01\x02" in info.comment + info.extra for info in archive.infolist()):
             raise ValueError("the directory of its members is damaged")
@@ -263,7 +268,7 @@ def _has_no_steps(reader: FileReader, schema: Schema) -> bool:
 # What the files say together
 
 
-def _partition(reader: FileReader, top: Path, schema: Schema) -> dict[str, str | None]:
+def _partition(reader: FileReader, top: AnyPath | None, schema: Schema) -> dict[str, str | None]:
     """The columns that the names of a table's folders give, such as `agent_id=a`.
 
     From `top` upward a folder may just as well name an experiment, so it gives only `eps_id` and what the schema names.
@@ -271,7 +276,7 @@ def _partition(reader: FileReader, top: Path, schema: Schema) -> dict[str, str |
     partition: dict[str, str | None] = {}
     if not reader.column_names or reader.origin.stores_episodes:
         return partition
-    for folder in reversed(Path(os.path.abspath(reader.path)).parents):
+    for folder in reversed(absolute(reader.path).parents):
         name, equals, value = map(unquote, folder.name.partition("="))
         if not equals or name in reader.column_names:
             continue

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,27 +12,28 @@ from gymnasium import spaces
 
 from rlpolicy.errors import DataError
 from rlpolicy.formats import blocks
-from rlpolicy.formats.arrays import hdf5_datasets, hdf5_member
+from rlpolicy.formats.arrays import hdf5_datasets, hdf5_member, open_hdf5
 from rlpolicy.formats.arrow import ArrowColumn, open_arrow, open_parquet, pa, struct_fields
 from rlpolicy.formats.blocks import Chunk, ColumnFilter, FileReader, check_space_size, describe_error, file_errors
 from rlpolicy.formats.cells import decode_column
 from rlpolicy.formats.episodes import Origin, Tree, layout, leaves, take
 from rlpolicy.formats.rllib import BlockBuilder
 from rlpolicy.formats.spaces import Space, fits, reshape_to
+from rlpolicy.storage import as_path, is_file
 
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
 
 def read_minari_metadata(folder: str) -> dict[str, Any] | None:
     """The `metadata.json` in `folder`, if it is that of a Minari dataset."""
-    path = os.path.join(folder, "metadata.json")
-    if not os.path.isfile(path):
+    path = as_path(folder) / "metadata.json"
+    if not is_file(path):
         return None
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         data = file.read(blocks.MAX_CELL_BYTES)
     if not re.search(rb'"(total_episodes|minari_version|data_format)"', data):
         return None
-    with file_errors(path):
+    with file_errors(str(path)):
         return dict(json.loads(data))
 
 
@@ -46,7 +46,7 @@ class MinariReader(FileReader):
     """
 
     def __init__(self, files: list[str], folder: str, metadata: dict[str, Any], id_prefix: str = "") -> None:
-        with open(files[0], "rb") as file:
+        with as_path(files[0]).open("rb") as file:
             container = {b"PAR1": "parquet", b"ARRO": "arrow"}.get(file.read(4), metadata.get("data_format"))
         self._container = container if container in ("parquet", "arrow") else "hdf5"
         name = files[0] if self._container == "hdf5" else folder
@@ -59,7 +59,7 @@ class MinariReader(FileReader):
                 self._episode_files = {int(group.removeprefix("episode_")): [] for group in file}
         else:
             for path in files:
-                self._episode_files.setdefault(int(os.path.basename(os.path.dirname(path))), []).append(path)
+                self._episode_files.setdefault(int(as_path(path).parent.name), []).append(path)
         self._episodes = sorted(self._episode_files)
         self.size = len(self._episodes)
         with file_errors(f"The metadata of {self.name}"):
@@ -80,11 +80,7 @@ class MinariReader(FileReader):
 
     def _open_hdf5(self) -> AbstractContextManager[Any]:
         """The open HDF5 file, or `None` for the other containers."""
-        if self._container != "hdf5":
-            return nullcontext()
-        import h5py
-
-        return h5py.File(self.path, "r")
+        return open_hdf5(self.path) if self._container == "hdf5" else nullcontext()
 
     def chunks(self, keys: Sequence[Any] | None = None, needed: ColumnFilter = list) -> Iterator[Chunk]:
         with self._open_hdf5() as file:

@@ -1,16 +1,15 @@
 """Our own recordings: Parquet files with one step a row, and the spaces in their metadata."""
 
 import json
-import os
 import re
 import uuid
 from collections.abc import Hashable, Mapping
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rlpolicy.checkpoints.outputs import whole_file
 from rlpolicy.errors import DataError
 from rlpolicy.formats.arrow import pa, pq
 from rlpolicy.formats.blocks import check_space_size
@@ -18,6 +17,7 @@ from rlpolicy.formats.episodes import Episodes, Origin, Tree, layout, leaves, ma
 from rlpolicy.formats.schema import FLAGS, IDS, Schema
 from rlpolicy.formats.spaces import Space, fits
 from rlpolicy.spaces.choose import codec_for, space_from
+from rlpolicy.storage import AnyPath, PathOrUrl, as_path, check_writable
 
 VERSION = 1
 METADATA_KEY = b"rlpolicy"
@@ -114,7 +114,7 @@ class RecordingWriter:
 
     def __init__(
         self,
-        folder: str | os.PathLike[str],
+        folder: PathOrUrl,
         observation_space: Space | None = None,
         action_space: Space | None = None,
         *,
@@ -122,19 +122,17 @@ class RecordingWriter:
         env_id: str | None = None,
         prefix: str = "",
     ) -> None:
-        self.folder, self.steps = Path(folder).expanduser().absolute(), 0
-        self.files: list[Path] = []
+        self.folder, self.steps = as_path(folder).absolute(), 0
+        self.files: list[AnyPath] = []
         self._env_id = env_id
         self.declare(observation_space, action_space, agent_spaces)
         self._prefix, self._token = prefix, uuid.uuid4().hex[:12]
         self._pending: dict[Hashable, list[Episodes]] = {}
         self._pending_bytes = 0
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            taken = (re.search(r"(\d+)-[0-9a-f]{12}\.parquet$", name) for name in os.listdir(self.folder))
+            check_writable(self.folder)
+            taken = (re.search(r"(\d+)-[0-9a-f]{12}\.parquet$", file.name) for file in self.folder.glob("*"))
             self._number = max((int(match[1]) + 1 for match in taken if match), default=0)
-            if not os.access(self.folder, os.W_OK):
-                raise PermissionError(13, "Permission denied")
         except OSError as error:
             raise DataError(f"Cannot record to the folder {self.folder}: {error.strerror}.") from None
 
@@ -194,16 +192,11 @@ class RecordingWriter:
         for kind in list(self._pending):
             episodes = Episodes.concatenate(self._pending[kind])
             path = self.folder / f"{self._prefix}{self._number:05d}-{self._token}.parquet"
-            hidden = path.with_name(f".{path.name}.part")
             try:
-                with hidden.open("wb") as file:
+                with whole_file(path, keep_suffix=False) as temporary, temporary.open("wb") as file:
                     rows = max(1, _ROW_GROUP_BYTES // _row_bytes(episodes))
                     pq.write_table(self._table(episodes), file, rows, compression="zstd", write_page_checksum=True)
-                    file.flush()
-                    os.fsync(file.fileno())
-                hidden.rename(path)
             except OSError as error:
-                hidden.unlink(missing_ok=True)
                 raise DataError(f"Cannot write {path}: {error.strerror or error}.") from None
             del self._pending[kind]
             self.files.append(path)

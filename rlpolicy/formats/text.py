@@ -31,6 +31,7 @@ from rlpolicy.formats.episodes import Origin
 from rlpolicy.formats.pickles import COMPRESSED_PREFIX
 from rlpolicy.formats.rllib import BATCH_TYPES, BlockBuilder, written_by_rllib
 from rlpolicy.formats.schema import Schema
+from rlpolicy.storage import as_path
 
 _DECOMPRESSORS: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 
@@ -71,7 +72,7 @@ class TextFile:
     def _open(self) -> Iterator[tuple[io.TextIOWrapper, Any]]:
         """Yield the text, and the stored bytes, whose position tells how much of `size` has been read."""
         with ExitStack() as stack:
-            stored: Any = stack.enter_context(open(self.path, "rb"))
+            stored: Any = stack.enter_context(as_path(self.path).open("rb"))
             if self.member is not None:
                 archive = stack.enter_context(zipfile.ZipFile(stored))
                 stored = stack.enter_context(archive.open(self.member))
