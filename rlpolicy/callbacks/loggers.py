@@ -5,7 +5,6 @@ import csv
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -21,6 +20,7 @@ from rlpolicy.checkpoints.format import KEY, section_of
 from rlpolicy.errors import CheckpointError
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.statistics import Counters
+from rlpolicy.storage import as_path
 
 _RUNS_KEY = "logger_runs"
 _MLFLOW_PARAMETER_LENGTH = 250  # MLFlowLogger cuts off the rest
@@ -60,7 +60,7 @@ class LoggerRuns(Callback):
                 if in_place and logger in self._unnumbered:
                     _take_folder(logger, run, policy.counters)
                 elif _awaits_id(logger):
-                    others = last_checkpoints({*folder.roots(trainer), Path(str(path)).parent.parent})
+                    others = last_checkpoints({*folder.roots(trainer), as_path(str(path)).parent.parent})
                     if any(_is_ahead(file, name, run, policy.counters.steps) for file in others):
                         trainer.print(f"{name} begins a new run, because its run has gone past this checkpoint.")
                     else:

@@ -5,7 +5,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 
 from rlpolicy.checkpoints.outputs import TABLE, Kind, output_file
 from rlpolicy.credentials import hidden
+from rlpolicy.envs.episode_metrics import SUCCESS_RATE
 from rlpolicy.errors import ConfigError, printable
 from rlpolicy.evaluation.scenarios import Scenario
 
@@ -137,6 +138,8 @@ class Evaluation:
     @classmethod
     def of(cls, played: list[PlayedEpisode], has_opponent: bool = False) -> "Evaluation":
         """The figures of these episodes."""
+        if any(SUCCESS_RATE in episode.metrics for episode in played):  # some environments report only successes
+            played = [replace(episode, metrics={SUCCESS_RATE: 0.0} | episode.metrics) for episode in played]
         distinct = [played[index] for index in set(first_occurrences(played))]
         return cls(
             returns=[episode.total for episode in played],

@@ -25,7 +25,7 @@ def test_the_event_file_holds_the_documented_metrics_against_environment_steps(p
     documented = re.findall(
         r"`((?:episode|train|counters|time)/\w+)`", (ROOT / "docs/reference/metrics.md").read_text()
     )
-    assert set(logged) == set(documented) - {"episode/learner_return_mean"}  # which is a MultiAgent's
+    assert set(logged) == set(documented) - {"episode/learner_return_mean", "episode/success_rate"}  # other tasks'
     assert all([step for step, _ in points] == [30, 60, 90] for points in logged.values())
     assert logged["episode/return_mean"][-1] == (90, 3000)
     assert logged["episode/length_mean"][-1] == (90, 3)

@@ -37,6 +37,8 @@ def test_training_logs_the_share_of_episodes_that_succeed(key):
 
 def test_an_environment_that_reports_only_successes_has_failed_in_the_other_episodes():
     assert rates(partial(Fourth, tells_failure=False), rollout_steps=4) == [None, 1 / 4, 1 / 6, 1 / 4]
+    result = rp.evaluate(fit(rp.PPO(), Counter).model, Fourth(tells_failure=False), episodes=5)
+    assert result.metrics == {"success_rate": [0, 0, 0, 1, 0]}
 
 
 @pytest.mark.parametrize("mode", list(gym.vector.AutoresetMode))
