@@ -31,10 +31,13 @@ from score_tasks import TASKS, Task
 from rlpolicy.checkpoints.outputs import whole_file
 from rlpolicy.cli.config import read_config
 from rlpolicy.cli.main import main as command_line
+from rlpolicy.evaluation.recording import record
+from rlpolicy.imports import import_callable
 from rlpolicy.report.events import EventLog
 
 RESULTS = Path(__file__).resolve().parent.parent / "docs/benchmarks/scores.json"
 FORMAT, CURVE_POINTS = 1, 25
+DEMONSTRATIONS, DEMONSTRATION_SEED = 10, 10**6  # far from the seeds of the episodes that are scored
 
 
 def _command(arguments: list[str]) -> str:
@@ -96,15 +99,23 @@ def measure(task: Task, seed: int, folder: Path, data: Path) -> dict[str, Any]:
         if not (data / task.data).exists():
             raise FileNotFoundError(f"there is no {data / task.data}. Give the folder that holds it as --data.")
         options += ["--data.path", str(data / task.data)]
+    if task.expert:
+        demonstrations, env = folder / "demonstrations", read_config(task.name)["data"]["env"]
+        if not demonstrations.exists():
+            record(import_callable(task.expert), env, demonstrations, DEMONSTRATIONS, DEMONSTRATION_SEED + seed * 100)
+        options += ["--data.demonstrations", demonstrations]
     rlpolicy("fit", *options, "--seed", seed, "--trainer.default_root_dir", folder, "--ckpt_path", "last")
     run = max(folder.glob("*/checkpoints/last.ckpt"), key=lambda file: file.stat().st_mtime).parent.parent
     test = ["test", "--ckpt_path", run, "--config", run / "config.yaml", "--episodes", task.episodes, "--json"]
+    test += ["--data.episode_metrics", "[is_success]"] if task.success else []
     result = json.loads(rlpolicy(*test, *(["--opponent", task.opponent] if task.opponent else [])))
+    score = result["win_rate"] if task.opponent else result["mean_return"] / task.agents
     return {
         "task": task.name,
         "seed": seed,
         "settings": fingerprint(task),
-        "score": result["win_rate"] if task.opponent else result["mean_return"] / task.agents,
+        "score": result["mean_metrics"]["is_success"] if task.success else score,
+        **({"return": score} if task.success else {}),
         "curve": learning_curve(run, task.agents),
     }
 

@@ -64,7 +64,7 @@ def page_table(tasks: list[Task], results: Results) -> str:
 
 def draw(tasks: list[Task], results: Results, path: Path, columns: int) -> None:
     """A panel for each task that plays while it learns."""
-    tasks = [task for task in tasks if results[task.name] and not (task.data or task.opponent)]
+    tasks = [task for task in tasks if results[task.name] and not (task.data or task.opponent or task.success)]
     rows = -(-len(tasks) // columns) or 1
     figure = Figure(figsize=(3.1 * columns, 2.3 * rows), layout="constrained")
     for place, task in enumerate(tasks, 1):

@@ -19,6 +19,8 @@ class Task:
         options: Those of `rlpolicy fit` that stand in for a config. The last is its steps.
         data: The folder of recordings to learn from.
         opponent: Score the share of episodes won against this.
+        success: Score the share of episodes that end in success.
+        expert: A function, as module:name, that plays ten episodes for each seed as its demonstrations.
         agents: Divide returns by this, for a score per agent.
         every_seed: The bar holds for the worst seed, and not for the mean.
     """
@@ -32,6 +34,8 @@ class Task:
     options: str = ""
     data: str | None = None
     opponent: str | None = None
+    success: bool = False
+    expert: str | None = None
     agents: int = 1
     every_seed: bool = False
 
@@ -68,6 +72,7 @@ TUNED = [
     Task("dqn/lunarlander", "DQN, LunarLander-v3", 165, "195 (Zoo)"),
     Task("sac/pendulum", "SAC, Pendulum-v1", -170, "−157 (Zoo)"),
     Task("td3/pendulum", "TD3, Pendulum-v1", -170, "−152 (Zoo)"),
+    Task("sac/fetch_reach", "SAC with hindsight, FetchReach-v4, share reached", 0.95, "none", success=True),
     Task("ppo/two_cartpoles", "Independent PPO, two CartPoles, summed", 900, "none", episodes=50),
     Task("mappo/simple_spread", "MAPPO, simple_spread, per agent", -20, "−19.5 (XuanCe)", 3, 300, agents=3),
     Task("coma/simple_spread", "COMA, simple_spread, per agent", -20, "−19.3 (XuanCe's VDN)", 3, 300, agents=3),

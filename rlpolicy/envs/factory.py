@@ -41,6 +41,7 @@ KNOWN_PACKAGES = {
     "MiniGrid-": "minigrid",
     "BabyAI-": "minigrid",
     "rlpolicy/": "rlpolicy.envs.harvest",
+    "rlpolicy/Reach": "rlpolicy.envs.reach",
     "rlpolicy/TwoStep": "rlpolicy.envs.teams",
     "rlpolicy/MultiCartPole": "rlpolicy.envs.teams",
     "mpe/": "mpe2",
