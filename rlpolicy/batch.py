@@ -1,6 +1,6 @@
 """The data that flows from a DataModule to a policy."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from rlpolicy.columns import MASK as MASK
 from rlpolicy.columns import map_leaves
+from rlpolicy.errors import ConfigError
 
 CONTEXT = ("state_in", "prev_actions", "prev_rewards", "agent_ids")
 """The columns that networks may take beside `obs`. Each has a `new_` column too, for the step after."""
@@ -35,6 +36,27 @@ class Batch(dict[str, Any]):
                 for name, column in self.items()
             }
         )
+
+    @staticmethod
+    def concat(batches: Iterable["Batch"], dim: int = 0) -> "Batch":
+        """One batch with the rows of all. They must have the same columns.
+
+        Args:
+            batches: Such as those from `policy.postprocess_trajectory`.
+            dim: The axis to join. In `[time, env]` batches, 0 appends steps and 1 adds environments or sequences.
+        """
+        parts = list(batches)
+        if not parts or not all(isinstance(part, Batch) for part in parts):  # raw columns are in other units
+            raise ConfigError("Batch.concat takes one or more batches. policy.postprocess_trajectory makes one.")
+        if uneven := set().union(*parts) - set(parts[0]).intersection(*parts):
+            raise ConfigError(f"Only some of the batches have {', '.join(sorted(uneven))}. Give all the same columns.")
+        result = Batch()
+        for name in parts[0]:
+            try:
+                result[name] = pytree.tree_map(lambda *leaves: torch.cat(leaves, dim), *(part[name] for part in parts))
+            except (RuntimeError, ValueError, TypeError, IndexError) as error:
+                raise ConfigError(f"The batches' {name} cannot be joined along axis {dim}: {error}") from None
+        return result
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
         """This batch on `device`."""

@@ -1,6 +1,5 @@
 """Policies from checkpoints: a whole one with `load`, or its weights as a new run's start with `warm_start`."""
 
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +14,7 @@ from rlpolicy.policy.model import ACTING_MODULES
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.saving import has_saved_keys, restore, saved_class, shape_of
 from rlpolicy.spaces.agents import listed
+from rlpolicy.storage import PathOrUrl, as_path
 
 MODELS = ALGORITHMS | {"MultiAgent": MultiAgent}
 """The classes that have short names."""
@@ -25,11 +25,11 @@ def class_name(cls: type[Policy]) -> str:
     return cls.__name__ if cls in MODELS.values() else f"{cls.__module__}.{cls.__qualname__}"
 
 
-def load(path: str | Path, cls: type[Policy] | None = None, **overrides: Any) -> Policy:
+def load(path: PathOrUrl, cls: type[Policy] | None = None, **overrides: Any) -> Policy:
     """Load a policy onto the CPU, ready to act or to train further. No code in the file is run.
 
     Args:
-        path: A checkpoint, or a run's folder.
+        path: A checkpoint, or a run's folder. It may be a URL.
         cls: The class to build. By default the saved one, which must be built in or already imported.
         **overrides: Constructor arguments that replace the saved ones.
     """
@@ -49,7 +49,7 @@ def members_of(section: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return section.get("members") or {"": section}
 
 
-def warm_start(policy: Policy, path: str | Path, data: Any = None) -> str:
+def warm_start(policy: Policy, path: PathOrUrl, data: Any = None) -> str:
     """Copy a checkpoint's weights and normalisers into a policy, which may be of another algorithm.
 
     Optimizers, counters and schedules stay the policy's own. A `MultiAgent`'s members take the weights that were
@@ -57,13 +57,13 @@ def warm_start(policy: Policy, path: str | Path, data: Any = None) -> str:
 
     Args:
         policy: Its actor must have the layout of the saved one. A critic is copied if both have one.
-        path: A checkpoint, or a run's folder.
+        path: A checkpoint, or a run's folder. It may be a URL.
         data: A DataModule, for the spaces of a policy that has none yet. Without it they are the checkpoint's.
 
     Returns:
         A sentence that says what was copied.
     """
-    checkpoint = read_checkpoint(path)
+    checkpoint = read_checkpoint(path := as_path(path))
     saved, weights = members_of(section_of(checkpoint)), checkpoint["state_dict"]
     if "" in saved and (data is None or getattr(data, "infers_spaces", False)) and not hasattr(policy, "policies"):
         policy.take_networks(saved[""])

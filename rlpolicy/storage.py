@@ -287,6 +287,13 @@ def is_same_file(one: PathOrUrl, other: PathOrUrl) -> bool:
     return one == other
 
 
+def relative_text(path: AnyPath, start: AnyPath) -> str:
+    """The way from `start` to `path`, or `path` in full if it is in another bucket or store."""
+    common = common_folder([path, start])
+    is_apart = common is None or (isinstance(common, RemotePath) and not common.path)
+    return str(path) if is_apart else os.path.relpath(str(path), str(start))
+
+
 def modified_at(file: AnyPath) -> float:
     """When the file was written, in seconds; zero if its store does not tell."""
     if isinstance(file, Path):

@@ -4,7 +4,6 @@
 import os
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError, shown_
 from rlpolicy.loading import warm_start
 from rlpolicy.policy.policy import Policy
 from rlpolicy.ranks import from_all_ranks
+from rlpolicy.storage import AnyPath, PathOrUrl, as_path, as_public_path, is_file, is_url, modified_at, resolved
 from rlpolicy.version import __version__
 
 # A script may fit the same settings several times under SLURM. Each fit is then a new run, and not a requeued one.
@@ -46,7 +46,7 @@ class RunOutcome(Callback):
         """Forget all failures."""
         self._failed_at, self._failures, self._needs_new_episodes = -1, 0, False
 
-    def resume(self, folder: Path, is_last: bool) -> None:
+    def resume(self, folder: AnyPath, is_last: bool) -> None:
         """Count on from the failures of the run in `folder`."""
         record = record_in(folder)
         if type(record.get("failed_at")) is type(record.get("failures")) is int:
@@ -120,10 +120,10 @@ class JobTracker(Callback):
         self.job, self.continues = Job(), False
         self._folder, self._last, self._signals, self._outcome = folder, last, signals, outcome
         self._policy: Policy | None = None
-        self._newest: Path | None = None
+        self._newest: AnyPath | None = None
         self._seed_is_drawn = self.is_last = False
 
-    def use_command_line(self, seed_is_drawn: bool, newest: Path | None) -> None:
+    def use_command_line(self, seed_is_drawn: bool, newest: AnyPath | None) -> None:
         """Take what only the command line knows.
 
         Args:
@@ -133,7 +133,7 @@ class JobTracker(Callback):
         self._seed_is_drawn, self._newest = seed_is_drawn, newest
 
     def find_checkpoint(
-        self, trainer: Trainer, policy: Policy, data: Any, ckpt_path: Any, init_from: str | Path | None
+        self, trainer: Trainer, policy: Policy, data: Any, ckpt_path: Any, init_from: PathOrUrl | None
     ) -> str | None:
         """Begin a `fit` with these arguments. Returns the absolute path of the checkpoint to resume, if any."""
         self.is_last = means_last(ckpt_path)
@@ -145,10 +145,10 @@ class JobTracker(Callback):
         elif ckpt_path is None and (ckpt_path := pop_assigned_ckpt_path(trainer)) is None:
             ckpt_path = self._find_requeued(trainer)
             self.is_last = ckpt_path is not None
-        return None if ckpt_path is None else str(locate(ckpt_path).absolute())
+        return None if ckpt_path is None else str(as_public_path(locate(ckpt_path)))
 
     def load(
-        self, trainer: Trainer, policy: Policy, data: Any, ckpt_path: str | None, init_from: str | Path | None
+        self, trainer: Trainer, policy: Policy, data: Any, ckpt_path: str | None, init_from: PathOrUrl | None
     ) -> str | None:
         """Give the policy the weights that it begins with. If the job has ended early before, returns a sentence."""
         ended = None
@@ -190,10 +190,10 @@ class JobTracker(Callback):
         self._folder.begin_fit(job.hashes(), must_be_unique=self.is_last)
         self._outcome.reset()
 
-    def _find_last(self, trainer: Trainer) -> Path | None:
+    def _find_last(self, trainer: Trainer) -> AnyPath | None:
         """This job's newest checkpoint, in whose folder the run then goes on."""
         if self._last.last_model_path:
-            return Path(self._last.last_model_path)
+            return as_path(self._last.last_model_path)
         if trainer.is_global_zero:
             self._folder.refuse_running_job(trainer)
         file, remark = self._newest, ""
@@ -208,11 +208,11 @@ class JobTracker(Callback):
         self._folder.go_on_in(trainer, file.absolute().parents[1])
         return file
 
-    def _find_requeued(self, trainer: Trainer) -> Path | None:
+    def _find_requeued(self, trainer: Trainer) -> AnyPath | None:
         """This job's newest checkpoint from before SLURM queued it again."""
         if self.job.slurm_job is None or self._folder.current is not None:
             return None
-        hpc_files = sorted(Path(trainer.default_root_dir).glob("hpc_ckpt_*.ckpt"), key=os.path.getmtime, reverse=True)
+        hpc_files = sorted(as_path(trainer.default_root_dir).glob("hpc_ckpt_*.ckpt"), key=modified_at, reverse=True)
         hpc_files = list(filter(self._is_of_this_slurm_job, hpc_files))
         if not hpc_files and "SLURM_RESTART_COUNT" not in os.environ:
             return None
@@ -222,7 +222,7 @@ class JobTracker(Callback):
             self._folder.go_on_in(trainer, file.parents[1])
         return file
 
-    def _is_of_this_slurm_job(self, file: Path) -> bool:
+    def _is_of_this_slurm_job(self, file: AnyPath) -> bool:
         try:
             saved = Job.from_file(file)
         except CheckpointError:
@@ -233,10 +233,10 @@ class JobTracker(Callback):
         checkpoint = read_checkpoint(path)
         policy.on_load_checkpoint(checkpoint)
         policy.load_state_dict(checkpoint["state_dict"], strict=policy.strict_loading)
-        if not checkpoint.get("optimizer_states"):
+        if not checkpoint.get("optimizer_states") or "loops" not in checkpoint:
             raise CheckpointError(
-                f"{shown_path(path)} holds weights only, so its run cannot resume. To train them further with a "
-                "new optimizer, fit the policy that rp.load returns."
+                f"{shown_path(path)} holds weights only, so its run cannot resume. To train them further, give "
+                "it as init_from, or fit the policy that rp.load returns."
             )
         saved = Job.from_checkpoint(checkpoint)
         if saved is not None and self._newest:  # keep the saved job whole, so that its full command still finds it
@@ -245,7 +245,7 @@ class JobTracker(Callback):
             self.job.resume(saved)
             if self._seed_is_drawn and saved.seed is not None:  # another seed would begin new episodes
                 seed_everything(saved.seed, workers=True, verbose=False)
-        self._outcome.resume(Path(path).parent.parent, self.is_last)
+        self._outcome.resume(as_path(path).parent.parent, self.is_last)
         if not self.is_last:
             return None
         trainer.print(f"Resuming {shown_path(path)} at step {policy.counters.steps:,}.")
@@ -259,10 +259,14 @@ class ForgetForeignPaths(Callback):
     """`ModelCheckpoint` deletes or replaces the files that its saved state names. This leaves it only the run's own."""
 
     def on_load_checkpoint(self, trainer: Trainer, policy: Policy, checkpoint: dict[str, Any]) -> None:
-        job, source = Job.from_checkpoint(checkpoint), Path(str(trainer.ckpt_path))
+        job, source = Job.from_checkpoint(checkpoint), as_path(str(trainer.ckpt_path))
+        folders = [source.parent, *(getattr(own, "dirpath", None) for own in trainer.checkpoint_callbacks)]
+        urls = {str(folder).rstrip("/") for folder in folders}
 
         @cache
         def is_own(path: str) -> bool:
+            if is_url(path) and ("::" in path or path.rpartition("/")[0] not in urls):
+                return False  # a file may not choose a server to ask
             return _is_of_the_same_run(path, job, source)
 
         for state in checkpoint["callbacks"].values():
@@ -276,16 +280,16 @@ class ForgetForeignPaths(Callback):
             state["best_k_models"] = {path: score for path, score in scores if isinstance(path, str) and is_own(path)}
 
 
-def _is_of_the_same_run(path: str, job: Job | None, source: Path) -> bool:
+def _is_of_the_same_run(path: str, job: Job | None, source: AnyPath) -> bool:
     """Whether the file at `path` is a checkpoint of the run that wrote `source`, whose job is `job`."""
-    if not os.path.isfile(path):
-        return False
     try:
+        if not is_file(as_path(path)):
+            return False
         theirs = Job.from_file(path)
-    except CheckpointError:
+    except (CheckpointError, ConfigError):
         return False
     if job is None or theirs is None:  # as under a plain Trainer; then only the folder can tell
-        return source.parent.name == "checkpoints" and Path(path).resolve().parent == source.resolve().parent
+        return source.parent.name == "checkpoints" and resolved(path).parent == resolved(source).parent
     return job.difference(theirs) is None if theirs.run is None else job.run == theirs.run
 
 

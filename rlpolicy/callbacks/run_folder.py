@@ -18,6 +18,16 @@ from rlpolicy.checkpoints.outputs import locked, read_run_record, update_run_rec
 from rlpolicy.errors import CheckpointError, ConfigError, shown_path
 from rlpolicy.policy.policy import Policy
 from rlpolicy.ranks import from_all_ranks
+from rlpolicy.storage import (
+    AnyPath,
+    as_path,
+    as_public_path,
+    check_writable,
+    is_file,
+    is_same_file,
+    is_url,
+    modified_at,
+)
 
 _PATIENCE_SECONDS = 10.0  # for the job's earlier process, which may still be on its way out
 
@@ -28,13 +38,14 @@ def means_last(ckpt_path: Any) -> bool:
     return ckpt_path == "last" and not any(map(os.path.isfile, names))
 
 
-def last_checkpoints(roots: Iterable[Path]) -> list[Path]:
+def last_checkpoints(roots: Iterable[AnyPath]) -> list[AnyPath]:
     """The `last.ckpt` of each run whose folder is one of `roots` or directly in one, newest first."""
     found = {file for root in roots for runs in ("", "*/") for file in root.glob(f"{runs}checkpoints/last.ckpt")}
-    return sorted(filter(Path.is_file, found), key=lambda file: (os.path.getmtime(file), file), reverse=True)
+    # A store's clock may count whole seconds. Then version_10 is newer than version_9.
+    return sorted(filter(is_file, found), key=lambda file: (modified_at(file), len(str(file)), str(file)), reverse=True)
 
 
-def record_in(folder: Path) -> dict[str, Any]:
+def record_in(folder: AnyPath) -> dict[str, Any]:
     """The folder's `run.json`. It holds no results, so a damaged one counts as none."""
     try:
         return read_run_record(folder)
@@ -54,10 +65,10 @@ class RunFolder(Callback):
     """
 
     def __init__(self, saves: bool) -> None:
-        self.current: Path | None = None
+        self.current: AnyPath | None = None
         self._saves = saves
         self._cwd = Path.cwd()  # an environment may change the current folder
-        self._folder_without_logger: Path | None = None
+        self._folder_without_logger: AnyPath | None = None
         self._lock = ExitStack()
         self._job_hashes: dict[str, str] = {}
         self._must_be_unique = self.has_record = False
@@ -70,25 +81,25 @@ class RunFolder(Callback):
         """The logger's folder, or a `version_N` if no logger has one and checkpoints need one."""
         folder = getattr(trainer.logger, "log_dir", None)
         if folder is None and trainer.checkpoint_callbacks and trainer.is_global_zero:
-            root = Path(trainer.default_root_dir)
+            root = as_path(trainer.default_root_dir)
             self._folder_without_logger = self._folder_without_logger or root / f"version_{claim_run_number(root)}"
             return str(self._folder_without_logger)
-        return folder if folder is None or "://" in str(folder) else str(self._cwd / folder)
+        return None if folder is None else str(self._cwd / as_path(folder))
 
-    def roots(self, trainer: Trainer) -> set[Path]:
+    def roots(self, trainer: Trainer) -> set[AnyPath]:
         """The folders in which this Trainer's settings may have put runs before."""
-        root, logger = Path(trainer.default_root_dir), trainer.logger
-        loggers_root = self._cwd / (getattr(logger, "root_dir", None) or root)
+        root, logger = as_path(trainer.default_root_dir), trainer.logger
+        loggers_root = self._cwd / as_path(getattr(logger, "root_dir", None) or root)
         roots = {root, loggers_root, self._fixed_folder(trainer) or self.current or root}
         if sub_dir := getattr(logger, "sub_dir", None):
             roots |= {run / sub_dir for run in loggers_root.glob("*")}
         return roots
 
-    def go_on_in(self, trainer: Trainer, folder: Path) -> None:
+    def go_on_in(self, trainer: Trainer, folder: AnyPath) -> None:
         """Write to the folder of an earlier run, if it is one of this Trainer's `version_N`."""
         if trainer.is_global_zero:
             _refuse_if_locked(folder, _PATIENCE_SECONDS)
-        if folder.parent == Path(trainer.default_root_dir) and re.fullmatch(r"version_(0|[1-9][0-9]*)", folder.name):
+        if folder.parent == as_path(trainer.default_root_dir) and re.fullmatch(r"version_(0|[1-9][0-9]*)", folder.name):
             self._folder_without_logger = self.current = folder
             if isinstance(trainer.logger, RunLogger):
                 trainer.logger.go_on_in(folder)
@@ -109,9 +120,9 @@ class RunFolder(Callback):
         if (folder := fixed or self.current) is None or not trainer.checkpoint_callbacks:
             return False
         candidates = (folder / "checkpoints" / name for name in ("last.ckpt", "best.ckpt"))
-        if (file := next(filter(Path.is_file, candidates), None)) is None or (continues and folder == self.current):
+        if (file := next(filter(is_file, candidates), None)) is None or (continues and folder == self.current):
             return False
-        if (ckpt_path is not None and file.samefile(ckpt_path)) or _is_checkpoint_of(file, policy):
+        if (ckpt_path is not None and is_same_file(file, ckpt_path)) or _is_checkpoint_of(file, policy):
             return False
         # A used ModelCheckpoint keeps its folder, and would delete the other run's files.
         if fixed or any(getattr(callback, "best_model_path", "") for callback in trainer.checkpoint_callbacks):
@@ -134,13 +145,20 @@ class RunFolder(Callback):
             if shared and all(self._job_hashes[name] == theirs[name] for name in shared):
                 _refuse_if_locked(folder, _PATIENCE_SECONDS if wait else 0.0)
 
+    def check_urls(self, trainer: Trainer) -> None:
+        """Stop unless each URL that a logger or a checkpoint callback writes to can be written."""
+        folders = [logger.save_dir for logger in trainer.loggers]
+        folders += [getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks]
+        for url in {str(folder) for folder in folders if is_url(folder)}:
+            check_writable(as_public_path(url))
+
     def refuse_relative_loggers(self, trainer: Trainer) -> None:
         """Call this once the environments are built. A user's logger resolves its folder at each write."""
         if Path.cwd() == self._cwd:
             return
         for logger in trainer.loggers:
             folder = str(getattr(logger, "save_dir", None) or self._cwd)
-            if "://" not in folder and not os.path.isabs(folder):
+            if not is_url(folder) and not os.path.isabs(folder):
                 raise ConfigError(
                     f"The environment changes the current folder, and would take {type(logger).__name__}'s files "
                     f"with it. Give the logger an absolute folder, such as {self._cwd / folder}."
@@ -154,7 +172,7 @@ class RunFolder(Callback):
     def setup(self, trainer: Trainer, policy: Policy, stage: str) -> None:
         if stage != "fit":
             return
-        folder = self.current = Path(str(trainer.log_dir))
+        folder = self.current = as_path(str(trainer.log_dir))
         if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         if self._saves:
@@ -170,6 +188,10 @@ class RunFolder(Callback):
     def on_fit_start(self, trainer: Trainer, policy: Policy) -> None:
         self.has_record = from_all_ranks(self.has_record)[0]  # an error may leave only one rank able to record it
 
+    def on_save_checkpoint(self, trainer: Trainer, policy: Policy, checkpoint: dict[str, Any]) -> None:
+        if isinstance(trainer.logger, RunLogger):  # a resumed run does not log these steps again
+            trainer.logger.flush()
+
     def teardown(self, trainer: Trainer, policy: Policy, stage: str) -> None:
         self.has_record = False
         self._lock.close()
@@ -177,13 +199,13 @@ class RunFolder(Callback):
     def on_exception(self, trainer: Trainer, policy: Policy, exception: BaseException) -> None:
         self.teardown(trainer, policy, "fit")
 
-    def _fixed_folder(self, trainer: Trainer) -> Path | None:
+    def _fixed_folder(self, trainer: Trainer) -> AnyPath | None:
         """The folder of a user's logger, which the run cannot change."""
         folder = None if isinstance(trainer.logger, RunLogger) else getattr(trainer.logger, "log_dir", None)
-        return None if folder is None else self._cwd / folder
+        return None if folder is None else self._cwd / as_path(folder)
 
 
-def _is_checkpoint_of(file: Path, policy: Policy) -> bool:
+def _is_checkpoint_of(file: AnyPath, policy: Policy) -> bool:
     """Whether the file has this policy's iterations and weights."""
     try:
         checkpoint = read_checkpoint(file, mmap=True)
@@ -195,7 +217,7 @@ def _is_checkpoint_of(file: Path, policy: Policy) -> bool:
     return all(name in saved and torch.equal(saved[name], own.cpu()) for name, own in policy.named_parameters())
 
 
-def _refuse_if_locked(folder: Path, wait_seconds: float) -> None:
+def _refuse_if_locked(folder: AnyPath, wait_seconds: float) -> None:
     with locked(folder, wait_seconds) as is_ours:
         if is_ours is False:
             raise ConfigError(

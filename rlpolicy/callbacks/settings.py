@@ -2,9 +2,7 @@
 # mypy: disable-error-code="override"
 
 import inspect
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
@@ -21,6 +19,7 @@ from rlpolicy.envs.factory import EnvFactory, pettingzoo_id
 from rlpolicy.envs.wrappers import layers
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.policy.policy import Policy
+from rlpolicy.storage import AnyPath, relative_text, resolved
 
 _OUTPUTS = ("default_root_dir", "logger", "record_dir", "timeline_dir", "profiler")
 # These only save or display, so they do not make another configuration.
@@ -81,13 +80,13 @@ def _hardware(trainer: pl.Trainer) -> dict[str, Any]:
     return hardware | {"num_nodes": trainer.num_nodes, "precision": str(trainer.precision)}
 
 
-def _resumed_folder(trainer: pl.Trainer, folder: Path) -> str | None:
+def _resumed_folder(trainer: pl.Trainer, folder: AnyPath) -> str | None:
     """The folder in which the run was before this one, relative to this one."""
     if trainer.ckpt_path is None:
         return None
-    source = Path(trainer.ckpt_path).resolve().parent.parent
+    source = resolved(trainer.ckpt_path).parent.parent
     if source != folder.resolve():
-        return os.path.relpath(source, folder.resolve())
+        return relative_text(source, folder.resolve())
     return record_in(folder).get("resumes")
 
 

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from lightning.fabric.loggers.logger import rank_zero_experiment
@@ -14,9 +13,10 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from rlpolicy.credentials import hidden
 from rlpolicy.errors import ConfigError
+from rlpolicy.storage import AnyPath, PathOrUrl, as_path
 
 
-def claim_run_number(root: Path) -> int:
+def claim_run_number(root: AnyPath) -> int:
     """Create the next `version_N` under `root`. Runs that start together never get the same one."""
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -28,7 +28,8 @@ def claim_run_number(root: Path) -> int:
             except FileExistsError:
                 continue
     except OSError as error:
-        raise ConfigError(f"Cannot create a run folder in {root}: {error}. Choose another default_root_dir.") from None
+        reason = error.strerror or error
+        raise ConfigError(f"Cannot create a run folder in {root}: {reason}. Choose another default_root_dir.") from None
     return number
 
 
@@ -39,10 +40,11 @@ class RunLogger(TensorBoardLogger):
     iteration's checkpoint is. A full disk does not end the run: events wait in memory until there is room.
     """
 
-    def __init__(self, root: str | Path) -> None:
-        super().__init__(root, name="", default_hp_metric=False)
+    def __init__(self, root: PathOrUrl) -> None:
+        super().__init__(str(root), name="", default_hp_metric=False)
+        self._has_new_hparams = True
 
-    def go_on_in(self, folder: Path) -> None:
+    def go_on_in(self, folder: AnyPath) -> None:
         """Write to this `root/version_N`, which an earlier process has begun."""
         self._version, self._experiment = int(folder.name.removeprefix("version_")), None
 
@@ -76,6 +78,7 @@ class RunLogger(TensorBoardLogger):
         from torch.utils.tensorboard.summary import hparams  # slow to import
 
         super().log_hyperparams(hidden(params), metrics, step)
+        self._has_new_hparams = True
         if not metrics:
             flat = {k: v if isinstance(v, bool | int | float | str) else str(v) for k, v in self.hparams.items()}
             for summary in hparams(flat, {"episode/return_mean": None}):
@@ -83,8 +86,16 @@ class RunLogger(TensorBoardLogger):
 
     @rank_zero_only
     def save(self) -> None:
-        with suppress(OSError):  # hparams.yaml; the checkpoints report a full disk
-            super().save()
+        """Write hparams.yaml. It is called in each iteration, so it must not ask a remote store each time."""
+        if self._has_new_hparams:
+            self._has_new_hparams = False
+            with suppress(Exception):  # a store's errors have any class, and the checkpoints report them
+                super().save()
+
+    def flush(self) -> None:
+        """Write the events that are waiting."""
+        if self._experiment is not None:
+            self._experiment.flush()
 
     def _write(self, event: Event, step: int | None) -> None:
         self.experiment._get_file_writer().add_event(event, step)
@@ -92,4 +103,4 @@ class RunLogger(TensorBoardLogger):
     def _get_next_version(self) -> int:
         if getattr(rank_zero_only, "rank", 0) != 0:
             return 0  # other ranks write nothing, and learn the folder from `trainer.log_dir`
-        return claim_run_number(Path(self.root_dir))
+        return claim_run_number(as_path(self.root_dir))

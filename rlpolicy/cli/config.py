@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpolicy.errors import ConfigError, did_you_mean
+from rlpolicy.storage import AnyPath, RemotePath, as_path, is_file
 from rlpolicy.yaml_files import MAX_DEPTH, parse_yaml, read_yaml
 
 Settings = dict[str, Any]
@@ -33,9 +34,9 @@ def shipped_configs() -> dict[str, Path]:
     return {path.relative_to(root).with_suffix("").as_posix(): path for path in sorted(root.glob("*/*.yaml"))}
 
 
-def _locate(name: str) -> Path:
-    path = Path(name).expanduser()
-    if os.path.exists(path) and not path.is_dir():
+def _locate(name: str) -> AnyPath:
+    path = as_path(name)
+    if isinstance(path, RemotePath) or (os.path.exists(path) and not path.is_dir()):
         return path
     shipped = shipped_configs()
     short = path.as_posix().removeprefix("configs/").removesuffix(".yaml")
@@ -73,7 +74,7 @@ def read_schema(given: Any) -> dict[str, Any] | None:
     """The schema of recorded data, from a YAML file, from YAML text, or from settings that are parsed already."""
     if isinstance(given, str) and given.lstrip().startswith("{"):
         given = parse_yaml(given, "the schema")
-    elif isinstance(given, str) and os.path.isfile(os.path.expanduser(given)):
+    elif isinstance(given, str) and is_file(as_path(given)):
         given = read_config(given)
     if not isinstance(given, dict | None):
         raise ConfigError(f"The schema {given!r:.200} is neither a file nor like '{{obs: state, rewards: profit}}'.")

@@ -2,7 +2,6 @@
 
 import sys
 import warnings
-from pathlib import Path
 
 from rlpolicy.arguments import count
 from rlpolicy.checkpoints.outputs import EXPORTS, checked_output
@@ -10,6 +9,7 @@ from rlpolicy.cli.trained import CheckpointCommand, checkpoint_parser
 from rlpolicy.errors import ConfigError
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.policy.export import DEFAULT_OPSET, export
+from rlpolicy.storage import as_path
 from rlpolicy.yaml_files import scalar
 
 
@@ -22,13 +22,13 @@ def run(arguments: list[str]) -> None:
     )
     parser.add_argument("--opset", type=scalar, default=DEFAULT_OPSET, help="The ONNX operator set: %(default)s.")
     command = CheckpointCommand(parser, arguments)
-    path = Path(command.options.output).expanduser()
+    path = as_path(command.options.output)
     if path.suffix not in EXPORTS:
         raise ConfigError(f"--output must end in .onnx, or in .pt2 for torch.export, but it is {path}.")
     opset = count("opset", command.options.opset) if path.suffix == ".onnx" else None
     policy = command.policy()
     members = policy.built() if isinstance(policy, MultiAgent) else {"": policy}
-    files = [path if len(members) == 1 else path.with_suffix(f".{name}{path.suffix}") for name in members]
+    files = [path if len(members) == 1 else path.with_name(f"{path.stem}.{name}{path.suffix}") for name in members]
     for file in files:  # so that none is written if one is refused
         checked_output(file, EXPORTS[path.suffix])
     for file, member in zip(files, members.values(), strict=True):

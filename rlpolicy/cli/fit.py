@@ -7,7 +7,6 @@ import os
 import secrets
 import shlex
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
@@ -36,6 +35,7 @@ from rlpolicy.loading import MODELS, class_name
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.policy.policy import Policy
 from rlpolicy.report.runs import read_runs
+from rlpolicy.storage import as_path
 from rlpolicy.trainer import Trainer
 from rlpolicy.yaml_files import dump_yaml
 
@@ -326,7 +326,7 @@ class _SaveConfig(pl.Callback):
         self._config = config
 
     def on_train_start(self, trainer: Trainer, policy: Policy) -> None:  # type: ignore[override]
-        folder = Path(str(trainer.log_dir))  # every rank must ask for it
+        folder = as_path(str(trainer.log_dir))  # every rank must ask for it
         if not trainer.is_global_zero or trainer.fast_dev_run or not (trainer.loggers or trainer.checkpoint_callbacks):  # type: ignore[attr-defined]
             return
         job = trainer.job_tracker.job
@@ -338,7 +338,9 @@ class _SaveConfig(pl.Callback):
             with whole_file(folder / "config.yaml", keep_suffix=False) as temporary:
                 temporary.write_text(dump_yaml(self._config), encoding="utf-8")
         except OSError as error:
-            raise CheckpointError(f"Cannot write to {folder}: {error}. Check its permissions and free space.") from None
+            raise CheckpointError(
+                f"Cannot write to {folder}: {error.strerror or error}. Check its permissions and free space."
+            ) from None
 
     def on_save_checkpoint(self, trainer: pl.Trainer, policy: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(KEY, {})["config"] = self._config
@@ -360,12 +362,15 @@ def _suggest(command: str, trainer: Trainer, policy: Policy, config: Settings) -
         or not are_known_wrappers(data["wrappers"])
     )
     if command == "fit" and (
-        data.get("prelearner") or eval_options_with_own_code(config["trainer"]) or trainer.recording
+        data.get("prelearner")
+        or "://" in str(data.get("path"))
+        or eval_options_with_own_code(config["trainer"])
+        or trainer.recording
     ):
         needs_config = True
     words = ["rlpolicy", command, "--ckpt_path", path]
     if needs_config:
-        words += ["--config", str(Path(path).parents[1] / "config.yaml")]
+        words += ["--config", str(as_path(path).parents[1] / "config.yaml")]
     for option in hidden_options(config if command == "fit" else {"data": data}):
         words += [f"--{option}", HIDDEN]
     print(f"{'Test' if command == 'test' else 'Resume'} it: {shlex.join(words)}")

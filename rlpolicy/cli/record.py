@@ -1,7 +1,6 @@
 """`rlpolicy record`."""
 
 import shlex
-from pathlib import Path
 from typing import Any
 
 from rlpolicy.cli.test import summary
@@ -11,9 +10,10 @@ from rlpolicy.evaluation.baselines import Player
 from rlpolicy.evaluation.evaluate import evaluate
 from rlpolicy.evaluation.recording import Video, record
 from rlpolicy.policy.policy import Policy
+from rlpolicy.storage import AnyPath, as_path
 
 
-def _film(player: Player, settings: dict[str, Any], path: Path) -> None:
+def _film(player: Player, settings: dict[str, Any], path: AnyPath) -> None:
     settings["env_kwargs"] = (settings["env_kwargs"] or {}) | {"render_mode": "rgb_array"}
     settings["vectorization"] = "sync"
     with Video(path) as video:
@@ -21,7 +21,7 @@ def _film(player: Player, settings: dict[str, Any], path: Path) -> None:
     print(f"{summary(result)}\nWrote {video.path}, {video.frames:,} frames.")
 
 
-def _write(player: Player, settings: dict[str, Any], folder: Path) -> None:
+def _write(player: Player, settings: dict[str, Any], folder: AnyPath) -> None:
     written = record(player, output=folder, **settings)
     if not isinstance(player, Policy):
         how = "The baseline chose the actions."
@@ -72,9 +72,9 @@ def run(arguments: list[str]) -> None:
     player, *others = command.players()
     if others:
         raise ConfigError("A recording has one player. Give --ckpt_path, or --baseline with --env or --config.")
-    settings, folder = command.evaluation_arguments([player]), Path(options.output or ".").expanduser()
+    settings, folder = command.evaluation_arguments([player]), as_path(options.output or ".")
     if options.video is None:
         _write(player, settings | {"explore": not options.greedy, "seed": command.given_seed}, folder)
     else:
         one = {"episodes": 1} if options.episodes is None and options.scenarios is None else {}
-        _film(player, settings | one, folder / Path(options.video).expanduser())
+        _film(player, settings | one, folder / as_path(options.video))

@@ -7,7 +7,6 @@ settings again. Throughout, `saved` is what the checkpoint holds and `given` is 
 import re
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlpolicy.arguments import option_names
@@ -25,6 +24,7 @@ from rlpolicy.loading import MODELS, members_of, saved_network_options
 from rlpolicy.multiagent.specs import specs_from
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.saving import saved_class
+from rlpolicy.storage import AnyPath, as_path, is_url
 
 Checkpoint = dict[str, Any]
 
@@ -57,7 +57,7 @@ class RunStart(NamedTuple):
     policy_class: type[Policy]
     class_path: str | None
     settings: Settings
-    newest: Path | None
+    newest: AnyPath | None
 
 
 def run_start(line: CommandLine) -> RunStart:
@@ -188,6 +188,12 @@ def _resumed_data(checkpoint: Checkpoint, given: Settings) -> Settings:
         raise ConfigError("The checkpoint's run was in an environment. To go on from recorded data, use --init_from.")
     if files.get("prelearner") is not None and "prelearner" not in given:
         raise ConfigError(f"The checkpoint's prelearner is {files['prelearner']!r:.200}. {_REPEAT} --data.prelearner.")
+    paths = files.get("path")
+    if "path" not in given and any(map(is_url, paths if isinstance(paths, list | tuple) else [paths])):
+        raise ConfigError(
+            f"The checkpoint's run read {paths!r:.200}, and a file may not choose a server to ask. If you trust it, "
+            "give --data.path again, or the run's config.yaml as --config."
+        )
     _check_schema(files)
     options = _environment_options(saved, given, unsaved, needs_env="env" in unsaved or not files)
     return options | {name: value for name, value in files.items() if name not in given}
@@ -239,8 +245,8 @@ def _saved_environment(saved: Settings, given: Settings) -> Settings:
 # Resuming a run
 
 
-def _newest_checkpoint(given: Settings) -> Path:
-    root = Path(root_folder(given)).expanduser()
+def _newest_checkpoint(given: Settings) -> AnyPath:
+    root = as_path(root_folder(given))
     if not (files := last_checkpoints([root])):
         raise ConfigError(
             f"There is no checkpoint in {root} to resume. Give --trainer.default_root_dir, or to start afresh, --env."
@@ -248,7 +254,7 @@ def _newest_checkpoint(given: Settings) -> Path:
     return files[0]
 
 
-def _refuse_changes(checkpoint: Checkpoint, given: Settings, folder: Path) -> None:
+def _refuse_changes(checkpoint: Checkpoint, given: Settings, folder: AnyPath) -> None:
     """A run that goes on in its own folder keeps its settings."""
     section = section_of(checkpoint)
     for part, record in (("model", section["policy"]), ("data", section.get("data", {}))):
@@ -262,7 +268,7 @@ def _refuse_changes(checkpoint: Checkpoint, given: Settings, folder: Path) -> No
                 )
 
 
-def _resume_settings(checkpoint: Checkpoint, path: Path, given: Settings, rest: list[str]) -> Settings:
+def _resume_settings(checkpoint: Checkpoint, path: AnyPath, given: Settings, rest: list[str]) -> Settings:
     """The settings of the run that wrote `checkpoint`, to go under the `given` ones and the flags in `rest`."""
     section = section_of(checkpoint)
     config = section.get("config", {})
@@ -272,14 +278,23 @@ def _resume_settings(checkpoint: Checkpoint, path: Path, given: Settings, rest: 
     trainer = _saved_trainer(config.get("trainer", {}), given.get("trainer", {}) | dict.fromkeys(objects))
     if given.get("total_steps") is not None:  # the user's new end replaces every old one
         trainer = {name: x for name, x in trainer.items() if name not in ("max_epochs", "max_steps", "max_time")}
-    if path.resolve().match("version_*/checkpoints/*"):  # the new run goes beside the old one
-        trainer["default_root_dir"] = str(path.parents[2] if path.match("version_*/*/*") else path.resolve().parents[2])
+    if (root := _root_of(path)) is not None:  # the new run goes beside the old one
+        trainer["default_root_dir"] = str(root)
     top_level = {name: config.get(name) for name in ("total_steps", "seed_everything")}
     return _safe_options("config", top_level, given) | {
         "model": _saved_model(section["policy"], given["model"]),
         "data": _resumed_data(checkpoint, given.get("data", {})),
         "trainer": trainer,
     }
+
+
+def _root_of(checkpoint: AnyPath) -> AnyPath | None:
+    """The folder that holds the checkpoint's `version_N`, unless that is a place where policies are published."""
+    real = checkpoint.resolve()
+    is_in_a_run = real.parent.name == "checkpoints" and real.parent.parent.name.startswith("version_")
+    if not is_in_a_run or re.match(r"(hf|https?)://|.*::.*://|.*://.*::", str(real)):
+        return None
+    return (checkpoint if checkpoint.parent.parent.name.startswith("version_") else real).parents[2]
 
 
 def _saved_trainer(saved: Settings, given: Settings) -> Settings:

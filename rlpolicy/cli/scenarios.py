@@ -4,11 +4,11 @@ import csv
 import io
 import re
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.scenarios import planned
+from rlpolicy.storage import as_path
 from rlpolicy.yaml_files import MAX_DEPTH, parse_yaml, read_text, read_yaml, scalar
 
 _OWN_COLUMNS = ("seed", "name")
@@ -26,7 +26,7 @@ def read_scenarios(given: Any) -> Any:
     """The scenarios in the file that `given` names. Anything but a name is returned as it is."""
     if not isinstance(given, str):
         return given
-    path = Path(given).expanduser()
+    path = as_path(given)
     is_table = path.suffix.lower() in (".csv", ".tsv")
     found: Any = read_text(path) if is_table else read_yaml(path)
     try:

@@ -4,7 +4,6 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from pathlib import Path
 from typing import Any, TextIO
 
 from rlpolicy.checkpoints.outputs import TABLE, TRACE, checked_output, whole_file
@@ -13,6 +12,7 @@ from rlpolicy.errors import ConfigError, printable
 from rlpolicy.evaluation.comparison import Comparison, Difference, compare
 from rlpolicy.evaluation.evaluate import evaluate
 from rlpolicy.evaluation.result import Evaluation
+from rlpolicy.storage import AnyPath, as_path
 
 
 def summary(result: Evaluation, who: str = "policy") -> str:
@@ -60,13 +60,13 @@ def _side_by_side(result: Comparison) -> str:
 
 
 @contextmanager
-def _trace_stream(where: Path | str | None, beside_json: bool) -> Iterator[TextIO | None]:
-    if where in (None, "-"):
+def _trace_stream(where: AnyPath | str | None, beside_json: bool) -> Iterator[TextIO | None]:
+    if where is None or where == "-":
         yield None if where is None else sys.stderr if beside_json else sys.stdout
         return
     with ExitStack() as stack:
         try:
-            file = stack.enter_context(whole_file(Path(str(where)))).open("w", encoding="utf-8")
+            file = stack.enter_context(whole_file(as_path(where))).open("w", encoding="utf-8")
         except OSError as error:
             raise ConfigError(f"Cannot write {where}: {error.strerror}. Choose another place.") from None
         yield stack.enter_context(file)

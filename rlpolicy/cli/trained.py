@@ -20,6 +20,7 @@ from rlpolicy.loading import load
 from rlpolicy.multiagent.specs import member_from
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.saving import restore, saved_class
+from rlpolicy.storage import is_url
 from rlpolicy.yaml_files import parse_yaml, scalar
 
 
@@ -147,7 +148,7 @@ def _built_arguments(cls: type[Policy], names: list[str], given: Settings) -> di
 def _baseline(who: str) -> Player:
     if who == "random":
         return who
-    if (os.path.exists(os.path.expanduser(who)) and not who.endswith(".py")) or who.endswith(".ckpt"):
+    if is_url(who) or who.endswith(".ckpt") or (os.path.exists(os.path.expanduser(who)) and not who.endswith(".py")):
         return load(who)
     if not re.search("[.:]", who.removesuffix(".py")):
         raise ConfigError(f"--baseline takes random, module:function or a checkpoint, but it is {who!r}.")

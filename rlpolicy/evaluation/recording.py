@@ -1,12 +1,10 @@
 """Recording played episodes: as data in rlpolicy's own format, or as a video."""
 
 import importlib.util
-import os
 import secrets
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -26,6 +24,7 @@ from rlpolicy.formats.episodes import Episode, Episodes, Tree, map_tree
 from rlpolicy.formats.recording import RecordingWriter
 from rlpolicy.spaces.choose import codec_for
 from rlpolicy.spaces.nested import as_tree
+from rlpolicy.storage import AnyPath, PathOrUrl, as_path
 
 _STEPS_PER_WRITE = 4096  # episodes are written in groups, because each write has a fixed cost
 INSTALL_VIDEO = "rlpolicy's video extra: pip install 'imageio[ffmpeg]' 'gymnasium[classic-control]'"
@@ -85,7 +84,7 @@ class Recorder:
         unscored: How many of the steps have no probability.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], env_id: str, prefix: str = "") -> None:
+    def __init__(self, folder: PathOrUrl, env_id: str, prefix: str = "") -> None:
         self.writer = RecordingWriter(folder, env_id=env_id, prefix=prefix)
         self.unscored = 0
         self._pending: dict[tuple[Any, ...], list[Episode]] = {}  # by agent and columns, which a write must share
@@ -136,7 +135,7 @@ class Recorded:
         seed: The seed that was given or drawn.
     """
 
-    files: list[Path]
+    files: list[AnyPath]
     steps: int
     unscored: int
     evaluation: Evaluation
@@ -146,7 +145,7 @@ class Recorded:
 def record(
     policy: Player,
     env: EnvSource | EnvFactory,
-    output: str | os.PathLike[str],
+    output: PathOrUrl,
     episodes: int | None = None,
     seed: int | None = None,
     *,
@@ -167,7 +166,7 @@ def record(
         options: Any other arguments of `evaluate`.
     """
     seed = secrets.randbelow(2**31) if seed is None else seed
-    output = Path(output).expanduser().absolute()
+    output = as_path(output).absolute()
     recorder = Recorder(output, env.name if isinstance(env, EnvFactory) else EnvFactory(env, None, None).name)
     try:
         evaluation = evaluate(policy, env, episodes, seed, explore=explore, sinks=[recorder], **options)
@@ -199,7 +198,7 @@ def frame_rate(envs: Envs | AgentEnvs) -> float:
 class Video:
     """A `watch` for `evaluate` that renders every step. Use it in `with`: it leaves a whole file or none."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         if path.suffix not in VIDEOS:
             raise ConfigError(f"A video's name must end in .mp4 or .gif, but it is {path}.")
         needed = ["imageio", "imageio_ffmpeg"] if path.suffix == ".mp4" else ["imageio"]
@@ -230,7 +229,7 @@ class Video:
         try:
             temporary = self._closing.enter_context(whole_file(self._target))
         except OSError as error:
-            raise ConfigError(f"Cannot write {self.path}: {error}. Choose another place.") from None
+            raise ConfigError(f"Cannot write {self.path}: {error.strerror or error}. Choose another place.") from None
         self._writer = self._closing.enter_context(imageio.get_writer(temporary, **options))
 
     def __exit__(self, *error: Any) -> None:

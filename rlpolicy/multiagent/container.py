@@ -4,7 +4,6 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -28,6 +27,7 @@ from rlpolicy.policy.statistics import Counters, RolloutStats, Statistics, step_
 from rlpolicy.policy.update import UpdateRule
 from rlpolicy.schedules import Schedule
 from rlpolicy.spaces.agents import AgentSpaces, listed
+from rlpolicy.storage import AnyPath, PathOrUrl, as_path
 
 _LOOP_HOOKS = [
     *(name for name in vars(ModelHooks) if name.startswith(("on_train", "on_fit", "on_before", "on_after"))),
@@ -446,12 +446,12 @@ class MultiAgent(Policy):
         states, rewards, infos, agents = map(input_dict.get, ("states", "prev_rewards", "infos", "agents"))
         return self.compute_actions(input_dict["obs"], states, None, rewards, infos, agents=agents, **kwargs)
 
-    def export_model(self, export_dir: str | Path, onnx: int | bool | None = None) -> Path:
+    def export_model(self, export_dir: PathOrUrl, onnx: int | bool | None = None) -> AnyPath:
         """Export each policy that has weights into a folder of its name. Returns `export_dir`."""
         self.require_spaces()
         for name, policy in self.built().items():
-            policy.export_model(Path(export_dir) / name, onnx)
-        return Path(export_dir)
+            policy.export_model(as_path(export_dir) / name, onnx)
+        return as_path(export_dir)
 
     # Checkpoints.
 

@@ -6,6 +6,7 @@ from typing import Any
 from rlpolicy.algorithms import ALGORITHMS
 from rlpolicy.arguments import option_names
 from rlpolicy.checkpoints.files import read_checkpoint
+from rlpolicy.credentials import hidden_in_url
 from rlpolicy.errors import CheckpointError, ConfigError, RLPolicyError, did_you_mean
 from rlpolicy.imports import import_callable
 from rlpolicy.multiagent.opponents import PastVersions, RandomPlayer, Scripted
@@ -62,7 +63,7 @@ def _member_from(spec: Any) -> Member:
 
 
 def _source(spec: Mapping[str, Any]) -> list[str]:
-    return [str(spec["checkpoint"]), str(spec.get("policy") or "")]
+    return [hidden_in_url(str(spec["checkpoint"])), str(spec.get("policy") or "")]
 
 
 def _construct(source: Any, options: dict[str, Any]) -> Policy:

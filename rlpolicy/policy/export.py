@@ -7,7 +7,6 @@ import logging
 import math
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -21,6 +20,7 @@ from rlpolicy.distributions.masks import MASK_KEY
 from rlpolicy.errors import ConfigError
 from rlpolicy.networks.normalizers import LARGEST_STORED
 from rlpolicy.spaces.keys import picked
+from rlpolicy.storage import PathOrUrl
 
 if TYPE_CHECKING:
     from rlpolicy.policy.policy import Policy
@@ -151,7 +151,7 @@ def _rename(graph: Any, names: dict[str, list[str]]) -> None:
         value.name = name
 
 
-def export(policy: "Policy", path: Path, opset: int | None) -> dict[str, list[str]]:
+def export(policy: "Policy", path: PathOrUrl, opset: int | None) -> dict[str, list[str]]:
     """Write an ONNX file, or without `opset` a `torch.export` one, and return its input and output names."""
     policy.require_spaces()
     if policy.action_tree or policy.limited_by == "tree" or policy.samples_by_itself:
@@ -191,7 +191,7 @@ def export(policy: "Policy", path: Path, opset: int | None) -> dict[str, list[st
                 onnx.model.metadata_props["rlpolicy"] = about
                 onnx.save(temporary, external_data=False)
     except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error}. Choose another place.") from None
+        raise ConfigError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from None
     except Exception as error:
         reason = " ".join(str(error).split("\n\n")[0].split())[:300]
         raise ConfigError(

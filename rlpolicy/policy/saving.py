@@ -1,9 +1,11 @@
-"""Reading a policy back from a checkpoint, and refusing one whose weights would mean something else."""
+"""A policy's own checkpoint, reading one back, and refusing one whose weights would mean something else."""
 
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import lightning
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from rlpolicy.arguments import default_of
@@ -28,6 +30,20 @@ NETWORK_OPTIONS = (
 """The arguments that decide what a weight means."""
 
 
+def checkpoint_of(policy: "Policy") -> dict[str, Any]:
+    """What a Trainer's checkpoint would hold of the policy, without the run's loops, callbacks and data."""
+    policy.require_spaces()
+    learns = any(weight.requires_grad for weight in policy.parameters())
+    checkpoint = {
+        "pytorch-lightning_version": lightning.__version__,
+        "state_dict": policy.state_dict(),
+        "hyper_parameters": dict(policy.hparams),
+        "optimizer_states": [optimizer.state_dict() for optimizer in policy.current_optimizers()] if learns else [],
+    }
+    policy.on_save_checkpoint(checkpoint)
+    return checkpoint
+
+
 def restore(
     checkpoint: dict[str, Any], cls: type[AnyPolicy], overrides: Mapping[str, Any], strict: bool | None = None
 ) -> AnyPolicy:
@@ -45,6 +61,17 @@ def restore(
 def saved_class(checkpoint: dict[str, Any]) -> type["Policy"]:
     """The checkpoint's policy class, among those already imported: a file never chooses code to import."""
     return class_at(section_of(checkpoint)["policy"]["class"])
+
+
+def class_to_load(checkpoint: dict[str, Any], cls: type[AnyPolicy]) -> type[AnyPolicy]:
+    """The saved class if it derives from `cls`, which would play its weights as another policy. Otherwise `cls`."""
+    try:
+        saved = saved_class(checkpoint)
+    except CheckpointError:
+        if cls.__base__ is LightningModule:  # `Policy` itself is no algorithm
+            raise
+        return cls
+    return saved if issubclass(saved, cls) else cls
 
 
 def class_at(path: str) -> type["Policy"]:

@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_file_loader import RawEventFileL
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from rlpolicy.report.curves import Curve
+from rlpolicy.storage import AnyPath, is_file, local_copy
 
 EVENT_FILES = "events.out.tfevents.*"
 ITERATIONS = "counters/iterations"
@@ -33,11 +34,12 @@ class EventLog:
         is_mixed: A later file begins at the first iteration again. What came before it is dropped.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: AnyPath) -> None:
         self.started, self.is_cut, self.is_mixed = 0.0, False, False
         self._series: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
-        for file in sorted(filter(Path.is_file, folder.glob(EVENT_FILES))):
-            self._read(file)
+        for file in sorted(filter(is_file, folder.glob(EVENT_FILES)), key=lambda file: file.name):
+            with local_copy(file) as copy:
+                self._read(copy)
         self.curves: dict[str, Curve] = {
             tag: (np.array(steps), np.array(values)) for tag, (steps, values) in self._series.items() if steps
         }

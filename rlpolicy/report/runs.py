@@ -1,7 +1,6 @@
 """Finding run folders, and joining a resumed run to its beginning."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import filter as matching
@@ -9,11 +8,23 @@ from pathlib import Path
 
 import numpy as np
 
-from rlpolicy.errors import ConfigError, printable
+from rlpolicy.errors import ConfigError, StorageError, printable
 from rlpolicy.report.curves import Curve
 from rlpolicy.report.events import EVENT_FILES, ITERATIONS, EventLog
 from rlpolicy.report.settings import ALGORITHM, RunSettings, read_run_settings
 from rlpolicy.report.tables import TABLE, TableLog
+from rlpolicy.storage import (
+    AnyPath,
+    PathOrUrl,
+    absolute,
+    as_path,
+    common_folder,
+    is_dir,
+    is_file,
+    is_url,
+    resolved,
+    walk,
+)
 
 MAX_RUNS = 1000
 
@@ -35,7 +46,7 @@ class Run:
     curves: dict[str, Curve]
     started: float
     origin: float
-    place: Path
+    place: AnyPath
 
     @property
     def name(self) -> str:
@@ -59,14 +70,16 @@ class Run:
         return float(self.curves[tag][1][-1]) if tag in self.curves else math.nan
 
 
-def read_runs(paths: Sequence[str | Path], notes: list[str]) -> list[Run]:
+def read_runs(paths: Sequence[PathOrUrl], notes: list[str]) -> list[Run]:
     """The runs in or under `paths`, oldest first. What the reader should know of them goes to `notes`."""
     folders = _find(paths)
-    base, parts = Path(os.path.commonpath([folder.parent for folder in folders])).parent, []
+    base, parts = common_folder(folder.parent for folder in folders), []
     for folder in folders:
-        name = folder.relative_to(base)
+        name = Path(str(folder).removeprefix("" if base is None else str(base.parent)).lstrip("/\\"))
         try:
             parts.append(_read_part(folder, name, notes))
+        except StorageError:  # a report without that run could mislead
+            raise
         except (OSError, ValueError) as error:
             notes.append(f"{name} is left out: {error}.")
     if not parts:
@@ -74,7 +87,7 @@ def read_runs(paths: Sequence[str | Path], notes: list[str]) -> list[Run]:
     return _joined(sorted(parts, key=lambda part: part.started), notes)
 
 
-def _read_part(folder: Path, name: Path, notes: list[str]) -> Run:
+def _read_part(folder: AnyPath, name: Path, notes: list[str]) -> Run:
     """The run in one folder, from its event files, or else from its table."""
     events, problems = EventLog(folder), []
     curves, started, origin = events.curves, events.started, events.started
@@ -93,25 +106,22 @@ def _read_part(folder: Path, name: Path, notes: list[str]) -> Run:
     return Run([name], settings, curves, started, origin, folder.resolve())
 
 
-def _find(paths: Sequence[str | Path]) -> list[Path]:
+def _find(paths: Sequence[PathOrUrl]) -> list[AnyPath]:
     if not paths:
         raise ConfigError("Which runs? Give at least one folder, such as runs.")
-    found: dict[str, Path] = {}
+    found: dict[AnyPath, AnyPath] = {}
     for path in paths:
-        root, seen, is_empty = Path(os.path.abspath(os.path.expanduser(path))), set(), True
-        if not os.path.isdir(root):
-            problem = "is a file" if os.path.exists(root) else "does not exist"
+        path, root, is_empty = as_path(path), absolute(path), True
+        if not is_dir(root):
+            problem = "is a file" if is_file(root) else "does not exist"
             raise ConfigError(f"{str(path)!r} {problem}. Give a run's folder, or one that holds runs, such as runs.")
-        for folder, inner, files in os.walk(root, followlinks=True):
-            real = os.path.realpath(folder)
+        for folder, inner, files in walk(root):
             is_run = (
                 matching(files, EVENT_FILES) or TABLE in files or ("config.yaml" in files and "checkpoints" in inner)
             )
-            inner[:] = [] if real in seen else sorted(name for name in inner if not name.startswith("."))
-            seen.add(real)
             if is_run:
                 is_empty = False
-                found.setdefault(real, Path(folder))
+                found.setdefault(resolved(folder), folder)
             if len(found) > MAX_RUNS:
                 raise ConfigError(f"A report takes at most {MAX_RUNS:,} run folders. Name fewer.")
         if is_empty:
@@ -150,10 +160,12 @@ def _sources(part: Run, runs: list[Run], iteration: int) -> list[Run]:
     """The run that `part` says it resumes. If it does not say, or that folder is gone, those that lead up to it."""
     first_step = part.curves[ITERATIONS][0][0]
     earlier = [run for run in reversed(runs) if run.axis == part.axis and _step_of(run, iteration) < first_step]
-    if part.settings.resumes is not None:
-        named = Path(os.path.normpath(part.place / part.settings.resumes))
-        if os.path.isdir(named / "checkpoints"):
-            return [run for run in earlier if run.place == named]
+    if (resumes := part.settings.resumes) is not None:
+        named = [run for run in earlier if str(run.place) == resumes]  # it is in another store
+        if named or is_url(resumes) or "::" in resumes:  # a file may not choose a server to ask
+            return named
+        if is_dir((folder := absolute(part.place / resumes)) / "checkpoints"):
+            return [run for run in earlier if run.place == folder]
     return [run for run in earlier if _is_alike(run, part)]
 
 

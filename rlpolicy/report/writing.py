@@ -8,13 +8,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlpolicy.checkpoints.outputs import PAGE, PLOT, checked_output, whole_file
 from rlpolicy.errors import ConfigError, did_you_mean, printable
 from rlpolicy.report.runs import read_runs
 from rlpolicy.report.summary import Summary, differing, summarize, tasks_of
+from rlpolicy.storage import AnyPath, PathOrUrl, RemotePath, as_path, is_dir
 
 if TYPE_CHECKING:
     from rlpolicy.report.plots import Chart
@@ -31,14 +31,14 @@ class Report:
         notes: What the page says of runs that are unfinished, damaged or left out.
     """
 
-    page: Path
-    images: list[Path]
+    page: AnyPath
+    images: list[AnyPath]
     summaries: list[Summary]
     notes: list[str]
 
 
 def write_report(
-    runs: str | Path | Iterable[str | Path], output: str | Path = "report.html", metrics: str | Sequence[str] = ()
+    runs: PathOrUrl | Iterable[PathOrUrl], output: PathOrUrl = "report.html", metrics: str | Sequence[str] = ()
 ) -> Report:
     """Compare runs on one self-contained page. Its charts also go to a folder beside it, `report_plots`.
 
@@ -51,19 +51,19 @@ def write_report(
         raise ConfigError(f"A report needs {' and '.join(missing)}: pip install 'rlpolicy[report]'")
     from rlpolicy.report.plots import charts_of
 
-    page, metrics = Path(os.path.expanduser(output)), [metrics] if isinstance(metrics, str) else metrics
-    if page.suffix.lower() not in (".html", ".htm") or os.path.isdir(page):
-        raise ConfigError(f"The output must be an HTML file, such as report.html, but it is {str(output)!r}.")
+    page, metrics = as_path(output), [metrics] if isinstance(metrics, str) else metrics
+    if page.suffix.lower() not in (".html", ".htm") or is_dir(page):
+        raise ConfigError(f"The output must be an HTML file, such as report.html, but it is {str(page)!r}.")
     real_page = checked_output(page, PAGE)
     notes: list[str] = []
-    found = read_runs([runs] if isinstance(runs, str | Path) else list(runs), notes)
+    found = read_runs([runs] if isinstance(runs, str | os.PathLike | RemotePath) else list(runs), notes)
     logged = {tag for run in found for tag in run.curves}
     for tag in metrics:
         if tag not in logged:
             raise ConfigError(f"No run has logged {tag!r}.{did_you_mean(tag, logged)} TensorBoard lists the tags.")
     summaries = [summarize(task, metrics, notes) for task in tasks_of(found, notes)]
     sections = [(summary, list(charts_of(summary))) for summary in summaries]
-    images: dict[Path, bytes] = {}
+    images: dict[AnyPath, bytes] = {}
     for summary, charts in sections:
         for chart in charts:
             stem = f"{_slug(summary.task.title)}-{_slug(chart.name)}"
