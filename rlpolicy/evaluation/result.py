@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from rlpolicy.credentials import hidden
 from rlpolicy.envs.episode_metrics import SUCCESS_RATE
 from rlpolicy.errors import ConfigError, printable
 from rlpolicy.evaluation.scenarios import Scenario
+from rlpolicy.storage import PathOrUrl, as_path
 
 _NOT_READ_AS_TEXT = re.compile(r"['\d.\[{]|(true|false|null|none|nan|inf)$", re.IGNORECASE)
 
@@ -207,7 +207,7 @@ class Evaluation:
         """A table with one episode a row, as `pandas.DataFrame` takes it."""
         return [{"episode": number} | e.conditions() | e.figures() for number, e in enumerate(self.played, 1)]
 
-    def write_csv(self, path: str | Path) -> None:
+    def write_csv(self, path: PathOrUrl) -> None:
         """Write `rows` as a CSV file."""
         write_csv(self.rows(), path)
 
@@ -237,7 +237,7 @@ def cells_of(row: Mapping[str, Any]) -> dict[str, Any]:
     return {_cell(name): _cell(value, name.startswith("options.")) for name, value in row.items()}
 
 
-def write_csv(rows: Sequence[Mapping[str, Any]], path: str | Path, kind: Kind = TABLE) -> None:
+def write_csv(rows: Sequence[Mapping[str, Any]], path: PathOrUrl, kind: Kind = TABLE) -> None:
     """Write the rows, in place of any earlier table. A cell that a row lacks is empty."""
     rows = list(map(cells_of, rows))
     try:
@@ -246,4 +246,4 @@ def write_csv(rows: Sequence[Mapping[str, Any]], path: str | Path, kind: Kind = 
             writer.writeheader()
             writer.writerows(rows)
     except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+        raise ConfigError(f"Cannot write {as_path(path)}: {error.strerror}. Choose another place.") from None
