@@ -7,6 +7,7 @@ from rlpolicy.garbage import gc_paused
 from rlpolicy.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from rlpolicy.algorithms.appo import APPO as APPO
     from rlpolicy.algorithms.bc import BC as BC
     from rlpolicy.algorithms.coma import COMA as COMA
     from rlpolicy.algorithms.cql import CQL as CQL
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
 
 # Names load on first use: importing Lightning takes seconds, which `rlpolicy --help` should not pay.
 _HOMES = {
+    "APPO": "algorithms.appo",
     "BC": "algorithms.bc",
     "Batch": "batch",
     "COMA": "algorithms.coma",

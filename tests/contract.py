@@ -16,6 +16,7 @@ ALGORITHMS = {
     "ppo continuous": (rp.PPO, {}, "Pendulum-v1"),
     "ppo masked dict": (rp.PPO, {}, lambda: Masked("obs")),
     "ppo recurrent masked": (rp.PPO, {"memory": "lstm", "max_seq_len": 3, "use_prev_action": True}, Masked),
+    "appo recurrent masked": (rp.APPO, {"memory": "gru", "max_seq_len": 3}, Masked),
     "dqn masked": (rp.DQN, {"target_update_every": 3}, lambda: Masked("obs")),
     "dqn recurrent": (rp.DQN, {"memory": "gru", "max_seq_len": 2, "dueling": False}, "CartPole-v1"),
     "sac": (rp.SAC, {"hidden_sizes": [16]}, "Pendulum-v1"),

@@ -1,5 +1,6 @@
 """One file for each algorithm."""
 
+from rlpolicy.algorithms.appo import APPO
 from rlpolicy.algorithms.bc import BC
 from rlpolicy.algorithms.coma import COMA
 from rlpolicy.algorithms.cql import CQL
@@ -17,5 +18,5 @@ from rlpolicy.algorithms.tqc import TQC
 from rlpolicy.policy.policy import Policy
 
 ALGORITHMS: dict[str, type[Policy]] = {
-    cls.__name__: cls for cls in (PPO, PQN, DQN, QRDQN, SAC, TQC, TD3, MAPPO, COMA, BC, MARWIL, IQL, CQL, TD3BC)
+    cls.__name__: cls for cls in (PPO, APPO, PQN, DQN, QRDQN, SAC, TQC, TD3, MAPPO, COMA, BC, MARWIL, IQL, CQL, TD3BC)
 }

@@ -121,7 +121,7 @@ class PPO(Policy):
         rollout = super().postprocess_rollout(rollout)
         if "advantages" not in rollout:  # else a subclass's postprocess_trajectory has called ours
             rollout = self._add_returns(rollout)
-        if not self.is_on_policy:
+        if not self.is_on_policy and "importance" not in rollout:
             # The clipped ratio must start at 1, so the exploration's own bias gets a separate weight.
             rows = rollout.map(lambda column: column.flatten(0, 1))
             logp = in_passes(lambda batch: self.action_distribution(batch).logp(batch["actions"]), rows).view_as(valid)

@@ -22,7 +22,7 @@ from rlpolicy.data.base import DataModule
 from rlpolicy.errors import CheckpointError, ConfigError, printable, shown_path
 from rlpolicy.policy.policy import Policy
 
-EXECUTION_OPTIONS = ("vectorization", "num_workers", "save_buffer", "worker_restarts", "worker_timeout")
+EXECUTION_OPTIONS = ("vectorization", "num_workers", "save_buffer", "worker_restarts", "worker_timeout", "restart_on")
 """A DataModule's options that change how a run is carried out, and not which job it is."""
 
 _TRAINER_OPTIONS = ("gradient_clip_val", "accumulate_grad_batches", "precision")

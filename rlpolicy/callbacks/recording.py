@@ -67,6 +67,11 @@ class RecordSteps(Callback):
                 self._flushed_at = time.monotonic()
 
     def on_train_end(self, trainer: Trainer, policy: Policy) -> None:
+        if self._running is not None:  # the last checkpoint holds the rollout that is under way, so it is recorded too
+            _online(getattr(trainer, "datamodule", None)).wait_for_runners()
+        self._stop()
+
+    def _stop(self) -> None:
         running, self._running = self._running, None
         if running is not None:
             trajectories, recorder = running
@@ -77,7 +82,7 @@ class RecordSteps(Callback):
 
     def on_exception(self, trainer: Trainer, policy: Policy, exception: BaseException) -> None:
         with suppress(RLPolicyError):  # it must not hide the first error
-            self.on_train_end(trainer, policy)
+            self._stop()
 
 
 def _online(data: LightningDataModule | None) -> OnlineDataModule:

@@ -113,6 +113,8 @@ class Collector(ABC, Generic[EnvsType]):
         self.envs, self.actors, self.options = envs, actors, options
         seed, stream = options.seed, options.stream
         self.env_seeds = [derive_seed(seed, Stream.ENVIRONMENTS, *stream, index) for index in range(envs.count)]
+        if envs.restarts is not None:
+            envs.restarts.seeds = dict(enumerate(self.env_seeds))
         self.metrics = EpisodeMetrics(options.episode_metrics, envs.count)
         self.follows_weights = False
 
@@ -136,6 +138,10 @@ class Collector(ABC, Generic[EnvsType]):
     @abstractmethod
     def take(self) -> Rollout:
         """The steps that were played since the last call."""
+
+    def wait(self) -> None:
+        """Return once no environment is stepping in the background."""
+        return None
 
     def sync(self) -> None:
         """Have the actors take up their policies' current weights."""
@@ -168,7 +174,7 @@ class Collector(ABC, Generic[EnvsType]):
             raise NotRestored(str(state["problem"]))
         saved = unpacked({name: value for name, value in state.items() if name != "environments"})
         if _layout(saved) != _layout(self.save_episodes()):
-            raise NotRestored("the number of environments has changed, or who plays in them")
+            raise NotRestored("the number of environments has changed, or who plays in them, or whether runners do")
         unrestored = self.envs.load_state_dict(state)
         self.load_episodes(saved)
         self.generator.set_state(saved["generator"].byte())

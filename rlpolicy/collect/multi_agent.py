@@ -15,7 +15,6 @@ from rlpolicy.collect.transitions import GlobalState, TransitionBuilder
 from rlpolicy.columns import MASK, leaves
 from rlpolicy.distributions.draws import Generator
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
-from rlpolicy.envs.group import add_env_index
 from rlpolicy.envs.multi_agent import AgentEnvs, Turn
 from rlpolicy.envs.snapshot import NotRestored
 from rlpolicy.errors import EnvError, NonFiniteError
@@ -41,6 +40,7 @@ class MultiAgentStepper:
         batches: One for each group of actors.
         episodes: The number of each environment's episode, which picks its line-up.
         lengths: The steps of that episode so far.
+        finished: The episodes that have ended since the last `take_episodes`.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class MultiAgentStepper:
         self.batches = [AgentBatch(group, envs.count, for_replay) for group in actors.groups]
         self.episodes, self.lengths = [0] * envs.count, [0] * envs.count
         self._lineups, self._metrics, self._observers, self._keep_infos = actors.lineups, metrics, observers, keep_infos
-        self._finished: list[EpisodeResult] = []
+        self.finished: list[EpisodeResult] = []
         # For each environment, by agent:
         self._rows: list[dict[Any, tuple[AgentBatch, int]]] = [{} for _ in range(envs.count)]
         self._returns: list[dict[Any, float]] = [{} for _ in range(envs.count)]
@@ -92,7 +92,7 @@ class MultiAgentStepper:
             after_step: Is given each environment and its turn, before any such reset.
 
         Returns:
-            The environments whose step was lost with a worker. They have begun a new episode.
+            The environments whose step was lost with a worker or a restart. They have begun a new episode.
         """
         lost = self.envs.send(self._actions, restart)
         for env in range(self.envs.count):
@@ -104,8 +104,10 @@ class MultiAgentStepper:
             try:
                 turn = self.envs.step(env, actions)
             except Exception as error:
-                add_env_index(error, env)
-                raise
+                seed, lost = self.envs.rebuild_after(error, env), [*lost, env]
+                self._forget_episode(env)
+                self._start(env, self.episodes[env] + 1, seed)
+                continue
             self.lengths[env] += 1
             ends = self._deliver(env, turn)
             for observer in self._observers:
@@ -120,7 +122,7 @@ class MultiAgentStepper:
                 last = {key: copy_info(info) for key, info in turn.infos.items() if turn.is_over or key in turn.ends}
                 self._last_infos[env] |= last
             if turn.is_over:
-                self._finished.append(self.finish(env, _is_terminated(turn)))
+                self.finished.append(self.finish(env, _is_terminated(turn)))
                 if restart:
                     self._start(env, self.episodes[env] + 1)
         self._commit()
@@ -148,7 +150,7 @@ class MultiAgentStepper:
 
     def take_episodes(self) -> list[EpisodeResult]:
         """The episodes that have ended since the last call."""
-        finished, self._finished = self._finished, []
+        finished, self.finished = self.finished, []
         return finished
 
     def _start(self, env: int, episode: int, seed: int | None = None, elapsed: int = 0, **how: Any) -> None:
@@ -157,11 +159,7 @@ class MultiAgentStepper:
             batch = self.batches[group]
             self._rows[env][agent] = batch, env * len(batch.agents) + batch.agents.index(agent)
         self.episodes[env], self.lengths[env], self._returns[env] = episode, 0, {}
-        try:
-            turn = self.envs.reset(env, seed, **how)
-        except Exception as error:
-            add_env_index(error, env)
-            raise
+        turn = self.envs.reset(env, seed, **how)
         self._deliver(env, turn)
         for observer in self._observers:
             observer.on_reset(env, turn.due, elapsed)
@@ -273,6 +271,7 @@ class MultiAgentCollector(Collector[AgentEnvs]):
         ]
         self._steps_taken = 0  # by each environment, in earlier rollouts
         self._steps_played = 0  # in the rollout that is under way
+        self._ended_at: list[int] = []  # the step of each episode that has ended in it
 
     def play(self, steps: int, capacity: int, timeline: Timeline | None = None) -> None:
         try:
@@ -291,6 +290,7 @@ class MultiAgentCollector(Collector[AgentEnvs]):
                 builder.open(step, eps_id=stepper.episodes, t=stepper.lengths)
         began = perf_counter()
         lost = stepper.step(after_step=None if state is None else state.read_after_step)
+        self._ended_at += [self._steps_played - 1] * (len(stepper.finished) - len(self._ended_at))
         if state is not None:
             state.read_after_resets(lost)
         arrival = np.arange(num_envs) + (self._steps_taken + self._steps_played) * num_envs
@@ -312,8 +312,8 @@ class MultiAgentCollector(Collector[AgentEnvs]):
         stats.add_agent_returns(episodes)
         stats.add_metrics(self.metrics.take())
         self._steps_taken += self._steps_played
-        self._steps_played = 0
-        return Rollout(groups, episodes, stats)
+        self._steps_played, ended_at, self._ended_at = 0, self._ended_at, []
+        return Rollout(groups, episodes, stats, ended_at)
 
     def save_episodes(self) -> dict[str, Any]:
         if self._steps_played:

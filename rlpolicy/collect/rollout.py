@@ -93,11 +93,13 @@ class Rollout:
         groups: The steps of each policy. A random or scripted player has a group for each kind of agent it plays.
         episodes: The episodes that ended in these steps, oldest first.
         stats: The counts and returns that are logged.
+        ended_at: The step at which each of those returns ended, if runners are to put them in order.
     """
 
     groups: list[GroupRollout]
     episodes: list[EpisodeResult]
     stats: RolloutStats
+    ended_at: Sequence[int] = ()
 
     @property
     def batches(self) -> dict[str, Batch]:

@@ -242,7 +242,8 @@ class SingleAgentCollector(Collector[Envs]):
             observations[f"new_{MASK}"] = self._next_masks(steps)
 
         terminateds, truncateds = out.terminateds & out.valid, out.truncateds & out.valid
-        returns, lengths = self._count_episodes(out, terminateds | truncateds)
+        ended = terminateds | truncateds
+        returns, lengths = self._count_episodes(out, ended)
         for t, env in out.broken:  # a step that was lost has no outcome, so the one before ends the episode
             if t > 0 and out.valid[t - 1, env] and not terminateds[t - 1, env]:
                 truncateds[t - 1, env] = True
@@ -253,7 +254,8 @@ class SingleAgentCollector(Collector[Envs]):
         stats = RolloutStats(int(np.count_nonzero(out.valid)), returns, lengths)
         stats.add_metrics(self.metrics.take())
         episodes = self._episodes(out, returns, lengths) if self.options.report_episodes else []
-        return Rollout([GroupRollout(self._group.name, [], batch, cut_off, self._masks.kind)], episodes, stats)
+        group = GroupRollout(self._group.name, [], batch, cut_off, self._masks.kind)
+        return Rollout([group], episodes, stats, ended.nonzero()[0].tolist())
 
     def _note_end(self, t: int, env: int, obs: Any, info: Any, is_current: bool) -> None:
         if self._needs_next_masks:

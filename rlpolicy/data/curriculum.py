@@ -81,6 +81,8 @@ class Curriculum:
         key = name, tuple(arguments), repr(list(arguments.values())[:-1])
         self._changes.pop(key, None)
         self._changes[key] = change
+        if envs.restarts is not None:
+            envs.restarts.changes = list(self._changes.values())
         return results
 
     def repeat_in(self, envs: EnvGroup) -> None:

@@ -15,6 +15,7 @@ from rlpolicy.collect.hooks import CallbackHooks
 from rlpolicy.collect.multi_agent import MultiAgentCollector
 from rlpolicy.collect.observer import StepObserver
 from rlpolicy.collect.rollout import Rollout
+from rlpolicy.collect.runners import RunnerCollector
 from rlpolicy.collect.single_agent import SingleAgentCollector
 from rlpolicy.collect.tensor import TensorCollector
 from rlpolicy.credentials import hidden
@@ -33,11 +34,13 @@ from rlpolicy.envs.episode_metrics import reductions
 from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
+from rlpolicy.envs.restarts import EnvRestarts, exception_names
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.simulator import Simulator
 from rlpolicy.envs.snapshot import NotRestored
-from rlpolicy.envs.vector import Envs
-from rlpolicy.envs.workers import worker_options
+from rlpolicy.envs.vector import Envs, PlainEnvs
+from rlpolicy.envs.waiting import runners_hint
+from rlpolicy.envs.workers import WorkerBackend, worker_options
 from rlpolicy.envs.wrappers import changing_wrappers
 from rlpolicy.errors import CheckpointError, ConfigError
 from rlpolicy.packing import packed
@@ -69,6 +72,14 @@ class OnlineDataModule(DataModule):
         self.vectorization = choice("vectorization", arguments["vectorization"], VECTORIZATIONS)
         self._default_num_envs = default_num_envs
         self._workers = worker_options(self.vectorization, arguments)
+        self.policy_lag = count("policy_lag", arguments.get("policy_lag", 0), 0, 1)
+        if self.policy_lag and self.vectorization != "runners":
+            raise ConfigError(
+                f"policy_lag needs runners, which play while the policy learns, but vectorization is "
+                f"{self.vectorization!r}. Set --data.vectorization runners, or leave policy_lag out."
+            )
+        self.restart_on = exception_names(arguments.get("restart_on"))
+        arguments = {**arguments, "policy_lag": self.policy_lag, "restart_on": self.restart_on or None}
         self._narrow = narrowing(arguments["observation_keys"], max_entities)
         self.episode_metrics = reductions(arguments["episode_metrics"])
         self.env_factory = EnvFactory(arguments["env"], arguments["env_kwargs"], arguments["wrappers"])
@@ -86,6 +97,7 @@ class OnlineDataModule(DataModule):
         self._groups: list[PolicyGroup] = []  # in the order of the collector's
         self._hooks: CallbackHooks | None = None
         self._observers: list[StepObserver] = []
+        self._has_timed_steps = False
         self._generator = torch.Generator()  # of the minibatches
 
     def __getstate__(self) -> dict[str, Any]:
@@ -157,9 +169,15 @@ class OnlineDataModule(DataModule):
 
     def _open_envs(self) -> Envs | AgentEnvs | Simulator:
         workers = replace(self._workers, ranks=1 if self.trainer is None else self.trainer.num_devices)
-        envs = open_envs(
-            self.env_factory, self.num_envs, self._default_num_envs, self.vectorization, self._narrow, workers
-        )
+        vectorization = "sync" if self.restart_on and self.vectorization == "auto" else self.vectorization
+        envs = open_envs(self.env_factory, self.num_envs, self._default_num_envs, vectorization, self._narrow, workers)
+        if self.restart_on:
+            if self.env_factory.is_instance or not isinstance(envs, PlainEnvs | AgentEnvs):
+                raise ConfigError(
+                    "restart_on rebuilds one environment at a time, so env must be an id, a class or a function that "
+                    "gives an ordinary environment, not a vector environment or one that is built already."
+                )
+            envs.restarts = EnvRestarts(self.env_factory, self.restart_on)
         if not isinstance(envs, Envs) and envs.agent_spaces is not None:
             self._has_agents, self._known_spaces = True, dict_spaces(envs.agent_spaces)
         elif not isinstance(envs, AgentEnvs):
@@ -184,9 +202,20 @@ class OnlineDataModule(DataModule):
         """
         if isinstance(envs, Simulator):
             return TensorCollector(envs, actors, options)
+        if self.vectorization == "runners":
+            return RunnerCollector(envs, actors, options, self.policy_lag * self._steps_per_play())
         if isinstance(envs, AgentEnvs):
             return MultiAgentCollector(envs, actors, options)
         return SingleAgentCollector(envs, actors, options)
+
+    def _steps_per_play(self) -> int:
+        """The steps of each environment between one set of updates and the next."""
+        raise NotImplementedError
+
+    def wait_for_runners(self) -> None:
+        """Return once the rollout that `policy_lag` has begun is complete, and the observers have seen it."""
+        if self._collector is not None:
+            self._collector.wait()
 
     def add_observer(self, observer: StepObserver) -> None:
         """Have `observer` told of every step of the coming run. Call this before its first iteration."""
@@ -201,10 +230,20 @@ class OnlineDataModule(DataModule):
         """The collector, with the curriculum's values for the coming iteration set in its environments."""
         if self._collector is None:
             self._start_collector(horizon)
+            self._has_timed_steps = False
         else:
             self._follow_curriculum(horizon)
+            self._suggest_runners()
         assert self._collector is not None
         return self._collector
+
+    def _suggest_runners(self) -> None:
+        """After a run's first iteration, say so if the environments mostly wait, and take turns at that."""
+        if not self._has_timed_steps and isinstance(envs := self.envs, PlainEnvs | AgentEnvs):
+            self._has_timed_steps = True
+            processes = len(envs.backend.workers) if isinstance(envs.backend, WorkerBackend) else 1
+            if hint := runners_hint(envs.backend.call_all("step_times"), processes):
+                self._trainer.print(hint)
 
     def _follow_curriculum(self, horizon: int | None) -> None:
         env_steps = self._policy.counters.env_steps

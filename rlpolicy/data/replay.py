@@ -71,12 +71,14 @@ class ReplayDataModule(OnlineDataModule):
         demonstration_share: The share of every minibatch that they fill.
         iteration_steps: The steps of a rank in one iteration, which is a Lightning epoch and a line of the logs.
         save_buffer: Save the buffer with checkpoints, so that a resumed run has it.
-        vectorization: sync, workers, native or auto, as for RolloutDataModule.
+        vectorization: sync, workers, runners, native or auto, as for RolloutDataModule.
         observation_keys: The keys of a Dict observation to keep; a.b reaches inside. Null keeps all.
         max_entities: The most entities in a Sequence observation.
-        num_workers: With vectorization workers, the processes of each rank. Null means one for each of its cores.
+        num_workers: With workers or runners, the processes of each rank. Null means one for each of its cores.
         worker_timeout: The seconds that a worker has for one step before it counts as hung. Null means no limit.
         worker_restarts: How often, on each rank, a worker that crashed or hung is replaced before the run stops.
+        policy_lag: With 1, runners play the next rollout_steps during the updates that follow the last ones.
+        restart_on: Exceptions after which an environment is rebuilt and loses its episode, such as [ConnectionError].
 
     Attributes:
         buffers: The replay buffers by policy name, which is empty for a lone policy.
@@ -114,6 +116,8 @@ class ReplayDataModule(OnlineDataModule):
         num_workers: int | None = None,
         worker_timeout: float | None = DEFAULT_TIMEOUT,
         worker_restarts: int = 0,
+        policy_lag: int = 0,
+        restart_on: Sequence[Any] | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         self.rollout_steps = count("rollout_steps", rollout_steps, 1, 2**20)
@@ -340,10 +344,13 @@ class ReplayDataModule(OnlineDataModule):
         times = next(n for n in itertools.count(1) if abs(round(n * updates) / (n * updates) - 1) <= 0.01)
         return self.rollout_steps * times, round(times * updates)
 
+    def _steps_per_play(self) -> int:
+        return self._round()[0]
+
     def _capacity(self) -> int:
         """The most steps of each environment that may be pending: whole rounds, and a small part of the buffer."""
         steps, most = self._round()[0], min(_MAX_PENDING, self.buffer_size // _HELD_PER_PENDING) // self.envs.count
-        return max(most // steps, 1) * steps
+        return steps if self.vectorization == "runners" else max(most // steps, 1) * steps
 
     def _warmup_steps(self, total_steps: int | None) -> int:
         if self.warmup_steps is not None:

@@ -45,19 +45,21 @@ class RolloutDataModule(OnlineDataModule):
         env_kwargs: Arguments of the environment; on the command line, --data.env_kwargs.NAME VALUE.
         wrappers: Applied in order. Each is a name in gymnasium.wrappers or an import path, alone or with
             arguments, as in [FlattenObservation, {TimeLimit: {max_episode_steps: 200}}]; or a callable.
-        vectorization: sync steps ordinary environments in turn, workers shares them out among processes, and
-            native uses the environment's own vector version. auto is native from 16 environments without
-            wrappers, where there is one, and else sync.
+        vectorization: sync steps ordinary environments in turn. workers shares them out among processes, and so does
+            runners, where each process also acts and plays whole rollouts. native uses the environment's own vector
+            version. auto is native from 16 environments without wrappers, where there is one, and else sync.
         observation_keys: The keys of a Dict observation to keep; a.b reaches inside. Null keeps all.
         max_entities: The most entities in a Sequence observation.
         episode_metrics: Keys of info or of the observation to log for each episode: [battle_won] for the last
             value, or {cost: sum, kpi.fill_rate: mean}.
         curriculum: Attributes of the environment, each with a schedule: {noise: [[0, 0.1], ["50%", 0.5]]}.
             Numbers are joined by straight lines; other values, and {hold: points}, change in steps.
-        num_workers: With vectorization workers, the processes of each rank. Null means one for each of its cores.
+        num_workers: With workers or runners, the processes of each rank. Null means one for each of its cores.
         worker_timeout: The seconds that a worker has for one step of its environments, resets included, before it
             counts as hung. Null means no limit.
         worker_restarts: How often, on each rank, a worker that crashed or hung is replaced before the run stops.
+        policy_lag: With 1, runners collect the next rollout while the policy learns from this one. APPO suits that.
+        restart_on: Exceptions after which an environment is rebuilt and loses its episode, such as [ConnectionError].
     """
 
     kind = "rollout"
@@ -79,6 +81,8 @@ class RolloutDataModule(OnlineDataModule):
         num_workers: int | None = None,
         worker_timeout: float | None = DEFAULT_TIMEOUT,
         worker_restarts: int = 0,
+        policy_lag: int = 0,
+        restart_on: Sequence[Any] | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         self.rollout_steps = count("rollout_steps", rollout_steps)
@@ -128,6 +132,9 @@ class RolloutDataModule(OnlineDataModule):
             split = partial(self._deal, minibatches, agents.turn_based)
         updates = self.epochs * minibatches
         return IterationLoader(partial(self._begin_iteration, split, updates), self.end_iteration, updates, size, steps)
+
+    def _steps_per_play(self) -> int:
+        return self.rollout_steps
 
     def _shuffle(self, rows: int, group: PolicyGroup, batch: Batch) -> IndexSampler:
         return shuffled_passes(_storage_for(group.policy, batch), rows, self.epochs, self._generator)

@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from rlpolicy.envs.attributes import MaskAttribute, call_method, get_attribute, has_method, set_attribute
+from rlpolicy.envs.restarts import EnvRestarts
 from rlpolicy.envs.snapshot import EnvSnapshot, NotRestored
+from rlpolicy.envs.waiting import StepTimer, StepTimes
 from rlpolicy.envs.wrappers import RewardTap, has_reward_wrapper, refuse_misleading_wrappers
 from rlpolicy.errors import ConfigError
 from rlpolicy.packing import packed, unpacked
@@ -23,13 +26,26 @@ class EnvHandle:
     """
 
     def __init__(self, env: Any) -> None:
+        self._mask_name = ""
+        self._take(env)
+
+    def _take(self, env: Any) -> None:
         refuse_misleading_wrappers(env)
         self.env, self.is_resuming = env, False
         self._tap = RewardTap(env) if has_reward_wrapper(env) else None
         self._snapshot: EnvSnapshot | None = None
+        self._timer = StepTimer(self._tap or env)
         self._target = self._tap or env
-        self._mask_name = ""
         self._mask_attribute: MaskAttribute | None = None
+
+    def rebuild(self, make: Callable[[], Any]) -> None:
+        """Close the environment, which has failed, and go on with a new one."""
+        with suppress(Exception):
+            self.env.close()
+        had_snapshot = self._snapshot is not None
+        self._take(make())
+        if had_snapshot:
+            self.start_snapshot()
 
     def reset(self, **how: Any) -> Any:
         """What the environment's `reset` returns."""
@@ -65,8 +81,12 @@ class EnvHandle:
 
     def start_snapshot(self) -> None:
         """Record each episode from the next reset on, so that it can be saved."""
-        self._target = self._snapshot = EnvSnapshot(self.env, self._tap or self.env)
+        self._target = self._snapshot = EnvSnapshot(self.env, self._timer)
         self.is_resuming = False
+
+    def step_times(self) -> StepTimes:
+        """How long the first steps after `start_snapshot` took."""
+        return self._timer.times
 
     def note_change(self, change: dict[str, Any]) -> None:
         """As `EnvSnapshot.note_change`, if episodes are being recorded."""
@@ -169,7 +189,14 @@ class LocalBackend(EnvBackend):
 
 
 class EnvGroup:
-    """The base of `Envs` and `AgentEnvs`: everything but resetting and stepping."""
+    """The base of `Envs` and `AgentEnvs`: everything but resetting and stepping.
+
+    Attributes:
+        restarts: Set this to have environments that raise certain exceptions rebuilt.
+    """
+
+    restarts: EnvRestarts | None = None
+    _steps_taken = 0
 
     def __init__(self, backend: EnvBackend) -> None:
         self.backend = backend
@@ -208,6 +235,13 @@ class EnvGroup:
             raise ConfigError(f"Calling {name} would disturb the episodes that are being collected.")
         results = self.apply(partial(call_method, name=name, args=args, kwargs=kwargs))
         return [value for values in results for value in values]
+
+    def rebuild_after(self, error: Exception, index: int) -> int:
+        """Replace an environment that has raised `error`, and return the seed to reset it with; or raise the error."""
+        if self.restarts is None or not self.restarts.applies_to(error):
+            add_env_index(error, index)
+            raise error
+        return self.restarts.rebuild(self.backend, index, error, self._steps_taken)
 
     def on_restart(self, hook: Callable[["EnvGroup"], Any]) -> None:
         """Whenever a worker is replaced, call `hook` with its new environments, before their first reset."""

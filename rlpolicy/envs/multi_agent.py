@@ -49,6 +49,10 @@ class AgentEnvHandle(EnvHandle):
         self._blank_observations: dict[Any, Any] | None = None
         self._latest_observations: dict[Any, Any] | None = None
 
+    def rebuild(self, make: Callable[[], Any]) -> None:
+        super().rebuild(make)
+        self._has_sought_masks = False
+
     def reset(self, **how: Any) -> Turn:
         """Start a new episode."""
         is_new = not self.is_resuming
@@ -221,8 +225,12 @@ class AgentEnvs(EnvGroup):
 
     def reset(self, index: int, seed: int | None = None, **how: Any) -> Turn:
         """Start a new episode in one environment. `how` may hold `options`."""
-        self.backend.send_resets({index: seed}, how)
-        return self._handles[index].reset(seed=seed, **how)
+        while True:
+            self.backend.send_resets({index: seed}, how)
+            try:
+                return self._handles[index].reset(seed=seed, **how)
+            except Exception as error:
+                seed = self.rebuild_after(error, index)
 
     def send(self, actions: Sequence[dict[Any, Any]], restart: bool) -> Collection[int]:
         """Announce a `step` of each environment, and with `restart` a `reset` at an end, so that workers can go ahead.
@@ -230,6 +238,7 @@ class AgentEnvs(EnvGroup):
         Returns:
             The environments whose episode was lost with a worker. Call `reset` for those instead of `step`.
         """
+        self._steps_taken += 1
         return self.backend.send_steps(actions, restart, None)
 
     def step(self, index: int, actions: dict[Any, Any]) -> Turn:

@@ -11,10 +11,10 @@ from rlpolicy.envs.group import EnvHandle, LocalBackend, refuse_shared_copies
 from rlpolicy.envs.multi_agent import AgentEnvHandle, AgentEnvs
 from rlpolicy.envs.simulator import Simulator
 from rlpolicy.envs.vector import Envs, GymVectorEnvs, Narrow, PlainEnvs
-from rlpolicy.envs.workers import WorkerBackend, WorkerOptions
+from rlpolicy.envs.workers import IN_WORKERS, WorkerBackend, WorkerOptions
 from rlpolicy.errors import ConfigError
 
-VECTORIZATIONS = ("auto", "sync", "native", "workers")
+VECTORIZATIONS = ("auto", "sync", "native", *IN_WORKERS)
 
 # A native vector step has a fixed cost of several plain ones, so `auto` picks it only from this many environments.
 _NATIVE_FROM = 16
@@ -30,7 +30,7 @@ def open_envs(
 ) -> Envs | AgentEnvs | Simulator:
     """`num_envs` environments; if that is `None`, as many as the user built, or else `default_count`."""
     count = num_envs or (1 if factory.is_instance else default_count)
-    if vectorization == "workers":
+    if vectorization in IN_WORKERS:
         return _open_in_workers(factory, count, narrow, workers or WorkerOptions())
     if factory.is_envpool or (vectorization == "native" and factory.has_native):
         return _adapt_vector(factory.make_native(count), count, narrow)

@@ -45,7 +45,7 @@ class StepArrays:
         raw_rewards: The rewards beneath any reward wrappers. Without such wrappers it is the same array as `rewards`.
         valid: False for the filler step that follows an episode's end in next-step autoreset mode, and if `broken`.
         finals: `(t, env, observation)` for each last observation that a reset replaced in `obs`.
-        broken: `(t, env)` for each step that was lost with a worker. `obs[t + 1]` starts a new episode.
+        broken: `(t, env)` for each step that was lost with a worker or a restart. `obs[t + 1]` starts a new episode.
     """
 
     obs: Any
@@ -191,10 +191,16 @@ class PlainEnvs(Envs):
         except Exception as error:
             if isinstance(error, TypeError) and any(f"argument {name!r}" in str(error) for name in how):
                 raise EnvError("reset() must be declared as reset(self, *, seed=None, options=None)") from error
-            add_env_index(error, index)
-            raise
+            return self._reset_anew(error, index, **how)
         self.results[index] = checked_reset(result)
         return result[0]
+
+    def _reset_anew(self, error: Exception, index: int, **how: Any) -> Any:
+        """Rebuild an environment that has raised `error`, if `restarts` allows that, and reset it."""
+        how.pop("seed", None)
+        seed = self.rebuild_after(error, index)
+        self.backend.send_resets({index: seed}, how)
+        return self._reset_one(index, seed=seed, **how)
 
     def step(
         self,
@@ -208,13 +214,14 @@ class PlainEnvs(Envs):
         observations, rewards, results = out.obs[t + 1], out.rewards[t], self.results
         shape, each = getattr(self.observations, "shape", None), self.actions.split(actions)
         follower = metrics if metrics is not None and metrics.reductions else None
+        self._steps_taken += 1
         broken = self.backend.send_steps(each, restart, self._info_keys if follower is None else None)
         for index, handle in enumerate(self._handles):
             try:
                 result = handle.step(each[index])
             except Exception as error:
-                add_env_index(error, index)
-                raise
+                result = self._reset_anew(error, index), 0.0, False, False, self.results[index][-1]
+                broken = [*broken, index]
             try:
                 raw, reward, terminated, truncated, info = result
                 results[index] = raw, reward, terminated, truncated, info

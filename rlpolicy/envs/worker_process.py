@@ -34,8 +34,8 @@ from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.errors import ConfigError, EnvError, summarize
 from rlpolicy.stop_signals import STOP_SIGNALS
 
-POSITION_BYTES = 8
-"""The size of the shared memory in which a worker notes the environment that it is in, for a crash report."""
+PROGRESS_BYTES = 16
+"""The size of the memory that a worker shares: two counts, as `WorkerHost` describes them."""
 
 _LINGER_SECONDS = 0.002
 _LONG_WORK_SECONDS = 0.001
@@ -100,14 +100,14 @@ def pickle_answer(value: Any) -> bytes:
         return _dumps(_ScriptClassPickler, value)
 
 
-def _picklable(value: Any) -> Any:
+def picklable(value: Any) -> Any:
     """`value`, with its `repr` in place of each part that cannot be pickled, such as a simulator in an `info`."""
     try:
         pickle_answer(value)
     except Exception:
         if isinstance(value, dict):
-            return {key: _picklable(part) for key, part in value.items()}
-        return type(value)(map(_picklable, value)) if type(value) in (list, tuple) else repr(value)
+            return {key: picklable(part) for key, part in value.items()}
+        return type(value)(map(picklable, value)) if type(value) in (list, tuple) else repr(value)
     return value
 
 
@@ -120,7 +120,7 @@ class Raised:
 
     def __init__(self, error: Exception) -> None:
         self._traceback = "".join(traceback.format_exception(error))
-        self._summary, self._pickle = f"{type(error).__name__}: {error}", pickle_answer(_picklable(error))
+        self._summary, self._pickle = f"{type(error).__name__}: {error}", pickle_answer(picklable(error))
 
     def error(self) -> Exception:
         """The exception itself, or a `RuntimeError` if it does not survive pickling."""
@@ -144,11 +144,20 @@ class WorkerHost:
     """A worker's environments. The public methods are the orders.
 
     Each result is pickled at once, before the environment can reuse its buffers.
+
+    Args:
+        progress: Shared memory. The first count tells a crash report which environment the worker was in. The second
+            is the steps that a runner has taken, by which the run sees that it does not hang.
+
+    Attributes:
+        beats: A view of that second count.
     """
 
-    def __init__(self, position: mmap.mmap) -> None:
-        self._position = position
-        self._handles: dict[int, EnvHandle] = {}
+    def __init__(self, progress: mmap.mmap) -> None:
+        counts = memoryview(progress).cast("Q")
+        self._position, self.beats = counts[:1], counts[1:]
+        self._guest: Any = None
+        self.handles: dict[int, EnvHandle] = {}
 
     def answer(self, message: bytes) -> list[Any] | Raised:
         """Carry out a pickled order."""
@@ -158,14 +167,15 @@ class WorkerHost:
         except Exception as error:
             return Raised(error)
         finally:
-            self._position[:] = bytes(POSITION_BYTES)
+            self._position[0] = 0
 
-    def _enter(self, index: int) -> None:
-        self._position[:] = (index + 1).to_bytes(POSITION_BYTES)
+    def enter(self, index: int) -> None:
+        """Note which environment is about to run."""
+        self._position[0] = index + 1
 
     def build(self, pickled_factory: bytes, specs: Sequence[bytes], indices: range, seed: int) -> list[bool]:
         """Build the environments. The answer is whether they have several agents."""
-        _seed_global_streams(seed)
+        seed_global_streams(seed)
         try:
             factory: EnvFactory = pickle.loads(pickled_factory)
         except Exception as error:
@@ -174,19 +184,19 @@ class WorkerHost:
                 "imported, or in the script that you run."
             ) from error
         for index in indices:
-            self._enter(index)
+            self.enter(index)
             env = _make(factory, specs)
             if is_batched(env) and (not isinstance(env, gym.Env) or layer_attribute(env, "num_envs") > 1):
                 raise ConfigError(f"{factory.name} gives a vector environment, but workers need ordinary ones.")
-            self._handles[index] = AgentEnvHandle(env) if is_multi_agent(env) else EnvHandle(env)
-        refuse_shared_copies([handle.env for handle in self._handles.values()])
+            self.handles[index] = AgentEnvHandle(env) if is_multi_agent(env) else EnvHandle(env)
+        refuse_shared_copies([handle.env for handle in self.handles.values()])
         return [is_multi_agent(env)]
 
     def call(self, method: str, arguments: Mapping[int, Sequence[Any]]) -> Iterator[bytes]:
         """As `EnvBackend.call`."""
         for index, own in arguments.items():
-            self._enter(index)
-            result = getattr(self._handles[index], method)(*own)
+            self.enter(index)
+            result = getattr(self.handles[index], method)(*own)
             try:
                 yield pickle_answer(result)
             except Exception as error:
@@ -195,10 +205,10 @@ class WorkerHost:
     def reset(self, seeds: Mapping[int, int | None], how: dict[str, Any], with_extra: bool) -> Iterator[Reply]:
         """Start new episodes."""
         for index, seed in seeds.items():
-            self._enter(index)
-            handle = self._handles[index]
+            self.enter(index)
+            handle = self.handles[index]
             if seed is not None and not handle.is_resuming:
-                _seed_global_streams(derive_seed(seed, Stream.ENVIRONMENTS, index))
+                seed_global_streams(derive_seed(seed, Stream.ENVIRONMENTS, index))
             yield self._reply(index, _attempt(handle.reset, seed=seed, **how), with_extra)
 
     def step(
@@ -206,8 +216,8 @@ class WorkerHost:
     ) -> Iterator[Reply]:
         """As `EnvBackend.send_steps`."""
         for index, action in actions.items():
-            self._enter(index)
-            handle = self._handles[index]
+            self.enter(index)
+            handle = self.handles[index]
             result, is_over = _trimmed(_attempt(handle.step, action), info_keys)
             yield self._reply(index, result, with_extra)
             if is_over and restart:
@@ -215,23 +225,23 @@ class WorkerHost:
                 yield self._reply(index, _attempt(handle.reset, **how), with_extra)
 
     def _reply(self, index: int, result: Any, with_extra: bool) -> Reply:
-        if type(result) is Turn:  # a tuple is quicker to pickle, and `_picklable` can look into it
+        if type(result) is Turn:  # a tuple is quicker to pickle, and `picklable` can look into it
             result = result.due, result.rewards, result.ends, result.infos, result.is_over
-        value = result, self._handles[index].raw_reward
+        value = result, self.handles[index].raw_reward
         try:
             data = pickle_answer(value)
         except Exception:
-            data = pickle_answer(_picklable(value))
+            data = pickle_answer(picklable(value))
         return index, data, self._extra(index) if with_extra else None
 
     def _extra(self, index: int) -> bytes:
-        handle = self._handles[index]
+        handle = self.handles[index]
         return pickle_answer(_attempt(handle.state if isinstance(handle, AgentEnvHandle) else handle.read_mask))
 
     def extras(self) -> Iterator[bytes]:
         """Each environment's present mask, or with several agents its global state."""
-        for index in self._handles:
-            self._enter(index)
+        for index in self.handles:
+            self.enter(index)
             yield self._extra(index)
 
     def random_streams(self) -> list[Any]:
@@ -243,14 +253,19 @@ class WorkerHost:
         random.setstate(streams[0])
         np.random.set_state(streams[1])
 
+    def guest(self, kind: Callable[["WorkerHost"], Any], method: str, *arguments: Any) -> Iterator[bytes]:
+        """Call a method of an object that lives here and drives the environments itself, as a runner does."""
+        self._guest = self._guest or kind(self)
+        return map(pickle_answer, getattr(self._guest, method)(*arguments))
+
     def echo(self, token: bytes) -> list[bytes]:
         """Send the token back."""
         return [token]
 
     def close(self) -> None:
         """Close the environments."""
-        for index in list(self._handles):
-            self._handles.pop(index).env.close()
+        for index in list(self.handles):
+            self.handles.pop(index).env.close()
 
 
 def _trimmed(result: Any, info_keys: Sequence[str] | None) -> tuple[Any, bool]:
@@ -267,7 +282,7 @@ def _trimmed(result: Any, info_keys: Sequence[str] | None) -> tuple[Any, bool]:
     return result, is_over
 
 
-def _seed_global_streams(seed: int) -> None:
+def seed_global_streams(seed: int) -> None:
     """For environments that draw from them. Unseeded, a run would never repeat."""
     random.seed(seed)
     np.random.seed(seed)
@@ -330,7 +345,7 @@ def serve(parent: int, pipe: int, position: int, lifeline: int) -> None:
     for descriptor in (pipe, position, lifeline):
         os.set_inheritable(descriptor, False)
     _exit_with_parent(parent, lifeline)
-    connection, host = Connection(pipe), WorkerHost(mmap.mmap(position, POSITION_BYTES))
+    connection, host = Connection(pipe), WorkerHost(mmap.mmap(position, PROGRESS_BYTES))
     with suppress(EOFError, OSError):
         while True:
             message, started = connection.recv_bytes(), time.thread_time()

@@ -30,11 +30,13 @@ from rlpolicy.envs.factory import EnvFactory
 from rlpolicy.envs.group import EnvBackend, EnvGroup
 from rlpolicy.envs.multi_agent import Turn
 from rlpolicy.envs.seeding import Stream, derive_seed
-from rlpolicy.envs.worker_process import POSITION_BYTES, Raised, Reply, pickle_order
+from rlpolicy.envs.worker_process import PROGRESS_BYTES, Raised, Reply, pickle_order
 from rlpolicy.errors import ConfigError, EnvError
 
 DEFAULT_TIMEOUT = 120.0
 MAX_WORKERS = 1024
+IN_WORKERS = ("workers", "runners")
+"""The vectorizations that keep environments in worker processes. A runner is a worker that also acts."""
 
 Order = tuple[Any, ...]
 """The name of a method of `WorkerHost`, and its arguments."""
@@ -76,10 +78,10 @@ def worker_options(vectorization: str, arguments: Mapping[str, Any]) -> WorkerOp
         positive_or_none("worker_timeout", arguments.get("worker_timeout", DEFAULT_TIMEOUT)) or math.inf,
         count("worker_restarts", arguments.get("worker_restarts", 0), 0),
     )
-    if vectorization != "workers" and options != WorkerOptions():
+    if vectorization not in IN_WORKERS and options != WorkerOptions():
         raise ConfigError(
-            f"num_workers, worker_timeout and worker_restarts need vectorization 'workers', but it is "
-            f"{vectorization!r}. Set that (--data.vectorization workers), or leave them out."
+            f"num_workers, worker_timeout and worker_restarts need vectorization 'workers' or 'runners', but it is "
+            f"{vectorization!r}. Set one (--data.vectorization runners), or leave them out."
         )
     return options
 
@@ -107,17 +109,19 @@ class Worker:
 
     Attributes:
         is_busy: Whether it has an order whose answer has not been read.
+        loss: What became of it, once it is dead.
         kill: Ends it at once, with every process that it has started. Dropping this object does too.
     """
 
     def __init__(self, indices: range, timeout: float) -> None:
-        self.indices, self.is_busy = indices, False
+        self.indices, self.is_busy, self._steps_seen = indices, False, 0
+        self.loss = WorkerLostError("a worker was lost earlier")
         self.connection, far_end = Pipe()
         _limit_stalls(self.connection, min(timeout, _LONG_TIMEOUT))
         listener, lifeline = Pipe(duplex=False)  # never written to: the worker dies when it closes
         with far_end, listener, _unnamed_file() as memory:
-            memory.write(bytes(POSITION_BYTES))
-            self._position = mmap.mmap(memory.fileno(), POSITION_BYTES)
+            memory.write(bytes(PROGRESS_BYTES))
+            self._progress = memoryview(mmap.mmap(memory.fileno(), PROGRESS_BYTES)).cast("Q")
             shared = far_end.fileno(), memory.fileno(), listener.fileno()
             command = [sys.executable, "-u", "-c", _PROGRAM, *map(str, (os.getpid(), *shared, *sys.path))]
             # In a session of its own, it misses the signals that a terminal or a launcher sends to the run's group.
@@ -166,9 +170,14 @@ class Worker:
         self.is_busy = False
         return None
 
+    def has_stepped(self) -> bool:
+        """Whether a runner has taken a step since the last call."""
+        seen, self._steps_seen = self._steps_seen, self._progress[1]
+        return seen != self._steps_seen
+
     def lost(self, waited: float | None = None) -> WorkerLostError:
         """Kill what is left of a worker that has died, or that has hung for `waited` seconds, and describe it."""
-        inside, first, last = int.from_bytes(self._position[:]) - 1, self.indices[0], self.indices[-1]
+        inside, first, last = self._progress[0] - 1, self.indices[0], self.indices[-1]
         if waited is not None:
             self.process.send_signal(signal.SIGQUIT)  # it prints its stack
         with suppress(subprocess.TimeoutExpired):
@@ -179,7 +188,8 @@ class Worker:
         what = f"crashed ({how})" if waited is None else f"gave no answer for {waited:g} s (worker_timeout)"
         whose = f"environment {first}" if first == last else f"environments {first} to {last}"
         where = "" if inside < 0 or first == last else f" in environment {inside}"
-        return WorkerLostError(f"the worker of {whose} {what}{where}")
+        self.loss = WorkerLostError(f"the worker of {whose} {what}{where}")
+        return self.loss
 
 
 def _unnamed_file() -> IO[bytes]:
@@ -207,35 +217,51 @@ def _kill(process: "subprocess.Popen[bytes]", connections: Iterable[Connection],
         connection.close()
 
 
-def _exchange(orders: Mapping[Worker, Order], seconds: float) -> dict[Worker, list[Any] | WorkerLostError]:
+Answers = dict[Worker, list[Any] | WorkerLostError]
+_RawAnswers = dict[Worker, bytes | WorkerLostError]
+
+
+def _exchange(orders: Mapping[Worker, Order], seconds: float) -> Answers:
     """Give each worker its order, and gather their answers within `seconds`. An exception in a worker is raised."""
+    _send(orders, seconds)
+    return _opened(_gather(orders, seconds))
+
+
+def _send(orders: Mapping[Worker, Order], seconds: float) -> None:
     messages = {worker: pickle_order(order, is_data=order[0] == "step") for worker, order in orders.items()}
-    answers: dict[Worker, Any] = {w: WorkerLostError("a worker was lost earlier") for w in orders if not w.kill.alive}
     for worker in orders:
-        if worker.is_busy and worker not in answers and (lost := worker.discard_answer(seconds)):
-            answers[worker] = lost
-    asked = [worker for worker in orders if worker not in answers]
-    for worker in asked:
-        worker.send(messages[worker])
-    for worker, answer in _gather(asked, seconds).items():
-        answers[worker] = _returned(pickle.loads(answer)) if isinstance(answer, bytes) else answer
-    return {worker: answers[worker] for worker in orders}
+        if worker.is_busy and worker.kill.alive:
+            worker.discard_answer(seconds)
+    for worker in orders:
+        if worker.kill.alive:
+            worker.send(messages[worker])
 
 
-def _gather(workers: Iterable[Worker], seconds: float) -> dict[Worker, bytes | WorkerLostError]:
-    """Each worker's pickled answer. Time in which the run was suspended does not count against them."""
-    answers: dict[Worker, bytes | WorkerLostError] = {}
-    waiting: dict[Any, Worker] = {worker.connection: worker for worker in workers}
-    left = seconds
-    while waiting and left > 0:
-        began = time.monotonic()
-        ready = wait(waiting, min(left, _POLL_SECONDS))
-        left -= min(time.monotonic() - began, _POLL_SECONDS)
-        # A fork of a dead worker may keep its pipe open, so silence is a reason to look at the processes.
-        for connection in ready or [key for key, worker in waiting.items() if worker.process.poll() is not None]:
+def _gather(workers: Iterable[Worker], seconds: float) -> _RawAnswers:
+    """Each worker's pickled answer. It may take `seconds`, which a runner gets anew with each step that it takes.
+
+    Time in which the run was suspended does not count against them.
+    """
+    answers: _RawAnswers = {worker: worker.loss for worker in workers}
+    waiting: dict[Any, Worker] = {worker.connection: worker for worker in answers if worker.kill.alive}
+    left, pause = dict.fromkeys(answers, seconds), min(seconds, _POLL_SECONDS)
+    while waiting:
+        ready = wait(waiting, pause)
+        for connection in ready:
             worker = waiting.pop(connection)
-            answers[worker] = worker.receive(seconds) if ready else worker.lost()
-    return answers | {worker: worker.lost(seconds) for worker in waiting.values()}
+            answers[worker] = worker.receive(seconds)
+        for connection, worker in () if ready else list(waiting.items()):
+            left[worker] = seconds if worker.has_stepped() else left[worker] - pause
+            # A fork of a dead worker may keep its pipe open, so silence is a reason to look at the processes.
+            if (is_dead := worker.process.poll() is not None) or left[worker] <= 0:
+                answers[waiting.pop(connection)] = worker.lost(None if is_dead else seconds)
+    return answers
+
+
+def _opened(answers: _RawAnswers) -> Answers:
+    return {
+        w: _returned(pickle.loads(answer)) if isinstance(answer, bytes) else answer for w, answer in answers.items()
+    }
 
 
 def _returned(value: Any) -> Any:
@@ -350,6 +376,8 @@ class WorkerBackend(EnvBackend):
         self._restart_hooks: list[Callable[[EnvGroup], Any]] = []
         self._wants_extras = self._has_extras = False
         self._owner = os.getpid()
+        self._at_work: list[Worker] = []
+        self._work_done: _RawAnswers = {}
         try:
             self.is_multi_agent = self._start(options.shares(count))
         except BaseException as error:
@@ -384,12 +412,13 @@ class WorkerBackend(EnvBackend):
 
     def _ask(self, orders: Mapping[Worker, Order]) -> list[Any]:
         """The workers' answers, joined. A worker that is lost is replaced and asked again."""
+        self._await_work()
         self._has_extras = False  # the order may change what they depend on
         values = []
         for worker, answer in _exchange(orders, self._long_timeout).items():
             order = orders[worker]
             while isinstance(answer, WorkerLostError):
-                worker = self._replace(worker, answer)
+                worker = self.replace(worker, answer)
                 answer = _exchange({worker: order}, self._long_timeout)[worker]
             values += answer
         return values
@@ -430,7 +459,7 @@ class WorkerBackend(EnvBackend):
     def _play(self, orders: Mapping[Worker, Order]) -> None:
         for worker, answer in _exchange(orders, self._options.timeout).items():
             if isinstance(answer, WorkerLostError):
-                self._replace(worker, answer)
+                self.replace(worker, answer)
             else:
                 self._deliver(answer)
 
@@ -461,8 +490,31 @@ class WorkerBackend(EnvBackend):
         workers = [worker for worker in self._own_workers() if worker.indices[0] in streams]
         self._ask({worker: ("set_random_streams", streams[worker.indices[0]]) for worker in workers})
 
-    def _replace(self, worker: Worker, cause: WorkerLostError) -> Worker:
-        place, allowed = self.workers.index(worker), self._options.restarts
+    def ask_guests(self, workers: Iterable[Worker], guest: type, order: Order) -> list[Any]:
+        """Call a method of the `guest` that each of these workers hosts, and join the lists that they return."""
+        return list(map(pickle.loads, self._ask(dict.fromkeys(workers, ("guest", guest, *order)))))
+
+    def begin_work(self, workers: Sequence[Worker], guest: type, order: Order) -> None:
+        """`ask_guests`, without waiting. Any other order waits for this one, so timing cannot change what it meets."""
+        _send(dict.fromkeys(workers, ("guest", guest, *order)), self._long_timeout)
+        self._at_work, self._work_done = list(workers), {}
+
+    def _await_work(self) -> None:
+        if self._at_work:
+            workers, self._at_work = self._at_work, []
+            self._work_done = _gather(workers, self._options.timeout)
+
+    def finish_work(self) -> Answers:
+        """Each worker's answer to `begin_work`. One that was lost has not been replaced for that."""
+        self._await_work()
+        answers, self._work_done = _opened(self._work_done), {}
+        return {w: list(map(pickle.loads, own)) if isinstance(own, list) else own for w, own in answers.items()}
+
+    def replace(self, worker: Worker, cause: WorkerLostError) -> Worker:
+        """Start another worker for the environments of one that is lost, unless that has been done."""
+        place, allowed = [other.indices for other in self.workers].index(worker.indices), self._options.restarts
+        if self.workers[place] is not worker:
+            return self.workers[place]
         while self.restarts < allowed:
             self.restarts += 1
             warnings.warn(

@@ -17,6 +17,7 @@ from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
 from rlpolicy.envs.training_wrappers import TrainingWrappers, refuse_missing_wrappers
+from rlpolicy.envs.workers import IN_WORKERS
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.baselines import Player, as_policy, factory_for_script, storable_space
 from rlpolicy.evaluation.episodes import EpisodeRunner
@@ -211,7 +212,7 @@ def _check_wrappers(player: Policy, factory: EnvFactory, env: Any, who: str) -> 
 
 def envs_in_training(data: LightningDataModule | None) -> list[Any]:
     """The environments that a DataModule has open in this process."""
-    if not isinstance(data, DataModule) or data.opened_envs is None or data.vectorization == "workers":
+    if not isinstance(data, DataModule) or data.opened_envs is None or data.vectorization in IN_WORKERS:
         return []
     return data.opened_envs.built()
 

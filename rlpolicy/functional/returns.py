@@ -42,6 +42,35 @@ def lambda_returns(
     return discounted_scan(rewards + discount * (1 - trace) * next_values, discount * trace)
 
 
+def vtrace(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    ratios: Tensor,
+    terminateds: Tensor,
+    truncateds: Tensor,
+    gamma: float,
+    lambda_: float,
+    rho_clip: float = 1.0,
+    c_clip: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """V-trace: `v[t] = V[t] + ρ[t]·δ[t] + γ·λ·c[t]·(v[t + 1] − V[t + 1])`, where `δ` is the one-step error.
+
+    `ρ` and `c` are the `ratios` of the target policy's probabilities to those of acting, each under its cap. Episodes
+    end as in `lambda_returns`, which `v` equals where all ratios are 1.
+
+    Returns:
+        `v`, and the advantages `δ[t] + γ·λ·(v[t + 1] − V[t + 1])`. Each is that of the action that was taken, so it
+        has no weight for its own step.
+    """
+    same_shape(rewards=rewards, values=values, next_values=next_values, ratios=ratios, terminateds=terminateds)
+    errors = rewards + (~terminateds).to(rewards.dtype) * gamma * next_values - values
+    trace = (~(terminateds | truncateds)).to(rewards.dtype) * (gamma * lambda_)
+    trace[-1] = 0
+    corrections = discounted_scan(ratios.clamp(max=rho_clip) * errors, trace * ratios.clamp(max=c_clip))
+    return values + corrections, errors + trace * corrections.roll(-1, 0)
+
+
 def n_step_returns(
     rewards: Tensor, terminateds: Tensor, truncateds: Tensor, gamma: float, n: int, rows: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:

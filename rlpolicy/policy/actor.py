@@ -64,6 +64,7 @@ class Actor:
         state: The state that `History` describes; `None` before the first step.
         inputs: What the networks took at the last step.
         uses_numpy: Whether each step runs wholly in numpy.
+        needs_torch: Whether any part of a step runs in torch.
         follows_weights: Whether it acts through views of the weights, and so needs no `sync` after an update.
         remembers: Whether it has any state, and so needs `observe`.
     """
@@ -113,6 +114,7 @@ class Actor:
         is_simple = self._noisy_head is None and self._extra_outputs is None and not spec.samples_by_itself
         self._numpy_outputs = backend.outputs if is_simple else None
         self.uses_numpy = self._numpy_outputs is not None
+        self.needs_torch = not is_simple or (backend.outputs or backend.step) is None
         self.follows_weights = self.uses_numpy and backend.cpu_copy is None
         self.remembers = not spec.history.is_empty or self._exploration is not None
 

@@ -93,12 +93,12 @@ class ScriptActor(Actor):
 
     def __init__(self, source: ActorSource, script: Script) -> None:
         super().__init__(source, explore=False)
-        self._script = script
+        self.script = script
 
     def ask(self, inputs: Mapping[int, ScriptInput], rows: int) -> tuple[dict[int, Any], Step]:
         """The action of each row that is asked, and the columns of all `rows`; `action_logp` is NaN where unknown."""
         spec = self.spec
-        decisions = {row: self._script.decide(given, spec) for row, given in inputs.items()}
+        decisions = {row: self.script.decide(given, spec) for row, given in inputs.items()}
         actions = {row: action for row, (action, _) in decisions.items()}
         flat = np.zeros((rows, len(spec.action_columns)), np.float32)
         if actions:
@@ -107,7 +107,7 @@ class ScriptActor(Actor):
         for row, (action, probability) in decisions.items():
             if probability is not None:
                 step.setdefault("action_logp", np.full(rows, np.nan, np.float32))[row] = math.log(probability)
-            self._script.warn_if_illegal(inputs[row], action, step["actions"][row], spec)
+            self.script.warn_if_illegal(inputs[row], action, step["actions"][row], spec)
         return actions, step
 
 

@@ -46,6 +46,7 @@ CASES = {
     "ppo recurrent masked": (lambda: rp.PPO(frame_stack=2, **MEMORY, **SMALL), Masked, {}),
     "ppo noisy weights": (lambda: rp.PPO(exploration="parameter_noise", **SMALL), "Pendulum-v1", {}),
     "ppo own state": (lambda: rp.PPO(**SMALL), limited_stock, {"episode_metrics": {"level": "sum"}}),
+    "appo": (lambda: rp.APPO(**SMALL), "Pendulum-v1", {}),
     "dqn prioritized": (lambda: rp.DQN(frame_stack=2, **SMALL), Wanderer, {"prioritized": True, "buffer_size": 80}),
     "dqn recurrent": (lambda: rp.DQN(**MEMORY, **SMALL), lambda: Masked("obs"), {"n_step": 2, "burn_in": 2}),
     "sac": (lambda: rp.SAC(**SMALL), "Pendulum-v1", {"wrappers": [{"FrameStackObservation": {"stack_size": 2}}]}),

@@ -37,6 +37,7 @@ def team():
 
 ALGORITHMS = {
     "ppo": CASES["ppo"],
+    "appo": CASES["appo"],
     "mappo": (lambda: rp.MAPPO(**SMALL), Squad, {}),
     "coma": (lambda: rp.COMA(max_seq_len=2, hidden_sizes=[8], critic_hidden_sizes=[8]), SPREAD, {}),
     "team": (team, late_on_one_rank, {"num_envs": 1, "rollout_steps": 4}),

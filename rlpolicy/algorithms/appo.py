@@ -1,0 +1,69 @@
+"""Asynchronous PPO: PPO's clipped loss, with the V-trace targets of IMPALA (Espeholt et al., 2018)."""
+
+from typing import Any
+
+import torch
+
+from rlpolicy.algorithms.ppo import PPO
+from rlpolicy.arguments import number
+from rlpolicy.batch import Batch
+from rlpolicy.functional.returns import vtrace
+from rlpolicy.policy.values import in_passes
+
+
+class APPO(PPO):
+    """PPO for rollouts that older weights collected, as with `policy_lag=1`. It takes every option of `PPO` too.
+
+    Three policies take part: the one that acted, the one that this iteration starts from, and the one that is being
+    learned. V-trace and an importance weight correct for the step from the first to the second. The clipped ratio
+    measures the step from the second to the third, so it starts at 1, as in PPO. With no lag, this is PPO.
+
+    Args:
+        gamma: The discount.
+        lambda_: The λ of the traces: 0 trusts the critic, 1 the rewards.
+        rho_clip: The cap on the ratio that weights a step's own error in V-trace.
+        c_clip: The cap on the ratio that carries later errors back to a step. It may not exceed rho_clip.
+        importance_clip: The cap on the ratio that weights a step's advantage.
+    """
+
+    unused_columns = {"action_dist_inputs"}  # noqa: RUF012 (lr_kl_target must not count the lag as part of its step)
+
+    def __init__(
+        self,
+        gamma: float = 0.99,
+        lambda_: float = 0.95,
+        *,
+        rho_clip: float = 1.0,
+        c_clip: float = 1.0,
+        importance_clip: float = 2.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(gamma=gamma, lambda_=lambda_, **kwargs)
+        self.rho_clip = number("rho_clip", rho_clip, 1e-6)
+        self.c_clip = number("c_clip", c_clip, 0, self.rho_clip)
+        self.importance_clip = number("importance_clip", importance_clip, 1e-6)
+
+    def _add_returns(self, rollout: Batch) -> Batch:
+        values, next_values = self.values_of(rollout)
+        rows = rollout.map(lambda column: column.flatten(0, 1))
+        logp = in_passes(lambda batch: self.action_distribution(batch).logp(batch["actions"]), rows)
+        logp = logp.view_as(values).to(values.dtype)
+        # A row that is not valid has no action to speak of. Its ratio of 0 keeps it out of every target.
+        ratios = torch.where(rollout["valid"], (logp - rollout["action_logp"]).exp(), 0)
+        ends = rollout["terminateds"].bool(), rollout["truncateds"].bool()
+        options = self.gamma, self.lambda_, self.rho_clip, self.c_clip
+        targets, advantages = vtrace(rollout["rewards"], values, next_values, ratios, *ends, *options)
+        return Batch(
+            rollout,
+            vf_preds=values,
+            value_targets=targets,
+            advantages=advantages,
+            old_logp=logp,
+            importance=ratios.clamp(max=self.importance_clip),
+        )
+
+    def postprocess_rollout(self, rollout: Batch) -> Batch:
+        rollout = super().postprocess_rollout(rollout)
+        if len(log_ratios := (rollout["old_logp"] - rollout["action_logp"])[rollout["valid"]]):
+            self.statistics.report("lag_kl", (log_ratios.expm1() - log_ratios).mean().item())
+        return rollout

@@ -1,0 +1,245 @@
+"""Collecting with runners: worker processes that each play a whole rollout with their own copy of the policy."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlpolicy.batch import as_tensors
+from rlpolicy.collect.collector import MID_ROLLOUT, ActorMapping, Collector, CollectorOptions
+from rlpolicy.collect.rollout import EpisodeResult, GroupRollout, Rollout
+from rlpolicy.collect.runner_process import EnvRunner, Event, RunnerSetup
+from rlpolicy.columns import map_leaves
+from rlpolicy.envs.multi_agent import AgentEnvs
+from rlpolicy.envs.snapshot import NotRestored
+from rlpolicy.envs.vector import PlainEnvs
+from rlpolicy.envs.workers import Worker, WorkerBackend, WorkerLostError
+from rlpolicy.errors import summarize
+from rlpolicy.packing import packed_where_possible
+from rlpolicy.policy.portable import pickle_policy
+from rlpolicy.policy.rollout_stats import RolloutStats
+from rlpolicy.timeline import Timeline
+
+
+class RunnerCollector(Collector[PlainEnvs | AgentEnvs]):
+    """Sends the runners the weights, and joins their rollouts. Each call of `play` needs its own `take`.
+
+    Args:
+        envs: They must be in workers.
+        steps_ahead: As soon as `play` has its rollout, the runners begin the next call's, of so many steps and with the
+            present weights. With 0 they wait for that call.
+    """
+
+    tells_observers = True
+
+    def __init__(
+        self, envs: PlainEnvs | AgentEnvs, actors: ActorMapping, options: CollectorOptions, steps_ahead: int = 0
+    ) -> None:
+        super().__init__(envs, actors, options)
+        assert isinstance(envs.backend, WorkerBackend)
+        self._backend, self._steps_ahead = envs.backend, steps_ahead
+        self._policies = self._pickled_policies()  # as the runners last got them
+        self._started: list[Worker] = []
+        self._lost: set[int] = set()  # environments whose episode was lost with a runner since the last rollout
+        self._order: tuple[Any, ...] | None = None  # the rollout that is under way
+        self._arrived: Rollout | Exception | None = None  # or how it has ended
+        self._played: Rollout | None = None  # for `take`
+        self._start_new_runners(options.seed)
+
+    def sync(self) -> None:
+        super().sync()
+        self.follows_weights = False
+
+    def play(self, steps: int, capacity: int, timeline: Timeline | None = None) -> None:
+        began = perf_counter()
+        self._policies = self._pickled_policies()
+        if self._order is None and self._arrived is None:
+            self._begin(steps)
+        self.wait(then_begin=self._steps_ahead)
+        arrived, self._arrived = self._arrived, None
+        if isinstance(arrived, Exception):
+            raise arrived
+        self._played = arrived
+        if timeline is not None:
+            timeline.add("wait for runners", began, perf_counter())
+
+    def take(self) -> Rollout:
+        rollout, self._played = self._played, None
+        assert rollout is not None
+        return rollout
+
+    def wait(self, then_begin: int = 0) -> None:
+        """Receive the rollout that is under way. If it has failed, the error waits until the rollout is needed."""
+        try:
+            played, lost = None, self._lost
+            if self._order is not None:
+                played, self._lost = self._receive(), set()
+            if then_begin and not isinstance(self._arrived, Exception):
+                self._begin(then_begin)  # before the joining, so that the runners are idle only briefly
+            if played is not None:
+                self._report({index: events for index, (_, events) in played.items()})
+                self._arrived = _joined([played[index][0] for index in range(self.envs.count)], lost)
+        except Exception as error:
+            self._arrived = error
+
+    def _pickled_policies(self) -> list[bytes]:
+        return [pickle_policy(group.actor) for group in self.actors.groups]
+
+    def _draw_seeds(self, count: int) -> list[int]:
+        return torch.randint(2**62, (count,), generator=self.generator).tolist()
+
+    def _begin(self, steps: int) -> None:
+        self._start_new_runners()
+        changes = [] if self.envs.restarts is None else self.envs.restarts.changes
+        self._order = "play", steps, self._policies, self._draw_seeds(self.envs.count), changes
+        self._backend.begin_work(self._started, EnvRunner, self._order)
+
+    def _receive(self) -> dict[int, tuple[Rollout, list[Event]]]:
+        """Each environment's part of the rollout. A runner that is lost is replaced, and plays its part again."""
+        order, self._order, played = self._order, None, {}
+        assert order is not None
+        while True:
+            answers = self._backend.finish_work()
+            for worker, answer in answers.items():
+                if isinstance(answer, WorkerLostError):
+                    self._backend.replace(worker, answer)
+                else:
+                    played.update(zip(worker.indices, answer, strict=True))
+            if len(played) == self.envs.count:
+                return played
+            self._start_new_runners(unless_in=played)
+            self._backend.begin_work([w for w in self._started if w.indices[0] not in played], EnvRunner, order)
+
+    def _start_new_runners(self, seed: int | None = None, unless_in: Mapping[int, Any] | tuple[()] = ()) -> None:
+        """Give collectors to the workers that have none: at first all, and later those that replace a lost one."""
+        while new := [w for w in self._backend.workers if w not in self._started and w.indices[0] not in unless_in]:
+            indices = [index for worker in new for index in worker.indices]
+            if seed is None:
+                self._lost.update(indices)
+                self._report({index: [Event(0, "on_episode_lost", ())] for index in indices})
+            order = "start", self._setup(seed or self._draw_seeds(1)[0]), self._policies, self.envs.restarts
+            self._report(dict(zip(indices, self._backend.ask_guests(new, EnvRunner, order), strict=True)))
+            self._started = [w for w in self._backend.workers if w in self._started or w.indices[0] in indices]
+
+    def _setup(self, seed: int) -> RunnerSetup:
+        envs, groups = self.envs, []
+        for group in self.actors.groups:
+            ids: Any = group.actor.agent_ids
+            groups.append(replace(group, actor=ids if ids is None else ids[: len(group.agents)]))
+        spaces = envs.agent_spaces if isinstance(envs, AgentEnvs) else envs.observations.space
+        options = replace(self.options, seed=seed, observers=())
+        return RunnerSetup(
+            envs.count, spaces, replace(self.actors, groups=groups), options, bool(self.options.observers)
+        )
+
+    def _report(self, events: Mapping[int, Sequence[Event]]) -> None:
+        """Tell the observers what has happened in each environment, step by step."""
+        everything = [(event.time, index, event) for index, own in events.items() for event in own]
+        for _, index, event in sorted(everything, key=lambda entry: entry[:2]):
+            for observer in self.options.observers:
+                getattr(observer, event.method)(index, *event.arguments)
+
+    def save_episodes(self) -> dict[str, Any]:
+        if self._played is not None:
+            raise NotRestored(MID_ROLLOUT)
+        self.wait()
+        if isinstance(self._arrived, Exception):
+            raise NotRestored(f"the next rollout had failed with {summarize(self._arrived)}")
+        saved = self._backend.ask_guests(self._started, EnvRunner, ("save",)) if self._are_all_started() else []
+        if not self._are_all_started():
+            raise NotRestored("a runner had just been replaced")
+        return {
+            "observations": [array for own in saved for array in own["observations"]],
+            "parts": {f"runners/{index}": own | {"observations": None} for index, own in enumerate(saved)},
+            "ahead": None if self._arrived is None else _as_plain(self._arrived),
+        }
+
+    def _are_all_started(self) -> bool:
+        return self._started == self._backend.workers
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        return (
+            state if "problem" in state or self._are_all_started() else {"problem": "a runner had just been replaced"}
+        )
+
+    def load_episodes(self, saved: dict[str, Any]) -> None:
+        count, ahead = self.envs.count, saved["ahead"]
+        if ahead is not None and len(ahead["groups"][0]["valid"]) != self._steps_ahead:
+            raise NotRestored("policy_lag or rollout_steps has changed")
+        arrays, parts = saved["observations"], {}
+        for index in range(count):
+            own = arrays[index * len(arrays) // count : (index + 1) * len(arrays) // count]
+            parts[index] = saved["parts"][f"runners/{index}"] | {"observations": own}
+        self._report(dict(enumerate(self._backend.ask_guests(self._started, EnvRunner, ("load", parts)))))
+        self._arrived = None if ahead is None else _from_plain(ahead, self.actors)
+
+
+def _joined(rollouts: Sequence[Rollout], lost: set[int]) -> Rollout:
+    """One rollout of tensors, from each environment's arrays. Those that were `lost` began it with a new episode."""
+    groups = [_joined_group(parts, lost) for parts in zip(*(rollout.groups for rollout in rollouts), strict=True)]
+    oldest_first = np.argsort([time for rollout in rollouts for time in rollout.ended_at], kind="stable")
+
+    def in_order(lists: Iterable[list[Any]]) -> list[Any]:
+        values = [value for own in lists for value in own]
+        return values and [values[place] for place in oldest_first]
+
+    each, series = [rollout.stats for rollout in rollouts], defaultdict(list)
+    for own in each:
+        for tag, values in own.series.items():
+            series[tag] += values
+    stats = RolloutStats(
+        sum(own.env_steps for own in each),
+        in_order(own.returns for own in each),
+        in_order(own.lengths for own in each),
+        agent_steps=None if each[0].agent_steps is None else sum(own.agent_steps or 0 for own in each),
+        series=dict(series),
+    )
+    return Rollout(groups, in_order(rollout.episodes for rollout in rollouts), stats)
+
+
+def _joined_group(parts: Sequence[GroupRollout], lost: set[int]) -> GroupRollout:
+    width, columns = max(len(parts[0].agents), 1), {}
+    for name, example in {name: column for part in parts for name, column in part.batch.items()}.items():
+        # An environment lacks masks until one of the group's agents appears, and a script may give no probability.
+        each = [
+            part.batch[name] if name in part.batch else np.full_like(example, example.dtype == bool or np.nan)
+            for part in parts
+        ]
+        if name == "arrival":
+            each = [column * len(parts) + index for index, column in enumerate(each)]
+        columns[name] = map_leaves(lambda *arrays: np.concatenate(arrays, 1), *each)
+    cut_off = [
+        index * width + row
+        for index, part in enumerate(parts)
+        for row in (range(width) if index in lost else part.cut_off)
+    ]
+    mask_kind = next(filter(None, (part.mask_kind for part in parts)), None)
+    return GroupRollout(parts[0].name, parts[0].agents, as_tensors(columns), cut_off, mask_kind)
+
+
+# The keys that these two use are part of the checkpoint's format.
+
+
+def _as_plain(rollout: Rollout) -> dict[str, Any]:
+    return {
+        "groups": [dict(group.batch) for group in rollout.groups],
+        "cut_off": [list(group.cut_off) for group in rollout.groups],
+        "mask_kinds": [group.mask_kind for group in rollout.groups],
+        "episodes": [vars(episode) | {"info": packed_where_possible(episode.info)} for episode in rollout.episodes],
+        "stats": asdict(rollout.stats),
+    }
+
+
+def _from_plain(saved: dict[str, Any], actors: ActorMapping) -> Rollout:
+    groups = [
+        GroupRollout(group.name, group.agents, as_tensors(map_leaves(np.asarray, columns)), *others)
+        for group, columns, *others in zip(
+            actors.groups, saved["groups"], saved["cut_off"], saved["mask_kinds"], strict=True
+        )
+    ]
+    return Rollout(groups, [EpisodeResult(**episode) for episode in saved["episodes"]], RolloutStats(**saved["stats"]))
