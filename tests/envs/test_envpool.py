@@ -16,12 +16,14 @@ TASK = "envpool:CartPole-v1"
 
 
 class StandIn:
-    """It is seeded as it is built, has the spaces of one copy, and resets a copy in the step after its end."""
+    """It is seeded as it is built, has one copy's spaces, and resets a copy in the step after its end. Also a spec."""
 
-    def __init__(self, task, num_envs, seed, batch_size=None, max_episode_steps=500):
+    def __init__(self, task, num_envs, seed=0, batch_size=None, max_episode_steps=500):
         self.envs = gym.make_vec(task, num_envs, max_episode_steps=max_episode_steps)
-        self.observation_space, self.action_space = self.envs.single_observation_space, self.envs.single_action_space
-        self.is_async, self.step, self.close = batch_size not in (None, num_envs), self.envs.step, self.envs.close
+        self.gymnasium_observation_space = self.envs.single_observation_space
+        self.gymnasium_action_space = self.envs.single_action_space
+        self.config = SimpleNamespace(batch_size=batch_size or num_envs)
+        self.step, self.close = self.envs.step, self.envs.close
         assert seed + num_envs < 2**31
         self.envs.reset(seed=seed)
 
@@ -33,7 +35,7 @@ class StandIn:
 def envpool(request, monkeypatch):
     if request.param == "real":
         return pytest.importorskip("envpool")
-    module = SimpleNamespace(make_gymnasium=StandIn, list_all_envs=lambda: ["CartPole-v1"])
+    module = SimpleNamespace(make_gymnasium=StandIn, make_spec=StandIn, list_all_envs=lambda: ["CartPole-v1"])
     module.__spec__ = ModuleSpec("envpool", None)
     monkeypatch.setitem(sys.modules, "envpool", module)
     return module
