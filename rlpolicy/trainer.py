@@ -3,22 +3,24 @@
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import ProgressBar, Timer
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, Timer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
-from rlpolicy.arguments import count, flag, number
+from rlpolicy.arguments import count, number
 from rlpolicy.callbacks import lightning_internals
 from rlpolicy.callbacks.checkpoint import LastCheckpoint
 from rlpolicy.callbacks.evaluation import OffPolicyEstimation, PeriodicEvaluation
 from rlpolicy.callbacks.loggers import LoggerRuns
+from rlpolicy.callbacks.monitors import CheckMonitors
 from rlpolicy.callbacks.progress import RunProgress, ShowMetrics
 from rlpolicy.callbacks.recording import RecordSteps
 from rlpolicy.callbacks.resuming import ForgetForeignPaths, JobTracker, NoticeOtherRounding, RunOutcome
@@ -29,6 +31,7 @@ from rlpolicy.callbacks.tensorboard import RunLogger
 from rlpolicy.checkpoints.files import AtomicCheckpointIO, WriteError
 from rlpolicy.envs.factory import EnvSource
 from rlpolicy.errors import ConfigError, did_you_mean, shown_path
+from rlpolicy.evaluation.evaluator import Evaluator
 from rlpolicy.evaluation.scenarios import Scenarios
 from rlpolicy.policy.policy import Policy
 from rlpolicy.ranks import from_all_ranks
@@ -49,13 +52,14 @@ class Trainer(pl.Trainer):
             The last iteration may overshoot by less than one rollout.
         checkpoint_every_seconds: The time between updates of checkpoints/last.ckpt.
         checkpoint_every_steps: Also update it every so many steps.
-        eval_every_steps: Evaluate every so many steps and at the end, and keep checkpoints/best.ckpt.
+        eval_every_steps: Validate every so many steps and at the end, and keep checkpoints/best.ckpt.
         eval_episodes: The episodes of each evaluation, unless there are eval_scenarios.
         eval_env: Evaluate in this environment, in place of the training one and its env_kwargs.
         eval_env_kwargs: Arguments of eval_env; without one, changes to those of the training environment.
         eval_wrappers: Wrappers in place of the training environment's.
         eval_scenarios: The episodes of each evaluation: seeds, or mappings with seed, options (for reset) and name.
         eval_csv: Write evaluations.csv in the run's folder, with one episode a row.
+        eval_video: Film each evaluation's first episode, for the loggers and the run's folder videos.
         best_metric: What chooses best.ckpt: return, length or a key of episode_metrics. Null means return.
         best_mode: max or min.
         target_return: Stop once an evaluation's mean return reaches this; in a MultiAgent, that of the learners.
@@ -89,6 +93,7 @@ class Trainer(pl.Trainer):
         eval_wrappers: Sequence[Any] | None = None,
         eval_scenarios: Scenarios | None = None,
         eval_csv: bool = False,
+        eval_video: bool = False,
         best_metric: str | None = None,
         best_mode: str = "max",
         target_return: float | None = None,
@@ -122,7 +127,10 @@ class Trainer(pl.Trainer):
         saves = enable_checkpointing is not False and not barebones
         seconds = number("checkpoint_every_seconds", checkpoint_every_seconds, 0)
         steps = None if checkpoint_every_steps is None else count("checkpoint_every_steps", checkpoint_every_steps)
-        self.evaluation = _periodic_evaluation(arguments)
+        users = [callbacks] if isinstance(callbacks, pl.Callback) else list(callbacks or [])
+        self.evaluator = _evaluator(arguments, users)
+        self.evaluation = _periodic_evaluation(arguments, self.evaluator)
+        self._monitors = CheckMonitors()
         self.recording = None if record_dir is None else RecordSteps(record_dir, seconds)
         self.stop_on_signal = StopOnSignal(saves)
         self.last_checkpoint = LastCheckpoint(seconds, steps, self.stop_on_signal)
@@ -134,11 +142,13 @@ class Trainer(pl.Trainer):
         if estimate_every_steps is not None:
             estimation = OffPolicyEstimation(count("estimate_every_steps", estimate_every_steps))
 
-        users = [callbacks] if isinstance(callbacks, pl.Callback) else list(callbacks or [])
+        schedule = _validation_schedule(kwargs, eval_every_steps)
         has_bar = any(isinstance(callback, ProgressBar) for callback in users)
         in_order = [
             estimation,
+            self.evaluator if schedule and self.evaluator not in users else None,  # there, it plays during a fit
             self.evaluation,  # before any callback that monitors its metrics
+            self._monitors,
             None if progress_metrics is None else ShowMetrics(progress_metrics),
             *users,
             StopAtTotalSteps(),
@@ -171,7 +181,7 @@ class Trainer(pl.Trainer):
                 enable_model_summary=bool(enable_model_summary),
                 log_every_n_steps=log_every_n_steps,
                 barebones=barebones,
-                **kwargs,
+                **{"num_sanity_val_steps": 0} | kwargs | schedule,  # `fit` makes its own checks, and sooner
             )
 
         lightning_internals.refuse_lone_rank(self)
@@ -228,6 +238,69 @@ class Trainer(pl.Trainer):
         else:
             self._print_outputs()
 
+    def validate(
+        self,
+        model: pl.LightningModule | None = None,
+        dataloaders: Any = None,
+        ckpt_path: Any = None,
+        verbose: bool = True,
+        datamodule: Any = None,
+        weights_only: bool | None = True,
+    ) -> Any:
+        """Play the episodes that `eval_every_steps` plays, and score any held-out data. The arguments are `test`'s."""
+        return self._evaluate(super().validate, model, datamodule or dataloaders, ckpt_path, verbose)
+
+    def test(
+        self,
+        model: pl.LightningModule | None = None,
+        dataloaders: Any = None,
+        ckpt_path: Any = None,
+        verbose: bool = True,
+        datamodule: Any = None,
+        weights_only: bool | None = True,
+    ) -> Any:
+        """Play `eval_episodes` new episodes in the DataModule's environment, and score any held-out data.
+
+        Args:
+            model: The policy. `None` means that of the latest fit, with its best weights unless `ckpt_path` says.
+            dataloaders: The DataModule, if it is not given by name.
+            ckpt_path: Load this checkpoint or run folder first; or "best" or "last" of the latest fit.
+            verbose: Print the scores.
+            datamodule: Where to play. `None` means that of the latest fit.
+            weights_only: As in Lightning. Checkpoints are always read as tensors and plain data.
+
+        Returns:
+            A list of one dict, which has the scores under `test/`.
+        """
+        return self._evaluate(super().test, model, datamodule or dataloaders, ckpt_path, verbose)
+
+    def _evaluate(self, run: Callable[..., Any], model: Any, data: Any, ckpt_path: Any, verbose: bool) -> Any:
+        if model is None and (model := self.lightning_module) is not None:
+            ckpt_path = ckpt_path or "best"
+        data = data or self.datamodule  # type: ignore[attr-defined]
+        if model is None or data is None:
+            raise ConfigError("Give a policy and its data, as in test(policy, datamodule=data).")
+        if ckpt_path in ("best", "last"):
+            ckpt_path = self._named_checkpoint(ckpt_path)
+        with chdir(Path.cwd()), lightning_internals.quiet_lightning():
+            return run(model, data, ckpt_path, verbose, weights_only=True)
+
+    def _named_checkpoint(self, name: str) -> str:
+        """The latest fit's "last" or "best" checkpoint. A `ModelCheckpoint` with a monitor comes before best.ckpt."""
+        paths = [self.last_checkpoint.last_model_path]
+        if name == "best":
+            paths = [
+                c.best_model_path for c in self.checkpoint_callbacks if isinstance(c, ModelCheckpoint) and c.monitor
+            ]
+            paths += [] if self.evaluation is None else [self.evaluation.best.path]
+        if not any(paths):
+            how = "with eval_every_steps" if name == "best" else "with checkpointing on"
+            raise ConfigError(
+                f"This Trainer has saved no {name} checkpoint. Fit {how} first, give ckpt_path a file, or pass the "
+                "policy to use its present weights."
+            )
+        return next(filter(None, paths))
+
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
         """Save everything needed to act and to resume; with `weights_only`, only what `rp.load` needs."""
         failure = None
@@ -262,6 +335,9 @@ class Trainer(pl.Trainer):
         self.logger_runs.go_on(self, policy, ckpt_path, self.job_tracker.is_last, self.run_folder)
         if self.evaluation is not None:
             self.evaluation.prepare(policy, data)
+        elif self.evaluator not in self.callbacks and (given := self.evaluator.given_options()):  # type: ignore[attr-defined]
+            raise ConfigError(f"eval_{given[0]} is for periodic evaluations, so set eval_every_steps too.")
+        self._monitors.prepare(self, policy, data)
         if self.recording is not None:
             self.recording.prepare(data)
         return True
@@ -344,22 +420,32 @@ def _checked_strategy(strategy: str | Strategy) -> str | Strategy:
     return name
 
 
-def _periodic_evaluation(arguments: dict[str, Any]) -> PeriodicEvaluation | None:
+def _evaluator(arguments: dict[str, Any], callbacks: list[pl.Callback]) -> Evaluator:
+    """The one among the user's callbacks, or the one that the Trainer's `arguments` describe."""
+    names = ("episodes", "env", "env_kwargs", "wrappers", "scenarios", "video")
+    described = Evaluator(**{name: arguments[f"eval_{name}"] for name in names})
+    own = next((callback for callback in callbacks if isinstance(callback, Evaluator)), None)
+    if own is not None and (described.given_options() or described.episodes != Evaluator().episodes):
+        raise ConfigError("An Evaluator among the callbacks takes the place of the eval_ options. Give them to it.")
+    return own or described
+
+
+def _periodic_evaluation(arguments: dict[str, Any], evaluator: Evaluator) -> PeriodicEvaluation | None:
     """The callback that the Trainer's `arguments` ask for, if any."""
-    options = {name: arguments[f"eval_{name}"] for name in ("env", "env_kwargs", "wrappers", "scenarios")}
-    options["csv"] = flag("eval_csv", arguments["eval_csv"])
-    target, metric, mode = arguments["target_return"], arguments["best_metric"], arguments["best_mode"]
-    if arguments["eval_every_steps"] is None:
-        given = {f"eval_{name}": value for name, value in options.items()}
-        given |= {"target_return": target, "best_metric": metric, "best_mode": mode != "max"}
-        if unused := [name for name, value in given.items() if value is not None and value is not False]:
-            raise ConfigError(f"{unused[0]} is for periodic evaluations, so set eval_every_steps too.")
-        return None
-    return PeriodicEvaluation(
-        count("eval_every_steps", arguments["eval_every_steps"]),
-        count("eval_episodes", arguments["eval_episodes"]),
-        None if target is None else number("target_return", target),
-        best_metric=metric,
-        best_mode=mode,
-        **options,
-    )
+    options = {name: arguments[name] for name in ("eval_csv", "target_return", "best_metric", "best_mode")}
+    if arguments["eval_every_steps"] is not None:
+        return PeriodicEvaluation(evaluator, arguments["eval_every_steps"], **options)
+    if unused := [name for name, value in options.items() if not (value is None or value is False or value == "max")]:
+        raise ConfigError(f"{unused[0]} is for periodic evaluations, so set eval_every_steps too.")
+    return None
+
+
+def _validation_schedule(options: dict[str, Any], eval_every_steps: int | None) -> dict[str, Any]:
+    """The Lightning options that say when a fit plays episodes. If it plays none, there are none."""
+    defaults = {"check_val_every_n_epoch": 1, "val_check_interval": None}
+    given = {name: options[name] for name, default in defaults.items() if options.get(name, default) != default}
+    if eval_every_steps is None:
+        return given
+    if given:
+        raise ConfigError(f"eval_every_steps and {next(iter(given))} both say when to evaluate. Give one of them.")
+    return {"check_val_every_n_epoch": sys.maxsize}  # Lightning never starts one, and its monitors wait for ours

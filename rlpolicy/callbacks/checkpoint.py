@@ -4,7 +4,6 @@
 import hashlib
 import math
 import pprint
-import shutil
 import time
 import uuid
 import warnings
@@ -20,14 +19,14 @@ from rlpolicy.callbacks.progress import print_notice
 from rlpolicy.callbacks.signals import StopOnSignal
 from rlpolicy.checkpoints.files import WriteError, read_checkpoint, replay_files
 from rlpolicy.checkpoints.format import KEY
-from rlpolicy.checkpoints.outputs import set_aside, whole_file
+from rlpolicy.checkpoints.outputs import copy_file, set_aside
 from rlpolicy.errors import CheckpointError, ConfigError, RLPolicyError, did_you_mean
+from rlpolicy.evaluation.evaluator import LEARNER_RETURN
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.multiagent.opponents import PastVersions
 from rlpolicy.policy.policy import Policy
 from rlpolicy.ranks import from_all_ranks
-
-LEARNER_RETURN = "learner_return_mean"
+from rlpolicy.storage import AnyPath, as_path
 
 _PATIENCE_SECONDS = 3600.0  # for a disk that refuses checkpoints
 
@@ -47,10 +46,12 @@ class LastCheckpoint(Checkpoint):
         last_model_path: The file, once this run has written it or goes on from it.
     """
 
+    best_model_path, save_top_k = "", 1  # loggers read these of a checkpoint callback
+
     def __init__(self, every_seconds: float, every_steps: int | None, signals: StopOnSignal) -> None:
         self.every_seconds, self.every_steps, self._signals = every_seconds, every_steps, signals
         self.last_model_path = ""
-        self._file = Path()
+        self._file: AnyPath = Path()
         self._tried_at: float | None = None
         self._tried_steps = 0
         self._failing_since: float | None = None
@@ -60,7 +61,8 @@ class LastCheckpoint(Checkpoint):
         self.last_model_path = path
 
     def setup(self, trainer: Trainer, policy: Policy, stage: str) -> None:
-        self._file = _checkpoint_path(trainer, "last.ckpt")
+        if stage == "fit":
+            self._file = _checkpoint_path(trainer, "last.ckpt")
         self._tried_at = self._failing_since = None
 
     def on_train_epoch_end(self, trainer: Trainer, policy: Policy) -> None:
@@ -102,6 +104,7 @@ class LastCheckpoint(Checkpoint):
             if not trainer.fast_dev_run:  # type: ignore[attr-defined]
                 trainer.save_checkpoint(self._file, weights_only=False)
                 self.last_model_path, self._failing_since = str(self._file), None
+                _tell_loggers(trainer, self)
         finally:
             self._tried_at, self._tried_steps = time.monotonic(), policy.counters.steps
 
@@ -119,6 +122,8 @@ class BestCheckpoint:
         path: Its checkpoint, once there is one.
     """
 
+    save_top_k = 1  # loggers read this, and the two properties, of a checkpoint callback
+
     def __init__(self, metric: str | None, mode: str) -> None:
         if not isinstance(metric, str | None):
             raise ConfigError(f"best_metric must be a name such as kpi.fill_rate, but it is {metric!r}.")
@@ -131,19 +136,26 @@ class BestCheckpoint:
         self._keeps_latest = False
         self.begin_run()
 
+    @property
+    def best_model_path(self) -> str:
+        """`path`, by Lightning's name."""
+        return self.path
+
+    @property
+    def best_model_score(self) -> float | None:
+        """`value`, by Lightning's name."""
+        return self.value
+
     def begin_run(self) -> None:
         """From now on, compare with no value of an earlier run."""
         self._run = uuid.uuid4().hex
 
-    def prepare(self, policy: Policy, agents: list[Any], episode_metrics: dict[str, str], conditions: Any) -> None:
-        """Check the metric and forget the best value. `conditions` describe the evaluation, for the yardstick."""
+    def prepare(self, policy: Policy, known: list[str], episode_metrics: dict[str, str], conditions: Any) -> None:
+        """Check the metric against the `known` ones, and forget the best value. `conditions` are for the yardstick."""
         name = self._given_metric
         members = dict(policy.policies) if isinstance(policy, MultiAgent) else {}
         aliases = {"return": LEARNER_RETURN if members else "return_mean", "length": "length_mean"}
         self.metric = name if name in episode_metrics else aliases.get(name, name)
-        known = [*episode_metrics, "return_mean", *aliases.values()]
-        known += [f"agents/{agent}/return_mean" for agent in agents]
-        known += [f"policies/{member}/return_mean" for member in members]
         if self.metric not in known:
             raise ConfigError(
                 f"best_metric is {name!r}, which episode_metrics does not name.{did_you_mean(name, known)} "
@@ -174,6 +186,7 @@ class BestCheckpoint:
             self.path = str(_checkpoint_path(trainer, "best.ckpt"))
             try:
                 trainer.save_checkpoint(self.path, weights_only=False)
+                _tell_loggers(trainer, self)
             except WriteError as error:
                 self.load_state_dict(previous)  # that of the file which stays
                 if trainer.is_global_zero:
@@ -215,7 +228,7 @@ class BestCheckpoint:
 
     def look_beside(self, path: str) -> None:
         """Report the best.ckpt of a run that has nothing left to train, whose checkpoint is at `path`."""
-        file = Path(path).with_name("best.ckpt")
+        file = as_path(path).with_name("best.ckpt")
         with suppress(CheckpointError):
             state = _best_in(read_checkpoint(file))
             if _has_value(state) and state.get("run") == _best_in(read_checkpoint(path)).get("run"):
@@ -228,9 +241,9 @@ class BestCheckpoint:
             conditions += policy.mapping.as_plain(), learners
         return hashlib.sha256(pprint.pformat(conditions).encode()).hexdigest()
 
-    def _take_over(self, trainer: Trainer, new: Path) -> dict[str, Any] | None:
+    def _take_over(self, trainer: Trainer, new: AnyPath) -> dict[str, Any] | None:
         """Bring the earlier best.ckpt to `new`, and return its state; or `None` if it cannot be compared."""
-        old = Path(trainer.ckpt_path or new).with_name("best.ckpt")
+        old = as_path(trainer.ckpt_path or new).with_name("best.ckpt")
         state = self._comparable_state(trainer, old) if old.is_file() else None
         if state is not None and old.resolve() == new.resolve():
             return state
@@ -240,14 +253,13 @@ class BestCheckpoint:
             return None
         try:
             for file in (*replay_files(old), old):
-                with whole_file(new.with_name(file.name), keep_suffix=False) as temporary:
-                    shutil.copyfile(file, temporary)
+                copy_file(file, new.with_name(file.name))
         except OSError as error:
             trainer.print(f"This run's best checkpoint is chosen without {old}: {error}.")
             return None
         return state
 
-    def _comparable_state(self, trainer: Trainer, file: Path) -> dict[str, Any] | None:
+    def _comparable_state(self, trainer: Trainer, file: AnyPath) -> dict[str, Any] | None:
         try:
             state = _best_in(read_checkpoint(file))
             if _has_value(state) and (state.get("run"), state.get("yardstick")) == (self._run, self._yardstick):
@@ -259,9 +271,15 @@ class BestCheckpoint:
         return None
 
 
-def _checkpoint_path(trainer: Trainer, name: str) -> Path:
+def _tell_loggers(trainer: Trainer, saver: Any) -> None:
+    """Loggers such as W&B's upload the file if they were given `log_model`."""
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        logger.after_save_checkpoint(saver)
+
+
+def _checkpoint_path(trainer: Trainer, name: str) -> AnyPath:
     """All ranks must call this together."""
-    return Path(trainer.log_dir or "") / "checkpoints" / name
+    return as_path(trainer.log_dir or "") / "checkpoints" / name
 
 
 def _best_in(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from lightning.fabric.plugins.environments import ClusterEnvironment, SLURMEnvironment, TorchElasticEnvironment
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
@@ -44,6 +45,7 @@ _NOTICES = (
     "💡 Tip",
     "Restoring states",
     "Restored all states",
+    "Loaded model weights",
     "`Trainer.fit` stopped",
     "`weights_only` was not set",
     "The following callbacks returned in `LightningModule.configure_callbacks`",
@@ -69,6 +71,8 @@ def quiet_lightning() -> Iterator[None]:
             warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")
             # Metrics are logged every iteration, however few updates it has.
             warnings.filterwarnings("ignore", r"The number of training batches \(\d+\) is smaller")
+            # A DataModule of the user's own need not validate.
+            warnings.filterwarnings("ignore", "You defined a `validation_step` but have no")
             # Target networks are in eval mode on purpose.
             warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")
             # The strategy says in one line why a loss could not be traced.
@@ -103,9 +107,9 @@ class CheckpointConnector(_CheckpointConnector):
         return checkpoint
 
     def _select_ckpt_path(self, state_fn: Any, ckpt_path: Any, model_provided: bool, model_connected: bool) -> Any:
-        if state_fn != "fit" or ckpt_path is not None:
+        if ckpt_path is not None or (state_fn != "fit" and self._user_managed):
             return super()._select_ckpt_path(state_fn, ckpt_path, model_provided, model_connected)
-        # `fit` has chosen to start afresh. Under SLURM, Lightning would resume any job's hpc_ckpt_N.ckpt in the folder.
+        # Nothing is to be loaded. Under SLURM, Lightning would load any job's hpc_ckpt_N.ckpt in the folder.
         self._ckpt_path, self._user_managed = None, False
         return None
 
@@ -165,6 +169,14 @@ def pop_assigned_ckpt_path(trainer: Trainer) -> Any:
 def forget_train_dataloader(trainer: Trainer) -> None:
     """Lightning would keep the previous fit's loader, which may belong to another DataModule."""
     trainer.fit_loop._combined_loader = None
+
+
+def check_at_epoch_end(callback: Callback) -> None:
+    """Have Lightning's monitor act after every iteration, unless the user has chosen. Call it before `setup`."""
+    if isinstance(callback, EarlyStopping) and callback._check_on_train_epoch_end is None:
+        callback._check_on_train_epoch_end = True
+    elif isinstance(callback, ModelCheckpoint) and callback._save_on_train_epoch_end is None:
+        callback._save_on_train_epoch_end = True
 
 
 # Ranks that torchrun or srun has started

@@ -125,6 +125,16 @@ class DataModule(LightningDataModule):
             return self._policy.counters.steps + (trainer.max_epochs - trainer.current_epoch) * steps_per_iteration
         return self._total_steps
 
+    def val_dataloader(self) -> Any:
+        """Plays episodes and scores held-out data. Each batch is a dict of scores, which the policy logs."""
+        from rlpolicy.evaluation.evaluator import score_loader  # evaluation is built on the DataModules
+
+        return score_loader(self._trainer, self)
+
+    def test_dataloader(self) -> Any:
+        """As `val_dataloader`, with other episodes."""
+        return DataModule.val_dataloader(self)
+
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")
 

@@ -73,6 +73,7 @@ from rlpolicy.policy.update import (
     refuse_half_precision,
     running_layers,
 )
+from rlpolicy.policy.validation import ValidateAfterIteration, log_scores
 from rlpolicy.ranks import copy_from_first_rank, from_all_ranks
 from rlpolicy.schedules import Schedule, Scheduled
 from rlpolicy.spaces.agents import AgentSpaces
@@ -1222,19 +1223,34 @@ class Policy(KeepsArguments, LightningModule):
     # Lightning's hooks.
 
     def setup(self, stage: str) -> None:
-        self.prepare_for(getattr(self.trainer, "datamodule", None), self.trainer)
+        data = getattr(self.trainer, "datamodule", None)
+        if stage == "fit":
+            self.prepare_for(data, self.trainer)
+        elif self.observation_space is None:  # any built policy can be evaluated, whatever it learns from
+            self.take_spaces_of(data)
         self.require_spaces()
         prepare_logging(self)
         # Ours go first, so that every other callback sees this iteration's weights and metrics.
         trainer: Any = self.trainer
         ours = [
             next((callback for callback in trainer.callbacks if isinstance(callback, kind)), None) or kind()
-            for kind in (UpdateHooks, MetricsCallback)
+            for kind in (UpdateHooks, MetricsCallback, ValidateAfterIteration)
         ]
         trainer.callbacks = [*ours, *(callback for callback in trainer.callbacks if callback not in ours)]
 
     def configure_callbacks(self) -> list[Callback]:
         return [UpdateHooks(), MetricsCallback()]
+
+    def validation_step(self, batch: Mapping[str, float], batch_idx: int) -> None:
+        """Log the scores that the DataModule's loader has measured."""
+        log_scores(self, batch)
+
+    def test_step(self, batch: Mapping[str, float], batch_idx: int) -> None:
+        """Log the scores that the DataModule's loader has measured."""
+        log_scores(self, batch)
+
+    def on_validation_model_zero_grad(self) -> None:
+        """The last update's `.grad` stays, for callbacks to read at the iteration's end."""
 
     def configure_optimizers(self) -> Any:
         return self.update_rule.default_optimizer()
@@ -1279,6 +1295,8 @@ class Policy(KeepsArguments, LightningModule):
         if self.strict_loading:
             saving.refuse_other_shapes(checkpoint["state_dict"], self.state_dict())
         end_the_iteration(checkpoint)
+        if self._trainer is not None and self._trainer.evaluating:  # or the data's next fit would go on from there
+            checkpoint.pop(type(self._rl_datamodule).__qualname__, None)
         for name, description in section.get("members", {"": section}).items():
             member = self.only_policy(name) if name else self
             member.take_former_settings(description, checkpoint.get("hyper_parameters", {}))

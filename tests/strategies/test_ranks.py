@@ -91,7 +91,7 @@ def test_the_command_line_on_two_nodes_under_slurm_and_on_two_devices(fast):
 
 LAUNCHED = """
 import sys, torch, rlpolicy as rp
-from rlpolicy.callbacks.evaluation import SEED
+from rlpolicy.evaluation.evaluator import SEED
 
 if __name__ == "__main__":
     policy, data = rp.PPO(), rp.RolloutDataModule("CartPole-v1", 2, 16)

@@ -3,10 +3,12 @@
 import copy
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rlpolicy.batch import MASK, Batch, select
@@ -99,9 +101,9 @@ class PolicyDataset:
         return self.prelearner.to_table(self.policy, self._take_first())
 
     def hold_out(self, steps: int, minibatch_size: int) -> None:
-        """Set `validation` up, on about so many held-out steps."""
+        """Set `validation` up, on about so many held-out steps; or on any steps, if the source holds none out."""
         parts: list[Episodes] = []
-        for episodes in self._encoded(self.source.fixed_order, held_out=True):
+        for episodes in self._encoded(self.source.fixed_order, held_out=bool(self.source.held_out)):
             parts.append(_random_subset(episodes, steps))
             if sum(part.steps for part in parts) >= steps:
                 break
@@ -254,10 +256,12 @@ class HeldOutSteps:
         self._rows = max(minibatch_size // length, 1)
 
     def score(self) -> dict[str, float]:
-        """The means of what `training_step` returns. Any buffer that it changes is put back."""
+        """The means of what `training_step` returns. It logs nothing, and changes no buffer or random stream."""
         policy, statistics, noise = self._policy, Statistics(), torch.Generator().manual_seed(0)
         kept = [(tensor, tensor.clone()) for tensor in (*policy.buffers(), *policy.update_rule.active.values())]
-        with policy.acting():
+        with ExitStack() as stack, policy.acting(), isolate_rng(include_cuda=policy.device.type == "cuda"):
+            policy.send_logs_to(lambda *_, **__: None)
+            stack.callback(policy.send_logs_to, None)
             table = self._prelearner.postprocess(policy, self._table)
             for done in range(0, len(self._starts), self._rows):
                 batch = self._prelearner.to_batch(policy, table, self._starts[done : done + self._rows])

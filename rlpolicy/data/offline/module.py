@@ -61,7 +61,7 @@ class OfflineDataModule(DataModule):
         burn_in: With memory, the steps that only warm the state up before each sequence.
         recorded_states: Start sequences from the files' state_in columns, not from the policy's own states.
         validation_share: The share of the episodes to hold out. The loss on them is logged under val/.
-        validation_steps: The most held-out steps that are scored after each iteration.
+        validation_steps: The most held-out steps that a validation scores.
         iteration_updates: The updates in one iteration, which is a Lightning epoch and a line of the logs.
         stream: Read the files again in every pass. Null does so if they are larger than buffer_megabytes.
         buffer_megabytes: The size of the episodes that a rank holds and shuffles together.
@@ -328,7 +328,8 @@ class OfflineDataModule(DataModule):
 
     def train_dataloader(self) -> IterationLoader:
         self.check_policy(self._policy, None)
-        self._start_passes()
+        if not self._rows:  # else Lightning reloads the loader within a run
+            self._start_passes()
         size, accumulated = self.minibatch_size, self._trainer.accumulate_grad_batches
         minibatch_bytes = sum(one.row_bytes * (size // one.policy.steps_per_row) for one in self._datasets.values())
         updates = max(min(self.iteration_updates, _ITERATION_BYTES // (minibatch_bytes * accumulated)), 1)
@@ -358,17 +359,36 @@ class OfflineDataModule(DataModule):
         return IndexSampler(self._trainer.precision_plugin.convert_input(storage), rows, keep)
 
     def end_iteration(self) -> dict[str, float]:
-        policy, started, metrics = self._policy, time.perf_counter(), {}
-        seconds = {"load": self._load_seconds}
+        self._policy.count_steps(RolloutStats(0, [], [], {"load": self._load_seconds}))
+        return {
+            f"data/{_prefix(name)}passes": float(self._rows[name].passes) for name in self._policy.current_learners()
+        }
+
+    def held_out_scores(self) -> dict[str, float]:
+        """The means of what `training_step` returns on the held-out steps, by the names under which they are logged."""
+        policy, started, scores = self._policy, time.perf_counter(), {}
+        group = "test" if self._trainer.testing else "val"
+        if not self._rows:
+            self._hold_out_without_fit(policy)
         for name in policy.current_learners():
-            prefix = f"{name}/" if name else ""
-            metrics[f"data/{prefix}passes"] = float(self._rows[name].passes)
-            if (validation := self._datasets[name].validation) is not None:
+            if name in self._datasets and (steps := self._datasets[name].validation) is not None:
                 with policy.lock:
-                    metrics |= {f"val/{prefix}{key}": value for key, value in validation.score().items()}
-                seconds["validate"] = time.perf_counter() - started
-        policy.count_steps(RolloutStats(0, [], [], seconds))
-        return metrics
+                    scores |= {f"{group}/{_prefix(name)}{key}": value for key, value in steps.score().items()}
+        return scores | ({"time/validate_seconds": time.perf_counter() - started} if self._rows else {})
+
+    def _hold_out_without_fit(self, policy: Policy) -> None:
+        """Without a `validation_share`, all the data is held out, provided that the policy has not learned from it."""
+        readings = [(learner, learner.reading) for learner in policy.possible_learners().values()]
+        if not self.validation_share and self._read_as_before(learner for learner, _ in readings):
+            raise ConfigError(
+                "The policy has learned from this data, and there is nothing else to score it on. Give env, other "
+                "data, or the validation_share that it was trained with."
+            )
+        self.check_policy(policy, None)
+        for learner, reading in readings:
+            learner.note_reading(reading)  # it learns nothing from this data
+        for dataset in self._datasets.values():
+            dataset.hold_out(self.validation_steps, self.minibatch_size)
 
     def _horizon(self, steps_per_iteration: int) -> int | None:
         """Here Lightning's `max_steps` gives a run's length too, because both count updates."""
@@ -428,6 +448,10 @@ class OfflineDataModule(DataModule):
         positions = {name: rows.state_dict() for name, rows in self._rows.items()}
         streams = random_state(self._policy.device)
         return self._fingerprint() | {"seed": self._seed, "feeds": positions, "random": streams}
+
+
+def _prefix(policy_name: str) -> str:
+    return f"{policy_name}/" if policy_name else ""
 
 
 def _prelearner_class(given: type[PreLearner] | str | None) -> type[PreLearner]:
