@@ -1,9 +1,11 @@
-"""The replay part of bench_speed.py: DQN and SAC beside SB3 and SBX, and SAC beside bare matrix products."""
+"""The replay and quantiles parts of bench_speed.py: replay algorithms beside SB3, sb3-contrib and SBX."""
 
+import importlib
 import json
 import statistics
 import sys
 import timeit
+from collections.abc import Sequence
 from typing import Any
 
 from bench_harness import OUR_WAYS, PATHS, Clock, against_peers, header, in_fresh_process, marker, report, row, sb3_like
@@ -13,7 +15,12 @@ WORKLOADS = {
     "dqn": ("DQN", "CartPole-v1", 64, 32, 4),
     "dqn-every-step": ("DQN", "CartPole-v1", 64, 32, 1),
     "sac": ("SAC", "Pendulum-v1", 256, 256, 1),
+    "qrdqn": ("QRDQN", "Acrobot-v1", 64, 32, 4),
+    "tqc": ("TQC", "Pendulum-v1", 256, 256, 1),
 }
+PLAIN, QUANTILES = ("dqn", "dqn-every-step", "sac"), ("qrdqn", "tqc")
+# What makes the Q-networks the same as the peers' defaults.
+AS_PEERS = {"DQN": {"double_q": False, "dueling": False}, "QRDQN": {"double_q": False, "quantiles": 200}}
 WARM_UP_STEPS, STEPS_PER_MARK, BUFFER = 100, 200, 10**6
 # SAC's passes through a 256 × 256 layer: eight forward, five back to an input, and three to a weight.
 FORWARD, TO_INPUT, TO_WEIGHT = 8, 5, 3
@@ -23,7 +30,7 @@ def train_rlpolicy(name: str, strategy: str, clock: Clock) -> str:
     import rlpolicy as rp
 
     algorithm, env, hidden, minibatch, every = WORKLOADS[name]
-    plain = {"double_q": False, "dueling": False} if algorithm == "DQN" else {}  # as SB3's is
+    plain = AS_PEERS.get(algorithm, {})
     sizes = {"buffer_size": BUFFER, "warmup_steps": WARM_UP_STEPS} | (
         {} if plain else {"iteration_steps": STEPS_PER_MARK}
     )
@@ -39,8 +46,9 @@ def train_sb3(name: str, library: str, clock: Clock) -> None:
     algorithm, env, hidden, minibatch, every = WORKLOADS[name]
     sizes = {"buffer_size": BUFFER, "learning_starts": WARM_UP_STEPS, "batch_size": minibatch, "train_freq": every}
     # Its ε falls over a share of the run. This share makes that 10,000 steps, as rlpolicy's is.
-    sizes |= {"exploration_fraction": 1e-5} if algorithm == "DQN" else {}
-    model = getattr(sb3_like(library), algorithm)(
+    sizes |= {"exploration_fraction": 1e-5} if algorithm in AS_PEERS else {}
+    package = importlib.import_module("sb3_contrib") if name in QUANTILES else sb3_like(library)
+    model = getattr(package, algorithm)(
         "MlpPolicy",
         gym.make(env, disable_env_checker=True),
         device="cpu",
@@ -77,10 +85,10 @@ def measure(workload: str, seconds: float, runner: str, **how: str) -> dict[str,
     return in_fresh_process(__file__, {"workload": workload, "runner": runner, "seconds": seconds}, **how)
 
 
-def run(rounds: int, seconds: float, peers: dict[str, str]) -> None:
+def run(rounds: int, seconds: float, peers: dict[str, str], workloads: Sequence[str] = PLAIN) -> None:
     peers = {name: python for name, python in peers.items() if name != "RLlib"}
     header("workload", "path", "steps/s", "× SB3 (range)", "× the fastest peer", "start-up s", "peak MB")
-    for name in WORKLOADS:
+    for name in workloads:
         ways = {peer: {"runner": peer, "python": python} for peer, python in peers.items()} | OUR_WAYS
         ways |= {"products": {"runner": "products"}} if name == "sac" else {}
         runs: dict[str, list[dict[str, Any]]] = {way: [] for way in ways}

@@ -34,10 +34,10 @@ class TQC(SAC):
         return Critics(self, encoder, width, sizes, self.layer_style, len(self.action_columns), self.quantiles)
 
     def next_value(self, batch: Batch, actions: Tensor) -> Tensor:
-        """`[kept, ...]`: the target critics' quantiles, pooled and sorted, without the highest."""
+        """`[kept, ...]`: the target critics' quantiles, pooled, without the highest."""
         pooled = torch.cat(self.target_critics(self.target_critics.unroll(batch).next(), actions), -1)
         kept = 2 * (self.quantiles - self.drop_quantiles)
-        return pooled.sort(-1).values[..., :kept].movedim(-1, 0)
+        return pooled.topk(kept, largest=False, sorted=False).values.movedim(-1, 0)
 
     def critic_loss(self, batch: Batch, features: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """The quantile loss of both critics against every kept target, under `critic_loss`, and statistics."""

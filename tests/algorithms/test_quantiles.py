@@ -49,7 +49,7 @@ def test_tqc_drops_the_highest_of_the_pooled_targets_and_its_actor_sees_all_quan
     entropy = 0.918939  # minus the log-density of a standard normal at 0, where tanh has a slope of 1
     targets = 1 + 0.5 * (torch.tensor([0, 2, 4, 6]) + 0.5 * entropy)
     found = policy.critic_targets(batch, Unroll(policy, batch), 0.5, torch.zeros(2, 1))
-    torch.testing.assert_close(found[:, 0], targets)
+    torch.testing.assert_close(found[:, 0].sort().values, targets)
     terms = policy.training_step(batch, 0)
     assert terms["critic_loss"].item() == pytest.approx(sum(quantile_huber(q, targets) for q in own).item() / 2)
     assert terms["actor_loss"].item() == pytest.approx(-4 - 0.5 * entropy)
