@@ -35,6 +35,7 @@ from rlpolicy.evaluation.evaluator import Evaluator
 from rlpolicy.evaluation.scenarios import Scenarios
 from rlpolicy.policy.policy import Policy
 from rlpolicy.ranks import from_all_ranks
+from rlpolicy.storage import as_path, as_public_path, is_dir
 from rlpolicy.strategies.fused import KeepPath, with_fast_path
 
 _OWN_STRATEGIES = ("traced", "fused", "stock")
@@ -70,7 +71,7 @@ class Trainer(pl.Trainer):
         strategy: auto traces the update where that is possible, and also compiles it where that repays the time.
             traced and fused insist on the one or the other; stock does neither. All use DDP on several devices.
             Lightning's own names work too; ddp chooses as auto does.
-        default_root_dir: Each run gets a folder version_N in here. Null means runs.
+        default_root_dir: Each run gets a folder version_N in this folder or URL. Null means runs.
         logger: Null or true logs to TensorBoard in the run's folder; false turns logging off.
         callbacks: Lightning callbacks. One with a per-step hook selects the stock path.
         max_epochs: Stop after this many iterations.
@@ -116,11 +117,10 @@ class Trainer(pl.Trainer):
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__", "kwargs")}
         strategy = _checked_strategy(strategy)
         count("accumulate_grad_batches", kwargs.get("accumulate_grad_batches", 1))
-        if "://" in str(default_root_dir):
-            raise ConfigError(f"default_root_dir must be a local folder, but it is {default_root_dir}.")
         # Paths are absolute, because an environment may change the current folder.
-        root = Path("runs" if default_root_dir is None else default_root_dir).expanduser().absolute()
-        self.timeline_dir = timeline_dir and Path(timeline_dir).expanduser().absolute()
+        root = as_public_path("runs" if default_root_dir is None else default_root_dir)
+        is_dir(root)  # a URL that cannot be reached gets our error here, and not its driver's in the logger
+        self.timeline_dir = timeline_dir and as_path(timeline_dir).absolute()
         self.total_steps = None if total_steps is None else count("total_steps", total_steps)
         self._has_limit = total_steps is not None or max_epochs is not None
 
@@ -172,7 +172,7 @@ class Trainer(pl.Trainer):
         with lightning_internals.quiet_lightning():
             super().__init__(
                 strategy="auto" if strategy in _OWN_STRATEGIES else strategy,
-                default_root_dir=root,
+                default_root_dir=str(root),
                 logger=logger,
                 callbacks=[callback for callback in in_order if callback is not None],
                 max_epochs=-1 if max_epochs is None else max_epochs,
@@ -225,6 +225,7 @@ class Trainer(pl.Trainer):
             raise ConfigError("The run has no end. Set total_steps (or max_epochs, max_steps or max_time).")
         if isinstance(data, pl.LightningDataModule):
             data.trainer = self  # Lightning does this later, but the workers need their share of the cores now
+        self.run_folder.check_urls(self)
         ckpt_path = self.job_tracker.find_checkpoint(self, model, data, ckpt_path, init_from)
         with chdir(Path.cwd()):  # come back from wherever an environment goes
             if not self._prepare(model, data, ckpt_path, init_from):

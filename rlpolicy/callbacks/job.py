@@ -6,7 +6,6 @@ import pprint
 import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -21,6 +20,7 @@ from rlpolicy.credentials import hidden
 from rlpolicy.data.base import DataModule
 from rlpolicy.errors import CheckpointError, ConfigError, printable, shown_path
 from rlpolicy.policy.policy import Policy
+from rlpolicy.storage import AnyPath, PathOrUrl, normalized
 
 EXECUTION_OPTIONS = ("vectorization", "num_workers", "save_buffer", "worker_restarts", "worker_timeout", "restart_on")
 """A DataModule's options that change how a run is carried out, and not which job it is."""
@@ -58,7 +58,7 @@ class Job:
     former_defaults: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def from_fit(cls, trainer: Trainer, policy: Policy, data: Any, init_from: str | Path | None, drawn: bool) -> Self:
+    def from_fit(cls, trainer: Trainer, policy: Policy, data: Any, init_from: PathOrUrl | None, drawn: bool) -> Self:
         """The job of a `fit` call. The policy must not have met the data yet, as in a job that is submitted again."""
         # A script may seed each rank's torch differently. Unseeded, torch draws 64 bits.
         text = os.environ.get("PL_GLOBAL_SEED", "") if trainer.strategy.launcher else str(torch.initial_seed())
@@ -68,7 +68,7 @@ class Job:
             settings=_settings(trainer, policy, data),
             seed=seed,
             drawn=drawn or seed is None,
-            init_from=None if init_from is None else os.path.normpath(init_from),
+            init_from=None if init_from is None else normalized(init_from),
             slurm_job=os.environ.get("SLURM_JOB_ID"),
             former_defaults=_prefixed("model", unset),
         )
@@ -87,7 +87,7 @@ class Job:
         return job if has_valid_seed and isinstance(job.settings, dict) else None
 
     @classmethod
-    def from_file(cls, path: str | Path) -> Self | None:
+    def from_file(cls, path: PathOrUrl) -> Self | None:
         """`from_checkpoint`, without reading the file's tensors into memory."""
         return cls.from_checkpoint(read_checkpoint(path, mmap=True))
 
@@ -127,7 +127,7 @@ class Job:
                 return printable(f"its {name} is {pairs[name][0]!r:.80}, not {pairs[name][1]!r:.80}")
         return printable(f"{names[0]} differs") if names else None
 
-    def newest_checkpoint(self, files: Iterable[Path]) -> tuple[Path | None, str]:
+    def newest_checkpoint(self, files: Iterable[AnyPath]) -> tuple[AnyPath | None, str]:
         """The first of `files` that this job wrote, if any, and what the user should know of the others."""
         reasons, damage, doubt = [], None, None
         for file in files:

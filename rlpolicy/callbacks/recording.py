@@ -4,7 +4,6 @@
 
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, Trainer
@@ -14,6 +13,7 @@ from rlpolicy.errors import ConfigError, DataError, RLPolicyError
 from rlpolicy.evaluation.recording import Recorder
 from rlpolicy.evaluation.trajectories import TrajectoryBuilder
 from rlpolicy.policy.policy import Policy
+from rlpolicy.storage import PathOrUrl, as_path
 
 _PIECE_STEPS = 2048  # a longer episode is written in pieces, because it may never end
 
@@ -21,8 +21,8 @@ _PIECE_STEPS = 2048  # a longer episode is written in pieces, because it may nev
 class RecordSteps(Callback):
     """Writes every step of this rank's environments to `folder`, before each checkpoint and `every_seconds`."""
 
-    def __init__(self, folder: str | Path, every_seconds: float) -> None:
-        self.folder, self.every_seconds = Path(folder).expanduser().absolute(), every_seconds
+    def __init__(self, folder: PathOrUrl, every_seconds: float) -> None:
+        self.folder, self.every_seconds = as_path(folder).absolute(), every_seconds
         self._running: tuple[TrajectoryBuilder, Recorder] | None = None
         self._flushed_at = 0.0
         self._failure: DataError | None = None

@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
 
@@ -34,7 +33,7 @@ from rlpolicy.arguments import (
     record,
 )
 from rlpolicy.batch import MASK, Batch, network_inputs
-from rlpolicy.checkpoints.files import read_checkpoint
+from rlpolicy.checkpoints.files import read_checkpoint, write_checkpoint
 from rlpolicy.checkpoints.format import FORMAT_VERSION, KEY, end_the_iteration, loadable, section_of
 from rlpolicy.checkpoints.migrations import saved_former_settings, upgrade_optimizer_state
 from rlpolicy.distributions.base import Distribution, Family
@@ -82,6 +81,7 @@ from rlpolicy.spaces.choose import check_images, codec_for, leaves_of, narrowed_
 from rlpolicy.spaces.images import Images
 from rlpolicy.spaces.keys import Keys, View, checked_keys, default_actor_keys, default_critic_keys, doubt_about, view_of
 from rlpolicy.spaces.nested import as_tree
+from rlpolicy.storage import AnyPath, PathOrUrl, as_path
 from rlpolicy.timeline import Timeline
 
 _LOG_OPTIONS = tuple(inspect.signature(LightningModule.log).parameters)[3:]
@@ -894,9 +894,14 @@ class Policy(KeepsArguments, LightningModule):
         actions, new_states, extras = (dict(zip(agents, column, strict=True)) for column in results)
         return actions, {**states, **new_states}, extras
 
-    def export_model(self, export_dir: str | Path, onnx: int | bool | None = None) -> Path:
+    def save(self, path: PathOrUrl) -> None:
+        """Write the policy and its optimizers' state to a file that `rp.load` reads. It needs no Trainer."""
+        with self.lock:
+            write_checkpoint(saving.checkpoint_of(self), path)
+
+    def export_model(self, export_dir: PathOrUrl, onnx: int | bool | None = None) -> AnyPath:
         """Write `model.pt2` for `torch.export.load`, or with an opset as `onnx`, `model.onnx`. Returns the file."""
-        path = Path(export_dir) / ("model.onnx" if onnx else "model.pt2")
+        path = as_path(export_dir) / ("model.onnx" if onnx else "model.pt2")
         with self.lock:
             export(self, path, DEFAULT_OPSET if onnx is True else count("onnx", onnx) if onnx else None)
         return path
@@ -1085,7 +1090,7 @@ class Policy(KeepsArguments, LightningModule):
         trainer = self.trainer
         self._parameters_at_start, self._counted_step = dict(self.named_parameters()), trainer.global_step
         if folder := getattr(trainer, "timeline_dir", None) or os.environ.get("RLPOLICY_TIMELINE_DIR"):
-            self.timeline = Timeline(Path(folder) / f"timeline-{os.getpid()}-rank{trainer.global_rank}.json")
+            self.timeline = Timeline(as_path(folder) / f"timeline-{os.getpid()}-rank{trainer.global_rank}.json")
         self.statistics.take_means()  # whatever an interrupted run left
         for name, learner in self.possible_learners().items():
             learner.require_clear_views()
@@ -1312,8 +1317,9 @@ class Policy(KeepsArguments, LightningModule):
         if overrides.pop("hparams_file", None) is not None:
             raise ConfigError("load_from_checkpoint takes no hparams_file. Pass the options as keyword arguments.")
         overrides.pop("weights_only", None)  # a checkpoint is never read in any other way
-        policy = saving.restore(read_checkpoint(checkpoint_path), cls, overrides, strict)
-        return policy if map_location is None else policy.to(map_location)
+        checkpoint = read_checkpoint(checkpoint_path)
+        policy = saving.restore(checkpoint, saving.class_to_load(checkpoint, cls), overrides, strict)
+        return policy.to(map_location) if isinstance(map_location, str | int | torch.device) else policy
 
     # The policy's section of a checkpoint.
 

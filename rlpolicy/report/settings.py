@@ -4,7 +4,6 @@ import hashlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -13,6 +12,7 @@ from rlpolicy.checkpoints.migrations import derive_run_record
 from rlpolicy.checkpoints.outputs import RUN_RECORD, read_run_record
 from rlpolicy.credentials import hidden
 from rlpolicy.errors import CheckpointError, ConfigError
+from rlpolicy.storage import AnyPath
 from rlpolicy.yaml_files import MAX_VALUES, PlainLoader, read_yaml
 
 ALGORITHM = "algorithm"
@@ -49,7 +49,7 @@ class RunSettings:
     problems: list[str] = field(default_factory=list)
 
 
-def read_run_settings(folder: Path) -> RunSettings:
+def read_run_settings(folder: AnyPath) -> RunSettings:
     """Those of the folder's `run.json`, or else those that its other files show."""
     try:
         record = read_run_record(folder)
@@ -113,7 +113,7 @@ def _text(value: Any) -> str:
 # Folders of rlpolicy 0.1.0, or of a plain lightning.Trainer
 
 
-def _without_a_record(folder: Path) -> RunSettings:
+def _without_a_record(folder: AnyPath) -> RunSettings:
     """The checkpoint's copy of the config comes first, because people edit `config.yaml` to start the next run."""
     problems: list[str] = []
     config, hparams = (_read_mapping(folder / name, problems) for name in ("config.yaml", "hparams.yaml"))
@@ -151,7 +151,7 @@ class _HyperparameterLoader(PlainLoader):
 _HyperparameterLoader.add_multi_constructor("tag:yaml.org,2002:", _HyperparameterLoader.construct_named)
 
 
-def _read_mapping(path: Path, problems: list[str]) -> dict[str, Any]:
+def _read_mapping(path: AnyPath, problems: list[str]) -> dict[str, Any]:
     if not path.is_file():
         return {}
     try:
@@ -164,7 +164,7 @@ def _read_mapping(path: Path, problems: list[str]) -> dict[str, Any]:
     return {}
 
 
-def _read_section(path: Path, problems: list[str]) -> dict[str, Any]:
+def _read_section(path: AnyPath, problems: list[str]) -> dict[str, Any]:
     """rlpolicy's section of a checkpoint. For a run from Python, only that has its class, seed and length."""
     if not path.is_file():
         return {}

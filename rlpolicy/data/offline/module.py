@@ -36,6 +36,7 @@ from rlpolicy.policy.statistics import RolloutStats
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.spaces.agents import AgentSpaces, listed
 from rlpolicy.spaces.choose import codec_for, narrowing
+from rlpolicy.storage import RemotePath, absolute, is_url
 
 # An iteration's minibatches are gathered at once, so rows as large as images make it shorter.
 _ITERATION_BYTES = 2**27
@@ -131,8 +132,8 @@ class OfflineDataModule(DataModule):
         self.recording = self._open(**self._reading)
 
         # Absolute paths are saved, so that a run can resume from another folder.
-        paths = [path] if isinstance(path, str | Path) else path
-        self._paths = [os.path.abspath(os.path.expanduser(one)) for one in paths]
+        paths = [path] if isinstance(path, str | os.PathLike | RemotePath) else path
+        self._paths = [str(absolute(one)) for one in paths]
         given["path"] = self._paths[0] if len(self._paths) == 1 else self._paths
         observations, actions = self._given_spaces
         given["observation_space"] = None if observations is None else codec_for(observations, "obs").describe()
@@ -263,8 +264,8 @@ class OfflineDataModule(DataModule):
         reading, is_same_data = dict(self._reading), False
         for before in filter(None, (learner.reading for learner in learners)):
             reading["schema"] = align_schema(reading["schema"], before["schema"])
-            paths = before.get("path", ())
-            if list(map(os.path.abspath, [paths] if isinstance(paths, str) else paths)) == self._paths:
+            paths = [saved] if isinstance(saved := before.get("path", ()), str) else saved
+            if [one if is_url(one) else os.path.abspath(one) for one in paths] == self._paths:
                 is_same_data = True
                 if reading["dones"] == "auto":
                     reading["dones"] = before["dones"]
