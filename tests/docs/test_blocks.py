@@ -1,6 +1,7 @@
 """Every page's code runs, for a few steps. A new block runs too, unless it is listed here with a reason."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -100,9 +101,14 @@ def short_runs(monkeypatch, unbuilt):
             trainer.total_steps = min(trainer.total_steps, policy.counters.steps + STEPS)
         prepare_for(policy, data, trainer)
 
+    def train_here(jobs, seed, title):
+        assert main(["fit", *jobs._arguments, "--seed", str(seed)]) == 0
+        jobs.scores[seed] = {}
+
+    monkeypatch.setattr(seeds, "ThreadPoolExecutor", lambda jobs: ThreadPoolExecutor(1))
     monkeypatch.setattr(rp.Policy, "prepare_for", meet_less_data)
     monkeypatch.setattr(fitted_q, "FittedQ", lambda *arguments: fitted(*arguments[:-1], 1))
-    monkeypatch.setattr(seeds._Runner, "run", lambda runner, arguments: main(arguments))
+    monkeypatch.setattr(seeds._Jobs, "train", train_here)
 
 
 def runs_here(page, step):
