@@ -20,7 +20,7 @@ from bench_harness import require_peers
 
 
 def main() -> None:
-    parts = ["steady", "whole", "habits", "action", "agents", "replay", "offline", "workers", "scale"]
+    parts = ["steady", "whole", "habits", "action", "agents", "replay", "quantiles", "offline", "workers", "scale"]
     workloads = list(bench_rollouts.WORKLOADS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
@@ -34,7 +34,7 @@ def main() -> None:
         name: python for name, python in (("SB3", sys.executable), ("SBX", args.sbx), ("RLlib", args.rllib)) if python
     }
     packages = ["rlpolicy", "torch", "lightning", "gymnasium"]
-    if {"steady", "whole", "action", "replay"} & set(args.parts):
+    if {"steady", "whole", "action", "replay", "quantiles"} & set(args.parts):
         require_peers()
         packages.append("stable-baselines3")
     print(
@@ -55,6 +55,8 @@ def main() -> None:
         bench_agents.run(args.rounds, args.seconds, args.rllib)
     if "replay" in args.parts:
         bench_replay.run(args.rounds, args.seconds, peers)
+    if "quantiles" in args.parts:
+        bench_replay.run(args.rounds, args.seconds, {"SB3": sys.executable}, bench_replay.QUANTILES)
     if "offline" in args.parts:
         bench_offline.run(args.rounds, args.seconds, args.rllib)
     if "workers" in args.parts:
