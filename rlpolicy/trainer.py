@@ -137,7 +137,7 @@ class Trainer(pl.Trainer):
         self.run_folder = RunFolder(saves)
         outcome = RunOutcome(self.run_folder, self.stop_on_signal, self.evaluation)
         self.job_tracker = JobTracker(self.run_folder, self.last_checkpoint, self.stop_on_signal, outcome)
-        self.logger_runs = LoggerRuns(logger, kwargs.get("enable_autolog_hparams", True))
+        self.logger_runs = LoggerRuns(kwargs.get("enable_autolog_hparams", True))
         estimation = None
         if estimate_every_steps is not None:
             estimation = OffPolicyEstimation(count("estimate_every_steps", estimate_every_steps))
@@ -226,6 +226,7 @@ class Trainer(pl.Trainer):
         if isinstance(data, pl.LightningDataModule):
             data.trainer = self  # Lightning does this later, but the workers need their share of the cores now
         self.run_folder.check_urls(self)
+        self.logger_runs.begin_fit(self)
         ckpt_path = self.job_tracker.find_checkpoint(self, model, data, ckpt_path, init_from)
         with chdir(Path.cwd()):  # come back from wherever an environment goes
             if not self._prepare(model, data, ckpt_path, init_from):

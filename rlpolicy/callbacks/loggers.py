@@ -15,6 +15,7 @@ from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from rlpolicy.callbacks.run_folder import RunFolder, last_checkpoints
+from rlpolicy.callbacks.tensorboard import RunLogger, claim_run_number
 from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.checkpoints.format import KEY, section_of
 from rlpolicy.errors import CheckpointError
@@ -32,15 +33,18 @@ class LoggerRuns(Callback):
     """Logs the hyperparameters, and has a resumed run go on under each logger's id or in its folder.
 
     Args:
-        loggers: The user's, before anything has asked them for their folders.
         logs_hyperparameters: Lightning's `enable_autolog_hparams`. Its own way fails when MLflow resumes a run.
     """
 
-    def __init__(self, loggers: Any, logs_hyperparameters: bool) -> None:
-        given = loggers if isinstance(loggers, Sequence) else [loggers]
-        self._unnumbered = [own for own in given if isinstance(own, FolderLogger) and own._version is None]
+    def __init__(self, logs_hyperparameters: bool) -> None:
+        self._unnumbered: list[Logger] = []
         self._logs_hyperparameters = logs_hyperparameters
         self._runs: dict[str, dict[str, Any]] = {}
+
+    def begin_fit(self, trainer: Trainer) -> None:
+        """Note which of the user's loggers have no folder yet, before anything asks them for one."""
+        users = [own for own in trainer.loggers if isinstance(own, FolderLogger) and not isinstance(own, RunLogger)]
+        self._unnumbered = [own for own in users if own._version is None]
 
     def go_on(self, trainer: Trainer, policy: Policy, path: str | None, in_place: bool, folder: RunFolder) -> None:
         """Give the loggers the runs that they had, unless the user has given them others. They must not have begun.
@@ -52,21 +56,22 @@ class LoggerRuns(Callback):
             in_place: Whether the run goes on in its old folders.
             folder: Knows where other runs are.
         """
-        if not (trainer.is_global_zero and policy.counters.steps and trainer.loggers):
+        if not (trainer.is_global_zero and trainer.loggers):
             return
-        saved = {} if path is None else _runs_in(read_checkpoint(path, mmap=True))
+        saved, counters = {} if path is None else _runs_in(read_checkpoint(path, mmap=True)), policy.counters
         for name, logger in _by_name(trainer.loggers).items():
-            if isinstance(run := saved.get(name), dict) and isinstance(run.get("id"), str | int):
-                if in_place and logger in self._unnumbered:
-                    _take_folder(logger, run, policy.counters)
-                elif _awaits_id(logger):
-                    others = last_checkpoints({*folder.roots(trainer), as_path(str(path)).parent.parent})
-                    if any(_is_ahead(file, name, run, policy.counters.steps) for file in others):
-                        trainer.print(f"{name} begins a new run, because its run has gone past this checkpoint.")
-                    else:
-                        _take_id(logger, str(run["id"]))
+            run = saved.get(name)
+            if logger in self._unnumbered:
+                if not (run and in_place and _takes_folder(logger, run, counters)):
+                    logger._version = claim_run_number(as_path(logger.root_dir))  # another run may be starting too
+            elif run and _awaits_id(logger):
+                others = last_checkpoints({*folder.roots(trainer), as_path(str(path)).parent.parent})
+                if any(_is_ahead(file, name, run, counters.steps) for file in others):
+                    trainer.print(f"{name} begins a new run, because its run has gone past this checkpoint.")
+                else:
+                    _take_id(logger, str(run["id"]))
             if isinstance(logger, CSVLogger) and logger._experiment is None:  # its own writer would delete the file
-                logger._experiment = AppendingWriter.if_reached(logger.log_dir, policy.counters)
+                logger._experiment = AppendingWriter.if_reached(logger.log_dir, counters)
 
     def on_fit_start(self, trainer: Trainer, policy: Policy) -> None:
         if trainer.is_global_zero:
@@ -144,7 +149,8 @@ def _by_name(loggers: Sequence[Logger]) -> dict[str, Any]:
 
 def _runs_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
     runs = section_of(checkpoint).get(_RUNS_KEY)
-    return runs if isinstance(runs, dict) else {}
+    given = runs.items() if isinstance(runs, dict) else ()
+    return {name: run for name, run in given if isinstance(run, dict) and isinstance(run.get("id"), str | int)}
 
 
 def _is_ahead(file: Any, name: str, run: dict[str, Any], steps: int) -> bool:
@@ -156,12 +162,14 @@ def _is_ahead(file: Any, name: str, run: dict[str, Any], steps: int) -> bool:
         return False
 
 
-def _take_folder(logger: FolderLogger, run: dict[str, Any], counters: Counters) -> None:
-    if logger._experiment is None and isinstance(run["id"], int):
-        fresh, logger._version = logger._version, run["id"]
-        is_there = logger.log_dir == run.get("folder") and logger._fs.isdir(logger.log_dir)
-        if not is_there or (isinstance(logger, CSVLogger) and not AppendingWriter.if_reached(logger.log_dir, counters)):
-            logger._version = fresh
+def _takes_folder(logger: FolderLogger, run: dict[str, Any], counters: Counters) -> bool:
+    """Give the logger its old version. Returns whether that leads to the folder in which it was."""
+    if not isinstance(run["id"], int):
+        return False
+    logger._version = run["id"]
+    if logger.log_dir != run.get("folder") or not logger._fs.isdir(logger.log_dir):
+        return False
+    return not isinstance(logger, CSVLogger) or AppendingWriter.if_reached(logger.log_dir, counters) is not None
 
 
 def _awaits_id(logger: Logger) -> bool:

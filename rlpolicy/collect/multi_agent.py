@@ -116,6 +116,8 @@ class MultiAgentStepper:
                     observer.on_episode_end(env)
             if self._metrics.reductions:
                 self._metrics.note(env, _metric_sources(turn))
+            for agent in turn.ends:
+                self._metrics.note_last(env, turn.infos, turn.infos.get(agent))
             if after_step is not None:
                 after_step(env, turn)
             if self._keep_infos and (turn.ends or turn.is_over):

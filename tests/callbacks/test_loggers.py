@@ -230,3 +230,28 @@ def test_wandb_has_one_id_over_a_resume_unless_it_is_given_another(wandb):
         assert (run.offline, run.config["algorithm"], run.config["seed"]) == (True, "Logs", 0)
         wandb.finish()
     assert runs == [(runs[0][0], 32, 32, 1), (runs[0][0], 64, 64, 1), ("mine", 96, 96, 1)]
+
+
+def test_runs_that_start_together_get_different_folders():
+    def rival():  # another process takes the number that this logger has just seen free
+        Path("logs/version_0").mkdir(parents=True, exist_ok=True)
+        return Counter()
+
+    policy, logger = rp.PPO(), CSVLogger("logs", "")
+    rp.Trainer(32, **SILENT | {"logger": logger, "strategy": "stock"}).fit(policy, data_for(policy, rival))
+    assert (logger.version, os.listdir("logs/version_0")) == (1, [])
+
+
+@pytest.mark.parametrize("kind", [rp.PPO, rp.DQN])
+def test_evaluations_and_a_later_test_are_on_the_axis(kind):
+    class Judged(kind):
+        def on_validation_batch_end(self, *_):
+            self.log("mine", 1.0, on_step=True, on_epoch=False)
+
+    logger, policy = CSVLogger("logs"), Judged()
+    trainer = fit(policy, Counter, 3, {"logger": logger, "eval_every_steps": 1, "eval_episodes": 1})
+    trainer.test(policy, datamodule=data_for(policy, Counter), verbose=False)
+    ends, steps = [step for step, _ in column(logger, "counters/iterations")], [int(r["step"]) for r in rows(logger)]
+    assert column(logger, "eval/return_mean") == [(end, 3) for end in ends]
+    assert column(logger, "mine") == [(end, 1) for end in ends]
+    assert (column(logger, "test/return_mean"), steps) == ([(ends[-1], 3)], sorted(steps))

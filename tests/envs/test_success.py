@@ -8,6 +8,7 @@ import pytest
 
 import rlpolicy as rp
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
+from tests.games import Nim
 from tests.toys import Counter, History, fit
 
 
@@ -65,3 +66,13 @@ def test_several_agents_count_by_their_share_and_other_values_under_the_key_are_
         metrics.note_last(0, {"agent": info}, info)
     metrics.end(0)
     assert metrics.take() == {"success_rate": [0.5]}
+
+
+def test_each_agent_counts_with_the_info_at_its_own_end():
+    class Judged(Nim):
+        def step(self, action):
+            super().step(action)
+            for agent in self.agents:
+                self.infos[agent] = self.infos[agent] | {"is_success": agent == "first"}
+
+    assert fit(rp.PPO(), Judged, minibatch_size=16).callback_metrics["episode/success_rate"] == 0.5
