@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from bench_harness import Clock, header, in_fresh_process, marker, ratio, report, row
+from bench_harness import Clock, header, in_fresh_process, marker, ratio, report, row, start_ray
 
 AGENTS = ("agent_0", "agent_1", "agent_2")
 NUM_ENVS, ROLLOUT_STEPS, MINIBATCH, EPOCHS = 8, 128, 256, 4
@@ -30,13 +30,12 @@ def train_rlpolicy(strategy: str, clock: Clock) -> None:
 
 
 def train_rllib(clock: Clock) -> None:
-    import ray
+    ray = start_ray(cpus=1)
     from ray.rllib.algorithms.ppo import PPOConfig
     from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
     from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
     from ray.tune.registry import register_env
 
-    ray.init(address="local", num_cpus=1, include_dashboard=False, log_to_driver=False)
     register_env("spread", lambda _: ParallelPettingZooEnv(make_env()))
     sizes = {"train_batch_size_per_learner": NUM_ENVS * ROLLOUT_STEPS, "minibatch_size": MINIBATCH}
     algorithm = (

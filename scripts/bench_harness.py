@@ -59,7 +59,6 @@ def report(result: dict[str, Any], clock: Clock) -> None:
 def in_fresh_process(script: str, job: dict[str, Any], python: str = sys.executable, **environ: str) -> dict[str, Any]:
     """What `script` reports for a job, which it gets as JSON after `--job`. It has one thread."""
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    environ = {"RAY_USAGE_STATS_ENABLED": "0"} | environ
     with tempfile.TemporaryDirectory() as folder:
         start = time.time()
         command = [os.path.abspath(python), str(Path(script).resolve()), "--job", json.dumps(job)]
@@ -94,6 +93,17 @@ def sb3_like(library: str) -> Any:
     if library == "SBX" and hasattr(os, "sched_setaffinity"):  # JAX has no setting for one thread
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     return importlib.import_module({"SB3": "stable_baselines3", "SBX": "sbx"}[library])
+
+
+def start_ray(cpus: int) -> Any:
+    """Ray, on loopback alone. Call this in a job's own process and folder, before anything imports Ray."""
+    # Even with its statistics off, Ray asks the clouds' metadata addresses where it is, unless this file says so.
+    Path("ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    # The last one applies on Linux too. Without it, Ray finds its own address by a route to 8.8.8.8, and listens there.
+    os.environ.update(HOME=os.getcwd(), RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    ray = importlib.import_module("ray")
+    ray.init(address="local", num_cpus=cpus, include_dashboard=False, log_to_driver=False, _temp_dir=os.getcwd())
+    return ray
 
 
 def row(*cells: Any) -> None:

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from bench_harness import Clock, header, in_fresh_process, marker, ratio, report, row
+from bench_harness import Clock, header, in_fresh_process, marker, ratio, report, row, start_ray
 
 ROWS, ROWS_PER_FILE, EPISODE, MINIBATCH = 100_000, 25_000, 200, 1024
 STREAMED_ROWS, BUFFER_MEGABYTES = (2 * 10**6, 2 * 10**7), 20
@@ -54,12 +54,12 @@ def train_rlpolicy(path: str, strategy: str, clock: Clock) -> dict[str, float]:
 
 def train_rllib(path: str, cached: bool, clock: Clock) -> None:
     import gymnasium as gym
-    import ray
+
+    ray = start_ray(cpus=4)
     from ray.rllib.algorithms.bc import BCConfig
     from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
     # Ray Data's readers wait for CPUs of their own, so it is told of four. They may use every core that there is.
-    ray.init(address="local", num_cpus=4, include_dashboard=False, log_to_driver=False)
     env = gym.make("CartPole-v1")
     reading = {"materialize_data": True, "materialize_mapped_data": cached, "dataset_num_iters_per_learner": 10}
     algorithm = (

@@ -21,6 +21,7 @@ from bench_harness import (
     report,
     row,
     sb3_like,
+    start_ray,
 )
 
 
@@ -121,11 +122,10 @@ def train_sb3(load: Workload, steps: int, clock: Clock, library: str = "SB3") ->
 
 
 def train_rllib(load: Workload, clock: Clock) -> None:
-    import ray
+    ray = start_ray(cpus=1)
     from ray.rllib.algorithms.ppo import PPOConfig
     from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
-    ray.init(address="local", num_cpus=1, include_dashboard=False, log_to_driver=False)
     sizes = {"train_batch_size_per_learner": load.rows, "minibatch_size": load.minibatch_size}
     algorithm = (
         PPOConfig()

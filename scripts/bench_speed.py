@@ -14,6 +14,7 @@ import bench_agents
 import bench_offline
 import bench_replay
 import bench_rollouts
+import bench_runners
 import bench_scale
 import bench_workers
 from bench_harness import require_peers
@@ -21,6 +22,7 @@ from bench_harness import require_peers
 
 def main() -> None:
     parts = ["steady", "whole", "habits", "action", "agents", "replay", "quantiles", "offline", "workers", "scale"]
+    parts += ["runners"]
     workloads = list(bench_rollouts.WORKLOADS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
@@ -34,7 +36,7 @@ def main() -> None:
         name: python for name, python in (("SB3", sys.executable), ("SBX", args.sbx), ("RLlib", args.rllib)) if python
     }
     packages = ["rlpolicy", "torch", "lightning", "gymnasium"]
-    if {"steady", "whole", "action", "replay", "quantiles"} & set(args.parts):
+    if {"steady", "whole", "action", "replay", "quantiles", "runners"} & set(args.parts):
         require_peers()
         packages.append("stable-baselines3")
     print(
@@ -61,6 +63,8 @@ def main() -> None:
         bench_offline.run(args.rounds, args.seconds, args.rllib)
     if "workers" in args.parts:
         bench_workers.run(args.rounds, args.seconds)
+    if "runners" in args.parts:
+        bench_runners.run(args.rounds, args.seconds, args.rllib)
     if "scale" in args.parts:
         bench_scale.run(args.rounds, args.seconds)
 
