@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,11 @@ class EndedEpisodes(NamedTuple):
     terminateds: np.ndarray
     returns: np.ndarray
     metrics: dict[str, np.ndarray]
+
+    def among(self, envs: Sequence[int]) -> "EndedEpisodes":
+        """Those of these environments."""
+        rows = np.isin(self.envs, envs)
+        return tree_map(lambda column: column[rows], self)
 
 
 class TensorTally:

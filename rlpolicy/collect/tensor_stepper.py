@@ -147,8 +147,9 @@ class TensorStepper:
     def _act(self, group: TensorGroup, generator: Generator | None, observed: Sequence[int]) -> tuple[Any, Columns]:
         simulator, actor = self.simulator, group.actor
         obs, mask = group.stored(simulator.views)
-        if actor.script is None:
-            return actor.act(obs, mask, generator)
+        sent, step = actor.act(obs, mask, generator)  # a script's stand-in network takes the first legal action
+        if actor.script is None or not observed:
+            return sent, step
         inputs, views, infos = {}, on_host(simulator.views), on_host(simulator.infos)
         for env in observed:
             for row, place in enumerate(group.places, env * len(group.places)):
@@ -156,8 +157,9 @@ class TensorStepper:
                 who = f"environment {env}" if agent is None else agent
                 inputs[row] = ScriptInput(view["obs"], row_of(infos[place], env), view.get(MASK), agent, who)
         _, asked = actor.script.ask(inputs, simulator.count * len(group.places))
-        step = {name: torch.from_numpy(column).to(group.device) for name, column in asked.items()}
-        return actor.actions.decode(step["actions"]), step | {"obs": obs} | ({} if mask is None else {MASK: mask})
+        rows, asked = list(inputs), {name: torch.from_numpy(x).to(group.device) for name, x in asked.items()}
+        step["actions"][rows] = asked.pop("actions")[rows]
+        return actor.actions.decode(step["actions"]), step | asked
 
     def _by_agent(self, sent: list[Any], casts: Tensor | None) -> list[Any]:
         """The groups' rows of actions as each agent's `[env, ...]`, on the simulator's device."""
@@ -206,8 +208,12 @@ class TensorStepper:
                     observer.on_episode_end(env)
             (self._open.discard if is_over else self._open.add)(env)
 
+    def lineup_number(self, env: int, episode: int) -> int:
+        """Which line-up plays an environment's episode of this number."""
+        return (env + episode) % len(self._lineups)
+
     def _lineup_of(self, env: int, episode: int) -> list[int]:
-        return self._lineups[(env + episode) % len(self._lineups)]
+        return self._lineups[self.lineup_number(env, episode)]
 
     def results(self, ended: EndedEpisodes, infos: Sequence[list[Any]] = ()) -> list[EpisodeResult]:
         """These episodes one by one. `infos` are the agents' at each step, if they were kept."""

@@ -1,13 +1,10 @@
 """Trying an environment with random actions before anything is trained in it."""
 
 import hashlib
-import math
 import os
-import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, chdir
-from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -16,131 +13,26 @@ import numpy as np
 from rlpolicy.arguments import count
 from rlpolicy.distributions.draws import tree_paths
 from rlpolicy.distributions.masks import TREE_KEY, MaskFinder, find_mask, value_at
+from rlpolicy.envs.conventions import probe
 from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.envs.interface import episode_end
 from rlpolicy.envs.masks import mask_attribute_of
 from rlpolicy.envs.multi_agent import AgentEnvs, Turn
 from rlpolicy.envs.opening import group_of
+from rlpolicy.envs.report import EnvReport, Fault, Range, numbers_in, short
+from rlpolicy.envs.simulator import Simulator
+from rlpolicy.envs.simulator_checking import check_simulator
 from rlpolicy.envs.vector import PlainEnvs
 from rlpolicy.envs.wrappers import layers
-from rlpolicy.errors import ConfigError, EnvError, NonFiniteError, printable, summarize
+from rlpolicy.errors import ConfigError, EnvError, NonFiniteError, summarize
 from rlpolicy.spaces.base import Codec
-from rlpolicy.spaces.choose import MAX_DEPTH, codec_for, narrowing
+from rlpolicy.spaces.choose import codec_for, narrowing
 from rlpolicy.spaces.leaves import LeafCodec
 
 STEPS, MAX_EPISODE_STEPS = 2000, 10_000
 _REPLAYED_STEPS = 500
 _MAX_INFO_KEYS = 100
 _TREE_SOURCE = f"info[{TREE_KEY!r}]"
-
-
-@dataclass
-class Fault:
-    """One kind of fault in one field.
-
-    Attributes:
-        kind: `outside_space`, `not_finite`, `interface`, `mask`, `exception`, `time_limit` or `seed`.
-        message: Where it first came, what it is, and the fix.
-        count: How often it came.
-    """
-
-    kind: str
-    message: str
-    count: int = 1
-
-
-@dataclass
-class Range:
-    """A field's space, and the least and the greatest finite number that it held, if any."""
-
-    space: str
-    min: float | None = None
-    max: float | None = None
-
-    def include(self, low: float, high: float) -> None:
-        """Widen the range to hold these values."""
-        self.min = low if self.min is None else min(self.min, low)
-        self.max = high if self.max is None else max(self.max, high)
-
-
-@dataclass
-class EnvReport:
-    """What `check_env` found. Printing it gives what `rlpolicy check` prints.
-
-    Attributes:
-        env: The environment's name.
-        agents: The possible agents of a PettingZoo environment.
-        action_spaces: Under `actions`, or where agents differ, under the first agent that has each.
-        ranges: For each field of the observation, and for `reward`.
-        masks: Where the legal actions are given, if anywhere.
-        legal_share: The mean share of the actions that masks allow.
-        info_keys: The numbers in `info`, by the names that `episode_metrics` takes.
-        steps: The steps that were taken.
-        seconds: The time that those steps and the resets took, when made as training makes them.
-        returns, lengths: Of the episodes that ended; with several agents, the sum of their returns.
-        faults: What would stop or spoil training.
-        notes: What may be a mistake, but need not be.
-    """
-
-    env: str
-    agents: list[str] = field(default_factory=list)
-    action_spaces: dict[str, str] = field(default_factory=dict)
-    ranges: dict[str, Range] = field(default_factory=dict)
-    masks: str | None = None
-    legal_share: float | None = None
-    info_keys: list[str] = field(default_factory=list)
-    steps: int = 0
-    seconds: float = 0.0
-    returns: list[float] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)
-    faults: list[Fault] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def ok(self) -> bool:
-        """Whether no fault was found."""
-        return not self.faults
-
-    @property
-    def steps_per_second(self) -> float:
-        """The speed of one environment alone."""
-        return self.steps / self.seconds if self.seconds else 0.0
-
-    @property
-    def mean_return(self) -> float | None:
-        """The mean return of the random actions; `None` if no episode ended."""
-        return math.fsum(self.returns) / len(self.returns) if self.returns else None
-
-    def as_dict(self) -> dict[str, Any]:
-        """Plain data for JSON."""
-        return {name: getattr(self, name) for name in ("ok", "mean_return", "steps_per_second")} | asdict(self)
-
-    def __str__(self) -> str:
-        table = [("field", "least", "greatest", "space")]
-        for name, seen in self.ranges.items():
-            low, high = ("-" if value is None else f"{value:,.6g}" for value in (seen.min, seen.max))
-            table.append((name, low, high, seen.space))
-        table += [(name, "", "", space) for name, space in self.action_spaces.items()]
-        widths = [max(len(row[column]) for row in table) for column in range(3)]
-        lines = [f"{self.env}, with {len(self.agents):,} agents" if self.agents else self.env, ""]
-        lines += [f"{a:<{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}  {d}".rstrip() for a, b, c, d in table]
-        share = "" if self.legal_share is None else f"; {self.legal_share:.0%} of the actions are legal"
-        lines += ["", f"Masks: {self.masks or 'none'}{share}."]
-        if self.info_keys:
-            lines.append(f"Numbers in info: {', '.join(self.info_keys)}.")
-        lines.append(f"Speed: {self.steps_per_second:,.0f} steps a second, over {self.steps:,} steps.")
-        if self.returns:
-            lines.append(
-                f"Random return: {self.mean_return:,.6g} ± {statistics.pstdev(self.returns):,.6g} (standard deviation) "
-                f"over {len(self.returns):,} episodes of {min(self.lengths):,} to {max(self.lengths):,} steps."
-            )
-        lines += [f"Note: {note}" for note in self.notes]
-        for fault in self.faults:
-            times = f", {fault.count:,} times" if fault.count > 1 else ""
-            lines.append(f"FAULT ({fault.kind}{times}): {fault.message}")
-        if self.ok:
-            lines.append("No faults.")
-        return "\n".join(map(printable, lines))
 
 
 def check_env(
@@ -154,7 +46,7 @@ def check_env(
     max_entities: int | None = None,
     max_episode_steps: int = MAX_EPISODE_STEPS,
 ) -> EnvReport:
-    """Take random legal actions in a Gymnasium or PettingZoo environment, and report what it gives and its faults.
+    """Take random legal actions in an environment or a tensor simulator, and report what it gives and its faults.
 
     Args:
         env: An id, an import path, a callable or a built environment, as for `RolloutDataModule`.
@@ -173,18 +65,24 @@ def check_env(
     narrow, factory = narrowing(observation_keys, max_entities), EnvFactory(env, env_kwargs, wrappers)
     with chdir(os.getcwd()), ExitStack() as stack:  # an environment may change the folder
 
-        def new_driver() -> _RandomDriver:
+        def build() -> Any:
             built = factory.make()
-            if not factory.is_instance:
+            if not factory.is_instance and hasattr(built, "close"):
                 stack.callback(built.close)
+            return built
+
+        def new_driver(built: Any) -> _RandomDriver:
             if isinstance(built, gym.vector.VectorEnv):
                 raise ConfigError(f"{factory.name} is a vector environment. Check the single one that it is made of.")
             return _RandomDriver(group_of([built], narrow))
 
-        driver = new_driver()
+        first = build()
+        if (observations := probe(first)) is not None:
+            return check_simulator(factory.name, Simulator(first, observations, narrow), seed, steps, cap)
+        driver = new_driver(first)
         checker = _Checker(factory.name, driver)
         if checker.explore(seed, steps, cap) and (difference := checker.replay(driver, seed)):
-            if not factory.is_instance and not checker.replay(new_driver(), seed):
+            if not factory.is_instance and not checker.replay(new_driver(build()), seed):
                 fix = (
                     "A new environment does reproduce, so reset() keeps state from earlier episodes, or ignores the "
                     "seed."
@@ -366,7 +264,7 @@ class _Checker:
         are_alike = len(set(first.values())) == 1
         self._prefixes = {agent: "" if are_alike else f"{like}: " for agent, like in first.items()}
         for agent, codec in driver.actions.items():
-            self.report.action_spaces[f"{self._prefixes[agent]}actions"] = _short(codec.space)
+            self.report.action_spaces[f"{self._prefixes[agent]}actions"] = short(codec.space)
 
     def explore(self, seed: int, steps: int, cap: int) -> bool:
         """Play and fill the report. Returns whether no fault cut the play short."""
@@ -441,7 +339,7 @@ class _Checker:
         if all(are_sound) and self._driver.refusal is not None:
             raise _FatalFault("interface", f"{self._driver.refusal}.")
         known = self.report.info_keys
-        for key in (key for info in turn.infos.values() for key in _numbers_in(info)):
+        for key in (key for info in turn.infos.values() for key in numbers_in(info)):
             if key not in known and len(known) < _MAX_INFO_KEYS:
                 known.append(key)
 
@@ -452,7 +350,7 @@ class _Checker:
         if codec is not None:
             name = f"{self._prefixes[agent]}{codec.path}"
             if name not in self.report.ranges:
-                self.report.ranges[name] = Range(_short(codec.space))
+                self.report.ranges[name] = Range(short(codec.space))
             seen = self.report.ranges[name]
             with np.errstate(over="ignore", invalid="ignore"):
                 outside = finite & _outside(codec.space, value)
@@ -503,20 +401,6 @@ def _outside(space: Any, values: np.ndarray) -> np.ndarray:
     if isinstance(space, gym.spaces.MultiBinary):
         return (values != 0) & (values != 1)
     return (values < space.start) | (values >= space.start + getattr(space, "nvec", getattr(space, "n", 0)))
-
-
-def _numbers_in(info: Any, prefix: str = "", depth: int = 0) -> Iterator[str]:
-    """The dotted keys under which an info holds a number."""
-    for key, value in info.items() if isinstance(info, Mapping) and depth < MAX_DEPTH else ():
-        if isinstance(value, int | float | np.number | np.bool_):
-            yield f"{prefix}{key}"
-        else:
-            yield from _numbers_in(value, f"{prefix}{key}.", depth + 1)
-
-
-def _short(space: Any) -> str:
-    text = " ".join(str(space).split())
-    return text if len(text) <= 100 else f"{text[:70]} … {text[-27:]}"
 
 
 def _is_finite(value: np.ndarray) -> np.ndarray:

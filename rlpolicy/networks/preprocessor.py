@@ -49,6 +49,11 @@ class Preprocessor:
         """Whether any feature is measured from an origin."""
         return any(normalizer.origin is not None for normalizer in self.normalizers.values())
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether `observe` and `settle` have nothing left to do."""
+        return not self._unseen
+
     def __call__(self, raw: Any, codec: Any = None) -> Any:
         """The stored form of raw observations, with any leading axes. Keys that the policy lacks are left out."""
         codec = codec or self.codec

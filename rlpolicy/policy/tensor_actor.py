@@ -33,13 +33,14 @@ class TensorActor:
     Attributes:
         spec: The policy's spaces and options.
         observations, actions: They convert between the simulator's values and the policy's.
-        script: The `ScriptActor` to ask in place of `act`, if the policy is a function.
+        script: The `ScriptActor` whose answers replace those of `act`, if the policy is a function.
     """
 
     follows_weights = False  # it does, but it needs `policy.acting()`
 
     def __init__(self, policy: "Policy", explore: bool, agents: Sequence[int] | None = None) -> None:
-        self._policy, self.explore = policy, explore or policy.always_explores
+        self._policy, self.always_explores = policy, policy.always_explores
+        self.explore = explore or policy.always_explores
         spec = self.spec = policy.acting_spec
         if spec.action_tree or spec.limited_by == "tree":
             raise ConfigError("Action trees do not work with a tensor simulator. Give a flat mask.")
