@@ -95,6 +95,7 @@ class TensorCollector(Collector[Simulator]):
         seeds = [derive_seed(seed, Stream.ENVIRONMENTS, self._steps_taken) for seed in self.env_seeds]
         stepper.reset(seeds, staggered=True, episode=episode)
         observers, stepper.observers = stepper.observers, ()
+        self._clear()
         for team in self._teams.values():
             team.forget()
         for _ in range(age):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from rlpolicy.distributions.masks import value_at
+from rlpolicy.envs.episode_metrics import SUCCESS_KEYS, SUCCESS_RATE
 from rlpolicy.envs.simulator import Outcome, Simulator
 from rlpolicy.errors import EnvError, did_you_mean
 
@@ -60,8 +61,9 @@ class TensorTally:
             "lengths": zeros.long(),
             "returns": zeros.unsqueeze(1).repeat(1, len(simulator.agents)),
             "limits": limits,
-            "metrics": dict.fromkeys(reductions, (zeros, zeros)),
+            "metrics": dict.fromkeys((*reductions, SUCCESS_RATE), (zeros, zeros)),
         }
+        self._has_successes = False
         self._steps: list[tuple[Tensor, Tensor]] = []  # which episodes ended whole, and a table of all
         self._latest_info: Any = {}
 
@@ -77,6 +79,8 @@ class TensorTally:
                     torch.where(is_given, new if how == "last" else value + new, value),
                     count + is_given,
                 )
+        if SUCCESS_RATE not in self._reductions:
+            self._note_successes(outcome, ended)
         self._steps.append((ended & (sums["lengths"] < sums["limits"]), self._table(outcome.terminateds)))
         self._latest_info = outcome.infos[0]
         sums["numbers"] = sums["numbers"] + ended
@@ -85,11 +89,24 @@ class TensorTally:
         sums["limits"] = sums["limits"].masked_fill(ended, math.inf)
         sums["metrics"] = tree_map(lambda column: column.masked_fill(ended, 0), sums["metrics"])
 
+    def _note_successes(self, outcome: Outcome, ended: Tensor) -> None:
+        """Once a simulator has reported success, an episode that ends without a word has failed."""
+        shares = []
+        for info in outcome.infos:
+            last = info.get("final_info") or info
+            given = next((last[key] for key in SUCCESS_KEYS if key in last), None)
+            if isinstance(given, Tensor) and given.numel() == len(ended):
+                shares.append(given.to(ended.device, torch.float32).reshape(-1))
+        self._has_successes |= bool(shares)
+        if self._has_successes:
+            share = torch.stack(shares).mean(0) if shares else torch.zeros_like(ended, dtype=torch.float32)
+            self.sums["metrics"][SUCCESS_RATE] = share, (ended & (share >= 0) & (share <= 1)).float()
+
     def _table(self, terminateds: Tensor) -> Tensor:
         sums, columns = self.sums, []
         for key, (value, count) in sums["metrics"].items():
             columns.append(
-                (value / count if self._reductions[key] == "mean" else value).masked_fill(count == 0, math.nan)
+                (value / count if self._reductions.get(key) == "mean" else value).masked_fill(count == 0, math.nan)
             )
         return torch.column_stack([sums["numbers"], sums["lengths"], terminateds, sums["returns"], *columns])
 

@@ -339,6 +339,7 @@ class Simulator(EnvGroup):
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """For an evaluation in the training simulator. One that has `state_dict` is put back as it was."""
+        self.checks.raise_first()
         state = self.state_dict() if self._snapshot.saves_itself and self.starts else None
         finders, starts = self._finders, self.starts
         try:

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,22 @@ import torch
 from rlpolicy.collect.collector import ActorMapping
 from rlpolicy.collect.multi_agent import MultiAgentStepper
 from rlpolicy.collect.single_agent import SingleAgentStepper
+from rlpolicy.collect.tensor_stepper import TensorStepper
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
 from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.seeding import Stream, derive_seed
+from rlpolicy.envs.simulator import Simulator
 from rlpolicy.envs.vector import Envs
 from rlpolicy.errors import EnvError, NonFiniteError
 from rlpolicy.evaluation.baselines import ScriptStepper
 from rlpolicy.evaluation.result import PlayedEpisode
 from rlpolicy.evaluation.scenarios import Scenario
+from rlpolicy.evaluation.simulated import play_round
 from rlpolicy.evaluation.trajectories import TrajectoryBuilder
 from rlpolicy.policy.mapping import PolicyMapping
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.script import ScriptActor
+from rlpolicy.policy.tensor_actor import TensorActor
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.spaces.nested import NestedArray
 
@@ -58,6 +63,19 @@ class EpisodeRunner:
     def play_multi_agent(self, mapping: PolicyMapping, envs: AgentEnvs, scored: list[str]) -> list[PlayedEpisode]:
         """Play in one environment, with the line-ups in turn. The `scored` policies' agents are each episode's own."""
         return self._play_shared(1, lambda number: [self._play_game(mapping, envs, scored, number)])
+
+    def play_simulator(self, mapping: PolicyMapping, simulator: Simulator, scored: list[str]) -> list[PlayedEpisode]:
+        """Play in rounds of one episode for each of a tensor simulator's environments."""
+        size = 1 if self.one_by_one else simulator.count
+        actors = ActorMapping.of(mapping, simulator.count, self.explore, actor_class=TensorActor)
+
+        def play(first: int) -> list[PlayedEpisode]:
+            stepper = TensorStepper(simulator, actors, self.metrics.reductions, self._observers)
+            scenarios, seed = self.scenarios[first : first + size], self._generator(first).initial_seed()
+            watch = partial(self.watch, first, simulator)
+            return play_round(stepper, scenarios, first, seed, self.max_episode_steps, scored, watch)
+
+        return self._play_shared(size, play)
 
     def _play_shared(self, size: int, play: Callable[[int], list[PlayedEpisode]]) -> list[PlayedEpisode]:
         """Deal rounds of `size` episodes to the ranks, and gather them in order. `play` gets a round's first number."""

@@ -13,6 +13,7 @@ from rlpolicy.batch import MASK
 from rlpolicy.collect.observer import AgentEnd, copy_raw
 from rlpolicy.distributions.masks import MASK_KEY
 from rlpolicy.envs.multi_agent import AgentEnvs, observation_spaces
+from rlpolicy.envs.simulator import Simulator
 from rlpolicy.envs.vector import Envs
 from rlpolicy.errors import printable
 from rlpolicy.evaluation.baselines import storable_space
@@ -81,7 +82,7 @@ class _OpenEpisode:
 class TrajectoryBuilder:
     """A `StepObserver` that gives `writers` each episode as it ends. It must observe from the first reset on."""
 
-    def __init__(self, envs: Envs | AgentEnvs, writers: Sequence[TrajectoryWriter]) -> None:
+    def __init__(self, envs: Envs | AgentEnvs | Simulator, writers: Sequence[TrajectoryWriter]) -> None:
         self._spaces, self._writers = _recorded_spaces(envs), writers
         self._episodes: dict[int, _OpenEpisode] = defaultdict(_OpenEpisode)
         self._numbered = 0
@@ -155,7 +156,9 @@ class TrajectoryBuilder:
                 write(trajectories)
 
 
-def _recorded_spaces(envs: Envs | AgentEnvs) -> SpacesByAgent:
+def _recorded_spaces(envs: Envs | AgentEnvs | Simulator) -> SpacesByAgent:
+    if isinstance(envs, Simulator):
+        return {agent: (seen.space, acted.space) for agent, (seen, acted) in zip(envs.agents, envs.codecs, strict=True)}
     if isinstance(envs, Envs):
         return {None: (_with_unseen_keys(envs.observations.space, envs.full_observation_space), envs.actions.space)}
     full, agents = envs.apply(observation_spaces)[0], envs.agent_spaces
