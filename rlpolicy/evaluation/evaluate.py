@@ -1,8 +1,8 @@
 """`evaluate`: whole episodes with a frozen policy or a baseline, and the choice of where and against whom they play."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import chdir
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import chdir, contextmanager
 from functools import partial
 from typing import Any, TextIO
 
@@ -16,7 +16,9 @@ from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
 from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
+from rlpolicy.envs.simulator import Simulator
 from rlpolicy.envs.training_wrappers import TrainingWrappers, refuse_missing_wrappers
+from rlpolicy.envs.vector import Envs, Narrow
 from rlpolicy.envs.workers import IN_WORKERS
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.baselines import Player, as_policy, factory_for_script, storable_space
@@ -27,7 +29,7 @@ from rlpolicy.evaluation.trajectories import TracePrinter, TrajectoryBuilder, Tr
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.multiagent.opponents import Opponent
 from rlpolicy.multiagent.specs import member_from
-from rlpolicy.policy.mapping import PolicyMapping, fits
+from rlpolicy.policy.mapping import PolicyGroup, PolicyMapping, fits
 from rlpolicy.policy.policy import Policy
 from rlpolicy.spaces.agents import AgentSpaces
 from rlpolicy.spaces.choose import narrowed_like
@@ -103,9 +105,7 @@ def evaluate(
         else:
             narrow = partial(narrowed_like, model=policy.observation_space)
         vectorization = vectorization_like(choice("vectorization", vectorization, VECTORIZATIONS))
-        envs = open_envs(factory, None, 1, vectorization, narrow)
-        refuse_training_env(envs.built(), _datamodule_of(policy))
-        try:
+        with _opened(factory, vectorization, narrow, _datamodule_of(policy)) as envs:
             if infers_wrappers:
                 _check_wrappers(policy, factory, envs.built()[0], "policy")
                 if isinstance(opponent, Policy):
@@ -121,29 +121,34 @@ def evaluate(
                 watch=watch or (lambda *_: None),
                 trajectories=TrajectoryBuilder(envs, writers) if writers else None,
             )
-            if isinstance(envs, AgentEnvs):
+            if not isinstance(envs, Envs) and envs.agent_spaces is not None:
                 return _evaluate_agents(runner, envs, policy, opponent, policy if in_place_of is None else in_place_of)
             if opponent is not None:
                 raise ConfigError(f"An opponent needs a multi-agent environment, which {factory.name} is not.")
+            assert not isinstance(envs, AgentEnvs)
             policy.set_spaces(envs.observations.space, envs.actions.space)
+            if isinstance(envs, Simulator):
+                return Evaluation.of(runner.play_simulator(PolicyMapping([PolicyGroup("", policy, [])], []), envs, []))
             return Evaluation.of(runner.play_single_agent(policy, envs))
-        finally:
-            if not factory.is_instance:
-                envs.close()
 
 
 # Who plays which agent.
 
 
 def _evaluate_agents(
-    runner: EpisodeRunner, envs: AgentEnvs, policy: Policy, opponent: Any, in_place_of: Policy
+    runner: EpisodeRunner, envs: AgentEnvs | Simulator, policy: Policy, opponent: Any, in_place_of: Policy
 ) -> Evaluation:
     agents = envs.agent_spaces
+    assert agents is not None
     players = policy if opponent is None else _against(policy, opponent, agents, in_place_of)
     mapping = _as_every_agent(players, agents) if isinstance(players, Opponent) else players.map_agents(agents)
     scored = players.learner_names() if opponent is None else ["policy"]
     with players.acting():
-        return Evaluation.of(runner.play_multi_agent(mapping, envs, scored), has_opponent=opponent is not None)
+        if isinstance(envs, Simulator):
+            played = runner.play_simulator(mapping, envs, scored)
+        else:
+            played = runner.play_multi_agent(mapping, envs, scored)
+    return Evaluation.of(played, has_opponent=opponent is not None)
 
 
 def _against(policy: Policy, opponent: Any, spaces: AgentSpaces, in_place_of: Policy) -> MultiAgent:
@@ -169,7 +174,35 @@ def _as_every_agent(baseline: Opponent, spaces: AgentSpaces) -> PolicyMapping:
     return PolicyMapping(groups, [{agent: group_of[agent] for agent in spaces.agents}])
 
 
-# Where they play: with the wrappers of the policy's training, and never in the training's own environment.
+# Where they play: with the wrappers of the policy's training, and never in the training's own environment,
+# unless that is a tensor simulator.
+
+
+@contextmanager
+def _opened(
+    factory: EnvFactory, vectorization: str, narrow: Narrow, data: LightningDataModule | None
+) -> Iterator[Envs | AgentEnvs | Simulator]:
+    if (simulator := training_simulator(factory, data)) is not None:
+        with simulator.borrowed():
+            yield simulator
+        return
+    if factory.is_instance:  # before opening resets it
+        refuse_training_env([factory.source], data)
+    envs = open_envs(factory, None, 1, vectorization, narrow)
+    refuse_training_env(envs.built(), data)
+    try:
+        yield envs
+    finally:
+        if not factory.is_instance:
+            envs.close()
+
+
+def training_simulator(factory: EnvFactory, data: LightningDataModule | None) -> Simulator | None:
+    """The DataModule's open simulator, if the factory would build its like. Many allow only one in a process."""
+    if not (isinstance(data, DataModule) and isinstance(data.opened_envs, Simulator) and (own := data.env_factory)):
+        return None
+    is_same = factory.source is own.source and (factory.kwargs, factory.wrappers) == (own.kwargs, own.wrappers)
+    return data.opened_envs if is_same else None
 
 
 def vectorization_like(training: str | None) -> str:

@@ -13,8 +13,10 @@ from gymnasium import spaces
 
 from rlpolicy.checkpoints.outputs import VIDEOS, checked_output, whole_file
 from rlpolicy.envs.factory import EnvFactory, EnvSource
+from rlpolicy.envs.group import EnvGroup
 from rlpolicy.envs.multi_agent import AgentEnvs
-from rlpolicy.envs.vector import Envs, PlainEnvs
+from rlpolicy.envs.simulator import Simulator, on_host
+from rlpolicy.envs.vector import PlainEnvs
 from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.evaluation.baselines import Player
 from rlpolicy.evaluation.evaluate import evaluate
@@ -175,22 +177,26 @@ def record(
     return Recorded(recorder.writer.files, recorder.writer.steps, recorder.unscored, evaluation, seed)
 
 
-def rendered(envs: Envs | AgentEnvs) -> np.ndarray:
+def rendered(envs: EnvGroup) -> np.ndarray:
     """The `[height, width, channel]` image of an evaluation's one environment."""
-    if not isinstance(envs, PlainEnvs | AgentEnvs):
+    if not isinstance(envs, PlainEnvs | AgentEnvs | Simulator):
         raise ConfigError("A video needs an ordinary environment, not a vector one.")
+    if not hasattr(envs.built()[0], "render"):
+        raise ConfigError("A video needs a simulator with a render() that gives an image.")
     try:
-        frame: Any = envs.built()[0].render()
+        frame: Any = on_host(envs.built()[0].render())
     except gym.error.DependencyNotInstalled as error:
         raise ConfigError(f"Rendering needs {INSTALL_VIDEO} ({error})") from None
     except NotImplementedError:
         frame = None
+    if isinstance(envs, Simulator) and np.ndim(frame) == 4:  # one image for each environment
+        frame = frame[0]
     if np.ndim(frame) != 3:
         raise ConfigError("A video needs an environment whose render() gives an image with render_mode='rgb_array'.")
     return np.array(frame)
 
 
-def frame_rate(envs: Envs | AgentEnvs) -> float:
+def frame_rate(envs: EnvGroup) -> float:
     """The frames per second that an evaluation's one environment asks for."""
     return getattr(envs.built()[0], "metadata", {}).get("render_fps") or 30
 
@@ -212,7 +218,7 @@ class Video:
     def __enter__(self) -> "Video":
         return self
 
-    def __call__(self, episode: int, envs: Envs | AgentEnvs) -> None:
+    def __call__(self, episode: int, envs: EnvGroup) -> None:
         frame = rendered(envs)
         if self._writer is None:
             self._open(frame_rate(envs))

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
 
@@ -1133,12 +1134,14 @@ class Policy(KeepsArguments, LightningModule):
     def store_observations(self, rollout: Batch, learns: bool = True) -> Batch:
         """A collector's rollout, with its raw observations in stored form. All ranks call this together."""
         for name, preprocessor in self.preprocessors().items():
-            raw = {key: _each_leaf(Tensor.numpy, rollout[key]) for key in (name, f"new_{name}") if key in rollout}
-            if learns:
-                for observations in raw.values():
-                    preprocessor.observe(observations, rollout["valid"].numpy())
+            keys, as_array = [key for key in (name, f"new_{name}") if key in rollout], partial(Tensor.numpy, force=True)
+            if learns and not preprocessor.is_settled:
+                for key in keys:
+                    preprocessor.observe(_each_leaf(as_array, rollout[key]), as_array(rollout["valid"]))
                 self.settle(preprocessor)
-            rollout.update({key: _each_leaf(torch.from_numpy, preprocessor(value)) for key, value in raw.items()})
+            if rollout["valid"].is_cpu:  # elsewhere it is a tensor simulator's, which is in stored form already
+                for key in keys:
+                    rollout[key] = _each_leaf(torch.from_numpy, preprocessor(_each_leaf(Tensor.numpy, rollout[key])))
         return rollout
 
     def settle(self, preprocessor: Preprocessor) -> None:
