@@ -1,7 +1,9 @@
 """Policies from checkpoints: a whole one with `load`, or its weights as a new run's start with `warm_start`."""
 
+import re
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rlpolicy.algorithms import ALGORITHMS
@@ -11,6 +13,7 @@ from rlpolicy.checkpoints.migrations import saved_network_options
 from rlpolicy.errors import CheckpointError
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.policy.model import ACTING_MODULES
+from rlpolicy.policy.off_policy import TwinCriticPolicy
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.saving import has_saved_keys, restore, saved_class, shape_of
 from rlpolicy.spaces.agents import listed
@@ -101,6 +104,9 @@ def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Ten
     policy.take_networks(description)
     kind, options = description["policy"]["class"].rpartition(".")[2], saved_network_options(description)
     own = policy.state_dict()
+    if isinstance(policy, TwinCriticPolicy):
+        keeps_spread = not _has_new_value(policy, "log_std_init", description)
+        tensors = _in_reward_units(_with_head_of(own, tensors, keeps_spread))
     theirs, ours = (
         {key: shape_of(key, state) for key in state if key.partition(".")[0] in ACTING_MODULES}
         for state in (tensors, own)
@@ -110,8 +116,8 @@ def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Ten
         raise CheckpointError(
             f"The checkpoint's {kind} has another actor than this {type(policy).__name__}: {key} is "
             f"{theirs.get(key, 'missing')} there and {ours.get(key, 'missing')} here. Use its hidden_sizes "
-            f"({options.get('hidden_sizes')}) and encoder. BC, MARWIL and IQL can start PPO, and CQL can start SAC "
-            "or DQN."
+            f"({options.get('hidden_sizes')}) and encoder. BC, MARWIL and IQL can start PPO, SAC or TD3; TD3BC can "
+            "start SAC or TD3; and CQL can start SAC or DQN."
         )
     # A module comes whole or not at all.
     partial = {key.partition(".")[0] for key in own if shape_of(key, tensors) != shape_of(key, own)}
@@ -126,11 +132,46 @@ def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Ten
     ):
         partial |= {"critic", "critic_encoder", "reward_scale"}
     fitting = {key: tensors[key] for key in own if key.partition(".")[0] not in (*partial, *_PROGRESS)}
-    for option, (suffix, default) in _FIRST_VALUES.items():
-        if getattr(policy, option, default) not in (default, description["policy"]["init_args"].get(option)):
+    for option, (suffix, _) in _FIRST_VALUES.items():
+        if _has_new_value(policy, option, description):
             fitting = {key: tensor for key, tensor in fitting.items() if not key.endswith(suffix)}
     # A target network that the checkpoint lacks starts as a copy, as it does in a new run. It gets no running
     # moments: it observes nothing, so each iteration would put its normaliser back to those.
     targets = [key for key in own if key.startswith("target.") and not key.endswith("_extra_state")]
     sources = {key: key.removeprefix("target.") for key in targets if key not in fitting}
     return fitting | {key: fitting[source] for key, source in sources.items() if source in fitting}
+
+
+def _has_new_value(policy: Policy, option: str, description: dict[str, Any]) -> bool:
+    """Whether one of the `_FIRST_VALUES` is neither its default nor what the checkpoint's run had."""
+    default = _FIRST_VALUES[option][1]
+    return getattr(policy, option, default) not in (default, description["policy"]["init_args"].get(option))
+
+
+def _with_head_of(own: dict[str, Tensor], saved: dict[str, Tensor], keeps_spread: bool) -> dict[str, Tensor]:
+    """`saved`, with the last layer of a Gaussian actor laid out as in the `own` weights of a SAC or a TD3.
+
+    Both pass its mean through tanh. Only the deviation of a cloned policy is learned, and so worth keeping.
+    """
+    head = next((key.removesuffix("log_std") for key in saved if re.fullmatch(r"actor\.\d+\.log_std", key)), "")
+    is_cloned = f"{head}mean.weight" in saved
+    mean = f"{head}mean." if is_cloned else f"{head}mean.0."
+    if not {f"{mean}weight", f"{mean}bias"} <= saved.keys():
+        return saved
+    weight, bias = saved[f"{mean}weight"], saved[f"{mean}bias"]
+    others = {key: tensor for key, tensor in saved.items() if not key.startswith(head)}
+    if is_cloned and f"{head}mean.0.weight" in own:
+        layer = {"mean.0.weight": weight, "mean.0.bias": bias, "log_std": own[f"{head}log_std"]}
+    elif f"{head}weight" in own:
+        log_std = saved[f"{head}log_std"] if is_cloned and keeps_spread else own[f"{head}bias"][len(bias) :].to(bias)
+        layer = {"weight": torch.cat([weight, torch.zeros_like(weight)]), "bias": torch.cat([bias, log_std])}
+    else:
+        return saved
+    return others | {head + name: tensor for name, tensor in layer.items()}
+
+
+def _in_reward_units(saved: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`saved`, with twin critics that give plain returns. Those of IQL count in units of its reward scale."""
+    layers = [int(key.split(".")[3]) for key in saved if re.fullmatch(r"critics\.heads\.0\.\d+\.weight", key)]
+    last = re.compile(rf"(target_)?critics\.heads\.\d+\.{max(layers, default=0)}\.\w+")
+    return saved | {key: saved[key] * saved["reward_scale.scale"] for key in saved if last.fullmatch(key)}

@@ -7,6 +7,7 @@ import torch
 
 import rlpolicy as rp
 from rlpolicy.cli.main import main
+from rlpolicy.envs.reach import expert
 from rlpolicy.yaml_files import parse_yaml
 from tests.games import Squad
 from tests.logs import played, train, write
@@ -54,6 +55,51 @@ def test_an_offline_policy_starts_an_online_one_that_acts_alike_and_trains_on(fi
     rp.Trainer(max_epochs=1, **SILENT).fit(new, datamodule=data_for(new, env), init_from="start.ckpt")
     assert (new.counters.iterations, new.counters.offline_updates) == (1, 0)
     torch.testing.assert_close(new.actor.state_dict(), old.actor.state_dict(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("second", [rp.SAC, rp.TD3, rp.TQC])
+@pytest.mark.parametrize("first", [rp.BC, rp.IQL, rp.TD3BC])
+def test_a_cloned_actor_starts_one_that_squashes_its_actions(first, second):
+    options, env = {"hidden_sizes": [8], "activation": "elu"}, "Pendulum-v1"
+    old, new = trained(first(lr=0.1, **options), env), second(**options)
+    rp.warm_start(new, "start.ckpt")
+    obs = torch.randn(5, 3)
+    (mean, log_std), (_, own_log_std) = old(obs).chunk(2, -1), new(obs).chunk(2, -1)
+    torch.testing.assert_close(new.distribution.greedy(new(obs)), mean if first is rp.TD3BC else mean.tanh())
+    is_kept = first is not rp.TD3BC and second is not rp.TD3
+    torch.testing.assert_close(own_log_std, log_std if is_kept else torch.full_like(log_std, -0.5))
+    if second is rp.TD3 and first is not rp.TD3BC:
+        torch.testing.assert_close(new.target.step({"obs": obs})[0], new(obs))
+    if first is not rp.BC and second is not rp.TQC:
+        unit = old.reward_scale.scale
+        assert (unit != 1) == (first is rp.IQL)
+        for name in ("critics", "target_critics"):
+            ours, theirs = (c(c.encoder(obs), mean.tanh()) for c in (getattr(new, name), getattr(old, name)))
+            torch.testing.assert_close(ours, [value * unit for value in theirs])
+
+
+@pytest.mark.slow
+def test_a_clone_goes_on_beside_its_demonstrations_on_the_command_line(capsys, monkeypatch):
+    def run(command):
+        assert main(command.split()) == 0
+        return capsys.readouterr().out
+
+    rp.record(expert, "rlpolicy/Reach-v0", "2024", episodes=2, seed=0)
+    run("fit --model BC --data.path 2024 --env rlpolicy/Reach-v0 --model.hidden_sizes [4] --total_steps 2")
+    data = "--data.demonstrations 2024 --data.hindsight 0.8 --data.warmup_steps 4 --data.minibatch_size 8"
+    said = run(f"fit --model SAC --init_from runs/version_0 {data} --total_steps 8 --trainer.strategy stock")
+    assert "actor, normalisers" in said
+    assert said.count("Demonstrations.") == 1
+    assert "Mean return" in run("test --ckpt_path runs/version_1 --episodes 1")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert "Demonstrations." in run("fit --ckpt_path ../runs/version_1 --total_steps 12")
+
+    checkpoint = torch.load("../runs/version_1/checkpoints/last.ckpt")
+    checkpoint["rlpolicy"]["data"]["init_args"]["demonstrations"] = {"path": ["memory://demos"]}
+    torch.save(checkpoint, "other.ckpt")
+    assert main(["fit", "--ckpt_path", "other.ckpt"]) == 2
+    assert "give --data.demonstrations again" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,10 @@ _ENV_OPTIONS = {
     "value, or '{cost: sum, kpi.fill_rate: mean}'.",
 }
 _ONLINE_OPTIONS = {"curriculum": "Attributes of the environment with schedules: '{noise: [[0, 0.1], [50%, 0.5]]}'."}
+_REPLAY_OPTIONS = {
+    "demonstrations": "Recorded episodes that fill a share of every minibatch: a file, a folder, a glob or a list of "
+    "those. With options for reading them: '{path: demos/, schema: columns.yaml, dones: truncated}'."
+}
 _FILE_OPTIONS = {
     "path": "Recorded episodes: a file, a folder, a glob or a list of those. The environment is then optional.",
     "schema": "The files' own names of the columns: a YAML file, or '{obs: [price, stock], rewards: profit}'.",
@@ -241,9 +245,10 @@ def _untyped_options(policy_class: type[Policy], data_class: type) -> dict[str, 
     parameters = inspect.signature(policy_class.__init__).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     model = _MULTI_AGENT_OPTIONS if issubclass(policy_class, MultiAgent) else _ENCODER_OPTIONS
+    online = _ONLINE_OPTIONS | (_REPLAY_OPTIONS if data_class is ReplayDataModule else {})
     return {
         "model": {name: text for name, text in model.items() if takes_any or name in parameters},
-        "data": _FILE_OPTIONS | _ENV_OPTIONS if data_class is OfflineDataModule else _ENV_OPTIONS | _ONLINE_OPTIONS,
+        "data": _FILE_OPTIONS | _ENV_OPTIONS if data_class is OfflineDataModule else _ENV_OPTIONS | online,
         "trainer": _EVAL_OPTIONS,
     }
 
@@ -296,6 +301,8 @@ def _checked_data_options(options: Settings) -> Settings:
     if "path" not in options:
         if options["env"] is None:
             raise ConfigError("Which environment? Add --env CartPole-v1, say, or --config ppo/cartpole.")
+        if isinstance(reading := options.get("demonstrations"), dict) and "schema" in reading:
+            return options | {"demonstrations": reading | {"schema": read_schema(reading["schema"])}}
         return options
     if (paths := options["path"]) is None:
         raise ConfigError("Which data? This model learns from recorded episodes. Add --data.path logs/, say.")

@@ -21,7 +21,7 @@ _PATHS = ("config", "ckpt_path", "init_from")
 _TOP_LEVEL = (*_PATHS, "total_steps", "seed_everything")
 # These stay text although they look like numbers: a folder may be named 2024.
 _TEXT = ("data.path", "data.env", "model.class_path", "trainer.default_root_dir")
-_TEXT_OR_NULL = ("trainer.record_dir", "trainer.eval_scenarios")
+_TEXT_OR_NULL = ("data.demonstrations", "trainer.record_dir", "trainer.eval_scenarios")
 # What Stable-Baselines3 and RLlib call our options, where the spelling gives no clue.
 _OTHER_NAMES = {
     "batch_size": "minibatch_size",

@@ -17,6 +17,7 @@ from rlpolicy.checkpoints.format import section_of
 from rlpolicy.cli.config import Settings, describes_a_job, merged, root_folder
 from rlpolicy.cli.parser import OBJECT_OPTIONS, CommandLine
 from rlpolicy.credentials import hidden
+from rlpolicy.data.demonstrations import reading_options
 from rlpolicy.envs.factory import are_known_wrappers, is_known_env
 from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
 from rlpolicy.imports import import_callable
@@ -39,7 +40,7 @@ _LIGHTNING_CLASSES = {
 _NAMES_AND_FOLDERS = ("monitor", "filename", "dirpath", "save_dir", "name")  # arguments of those classes
 # `fit` hands the next three groups on untyped, so jsonargparse never takes them for code.
 _NAMING_OPTIONS = ("episode_metrics", "curriculum", "mapping", "policies_to_train")
-_FILE_OPTIONS = ("path", "schema", "observation_space", "action_space", "prelearner")
+_FILE_OPTIONS = ("path", "schema", "observation_space", "action_space", "prelearner", "demonstrations")
 _EVAL_OPTIONS = ("eval_env", "eval_env_kwargs", "eval_wrappers", "eval_scenarios", "best_metric")
 _REPEAT = "A file may not choose code to import or files to replace. If you trust it, give"
 
@@ -184,18 +185,20 @@ def saved_reading(checkpoint: Checkpoint) -> Settings:
 
 def _resumed_data(checkpoint: Checkpoint, given: Settings) -> Settings:
     saved, files, unsaved = _data_record(checkpoint)
-    if not files and given.get("path") is not None:
+    is_offline = "path" in files
+    if not is_offline and given.get("path") is not None:
         raise ConfigError("The checkpoint's run was in an environment. To go on from recorded data, use --init_from.")
     if files.get("prelearner") is not None and "prelearner" not in given:
         raise ConfigError(f"The checkpoint's prelearner is {files['prelearner']!r:.200}. {_REPEAT} --data.prelearner.")
-    paths = files.get("path")
-    if "path" not in given and any(map(is_url, paths if isinstance(paths, list | tuple) else [paths])):
-        raise ConfigError(
-            f"The checkpoint's run read {paths!r:.200}, and a file may not choose a server to ask. If you trust it, "
-            "give --data.path again, or the run's config.yaml as --config."
-        )
-    _check_schema(files)
-    options = _environment_options(saved, given, unsaved, needs_env="env" in unsaved or not files)
+    for name, reading in (("path", files), ("demonstrations", reading_options(files.get("demonstrations")))):
+        paths = reading.get("path")
+        if name not in given and any(map(is_url, paths if isinstance(paths, list | tuple) else [paths])):
+            raise ConfigError(
+                f"The checkpoint's run read {paths!r:.200}, and a file may not choose a server to ask. If you trust "
+                f"it, give --data.{name} again, or the run's config.yaml as --config."
+            )
+        _check_schema(reading)
+    options = _environment_options(saved, given, unsaved, needs_env="env" in unsaved or not is_offline)
     return options | {name: value for name, value in files.items() if name not in given}
 
 
@@ -205,7 +208,8 @@ def _data_record(checkpoint: Checkpoint) -> tuple[Settings, Settings, list[str]]
     if not (isinstance(record, dict) and isinstance(record.get("init_args"), dict) and "unsaved" in record):
         raise CheckpointError("The checkpoint's record of its environment is damaged. Use an earlier one.")
     saved = dict(record["init_args"])
-    files = {name: saved.pop(name) for name in _FILE_OPTIONS if name in saved} if "path" in saved else {}
+    about_files = _FILE_OPTIONS if "path" in saved else ("demonstrations",)
+    files = {name: saved.pop(name) for name in about_files if name in saved}
     return saved, files, record["unsaved"]
 
 

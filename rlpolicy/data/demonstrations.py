@@ -1,7 +1,6 @@
 """Recorded episodes that fill a share of every replay minibatch (Ball et al., 2023)."""
 
 import copy
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,9 +22,15 @@ from rlpolicy.formats.reading import Recording
 from rlpolicy.policy.policy import Policy
 from rlpolicy.spaces.agents import AgentSpaces
 from rlpolicy.spaces.choose import codec_for, narrowed_like
+from rlpolicy.storage import absolute
 
 DemonstrationSource = str | Path | Sequence[str | Path] | Mapping[str, Any]
 _OPTIONS = ("path", "schema", "dones", "action_units", "skip_bad_rows", "ignore_final_observation")
+
+
+def reading_options(given: DemonstrationSource | None) -> dict[str, Any]:
+    """Any form of the option `demonstrations`, as a mapping."""
+    return dict(given) if isinstance(given, Mapping) else {"path": given}
 
 
 @contextmanager
@@ -50,18 +55,20 @@ class Demonstrations:
     """
 
     def __init__(self, given: DemonstrationSource, n_step: int, burn_in: int) -> None:
-        options = dict(given) if isinstance(given, Mapping) else {"path": given}
+        options = reading_options(given)
         for name in options.keys() - set(_OPTIONS):
             raise ConfigError(
                 f"demonstrations takes {', '.join(_OPTIONS)}, not {name!r}.{did_you_mean(name, _OPTIONS)}"
             )
-        if options.get("path") is None:
-            raise ConfigError("demonstrations needs a path beside its options, as in {path: demos/, dones: truncated}.")
+        if not isinstance(options.get("path"), str | Path | Sequence):
+            raise ConfigError(
+                f"demonstrations needs a path, as in demos/ or {{path: demos/}}, but it is {given!r:.200}."
+            )
         with _naming_the_option():
             self._recording = Recording(**options)
         self._n_step, self._burn_in = n_step, burn_in
         path = options["path"]
-        paths = [os.path.abspath(os.path.expanduser(one)) for one in ([path] if isinstance(path, str | Path) else path)]
+        paths = [str(absolute(one)) for one in ([path] if isinstance(path, str | Path) else path)]
         path = paths[0] if len(paths) == 1 else paths
         self.setting = options | {"path": path} if isinstance(given, Mapping) else path
 

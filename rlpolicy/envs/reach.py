@@ -10,9 +10,9 @@ _SPEED, _RADIUS = 0.2, 0.1
 
 
 class Reach(gym.Env[Observation, np.ndarray]):
-    """Move a point to a goal in a cube. Each step costs 1, until the point is close and the episode ends."""
+    """Move a point across a cube to a goal. Each step costs 1, until the point is close and the episode ends."""
 
-    def __init__(self, dimensions: int = 4) -> None:
+    def __init__(self, dimensions: int = 3) -> None:
         self.action_space = cube = gym.spaces.Box(-1, 1, (dimensions,))
         self.observation_space = gym.spaces.Dict({"achieved_goal": cube, "desired_goal": cube})  # type: ignore[assignment]
         self._place, self._goal = np.zeros((2, dimensions), np.float32)
@@ -27,7 +27,8 @@ class Reach(gym.Env[Observation, np.ndarray]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
-        self._place, self._goal = self.np_random.uniform(-1, 1, (2, len(self._goal))).astype(np.float32)
+        start, self._goal = self.np_random.uniform(0.4, 0.8, (2, len(self._goal))).astype(np.float32)
+        self._place = -start
         return self._observation(), {}
 
     def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
