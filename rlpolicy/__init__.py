@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from rlpolicy.evaluation.estimation import Estimates as Estimates
     from rlpolicy.evaluation.estimation import estimate as estimate
     from rlpolicy.evaluation.evaluate import evaluate as evaluate
+    from rlpolicy.evaluation.evaluator import Evaluator as Evaluator
     from rlpolicy.evaluation.recording import record as record
     from rlpolicy.evaluation.result import Evaluation as Evaluation
     from rlpolicy.formats.episodes import Episode as Episode
@@ -91,6 +92,7 @@ _HOMES = {
     "MARWIL": "algorithms.marwil",
     "MultiAgent": "multiagent.container",
     "NonFiniteError": "errors",
+    "Evaluator": "evaluation.evaluator",
     "OffPolicyEstimation": "callbacks.evaluation",
     "OfflineDataModule": "data.offline.module",
     "PPO": "algorithms.ppo",

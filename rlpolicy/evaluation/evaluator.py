@@ -20,6 +20,7 @@ from rlpolicy.credentials import hidden
 from rlpolicy.data.base import DataModule
 from rlpolicy.data.offline.module import OfflineDataModule
 from rlpolicy.data.online import OnlineDataModule
+from rlpolicy.envs.episode_metrics import SUCCESS_RATE
 from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.envs.group import EnvGroup
 from rlpolicy.envs.seeding import Stream, derive_seed
@@ -190,7 +191,9 @@ class Evaluator(Callback):
                 self._film(policy, Clip.MAX_STEPS).log(trainer.loggers, folder, group, policy.counters.steps)
         for name in self.episode_metrics:  # these episodes may not give it, and an older score must not stand in
             trainer.callback_metrics.pop(f"{group}/{name}", None)
-        return {f"{group}/{name}": value for name, value in metrics_of(self.result).items()}
+        # Some environments report only their successes, so after a first one, silence means none.
+        scores = {SUCCESS_RATE: 0.0} if f"{group}/{SUCCESS_RATE}" in trainer.callback_metrics else {}
+        return {f"{group}/{name}": value for name, value in (scores | metrics_of(self.result)).items()}
 
     def _film(self, policy: Policy, steps: int) -> Clip:
         """Play the first episode again, in an environment that renders. The scores so never depend on rendering."""
@@ -215,7 +218,7 @@ def metrics_of(result: Evaluation) -> Scores:
 
 def metric_names(policy: Policy, data: object) -> list[str]:
     """The names that `metrics_of` may give for this policy in this data's environment."""
-    names = ["return_mean", "return_std", "length_mean", "success_rate"]
+    names = ["return_mean", "return_std", "length_mean", SUCCESS_RATE]
     if isinstance(data, DataModule):
         agents = [] if (spaces := data.agent_spaces()) is None else spaces.agents
         names += [*data.episode_metrics, *(f"agents/{agent}/return_mean" for agent in agents)]

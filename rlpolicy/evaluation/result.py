@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rlpolicy.checkpoints.outputs import TABLE, Kind, output_file
+from rlpolicy.checkpoints.outputs import TABLE, output_file
 from rlpolicy.credentials import hidden
 from rlpolicy.envs.episode_metrics import SUCCESS_RATE
 from rlpolicy.errors import ConfigError, printable
@@ -237,11 +237,11 @@ def cells_of(row: Mapping[str, Any]) -> dict[str, Any]:
     return {_cell(name): _cell(value, name.startswith("options.")) for name, value in row.items()}
 
 
-def write_csv(rows: Sequence[Mapping[str, Any]], path: PathOrUrl, kind: Kind = TABLE) -> None:
+def write_csv(rows: Sequence[Mapping[str, Any]], path: PathOrUrl) -> None:
     """Write the rows, in place of any earlier table. A cell that a row lacks is empty."""
     rows = list(map(cells_of, rows))
     try:
-        with output_file(path, kind) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        with output_file(path, TABLE) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
             writer = csv.DictWriter(file, dict.fromkeys(name for row in rows for name in row))
             writer.writeheader()
             writer.writerows(rows)

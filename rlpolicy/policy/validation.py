@@ -15,9 +15,16 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loops import _EvaluationLoop
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 
+from rlpolicy.errors import ConfigError
+
 
 def log_scores(module: LightningModule, scores: Mapping[str, float]) -> None:
     """`self.log` for each score, unrounded. All ranks have the same ones, so their maximum is exact too."""
+    if not (isinstance(scores, Mapping) and all(isinstance(score, float) for score in scores.values())):
+        raise ConfigError(
+            f"{type(module).__name__} has got a batch from a validation or test loader of your own. Override "
+            "validation_step or test_step to score it."
+        )
     dtype = torch.float32 if module.device.type == "mps" else torch.float64
     for name, score in scores.items():
         value = torch.tensor(score, dtype=dtype, device=module.device)

@@ -22,7 +22,7 @@ _MAX_YAML_BYTES = 2**20
 _IGNORED = (
     *("trainer.default_root_dir", "trainer.logger", "trainer.record_dir", "trainer.timeline_dir", "trainer.profiler"),
     *("trainer.eval_csv", "trainer.checkpoint_every_", "trainer.enable_", "trainer.log_every_"),
-    "trainer.progress_metrics",
+    *("trainer.progress_metrics", "trainer.eval_video"),
     *("worker_timeout", "worker_restarts", "restart_on", "save_buffer"),
 )
 _FOLDERS = ("dirpath", "save_dir")

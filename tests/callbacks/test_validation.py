@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rlpolicy as rp
 from rlpolicy.callbacks.table import GrowingTable
-from rlpolicy.evaluation.evaluator import SEED, Evaluator
+from rlpolicy.evaluation.evaluator import SEED
 from tests.toys import SILENT, Counter, assert_same_state, data_for, fit, scalars
 
 SMALL = {"rollout_steps": 4, "epochs": 1}  # 8 steps an iteration
@@ -64,7 +64,7 @@ def test_a_test_leaves_the_validation_environment_alone():
 def test_a_plain_command_line_tests_a_checkpoint(monkeypatch):
     fit(policy := rp.PPO(), "CartPole-v1", **SMALL).save_checkpoint("a.ckpt")
     command = "test --data.env CartPole-v1 --ckpt_path a.ckpt --trainer.logger false --trainer.accelerator cpu"
-    command += " --trainer.callbacks+=rlpolicy.evaluation.evaluator.Evaluator --trainer.callbacks.episodes=3"
+    command += " --trainer.callbacks+=rlpolicy.Evaluator --trainer.callbacks.episodes=3"
     monkeypatch.setattr("sys.argv", ["cli", *command.split()])
     cli = LightningCLI(rp.PPO, rp.RolloutDataModule, seed_everything_default=False)
     assert cli.trainer.callback_metrics["test/return_mean"] == rp.evaluate(policy, "CartPole-v1", 3).mean_return
@@ -107,7 +107,7 @@ def test_optuna_prunes_by_the_evaluations():
     [
         ({}, []),
         ({"check_val_every_n_epoch": 2}, [16]),
-        ({"callbacks": [Evaluator(1)]}, [8, 16, 24]),
+        ({"callbacks": [rp.Evaluator(1)]}, [8, 16, 24]),
         ({"callbacks": [EarlyStopping("eval/return_mean", patience=1)]}, [8, 16]),
     ],
 )
@@ -167,6 +167,23 @@ def test_a_monitor_that_names_nothing_is_refused(monitor, options, message, iter
     with pytest.raises(rp.ConfigError, match=message):
         fit(policy := rp.PPO(), Counter, 3, options, **SMALL)
     assert policy.counters.iterations == iterations
+
+
+@pytest.mark.filterwarnings("ignore:episode_metrics names")
+def test_an_earlier_evaluations_score_never_stands_in_for_a_missing_one():
+    infos = iter([{}, {"is_success": True, "cost": 4}, {}])
+
+    class Telling(Counter):
+        def __init__(self):
+            super().__init__(1)
+            self.info = next(infos)
+
+        def step(self, action):
+            return *super().step(action)[:4], self.info
+
+    options = {"eval_every_steps": 1, "eval_episodes": 1, "eval_env": Telling}
+    metrics = fit(rp.PPO(), Counter, 2, options, episode_metrics=["cost"], **SMALL).callback_metrics
+    assert (metrics["eval/success_rate"], "eval/cost" in metrics) == (0, False)
 
 
 def test_a_programs_own_metric_can_be_monitored():

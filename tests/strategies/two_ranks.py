@@ -8,6 +8,7 @@ import os
 import sys
 from collections import defaultdict
 
+import gymnasium as gym
 import lightning as L
 import numpy as np
 import pytest
@@ -18,11 +19,12 @@ import rlpolicy as rp
 from rlpolicy.data.buffer import Priorities
 from rlpolicy.data.iteration import IndexSampler
 from rlpolicy.data.sampler import ReplaySampler
+from rlpolicy.evaluation.evaluator import SEED
 from rlpolicy.ranks import from_all_ranks
 from rlpolicy.strategies import paths, runner
 from tests.envs.resuming import CASES, SMALL, SPREAD, assert_same_bits, run
 from tests.games import Squad, Timetable
-from tests.toys import Counter
+from tests.toys import SILENT, Counter, assert_same_state
 
 RANK, ACCELERATOR = int(os.environ["RANK"]), os.environ.get("ACCELERATOR", "cpu")
 
@@ -275,6 +277,33 @@ def check_a_callback_stops_one_rank(patch):
     assert on_two("ppo", "ddp", callbacks=[StopRankOne()])[3].current_epoch == 1
 
 
+class Tallied(gym.Wrapper):
+    episodes = 0
+
+    def reset(self, **arguments):
+        Tallied.episodes += 1
+        return super().reset(**arguments)
+
+
+def check_ranks_share_an_evaluation(patch):
+    def train(**options):
+        L.seed_everything(0, verbose=False)
+        policy, settings = rp.PPO(**SMALL), SILENT | {"accelerator": ACCELERATOR, "strategy": "ddp"} | options
+        trainer = rp.Trainer(48, devices=1, num_nodes=2, **settings)
+        trainer.fit(policy, rp.RolloutDataModule("CartPole-v1", 2, 4, epochs=2))
+        return policy, trainer
+
+    policy, trainer = train(eval_every_steps=1, eval_episodes=5, eval_wrappers=[Tallied])
+    assert Tallied.episodes == 1 + 3 * (2 if RANK else 3)  # the trial, and then a share of each evaluation
+    alone = rp.evaluate(policy, "CartPole-v1", 5, SEED)
+    assert (trainer.evaluator.result, trainer.callback_metrics["eval/return_mean"]) == (alone, alone.mean_return)
+    assert_same_state(policy, train()[0])
+    assert (
+        trainer.test(policy, verbose=False)[0]["test/return_mean"] == rp.evaluate(policy, "CartPole-v1", 5).mean_return
+    )
+    assert rp.evaluate("random", "CartPole-v1", 3, rank_share=(RANK, 2)) == rp.evaluate("random", "CartPole-v1", 3)
+
+
 CHECKS = {name: lambda patch, name=name: check_algorithm(name, patch) for name in ALGORITHMS} | {
     check.__name__.removeprefix("check_"): check
     for check in (
@@ -286,6 +315,7 @@ CHECKS = {name: lambda patch, name=name: check_algorithm(name, patch) for name i
         check_one_rank_cannot_compile,
         check_gradients_taken_by_hand,
         check_a_callback_stops_one_rank,
+        check_ranks_share_an_evaluation,
     )
 }
 
