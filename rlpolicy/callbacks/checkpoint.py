@@ -8,11 +8,12 @@ import time
 import uuid
 import warnings
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from rlpolicy.arguments import choice
 from rlpolicy.callbacks.progress import print_notice
@@ -31,6 +32,30 @@ from rlpolicy.storage import AnyPath, as_path
 _PATIENCE_SECONDS = 3600.0  # for a disk that refuses checkpoints
 
 
+@dataclass
+class SavedFiles:
+    """A run's checkpoints, under the names that loggers read of a `ModelCheckpoint` to upload them.
+
+    MLflow's remembers only the latest callback that it was shown. So this is one object, and has the user's files too.
+    """
+
+    last_model_path: str = ""
+    best_model_path: str = ""
+    best_model_score: float | None = None
+    best_k_models: dict[str, Any] = field(default_factory=dict)
+    current_score: None = None
+    save_top_k: int = 1
+
+    def tell_loggers(self, trainer: Trainer) -> None:
+        """Call their `after_save_checkpoint`."""
+        self.best_k_models = {}
+        for own in trainer.checkpoint_callbacks:
+            if isinstance(own, ModelCheckpoint):
+                self.best_k_models |= {own.best_model_path: own.best_model_score} | own.best_k_models
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            logger.after_save_checkpoint(self)  # type: ignore[arg-type]
+
+
 class LastCheckpoint(Checkpoint):
     """Saves after the first iteration, then every so often, at the end, and on Ctrl-C or SIGTERM.
 
@@ -44,13 +69,13 @@ class LastCheckpoint(Checkpoint):
 
     Attributes:
         last_model_path: The file, once this run has written it or goes on from it.
+        saved: What the loggers are shown.
     """
-
-    best_model_path, save_top_k = "", 1  # loggers read these of a checkpoint callback
 
     def __init__(self, every_seconds: float, every_steps: int | None, signals: StopOnSignal) -> None:
         self.every_seconds, self.every_steps, self._signals = every_seconds, every_steps, signals
         self.last_model_path = ""
+        self.saved = SavedFiles()
         self._file: AnyPath = Path()
         self._tried_at: float | None = None
         self._tried_steps = 0
@@ -62,7 +87,7 @@ class LastCheckpoint(Checkpoint):
 
     def setup(self, trainer: Trainer, policy: Policy, stage: str) -> None:
         if stage == "fit":
-            self._file = _checkpoint_path(trainer, "last.ckpt")
+            self._file, self.saved = _checkpoint_path(trainer, "last.ckpt"), SavedFiles()
         self._tried_at = self._failing_since = None
 
     def on_train_epoch_end(self, trainer: Trainer, policy: Policy) -> None:
@@ -104,7 +129,8 @@ class LastCheckpoint(Checkpoint):
             if not trainer.fast_dev_run:  # type: ignore[attr-defined]
                 trainer.save_checkpoint(self._file, weights_only=False)
                 self.last_model_path, self._failing_since = str(self._file), None
-                _tell_loggers(trainer, self)
+                self.saved.last_model_path = self.last_model_path
+                self.saved.tell_loggers(trainer)
         finally:
             self._tried_at, self._tried_steps = time.monotonic(), policy.counters.steps
 
@@ -122,8 +148,6 @@ class BestCheckpoint:
         path: Its checkpoint, once there is one.
     """
 
-    save_top_k = 1  # loggers read this, and the two properties, of a checkpoint callback
-
     def __init__(self, metric: str | None, mode: str) -> None:
         if not isinstance(metric, str | None):
             raise ConfigError(f"best_metric must be a name such as kpi.fill_rate, but it is {metric!r}.")
@@ -135,16 +159,6 @@ class BestCheckpoint:
         self._conditions: tuple[Any, ...] = ()
         self._keeps_latest = False
         self.begin_run()
-
-    @property
-    def best_model_path(self) -> str:
-        """`path`, by Lightning's name."""
-        return self.path
-
-    @property
-    def best_model_score(self) -> float | None:
-        """`value`, by Lightning's name."""
-        return self.value
 
     def begin_run(self) -> None:
         """From now on, compare with no value of an earlier run."""
@@ -186,7 +200,7 @@ class BestCheckpoint:
             self.path = str(_checkpoint_path(trainer, "best.ckpt"))
             try:
                 trainer.save_checkpoint(self.path, weights_only=False)
-                _tell_loggers(trainer, self)
+                self._tell_loggers(trainer)
             except WriteError as error:
                 self.load_state_dict(previous)  # that of the file which stays
                 if trainer.is_global_zero:
@@ -225,6 +239,7 @@ class BestCheckpoint:
             new = _checkpoint_path(trainer, "best.ckpt")
             if state := from_all_ranks(self._take_over(trainer, new) if trainer.is_global_zero else None)[0]:
                 self.load_state_dict(state | {"path": str(new)})
+                self._tell_loggers(trainer)
 
     def look_beside(self, path: str) -> None:
         """Report the best.ckpt of a run that has nothing left to train, whose checkpoint is at `path`."""
@@ -233,6 +248,12 @@ class BestCheckpoint:
             state = _best_in(read_checkpoint(file))
             if _has_value(state) and state.get("run") == _best_in(read_checkpoint(path)).get("run"):
                 self.value, self.mean_return, self.path = state["value"], state["mean_return"], str(file)
+
+    def _tell_loggers(self, trainer: Trainer) -> None:
+        for last in trainer.checkpoint_callbacks:
+            if isinstance(last, LastCheckpoint):
+                last.saved.best_model_path, last.saved.best_model_score = self.path, self.value
+                last.saved.tell_loggers(trainer)
 
     def _yardstick_for(self, policy: object) -> str:
         conditions = self._conditions
@@ -269,12 +290,6 @@ class BestCheckpoint:
             reason = str(error).rstrip(".")
         trainer.print(f"This run's best checkpoint is chosen without {file}: {reason}.")
         return None
-
-
-def _tell_loggers(trainer: Trainer, saver: Any) -> None:
-    """Loggers such as W&B's upload the file if they were given `log_model`."""
-    for logger in trainer.loggers if trainer.is_global_zero else ():
-        logger.after_save_checkpoint(saver)
 
 
 def _checkpoint_path(trainer: Trainer, name: str) -> AnyPath:

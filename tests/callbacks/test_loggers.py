@@ -7,7 +7,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import yaml
-from lightning.pytorch.callbacks import DeviceStatsMonitor, LambdaCallback, LearningRateMonitor
+from lightning.pytorch.callbacks import DeviceStatsMonitor, LambdaCallback, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 
 import rlpolicy as rp
@@ -212,6 +212,13 @@ def test_mlflow_has_one_run_over_a_resume_with_another_length(mlflow_logger):
     assert train(128, mlflow_logger("other"), Logs(), "runs/version_1").logger.run_id != first.run_id
 
 
+@pytest.mark.slow
+def test_mlflow_gets_the_runs_checkpoints_and_the_users(mlflow_logger):
+    options = {"eval_every_steps": 32, "eval_episodes": 1, "callbacks": [ModelCheckpoint("kept", "mine")]}
+    logger = train(32, mlflow_logger(log_model=True), **options).logger
+    assert {artifact.path for artifact in logger.experiment.list_artifacts(logger.run_id)} == {"best", "last", "mine"}
+
+
 @pytest.fixture
 def wandb(tmp_path):
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", WANDB_CONSOLE="off")
@@ -225,7 +232,9 @@ def wandb(tmp_path):
 def test_wandb_has_one_id_over_a_resume_unless_it_is_given_another(wandb):
     runs = []
     for steps, options in ((32, {}), (64, {}), (96, {"id": "mine"})):
-        run = train(steps, WandbLogger(**options), Logs(), "last", log_every_n_steps=2).logger.experiment
+        logger = WandbLogger(log_model=True, **options)
+        run = train(steps, logger, Logs(), "last", log_every_n_steps=2).logger.experiment
+        assert [Path(file).name for file in logger._logged_model_time] == ["last.ckpt"]
         runs.append((run.id, run.config["total_steps"], run.summary["trainer/global_step"], run.summary["index"]))
         assert (run.offline, run.config["algorithm"], run.config["seed"]) == (True, "Logs", 0)
         wandb.finish()
