@@ -1,4 +1,4 @@
-"""The replay and quantiles parts of bench_speed.py: replay algorithms beside SB3, sb3-contrib and SBX."""
+"""The replay, quantiles and hindsight parts of bench_speed.py: replay algorithms beside SB3, sb3-contrib and SBX."""
 
 import importlib
 import json
@@ -17,8 +17,11 @@ WORKLOADS = {
     "sac": ("SAC", "Pendulum-v1", 256, 256, 1),
     "qrdqn": ("QRDQN", "Acrobot-v1", 64, 32, 4),
     "tqc": ("TQC", "Pendulum-v1", 256, 256, 1),
+    "hindsight": ("SAC", "rlpolicy.envs.reach:rlpolicy/Reach-v0", 64, 256, 1),
+    "hindsight-256": ("SAC", "rlpolicy.envs.reach:rlpolicy/Reach-v0", 256, 256, 1),
 }
 PLAIN, QUANTILES = ("dqn", "dqn-every-step", "sac"), ("qrdqn", "tqc")
+HINDSIGHT = ("hindsight", "hindsight-256")
 # What makes the Q-networks the same as the peers' defaults.
 AS_PEERS = {"DQN": {"double_q": False, "dueling": False}, "QRDQN": {"double_q": False, "quantiles": 200}}
 WARM_UP_STEPS, STEPS_PER_MARK, BUFFER = 100, 200, 10**6
@@ -34,7 +37,7 @@ def train_rlpolicy(name: str, strategy: str, clock: Clock) -> str:
     sizes = {"buffer_size": BUFFER, "warmup_steps": WARM_UP_STEPS} | (
         {} if plain else {"iteration_steps": STEPS_PER_MARK}
     )
-    data = rp.ReplayDataModule(env, 1, every, minibatch, 1 / every, **sizes)
+    data = rp.ReplayDataModule(env, 1, every, minibatch, 1 / every, hindsight=0.8 * (name in HINDSIGHT), **sizes)
     trainer = rp.Trainer(10**9, strategy=strategy, accelerator="cpu", callbacks=[marker(clock)])
     trainer.fit(getattr(rp, algorithm)(hidden_sizes=[hidden] * 2, **plain), datamodule=data)
     return trainer.strategy.path
@@ -48,8 +51,10 @@ def train_sb3(name: str, library: str, clock: Clock) -> None:
     # Its ε falls over a share of the run. This share makes that 10,000 steps, as rlpolicy's is.
     sizes |= {"exploration_fraction": 1e-5} if algorithm in AS_PEERS else {}
     package = importlib.import_module("sb3_contrib") if name in QUANTILES else sb3_like(library)
+    if name in HINDSIGHT:  # by default it relabels four rows in five, with the future strategy
+        sizes["replay_buffer_class"] = package.HerReplayBuffer
     model = getattr(package, algorithm)(
-        "MlpPolicy",
+        "MultiInputPolicy" if name in HINDSIGHT else "MlpPolicy",
         gym.make(env, disable_env_checker=True),
         device="cpu",
         policy_kwargs={"net_arch": [hidden] * 2},

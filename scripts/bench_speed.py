@@ -21,7 +21,19 @@ from bench_harness import require_peers
 
 
 def main() -> None:
-    parts = ["steady", "whole", "habits", "action", "agents", "replay", "quantiles", "offline", "workers", "scale"]
+    parts = [
+        "steady",
+        "whole",
+        "habits",
+        "action",
+        "agents",
+        "replay",
+        "quantiles",
+        "hindsight",
+        "offline",
+        "workers",
+        "scale",
+    ]
     parts += ["runners"]
     workloads = list(bench_rollouts.WORKLOADS)
     parser = argparse.ArgumentParser(description=__doc__)
@@ -36,7 +48,7 @@ def main() -> None:
         name: python for name, python in (("SB3", sys.executable), ("SBX", args.sbx), ("RLlib", args.rllib)) if python
     }
     packages = ["rlpolicy", "torch", "lightning", "gymnasium"]
-    if {"steady", "whole", "action", "replay", "quantiles", "runners"} & set(args.parts):
+    if {"steady", "whole", "action", "replay", "quantiles", "hindsight", "runners"} & set(args.parts):
         require_peers()
         packages.append("stable-baselines3")
     print(
@@ -59,6 +71,8 @@ def main() -> None:
         bench_replay.run(args.rounds, args.seconds, peers)
     if "quantiles" in args.parts:
         bench_replay.run(args.rounds, args.seconds, {"SB3": sys.executable}, bench_replay.QUANTILES)
+    if "hindsight" in args.parts:
+        bench_replay.run(args.rounds, args.seconds, {"SB3": sys.executable}, bench_replay.HINDSIGHT)
     if "offline" in args.parts:
         bench_offline.run(args.rounds, args.seconds, args.rllib)
     if "workers" in args.parts:

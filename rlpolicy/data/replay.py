@@ -33,7 +33,7 @@ from rlpolicy.envs.masks import NO_REPLAYED_TREES
 from rlpolicy.envs.snapshot import NotRestored
 from rlpolicy.envs.vector import PlainEnvs
 from rlpolicy.envs.workers import DEFAULT_TIMEOUT
-from rlpolicy.envs.wrappers import stacked_frames, time_limit
+from rlpolicy.envs.wrappers import has_reward_wrapper, stacked_frames, time_limit
 from rlpolicy.errors import CheckpointError, ConfigError
 from rlpolicy.policy.mapping import PolicyGroup
 from rlpolicy.policy.policy import Policy
@@ -332,11 +332,21 @@ class ReplayDataModule(OnlineDataModule):
             raise ConfigError(f"warmup_steps ({self.warmup_steps:,}) leaves none of total_steps to learn in. Lower it.")
         self._hindsight = Hindsight(self.hindsight, Goals(self.envs), policy) if self.hindsight else None
         if self._demonstrations is not None:
-            if self.minibatch_size < 2 * longest:
-                raise ConfigError(f"With demonstrations, minibatch_size must be at least {2 * longest}, for two rows.")
-            if [dataset.policy for dataset in self._datasets.values()] != list(policy.possible_learners().values()):
-                limit = self.envs.apply(time_limit)[0] if isinstance(self.envs, PlainEnvs) else None
-                self._datasets = self._demonstrations.read(policy, self.agent_spaces(), limit)
+            self._read_demonstrations(self._demonstrations, policy, longest)
+
+    def _read_demonstrations(self, demonstrations: Demonstrations, policy: Policy, steps_per_row: int) -> None:
+        if self.minibatch_size < 2 * steps_per_row:
+            raise ConfigError(
+                f"With demonstrations, minibatch_size must be at least {2 * steps_per_row}, for two rows."
+            )
+        if any(self.envs.apply(has_reward_wrapper)):
+            raise ConfigError(
+                "A reward wrapper would change the played rewards, but not those of the demonstrations. Remove it, and "
+                "change the rewards in the policy's postprocess_rollout, which sees both."
+            )
+        if [dataset.policy for dataset in self._datasets.values()] != list(policy.possible_learners().values()):
+            limit = self.envs.apply(time_limit)[0] if isinstance(self.envs, PlainEnvs) else None
+            self._datasets = demonstrations.read(policy, self.agent_spaces(), limit)
 
     def _round(self) -> tuple[int, int]:
         """A round's steps of each environment, and its updates: the fewest that give `updates_per_step` to 1%."""

@@ -132,6 +132,11 @@ def test_other_spaces_are_refused_before_any_step(source, env, message):
     assert policy.counters.timestep == 0
 
 
+def test_a_reward_wrapper_is_refused():
+    with pytest.raises(ConfigError, match="not those of the demonstrations"):
+        fit(rp.DQN(), Counter, demonstrations=recorded(Counter), wrappers=[{"ClipReward": {"max_reward": 0.5}}])
+
+
 def test_files_that_declare_no_spaces_are_judged_by_their_values_and_need_the_masks():
     width = Masked().observation_space.shape[0]
     steps = {"actions": np.zeros(2, int), "rewards": np.ones(2), "terminateds": np.array([False, True])}

@@ -37,6 +37,7 @@ NOT_RUN = {
 NEEDS = {
     "stable_baselines3": "stable_baselines3",
     "MiniGrid-": "minigrid",
+    "fetch_reach": "gymnasium_robotics",
     "halfcheetah": "mujoco",
     "envpool:": "envpool",
     "envs.griddly": "griddly",
