@@ -190,6 +190,12 @@ def launched_ranks(options: dict[str, Any]) -> dict[str, Any]:
     ranks, nodes = _launched()
     if ranks == 1:
         return {}
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and int(os.environ["TORCHELASTIC_MAX_RESTARTS"]):
+        warnings.warn(
+            "After a restart, these ranks would get the old ranks' addresses from torchrun, and fail to connect. "
+            "Start torchrun with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 in its environment, and --rdzv-backend c10d.",
+            stacklevel=1,
+        )
     nodes = nodes if options.get("num_nodes", 1) == 1 else options["num_nodes"]
     devices = options.get("devices", "auto")
     return {"num_nodes": nodes, "devices": ranks // nodes if devices == "auto" else devices}
