@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from rlpolicy.errors import EnvError as EnvError
     from rlpolicy.errors import NonFiniteError as NonFiniteError
     from rlpolicy.errors import RLPolicyError as RLPolicyError
+    from rlpolicy.errors import StorageError as StorageError
     from rlpolicy.evaluation.comparison import Comparison as Comparison
     from rlpolicy.evaluation.comparison import compare as compare
     from rlpolicy.evaluation.estimation import Estimate as Estimate
@@ -102,6 +103,7 @@ _HOMES = {
     "PreLearner": "data.offline.prelearner",
     "QRDQN": "algorithms.qrdqn",
     "RLPolicyError": "errors",
+    "StorageError": "errors",
     "ReplayDataModule": "data.replay",
     "Rollout": "collect.rollout",
     "RolloutDataModule": "data.rollout",
