@@ -169,6 +169,7 @@ class Trainer(pl.Trainer):
         if (logger is None or logger is True) and not barebones:
             logger = RunLogger(root)
         kwargs.update(lightning_internals.launched_ranks(kwargs), enable_autolog_hparams=False)
+        kwargs.update(schedule, num_sanity_val_steps=kwargs.get("num_sanity_val_steps") or 0)  # `fit` has its checks
         with lightning_internals.quiet_lightning():
             super().__init__(
                 strategy="auto" if strategy in _OWN_STRATEGIES else strategy,
@@ -181,7 +182,7 @@ class Trainer(pl.Trainer):
                 enable_model_summary=bool(enable_model_summary),
                 log_every_n_steps=log_every_n_steps,
                 barebones=barebones,
-                **{"num_sanity_val_steps": 0} | kwargs | schedule,  # `fit` makes its own checks, and sooner
+                **kwargs,
             )
 
         lightning_internals.refuse_lone_rank(self)

@@ -16,6 +16,7 @@ from lightning.pytorch.loops import _EvaluationLoop
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 
 from rlpolicy.errors import ConfigError
+from rlpolicy.policy.logs import publish
 
 
 def log_scores(module: LightningModule, scores: Mapping[str, float]) -> None:
@@ -25,6 +26,8 @@ def log_scores(module: LightningModule, scores: Mapping[str, float]) -> None:
             f"{type(module).__name__} has got a batch from a validation or test loader of your own. Override "
             "validation_step or test_step to score it."
         )
+    if module.trainer.barebones:  # which turns self.log off
+        return publish(module.trainer, scores)
     dtype = torch.float32 if module.device.type == "mps" else torch.float64
     for name, score in scores.items():
         value = torch.tensor(score, dtype=dtype, device=module.device)
