@@ -73,27 +73,28 @@ class Demonstrations:
         self.setting = options | {"path": path} if isinstance(given, Mapping) else path
 
     @_naming_the_option()
-    def read(self, policy: Policy, spaces: AgentSpaces | None, time_limit: int | None) -> dict[str, PolicyDataset]:
-        """The episodes of each policy that may learn, by its name. Data that does not fit is refused."""
+    def read(self, policy: Policy, spaces: Spaces | AgentSpaces, time_limit: int | None) -> dict[str, PolicyDataset]:
+        """The episodes of each policy that may learn, by its name. They must fit the environment's `spaces`."""
         origin, learners = self._recording.origin.copy(), policy.possible_learners()
         origin.max_episode_steps = time_limit
-        if spaces is None:
-            _refuse_other_spaces(learners[""], (origin.observation_space, origin.action_space))
-            origin.action_space = learners[""].action_space  # so that the reader says where an action lies outside it
+        has_agents = isinstance(spaces, AgentSpaces)
+        if not isinstance(spaces, AgentSpaces):
+            _refuse_other_spaces((origin.observation_space, origin.action_space), spaces)
+            origin.action_space = spaces[1]  # so that the reader says where an action lies outside it
         prelearner = PreLearner(origin, self._n_step, self._burn_in)
         source = EpisodeSource(self._recording, prelearner, False, 0, 0, 0)
-        if any(totals.agents for totals in source.groups.values()) != (spaces is not None):
-            several, one = ("data", "environment") if spaces is None else ("environment", "data")
+        if any(totals.agents for totals in source.groups.values()) != has_agents:
+            several, one = ("environment", "data") if has_agents else ("data", "environment")
             raise DataError(f"The {several} has several agents, but the {one} has one.")
         if origin.open_question:
             raise DataError(origin.open_question)
         agents: Mapping[str, Any] = {"": None}
-        if spaces is not None:
-            agents = DatasetAgents.in_environment(source, spaces).by_policy(policy)
+        if isinstance(spaces, AgentSpaces):
+            recorded = DatasetAgents.in_environment(source, spaces)
+            for (agent, _), name in recorded.names.items():
+                _refuse_other_spaces(origin.spaces_of(str(agent)), (spaces.observations[name], spaces.actions[name]))
+            agents = recorded.by_policy(policy)
             learners = {name: learner for name, learner in learners.items() if name in agents}
-            for name, learner in learners.items():
-                for agent, _ in agents[name]:
-                    _refuse_other_spaces(learner, origin.spaces_of(str(agent)))
         samples = [
             (learners[name], played_by(one, agents[name])) for name in learners for one in source.sample.values()
         ]
@@ -107,15 +108,15 @@ class Demonstrations:
         return datasets
 
 
-def _refuse_other_spaces(policy: Policy, declared: Spaces) -> None:
+def _refuse_other_spaces(declared: Spaces, of_env: tuple[Any, Any]) -> None:
     """Compare the spaces that the files declare, if any. Values alone can fit by chance."""
-    observations, actions = declared
+    (observations, actions), (env_observations, env_actions) = declared, of_env
     if observations is not None:
-        seen = codec_for(narrowed_like(observations, policy.observation_space), "obs", policy.image_paths())
-        if seen.signature() != policy.observation_codec.signature():
-            raise DataError(f"Their observations are {observations}, but the policy's are {policy.observation_space}.")
-    if actions is not None and codec_for(actions, "actions").describe() != policy.action_codec.describe():
-        raise DataError(f"Their actions are {actions}, but the policy's are {policy.action_space}.")
+        seen = codec_for(narrowed_like(observations, env_observations), "obs", images=False)
+        if seen.signature() != codec_for(env_observations, "obs", images=False).signature():
+            raise DataError(f"Their observations are {observations}, but the environment's are {env_observations}.")
+    if actions is not None and codec_for(actions, "actions").describe() != codec_for(env_actions, "actions").describe():
+        raise DataError(f"Their actions are {actions}, but the environment's are {env_actions}.")
 
 
 class DemonstrationSteps:

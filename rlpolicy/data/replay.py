@@ -346,7 +346,7 @@ class ReplayDataModule(OnlineDataModule):
             )
         if [dataset.policy for dataset in self._datasets.values()] != list(policy.possible_learners().values()):
             limit = self.envs.apply(time_limit)[0] if isinstance(self.envs, PlainEnvs) else None
-            self._datasets = demonstrations.read(policy, self.agent_spaces(), limit)
+            self._datasets = demonstrations.read(policy, self.agent_spaces() or self._spaces(), limit)
 
     def _round(self) -> tuple[int, int]:
         """A round's steps of each environment, and its updates: the fewest that give `updates_per_step` to 1%."""

@@ -6,16 +6,16 @@ import gymnasium as gym
 import numpy as np
 
 Observation = dict[str, np.ndarray]
-_SPEED, _RADIUS = 0.2, 0.1
+_SPEED, _RADIUS, _GOAL = 0.2, 0.1, 0.5
 
 
 class Reach(gym.Env[Observation, np.ndarray]):
-    """Move a point across a cube to a goal. Each step costs 1, until the point is close and the episode ends."""
+    """Move a point across a cube to its goal. Each step costs 1, until the point is close and the episode ends."""
 
-    def __init__(self, dimensions: int = 3) -> None:
+    def __init__(self, dimensions: int = 4) -> None:
         self.action_space = cube = gym.spaces.Box(-1, 1, (dimensions,))
         self.observation_space = gym.spaces.Dict({"achieved_goal": cube, "desired_goal": cube})  # type: ignore[assignment]
-        self._place, self._goal = np.zeros((2, dimensions), np.float32)
+        self._place, self._goal = np.zeros(dimensions, np.float32), np.full(dimensions, _GOAL, np.float32)
 
     def compute_terminated(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
         """Whether the goal is reached, for one pair of goals or for a batch."""
@@ -27,8 +27,7 @@ class Reach(gym.Env[Observation, np.ndarray]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
-        start, self._goal = self.np_random.uniform(0.4, 0.8, (2, len(self._goal))).astype(np.float32)
-        self._place = -start
+        self._place = self.np_random.uniform(-0.8, -0.2, len(self._goal)).astype(np.float32)
         return self._observation(), {}
 
     def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:

@@ -11,6 +11,7 @@ from tests.data.buffers import Listening
 from tests.data.goals import Line
 from tests.envs.resuming import MEMORY, assert_same_bits, run
 from tests.games import Nim
+from tests.simulators import IsaacLab2, Walk
 from tests.toys import Counter, Masked, fit
 
 pytest.importorskip("pyarrow")
@@ -90,6 +91,14 @@ def test_sequences_start_from_the_memorys_own_states():
     assert after_first.any()
 
 
+def test_a_tensor_simulator_with_unbounded_actions_takes_them_too():
+    rp.record(lambda obs: np.float32([0.5]), partial(Walk, 0), "demos", episodes=2, seed=0)
+    data = fit(
+        rp.TD3(hidden_sizes=[4], action_bounds=(-2, 2)), IsaacLab2, demonstrations="demos", num_envs=None
+    ).datamodule
+    assert (data._samplers[""].minibatch(0)["actions"][6:] == 0.25).all()
+
+
 def test_agents_learn_from_their_own():
     policy = rp.MultiAgent({agent: rp.DQN(hidden_sizes=[4]) for agent in Nim().possible_agents})
     samplers = fit(policy, Nim, demonstrations=recorded(Nim, 5)).datamodule._samplers
@@ -120,8 +129,8 @@ def weaker_pendulum():
 @pytest.mark.parametrize(
     ("source", "env", "message"),
     [
-        (Counter, "CartPole-v1", r"Their observations are Box.*\(1,\).* but the policy's are Box"),
-        (weaker_pendulum, "Pendulum-v1", r"Their actions are Box\(-1.0.* but the policy's are Box\(-2.0"),
+        (Counter, "CartPole-v1", r"Their observations are Box.*\(1,\).* but the environment's are Box"),
+        (weaker_pendulum, "Pendulum-v1", r"Their actions are Box\(-1.0.* but the environment's are Box\(-2.0"),
         (Nim, "CartPole-v1", "The demonstrations cannot be used"),
     ],
 )
