@@ -1,7 +1,8 @@
 """Multilayer perceptrons and the heads that give a distribution's inputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
@@ -11,7 +12,12 @@ from torch import Tensor, nn
 from rlpolicy.distributions.base import Family
 from rlpolicy.errors import ConfigError
 
-ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "elu": partial(nn.ELU, inplace=True),  # its gradient then comes from its result, with no second `exp`
+    "silu": nn.SiLU,
+}
 MAX_LAYER_WEIGHTS = 2**28
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)

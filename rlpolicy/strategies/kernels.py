@@ -21,6 +21,7 @@ Kernel = Callable[..., list[Call] | None]
 
 _MAX_ELEMENTS = 2**16  # past this torch's own loops are as fast, and may use several threads
 _MAX_IN_PASSES = 2**14  # the limit where torch makes one pass over the memory, and numpy several
+_CACHED_ELEMENTS = 2**16  # two blocks of this many floats fit a core's own cache
 _MAX_PRODUCT = 2**18  # multiplications; past this numpy's BLAS starts threads that torch cannot limit
 _MAX_DOT = 10_000  # likewise
 _MAX_BLOCKS, _MIN_BLOCK_ROWS = 8, 16
@@ -223,6 +224,25 @@ def _relu(out: Tensor, values: Tensor) -> list[Call] | None:
     if out.numel() > _MAX_IN_PASSES:
         return [partial(torch.clamp_min, values, 0, out=out)]
     return _arithmetic(np.maximum, out, values, torch.zeros_like(out))  # against one number, numpy's loop is slow
+
+
+@_kernel(aten.elu_.default)
+def _elu(out: Tensor, _: Tensor, *scales: Any) -> list[Call] | None:
+    """`max(x, exp(min(x, 0)) − 1)`, in blocks that stay in the cache. `exp2` is far faster than `expm1`."""
+    if scales != (1, 1, 1) or out.dtype != torch.float32 or not out.is_contiguous() or out.numel() < _MAX_IN_PASSES:
+        return None
+    blocks, calls = out.view(-1).split(_CACHED_ELEMENTS), list[Call]()
+    scratch, log2_e, one = torch.empty_like(blocks[0]), torch.tensor(math.log2(math.e)), torch.tensor(1.0)
+    for block in blocks:
+        below = scratch[: len(block)]
+        calls += [partial(torch.clamp_max, block, 0, out=below), partial(below.mul_, log2_e), below.exp2_]
+        calls += [partial(below.sub_, one), partial(torch.maximum, block, below, out=block)]
+    return calls
+
+
+@_kernel(aten.elu_backward.default)
+def _elu_backward(out: Tensor, *arguments: Any) -> list[Call]:
+    return [partial(aten.elu_backward.grad_input._op, *arguments, grad_input=out)]
 
 
 @_kernel(aten.sigmoid.default)
@@ -439,6 +459,11 @@ def prefers_contiguous_copy(rows: int, shape: Sequence[int], strides: Sequence[i
     return strides[1] != 1 and min(rows, *shape) >= 8 and shape[0] * shape[1] <= _MAX_COPIED_WEIGHTS
 
 
+def prefers_transposed_product(left: Tensor, right: Tensor) -> bool:
+    """Whether `left @ right` is thin, as a first layer's weight gradient is, and so faster transposed."""
+    return not left.is_contiguous() and right.shape[1] <= 24 < len(left)
+
+
 @cache
 def _mkl_is_slow() -> bool:
     """MKL leaves AVX-512 unused on AMD processors. Elsewhere it is as fast as oneDNN, or faster."""
@@ -474,6 +499,9 @@ def _product(out: Tensor, left: Tensor, right: Tensor) -> list[Call] | None:
         return calls
     is_dense = out.is_contiguous() and all(x.is_contiguous() or x.T.is_contiguous() for x in (left, right))
     blocks = _blocks_for_numpy(len(left), *right.shape)
+    if not blocks and prefers_transposed_product(left, right):
+        transposed = out.new_empty(out.T.shape)
+        return [partial(torch.mm, right.T, left.T, out=transposed), _copy_call(out, transposed.T)]
     if not (is_dense and blocks and out.is_floating_point()):
         return [partial(torch.mm, left, right, out=out)]
     if blocks == 1:

@@ -30,7 +30,12 @@ from torch.utils._pytree import tree_leaves
 from rlpolicy.errors import summarize
 from rlpolicy.garbage import gc_paused
 from rlpolicy.strategies.cuda_graph import CudaGraphExecutor, as_cuda_graph
-from rlpolicy.strategies.kernels import onednn_is_faster, onednn_product, prefers_contiguous_copy
+from rlpolicy.strategies.kernels import (
+    onednn_is_faster,
+    onednn_product,
+    prefers_contiguous_copy,
+    prefers_transposed_product,
+)
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
@@ -364,7 +369,7 @@ class InductorExecutor:
 
 
 def _decompositions(graph: torch.fx.GraphModule) -> dict[Any, Callable[..., Any]]:
-    """Inductor's decompositions, with faster matrix products and a faster tanh. Those take most of an update's time."""
+    """Inductor's decompositions, with faster matrix products and activations. Those take most of an update's time."""
     from torch._inductor.decomposition import select_decomp_table
 
     usual, aten = select_decomp_table(), torch.ops.aten
@@ -379,7 +384,12 @@ def _decompositions(graph: torch.fx.GraphModule) -> dict[Any, Callable[..., Any]
         result = _faster_product(left, right, bias)
         return left @ right + bias if result is NotImplemented else result  # the sum joins the activation's loop
 
-    table: dict[Any, Any] = {**usual, aten.mm.default: mm, aten.addmm.default: addmm}
+    def elu(x: Tensor, *scales: Any) -> Any:
+        if x.dtype != torch.float32 or any(scale != 1 for scale in scales):
+            return usual[aten.elu.default](x, *scales)
+        return torch.where(x > 0, x, x.exp() - 1)  # `expm1` is several times slower
+
+    table: dict[Any, Any] = {**usual, aten.mm.default: mm, aten.addmm.default: addmm, aten.elu.default: elu}
     if sum(node.target in ("tanh", torch.tanh) for node in graph.graph.nodes) <= _MAX_FAST_TANHS:
         table[aten.tanh.default] = _fast_tanh
     return table
@@ -391,8 +401,7 @@ def _faster_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> 
     if left.dtype != torch.float32 or (bias is not None and bias.shape != (columns,)):
         return NotImplemented
     if not left.is_contiguous():
-        # A first layer's weight gradient: a thin result is up to five times slower than its transpose.
-        return (right.T @ left.T).T if bias is None and columns <= 24 < rows else NotImplemented
+        return (right.T @ left.T).T if bias is None and prefers_transposed_product(left, right) else NotImplemented
     if onednn_is_faster(left, right):
         return torch.ops.rlpolicy.onednn_product(left, right, bias)
     if bias is None and prefers_contiguous_copy(rows, right.shape, right.stride()):

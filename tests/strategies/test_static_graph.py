@@ -198,6 +198,16 @@ def test_a_network_with_batch_statistics_and_a_convolution_learns_alike():
     check_against_eager(function, torch.randn(4, 3, 8, 8), torch.randn(2, 3, 3, 3), torch.zeros(2), torch.ones(2))
 
 
+def test_a_tall_minibatch_through_elu_gives_the_same_values_and_gradient():
+    def function(x, weight, out):
+        weights = weight.detach().requires_grad_()
+        features = F.elu(F.linear(x, weights), inplace=True)
+        out.copy_(features.detach())
+        weight.sub_(torch.autograd.grad(features.square().mean(), weights)[0])
+
+    check_against_eager(function, 3 * torch.randn(24_000, 3), torch.randn(31, 3), torch.zeros(24_000, 31))
+
+
 @pytest.mark.slow
 def test_random_programs_with_views_and_changes_in_place_match_eager_torch():
     steps = [
