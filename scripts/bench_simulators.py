@@ -5,11 +5,14 @@ import math
 import statistics
 import sys
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
 from bench_harness import OUR_WAYS, PATHS, Clock, header, in_fresh_process, marker, ratio, report, row
 from rsl_rl_peer import runner_for
+
+from rlpolicy.yaml_files import read_yaml
 
 SMALL, USUAL = [64, 64], [512, 256, 128]
 WORKLOADS = [(SMALL, 1024), (SMALL, 4096), (USUAL, 1024)]
@@ -77,9 +80,7 @@ def multiply(copies: int, model: dict[str, Any], data: dict[str, Any], clock: Cl
 
 
 def job_for(sizes: list[int], copies: int) -> dict[str, Any]:
-    from rlpolicy.cli.config import read_config
-
-    config = read_config("ppo/legged_robot")
+    config = read_yaml(Path(__file__).parents[1] / "configs/ppo/legged_robot.yaml")
     data = config["data"] | {"minibatch_size": copies * config["data"]["rollout_steps"] // MINIBATCHES}
     return {"copies": copies, "model": config["model"]["init_args"] | {"hidden_sizes": sizes}, "data": data}
 

@@ -18,6 +18,7 @@ import bench_runners
 import bench_scale
 import bench_workers
 from bench_harness import require_peers
+from rsl_rl_peer import require_rsl_rl
 
 
 def main() -> None:
@@ -35,6 +36,7 @@ def main() -> None:
         "scale",
     ]
     parts += ["runners"]
+    parts += ["simulators"]
     workloads = list(bench_rollouts.WORKLOADS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
@@ -51,6 +53,9 @@ def main() -> None:
     if {"steady", "whole", "action", "replay", "quantiles", "hindsight", "runners"} & set(args.parts):
         require_peers()
         packages.append("stable-baselines3")
+    if "simulators" in args.parts:
+        require_rsl_rl()
+        packages.append("rsl-rl-lib")
     print(
         platform.machine(),
         "Python",
@@ -81,6 +86,10 @@ def main() -> None:
         bench_runners.run(args.rounds, args.seconds, args.rllib)
     if "scale" in args.parts:
         bench_scale.run(args.rounds, args.seconds)
+    if "simulators" in args.parts:
+        import bench_simulators  # last, because it imports torch, which would count in other processes' peak memory
+
+        bench_simulators.run(args.rounds, args.seconds)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 def require_rsl_rl() -> None:
     """Stop before anything is measured if rsl_rl is missing."""
     if not importlib.util.find_spec("rsl_rl"):
-        sys.exit("This comparison needs rsl_rl. Run: pip install rsl-rl-lib")
+        sys.exit("This comparison needs rsl_rl. In the checkout, run: pip install -e '.[bench]'")
 
 
 def runner_for(env: Any, model: dict[str, Any], data: dict[str, Any], groups: dict[str, list[str]]) -> Any:

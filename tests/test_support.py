@@ -113,7 +113,9 @@ TRIALS = {
     "Actions: MultiDiscrete": Trial(actions=spaces.MultiDiscrete([2, 3]), refusal=WRONG_ACTIONS),
     "Actions: MultiBinary": Trial(actions=spaces.MultiBinary(2), refusal=WRONG_ACTIONS),
     "Actions: bounded Box": Trial(actions=BOUNDED, refusal=WRONG_ACTIONS),
-    "Actions: unbounded Box": Trial(actions=spaces.Box(-np.inf, np.inf, (2,)), refusal=f"{WRONG_ACTIONS}|finite"),
+    "Actions: unbounded Box": Trial(
+        actions=spaces.Box(-np.inf, np.inf, (2,)), refusal=f"{WRONG_ACTIONS}|action_bounds"
+    ),
     "Actions: Dict or Tuple of bounded boxes": Trial(
         actions=spaces.Dict(a=BOUNDED, b=spaces.Tuple([VECTOR])), refusal=WRONG_ACTIONS
     ),

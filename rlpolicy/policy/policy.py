@@ -46,7 +46,7 @@ from rlpolicy.envs.training_wrappers import TrainingWrappers
 from rlpolicy.errors import CheckpointError, ConfigError, NonFiniteError, RLPolicyError, printable, summarize
 from rlpolicy.functional.losses import masked_mean
 from rlpolicy.networks.custom import KeyFilter, custom_encoder, refuse_new_parameters, storable
-from rlpolicy.networks.encoders import Encoder, ImageEncoder, encoder_for
+from rlpolicy.networks.encoders import Encoder, ImageEncoder, NestedEncoder, encoder_for
 from rlpolicy.networks.layers import ACTIVATIONS, LayerStyle, action_head, hidden_layers, value_layers
 from rlpolicy.networks.memory import ColumnFeatures, Memory
 from rlpolicy.networks.normalizers import ObservationNormalizer, RewardScale
@@ -557,6 +557,9 @@ class Policy(KeepsArguments, LightningModule):
                 f"{type(self).__name__} builds its own networks, so actor_keys and critic_keys would do nothing. "
                 "Leave them out, and pick the keys in those networks."
             )
+        if self.actor_view.keys is not None and not isinstance(self.encoder, NestedEncoder | KeyFilter):
+            self.encoder = KeyFilter(self.actor_view.codec.space, self.encoder)  # a subclass has replaced it
+            self._encoder_width = self.measure_width(self.encoder, "encoder")
         asks, critic_encoder = self.images is None, self.privileged_encoder() if self.has_split_views else None
         self.preprocessor = Preprocessor(self.observation_codec, self.encoder, asks, critic_encoder)
         self.actor_preprocessor = Preprocessor(self.actor_view.codec, self.encoder, critic_encoder=critic_encoder)

@@ -80,6 +80,9 @@ GIVEN = {
     "docs/guide/offline.md": [logs("games", "mpe/simple_adversary-v3")],
     "docs/algorithms/td3bc.md": [logs(env="Pendulum-v1")],
     "docs/guide/workers.md": [MY_ENVS],
+    "docs/migrating/from-rsl-rl.md": [
+        file("my_robot.py", "from tests import simulators\n\nenv = simulators.RslRl()\n")
+    ],
 }
 
 

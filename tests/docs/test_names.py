@@ -45,10 +45,10 @@ def cells(page, column):
     return [span for table in found for row in table[1:] for span in re.findall("`([^`]+)`", row[-1])]
 
 
-@pytest.mark.parametrize("page", ["docs/migrating/from-rllib.md", "docs/migrating/from-sb3.md"])
+@pytest.mark.parametrize("page", [f"docs/migrating/from-{name}.md" for name in ("rllib", "sb3", "rsl-rl")])
 def test_the_tables_of_names(page):
     spans = cells(page, "rlpolicy")
-    assert len(spans) > 50
+    assert len(spans) > 25
     assert [span for span in spans if not is_true(span)] == []
 
     classes = rp.PPO, rp.DQN, rp.RolloutDataModule, rp.ReplayDataModule, rp.evaluate

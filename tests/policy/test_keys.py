@@ -40,6 +40,12 @@ class Everything(nn.Module):
         return torch.cat(list(obs.values()), -1)
 
 
+class Replaced(rp.PPO):
+    def build(self):
+        super().build()
+        self.encoder = Everything()
+
+
 def built(cls=rp.PPO, names=("policy", "critic"), **options):
     return cls(observation_space=Groups(names).observation_space, action_space=Groups.action_space, **SMALL | options)
 
@@ -87,7 +93,7 @@ def test_keys_are_refused_where_they_would_do_nothing():
 
 @pytest.mark.parametrize(
     ("cls", "options"),
-    [(cls, {}) for cls in (rp.PPO, rp.SAC, rp.TD3, rp.BC, rp.MARWIL, rp.IQL, rp.CQL)]
+    [(cls, {}) for cls in (rp.PPO, Replaced, rp.SAC, rp.TD3, rp.BC, rp.MARWIL, rp.IQL, rp.CQL)]
     + [(rp.PPO, HISTORY), (rp.PPO, {"encoder": Everything}), (rp.SAC, {"encoder": Everything})],
 )
 def test_the_actor_is_blind_to_the_critics_keys_and_needs_none(cls, options, capsys):

@@ -40,6 +40,7 @@ def team():
 ALGORITHMS = {
     "ppo": CASES["ppo"],
     "appo": CASES["appo"],
+    "adaptive": (lambda: rp.PPO(hidden_sizes=[8], lr=0.005, lr_kl_target=0.001), "Pendulum-v1", {"epochs": 4}),
     "mappo": (lambda: rp.MAPPO(**SMALL), Squad, {}),
     "coma": (lambda: rp.COMA(max_seq_len=2, hidden_sizes=[8], critic_hidden_sizes=[8]), SPREAD, {}),
     "team": (team, late_on_one_rank, {"num_envs": 1, "rollout_steps": 4}),
