@@ -132,16 +132,18 @@ class ReplaySampler:
         return batch
 
     def refill(self, beta: float, generator: np.random.Generator, noise_generator: torch.Generator) -> None:
-        """Draw the next minibatches, in place. While the buffer has no step, they have no valid row."""
+        """Draw the next minibatches, in place. While the buffer has no step, none of its rows is valid."""
         if self._noise.numel():
             self._noise.copy_(torch.randn(self._noise.shape, generator=noise_generator, dtype=torch.float32))
-        if not self.buffer.steps:
-            return
+        if self.buffer.steps:
+            self._refill_played(beta, generator)
+        if self._demonstrations is not None:
+            self._recorded.refill(self._demonstrations.draw(self._recorded.slots.numel(), generator), generator)
+
+    def _refill_played(self, beta: float, generator: np.random.Generator) -> None:
         self._beta = beta
         slots = self.draw(self.slots.numel(), generator)
         self._played.refill(slots, generator)
-        if self._demonstrations is not None:
-            self._recorded.refill(self._demonstrations.draw(self._recorded.slots.numel(), generator), generator)
         if self.buffer.priorities is not None:
             if not self._drew_by_priority:
                 raise ConfigError(
