@@ -114,7 +114,6 @@ class ResumablePair(sims.Saved, sims.Vmas):
 
 
 @pytest.mark.slow
-@pytest.mark.skip("validation cannot borrow it yet")
 def test_evaluating_in_the_training_simulator_still_lets_training_reach_the_ends_of_episodes(monkeypatch):
     monkeypatch.setattr(Only, "count", 0)
     trainer = train(rp.PPO(), rp.RolloutDataModule(Only, **SMALL), max_epochs=2, eval_every_steps=1)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from rlpolicy.batch import MASK, Batch
 from rlpolicy.collect.collector import MID_ROLLOUT, ActorMapping, Collector, CollectorOptions, with_step
 from rlpolicy.collect.rollout import GroupRollout, Rollout
 from rlpolicy.collect.tensor_stepper import Columns, TensorGroup, TensorStepper
+from rlpolicy.columns import map_leaves
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.simulator import Outcome, Simulator, View, copy_tensors
 from rlpolicy.envs.snapshot import NotRestored
@@ -101,11 +101,10 @@ class TensorCollector(Collector[Simulator]):
         for _ in range(age):
             self._step(None)
             self._clear()
-        if age:
             stepper.tally.take()
+            self.envs.checks.raise_first()
         stepper.observers = observers
         self.envs.take_logs()
-        self.envs.checks.raise_first()
         self._starts, self._was_restarted, self.envs.checks.step = self.envs.starts, True, self._steps_taken
 
     def _clear(self) -> None:
@@ -142,7 +141,7 @@ class TensorCollector(Collector[Simulator]):
         """`[time, row]` columns. The steps are freed column by column."""
         batch, history = Batch(), group.actor.spec.history
         for name in [name for name in steps[0] if all(name in step for step in steps)]:
-            batch[name] = tree_map(lambda *leaves: torch.stack(leaves), *(step.pop(name) for step in steps))
+            batch[name] = map_leaves(lambda *leaves: torch.stack(leaves), *(step.pop(name) for step in steps))
         if history.frames > 1:
             batch["new_obs"] = history.next_frames(batch["obs"], batch["new_obs"])
         for name, source in (("prev_rewards", "rewards"), ("agent_ids", "agent_ids")):
@@ -213,7 +212,7 @@ class _TeamColumns:
         by_env |= {"prev_joint_actions": self.latest_actions, "joint_actions": joint, "new_prev_joint_actions": joint}
         is_over = (outcome.terminateds | outcome.truncateds | ~outcome.valid).to(joint.device)
         self.latest_actions = torch.where(is_over.view(-1, 1, 1), self._no_action, joint)
-        return tree_map(self._group.repeated, by_env)
+        return map_leaves(self._group.repeated, by_env)
 
     def _state(self, views: list[View]) -> Any:
         return tuple(codec.stored(view["obs"]) for codec, view in zip(self._codecs, views, strict=True))

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils._pytree import tree_map
 
+from rlpolicy.columns import map_leaves
 from rlpolicy.distributions.masks import value_at
 from rlpolicy.envs.episode_metrics import SUCCESS_KEYS, SUCCESS_RATE
 from rlpolicy.envs.simulator import Outcome, Simulator
@@ -61,9 +63,8 @@ class TensorTally:
             "lengths": zeros.long(),
             "returns": zeros.unsqueeze(1).repeat(1, len(simulator.agents)),
             "limits": limits,
-            "metrics": dict.fromkeys((*reductions, SUCCESS_RATE), (zeros, zeros)),
+            "metrics": dict.fromkeys(reductions, (zeros, zeros)),
         }
-        self._has_successes = False
         self._steps: list[tuple[Tensor, Tensor]] = []  # which episodes ended whole, and a table of all
         self._latest_info: Any = {}
 
@@ -87,7 +88,7 @@ class TensorTally:
         sums["lengths"] = sums["lengths"].masked_fill(ended, 0)
         sums["returns"] = sums["returns"].masked_fill(ended.unsqueeze(1), 0)
         sums["limits"] = sums["limits"].masked_fill(ended, math.inf)
-        sums["metrics"] = tree_map(lambda column: column.masked_fill(ended, 0), sums["metrics"])
+        sums["metrics"] = map_leaves(lambda column: column.masked_fill(ended, 0), sums["metrics"])
 
     def _note_successes(self, outcome: Outcome, ended: Tensor) -> None:
         """Once a simulator has reported success, an episode that ends without a word has failed."""
@@ -97,8 +98,7 @@ class TensorTally:
             given = next((last[key] for key in SUCCESS_KEYS if key in last), None)
             if isinstance(given, Tensor) and given.numel() == len(ended):
                 shares.append(given.to(ended.device, torch.float32).reshape(-1))
-        self._has_successes |= bool(shares)
-        if self._has_successes:
+        if shares or SUCCESS_RATE in self.sums["metrics"]:
             share = torch.stack(shares).mean(0) if shares else torch.zeros_like(ended, dtype=torch.float32)
             self.sums["metrics"][SUCCESS_RATE] = share, (ended & (share >= 0) & (share <= 1)).float()
 
@@ -149,7 +149,9 @@ class TensorTally:
     def take(self) -> EndedEpisodes:
         """The episodes that have ended since the last call."""
         steps, self._steps = self._steps, []
-        ended, tables = map(torch.stack, zip(*steps, strict=True))
+        width = steps[-1][1].shape[1]  # success has a column from the step at which it is first reported
+        ended = torch.stack([rows for rows, _ in steps])
+        tables = torch.stack([x if x.shape[1] == width else pad(x, (0, 1), value=math.nan) for _, x in steps])
         times, envs = places = ended.nonzero().T
         table, agents = tables[times, envs].numpy(force=True).T, len(self._simulator.agents)
         while len(times) and self._unseen:
@@ -167,6 +169,6 @@ class TensorTally:
     def load_state_dict(self, sums: Mapping[str, Any]) -> None:
         """Go on from these `sums`. Keys that are no longer followed are dropped."""
         sums = tree_map(lambda column: column.to(self._simulator.device), dict(sums))
-        self.sums = sums | {
-            "metrics": {key: sums["metrics"].get(key, own) for key, own in self.sums["metrics"].items()}
-        }
+        saved = sums["metrics"]
+        metrics = {key: saved.get(key, own) for key, own in self.sums["metrics"].items()}
+        self.sums = sums | {"metrics": metrics | {key: saved[key] for key in saved.keys() & {SUCCESS_RATE}}}

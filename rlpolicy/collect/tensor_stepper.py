@@ -1,5 +1,6 @@
 """Actors playing in a tensor simulator, a step at a time."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
@@ -11,11 +12,11 @@ import torch
 from torch import Generator, Tensor
 from torch.utils._pytree import tree_map
 
-from rlpolicy.batch import MASK
 from rlpolicy.collect.collector import ActorMapping
 from rlpolicy.collect.observer import AgentEnd, StepObserver, choice_columns
 from rlpolicy.collect.rollout import EpisodeResult
 from rlpolicy.collect.tensor_episodes import EndedEpisodes, TensorTally
+from rlpolicy.columns import MASK, map_leaves
 from rlpolicy.envs.simulator import Outcome, Simulator, View, on_host, where_rows
 from rlpolicy.envs.vector import row_of
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
@@ -40,11 +41,11 @@ class TensorGroup:
         def joined(*leaves: Tensor) -> Tensor:
             return (leaves[0] if len(leaves) == 1 else torch.stack(leaves, 1).flatten(0, 1)).to(self.device)
 
-        return tree_map(joined, *(by_agent[place] for place in self.places))
+        return map_leaves(joined, *(by_agent[place] for place in self.places))
 
     def repeated(self, by_env: Tensor) -> Tensor:
         """An `[env, ...]` tensor as `[row, ...]`."""
-        return self.rows([by_env] * (max(self.places) + 1))
+        return (by_env if len(self.places) == 1 else by_env.repeat_interleave(len(self.places), 0)).to(self.device)
 
     def stored(self, views: Sequence[View]) -> tuple[Any, Tensor | None]:
         """The rows' observations as batches hold them, and their masks."""
@@ -118,7 +119,7 @@ class TensorStepper:
         try:
             chosen = [self._act(group, generator, observed) for group in self.groups]
             actions = self._by_agent([sent for sent, _ in chosen], casts)
-            shown = tree_map(lambda leaf: leaf.numpy(force=True).copy(), actions) if self.observers else None
+            shown = copy.deepcopy(on_host(actions)) if self.observers else None
             acted = perf_counter()
             outcome = simulator.step(actions)
         except (EnvError, NonFiniteError, AssertionError, RuntimeError, ValueError):
@@ -153,7 +154,7 @@ class TensorStepper:
         inputs, views, infos = {}, on_host(simulator.views), on_host(simulator.infos)
         for env in observed:
             for row, place in enumerate(group.places, env * len(group.places)):
-                view, agent = tree_map(itemgetter(env), views[place]), simulator.agents[place]
+                view, agent = map_leaves(itemgetter(env), views[place]), simulator.agents[place]
                 who = f"environment {env}" if agent is None else agent
                 inputs[row] = ScriptInput(view["obs"], row_of(infos[place], env), view.get(MASK), agent, who)
         _, asked = actor.script.ask(inputs, simulator.count * len(group.places))
@@ -166,8 +167,8 @@ class TensorStepper:
         actions: dict[int, Any] = {}
         for index, (group, rows) in enumerate(zip(self.groups, sent, strict=True)):
             for offset, place in enumerate(group.places):
-                own = tree_map(itemgetter(slice(offset, None, len(group.places))), rows)
-                own = tree_map(lambda leaf: leaf.to(self.simulator.device).contiguous(), own)
+                own = map_leaves(itemgetter(slice(offset, None, len(group.places))), rows)
+                own = map_leaves(lambda leaf: leaf.to(self.simulator.device).contiguous(), own)
                 if casts is not None and place in actions:
                     actions[place] = where_rows(casts[:, place] == index, own, actions[place])
                 elif casts is not None or self._lineups[0][place] == index:

@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from rlpolicy.batch import MASK
+from rlpolicy.columns import MASK, map_leaves
 from rlpolicy.distributions.masks import TREE_KEY, MaskFinder
 from rlpolicy.envs import conventions
 from rlpolicy.envs.attributes import layer_attribute
@@ -57,7 +57,7 @@ class Outcome(NamedTuple):
 
 def where_rows(rows: Tensor, chosen: Any, others: Any) -> Any:
     """Trees of `[row, ...]` tensors as one: `chosen` in the rows that are marked, and `others` elsewhere."""
-    return tree_map(lambda a, b: torch.where(rows.view(-1, *[1] * (b.dim() - 1)), a.to(b.dtype), b), chosen, others)
+    return map_leaves(lambda a, b: torch.where(rows.view(-1, *[1] * (b.dim() - 1)), a.to(b.dtype), b), chosen, others)
 
 
 class Simulator(EnvGroup):
@@ -168,7 +168,7 @@ class Simulator(EnvGroup):
             views = self._read(obs, info, valid)
             finals = self._finals(info, ended)
             has_finals = finals is not None
-            arrivals = where_rows(ended, self.views if finals is None else finals, views)
+            arrivals = _merged(ended, self.views if finals is None else finals, views)
             if self._declared_mode is None:
                 self._refuse_missing_resets(truncateds)
         else:
@@ -182,7 +182,7 @@ class Simulator(EnvGroup):
             infos = copy_tensors(infos)
             obs, info = conventions.observation_and_info(conventions.reset_some(self._env, ended))
             self._note_logs(info)
-            views = where_rows(ended, self._read(obs, info, ended), views)
+            views = _merged(ended, self._read(obs, info, ended), views)
         self.views, self.infos = views, self._infos(info)
         return Outcome(views, arrivals, rewards, raw_rewards, terminateds, truncateds, valid, has_finals, infos)
 
@@ -274,10 +274,9 @@ class Simulator(EnvGroup):
         if finals is None:
             return None
         if self._keys is None and isinstance(finals, list | np.ndarray):  # Gymnasium's: one for each environment
-            finals = tree_map(torch.clone, self.views[0]["obs"]), finals
+            each, finals = finals, map_leaves(torch.clone, self.views[0]["obs"])
             for env in ended.nonzero()[:, 0].tolist():
-                _write_row(self.observations, finals[0], env, finals[1][env])
-            finals = finals[0]
+                _write_row(self.observations, finals, env, each[env])
         return self._read(finals, info.get("final_info") or {}, ~self._everywhere, ended)
 
     def _refuse_missing_resets(self, truncateds: Tensor) -> None:
@@ -354,6 +353,10 @@ class Simulator(EnvGroup):
     def close(self) -> None:
         if hasattr(self._env, "close"):
             self._env.close()
+
+
+def _merged(rows: Tensor, chosen: list[View], others: list[View]) -> list[View]:
+    return [where_rows(rows, *pair) for pair in zip(chosen, others, strict=True)]
 
 
 def copy_tensors(value: Any) -> Any:

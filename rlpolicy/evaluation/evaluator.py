@@ -28,7 +28,13 @@ from rlpolicy.envs.training_wrappers import refuse_missing_wrappers
 from rlpolicy.envs.wrappers import changing_wrappers
 from rlpolicy.errors import ConfigError, RLPolicyError
 from rlpolicy.evaluation.clips import Clip
-from rlpolicy.evaluation.evaluate import envs_in_training, evaluate, refuse_training_env, vectorization_like
+from rlpolicy.evaluation.evaluate import (
+    envs_in_training,
+    evaluate,
+    refuse_training_env,
+    training_simulator,
+    vectorization_like,
+)
 from rlpolicy.evaluation.result import Evaluation
 from rlpolicy.evaluation.scenarios import Scenarios, planned
 from rlpolicy.multiagent.container import MultiAgent
@@ -140,6 +146,8 @@ class Evaluator(Callback):
         return factory
 
     def _refuse_shared_env(self, factory: EnvFactory, training: EnvFactory | None, data: DataModule | None) -> None:
+        if training_simulator(factory, data) is not None:
+            return
         if training is not None and training.is_instance and factory.source is training.source:
             raise ConfigError(
                 "Evaluation during training needs a second environment. Pass its id or class, not a built one, or set "
@@ -152,7 +160,7 @@ class Evaluator(Callback):
             with isolate_rng(include_cuda=False):
                 env = factory.source if factory.is_instance else factory.make()
             refuse_training_env([env], data)
-            if not factory.is_instance:
+            if not factory.is_instance and hasattr(env, "close"):
                 env.close()
 
     def _dry_run(self, policy: Policy, data: DataModule | None) -> None:
