@@ -71,8 +71,8 @@ class GroupRollout:
     Attributes:
         name: The policy's name, which is empty for a lone policy.
         agents: The group's agents. The list is empty in a single-agent environment.
-        batch: `[time, row]` columns on the CPU. A row is an environment; with several agents, row
-            `env * len(agents) + i` is agent `i` of that environment.
+        batch: `[time, row]` columns on the CPU, or from a tensor simulator, on the policy's device. A row is an
+            environment; with several agents, row `env * len(agents) + i` is agent `i` of that environment.
         cut_off: The rows whose episode was lost with a worker before their first step of this rollout. Their last
             step of the rollout before ended the episode, which was not known at the time.
         mask_kind: `"mask"` or `"tree"`, if the environments limit the group's actions in that way.
@@ -103,7 +103,7 @@ class Rollout:
 
     @property
     def batches(self) -> dict[str, Batch]:
-        """`[time, env]` columns on the CPU, by policy name, which is empty for a lone policy.
+        """`[time, env]` columns by policy name, which is empty for a lone policy.
 
         With several agents they are `[time, row]`, and row `env * len(agents) + i` is the policy's agent `i`.
         """

@@ -25,7 +25,7 @@ from rlpolicy.envs.factory import EnvFactory, EnvSource
 from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.opening import open_envs
 from rlpolicy.envs.seeding import Stream, derive_seed
-from rlpolicy.envs.vector import PlainEnvs
+from rlpolicy.envs.vector import Envs, PlainEnvs
 from rlpolicy.envs.wrappers import time_limit
 from rlpolicy.errors import CheckpointError, ConfigError, DataError, printable
 from rlpolicy.formats.reading import SCHEMA_REORDERED, Recording, align_schema, merge_schemas
@@ -222,8 +222,9 @@ class OfflineDataModule(DataModule):
         limit = envs.apply(time_limit)[0] if isinstance(envs, PlainEnvs) else None
         if not self.env_factory.is_instance:
             envs.close()
-        if isinstance(envs, AgentEnvs):
+        if not isinstance(envs, Envs) and envs.agent_spaces is not None:
             return (None, None), envs.agent_spaces, None
+        assert not isinstance(envs, AgentEnvs)
         return (envs.observations.space, envs.actions.space), None, limit
 
     # Meeting a policy.
