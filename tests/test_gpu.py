@@ -74,6 +74,13 @@ CASES = {
     "dqn images": Case(lambda: rp.DQN(lr=1e-4, frame_stack=2, target_update_every=3), Noise),
     "sac": Case(lambda: rp.SAC(lr=FALLING, hidden_sizes=[16]), "Pendulum-v1"),
     "td3": Case(lambda: rp.TD3(lr=FALLING, hidden_sizes=[16]), "Pendulum-v1"),
+    "sac discrete recurrent": Case(
+        lambda: rp.SAC(lr=FALLING, hidden_sizes=[16], memory="gru", max_seq_len=2), Masked, {"burn_in": 1, "n_step": 2}
+    ),
+    "tqc": Case(lambda: rp.TQC(lr=FALLING, hidden_sizes=[16]), "Pendulum-v1"),
+    "qrdqn": Case(lambda: rp.QRDQN(lr=FALLING, target_update_every=3), Masked),
+    "pqn": Case(lambda: rp.PQN(lr=FALLING), Masked),
+    "td3bc": Case(lambda: rp.TD3BC(lr=FALLING, hidden_sizes=[16]), "Pendulum-v1"),
     "bc": Case(lambda: rp.BC(lr=FALLING), "CartPole-v1"),
     "marwil": Case(lambda: rp.MARWIL(lr=FALLING), "Pendulum-v1"),
     "iql": Case(lambda: rp.IQL(lr=FALLING, hidden_sizes=[16]), "Pendulum-v1"),

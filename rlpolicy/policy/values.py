@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rlpolicy.batch import CONTEXT, Batch
+from rlpolicy.batch import CONTEXT, MASK, Batch
 
 # Bounds the memory of one forward pass over a rollout of images.
 _ELEMENTS_PER_PASS = 2**23
@@ -39,7 +39,7 @@ def now_and_next(function: Callable[[Batch], Tensor], rollout: Batch, names: Seq
     """
     edges = rollout["terminateds"] | rollout["truncateds"]
     edges[-1] = True
-    for name in {"obs", "state"}.intersection(names):
+    for name in {"obs", "state", MASK}.intersection(names):
         for now, then in zip(tree_leaves(rollout[name]), tree_leaves(rollout[f"new_{name}"]), strict=True):
             if not torch.equal(now[1:], then[:-1]):
                 edges[:-1] |= (now[1:] != then[:-1]).reshape(*edges[:-1].shape, -1).any(-1) & rollout["valid"][:-1]
