@@ -52,7 +52,7 @@ def quantile_huber(quantiles: Tensor, targets: Tensor, delta: float = 1.0) -> Te
     """
     same_shape(quantiles=quantiles[0], targets=targets[0])
     size = len(quantiles)
-    levels = (torch.arange(size, dtype=quantiles.dtype, device=quantiles.device) + 0.5) / size
+    levels = (torch.arange(size, dtype=targets.dtype, device=targets.device) + 0.5) / size
     levels = levels.view(size, *[1] * (quantiles.dim() - 1))
     # The pairs are many, so their slopes are summed here, and autograd never goes through them.
     with torch.no_grad():

@@ -80,7 +80,10 @@ class TwinCriticPolicy(OffPolicy):
         name, takes_discrete = type(self).__name__, self.takes_discrete_actions
         if any(self.action_columns) and not (takes_discrete and self.action_codec.kind == "category"):
             kinds = "Discrete or continuous" if takes_discrete else "continuous"
-            raise ConfigError(f"{name} needs {kinds} actions, but the space is {self.action_space}. Use PPO.")
+            raise ConfigError(
+                f"{name} needs {kinds} actions, but the space is {self.action_space}. PPO takes any, and DQN and SAC "
+                "take Discrete ones."
+            )
         if not self.action_codec.bounded:
             raise ConfigError(
                 f"{name} squashes its actions between their bounds, but {self.action_space} has an infinite one. "
