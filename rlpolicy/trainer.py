@@ -131,6 +131,7 @@ class Trainer(pl.Trainer):
         self.evaluator = _evaluator(arguments, users)
         self.evaluation = _periodic_evaluation(arguments, self.evaluator)
         self._monitors = CheckMonitors()
+        self._fitted_data: pl.LightningDataModule | None = None  # where ranks are spawned, only they set `datamodule`
         self.recording = None if record_dir is None else RecordSteps(record_dir, seconds)
         self.stop_on_signal = StopOnSignal(saves)
         self.last_checkpoint = LastCheckpoint(seconds, steps, self.stop_on_signal)
@@ -226,6 +227,7 @@ class Trainer(pl.Trainer):
             raise ConfigError("The run has no end. Set total_steps (or max_epochs, max_steps or max_time).")
         if isinstance(data, pl.LightningDataModule):
             data.trainer = self  # Lightning does this later, but the workers need their share of the cores now
+            self._fitted_data = data
         self.run_folder.check_urls(self)
         self.logger_runs.begin_fit(self)
         ckpt_path = self.job_tracker.find_checkpoint(self, model, data, ckpt_path, init_from)
@@ -280,7 +282,7 @@ class Trainer(pl.Trainer):
     def _evaluate(self, run: Callable[..., Any], model: Any, data: Any, ckpt_path: Any, verbose: bool) -> Any:
         if model is None and (model := self.lightning_module) is not None:
             ckpt_path = ckpt_path or "best"
-        data = data or self.datamodule  # type: ignore[attr-defined]
+        data = data or self._fitted_data
         if model is None or data is None:
             raise ConfigError("Give a policy and its data, as in test(policy, datamodule=data).")
         if ckpt_path in ("best", "last"):

@@ -127,7 +127,7 @@ class LastCheckpoint(Checkpoint):
     def _save(self, trainer: Trainer, policy: Policy) -> None:
         try:
             if not trainer.fast_dev_run:  # type: ignore[attr-defined]
-                trainer.save_checkpoint(self._file, weights_only=False)
+                trainer.save_checkpoint(str(self._file), weights_only=False)
                 self.last_model_path, self._failing_since = str(self._file), None
                 self.saved.last_model_path = self.last_model_path
                 self.saved.tell_loggers(trainer)

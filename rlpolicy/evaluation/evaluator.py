@@ -173,7 +173,7 @@ class Evaluator(Callback):
             advice = "Give eval_wrappers, or [] to evaluate in eval_env as it is."
             refuse_missing_wrappers(needed, envs.built()[0], advice=advice)
 
-        arguments = self._arguments | ({"episodes": 1} if self.scenarios is None else {})
+        arguments: dict[str, Any] = self._arguments | ({"episodes": 1} if self.scenarios is None else {})
         try:
             evaluate(policy, **arguments, max_episode_steps=1, watch=check_wrappers)
             if self.video:

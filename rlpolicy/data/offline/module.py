@@ -368,7 +368,7 @@ class OfflineDataModule(DataModule):
 
     def held_out_scores(self) -> dict[str, float]:
         """The means of what `training_step` returns on the held-out steps, by the names under which they are logged."""
-        policy, started, scores = self._policy, time.perf_counter(), {}
+        policy, started, scores = self._policy, time.perf_counter(), dict[str, float]()
         group = "test" if self._trainer.testing else "val"
         if not self._rows:
             self._hold_out_without_fit(policy)
