@@ -77,7 +77,7 @@ class TensorStepper:
     ) -> None:
         self.simulator, self._reductions, self.observers = simulator, reductions, observers
         agents = simulator.agents
-        self.groups = []
+        self.groups: list[TensorGroup] = []
         for group in actors.groups:
             assert isinstance(group.actor, TensorActor)
             self.groups.append(TensorGroup(group.name, group.actor, [agents.index(a) for a in group.agents or [None]]))
@@ -180,13 +180,14 @@ class TensorStepper:
     ) -> None:
         """Tell the observers of a step, one environment after another."""
         self.simulator.checks.raise_first()
-        agents, numbers, lengths = self.simulator.agents, *on_host([self.tally.sums[n] for n in ("numbers", "lengths")])
+        agents, sums = self.simulator.agents, self.tally.sums
+        numbers, lengths = on_host(sums["numbers"]), on_host(sums["lengths"])
         before, after = ([on_host(view["obs"]) for view in each] for each in (views, outcome.arrivals))
         valid, rewards, *flags = on_host([outcome.valid, outcome.raw_rewards, outcome.terminateds, outcome.truncateds])
         choices = []
         for group, step in zip(self.groups, steps, strict=True):
             own = {name: on_host(step[name]) for name in ("actions", "action_logp", MASK) if name in step}
-            choices.append(choice_columns(group.actor.script or group.actor, own))  # type: ignore[arg-type]
+            choices.append(choice_columns(group.actor.script or group.actor, own))
         for env in observed:
             if not valid[env]:
                 continue

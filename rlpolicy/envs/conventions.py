@@ -73,8 +73,8 @@ def start(env: Any, seeds: list[int] | None, **how: Any) -> Any:
     return env.get_observations() if result is None else result
 
 
-def autoreset_mode(env: Any) -> AutoresetMode | None:
-    """When an environment whose episode has ended is reset; `None` if nothing tells."""
+def autoreset_mode(env: Any) -> AutoresetMode:
+    """When an environment whose episode has ended is reset."""
     for holder in (env, layer_attribute(env, "cfg")):
         if isinstance(resets := layer_attribute(holder, "auto_reset"), bool):
             return AutoresetMode.SAME_STEP if resets else AutoresetMode.DISABLED
@@ -85,7 +85,14 @@ def autoreset_mode(env: Any) -> AutoresetMode | None:
         return AutoresetMode.SAME_STEP
     if hasattr(env, "reset_at") or layer_attribute(env, "elapsed_steps") is not None:
         return AutoresetMode.DISABLED
-    return AutoresetMode.NEXT_STEP if isinstance(env, gym.vector.VectorEnv) else None
+    if isinstance(env, gym.vector.VectorEnv):
+        return AutoresetMode.NEXT_STEP
+    if takes(env.reset, "env_ids"):
+        raise ConfigError(
+            f"{type(env).__name__}.reset takes env_ids, so it may or may not expect to be called when an episode ends. "
+            "Set its attribute auto_reset: True if step() resets such environments, and False if it does not."
+        )
+    return AutoresetMode.SAME_STEP
 
 
 def reset_some(env: Any, ended: Tensor) -> Any:

@@ -84,15 +84,15 @@ class Simulator(EnvGroup):
         self.device: torch.device = conventions.first_tensor(first).device  # type: ignore[union-attr]
         self._keys = conventions.agent_keys(env)
         self.agents: list[Any] = list(self._keys or [None])
-        declared = [conventions.spaces_of(env, first, key) for key in (self._keys or {None: None}).values()]
+        keys = [None] if self._keys is None else self._keys.values()
+        declared = [conventions.spaces_of(env, first, key) for key in keys]
         self.codecs = [(codec_for(narrow(seen), "obs"), codec_for(acted, "actions")) for seen, acted in declared]
         self.observations, self.actions = self.codecs[0]
         self.agent_spaces: AgentSpaces | None = None
         if self._keys is not None:
             seen, acted = ({a: pair[i].space for a, pair in zip(self.agents, self.codecs, strict=True)} for i in (0, 1))
             self.agent_spaces = AgentSpaces(seen, acted)
-        self._declared_mode = conventions.autoreset_mode(env)
-        self._mode = self._declared_mode or AutoresetMode.SAME_STEP
+        self._mode = conventions.autoreset_mode(env)
         self._snapshot = EnvSnapshot(env, env)
         self.checks = TensorChecks(self.count, self.device)
         self.views: list[View] = []
@@ -169,8 +169,7 @@ class Simulator(EnvGroup):
             finals = self._finals(info, ended)
             has_finals = finals is not None
             arrivals = _merged(ended, self.views if finals is None else finals, views)
-            if self._declared_mode is None:
-                self._refuse_missing_resets(truncateds)
+            self._refuse_missing_resets(truncateds)
         else:
             views = arrivals = self._read(obs, info, ~ended)
         raw_rewards = rewards = self._rewards(rewards, valid)

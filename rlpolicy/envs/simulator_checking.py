@@ -21,6 +21,11 @@ from rlpolicy.spaces.choose import leaves_of
 from rlpolicy.spaces.tensors import TensorCodec
 
 _REPLAYED_STEPS = 10
+_KINDS: dict[type, str] = {NonFiniteError: "not_finite", EnvError: "interface"}
+_NO_FINALS = (
+    "Time-outs come with no final observation. They bootstrap from the observation before the step, and replay "
+    "leaves them out."
+)
 
 
 def check_simulator(name: str, simulator: Simulator, seed: int, steps: int, cap: int) -> EnvReport:
@@ -35,7 +40,7 @@ def check_simulator(name: str, simulator: Simulator, seed: int, steps: int, cap:
         first_rewards = _play(report, player, prefixes, seed, steps, cap)
         again = [outcome.rewards for outcome in islice(player.outcomes(seed), len(first_rewards))]
     except Exception as error:
-        kind = {NonFiniteError: "not_finite", EnvError: "interface"}.get(type(error), "exception")
+        kind = _KINDS.get(type(error), "exception")
         problem = summarize(error) if kind == "exception" else f"{error}."
         report.faults.append(Fault(kind, f"At step {simulator.checks.step:,}: {problem}"))
     else:
@@ -78,7 +83,8 @@ class _RandomPlayer:
 
 def _play(report: EnvReport, player: _RandomPlayer, prefixes: list[str], seed: int, steps: int, cap: int) -> list[Any]:
     """Fill the report, and return the rewards of the first steps."""
-    simulator, rewards, first_rewards, legal_shares = player.simulator, Range(""), [], []
+    simulator, rewards, legal_shares = player.simulator, Range(""), []
+    first_rewards: list[Tensor] = []
     returns, lengths, has_ended = (
         np.zeros(simulator.count),
         np.zeros(simulator.count, int),
@@ -100,7 +106,7 @@ def _play(report: EnvReport, player: _RandomPlayer, prefixes: list[str], seed: i
         report.info_keys = list(dict.fromkeys([*report.info_keys, *keys, *map("log.{}".format, simulator.take_logs())]))
         report.steps, report.seconds = report.steps + int(valid.sum()), player.seconds
         returns, lengths, counts = returns + paid.sum(1), lengths + valid, ended & player.is_whole
-        # Each environment gives as many episodes as the others, so that short ones are not favoured.
+        # Only each environment's first episode counts, so that short ones are not favoured.
         report.returns += returns[counts & ~has_ended].tolist()
         report.lengths += lengths[counts & ~has_ended].tolist()
         returns[ended], lengths[ended], player.is_whole[ended] = 0, 0, True
@@ -114,12 +120,6 @@ def _play(report: EnvReport, player: _RandomPlayer, prefixes: list[str], seed: i
             report.faults.append(Fault("time_limit", f"{problem} Give the simulator a time limit."))
             break
     return first_rewards
-
-
-_NO_FINALS = (
-    "Time-outs come with no final observation. They bootstrap from the observation before the step, and replay "
-    "leaves them out."
-)
 
 
 def _inspect(report: EnvReport, name: str, space: Any, values: np.ndarray, step: int) -> None:

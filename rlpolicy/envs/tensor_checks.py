@@ -47,7 +47,7 @@ class TensorChecks:
         name = f"{whose} observation ({codec.path})"
         value = self.shaped(name, raw, tuple(codec.shape))
         is_real = np.dtype(codec.space.dtype).kind == "f"
-        is_misfit = value.dtype != torch.uint8 if codec.dtype is np.uint8 else value.is_floating_point() != is_real
+        is_misfit = value.is_floating_point() != is_real or (codec.dtype is np.uint8 and value.element_size() > 1)
         if is_misfit and codec.kind != "mask":
             raise EnvError(f"{name} has the dtype {value.dtype}, but its space is {codec.space}")
         flat = value.reshape(self._count, -1)

@@ -315,3 +315,10 @@ def test_a_simulator_that_was_taken_to_reset_itself_but_does_not_is_refused():
 
     with pytest.raises(EnvError, match=r"step\(\) does not reset it"):
         collect(tensor_collector(Endless(False)))
+
+
+def test_a_simulator_that_may_or_may_not_reset_itself_is_asked():
+    sim = sims.Mjlab()
+    sim.cfg = None
+    with pytest.raises(rp.ConfigError, match="Set its attribute auto_reset"):
+        tensor_collector(sim)
