@@ -79,6 +79,7 @@ class CollectorOptions:
         for_replay: The steps go into a replay buffer, which needs `new_invalid_action_mask` and cannot hold trees.
         report_episodes: Callbacks will read `Rollout.episodes`, with their infos. Otherwise these may be left out.
         observers: They are told of every step.
+        first_env: The run's number for the collector's first environment, if it has only some.
     """
 
     seed: int
@@ -87,6 +88,7 @@ class CollectorOptions:
     for_replay: bool = False
     report_episodes: bool = False
     observers: Sequence[StepObserver] = ()
+    first_env: int = 0
 
 
 class Collector(ABC, Generic[EnvsType]):
@@ -112,7 +114,8 @@ class Collector(ABC, Generic[EnvsType]):
             )
         self.envs, self.actors, self.options = envs, actors, options
         seed, stream = options.seed, options.stream
-        self.env_seeds = [derive_seed(seed, Stream.ENVIRONMENTS, *stream, index) for index in range(envs.count)]
+        indices = range(options.first_env, options.first_env + envs.count)
+        self.env_seeds = [derive_seed(seed, Stream.ENVIRONMENTS, *stream, index) for index in indices]
         if envs.restarts is not None:
             envs.restarts.seeds = dict(enumerate(self.env_seeds))
         self.metrics = EpisodeMetrics(options.episode_metrics, envs.count)

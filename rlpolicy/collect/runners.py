@@ -1,7 +1,7 @@
 """Collecting with runners: worker processes that each play a whole rollout with their own copy of the policy."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, replace
 from time import perf_counter
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from rlpolicy.batch import as_tensors
+from rlpolicy.collect.blocks import block_size
 from rlpolicy.collect.collector import MID_ROLLOUT, ActorMapping, Collector, CollectorOptions
 from rlpolicy.collect.rollout import EpisodeResult, GroupRollout, Rollout
 from rlpolicy.collect.runner_process import EnvRunner, Event, RunnerSetup
@@ -23,6 +24,9 @@ from rlpolicy.packing import packed_where_possible
 from rlpolicy.policy.portable import pickle_policy
 from rlpolicy.policy.rollout_stats import RolloutStats
 from rlpolicy.timeline import Timeline
+
+Played = dict[range, tuple[Rollout, list[Event]]]
+"""The rollout of each runner's share of each block, as numpy arrays, and what its observer was told."""
 
 
 class RunnerCollector(Collector[PlainEnvs | AgentEnvs]):
@@ -42,6 +46,7 @@ class RunnerCollector(Collector[PlainEnvs | AgentEnvs]):
         super().__init__(envs, actors, options)
         assert isinstance(envs.backend, WorkerBackend)
         self._backend, self._steps_ahead = envs.backend, steps_ahead
+        self._block_size = block_size(actors.groups[0].actor, envs.count, isinstance(envs, AgentEnvs))
         self._policies = self._pickled_policies()  # as the runners last got them
         self._started: list[Worker] = []
         self._lost: set[int] = set()  # environments whose episode was lost with a runner since the last rollout
@@ -81,8 +86,8 @@ class RunnerCollector(Collector[PlainEnvs | AgentEnvs]):
             if then_begin and not isinstance(self._arrived, Exception):
                 self._begin(then_begin)  # before the joining, so that the runners are idle only briefly
             if played is not None:
-                self._report({index: events for index, (_, events) in played.items()})
-                self._arrived = _joined([played[index][0] for index in range(self.envs.count)], lost)
+                self._report(events for _, events in played.values())
+                self._arrived = _joined({share: played[share][0] for share in sorted(played, key=min)}, lost)
         except Exception as error:
             self._arrived = error
 
@@ -98,31 +103,31 @@ class RunnerCollector(Collector[PlainEnvs | AgentEnvs]):
         self._order = "play", steps, self._policies, self._draw_seeds(self.envs.count), changes
         self._backend.begin_work(self._started, EnvRunner, self._order)
 
-    def _receive(self) -> dict[int, tuple[Rollout, list[Event]]]:
-        """Each environment's part of the rollout. A runner that is lost is replaced, and plays its part again."""
-        order, self._order, played = self._order, None, {}
+    def _receive(self) -> Played:
+        """The rollout that is under way. A runner that is lost is replaced, and plays its part again."""
+        order, self._order, played = self._order, None, Played()
         assert order is not None
         while True:
-            answers = self._backend.finish_work()
-            for worker, answer in answers.items():
+            for worker, answer in self._backend.finish_work().items():
                 if isinstance(answer, WorkerLostError):
                     self._backend.replace(worker, answer)
                 else:
-                    played.update(zip(worker.indices, answer, strict=True))
-            if len(played) == self.envs.count:
+                    played |= {share: (rollout, events) for share, rollout, events in answer}
+            done = {index for share in played for index in share}
+            if len(done) == self.envs.count:
                 return played
-            self._start_new_runners(unless_in=played)
-            self._backend.begin_work([w for w in self._started if w.indices[0] not in played], EnvRunner, order)
+            self._start_new_runners(leave_out=done)
+            self._backend.begin_work([w for w in self._started if w.indices[0] not in done], EnvRunner, order)
 
-    def _start_new_runners(self, seed: int | None = None, unless_in: Mapping[int, Any] | tuple[()] = ()) -> None:
+    def _start_new_runners(self, seed: int | None = None, leave_out: Collection[int] = ()) -> None:
         """Give collectors to the workers that have none: at first all, and later those that replace a lost one."""
-        while new := [w for w in self._backend.workers if w not in self._started and w.indices[0] not in unless_in]:
+        while new := [w for w in self._backend.workers if w not in self._started and w.indices[0] not in leave_out]:
             indices = [index for worker in new for index in worker.indices]
             if seed is None:
                 self._lost.update(indices)
-                self._report({index: [Event(0, "on_episode_lost", ())] for index in indices})
-            order = "start", self._setup(seed or self._draw_seeds(1)[0]), self._policies, self.envs.restarts
-            self._report(dict(zip(indices, self._backend.ask_guests(new, EnvRunner, order), strict=True)))
+                self._report([[Event(0, index, "on_episode_lost", ()) for index in indices]])
+            setup = self._setup(self._draw_seeds(1)[0] if seed is None else seed)
+            self._report(self._backend.ask_guests(new, EnvRunner, ("start", setup, self._policies, self.envs.restarts)))
             self._started = [w for w in self._backend.workers if w in self._started or w.indices[0] in indices]
 
     def _setup(self, seed: int) -> RunnerSetup:
@@ -132,16 +137,14 @@ class RunnerCollector(Collector[PlainEnvs | AgentEnvs]):
             groups.append(replace(group, actor=ids if ids is None else ids[: len(group.agents)]))
         spaces = envs.agent_spaces if isinstance(envs, AgentEnvs) else envs.observations.space
         options = replace(self.options, seed=seed, observers=())
-        return RunnerSetup(
-            envs.count, spaces, replace(self.actors, groups=groups), options, bool(self.options.observers)
-        )
+        actors, is_observed = replace(self.actors, groups=groups), bool(self.options.observers)
+        return RunnerSetup(envs.count, self._block_size, spaces, actors, options, is_observed)
 
-    def _report(self, events: Mapping[int, Sequence[Event]]) -> None:
+    def _report(self, logs: Iterable[list[Event]]) -> None:
         """Tell the observers what has happened in each environment, step by step."""
-        everything = [(event.time, index, event) for index, own in events.items() for event in own]
-        for _, index, event in sorted(everything, key=lambda entry: entry[:2]):
+        for event in sorted((event for log in logs for event in log), key=lambda event: (event.time, event.env)):
             for observer in self.options.observers:
-                getattr(observer, event.method)(index, *event.arguments)
+                getattr(observer, event.method)(event.env, *event.arguments)
 
     def save_episodes(self) -> dict[str, Any]:
         if self._played is not None:
@@ -171,22 +174,26 @@ class RunnerCollector(Collector[PlainEnvs | AgentEnvs]):
         count, ahead = self.envs.count, saved["ahead"]
         if ahead is not None and len(ahead["groups"][0]["valid"]) != self._steps_ahead:
             raise NotRestored("policy_lag or rollout_steps has changed")
-        arrays, parts = saved["observations"], {}
+        arrays, each = saved["observations"], []
         for index in range(count):
             own = arrays[index * len(arrays) // count : (index + 1) * len(arrays) // count]
-            parts[index] = saved["parts"][f"runners/{index}"] | {"observations": own}
-        self._report(dict(enumerate(self._backend.ask_guests(self._started, EnvRunner, ("load", parts)))))
+            each.append(saved["parts"][f"runners/{index}"] | {"observations": own})
+        self._report(self._backend.ask_guests(self._started, EnvRunner, ("load", each)))
         self._arrived = None if ahead is None else _from_plain(ahead, self.actors)
 
 
-def _joined(rollouts: Sequence[Rollout], lost: set[int]) -> Rollout:
-    """One rollout of tensors, from each environment's arrays. Those that were `lost` began it with a new episode."""
-    groups = [_joined_group(parts, lost) for parts in zip(*(rollout.groups for rollout in rollouts), strict=True)]
+def _joined(by_share: Mapping[range, Rollout], lost: set[int]) -> Rollout:
+    """One rollout of tensors, from the shares' arrays. Environments that were `lost` began it with a new episode."""
+    rollouts = by_share.values()
+    groups = [
+        _joined_group(dict(zip(by_share, parts, strict=True)), lost)
+        for parts in zip(*(rollout.groups for rollout in rollouts), strict=True)
+    ]
     oldest_first = np.argsort([time for rollout in rollouts for time in rollout.ended_at], kind="stable")
 
     def in_order(lists: Iterable[list[Any]]) -> list[Any]:
         values = [value for own in lists for value in own]
-        return values and [values[place] for place in oldest_first]
+        return [values[place] for place in oldest_first] if len(values) == len(oldest_first) else values
 
     each, series = [rollout.stats for rollout in rollouts], defaultdict(list)
     for own in each:
@@ -197,12 +204,13 @@ def _joined(rollouts: Sequence[Rollout], lost: set[int]) -> Rollout:
         in_order(own.returns for own in each),
         in_order(own.lengths for own in each),
         agent_steps=None if each[0].agent_steps is None else sum(own.agent_steps or 0 for own in each),
-        series=dict(series),
+        series={tag: in_order([values]) for tag, values in series.items()},
     )
     return Rollout(groups, in_order(rollout.episodes for rollout in rollouts), stats)
 
 
-def _joined_group(parts: Sequence[GroupRollout], lost: set[int]) -> GroupRollout:
+def _joined_group(by_share: Mapping[range, GroupRollout], lost: set[int]) -> GroupRollout:
+    parts = list(by_share.values())
     width, columns = max(len(parts[0].agents), 1), {}
     for name, example in {name: column for part in parts for name, column in part.batch.items()}.items():
         # An environment lacks masks until one of the group's agents appears, and a script may give no probability.
@@ -210,16 +218,13 @@ def _joined_group(parts: Sequence[GroupRollout], lost: set[int]) -> GroupRollout
             part.batch[name] if name in part.batch else np.full_like(example, example.dtype == bool or np.nan)
             for part in parts
         ]
-        if name == "arrival":
+        if name == "arrival":  # with several agents, each share is one environment
             each = [column * len(parts) + index for index, column in enumerate(each)]
         columns[name] = map_leaves(lambda *arrays: np.concatenate(arrays, 1), *each)
-    cut_off = [
-        index * width + row
-        for index, part in enumerate(parts)
-        for row in (range(width) if index in lost else part.cut_off)
-    ]
+    cut_off = {share.start * width + row for share, part in by_share.items() for row in part.cut_off}
+    cut_off |= {index * width + row for index in lost for row in range(width)}
     mask_kind = next(filter(None, (part.mask_kind for part in parts)), None)
-    return GroupRollout(parts[0].name, parts[0].agents, as_tensors(columns), cut_off, mask_kind)
+    return GroupRollout(parts[0].name, parts[0].agents, as_tensors(columns), sorted(cut_off), mask_kind)
 
 
 # The keys that these two use are part of the checkpoint's format.

@@ -147,15 +147,11 @@ class WorkerHost:
 
     Args:
         progress: Shared memory. The first count tells a crash report which environment the worker was in. The second
-            is the steps that a runner has taken, by which the run sees that it does not hang.
-
-    Attributes:
-        beats: A view of that second count.
+            rises whenever it enters one, by which the run sees that a long order does not hang.
     """
 
     def __init__(self, progress: mmap.mmap) -> None:
-        counts = memoryview(progress).cast("Q")
-        self._position, self.beats = counts[:1], counts[1:]
+        self._progress = memoryview(progress).cast("Q")
         self._guest: Any = None
         self.handles: dict[int, EnvHandle] = {}
 
@@ -167,11 +163,12 @@ class WorkerHost:
         except Exception as error:
             return Raised(error)
         finally:
-            self._position[0] = 0
+            self._progress[0] = 0
 
     def enter(self, index: int) -> None:
         """Note which environment is about to run."""
-        self._position[0] = index + 1
+        self._progress[0] = index + 1
+        self._progress[1] += 1
 
     def build(self, pickled_factory: bytes, specs: Sequence[bytes], indices: range, seed: int) -> list[bool]:
         """Build the environments. The answer is whether they have several agents."""

@@ -22,12 +22,12 @@ class Behaviour:
     Attributes:
         in_action_units: Its noise is added to the action, so a squashed policy does not squash it.
         is_plain: Whether it changes nothing, which no subclass can promise.
-        part: `(i, n)` if the rows that it gets are only the `i`th of `n` equal parts of the run's rows.
+        place: If it gets only some of the run's rows: the number of the first, and how many the run has.
     """
 
     in_action_units = False
     is_plain = True
-    part = (0, 1)
+    place: tuple[int, int] | None = None
 
     def __init_subclass__(cls, is_plain: bool = False) -> None:
         super().__init_subclass__()
@@ -102,8 +102,10 @@ class EpsilonGreedyBehaviour(Behaviour):
         if epsilon and not self.per_env and inputs.item(inputs.argmin()) > -math.inf:
             return _by_best_action(epsilon, inputs.shape[1])[inputs.argmax(1)]
         rows, legal = len(inputs), inputs > -np.inf
-        index, parts = self.part
-        powers = np.linspace(1, 8, parts * rows)[index * rows : (index + 1) * rows] if self.per_env else np.ones(rows)
+        first, total = self.place or (0, rows)
+        powers = (
+            np.linspace(1, 8, total).take(range(first, first + rows), mode="clip") if self.per_env else np.ones(rows)
+        )
         epsilon = epsilon**powers
         probabilities = legal * (epsilon / legal.sum(1))[:, None]
         probabilities[np.arange(rows), inputs.argmax(1)] += 1 - epsilon

@@ -80,7 +80,7 @@ CASES = {
         crew_in_turns,
         {"env_kwargs": {"random": True}},
     ),
-    "global random numbers": (lambda: rp.PPO(**SMALL), Drifter, {"policy_lag": 0}),
+    "two blocks": (lambda: rp.PPO(**SMALL), "Pendulum-v1", {"policy_lag": 0, "num_envs": 19, "rollout_steps": 4}),
 }
 
 
@@ -151,6 +151,13 @@ def test_an_exception_in_a_runner_names_its_environment():
     with pytest.raises(KeyError, match="no such shelf") as caught:
         fit_with(("raise", 20), rp.PPO(), Ticker, LAGGING)
     assert caught.value.__notes__ == ["It was raised by environment 2."]
+
+
+@pytest.mark.slow
+def test_an_environment_that_uses_the_global_generators_resumes_exactly():
+    case = lambda: rp.PPO(**SMALL), Drifter, LAGGING
+    unbroken = run(case, max_epochs=3)
+    assert_same_bits(run(case, "1.ckpt", max_epochs=3), unbroken)
 
 
 @pytest.mark.slow
