@@ -8,6 +8,7 @@ import copy
 import functools
 import hashlib
 import itertools
+import math
 import os
 import re
 import shutil
@@ -247,6 +248,9 @@ _CUDA_OPTIONS = {
 # tanh(x) ≈ x·P(x²) / Q(x²), highest power first: a minimax fit on [0, 8], whose relative error there is 2e-8.
 _TANH_P = (2.36892442e-11, -1.4773891e-08, 9.90202208e-06, 0.0029884588, 0.129816641, 1.0)
 _TANH_Q = (0.000237559515, 0.0240386234, 0.463149859, 1.0)
+_EXPM1_SERIES = tuple(1 / math.factorial(power) for power in range(6, 0, -1))  # of expm1(x) / x
+_MAX_CACHED_SUM = 2**17  # elements
+_LARGEST_KEPT_BLOCK = 30 * 2**20  # bytes; glibc ignores blocks of over 32 MiB
 _MAX_FAST_TANHS = 24  # each takes most of a second to compile, and an unrolled recurrent network has dozens
 
 # An operator of our own, because Inductor lowers oneDNN's linear only for weights that never change.
@@ -327,6 +331,9 @@ class InductorExecutor:
         with config.patch(enable_autograd_cache=False):
             hooks = {"inner_compile": inner_compile, "decompositions": _decompositions(graph)}
             self._wrapped = _compile(graph, inputs, _CPU_OPTIONS, **hooks)
+        # The compiled code allocates its activations at every update. glibc gives such blocks back to the system, whose
+        # page faults then take a third of a large update, until it has seen a larger block freed. This is that block.
+        torch.empty(_LARGEST_KEPT_BLOCK, dtype=torch.uint8, device="cpu")
         (self._compiled,) = compiled
         self._kernel = self._compiled.current_callable  # it takes a list of tensors, and empties it
         self._first_calls: list[tuple[Sequence[Tensor], int]] | None = []  # until the first run is over
@@ -385,11 +392,11 @@ def _decompositions(graph: torch.fx.GraphModule) -> dict[Any, Callable[..., Any]
         return left @ right + bias if result is NotImplemented else result  # the sum joins the activation's loop
 
     def elu(x: Tensor, *scales: Any) -> Any:
-        if x.dtype != torch.float32 or any(scale != 1 for scale in scales):
-            return usual[aten.elu.default](x, *scales)
-        return torch.where(x > 0, x, x.exp() - 1)  # `expm1` is several times slower
+        is_plain = x.dtype == torch.float32 and x.dim() and all(scale == 1 for scale in scales)
+        return _fast_elu(x) if is_plain else usual[aten.elu.default](x, *scales)
 
     table: dict[Any, Any] = {**usual, aten.mm.default: mm, aten.addmm.default: addmm, aten.elu.default: elu}
+    table[aten.sum.dim_IntList] = _column_sums
     if sum(node.target in ("tanh", torch.tanh) for node in graph.graph.nodes) <= _MAX_FAST_TANHS:
         table[aten.tanh.default] = _fast_tanh
     return table
@@ -418,6 +425,24 @@ def _fast_tanh(given: Tensor) -> Any:
     above, below = (functools.reduce(lambda total, term: total * square + term, terms) for terms in (_TANH_P, _TANH_Q))
     # Otherwise Inductor repeats the formula for each reader, which is slow to compile.
     return _in_memory((x * above / below).clamp(-1, 1))
+
+
+def _fast_elu(given: Tensor) -> Tensor:
+    """`elu` of float32 numbers, with no call to `exp`: a series for `expm1(x / 16)`, whose argument is then doubled."""
+    x = given.clamp(-18, 0) / 16  # `expm1` has rounded to -1 there
+    below = x * functools.reduce(lambda total, term: total * x + term, _EXPM1_SERIES)
+    for _ in range(4):
+        below = below * (below + 2)
+    return _in_memory(torch.where(given > 0, given, below))
+
+
+def _column_sums(values: Tensor, dims: Sequence[int] | None, keepdim: bool = False, **options: Any) -> Any:
+    """A bias's gradient as a product. Inductor would walk down a tall matrix once for every few columns."""
+    is_tall = values.dim() == 2 and values.numel() > _MAX_CACHED_SUM and values.is_contiguous()
+    if not (is_tall and list(dims or ()) == [0] and values.dtype == torch.float32) or options.get("dtype"):
+        return NotImplemented
+    sums = values.new_ones(1, len(values)) @ values
+    return sums if keepdim else sums[0]
 
 
 def _in_memory(tensor: Tensor) -> Tensor:

@@ -12,24 +12,27 @@ from rlpolicy.strategies.torch_internals import compile_graph, has_compiler
 
 @pytest.mark.skipif(not has_compiler(), reason="the fused path needs a C++ compiler")
 @pytest.mark.slow
-def test_the_fast_tanh_is_right_to_a_few_roundings_at_every_size_and_its_build_is_cached():
+def test_the_fast_forms_are_right_to_a_few_roundings_at_every_size_and_their_build_is_cached():
     edges = torch.tensor([-math.inf, 0, 9, math.inf, math.nan])
     x = torch.cat([edges, torch.linspace(-12, 12, 200_001), torch.logspace(-30, 30, 1001)])
     single, double, both, elu = torch.empty_like(x), x.double(), x.double(), torch.empty_like(x)
 
-    def fill(x, single, double, both, elu):
+    def fill(x, single, double, both, elu, tall, sums):
         single.copy_(x.tanh())
         double.tanh_()
         both.copy_(x.tanh())  # beside float64, a loop's vectors may have another type
         elu.copy_(torch.nn.functional.elu(x))
+        sums.copy_(tall.sum(0))
         return ()
 
-    tensors = x, single, double, both, elu
+    tall, sums = torch.arange(2.0**18).view(-1, 4) % 7, torch.empty(4)
+    tensors = x, single, double, both, elu, tall, sums
     compile_graph(torch.fx.symbolic_trace(fill), tensors).bind(tensors)(1)
     wanted = x.double().tanh()
     for found, error in ((single.double(), 5e-7), (both, 5e-7), (double, 1e-14)):
         torch.testing.assert_close(found, wanted, rtol=error, atol=0, equal_nan=True)
-    torch.testing.assert_close(elu, torch.nn.functional.elu(x), rtol=0, atol=2e-7, equal_nan=True)
+    torch.testing.assert_close(elu, torch.nn.functional.elu(x), rtol=5e-7, atol=0, equal_nan=True)
+    assert torch.equal(sums, tall.sum(0))
     assert single[:4].tolist() == [-1, 0, 1, 1]
     assert single[5:].abs().max() == 1
     assert not torch.equal(single[5:], x[5:].tanh())
