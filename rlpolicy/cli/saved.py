@@ -128,6 +128,8 @@ def _safe_options(section: str, saved: Settings, given: Settings, unsaved: Seque
 def _is_safe_option(name: Any, value: Any) -> bool:
     if name in _NAMING_OPTIONS:
         return True
+    if name == "restart_on" and isinstance(value, list):  # these names are compared, and never imported
+        return all(isinstance(kind, str) and re.fullmatch(r"[\w.]+", kind) for kind in value)
     if name == "model_registry":  # it uploads the checkpoints
         return value is None
     key = name if name == "observation_keys" else None

@@ -33,7 +33,7 @@ def exception_names(restart_on: Any) -> list[str]:
                 f"restart_on takes exceptions, such as ConnectionError or my_simulator.Crashed, but it has {name!r}."
                 f"{did_you_mean(str(name), known)}"
             )
-    return [name.replace(".py:", ".").replace(":", ".") for name in names]
+    return [name.rpartition("/")[2].replace(".py:", ".").replace(":", ".") for name in names]
 
 
 def _is_exception(value: Any) -> bool:

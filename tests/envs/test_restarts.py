@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import rlpolicy as rp
+from rlpolicy.cli.main import main
 from rlpolicy.envs import restarts
 from tests.envs.simulators import Crew, Ticker
 from tests.envs.test_worker_faults import fit_with, rows_of
@@ -96,3 +97,9 @@ def test_exceptions_are_kept_and_matched_by_name():
         rp.RolloutDataModule(Ticker, restart_on=["ConectionError"])
     with pytest.raises(rp.ConfigError, match="one environment at a time"):
         _ = rp.RolloutDataModule(lambda: gym.vector.SyncVectorEnv([Ticker]), restart_on=[OSError]).envs
+
+
+@pytest.mark.slow
+def test_a_checkpoint_may_name_exceptions_because_they_are_not_imported():
+    fit(rp.PPO(), "CartPole-v1", restart_on=["no_such_module.Crashed"]).save_checkpoint("a.ckpt")
+    assert main(["fit", "--ckpt_path", "a.ckpt", "--total_steps", "64", "--trainer.strategy", "stock"]) == 0
