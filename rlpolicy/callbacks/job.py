@@ -19,6 +19,7 @@ from rlpolicy.checkpoints.migrations import upgrade_job
 from rlpolicy.credentials import hidden
 from rlpolicy.data.base import DataModule
 from rlpolicy.errors import CheckpointError, ConfigError, printable, shown_path
+from rlpolicy.policy.logs import seed_of
 from rlpolicy.policy.policy import Policy
 from rlpolicy.storage import AnyPath, PathOrUrl, normalized
 
@@ -60,9 +61,7 @@ class Job:
     @classmethod
     def from_fit(cls, trainer: Trainer, policy: Policy, data: Any, init_from: PathOrUrl | None, drawn: bool) -> Self:
         """The job of a `fit` call. The policy must not have met the data yet, as in a job that is submitted again."""
-        # A script may seed each rank's torch differently. Unseeded, torch draws 64 bits.
-        text = os.environ.get("PL_GLOBAL_SEED", "") if trainer.strategy.launcher else str(torch.initial_seed())
-        seed = int(text) if text.isdecimal() and int(text) < 2**32 else None
+        seed = seed_of(trainer)
         unset = {name: value for name, value in policy.former_defaults.items() if getattr(policy, name) is None}
         return cls(
             settings=_settings(trainer, policy, data),

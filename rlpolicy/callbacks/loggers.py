@@ -72,6 +72,8 @@ class LoggerRuns(Callback):
                     _take_id(logger, str(run["id"]))
             if isinstance(logger, CSVLogger) and logger._experiment is None:  # its own writer would delete the file
                 logger._experiment = AppendingWriter.if_reached(logger.log_dir, counters)
+                if logger._experiment is None and logger in self._unnumbered:  # at a URL, it would warn of the claim
+                    logger._experiment = AppendingWriter(logger.log_dir)
 
     def on_fit_start(self, trainer: Trainer, policy: Policy) -> None:
         if trainer.is_global_zero:
@@ -86,7 +88,8 @@ class LoggerRuns(Callback):
         if trainer.state.fn != "fit":
             self._log_hyperparameters(trainer, policy)
 
-    on_test_start = on_validation_start
+    def on_test_start(self, trainer: Trainer, policy: Policy) -> None:
+        self._log_hyperparameters(trainer, policy)
 
     def on_train_start(self, trainer: Trainer, policy: Policy) -> None:
         if trainer.is_global_zero and policy.counters.steps:
@@ -125,6 +128,8 @@ class AppendingWriter(ExperimentWriter):
 
     def forget_after(self, step: int) -> None:
         """Drop the rows after this step, and one that was cut short."""
+        if not self.metrics_keys:  # there is no file yet
+            return
         path, column = self.metrics_file_path, self.metrics_keys.index("step")
         with self._open(path, "r") as old, self._open(f"{path}.tmp", "w") as new:
             new.write(next(old))
