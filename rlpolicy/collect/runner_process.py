@@ -55,7 +55,7 @@ class Event(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-class EventLog:
+class StepLog:
     """A `StepObserver` that keeps copies of what it is told, for the observers of the run."""
 
     def __init__(self, first_env: int) -> None:
@@ -110,14 +110,14 @@ class EnvRunner:
 
     def __init__(self, host: WorkerHost) -> None:
         self._host = host
-        self._blocks: list[tuple[range, Collector[Any], EventLog]] = []
+        self._blocks: list[tuple[range, Collector[Any], StepLog]] = []
 
     def start(self, setup: RunnerSetup, policies: Sequence[bytes], restarts: EnvRestarts | None) -> Iterator[Any]:
         """Reset the environments, and answer with the events of that."""
         self.setup, self._blocks, sources = setup, [], list(map(unpickle_policy, policies))
         for share in shares_of_blocks(list(self._host.handles), setup.block_size):
             with _renumbering(share):
-                log = EventLog(share.start)
+                log = StepLog(share.start)
                 options = replace(setup.options, first_env=share.start, observers=(log,) if setup.is_observed else ())
                 seed_global_streams(derive_seed(options.seed, Stream.ACTIONS, *options.stream, share.start))
                 envs, kind = self._open(share)

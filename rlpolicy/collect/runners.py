@@ -25,6 +25,8 @@ from rlpolicy.policy.portable import pickle_policy
 from rlpolicy.policy.rollout_stats import RolloutStats
 from rlpolicy.timeline import Timeline
 
+_REPLACED = "a runner had just been replaced"
+
 Played = dict[range, tuple[Rollout, list[Event]]]
 """The rollout of each runner's share of each block, as numpy arrays, and what its observer was told."""
 
@@ -154,7 +156,7 @@ class RunnerCollector(Collector[PlainEnvs | AgentEnvs]):
             raise NotRestored(f"the next rollout had failed with {summarize(self._arrived)}")
         saved = self._backend.ask_guests(self._started, EnvRunner, ("save",)) if self._are_all_started() else []
         if not self._are_all_started():
-            raise NotRestored("a runner had just been replaced")
+            raise NotRestored(_REPLACED)
         return {
             "observations": [array for own in saved for array in own["observations"]],
             "parts": {f"runners/{index}": own | {"observations": None} for index, own in enumerate(saved)},
@@ -166,14 +168,14 @@ class RunnerCollector(Collector[PlainEnvs | AgentEnvs]):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        return (
-            state if "problem" in state or self._are_all_started() else {"problem": "a runner had just been replaced"}
-        )
+        return state if "problem" in state or self._are_all_started() else {"problem": _REPLACED}
 
     def load_episodes(self, saved: dict[str, Any]) -> None:
         count, ahead = self.envs.count, saved["ahead"]
         if ahead is not None and len(ahead["groups"][0]["valid"]) != self._steps_ahead:
             raise NotRestored("policy_lag or rollout_steps has changed")
+        if ahead and self.options.report_episodes and len(ahead["episodes"]) < len(ahead["stats"]["returns"]):
+            raise NotRestored("the next rollout was collected before a callback asked for its episodes")
         arrays, each = saved["observations"], []
         for index in range(count):
             own = arrays[index * len(arrays) // count : (index + 1) * len(arrays) // count]
