@@ -109,11 +109,8 @@ class Relabelling:
         self, slots: np.ndarray, new: np.ndarray, rewards: np.ndarray, terminateds: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Steps' rewards and endings under `new` goals. What the old goal does not explain, such as a crash, stays."""
-        env, achieved, old = (
-            self._hindsight.goals,
-            self._goals_after(ACHIEVED, slots),
-            self._goals_after(DESIRED, slots),
-        )
+        env = self._hindsight.goals
+        achieved, old = self._goals_after(ACHIEVED, slots), self._goals_after(DESIRED, slots)
         rewards = rewards - env.rewards(achieved, old).astype(np.float32) + env.rewards(achieved, new)
         if not np.isfinite(rewards).all():
             row = np.isfinite(rewards).argmin()
@@ -126,7 +123,9 @@ class Relabelling:
                 "every goal. If reaching the goal ends an episode, add that method.",
                 stacklevel=1,
             )
-        return rewards, terminateds | env.ends(achieved, new) if env.knows_ends else terminateds
+        if env.knows_ends:
+            terminateds |= env.ends(achieved, new)
+        return rewards, terminateds
 
     def _goals_after(self, key: str, slots: np.ndarray) -> np.ndarray:
         """A goal in the observations that these steps led to."""

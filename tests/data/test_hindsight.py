@@ -88,6 +88,19 @@ def test_the_share_is_relabelled_with_each_later_place_alike():
         assert shares == pytest.approx([0.6 / (4 - time)] * (4 - time) + [0.4], abs=0.025)
 
 
+def test_goals_come_from_the_next_observations_as_a_hook_has_left_them():
+    class Moved(Listening):
+        def postprocess_rollout(self, rollout):
+            return rp.Batch(
+                rollout, new_obs=rollout["new_obs"] | {"achieved_goal": 0 * rollout["obs"]["achieved_goal"] + 7}
+            )
+
+    policy, goals = Moved(hidden_sizes=[4]), set()
+    policy.listen = lambda batch: goals.update(batch["obs"]["desired_goal"].flatten().tolist())
+    fit(policy, Stairs, hindsight=1)
+    assert goals == {7}
+
+
 def test_a_goal_that_never_varies_is_still_told_from_the_relabelled_ones():
     policy = rp.DQN(hidden_sizes=[4])
     fit(policy, partial(Line, goal=40), hindsight=0.8)
