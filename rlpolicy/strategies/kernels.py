@@ -41,6 +41,7 @@ _WRITE_OUT = {
     *(aten.mm, aten.addmm, aten.bmm, aten.sum, aten.mean, aten.cat, aten.stack, aten.index_select, aten.gather),
     *(aten._log_softmax, aten._log_softmax_backward_data, aten._softmax, aten.argmax, aten.linalg_vector_norm),
 }
+_WRITE_THREE = {aten.native_layer_norm.default, aten.native_layer_norm_backward.default}  # as `out0`, `out1` and `out2`
 _KERNELS: dict[Any, Kernel] = {}
 
 
@@ -63,6 +64,9 @@ def calls_for(operator: Any, arguments: dict[str, Any], results: Sequence[Tensor
     if len(results) == 1 and results[0] is not None and (found := _out_overload(operator)):
         overload, out_name = found
         return [partial(overload, **arguments, **{out_name: results[0]})]
+    if operator in _WRITE_THREE and all(result is not None for result in results):
+        outs = {f"out{index}": result for index, result in enumerate(results)}
+        return [partial(operator.overloadpacket.out._op, *arguments.values(), **outs)]
 
     def call_and_copy() -> None:
         for result, value in zip(results, leaves(operator._op(**arguments), Tensor | None), strict=True):

@@ -60,7 +60,7 @@ def weights_of_the_one_run(root, path_taken):
 
 def test_the_algorithms_on_both_paths_as_two_nodes_under_torchrun():
     for printed in on_two_nodes(torchrun, str(Path(__file__).with_name("two_ranks.py"))):
-        assert len(re.findall("^passed: ", printed, re.MULTILINE)) == 25
+        assert len(re.findall("^passed: ", printed, re.MULTILINE)) == 26
         assert "will differ" not in printed
 
 
