@@ -96,7 +96,10 @@ def sb3_like(library: str) -> Any:
 
 
 def start_ray(cpus: int) -> Any:
-    """Ray, on loopback alone. Call this in a job's own process and folder, before anything imports Ray."""
+    """A local Ray that reports nothing. Call this in a job's own process and folder, before anything imports Ray.
+
+    Ray 2.61 still binds some ports on every interface and asks the DNS resolver. No setting here stops that.
+    """
     # Even with its statistics off, Ray asks the clouds' metadata addresses where it is, unless this file says so.
     Path("ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     # The last one applies on Linux too. Without it, Ray finds its own address by a route to 8.8.8.8, and listens there.
