@@ -170,8 +170,8 @@ class PPO(Policy):
             self.deactivate("actor", kl > self.kl_stop)
         if self.lr_kl_target is not None:
             if type(distribution) is Normal and "action_dist_inputs" in batch:
-                old = batch["action_dist_inputs"].chunk(2, -1)
-                kl = masked_mean(gaussian_kl(*old, distribution.mean, distribution.log_std), valid)
+                old_mean, old_log_std = batch["action_dist_inputs"].chunk(2, -1)
+                kl = masked_mean(gaussian_kl(old_mean, old_log_std, distribution.mean, distribution.log_std), valid)
             self.minibatch_kl.copy_(kl.detach())
         return {
             "loss": loss,

@@ -323,8 +323,8 @@ class UpdateRule:
         statistics = gradient_statistics(names, norms, updated) | self.row_counts()
         for name, control in self.rate_controls.items():
             if (actor := control.groups[0]) in names:
-                own = self.group_rows.get(actor, own_rows)
-                statistics[name] = self._adapt_rate(control, own, updated[names.index(actor)])
+                actor_rows = self.group_rows.get(actor, own_rows)
+                statistics[name] = self._adapt_rate(control, actor_rows, updated[names.index(actor)])
         return statistics
 
     def rank_weights(self, rows: Tensor) -> dict[Tensor, float]:

@@ -122,10 +122,10 @@ def within_bounds(space: spaces.Space[Any], bounds: Sequence[float] | None) -> s
         return space
     if not (isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f"):
         return _rebuilt(space, {key: within_bounds(child, bounds) for key, child in _children(space).items()})
-    low, high = np.maximum(space.low, space.dtype.type(bounds[0])), np.minimum(space.high, space.dtype.type(bounds[1]))  # type: ignore[union-attr]
+    low, high = np.maximum(space.low, space.dtype.type(bounds[0])), np.minimum(space.high, space.dtype.type(bounds[1]))
     if (low > high).any():
         raise ConfigError(f"action_bounds is {list(bounds)}, which leaves no action of {space}.")
-    return spaces.Box(low, high, dtype=space.dtype.type)  # type: ignore[union-attr]
+    return spaces.Box(low, high, dtype=space.dtype.type)
 
 
 def _rebuilt(space: spaces.Space[Any], children: dict[Any, spaces.Space[Any]]) -> spaces.Space[Any]:

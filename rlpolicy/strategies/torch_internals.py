@@ -248,7 +248,7 @@ _CUDA_OPTIONS = {
 # tanh(x) ≈ x·P(x²) / Q(x²), highest power first: a minimax fit on [0, 8], whose relative error there is 2e-8.
 _TANH_P = (2.36892442e-11, -1.4773891e-08, 9.90202208e-06, 0.0029884588, 0.129816641, 1.0)
 _TANH_Q = (0.000237559515, 0.0240386234, 0.463149859, 1.0)
-_EXPM1_SERIES = tuple(1 / math.factorial(power) for power in range(6, 0, -1))  # of expm1(x) / x
+_EXPM1_SERIES = tuple(1 / math.factorial(power) for power in range(6, 0, -1))  # highest power first
 _MAX_CACHED_SUM = 2**17  # elements
 _LARGEST_KEPT_BLOCK = 30 * 2**20  # bytes; glibc ignores blocks of over 32 MiB
 _MAX_FAST_TANHS = 24  # each takes most of a second to compile, and an unrolled recurrent network has dozens
@@ -430,7 +430,9 @@ def _fast_tanh(given: Tensor) -> Any:
 def _fast_elu(given: Tensor) -> Tensor:
     """`elu` of float32 numbers, with no call to `exp`: a series for `expm1(x / 16)`, whose argument is then doubled."""
     x = given.clamp(-18, 0) / 16  # `expm1` has rounded to -1 there
-    below = x * functools.reduce(lambda total, term: total * x + term, _EXPM1_SERIES)
+    below = x * _EXPM1_SERIES[0]
+    for term in _EXPM1_SERIES[1:]:
+        below = (below + term) * x
     for _ in range(4):
         below = below * (below + 2)
     return _in_memory(torch.where(given > 0, given, below))
