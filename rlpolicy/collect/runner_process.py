@@ -142,7 +142,8 @@ class EnvRunner:
         for group, source in zip(mapping.groups, sources, strict=True):
             actor = source.new_actor(True, group.actor)
             actor.keeps_arrays = True
-            groups.append(replace(group, actor=actor if size == 1 else BlockActor(actor, share, size)))
+            stand_in: Any = actor if size == 1 else BlockActor(actor, share, size)
+            groups.append(replace(group, actor=stand_in))
         first = share.start % max(len(mapping.lineups), 1)
         return ActorMapping(groups, mapping.lineups[first:] + mapping.lineups[:first])
 

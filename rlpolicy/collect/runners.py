@@ -135,8 +135,9 @@ class RunnerCollector(Collector[PlainEnvs | AgentEnvs]):
     def _setup(self, seed: int) -> RunnerSetup:
         envs, groups = self.envs, []
         for group in self.actors.groups:
-            ids: Any = group.actor.agent_ids
-            groups.append(replace(group, actor=ids if ids is None else ids[: len(group.agents)]))
+            ids = group.actor.agent_ids
+            own_ids: Any = None if ids is None else ids[: len(group.agents)]
+            groups.append(replace(group, actor=own_ids))
         spaces = envs.agent_spaces if isinstance(envs, AgentEnvs) else envs.observations.space
         options = replace(self.options, seed=seed, observers=())
         actors, is_observed = replace(self.actors, groups=groups), bool(self.options.observers)
@@ -197,7 +198,7 @@ def _joined(by_share: Mapping[range, Rollout], lost: set[int]) -> Rollout:
         values = [value for own in lists for value in own]
         return [values[place] for place in oldest_first] if len(values) == len(oldest_first) else values
 
-    each, series = [rollout.stats for rollout in rollouts], defaultdict(list)
+    each, series = [rollout.stats for rollout in rollouts], defaultdict[str, list[float]](list)
     for own in each:
         for tag, values in own.series.items():
             series[tag] += values

@@ -195,6 +195,7 @@ class EnvGroup:
         restarts: Set this to have environments that raise certain exceptions rebuilt.
     """
 
+    count: int
     restarts: EnvRestarts | None = None
     _steps_taken = 0
 
