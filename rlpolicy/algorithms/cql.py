@@ -74,6 +74,9 @@ class CQL(SAC):
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         return {"q": OffPolicy.parameter_groups(self)["actor"]} if self.is_discrete else super().parameter_groups()
 
+    def as_minibatch(self, batch: Batch) -> Batch:
+        return OffPolicy.as_minibatch(self, batch)  # it never has critics with a memory
+
     def feed_normalizers(self, rollout: Batch) -> None:
         (OffPolicy if self.is_discrete else SAC).feed_normalizers(self, rollout)
 

@@ -124,7 +124,9 @@ class SAC(TwinCriticPolicy):
             return -len(self.action_columns) if self.target_entropy is None else self.target_entropy
         legal = batch[MASK].sum(-1) if MASK in batch else torch.full_like(batch["actions"], self.distribution.logits)
         most = legal.to(self.log_alpha.dtype).log()
-        wanted = _DISCRETE_ENTROPY_SHARE * most if self.target_entropy is None else most.clamp(max=self.target_entropy)
+        wanted = _DISCRETE_ENTROPY_SHARE * most
+        if self.target_entropy is not None:  # only an infinite temperature would reach `most`
+            wanted = torch.where(self.target_entropy < most, self.target_entropy, wanted)
         return masked_mean(wanted, batch["valid"])
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:

@@ -59,11 +59,13 @@ class StepStorage:
         columns: `[slot, ...]` tensors. `kind` says which slots are steps, and `resets` marks each episode's first.
         size: The slots of all rings.
         frames: Observations are stacks of this many frames, of which only the newest is stored.
+        blind_steps: The slots of the steps whose next observation is unknown, so that their own stands in for it.
     """
 
     def __init__(self, num_rings: int, size: int, frames: int) -> None:
         self.num_rings, self.size, self.frames = num_rings, size, frames
         self.columns = Batch()
+        self.blind_steps = np.zeros(0, np.int64)
         self._last_steps: np.ndarray | None = None  # what `steps_left` has found, until a slot's kind changes
 
     def shifted(self, slots: Any, steps: Any) -> Any:

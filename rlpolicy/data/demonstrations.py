@@ -19,6 +19,7 @@ from rlpolicy.data.offline.spaces import DatasetAgents, Spaces
 from rlpolicy.data.offline.table import StepTable, on_device
 from rlpolicy.errors import ConfigError, DataError, did_you_mean, printable
 from rlpolicy.formats.reading import Recording
+from rlpolicy.networks.normalizers import keeping_statistics
 from rlpolicy.policy.policy import Policy
 from rlpolicy.spaces.agents import AgentSpaces
 from rlpolicy.spaces.choose import codec_for, narrowed_like
@@ -102,9 +103,11 @@ class Demonstrations:
         datasets = {
             name: PolicyDataset(learner, source, prelearner, agents[name]) for name, learner in learners.items()
         }
+        lines = [f"Demonstrations. {source.describe()}", *source.notes]
         for dataset in datasets.values():
             dataset.refuse_lost_rewards()
-        rank_zero_only(print)("\n  ".join(map(printable, [f"Demonstrations. {source.describe()}", *source.notes])))
+            lines += [note for note in dataset.notes() if note not in lines]
+        rank_zero_only(print)("\n  ".join(map(printable, lines)))
         return datasets
 
 
@@ -139,7 +142,7 @@ class DemonstrationSteps:
     def refresh(self) -> None:
         """Run the policy's memory and its own postprocessing over the episodes, with its current weights."""
         if self._prelearner.depends_on_weights(self._policy):
-            with self._policy.acting():
+            with keeping_statistics(self._policy), self._policy.acting():  # the normalisers have seen them already
                 self._take_columns(self._prelearner.postprocess(self._policy, self._recorded))
 
     def draw(self, count: int, generator: np.random.Generator) -> np.ndarray:

@@ -84,7 +84,10 @@ class Relabelling:
         offsets = np.arange(self._window.n_step)
         slots = storage.shifted(starts[:, None], offsets)
         rewards, terminateds = (_rows(storage.columns[n], slots).numpy(force=True) for n in ("rewards", "terminateds"))
-        changes = is_relabelled[:, None] & (offsets < steps_left[:, None])
+        in_window = offsets < steps_left[:, None]
+        # What a blind step achieved is unknown, so its outcome is known only under the goal that it had.
+        is_relabelled &= ~(in_window & np.isin(slots, storage.blind_steps)).any(1)
+        changes = is_relabelled[:, None] & in_window
         if changes.any():
             rewards[changes], terminateds[changes] = self._outcomes(
                 slots[changes], goals[changes.nonzero()[0]], rewards[changes], terminateds[changes]

@@ -108,6 +108,8 @@ class ReplaySampler:
             return self.buffer.draw(count, generator)
         slots, weights = self.buffer.priorities.draw(count, self._beta, generator)
         self._weights[:count].copy_(torch.from_numpy(weights))
+        if self._demonstrations is not None:  # weights have no natural unit, and must not shift the share of the loss
+            self._weights[count:] = float(weights.mean())
         self._drew_by_priority = True
         return slots
 

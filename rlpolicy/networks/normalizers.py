@@ -1,5 +1,6 @@
 """Running statistics that keep observations and values near unit scale."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -227,3 +228,13 @@ class RewardScale(_Accumulator):
     def forward(self, values: Tensor) -> Tensor:
         """A critic's outputs in the reward's own units."""
         return values * self.scale
+
+
+@contextmanager
+def keeping_statistics(network: nn.Module) -> Iterator[None]:
+    """Afterwards, the normalisers and scales that already had statistics forget what they have observed in this."""
+    fitted = [module for module in network.modules() if isinstance(module, _Accumulator) and module.moments.count]
+    before = [copy.deepcopy(module.state_dict()) for module in fitted]
+    yield
+    for module, state in zip(fitted, before, strict=True):
+        module.load_state_dict(state)

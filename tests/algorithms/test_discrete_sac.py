@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from gymnasium import spaces
 
 import rlpolicy as rp
 from rlpolicy.batch import MASK
@@ -26,6 +27,14 @@ def test_the_loss_on_paper_sums_over_the_legal_actions(target_entropy, wanted):
     terms["loss"].backward()
     assert policy.log_alpha.grad.item() == pytest.approx(entropy / 2 - wanted, abs=1e-6)
     assert policy.actor[0].bias.grad.isfinite().all()
+
+
+def test_the_temperature_does_not_chase_an_entropy_that_the_masks_rule_out():
+    policy = zeroed(rp.SAC(target_entropy=0.9, **ONE_STATE | {"action_space": spaces.Discrete(3)}))
+    batch = rp.Batch(batch_of([0], rewards=[0.0], discounts=[0.0]), noise=torch.zeros(2, 0))
+    batch[MASK] = batch[f"new_{MASK}"] = torch.tensor([[True, True, False]] * 2)
+    policy.training_step(batch, 0)["loss"].backward()
+    assert policy.log_alpha.grad.item() == pytest.approx(0.11 * math.log(2))  # so an even policy cools
 
 
 def test_the_policy_becomes_the_softmax_of_the_rewards_over_the_temperature():

@@ -88,6 +88,13 @@ def test_the_penalty_of_continuous_cql_is_the_integral_and_trains_no_actor():
     assert set(torch.autograd.grad(penalty, list(policy.actor.parameters()), allow_unused=True)) == {None}
 
 
+def test_recurrent_cql_takes_a_lone_batch_in_any_order():
+    policy = zeroed(rp.CQL(memory="gru", memory_size=3, **ONE_STATE))
+    batch = batch_of([0, 1], rewards=[1.0, 3.0], discounts=[0.0, 0.0])
+    batch = policy.as_minibatch(rp.Batch(batch, state_in=torch.rand(3, 3), new_state_in=torch.rand(3, 3)))
+    assert policy.training_step(batch, 0)["critic_loss"].item() == pytest.approx((1 + 9) / 4)
+
+
 @pytest.mark.parametrize("scale", [1, 1000])
 def test_the_actors_loss_in_td3bc_does_not_depend_on_the_values_scale(scale):
     policy = zeroed(rp.TD3BC(**ONE_STATE | {"action_space": spaces.Box(-2, 2, (2,))}))

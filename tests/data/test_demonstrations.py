@@ -41,7 +41,6 @@ def test_they_fill_their_share_of_every_minibatch_with_their_own_n_step_returns(
         times = batch["obs"][30:, 0].long()
         assert torch.equal(batch["rewards"][30:], torch.tensor([12.0, 12, 8])[times])
         assert torch.equal(batch["discounts"][30:], torch.tensor([0.25, 0, 0])[times])
-        assert not prioritized or (batch["weights"][30:] == 1).all()
     assert {time for batch in batches for time in batch["obs"][30:, 0].tolist()} == {0, 1, 2}
 
 
@@ -51,13 +50,21 @@ def test_priorities_come_from_the_played_rows_alone():
     assert policy.trainer.datamodule.buffers[""].priorities.largest == pytest.approx(1, abs=1e-5)
 
 
+def test_they_keep_their_share_of_the_importance_weights():
+    options = {"prioritized": True, "priority_beta": 1, "demonstration_share": 0.25}
+    batches = minibatches(partial(Counter, reward=0.01), demonstrations=recorded(Counter), **options)
+    assert batches[-1]["weights"][:9].mean() < 0.9
+    for batch in batches:
+        assert (batch["weights"][9:].sum() / batch["weights"].sum()).item() == pytest.approx(0.25)
+
+
 def test_the_normalisers_know_what_only_the_demonstrations_reach():
     policy = rp.DQN()
     fit(policy, partial(Counter, length=1), demonstrations=recorded(partial(Counter, length=5)))
     assert policy.encoder(torch.tensor([[2.0], [4.0]])).unique().numel() == 2
 
 
-def test_a_table_is_read_with_options_and_actions_come_in_the_policys_units(tmp_path):
+def test_a_table_is_read_with_options_and_actions_come_in_the_policys_units(tmp_path, capsys):
     (tmp_path / "log.csv").write_text(
         "eps_id,x,y,z,push,pay,done\n" + "".join(f"{n // 2},1,0,0,1.5,7,{n % 2}\n" for n in range(20))
     )
@@ -69,6 +76,9 @@ def test_a_table_is_read_with_options_and_actions_come_in_the_policys_units(tmp_
     assert (batch["actions"][6:] == 0.75).all()
     assert (batch["rewards"][6:] == 7).all()
     assert not batch["terminateds"].any()
+    said = capsys.readouterr().out
+    assert "read in the environment's units" in said
+    assert "10 episodes are cut off" in said
 
 
 class Doubling(Listening):
@@ -77,8 +87,10 @@ class Doubling(Listening):
 
 
 def test_the_policys_postprocessing_reaches_them_once():
-    batches = minibatches(Counter, Doubling(hidden_sizes=[4]), 2, demonstrations=recorded(partial(Counter, reward=8.0)))
+    policy = Doubling(hidden_sizes=[4])
+    batches = minibatches(Counter, policy, 2, demonstrations=recorded(partial(Counter, reward=8.0)))
     assert batches[-1]["rewards"].tolist() == [2] * 6 + [16] * 6
+    assert policy.encoder.normalizer.moments.count == policy.counters.env_steps + 9
 
 
 def test_sequences_start_from_the_memorys_own_states():

@@ -101,6 +101,24 @@ def test_goals_come_from_the_next_observations_as_a_hook_has_left_them():
     assert goals == {7}
 
 
+@pytest.mark.parametrize("n_step", [1, 2])
+def test_a_recorded_step_whose_outcome_is_unknown_keeps_its_goal(n_step):
+    places = np.arange(3.0)[:, None]  # the last step reaches the goal, at 3, but the file does not show it
+    obs = np.hstack([places, np.full((3, 1), 3), np.zeros((3, 1)), places])
+    ends = np.array([False, False, True])
+    np.savez("log.npz", obs=obs, actions=np.zeros(3, int), rewards=1.0 * ends, terminateds=ends)
+    policy, rows = Listening(gamma=0.5, hidden_sizes=[4]), set()
+
+    def listen(batch):
+        columns = (*(batch["obs"][key][:, 0] for key in ("achieved_goal", "desired_goal")), batch["rewards"])
+        rows.update(zip(*(column[50:].tolist() for column in (*columns, batch["discounts"])), strict=True))
+
+    policy.listen = listen
+    fit(policy, Line, hindsight=1, demonstrations="log.npz", n_step=n_step, minibatch_size=100)
+    windows = {(0, 2, 0, 0.5), (1, 2, 1, 0)} if n_step == 1 else {(0, 2, 0.5, 0), (1, 3, 0.5, 0)}
+    assert rows == {(0, 1, 1, 0), (2, 3, 1, 0)} | windows
+
+
 def test_a_goal_that_never_varies_is_still_told_from_the_relabelled_ones():
     policy = rp.DQN(hidden_sizes=[4])
     fit(policy, partial(Line, goal=40), hindsight=0.8)

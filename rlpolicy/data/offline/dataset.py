@@ -1,6 +1,5 @@
 """What one policy learns from in one run: its share of the episodes, as training rows and for validation."""
 
-import copy
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack
@@ -19,7 +18,7 @@ from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.errors import DataError
 from rlpolicy.formats.episodes import Episodes
 from rlpolicy.formats.reading import final_rewards_stand_out
-from rlpolicy.networks.normalizers import ObservationNormalizer, RewardScale
+from rlpolicy.networks.normalizers import keeping_statistics
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.statistics import Statistics, step_statistics
 
@@ -64,6 +63,17 @@ class PolicyDataset:
         longest = prelearner.to_table(policy, first.select(np.array([first.lengths.argmax()])))
         one_row = _as_storage(policy, prelearner.to_batch(policy, longest, np.zeros(1, np.int64)), torch.Generator())
         self.row_bytes = sum(leaf[0].nbytes for leaf in tree_leaves(one_row))
+
+    def notes(self) -> Iterator[str]:
+        """What the user should know of how the policy reads the episodes."""
+        if not all(self.policy.action_columns):
+            yield f"Recorded actions are read in the {self.source.origin.action_units}'s units (option action_units)."
+        if self.unusable:
+            which = "episodes of the first shards" if self.source.streams else "episodes"
+            yield (
+                f"{self.unusable:,} {which} are cut off with no next observation or mask, so their last "
+                "step serves only as the next of the one before."
+            )
 
     def refuse_lost_rewards(self) -> None:
         """Stop if the task pays in the very steps that cannot be learned from. Call it before `start`."""
@@ -136,12 +146,8 @@ class PolicyDataset:
         steps = min(_SURVEY_STEPS, _SURVEY_BYTES * policy.steps_per_row // self.row_bytes)
         table = self.prelearner.to_table(policy, _random_subset(episodes, steps))
         # Weights that were trained with a normaliser would mean something else under new statistics.
-        fitted = [m for m in policy.modules() if isinstance(m, ObservationNormalizer | RewardScale) and m.moments.count]
-        before = [copy.deepcopy(module.state_dict()) for module in fitted]
-        with policy.acting():
+        with keeping_statistics(policy), policy.acting():
             policy.survey_recording(on_device(policy, table.rollout()))
-        for module, state in zip(fitted, before, strict=True):
-            module.load_state_dict(state)
 
 
 class RowIterator:

@@ -312,14 +312,7 @@ class OfflineDataModule(DataModule):
                 yield f"{name or type(policy).__name__} learns from {listed(sorted(agents))}."
             yield f"  Observations: {policy.observation_space}"
             yield f"  Actions: {policy.action_space}"
-            if not all(policy.action_columns):
-                yield f"  Recorded actions are read in the {source.origin.action_units}'s units (option action_units)."
-            if dataset.unusable:
-                which = "episodes of the first shards" if source.streams else "episodes"
-                yield (
-                    f"  {dataset.unusable:,} {which} are cut off with no next observation or mask, so their last "
-                    "step serves only as the next of the one before."
-                )
+            yield from (f"  {note}" for note in dataset.notes())
         if self.infers_spaces:
             yield (
                 "The spaces are inferred from the recorded values. A policy fits an environment only if it has that "

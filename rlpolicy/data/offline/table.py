@@ -93,7 +93,7 @@ class StepTable(StepStorage):
         if policy.memory is not None:
             columns["state_in"] = self._initial_states(policy.memory.state_size, states)
         self.columns = Batch(tree_map(torch.from_numpy, columns))
-        self.steps = np.flatnonzero(columns["kind"] == STEP)
+        self.steps, self.blind_steps = np.flatnonzero(columns["kind"] == STEP), lasts[~episodes.has_final_obs]
 
     def _initial_states(self, width: int, recorded: list[np.ndarray]) -> np.ndarray:
         if not self._recorded_states:
