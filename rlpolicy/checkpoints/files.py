@@ -138,6 +138,8 @@ class AtomicCheckpointIO(CheckpointIO):
                 raise
         # The weights are small and matter most, so they are saved even if the buffers do not fit.
         earlier = self._replay_files.get(path)
+        if earlier is not None and not earlier.exists():  # the write arrived, and only the store's answer was lost
+            earlier = None
         if earlier is not None:
             state |= {_REPLAY_FILE: earlier.name, IS_EARLIER: True}
         write_checkpoint(checkpoint | {key: state}, path)

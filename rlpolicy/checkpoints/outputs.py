@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from rlpolicy.errors import ConfigError, StorageError
-from rlpolicy.storage import AnyPath, PathOrUrl, RemotePath, as_path, is_same_file, local_copy, resolved, scratch_file
+from rlpolicy.remote_path import scratch_file
+from rlpolicy.storage import AnyPath, PathOrUrl, RemotePath, as_path, is_same_file, local_copy, resolved
 
 if sys.platform != "win32":
     import fcntl
