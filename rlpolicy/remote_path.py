@@ -150,8 +150,13 @@ class RemotePath:
 
     def touch(self, exist_ok: Literal[False]) -> None:
         """Create an empty file. Of several writers that try at once, all but one get a `FileExistsError`."""
-        with self.store("write") as (store, path):
-            store.pipe_file(path, b"", mode="create")
+        try:
+            with self.store("write") as (store, path):
+                store.pipe_file(path, b"", mode="create")
+        except StorageError:
+            if self.is_file():  # s3fs calls that a failed precondition
+                raise FileExistsError(str(self)) from None
+            raise
 
     def write_bytes(self, content: bytes) -> None:
         with scratch_file(self.suffix) as file:

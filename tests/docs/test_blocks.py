@@ -26,6 +26,7 @@ OWN_TESTS = {
 NOT_RUN = {
     "docs/migrating/from-rllib.md": {"from ray": "RLlib needs an older Gymnasium"},
     "docs/guide/gpu.md": {"ppo/pong": "it needs a GPU"},
+    "docs/guide/remote-storage.md": dict.fromkeys(["s3://", "hf://"], "tests/storage has servers of its own for these"),
     "docs/guide/scaling.md": {
         "--trainer.devices 2": "a second rank would start pytest again; tests/strategies/test_ranks.py has the like",
         "devices=2": "the same",
