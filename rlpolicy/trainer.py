@@ -287,6 +287,8 @@ class Trainer(pl.Trainer):
             raise ConfigError("Give a policy and its data, as in test(policy, datamodule=data).")
         if ckpt_path in ("best", "last"):
             ckpt_path = self._named_checkpoint(ckpt_path)
+        elif ckpt_path is not None:  # Lightning prints it
+            ckpt_path = str(as_public_path(ckpt_path))
         with chdir(Path.cwd()), lightning_internals.quiet_lightning():
             return run(model, data, ckpt_path, verbose, weights_only=True)
 
