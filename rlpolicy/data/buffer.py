@@ -20,8 +20,11 @@ INPUTS = ("obs", MASK, *CONTEXT)
 NO_STEP, STEP, HEAD = 0, 1, 2
 """The values of the column `kind`. `HEAD` marks where a ring's slots break off, as after its newest step."""
 
+GOAL_OUTCOME = "goal_outcome"
+"""With hindsight, what a step's own goal gave when it was played: `(reward, ended, is_known)`."""
+
 _NOT_STORED = ("valid", "resets", "action_dist_inputs", "eps_id", "t", "arrival")
-_NOT_GATHERED = ("kind", "resets", *(f"new_{name}" for name in INPUTS))
+_NOT_GATHERED = ("kind", "resets", GOAL_OUTCOME, *(f"new_{name}" for name in INPUTS))
 _MADE_BY_REPLAY = {"kind", "discounts", "noise", "errors"}
 _REQUIRED = {"kind", "resets", "obs", "rewards", "terminateds", "truncateds", "actions"}
 _SLOTS_PER_COPY = 4096
@@ -262,6 +265,8 @@ class ReplayBuffer(StepStorage):
             collected: The same before any hook saw them, if one may have changed them.
         """
         valid = drawable = _as_array(rollout["valid"])
+        if GOAL_OUTCOME in self.columns and GOAL_OUTCOME not in rollout:  # a resumed run has turned hindsight off
+            del self.columns[GOAL_OUTCOME], self._leaves[GOAL_OUTCOME]
         if collected is not None:
             self._note_changes(rollout, collected)
             valid = drawable | _as_array(collected["valid"])  # a step that a hook drops keeps its place in the episode

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlpolicy.batch import Batch
-from rlpolicy.data.buffer import StepStorage, Window
+from rlpolicy.data.buffer import GOAL_OUTCOME, StepStorage, Window
 from rlpolicy.data.iteration import row_for
 from rlpolicy.envs.goals import ACHIEVED, DESIRED, Goals
 from rlpolicy.errors import ConfigError, NonFiniteError
@@ -53,6 +53,31 @@ class Hindsight:
         achieved = obs[ACHIEVED].reshape(-1, *self._codec(ACHIEVED).shape)
         goals = self.as_desired(self.as_given(ACHIEVED, achieved)).to(rows).view_as(rows)
         self.policy.feed_normalizers(Batch(rollout, obs=obs | {DESIRED: goals}))
+
+    def outcome(
+        self, achieved: np.ndarray, desired: np.ndarray, terminateds: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The part of steps' rewards that their goals explain, and which of their terminations."""
+        ended = np.zeros_like(terminateds)
+        if terminateds.any() and self.goals.knows_ends:
+            ended[terminateds] = self.goals.ends(achieved[terminateds], desired[terminateds])
+        elif terminateds.any():
+            warnings.warn(
+                "The environment has no compute_terminated, so hindsight takes its terminations to be the same under "
+                "every goal. If reaching the goal ends an episode, add that method.",
+                stacklevel=1,
+            )
+        return self.goals.rewards(achieved, desired).astype(np.float32), ended
+
+    def played_outcome(self, rollout: Batch) -> tuple[Tensor, ...]:
+        """A new rollout's `GOAL_OUTCOME`. It cannot wait: a curriculum may change what the same goals give."""
+        terminateds = rollout["terminateds"]
+        achieved, desired = (
+            self.as_given(key, rollout["new_obs"][key].reshape(terminateds.numel(), -1, *self._codec(key).shape)[:, -1])
+            for key in (ACHIEVED, DESIRED)  # of the newest frame
+        )
+        rewards, ended = self.outcome(achieved, desired, terminateds.numpy(force=True).ravel())
+        return tuple(torch.from_numpy(rows).view_as(terminateds) for rows in (rewards, ended, np.ones_like(ended)))
 
     def _codec(self, key: str) -> Any:
         return self.policy.observation_codec.children[key]  # type: ignore[attr-defined]
@@ -112,23 +137,25 @@ class Relabelling:
         self, slots: np.ndarray, new: np.ndarray, rewards: np.ndarray, terminateds: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Steps' rewards and endings under `new` goals. What the old goal does not explain, such as a crash, stays."""
-        env = self._hindsight.goals
-        achieved, old = self._goals_after(ACHIEVED, slots), self._goals_after(DESIRED, slots)
-        rewards = rewards - env.rewards(achieved, old).astype(np.float32) + env.rewards(achieved, new)
+        env, achieved = self._hindsight.goals, self._goals_after(ACHIEVED, slots)
+        old_rewards, old_ends = self._under_old_goals(slots, achieved, terminateds)
+        rewards, terminateds = rewards - old_rewards + env.rewards(achieved, new), terminateds & ~old_ends
         if not np.isfinite(rewards).all():
             row = np.isfinite(rewards).argmin()
             raise NonFiniteError(f"compute_reward is not finite for the goals {achieved[row]} and {new[row]}.")
-        if terminateds.any() and env.knows_ends:
-            terminateds[terminateds] = ~env.ends(achieved[terminateds], old[terminateds])
-        elif terminateds.any():
-            warnings.warn(
-                "The environment has no compute_terminated, so hindsight takes its terminations to be the same under "
-                "every goal. If reaching the goal ends an episode, add that method.",
-                stacklevel=1,
-            )
-        if env.knows_ends:
-            terminateds |= env.ends(achieved, new)
-        return rewards, terminateds
+        return rewards, terminateds | env.ends(achieved, new) if env.knows_ends else terminateds
+
+    def _under_old_goals(
+        self, slots: np.ndarray, achieved: np.ndarray, terminateds: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`Hindsight.outcome` as it was played; or as it is now, for demonstrations and steps played without it."""
+        if GOAL_OUTCOME not in self._storage.columns:
+            return self._hindsight.outcome(achieved, self._goals_after(DESIRED, slots), terminateds)
+        rewards, ended, is_known = (_rows(x, slots).numpy(force=True) for x in self._storage.columns[GOAL_OUTCOME])
+        if (rest := ~is_known).any():
+            old = self._goals_after(DESIRED, slots[rest])
+            rewards[rest], ended[rest] = self._hindsight.outcome(achieved[rest], old, terminateds[rest])
+        return rewards, ended
 
     def _goals_after(self, key: str, slots: np.ndarray) -> np.ndarray:
         """A goal in the observations that these steps led to."""

@@ -19,7 +19,7 @@ from rlpolicy.batch import MASK, Batch
 from rlpolicy.checkpoints.format import BUFFERS, IS_EARLIER
 from rlpolicy.collect.collector import Collector
 from rlpolicy.data.base import Progress, gather_on_first_rank, host_memory
-from rlpolicy.data.buffer import Priorities, ReplayBuffer
+from rlpolicy.data.buffer import GOAL_OUTCOME, Priorities, ReplayBuffer
 from rlpolicy.data.demonstrations import Demonstrations, DemonstrationSource, DemonstrationSteps
 from rlpolicy.data.hindsight import Hindsight
 from rlpolicy.data.iteration import Iteration, IterationLoader
@@ -286,7 +286,9 @@ class ReplayDataModule(OnlineDataModule):
             }
             batches = self._postprocess(rollout)
             if self._hindsight is not None:
-                self._hindsight.feed_normalizers(batches[0][1])
+                [(_, batch)] = batches
+                self._hindsight.feed_normalizers(batch)
+                batch[GOAL_OUTCOME] = self._hindsight.played_outcome(batch)
             stats.add(rollout.stats)
             for learner in policy.current_learners().values():
                 learner.move_exploration(learner.counters.timestep + stats.env_steps * self._trainer.world_size)
@@ -390,7 +392,7 @@ class ReplayDataModule(OnlineDataModule):
         history = policy.history
         frame = policy.observation_codec.allocate(1).nbytes // self._wrapper_frames(policy)
         state = 4 * (sum(history.memory) + history.action_columns + history.uses_reward)
-        small = 21 if self.prioritized else 12
+        small = 12 + (9 if self.prioritized else 0) + (6 if self.hindsight else 0)
         return frame + 8 * len(policy.action_columns) + policy.distribution.logits + state + small
 
     # Starting a run, and checkpoints.

@@ -15,7 +15,7 @@ from tests.data.buffers import Listening
 from tests.data.goals import Line, expected
 from tests.envs.resuming import assert_same_bits, run
 from tests.games import Nim
-from tests.toys import assert_same_state, fit
+from tests.toys import SILENT, assert_same_state, data_for, fit
 
 
 def newest(column, frames):
@@ -160,6 +160,43 @@ def test_rewards_follow_the_environments_settings():
     data.set_attr("prize", 3.0)
     assert goals.rewards(places, np.ones((2, 1))).tolist() == [3, 0]
     assert goals.ends(places, np.ones((2, 1))).tolist() == [True, False]
+
+
+class Narrowing(Line):
+    """One step to the place 1. That is close enough to the goal at 2 only while `radius` is above 1."""
+
+    radius = 5.0
+
+    def compute_terminated(self, achieved, desired, info):
+        return np.abs(achieved - desired)[..., 0] < self.radius
+
+    def compute_reward(self, achieved, desired, info):
+        return self.compute_terminated(achieved, desired, info) - 1.0
+
+    def step(self, action):
+        self.place, self.goal = 1.0, 2.0
+        return self.show(), (self.radius > 1) - 1.0, self.radius > 1, self.radius <= 1, {}
+
+
+def test_a_success_that_a_curriculum_no_longer_counts_earns_nothing_under_a_new_goal():
+    policy, rewards = Listening(hidden_sizes=[4]), set()
+    policy.listen = lambda batch: rewards.update(batch["rewards"].tolist())
+    data = fit(policy, Narrowing, 2, hindsight=1, curriculum={"radius": {"hold": [[0, 5.0], [10, 0.5]]}}).datamodule
+    assert set(data.buffers[""].columns["rewards"].tolist()) == {0, -1}
+    assert rewards == {0}
+
+
+def test_a_resumed_run_may_turn_it_off_and_on_again():
+    start, rewards = None, set()
+    for iterations, (hindsight, radius) in enumerate([(1, 5.0), (0, 0.5), (1, 0.5)], 1):
+        policy, trainer = Listening(hidden_sizes=[4]), rp.Trainer(**SILENT, max_epochs=iterations, strategy="stock")
+        policy.listen = lambda batch: rewards.update(batch["rewards"].tolist())
+        rewards.clear()
+        sizes = {"buffer_size": 60, "rollout_steps": 4, "iteration_steps": 32}
+        data = data_for(policy, Narrowing, hindsight=hindsight, curriculum={"radius": radius}, **sizes)
+        trainer.fit(policy, datamodule=data, ckpt_path=start)
+        trainer.save_checkpoint(start := f"{iterations}.ckpt")
+    assert rewards == {0}
 
 
 MIXED = {"hindsight": 0.8, "n_step": 2, "buffer_size": 90}
