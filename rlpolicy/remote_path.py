@@ -140,12 +140,12 @@ class RemotePath:
 
     def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
         """An object store has no folders, so a new one is claimed with a file that only one writer can create."""
+        if not exist_ok and self.exists():
+            raise FileExistsError(str(self))
         with self.store("write to") as (store, path):
             if _has_folders(store):  # another store would create a bucket whose name is mistyped
                 store.makedirs(path, exist_ok=True)
         if not exist_ok:
-            if self.exists():
-                raise FileExistsError(str(self))
             (self / _CLAIM).touch(exist_ok=False)
 
     def touch(self, exist_ok: Literal[False]) -> None:

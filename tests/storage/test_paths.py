@@ -84,6 +84,13 @@ def test_runs_that_start_together_get_different_folders(s3):
         assert sorted(pool.map(claim_run_number, [as_path(f"{s3}/runs")] * 6)) == list(range(6))
 
 
+def test_a_store_with_folders_gives_each_to_one_run(memory, monkeypatch):
+    monkeypatch.setattr(MemoryFileSystem, "mv", lambda *arguments: fsspec.AbstractFileSystem.mv(*arguments))
+    as_path(f"{memory}/version_0").mkdir()
+    with pytest.raises(FileExistsError):
+        as_path(f"{memory}/version_0").mkdir()
+
+
 def test_a_store_that_writes_in_place_gets_a_temporary_name(memory, monkeypatch):
     def put_half(self, local, remote):
         self.pipe_file(remote, b"ne")
