@@ -7,6 +7,7 @@ import fsspec
 import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
+from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
@@ -42,7 +43,7 @@ def files_in(root):
 @pytest.mark.parametrize("root", ["memory", "s3"], indirect=True)
 def test_a_run_with_a_replay_buffer_resumes_as_on_a_disk(root):
     def run(root, steps):
-        torch.manual_seed(1)
+        seed_everything(1, verbose=False)
         data = rp.ReplayDataModule(
             "CartPole-v1", minibatch_size=8, updates_per_step=0.25, warmup_steps=16, iteration_steps=32
         )
@@ -57,7 +58,7 @@ def test_a_run_with_a_replay_buffer_resumes_as_on_a_disk(root):
     assert is_same(resumed, rp.load(f"{root}/runs/version_0"))
     assert len(list(as_path(root).glob(f"runs/{LAST}.*.replay"))) == 1
     [found] = read_runs([root], [])
-    assert found.curves["counters/iterations"][0].tolist() == [32, 64, 96, 128]
+    assert found.curves["counters/iterations"][0].tolist() == [48, 64, 96, 128]  # the first has the warm-up too
 
 
 @pytest.mark.slow
