@@ -24,14 +24,15 @@ def mjlab_cartpole(device):
     from mjlab.tasks.registry import load_env_cfg
 
     config = load_env_cfg("Mjlab-Cartpole-Balance")
-    config.scene.num_envs = 64
+    # With the usual 50 seconds, a short run would spend nearly all its steps with the pole down.
+    config.scene.num_envs, config.episode_length_s = 256, 5.0
     return ManagerBasedRlEnv(config, device)
 
 
 TASKS = {
     "vmas-ppo": (vmas_navigation, rp.PPO, 200_000),
     "vmas-mappo": (vmas_navigation, rp.MAPPO, 200_000),
-    "mjlab": (mjlab_cartpole, rp.PPO, 100_000),
+    "mjlab": (mjlab_cartpole, rp.PPO, 400_000),
 }
 
 
