@@ -26,6 +26,7 @@ REPLAY += " --data.num_envs 1 --data.updates_per_step 0.25 --total_steps 64"
 OFFLINE = "--data.minibatch_size 8 --data.iteration_updates 4 --total_steps 8"
 RUNS = {
     "PPO": f"--env CartPole-v1 {ROLLOUTS}",
+    "APPO": f"--env CartPole-v1 {ROLLOUTS}",
     "MAPPO": f"--env rlpolicy/TwoStep-v0 --model.critic_hidden_sizes [4] {ROLLOUTS}",
     "COMA": f"--env rlpolicy/TwoStep-v0 --model.critic_hidden_sizes [4] --model.memory_size 4 {ROLLOUTS}",
     "DQN": f"--env CartPole-v1 {REPLAY}",

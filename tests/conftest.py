@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from rlpolicy.strategies.fused import with_fast_path
+
 settings.register_profile("quick", max_examples=50, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
@@ -28,6 +30,17 @@ def _isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(autouse=True)
+def _stock_path_where_updates_are_beside_the_point(request, monkeypatch):
+    """Tracing takes a second or two in each run. So in these folders `auto` means stock, unless a test is marked."""
+    is_beside_the_point = request.path.parent.name in ("callbacks", "checkpoints", "cli", "report", "storage")
+    if is_beside_the_point and not request.node.get_closest_marker("default_path"):
+        monkeypatch.setattr(
+            "rlpolicy.trainer.with_fast_path",
+            lambda chosen, name: chosen if name == "auto" else with_fast_path(chosen, name),
+        )
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Chooses the command, and turns errors into one message. It imports nothing heavy."""
 
+import atexit
 import gc
 import os
 import sys
@@ -54,6 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = import_module(f"rlpolicy.cli.{'seeds' if is_several else command}")
             if argv is None:  # the process is ours, and what it has imported stays until it ends
                 gc.freeze()
+                atexit.register(lambda: "triton" in sys.modules and gc.unfreeze())  # or it lists its objects as leaks
         module.run(arguments)
     except RLPolicyError as error:
         if os.environ.get("RLPOLICY_DEBUG"):

@@ -40,6 +40,7 @@ KNOWN_PACKAGES = {
     "ALE/": "ale_py",
     "MiniGrid-": "minigrid",
     "BabyAI-": "minigrid",
+    **dict.fromkeys(("FetchReach", "FetchPush", "FetchSlide", "FetchPickAndPlace"), "gymnasium_robotics"),
     "rlpolicy/": "rlpolicy.envs.harvest",
     "rlpolicy/Reach": "rlpolicy.envs.reach",
     "rlpolicy/TwoStep": "rlpolicy.envs.teams",

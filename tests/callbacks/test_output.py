@@ -20,7 +20,7 @@ def test_the_event_file_holds_the_documented_metrics_against_environment_steps(p
         trainer = L.Trainer(max_epochs=3, **SILENT | {"logger": TensorBoardLogger("logs", default_hp_metric=False)})
     else:
         trainer = rp.Trainer(90, accelerator="cpu")
-    trainer.fit(rp.PPO(kl_coeff=0.1), datamodule=data)
+    trainer.fit(rp.PPO(kl_coeff=0.1, critic_lr=1e-3), datamodule=data)
     logged = scalars(trainer.log_dir)
     documented = re.findall(
         r"`((?:episode|train|counters|time)/\w+)`", (ROOT / "docs/reference/metrics.md").read_text()

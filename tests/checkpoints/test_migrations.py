@@ -72,7 +72,9 @@ def test_every_algorithm_has_a_checkpoint_of_the_current_version():
 
 
 @pytest.mark.filterwarnings("error:.*empty buffer")
-@pytest.mark.parametrize("stored", KNOWN)
+@pytest.mark.parametrize(
+    "stored", [pytest.param(name, marks=[pytest.mark.default_path] * name.endswith(("/ppo", "/sac"))) for name in KNOWN]
+)
 @pytest.mark.slow
 def test_each_algorithms_checkpoint_acts_as_it_did_and_resumes(stored, capsys):
     (version, name), known = stored.split("/"), KNOWN[stored]

@@ -98,7 +98,7 @@ def test_the_run_record_keeps_the_fields_of_each_writer():
 
 
 @pytest.mark.parametrize(
-    ("text", "reason"), [("{", "Expecting"), ("[]", "version 1"), ("[" * 10**5, "recursion")], ids=len
+    ("text", "reason"), [("{", "Expecting"), ("[]", "version 1"), ("[" * 10**5, "recursion|Stack overflow")], ids=len
 )
 def test_a_damaged_run_record_is_refused_and_then_replaced(text, reason):
     Path("run.json").write_text(text)

@@ -107,7 +107,8 @@ def test_render_draws_every_step_in_the_window_or_says_that_there_is_none(cli, c
     assert "record --video" in capsys.readouterr().err
 
 
-def test_help_explains_the_options(cli):
+def test_help_explains_the_options(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     short = cli("fit --help")
     assert len(short.splitlines()) < 160
     short, whole = " ".join(short.split()), " ".join(cli("fit --help_all").split())

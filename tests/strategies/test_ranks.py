@@ -58,8 +58,10 @@ def weights_of_the_one_run(root, path_taken):
     return rp.load(path).state_dict()
 
 
-def test_the_algorithms_on_both_paths_as_two_nodes_under_torchrun():
-    for printed in on_two_nodes(torchrun, str(Path(__file__).with_name("two_ranks.py"))):
+def test_the_algorithms_on_both_paths_as_two_nodes_under_torchrun(fast):
+    """Only with --build-all does every algorithm take the fast path too. Tracing is most of the time."""
+    variables = {"EVERY_FAST_PATH": 1} if fast == "fused" else {}
+    for printed in on_two_nodes(lambda rank: torchrun(rank) | variables, str(Path(__file__).with_name("two_ranks.py"))):
         assert len(re.findall("^passed: ", printed, re.MULTILINE)) == 26
         assert "will differ" not in printed
 
@@ -73,7 +75,11 @@ def test_cuda_graphs_around_nccl(checks):
     def with_a_gpu(rank):
         # NCCL lets ranks share a GPU if it takes them for different hosts. They then talk over loopback.
         nccl = {"NCCL_HOSTID": f"host{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
-        return torchrun(rank) | nccl | {"ACCELERATOR": "gpu", "CUDA_VISIBLE_DEVICES": rank % torch.cuda.device_count()}
+        return (
+            torchrun(rank)
+            | nccl
+            | {"ACCELERATOR": "gpu", "EVERY_FAST_PATH": 1, "CUDA_VISIBLE_DEVICES": rank % torch.cuda.device_count()}
+        )
 
     for printed in on_two_nodes(with_a_gpu, str(Path(__file__).with_name("two_ranks.py")), *checks.split()):
         assert re.findall(r"^passed: (\w+)", printed, re.MULTILINE) == checks.split()

@@ -59,6 +59,7 @@ ALGORITHMS = {
     "cql": (lambda: rp.CQL(**SMALL), "CartPole-v1", {}),
 }
 RESUMED = ("ppo", "dqn")
+TRACED = ALGORITHMS if "EVERY_FAST_PATH" in os.environ else ("ppo", "adaptive", "coma", "team", "dqn", "sac", "td3")
 
 
 def thin_out(patch):
@@ -137,6 +138,8 @@ def check_algorithm(name, patch):
     case, reference = ALGORITHMS[name], BesideOneProcess()
     on_two(case, "ddp", callbacks=[reference], trainer=L.Trainer if name == "ppo" else rp.Trainer)
     assert reference.unequal
+    if name not in TRACED:
+        return
     stock, fast = on_two(case, "stock"), on_two(case, "traced")
     assert not hasattr(stock[3].strategy, "path")
     assert fast[3].strategy.path == "traced"
