@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = import_module(f"rlpolicy.cli.{'seeds' if is_several else command}")
             if argv is None:  # the process is ours, and what it has imported stays until it ends
                 gc.freeze()
-                atexit.register(lambda: "triton" in sys.modules and gc.unfreeze())  # or it lists its objects as leaks
+                atexit.register(_unfreeze_for_triton)
         module.run(arguments)
     except RLPolicyError as error:
         if os.environ.get("RLPOLICY_DEBUG"):
@@ -65,3 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _unfreeze_for_triton() -> None:
+    """Frozen objects are never freed, which makes the exit quick. But Triton would list its own as leaks."""
+    if "triton" in sys.modules:
+        gc.unfreeze()

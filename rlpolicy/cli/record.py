@@ -1,6 +1,7 @@
 """`rlpolicy record`."""
 
 import shlex
+from pathlib import Path
 from typing import Any
 
 from rlpolicy.cli.test import summary
@@ -77,4 +78,6 @@ def run(arguments: list[str]) -> None:
         _write(player, settings | {"explore": not options.greedy, "seed": command.given_seed}, folder)
     else:
         one = {"episodes": 1} if options.episodes is None and options.scenarios is None else {}
-        _film(player, settings | one, folder / as_path(options.video))
+        video = as_path(options.video)
+        is_relative = isinstance(video, Path) and not video.is_absolute()
+        _film(player, settings | one, folder / str(video) if is_relative else video)

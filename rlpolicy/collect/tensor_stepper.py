@@ -187,7 +187,7 @@ class TensorStepper:
         choices = []
         for group, step in zip(self.groups, steps, strict=True):
             own = {name: on_host(step[name]) for name in ("actions", "action_logp", MASK) if name in step}
-            choices.append(choice_columns(group.actor.script or group.actor, own))
+            choices.append(choice_columns(group.actor.script or group.actor, own))  # type: ignore[arg-type]
         for env in observed:
             if not valid[env]:
                 continue

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from rlpolicy.evaluation.result import Evaluation, first_occurrences, write_csv
 from rlpolicy.functional.student import t_quantile
 from rlpolicy.multiagent.opponents import Opponent
 from rlpolicy.policy.policy import Policy
+from rlpolicy.storage import PathOrUrl
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Comparison:
             for row, other, difference in zip(self.policy.rows(), self.baseline.played, self.differences, strict=True)
         ]
 
-    def write_csv(self, path: str | Path) -> None:
+    def write_csv(self, path: PathOrUrl) -> None:
         """Write `rows` as a CSV file."""
         write_csv(self.rows(), path)
 

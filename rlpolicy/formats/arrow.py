@@ -116,7 +116,7 @@ class _RespelledFile(io.BufferedReader):
     """A file with the extension key respelled in its footer. After the footer come its 4-byte length and `magic`."""
 
     def __init__(self, path: str, magic: bytes) -> None:
-        super().__init__(as_path(path).open("rb"))  # type: ignore[arg-type]
+        super().__init__(as_path(path).open("rb"))
         footer_end = self.seek(max(self.seek(0, os.SEEK_END) - 4 - len(magic), 0))
         footer_length = int.from_bytes(super().read(4), "little")
         self._footer_start = self.seek(max(footer_end - footer_length, 0))

@@ -276,7 +276,8 @@ def _partition(reader: FileReader, top: AnyPath | None, schema: Schema) -> dict[
     partition: dict[str, str | None] = {}
     if not reader.column_names or reader.origin.stores_episodes:
         return partition
-    for folder in reversed(absolute(reader.path).parents):
+    folders: list[AnyPath] = [*absolute(reader.path).parents]
+    for folder in reversed(folders):
         name, equals, value = map(unquote, folder.name.partition("="))
         if not equals or name in reader.column_names:
             continue
