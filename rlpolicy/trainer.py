@@ -287,8 +287,10 @@ class Trainer(pl.Trainer):
             raise ConfigError("Give a policy and its data, as in test(policy, datamodule=data).")
         if ckpt_path in ("best", "last"):
             ckpt_path = self._named_checkpoint(ckpt_path)
-        elif ckpt_path is not None:  # Lightning prints it
-            ckpt_path = str(as_public_path(ckpt_path))
+        if ckpt_path is not None:
+            ckpt_path = str(as_public_path(ckpt_path))  # Lightning prints it
+            self.job_tracker.note_loading(model)
+        self.logger_runs.keep_tables(self)
         with chdir(Path.cwd()), lightning_internals.quiet_lightning():
             return run(model, data, ckpt_path, verbose, weights_only=True)
 

@@ -187,6 +187,13 @@ class OffPolicyEstimation(PeriodicCallback):
         data = getattr(trainer, "datamodule", None)
         if not isinstance(data, OfflineDataModule) or data.agent_spaces() is not None:
             raise ConfigError("Estimates during training need an OfflineDataModule with one agent's episodes.")
+        monitors = [str(getattr(callback, "monitor", "")) for callback in trainer.callbacks]  # type: ignore[attr-defined]
+        is_monitored = any(name.startswith("off_policy_estimation/") for name in monitors)
+        if is_monitored and self.every_steps > (updates := trainer.train_dataloader.steps):  # type: ignore[union-attr]
+            raise ConfigError(
+                f"A callback monitors an estimate every {updates:,} updates, but there is a new one only every "
+                f"{self.every_steps:,}. Estimate as often, or raise the DataModule's iteration_updates."
+            )
         blocks = data.source.blocks(data.source.fixed_order, held_out=bool(data.source.held_out))
         self._episodes = next(Episodes.concatenate(block) for block in blocks if any(map(len, block)))
         self._units = data.prelearner.origin.action_units

@@ -75,6 +75,12 @@ class LoggerRuns(Callback):
                 if logger._experiment is None and logger in self._unnumbered:  # at a URL, it would warn of the claim
                     logger._experiment = AppendingWriter(logger.log_dir)
 
+    def keep_tables(self, trainer: Trainer) -> None:
+        """Before a validation or a test: a `CSVLogger` that was given a run's folder would delete that run's file."""
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            if isinstance(logger, CSVLogger) and logger._version is not None and logger._experiment is None:
+                logger._experiment = AppendingWriter.if_reached(logger.log_dir, None)
+
     def on_fit_start(self, trainer: Trainer, policy: Policy) -> None:
         if trainer.is_global_zero:
             self._runs = {
@@ -85,11 +91,10 @@ class LoggerRuns(Callback):
         self._log_hyperparameters(trainer, policy)
 
     def on_validation_start(self, trainer: Trainer, policy: Policy) -> None:
-        if trainer.state.fn != "fit":
+        if not self._runs and trainer.state.fn != "fit":  # those of a fit stay, whatever data it is tested on
             self._log_hyperparameters(trainer, policy)
 
-    def on_test_start(self, trainer: Trainer, policy: Policy) -> None:
-        self._log_hyperparameters(trainer, policy)
+    on_test_start = on_validation_start
 
     def on_train_start(self, trainer: Trainer, policy: Policy) -> None:
         if trainer.is_global_zero and policy.counters.steps:
@@ -114,14 +119,14 @@ class AppendingWriter(ExperimentWriter):
     """A `CSVLogger`'s writer that adds to the file in its folder."""
 
     @classmethod
-    def if_reached(cls, folder: str, counters: Counters) -> "AppendingWriter | None":
-        """A writer, if the folder's file has the iteration that these counters have reached."""
+    def if_reached(cls, folder: str, counters: Counters | None) -> "AppendingWriter | None":
+        """A writer, if the folder's file has the iteration that these counters have reached; without them, any row."""
         if not get_filesystem(folder).isdir(folder):  # a writer would create it
             return None
-        writer, reached = cls(folder), (str(counters.steps), str(counters.iterations))
+        writer, reached = cls(folder), counters and (str(counters.steps), str(counters.iterations))
         with suppress(OSError, UnicodeError, csv.Error), writer._open(writer.metrics_file_path, "r") as file:
             rows = csv.DictReader(file)
-            if any((row.get("step"), row.get("counters/iterations")) == reached for row in rows):
+            if any(reached in (None, (row.get("step"), row.get("counters/iterations"))) for row in rows):
                 writer.metrics_keys = list(rows.fieldnames or ())
                 return writer
         return None

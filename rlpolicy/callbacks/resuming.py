@@ -162,6 +162,11 @@ class JobTracker(Callback):
             self._last.set_path("")
         return ended
 
+    def note_loading(self, policy: object) -> None:
+        """A test loads a checkpoint into this policy. To fit it again is then no longer to go on with the same run."""
+        if policy is self._policy:
+            self._policy = None
+
     def save_in(self, checkpoint: dict[str, Any]) -> None:
         """Record the job in a checkpoint."""
         self.job.save_in(checkpoint)

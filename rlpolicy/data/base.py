@@ -81,6 +81,11 @@ class DataModule(LightningDataModule):
         """The training environments, while they are open."""
         return None
 
+    @property
+    def is_training(self) -> bool:
+        """Whether a fit is drawing from it."""
+        return self._progress() is not None
+
     def agent_spaces(self, with_state: bool = False) -> AgentSpaces | None:
         """The agents and their spaces, if there are several. `with_state` also finds the global state's space."""
         raise NotImplementedError

@@ -69,17 +69,22 @@ class StepAxis(_LoggerConnector):
 
     def reset_results(self) -> None:
         super().reset_results()
-        self._iteration_start = None
+        if not (self.trainer.state.fn == "fit" and self.trainer.validating):  # the iteration may go on afterwards
+            self._iteration_start = None
 
-    def move(self) -> None:
-        """Bring the axis up to date."""
+    def move(self) -> int | None:
+        """Bring the axis up to date, and return its step."""
         if (counters := self._counters) is None:
-            return
+            return None
         steps = counters.steps
+        # A replay run counts its steps at the iteration's end. Until then, only this rank's are known.
+        if (uncounted := getattr(self.trainer.datamodule, "uncounted", None)) is not None:  # type: ignore[attr-defined]
+            steps += uncounted.env_steps
         if counters.offline and self._iteration_start is not None:  # the counters take in updates only at its end
             before, batches = self._iteration_start
             steps = max(steps, before + (self._batches - batches) // self.trainer.accumulate_grad_batches)
         self.trainer.fit_loop.epoch_loop._batches_that_stepped = steps
+        return steps
 
 
 def step_axis(trainer: Trainer) -> StepAxis:
@@ -94,7 +99,7 @@ def publish(trainer: Trainer, metrics: Mapping[str, float], to_loggers: bool = T
     values = torch.tensor(list(metrics.values()), dtype=torch.float64).unbind()
     trainer.callback_metrics.update(zip(metrics, values, strict=True))
     for logger in trainer.loggers if to_loggers else ():
-        logger.log_metrics(dict(metrics), step=trainer.lightning_module.counters.steps)  # type: ignore[union-attr,arg-type]
+        logger.log_metrics(dict(metrics), step=step_axis(trainer).move())
         logger.save()
 
 

@@ -1237,6 +1237,11 @@ class Policy(KeepsArguments, LightningModule):
         data = getattr(self.trainer, "datamodule", None)
         if stage == "fit":
             self.prepare_for(data, self.trainer)
+        elif self._counted_step is not None or (isinstance(data, TrainingData) and data.is_training):
+            raise ConfigError(
+                f"trainer.{stage} cannot use a policy or a DataModule that is in the middle of a fit. Set "
+                "eval_every_steps, or call rp.evaluate(policy, env) in your callback."
+            )
         elif self.observation_space is None:  # any built policy can be evaluated, whatever it learns from
             self.take_spaces_of(data)
         self.require_spaces()

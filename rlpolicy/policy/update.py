@@ -93,9 +93,13 @@ class UpdateRule:
         self.step_rows = torch.ones(())
         self.rate = float("nan")
         self._own_optimizers: list[Optimizer] = []
+        self._fitted_optimizers: list[Optimizer] = []  # a test under another Trainer takes the policy from the fit's
         self.saved_states: Sequence[dict[str, Any]] = ()
         self._configured: list[dict[str, Any]] = []
         self._default_grad_clip = default_of(type(policy), "grad_clip")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fitted_optimizers": []}  # a copy of the policy has no Trainer either
 
     @property
     def _trainer(self) -> Trainer | None:
@@ -206,6 +210,8 @@ class UpdateRule:
         trainer = self._trainer
         if trainer is not None and trainer.lightning_module is self.policy and trainer.optimizers:
             return trainer.optimizers
+        if self._fitted_optimizers:
+            return self._fitted_optimizers
         self.policy.require_spaces()
         if not self._own_optimizers:
             self._own_optimizers = list(_configure_optimizers(self.policy.configure_optimizers())[0])
@@ -224,7 +230,7 @@ class UpdateRule:
             has_same_parameters = [*map(id, parameters_of(own))] == [*map(id, parameters_of(new))]
             if own is not new and type(own) is type(new) and has_same_parameters:
                 _load_moments(new, own.state_dict())
-        self._own_optimizers, self.saved_states = [], ()
+        self._own_optimizers, self._fitted_optimizers, self.saved_states = [], list(optimizers), ()
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         for group in groups:
             group.setdefault("configured_lr", float(group["lr"]))

@@ -63,6 +63,8 @@ class EventLog:
             tags_in_file.update(scalars)
             elapsed = None if last_iteration_time is None else event.wall_time - last_iteration_time
             for tag, value in (scalars | _derived_timers(scalars, elapsed)).items():
+                if tag.startswith(("eval/", "val/")) and self._has_passed(event.step):
+                    continue  # `validate` has looked back at an earlier checkpoint, which takes nothing from the curve
                 steps, values = self._series[tag]
                 if steps and steps[-1] >= event.step:  # the later value for a step counts
                     self._drop_from(tag, event.step)
@@ -71,6 +73,10 @@ class EventLog:
             if _LEARN in scalars:
                 last_iteration_time = event.wall_time
         self.is_cut |= unread > 0
+
+    def _has_passed(self, step: int) -> bool:
+        iterations, _ = self._series.get(ITERATIONS, ([], []))
+        return bool(iterations) and iterations[-1] > step
 
     def _drop_from(self, tag: str, step: int) -> None:
         steps, values = self._series[tag]

@@ -189,6 +189,37 @@ def test_a_table_in_a_fixed_folder_keeps_its_rows_when_the_run_goes_on():
     assert (column(logger, "counters/iterations"), column(logger, "index")) == ([(32, 1), (64, 2)], [(64, 1)])
 
 
+def test_a_test_leaves_a_runs_table_and_hyperparameters():
+    trainer = train(32, logger := CSVLogger("logs", "", "mine"), eval_episodes=1)
+    policy = trainer.lightning_module
+    trainer.test(policy, data_for(policy, Counter, num_envs=1), verbose=False)
+    assert yaml.safe_load(Path("logs/mine/hparams.yaml").read_text())["num_envs"] == 2
+    train(32, CSVLogger("logs", "", "mine"), ckpt_path="logs/mine", eval_episodes=1).test(policy, verbose=False)
+    assert (column(logger, "counters/iterations"), len(column(logger, "test/return_mean"))) == ([(32, 1)], 2)
+
+
+def test_the_axis_rises_within_a_replay_runs_iteration():
+    class Learning(rp.DQN):
+        def training_step(self, batch, batch_idx):
+            self.log("reward", batch["rewards"].mean())
+            return super().training_step(batch, batch_idx)
+
+    logger = CSVLogger("logs")
+    fit(Learning(), Counter, 1, {"logger": logger, "log_every_n_steps": 2})  # 16 steps of warm-up, then 4 an update
+    steps = [int(row["step"]) for row in rows(logger)]
+    assert steps == sorted(steps)
+    assert [step for step, _ in column(logger, "reward")] == [24, 32, 40, 48]
+
+
+def test_a_validation_within_an_iteration_does_not_set_the_axis_back():
+    logger = CSVLogger("logs")
+    options = {"logger": logger, "val_check_interval": 2, "eval_episodes": 1, "log_every_n_steps": 1}
+    fit(rp.BC(), Counter, 1, options | {"callbacks": [LearningRateMonitor("step")]})
+    steps = [int(row["step"]) for row in rows(logger)]
+    assert steps == sorted(steps)
+    assert [step for step, _ in column(logger, "eval/return_mean")] == [2, 4]
+
+
 @pytest.fixture
 def mlflow_logger(tmp_path):
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", MLFLOW_ALLOW_FILE_STORE="true")

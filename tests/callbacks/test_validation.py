@@ -1,5 +1,6 @@
 """Evaluation as Lightning's validation and test loops."""
 
+import copy
 import csv
 import io
 import warnings
@@ -19,6 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import rlpolicy as rp
 from rlpolicy.callbacks.table import GrowingTable
 from rlpolicy.evaluation.evaluator import SEED
+from rlpolicy.report.events import EventLog
 from tests.toys import SILENT, Counter, assert_same_state, data_for, fit, scalars
 
 SMALL = {"rollout_steps": 4, "epochs": 1}  # 8 steps an iteration
@@ -149,6 +151,45 @@ def test_testing_a_checkpoint_does_not_make_the_next_fit_resume_it():
         policies.append(rp.DQN())
         rp.Trainer(**SILENT, max_epochs=1, strategy="stock").fit(policies[-1], data)
     assert_same_state(*policies)
+
+
+def test_testing_the_best_checkpoint_takes_nothing_from_the_run():
+    options = paying(5, 1, 5, 0, 0, 0) | {"enable_checkpointing": True, "logger": True, "max_epochs": None}
+    trainer = fit(policy := rp.PPO(), Counter, 0, options | {"total_steps": 32}, **SMALL)
+    folder, last = trainer.log_dir, rp.load(trainer.log_dir)
+    trainer.validate(ckpt_path="best", verbose=False)
+    assert policy.counters.steps == 16
+    assert EventLog(Path(folder)).curves["eval/return_mean"][1].tolist() == [5, 1]
+    trainer.fit(policy, trainer.datamodule)
+    assert trainer.log_dir != folder
+    assert_same_state(last, rp.load(folder))
+
+
+def test_a_test_under_another_trainer_leaves_the_optimizers_moments():
+    trainer = fit(policy := rp.PPO(), Counter, **SMALL)
+    rp.Trainer(**SILENT, eval_episodes=1).test(policy, trainer.datamodule, verbose=False)
+    policy.save("a.ckpt")
+    saved, fitted = (
+        own[0].state_dict()["state"] for own in (rp.load("a.ckpt").current_optimizers(), trainer.optimizers)
+    )
+    torch.testing.assert_close(saved, fitted)
+
+
+@pytest.mark.parametrize("shared", ["trainer", "policy", "data"])
+def test_a_test_in_the_middle_of_a_fit_is_refused(shared):
+    def test(trainer, policy):
+        other = trainer if shared == "trainer" else L.Trainer(**PLAIN)
+        data = trainer.datamodule if shared == "data" else cartpole()
+        other.test(copy.deepcopy(policy) if shared == "data" else policy, data)
+
+    with pytest.raises(rp.ConfigError, match="in the middle of a fit"):
+        fit(rp.PPO(), "CartPole-v1", 2, {"callbacks": [LambdaCallback(on_train_epoch_end=test)]}, **SMALL)
+
+
+def test_a_monitor_never_sees_an_old_estimate():
+    callbacks = [EarlyStopping("off_policy_estimation/direct_method/v_target", strict=False)]
+    with pytest.raises(rp.ConfigError, match="every 4 updates, but there is a new one only every 8"):
+        fit(rp.BC(), Counter, 2, {"estimate_every_steps": 8, "callbacks": callbacks})
 
 
 @pytest.mark.parametrize(
