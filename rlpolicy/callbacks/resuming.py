@@ -217,8 +217,8 @@ class JobTracker(Callback):
         """This job's newest checkpoint from before SLURM queued it again."""
         if self.job.slurm_job is None or self._folder.current is not None:
             return None
-        hpc_files = sorted(as_path(trainer.default_root_dir).glob("hpc_ckpt_*.ckpt"), key=modified_at, reverse=True)
-        hpc_files = list(filter(self._is_of_this_slurm_job, hpc_files))
+        hpc_files: list[AnyPath] = [*as_path(trainer.default_root_dir).glob("hpc_ckpt_*.ckpt")]
+        hpc_files = sorted(filter(self._is_of_this_slurm_job, hpc_files), key=modified_at, reverse=True)
         if not hpc_files and "SLURM_RESTART_COUNT" not in os.environ:
             return None
         last_files = filter(self._is_of_this_slurm_job, last_checkpoints(self._folder.roots(trainer)))

@@ -37,7 +37,8 @@ class EventLog:
     def __init__(self, folder: AnyPath) -> None:
         self.started, self.is_cut, self.is_mixed = 0.0, False, False
         self._series: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
-        for file in sorted(filter(is_file, folder.glob(EVENT_FILES)), key=lambda file: file.name):
+        files: list[AnyPath] = [*folder.glob(EVENT_FILES)]
+        for file in sorted(filter(is_file, files), key=lambda file: file.name):
             with local_copy(file) as copy:
                 self._read(copy)
         self.curves: dict[str, Curve] = {
