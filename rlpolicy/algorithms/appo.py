@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from rlpolicy.algorithms.ppo import PPO
 from rlpolicy.arguments import number
 from rlpolicy.batch import Batch
 from rlpolicy.functional.returns import vtrace
-from rlpolicy.policy.values import in_passes
+from rlpolicy.policy.values import in_passes, with_present_memory
 
 
 class APPO(PPO):
@@ -43,27 +44,29 @@ class APPO(PPO):
         self.c_clip = number("c_clip", c_clip, 0, self.rho_clip)
         self.importance_clip = number("importance_clip", importance_clip, 1e-6)
 
-    def _add_returns(self, rollout: Batch) -> Batch:
-        values, next_values = self.values_of(rollout)
+    def _add_importance(self, rollout: Batch) -> tuple[Batch, Tensor]:
+        """The rollout with what the loss needs to know of the lag, and each action's ratio without a cap."""
         rows = rollout.map(lambda column: column.flatten(0, 1))
         logp = in_passes(lambda batch: self.action_distribution(batch).logp(batch["actions"]), rows)
-        logp = logp.view_as(values).to(values.dtype)
+        logp = logp.view_as(rollout["valid"]).to(rollout["rewards"].dtype)
         # A row that is not valid has no action to speak of. Its ratio of 0 keeps it out of every target.
         ratios = torch.where(rollout["valid"], (logp - rollout["action_logp"]).exp(), 0)
+        return Batch(rollout, old_logp=logp, importance=ratios.clamp(max=self.importance_clip)), ratios
+
+    def _add_returns(self, rollout: Batch) -> Batch:
+        rollout, ratios = self._add_importance(rollout)
+        values, next_values = self.values_of(rollout)
         ends = rollout["terminateds"].bool(), rollout["truncateds"].bool()
         options = self.gamma, self.lambda_, self.rho_clip, self.c_clip
         targets, advantages = vtrace(rollout["rewards"], values, next_values, ratios, *ends, *options)
-        return Batch(
-            rollout,
-            vf_preds=values,
-            value_targets=targets,
-            advantages=advantages,
-            old_logp=logp,
-            importance=ratios.clamp(max=self.importance_clip),
-        )
+        return Batch(rollout, vf_preds=values, value_targets=targets, advantages=advantages)
 
     def postprocess_rollout(self, rollout: Batch) -> Batch:
+        if self.memory is not None:
+            rollout = with_present_memory(self.features, rollout)
         rollout = super().postprocess_rollout(rollout)
+        if "old_logp" not in rollout:  # a subclass's postprocess_trajectory has made its own advantages
+            rollout, _ = self._add_importance(rollout)
         if len(log_ratios := (rollout["old_logp"] - rollout["action_logp"])[rollout["valid"]]):
             self.statistics.report("lag_kl", (log_ratios.expm1() - log_ratios).mean().item())
         return rollout

@@ -85,10 +85,10 @@ class RunnerCollector(Collector[PlainEnvs | AgentEnvs]):
             played, lost = None, self._lost
             if self._order is not None:
                 played, self._lost = self._receive(), set()
+                self._report(events for _, events in played.values())  # before those of a runner that `_begin` starts
             if then_begin and not isinstance(self._arrived, Exception):
                 self._begin(then_begin)  # before the joining, so that the runners are idle only briefly
             if played is not None:
-                self._report(events for _, events in played.values())
                 self._arrived = _joined({share: played[share][0] for share in sorted(played, key=min)}, lost)
         except Exception as error:
             self._arrived = error

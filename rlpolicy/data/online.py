@@ -335,6 +335,7 @@ class OnlineDataModule(DataModule):
 
     def teardown(self, stage: str) -> None:
         """Close the environments, unless the user built them."""
+        self.wait_for_runners()  # a busy one would be killed with its environments open
         super().teardown(stage)
         envs, self._envs, self._collector, self._observers = self._envs, None, None, []
         if envs is not None and not self.env_factory.is_instance:

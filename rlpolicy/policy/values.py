@@ -1,13 +1,14 @@
 """A network's outputs over a whole rollout."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rlpolicy.batch import CONTEXT, MASK, Batch
+from rlpolicy.batch import CONTEXT, MASK, Batch, network_inputs
 
 # Bounds the memory of one forward pass over a rollout of images.
 _ELEMENTS_PER_PASS = 2**23
@@ -24,6 +25,18 @@ def in_passes(function: Callable[[Batch], Tensor], rows: Batch) -> Tensor:
     if count <= size:
         return function(rows)
     return torch.cat([function(rows.map(lambda x, i=i: x[i : i + size])) for i in range(0, count, size)])  # type: ignore[misc]
+
+
+def with_present_memory(features: Callable[..., Any], rollout: Batch) -> Batch:
+    """The rollout with the states that `features` gives now, going on from the first that each row has recorded."""
+    inputs = Batch({name: rollout[name] for name in ("obs", *CONTEXT) if name in rollout})
+    keeps_recorded = rollout["resets"] | ~rollout["valid"].roll(1, 0)
+    before, after, state = [], [], rollout["state_in"][0]
+    for time, keeps in enumerate(keeps_recorded):
+        obs, context = network_inputs(inputs.map(itemgetter(time)))
+        before.append(torch.where(keeps.unsqueeze(1), context["state_in"], state))
+        after.append(state := features(obs, **context | {"state_in": before[-1]})[1].to(state.dtype))
+    return Batch(rollout, state_in=torch.stack(before), new_state_in=torch.stack(after))
 
 
 def rollout_values(value: Callable[..., Tensor], rollout: Batch) -> tuple[Tensor, Tensor]:

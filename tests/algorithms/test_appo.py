@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import rlpolicy as rp
+from rlpolicy.batch import for_training, select
 from rlpolicy.functional.returns import lambda_returns, vtrace
-from tests.toys import Wanderer, assert_same_state, fit
+from tests.toys import Wanderer, assert_same_state, collect, fit
 
 
 def flags(*true):
@@ -65,10 +66,36 @@ def test_appo_weighs_stale_steps_and_clips_around_its_own_policy():
     assert policy.statistics.take_means()["lag_kl"] == pytest.approx((2.75 - 3 - math.log(0.25)) / 3)
 
 
-def test_with_no_lag_appo_is_ppo():
+def test_the_clipped_ratio_starts_at_one_though_older_weights_made_the_recorded_memory():
+    policy = rp.APPO(memory="lstm", memory_size=4, max_seq_len=4, use_prev_action=True)
+    rollout, _ = collect("CartPole-v1", 30, policy=policy, rollouts=2, num_envs=2)
+    with policy.acting():
+        for weight in policy.parameters():
+            weight += 0.3 * torch.randn_like(weight)
+        sequences = for_training(policy.postprocess_rollout(rollout), 4)
+        batch = select(sequences, torch.arange(len(sequences["valid"])))
+        distribution, values = policy.distribution_and_value(batch)
+    valid = batch["valid"]
+    torch.testing.assert_close(distribution.logp(batch["actions"])[valid], batch["old_logp"][valid])
+    torch.testing.assert_close(values[valid], batch["vf_preds"][valid])
+
+
+def test_a_subclass_may_compute_its_own_advantages():
+    class Myopic(rp.APPO):
+        def postprocess_trajectory(self, batch, other_agent_batches=None, episode=None):
+            return batch | dict.fromkeys(("advantages", "value_targets", "vf_preds"), batch["rewards"])
+
+    rollout, _ = collect("CartPole-v1", 4, policy=(policy := Myopic()), num_envs=2)
+    rollout["action_logp"] += math.log(2)
+    with policy.acting():
+        torch.testing.assert_close(policy.postprocess_rollout(rollout)["importance"], torch.full((4, 2), 0.5))
+
+
+@pytest.mark.parametrize("memory", [None, "gru"])
+def test_with_no_lag_appo_is_ppo(memory):
     policies = []
     for algorithm in (rp.PPO, rp.APPO):
         torch.manual_seed(0)
-        policies.append(algorithm())
+        policies.append(algorithm(memory=memory, memory_size=4))
         fit(policies[-1], Wanderer, 2)
     assert_same_state(*policies, 1e-5)

@@ -201,6 +201,35 @@ def test_no_false_transition_enters_a_buffer_when_a_runner_is_killed():
     assert len(obs[slots, 0].unique()) == 6
 
 
+@pytest.mark.slow
+def test_a_runner_that_dies_after_its_rollout_leaves_a_true_recording():
+    class Killer(RolloutLog):
+        def on_train_epoch_end(self, trainer, policy):
+            if not trainer.current_epoch:
+                os.kill(trainer.datamodule.call("pid")[0], signal.SIGKILL)
+                trainer.datamodule.call("pid")  # which replaces it
+
+    class Known(Ticker):
+        pid = Shop.pid
+
+    with pytest.warns(UserWarning, match="Restart 1"):
+        fit(rp.APPO(), Known, 2, {"callbacks": [Killer()], "record_dir": "steps"}, **LAGGING, worker_restarts=1)
+    recorded = rp.read_episodes("steps")
+    assert sum(map(len, recorded)) == 3 * 32
+    for episode in recorded:
+        assert len(set(episode["obs"][:, 0].tolist())) == 1
+
+
+@pytest.mark.slow
+def test_a_run_that_ends_within_an_iteration_closes_its_environments():
+    class Tidy(Ticker):
+        def close(self):
+            os.mkdir(f"closed {id(self)}")
+
+    fit(rp.APPO(), Tidy, trainer={"max_steps": 1}, **LAGGING)
+    assert sum(name.startswith("closed") for name in os.listdir()) == 2
+
+
 def test_a_lag_needs_runners():
     with pytest.raises(rp.ConfigError, match="policy_lag needs runners"):
         rp.RolloutDataModule(Ticker, policy_lag=1)
