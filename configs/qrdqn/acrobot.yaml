@@ -13,5 +13,5 @@ data:
   env: Acrobot-v1
   rollout_steps: 16
   minibatch_size: 128
-  updates_per_step: 0.125
+  updates_per_step: 0.25
   n_step: 3
