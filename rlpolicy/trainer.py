@@ -11,6 +11,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, Timer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
@@ -323,6 +324,10 @@ class Trainer(pl.Trainer):
 
     def _prepare(self, policy: Policy, data: Any, ckpt_path: str | None, init_from: str | Path | None) -> bool:
         """Load, build and check what the run needs, before it has a folder. Returns whether there is work to do."""
+        is_a_rank = not isinstance(self.strategy.launcher, lightning_internals.SpawnLauncher)
+        if isinstance(self.accelerator, CUDAAccelerator) and is_a_rank:
+            # Lightning does this later, but a simulator that is now built on "cuda" must get this rank's GPU.
+            torch.cuda.set_device(self.strategy.root_device)
         ended = self.job_tracker.load(self, policy, data, ckpt_path, init_from)
         if self.evaluation is not None and not (self.job_tracker.continues and policy.counters.steps):
             self.evaluation.begin_run()

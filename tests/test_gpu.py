@@ -20,11 +20,13 @@ from rlpolicy.strategies import runner, torch_internals
 from rlpolicy.strategies.adam import FlatAdam
 from rlpolicy.strategies.cuda_graph import CudaGraphExecutor
 from tests.games import Nim, Squad
+from tests.policy.test_keys import Groups
 from tests.toys import SILENT, History, Masked, assert_same_state, data_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 FALLING = [[0, 3e-3], [200, 3e-4]]
+RUNNERS = {"vectorization": "runners", "num_workers": 1, "policy_lag": 1}
 TEAM = {"rollout_steps": 15, "minibatch_size": 12}
 
 
@@ -63,6 +65,12 @@ CASES = {
         {"minibatch_size": 12},
     ),
     "ppo continuous": Case(lambda: rp.PPO(lr=FALLING, kl_coeff=0.2, kl_target=0.01), "Pendulum-v1"),
+    "ppo robot": Case(
+        lambda: rp.PPO(lr_kl_target=1e-3, critic_lr=1e-3, weight_decay=0.1, layer_norm=True, activation="elu"), Groups
+    ),
+    "appo runners": Case(lambda: rp.APPO(lr=FALLING), "Pendulum-v1", RUNNERS),
+    "sac privileged": Case(lambda: rp.SAC(lr=FALLING, hidden_sizes=[16], layer_norm=True, action_bounds=0.5), Groups),
+    "sac hindsight": Case(lambda: rp.SAC(lr=FALLING, hidden_sizes=[16]), "rlpolicy/Reach-v0", {"hindsight": 0.8}),
     "ppo masked": Case(lambda: rp.PPO(lr=FALLING), lambda: Masked("obs")),
     "ppo recurrent": Case(lambda: rp.PPO(lr=FALLING, memory="lstm", max_seq_len=3, use_prev_action=True), Masked),
     "ppo images": Case(lambda: rp.PPO(lr=1e-4, frame_stack=2), Noise),

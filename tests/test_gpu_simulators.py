@@ -143,3 +143,27 @@ def test_check_record_and_a_nan():
     sim.position = in_row_2(torch.nan)(sim.position.cpu()).cuda()
     with pytest.raises(NonFiniteError, match=r"At step 1: .*\(obs.position\) of environment 2 holds nan"):
         collect(collector)
+
+
+@pytest.mark.parametrize(("before", "after"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_run_resumes_on_the_other_device(before, after, capsys):
+    def run(device, **options):
+        policy, data = rp.PPO(memory="gru"), rp.RolloutDataModule(partial(Resumable, device=device), **SMALL)
+        return train(policy, data, accelerator=device, devices=1, **options)
+
+    run(before, max_epochs=1).save_checkpoint("first.ckpt")
+    assert run(after, max_epochs=2, ckpt_path="first.ckpt").lightning_module.counters.env_steps == 32
+    assert "another kind of device" in capsys.readouterr().out
+
+
+def test_evaluation_seeds_the_gpus_generator_and_puts_it_back():
+    class Lottery(sims.Constant):
+        def step(self, actions):
+            obs, rewards, *others = super().step(actions)
+            return obs, torch.rand_like(rewards), *others
+
+    sim, state = Lottery(False, device="cuda"), torch.cuda.get_rng_state()
+    first = rp.evaluate("random", sim, 4).returns
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+    torch.rand(1, device="cuda")
+    assert rp.evaluate("random", sim, 4).returns == first

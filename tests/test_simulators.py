@@ -7,6 +7,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
+from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.callbacks import LambdaCallback
 
 import rlpolicy as rp
@@ -83,6 +84,17 @@ def test_evaluation_without_a_reset_lets_the_running_episodes_finish():
     assert list(zip(result.returns, result.lengths, strict=True)) == [walked(env, 1) for env in range(4)]
 
 
+def test_evaluation_counts_no_episode_that_the_reset_gave_an_age():
+    class Spread(sims.IsaacLab2):
+        def reset(self, *, seed=None, options=None):
+            result = super().reset()
+            self.t.copy_(self.indices)
+            return result
+
+    result = rp.evaluate(lambda obs: [0.0], Spread, 4)
+    assert list(zip(result.returns, result.lengths, strict=True)) == [walked(env, env > 0) for env in range(4)]
+
+
 def test_evaluation_reports_capped_episodes_and_success():
     assert rp.evaluate("random", partial(sims.Constant, True), 3, max_episode_steps=2).returns == [2, 2, 2]
     result = rp.evaluate(lambda obs: [0.0], sims.ManiSkill, 4)
@@ -152,6 +164,25 @@ def test_resuming_is_exact(make_policy, make_data):
     train(make_policy(), make_data(), max_epochs=1).save_checkpoint("first.ckpt")
     train(resumed, make_data(), max_epochs=3, ckpt_path="first.ckpt")
     assert_same_state(whole, resumed)
+
+
+def test_a_run_from_another_kind_of_device_goes_on_with_new_episodes(capsys):
+    train(rp.PPO(), rp.RolloutDataModule(Resumable, **SMALL), max_epochs=1).save_checkpoint("a.ckpt")
+    checkpoint = torch.load("a.ckpt")
+    [progress] = checkpoint["RolloutDataModule"]["progress"]["ranks"]
+    progress["episodes"]["generator"] = torch.zeros(16, dtype=torch.uint8)  # as CUDA's is
+    torch.save(checkpoint, "a.ckpt")
+    train(policy := rp.PPO(), rp.RolloutDataModule(Resumable, **SMALL), max_epochs=2, ckpt_path="a.ckpt")
+    assert policy.counters.env_steps == 32
+    assert "another kind of device" in capsys.readouterr().out
+
+
+def test_the_ranks_gpu_is_chosen_before_the_simulator_is_built(monkeypatch):
+    events = []
+    monkeypatch.setattr("rlpolicy.trainer.CUDAAccelerator", CPUAccelerator)
+    monkeypatch.setattr(torch.cuda, "set_device", events.append)
+    data = rp.RolloutDataModule(lambda: events.append("built") or sims.RslRl(), **SMALL)
+    assert events == [train(rp.PPO(), data, max_epochs=1).strategy.root_device, "built"]
 
 
 @pytest.mark.slow

@@ -52,6 +52,10 @@ class TensorCollector(Collector[Simulator]):
         self._has_finals: list[bool] = []
         self._steps_taken = 0  # by each environment, in earlier rollouts
         self._was_restarted = False
+        if any(
+            options.stream[:1]
+        ):  # many simulators draw from torch's own generator, which all ranks have seeded alike
+            torch.manual_seed(self.env_seeds[0])
         with self._naming_the_step():
             self._stepper.reset(self.env_seeds, staggered=True)
         self._starts = envs.starts
@@ -183,6 +187,8 @@ class TensorCollector(Collector[Simulator]):
         return {"parts": parts, "observations": [self._stepper.tally.sums["returns"]]}
 
     def load_episodes(self, saved: dict[str, Any]) -> None:
+        if len(saved["generator"]) != len(self.generator.get_state()):
+            raise NotRestored("the policy was on another kind of device, which draws other random numbers")
         parts = saved["parts"]
         self._steps_taken = parts["steps"]
         self._stepper.tally.load_state_dict(parts["tally"])

@@ -73,8 +73,8 @@ def start(env: Any, seeds: list[int] | None, **how: Any) -> Any:
     return env.get_observations() if result is None else result
 
 
-def autoreset_mode(env: Any) -> AutoresetMode:
-    """When an environment whose episode has ended is reset."""
+def autoreset_mode(env: Any) -> AutoresetMode | None:
+    """When an environment whose episode has ended is reset; `None` if nothing tells."""
     for holder in (env, layer_attribute(env, "cfg")):
         if isinstance(resets := layer_attribute(holder, "auto_reset"), bool):
             return AutoresetMode.SAME_STEP if resets else AutoresetMode.DISABLED
@@ -86,13 +86,21 @@ def autoreset_mode(env: Any) -> AutoresetMode:
     if hasattr(env, "reset_at") or layer_attribute(env, "elapsed_steps") is not None:
         return AutoresetMode.DISABLED
     if isinstance(env, gym.vector.VectorEnv):
-        return AutoresetMode.NEXT_STEP
+        raise ConfigError(
+            f"{type(env).__name__} does not say when it resets an environment whose episode has ended. Set its "
+            "metadata['autoreset_mode'] to the SAME_STEP, NEXT_STEP or DISABLED of gymnasium.vector.AutoresetMode."
+        )
     if takes(env.reset, "env_ids"):
         raise ConfigError(
             f"{type(env).__name__}.reset takes env_ids, so it may or may not expect to be called when an episode ends. "
             "Set its attribute auto_reset: True if step() resets such environments, and False if it does not."
         )
-    return AutoresetMode.SAME_STEP
+    return None
+
+
+def has_finite_horizon(env: Any) -> bool:
+    """Whether the time limit is part of the task. Isaac Lab and mjlab leave it to the learner to heed that setting."""
+    return layer_attribute(layer_attribute(env, "cfg"), "is_finite_horizon") is True
 
 
 def reset_some(env: Any, ended: Tensor) -> Any:

@@ -92,7 +92,9 @@ class Simulator(EnvGroup):
         if self._keys is not None:
             seen, acted = ({a: pair[i].space for a, pair in zip(self.agents, self.codecs, strict=True)} for i in (0, 1))
             self.agent_spaces = AgentSpaces(seen, acted)
-        self._mode = conventions.autoreset_mode(env)
+        self._declared_mode = conventions.autoreset_mode(env)
+        self._mode = self._declared_mode or AutoresetMode.SAME_STEP
+        self._has_finite_horizon = conventions.has_finite_horizon(env)
         self._snapshot = EnvSnapshot(env, env)
         self.checks = TensorChecks(self.count, self.device)
         self.views: list[View] = []
@@ -101,7 +103,7 @@ class Simulator(EnvGroup):
         self._finders: list[MaskFinder] = []
         self._everywhere = torch.ones(self.count, dtype=torch.bool, device=self.device)
         self._live = self._everywhere  # the environments whose next action counts
-        self._timed_out_before = torch.zeros(self.count, dtype=torch.int64, device=self.device)
+        self._ends_in_a_row = torch.zeros(self.count, dtype=torch.int64, device=self.device)
         self._logs: dict[str, list[Any]] = defaultdict(list)
 
     def find_state(self) -> None:
@@ -117,21 +119,21 @@ class Simulator(EnvGroup):
         """Start new episodes where the simulator can, and set `views`. `finders` look for each agent's masks.
 
         Returns:
-            For each environment, whether its episode is new.
+            For each environment, whether its episode is new and has all of its time before it.
         """
         self.starts += 1
         self.checks = TensorChecks(self.count, self.device)
         self.views, self._finders, self._live = [], list(finders), self._everywhere
-        self._timed_out_before = torch.zeros_like(self._timed_out_before)
+        self._ends_in_a_row = torch.zeros_like(self._ends_in_a_row)
         self._logs.clear()
         obs, info = conventions.observation_and_info(conventions.start(self._env, list(seeds), **how))
         self.views, self.infos = self._read(obs, info, self._live), self._infos(info)
         for finder, view, own in zip(finders, self.views, self.infos, strict=True):
             _refuse_unread_masks(finder, view, own)
-        if hasattr(self._env, "reset"):
-            return self._everywhere
-        clock = layer_attribute(self._env, "episode_length_buf")
-        return ~self._everywhere if clock is None else clock == 0
+        # Many of Isaac Lab's tasks give their episodes random ages when all are reset together.
+        if isinstance(clock := layer_attribute(self._env, "episode_length_buf"), Tensor):
+            return (clock == 0).to(self.device)
+        return self._everywhere if hasattr(self._env, "reset") else ~self._everywhere
 
     @torch.inference_mode(False)
     def stagger(self, seed: int) -> Tensor:
@@ -140,13 +142,15 @@ class Simulator(EnvGroup):
         Returns:
             For each environment, the length from which its episode may have been cut short by that.
         """
-        clock, longest = (layer_attribute(self._env, name) for name in ("episode_length_buf", "max_episode_length"))
-        if not isinstance(clock, Tensor) or longest is None or not 1 < float(longest) < math.inf:
+        clock, limit = (layer_attribute(self._env, name) for name in ("episode_length_buf", "max_episode_length"))
+        longest = torch.as_tensor(math.inf if limit is None else limit).cpu()  # one for all, or one for each
+        if not isinstance(clock, Tensor) or not ((longest > 1) & longest.isfinite()).all():
             return torch.full((self.count,), math.inf, device=self.device)
-        ages = torch.randint(int(longest), (self.count,), generator=torch.Generator().manual_seed(seed))
+        longest, generator = longest.long(), torch.Generator().manual_seed(seed)
+        ages = torch.randint(int(longest.max()), (self.count,), generator=generator) % longest
         clock.copy_(ages)
         # Some simulators time out a step before `max_episode_length`.
-        return torch.where(ages > 0, int(longest) - 1.0 - ages, math.inf).to(self.device)
+        return torch.where(ages > 0, longest - 1.0 - ages, math.inf).to(self.device)
 
     # Stepping.
 
@@ -169,7 +173,7 @@ class Simulator(EnvGroup):
             finals = self._finals(info, ended)
             has_finals = finals is not None
             arrivals = _merged(ended, self.views if finals is None else finals, views)
-            self._refuse_missing_resets(truncateds)
+            self._refuse_missing_resets(truncateds if self._declared_mode else ended)
         else:
             views = arrivals = self._read(obs, info, ~ended)
         raw_rewards = rewards = self._rewards(rewards, valid)
@@ -183,6 +187,8 @@ class Simulator(EnvGroup):
             self._note_logs(info)
             views = _merged(ended, self._read(obs, info, ended), views)
         self.views, self.infos = views, self._infos(info)
+        if self._has_finite_horizon:
+            terminateds, truncateds = ended, torch.zeros_like(ended)
         return Outcome(views, arrivals, rewards, raw_rewards, terminateds, truncateds, valid, has_finals, infos)
 
     def _joined(self, actions: Sequence[Any]) -> Any:
@@ -278,16 +284,16 @@ class Simulator(EnvGroup):
                 _write_row(self.observations, finals, env, each[env])
         return self._read(finals, info.get("final_info") or {}, ~self._everywhere, ended)
 
-    def _refuse_missing_resets(self, truncateds: Tensor) -> None:
-        """One that was taken to reset itself, but does not, goes on timing out once it has begun to."""
-        # 1: it has had a step without a time-out. Above that: one more for each time-out in a row since.
-        before = self._timed_out_before
-        self._timed_out_before = torch.where(truncateds, before + (before > 0), 1)
+    def _refuse_missing_resets(self, ended: Tensor) -> None:
+        """One that was taken to reset itself, but does not, goes on ending once it has begun to."""
+        # 1: it has had a step without an end. Above that: one more for each end in a row since.
+        before = self._ends_in_a_row
+        self._ends_in_a_row = torch.where(ended, before + (before > 0), 1)
         fault = (
-            "has timed out eight steps in a row, so step() does not reset it; "
-            "to be asked for resets, set the simulator's auto_reset to False"
+            "has ended eight steps in a row, as if step() does not reset it; set the simulator's auto_reset to False "
+            "to be asked for resets, or to True if its episodes can be that short"
         )
-        self.checks.refuse("the episode", fault, self._timed_out_before > 8)
+        self.checks.refuse("the episode", fault, self._ends_in_a_row > 8)
 
     # What the simulator reports of itself.
 
@@ -321,14 +327,14 @@ class Simulator(EnvGroup):
     def state_dict(self) -> dict[str, Any]:
         if not self._snapshot.saves_itself:
             raise NotRestored(f"{type(self._env).__name__} is a simulator with no state_dict and load_state_dict")
-        own = tree_map(Tensor.cpu, {"views": self.views, "live": self._live, "timed_out": self._timed_out_before})
+        own = tree_map(Tensor.cpu, {"views": self.views, "live": self._live, "timed_out": self._ends_in_a_row})
         return {"environments": [self._snapshot.state_dict()], "simulator": own | {"step": self.checks.step}}
 
     @torch.inference_mode(False)
     def load_state_dict(self, state: Mapping[str, Any]) -> str | None:
         differing = self._snapshot.load_state_dict(state["environments"][0])
         own = state["simulator"]
-        self.views, self._live, self._timed_out_before = tree_map(
+        self.views, self._live, self._ends_in_a_row = tree_map(
             lambda tensor: tensor.to(self.device), (own["views"], own["live"], own["timed_out"])
         )
         self.checks.step = own["step"]

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TextIO
 
 import gymnasium as gym
+import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.seed import isolate_rng
 
@@ -96,7 +97,7 @@ def evaluate(
     infers_wrappers = wrappers is None and not isinstance(env, EnvFactory)
 
     keep_folder = chdir(os.getcwd())  # an environment may change the current folder
-    with keep_folder, isolate_rng(include_cuda=policy.device.type == "cuda"), policy.lock, policy.acting():
+    with keep_folder, isolate_rng(include_cuda=torch.cuda.is_initialized()), policy.lock, policy.acting():
         Scenario(int(seed)).begin()  # an environment may draw random numbers as it is built
         opponent = None if opponent is None else member_from("opponent", opponent)
         factory = _factory_for(policy, env, env_kwargs, wrappers, is_recorded=bool(sinks))

@@ -41,6 +41,8 @@ class Scenario:
         random.seed(shared_seed)
         np.random.seed(shared_seed)
         torch.default_generator.manual_seed(shared_seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(shared_seed)
         return {} if self.options is None else {"options": copy.deepcopy(self.options)}
 
     def title(self, number: int) -> str:

@@ -1,5 +1,6 @@
 """Which keys of an observation the actor sees, and which the critic sees."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -58,11 +59,16 @@ def _groups(space: spaces.Space[Any]) -> list[Any]:
     return list(space.spaces) if isinstance(space, spaces.Dict) else []
 
 
+def _is_doubtful(name: Any) -> bool:
+    """Whether a word of a name suggests privileged data, however its words are joined."""
+    return any(word.lower() in _DOUBTFUL_WORDS for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(name)))
+
+
 def default_actor_keys(space: spaces.Space[Any]) -> Keys:
     """The group that is named for the actor, or else all whose names do not suggest privileged data."""
     groups = _groups(space)
     named = [key for key in _ACTOR_GROUPS if key in groups]
-    return named or [key for key in groups if _DOUBTFUL_WORDS.isdisjoint(str(key).lower().split("_"))] or None
+    return named or [key for key in groups if not _is_doubtful(key)] or None
 
 
 def default_critic_keys(space: spaces.Space[Any]) -> Keys:
@@ -73,8 +79,11 @@ def default_critic_keys(space: spaces.Space[Any]) -> Keys:
 def doubt_about(space: spaces.Space[Any], actor: View, critic_keys: Keys) -> str | None:
     """What to ask the user, unless the names of the groups settle that `actor`, the default, is the right view."""
     groups, seen = _groups(space), _groups(actor.codec.space)
+    fields = [path.removeprefix("obs.") for path in actor.paths]
     if unclear := [key for key in groups if key not in seen and key not in _PRIVILEGED_GROUPS]:
         reason = f"Beside {actor}, the observation has {listed(unclear)}, which may be privileged."
+    elif len(fields) > 1 and set(seen).isdisjoint(_ACTOR_GROUPS) and (inner := list(filter(_is_doubtful, fields))):
+        reason = f"The actor would see {listed(inner)}, which may be privileged."
     elif critic_keys is not None and actor.keys is None:
         reason = "critic_keys is set, but the actor would still see the whole observation."
     else:

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -187,6 +188,34 @@ def test_first_episodes_are_staggered_and_those_cut_short_are_not_counted():
     assert set(rollout.stats.lengths) == {sims.LIMIT}
 
 
+def test_each_environment_may_have_its_own_time_limit():
+    sim = sims.RslRl(num_envs=200)
+    sim.max_episode_length = torch.tensor([2, 5]).repeat(100)
+    tensor_collector(sim)
+    assert [set(sim.t[start::2].tolist()) for start in (0, 1)] == [{0, 1}, {0, 1, 2, 3, 4}]
+
+
+def test_a_finite_horizon_is_not_bootstrapped_past():
+    finite, policy = sims.IsaacLab3(), steady()
+    finite.cfg = SimpleNamespace(is_finite_horizon=True)
+    ours, usual = (collect(tensor_collector(sim, policy)).batch for sim in (finite, sims.IsaacLab3()))
+    assert usual["truncateds"].any()
+    assert not ours["truncateds"].any()
+    assert torch.equal(ours["terminateds"], usual["terminateds"] | usual["truncateds"])
+
+
+def test_ranks_differ_in_a_simulator_that_draws_from_torchs_own_generator():
+    class Random(sims.Constant):
+        def reset(self):
+            return torch.rand(self.num_envs, 1)
+
+    def first_observations(rank):
+        torch.manual_seed(0)
+        return tuple(tensor_collector(Random(False), stream=(rank, 0)).envs.views[0]["obs"][:, 0].tolist())
+
+    assert len(set(map(first_observations, [0, 1, 2, 1]))) == 3
+
+
 def test_logs_episode_metrics_and_last_infos():
     rollout = collect(tensor_collector(sims.IsaacLab2(), episode_metrics={"log.level": "mean"}))
     assert rollout.stats.series["simulator/Reward/height"] == [3] * STEPS
@@ -307,18 +336,26 @@ def test_a_mask_that_allows_nothing_and_a_category_outside_its_space_are_faults(
         collect(tensor_collector(spoiled(0, lambda x: in_row_2(3)(x) if x.dim() == 1 else x, sims.Doors), rp.PPO()))
 
 
-def test_a_simulator_that_was_taken_to_reset_itself_but_does_not_is_refused():
+@pytest.mark.parametrize("times_out", [True, False])
+def test_a_simulator_that_was_taken_to_reset_itself_but_does_not_is_refused(times_out):
     class Endless(sims.Constant):
         def step(self, actions):
             self.t += 1
-            return self.t[:, None], self.t, self.t < 0, self.t >= 5, {}
+            return self.t[:, None], self.t, self.t >= 5, {"time_outs": self.t >= 5} if times_out else {}
 
     with pytest.raises(EnvError, match=r"step\(\) does not reset it"):
         collect(tensor_collector(Endless(False)))
+    if not times_out:  # one that says that it resets may have episodes of one step
+        Endless.auto_reset = True
+        assert collect(tensor_collector(Endless(False))).stats.lengths[-1] == 1
 
 
 def test_a_simulator_that_may_or_may_not_reset_itself_is_asked():
     sim = sims.Mjlab()
     sim.cfg = None
     with pytest.raises(rp.ConfigError, match="Set its attribute auto_reset"):
+        tensor_collector(sim)
+    sim = sims.FinalsByEnvironment()
+    sim.metadata = {}
+    with pytest.raises(rp.ConfigError, match="does not say when it resets"):
         tensor_collector(sim)

@@ -74,6 +74,7 @@ def test_groups_are_split_by_their_names(names, options, actor, critic):
     [
         (["policy", "heights"], {}, "has heights, which may be privileged"),
         (["student", "teacher"], {}, "has teacher, which may be privileged"),
+        (["state", "privilegedObs", "CRITIC-2"], {}, "has CRITIC-2.*privilegedObs, which may be privileged"),
         (["a", "b"], {"critic_keys": ["a", "b"]}, "the actor would still see the whole"),
         (["policy", "critic"], {"actor_keys": ["polcy"]}, "actor_keys.*no key 'polcy'.*policy"),
         (["policy", "critic"], {"actor_keys": "policy"}, "must be a list"),
@@ -82,6 +83,17 @@ def test_groups_are_split_by_their_names(names, options, actor, critic):
 def test_unclear_keys_stop_the_run(names, options, message):
     with pytest.raises(rp.ConfigError, match=message):
         fit(rp.PPO(**options), lambda: Groups(names))
+
+
+def test_a_privileged_group_inside_another_key_stops_the_run():
+    def nested(outer, **options):
+        space = gym.spaces.Dict({outer: Groups().observation_space})
+        return rp.PPO(observation_space=space, action_space=Groups.action_space, **options)
+
+    with pytest.raises(rp.ConfigError, match=r"would see robot\.critic, which may be privileged"):
+        nested("robot").require_clear_views()
+    nested("robot", actor_keys=["robot.policy"]).require_clear_views()
+    nested("actor").require_clear_views()
 
 
 def test_keys_are_refused_where_they_would_do_nothing():
