@@ -43,6 +43,7 @@ class EpisodeRunner:
         rank_share: This rank and the number of ranks that play together.
         watch: Is given the episode's number and the environments, after the reset and after every step.
         trajectories: It observes the steps, if they are wanted.
+        recover: Is given an exception and its episode's number. Unless it raises, the episode is played again.
     """
 
     scenarios: list[Scenario]
@@ -54,6 +55,7 @@ class EpisodeRunner:
     rank_share: tuple[int, int]
     watch: Callable[[int, Any], None]
     trajectories: TrajectoryBuilder | None
+    recover: Callable[[Exception, int], None]
 
     def play_single_agent(self, policy: Policy, envs: Envs) -> list[PlayedEpisode]:
         """Play in rounds of one episode for each copy. Taking the first episodes to end would favour short ones."""
@@ -79,11 +81,16 @@ class EpisodeRunner:
 
     def _play_shared(self, size: int, play: Callable[[int], list[PlayedEpisode]]) -> list[PlayedEpisode]:
         """Deal rounds of `size` episodes to the ranks, and gather them in order. `play` gets a round's first number."""
-        (rank, ranks), rounds = self.rank_share, {}
+        (rank, ranks), rounds = self.rank_share, dict[int, list[PlayedEpisode]]()
         firsts = range(0, len(self.scenarios), size)
         for first in firsts[rank::ranks]:
-            with self._playing(first):
-                rounds[first] = play(first)
+            while first not in rounds:
+                with self._playing(first):
+                    try:
+                        rounds[first] = play(first)
+                    except Exception as error:
+                        self.recover(error, first)
+                        self.metrics.forget(0)
         if ranks > 1:
             rounds = {first: played for theirs in from_all_ranks(rounds) for first, played in theirs.items()}
         return [episode for first in firsts for episode in rounds[first]]

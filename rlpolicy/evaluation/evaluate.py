@@ -13,13 +13,16 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from rlpolicy.arguments import choice, count
 from rlpolicy.data.base import DataModule
+from rlpolicy.data.online import OnlineDataModule
 from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
 from rlpolicy.envs.factory import EnvFactory, EnvSource
+from rlpolicy.envs.group import EnvGroup
 from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.opening import VECTORIZATIONS, open_envs
+from rlpolicy.envs.restarts import EnvRestarts
 from rlpolicy.envs.simulator import Simulator
 from rlpolicy.envs.training_wrappers import TrainingWrappers, refuse_missing_wrappers
-from rlpolicy.envs.vector import Envs, Narrow
+from rlpolicy.envs.vector import Envs, Narrow, PlainEnvs
 from rlpolicy.envs.workers import IN_WORKERS
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.baselines import Player, as_policy, factory_for_script, storable_space
@@ -121,6 +124,7 @@ def evaluate(
                 rank_share=rank_share,
                 watch=watch or (lambda *_: None),
                 trajectories=TrajectoryBuilder(envs, writers) if writers else None,
+                recover=_recovery(envs, factory, _datamodule_of(policy)),
             )
             if not isinstance(envs, Envs) and envs.agent_spaces is not None:
                 return _evaluate_agents(runner, envs, policy, opponent, policy if in_place_of is None else in_place_of)
@@ -196,6 +200,19 @@ def _opened(
     finally:
         if not factory.is_instance:
             envs.close()
+
+
+def _recovery(envs: EnvGroup, factory: EnvFactory, data: object) -> Callable[[Exception, int], None]:
+    """Rebuilds the one ordinary environment after an exception in the training's `restart_on`, and raises any other."""
+    applies = isinstance(envs, PlainEnvs | AgentEnvs) and not factory.is_instance
+    restarts = EnvRestarts(factory, data.restart_on if applies and isinstance(data, OnlineDataModule) else ())
+
+    def recover(error: Exception, episode: int) -> None:
+        if not restarts.applies_to(error):
+            raise error
+        restarts.rebuild(envs.backend, 0, error, step=2 * episode)  # only one episode's failures count as in a row
+
+    return recover
 
 
 def training_simulator(factory: EnvFactory, data: LightningDataModule | None) -> Simulator | None:

@@ -7,6 +7,7 @@ import torch
 import rlpolicy as rp
 from rlpolicy.batch import for_training, select
 from rlpolicy.functional.returns import lambda_returns, vtrace
+from tests.games import Nim
 from tests.toys import Wanderer, assert_same_state, collect, fit
 
 
@@ -91,11 +92,11 @@ def test_a_subclass_may_compute_its_own_advantages():
         torch.testing.assert_close(policy.postprocess_rollout(rollout)["importance"], torch.full((4, 2), 0.5))
 
 
-@pytest.mark.parametrize("memory", [None, "gru"])
-def test_with_no_lag_appo_is_ppo(memory):
+@pytest.mark.parametrize(("memory", "env"), [(None, Wanderer), ("gru", Wanderer), ("gru", Nim)])
+def test_with_no_lag_appo_is_ppo(memory, env):
     policies = []
     for algorithm in (rp.PPO, rp.APPO):
         torch.manual_seed(0)
         policies.append(algorithm(memory=memory, memory_size=4))
-        fit(policies[-1], Wanderer, 2)
+        fit(policies[-1], env, 2)
     assert_same_state(*policies, 1e-5)

@@ -83,6 +83,22 @@ def test_one_that_stays_down_stops_the_run(script, pauses):
     assert sum(pauses) == 15
 
 
+@pytest.mark.parametrize("env", [Ticker, Crew])
+def test_an_evaluation_plays_the_episode_again(env, pauses):
+    def make():
+        built = env()
+        built.how, built.at = "raise", 8  # so each copy gets through one episode of five steps
+        return built
+
+    options = {"eval_every_steps": 8, "eval_episodes": 4}
+    with pytest.warns(UserWarning, match="Rebuilding") as caught:
+        trainer = fit(rp.PPO(), make, 1, options, rollout_steps=4, restart_on=KeyError, episode_metrics={"paid": "sum"})
+    assert sum("Rebuilding" in str(warning.message) for warning in caught) == 3
+    assert trainer.callback_metrics["eval/return_mean"] == (5 if env is Ticker else 10)
+    assert env is Crew or trainer.callback_metrics["eval/paid"] == 5
+    assert not any(pauses)
+
+
 def test_other_exceptions_stop_the_run():
     with pytest.raises(KeyError, match="no such shelf"):
         fit_with(("raise", 4), rp.PPO(), Ticker, {"restart_on": [ConnectionError]})
