@@ -24,6 +24,14 @@ def _has_cpu_values(graph: torch.fx.GraphModule) -> bool:
     return any(not x.is_cuda if isinstance(x, Tensor) else isinstance(x, torch.SymInt) for x in values)
 
 
+def as_new_leaf(value: Any) -> Any:
+    """A weight's memory without its node in autograd.
+
+    DDP keeps each weight's node alive. That belongs to the stream on which it was made, and so would spoil a capture.
+    """
+    return value.detach().requires_grad_() if isinstance(value, Tensor) and value.requires_grad else value
+
+
 class CudaGraphExecutor:
     """Runs `step(*inputs)` as a CUDA graph if it can be one, and otherwise as it is, with a warning.
 
@@ -46,7 +54,8 @@ class CudaGraphExecutor:
 
     def bind(self, inputs: Sequence[Tensor]) -> Callable[[int], None]:
         """A function that runs the step a given number of times on these inputs."""
-        return lambda repeats: self._run(inputs, repeats)
+        own = [as_new_leaf(value) for value in inputs]
+        return lambda repeats: self._run(own, repeats)
 
     def _run(self, inputs: Sequence[Tensor], repeats: int) -> None:
         with torch.cuda.device(self._device):
