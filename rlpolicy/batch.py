@@ -41,6 +41,9 @@ class Batch(dict[str, Any]):
     def concat(batches: Iterable["Batch"], dim: int = 0) -> "Batch":
         """One batch with the rows of all. They must have the same columns.
 
+        For a recurrent policy, join whole episodes, or pieces that follow on from each other. In any other order of
+        rows, gradients flow back through one step only.
+
         Args:
             batches: Such as those from `policy.postprocess_trajectory`.
             dim: The axis to join. In `[time, env]` batches, 0 appends steps and 1 adds environments or sequences.

@@ -12,5 +12,5 @@ data:
   env: CartPole-v1
   rollout_steps: 16
   minibatch_size: 128
-  updates_per_step: 0.125
-  n_step: 5
+  updates_per_step: 0.25
+  n_step: 10
