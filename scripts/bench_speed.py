@@ -22,21 +22,8 @@ from rsl_rl_peer import require_rsl_rl
 
 
 def main() -> None:
-    parts = [
-        "steady",
-        "whole",
-        "habits",
-        "action",
-        "agents",
-        "replay",
-        "quantiles",
-        "hindsight",
-        "offline",
-        "workers",
-        "scale",
-    ]
-    parts += ["runners"]
-    parts += ["simulators"]
+    parts = ["steady", "whole", "habits", "action", "agents", "replay", "quantiles", "hindsight", "offline"]
+    parts += ["workers", "runners", "scale", "simulators"]
     workloads = list(bench_rollouts.WORKLOADS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)

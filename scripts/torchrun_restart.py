@@ -23,7 +23,7 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 
 import rlpolicy as rp
 
-RUN = "--config ppo/halfcheetah --data.vectorization runners --data.num_workers 1 --total_steps 32768"
+RUN = "--config ppo/halfcheetah --data.vectorization runners --data.num_workers 1 --total_steps 12288"
 KILLED_IN = 3  # the iteration, counted from 0
 LATENCY, BYTES_PER_SECOND = 50e-6, 1.25e9  # 10 Gbit/s Ethernet
 EXCHANGES = ("all_reduce", "all_gather_object", "broadcast", "broadcast_object_list", "barrier")

@@ -94,7 +94,8 @@ class LoggerRuns(Callback):
         if not self._runs and trainer.state.fn != "fit":  # those of a fit stay, whatever data it is tested on
             self._log_hyperparameters(trainer, policy)
 
-    on_test_start = on_validation_start
+    def on_test_start(self, trainer: Trainer, policy: Policy) -> None:
+        self.on_validation_start(trainer, policy)
 
     def on_train_start(self, trainer: Trainer, policy: Policy) -> None:
         if trainer.is_global_zero and policy.counters.steps:

@@ -97,6 +97,7 @@ class TrainingData(Protocol):
         arguments: dict[str, Any]
         env_factory: EnvFactory | None
         infers_spaces: bool
+        is_training: bool
         uncounted: RolloutStats | None
 
     def agent_spaces(self, with_state: bool = False) -> AgentSpaces | None: ...
