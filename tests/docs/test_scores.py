@@ -39,7 +39,8 @@ def test_only_all_seeds_can_reach_a_bar(scripts, scores, every_seed, expected):
 
 def test_the_count_of_published_scores_that_are_matched(scripts):
     bench, _ = scripts
-    results, sources = bench.read_results(bench.RESULTS), ("Zoo", "Tianshou", "XuanCe", "PettingZoo")
+    results = bench.read_results(bench.RESULTS)
+    sources = ("Zoo", "Tianshou", "XuanCe", "PettingZoo", "CleanRL")
     tasks = [task for task in bench.TASKS.values() if any(source in task.reference for source in sources)]
     matched = sum(mean(run["score"] for run in results[task.name].values()) >= task.reference_score for task in tasks)
     for page in ("README.md", "docs/benchmarks/scores.md"):
