@@ -18,10 +18,9 @@ WORKLOADS = {
     "qrdqn": ("QRDQN", "Acrobot-v1", 64, 32, 4),
     "tqc": ("TQC", "Pendulum-v1", 256, 256, 1),
     "hindsight": ("SAC", "rlpolicy.envs.reach:rlpolicy/Reach-v0", 64, 256, 1),
-    "hindsight-256": ("SAC", "rlpolicy.envs.reach:rlpolicy/Reach-v0", 256, 256, 1),
 }
 PLAIN, QUANTILES = ("dqn", "dqn-every-step", "sac"), ("qrdqn", "tqc")
-HINDSIGHT = ("hindsight", "hindsight-256")
+HINDSIGHT = ("hindsight",)
 # What makes the Q-networks the same as the peers' defaults.
 AS_PEERS = {"DQN": {"double_q": False, "dueling": False}, "QRDQN": {"double_q": False, "quantiles": 200}}
 WARM_UP_STEPS, STEPS_PER_MARK, BUFFER = 100, 200, 10**6
