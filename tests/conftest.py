@@ -34,8 +34,9 @@ def _isolated(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _stock_path_where_updates_are_beside_the_point(request, monkeypatch):
-    """Tracing takes a second or two in each run. So in these folders `auto` means stock, unless a test is marked."""
+    """Tracing takes a second or two in each run. So in these places `auto` means stock, unless a test is marked."""
     is_beside_the_point = request.path.parent.name in ("callbacks", "checkpoints", "cli", "report", "storage")
+    is_beside_the_point |= request.path.name in ("test_blocks.py", "test_warm_start.py")
     if is_beside_the_point and not request.node.get_closest_marker("default_path"):
         monkeypatch.setattr(
             "rlpolicy.trainer.with_fast_path",

@@ -152,7 +152,7 @@ class GraphTracer:
         if any(isinstance(each.source, RandomValueSource) for each in sources):
             raise TracingError("training_step draws from Python's random module; draw with torch instead")
         for node in module.graph.nodes:
-            if node.target in (Tensor.set_, "set_"):
+            if node.target in (Tensor.set_, "set_") or "shallow_copy_data_" in str(node.target):  # newer torch's form
                 raise TracingError("the update assigns to a tensor's .data; use copy_ instead")
             if node.target is torch.ops.higher_order.tag_activation_checkpoint and not self._is_static:
                 raise TracingError("training_step uses torch.utils.checkpoint")  # only Inductor repeats its dropout

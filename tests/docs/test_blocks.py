@@ -121,7 +121,17 @@ def runs_here(page, step):
     return not any(piece in step.text for piece in (*NOT_RUN.get(page, ()), *missing))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if steps_of(page) and page not in OWN_TESTS])
+TRACED = ("README.md", "docs/concepts.md", "docs/guide/fast-path.md", "docs/guide/hindsight.md", "docs/guide/robots.md")
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.default_path] * (page in TRACED))
+        for page in PAGES
+        if steps_of(page) and page not in OWN_TESTS
+    ],
+)
 @pytest.mark.slow
 def test_a_page(page, short_runs):
     for provide in GIVEN.get(page, ()):

@@ -93,6 +93,8 @@ OPERATORS |= {
     "linear": lambda a, b: F.linear(a, b.expand_as(a)[:64], a[:64, 0]),
     "tanh backward": gradient_of(torch.tanh),
     "sigmoid backward": gradient_of(torch.sigmoid),
+    "elu": lambda a, b: F.elu(a.clone(), inplace=True),
+    "elu backward": gradient_of(F.elu),
     "log_softmax backward": gradient_of(lambda a: a.log_softmax(-1)),
     "slice backward": gradient_of(lambda a: a[..., 1::2]),
     "select backward": gradient_of(lambda a: a[-1]),
