@@ -54,6 +54,7 @@ def test_what_is_unclear_or_cannot_work_is_refused(arguments, message, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.default_path
 def test_a_job_that_is_submitted_again_goes_on_and_each_seed_equals_its_own_run(capfd):
     options = f"fit --env CartPole-v1 {SMALL} --total_steps 128".split()
     assert main([*options, "--seed", "3"]) == 0
