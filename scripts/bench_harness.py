@@ -47,6 +47,22 @@ def marker(clock: Clock) -> Any:
     return Marker()
 
 
+def sb3_marker(clock: Clock) -> Any:
+    """The same as `marker`, as a callback for SB3's on-policy algorithms."""
+    from stable_baselines3.common.callbacks import BaseCallback
+
+    class Marker(BaseCallback):
+        enough = False
+
+        def _on_rollout_start(self) -> None:
+            self.enough = bool(self.model.num_timesteps) and clock.mark(self.model.num_timesteps)
+
+        def _on_step(self) -> bool:
+            return not self.enough
+
+    return Marker()
+
+
 def report(result: dict[str, Any], clock: Clock) -> None:
     """Hand a measurement to the `in_fresh_process` that started this one."""
     if clock.marks:

@@ -21,6 +21,7 @@ from bench_harness import (
     report,
     row,
     sb3_like,
+    sb3_marker,
     start_ray,
 )
 
@@ -96,17 +97,7 @@ def train_rlpolicy(load: Workload, strategy: str, steps: int, clock: Clock, has_
 
 def train_sb3(load: Workload, steps: int, clock: Clock, library: str = "SB3") -> Any:
     PPO = sb3_like(library).PPO
-    from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.env_util import make_vec_env
-
-    class Marker(BaseCallback):
-        enough = False
-
-        def _on_rollout_start(self) -> None:
-            self.enough = bool(self.model.num_timesteps) and clock.mark(self.model.num_timesteps)
-
-        def _on_step(self) -> bool:
-            return not self.enough
 
     envs = make_vec_env(lambda: make_env(load), load.num_envs, seed=0)
     sizes = {"n_steps": load.rollout_steps, "batch_size": load.minibatch_size, "n_epochs": load.epochs}
@@ -118,7 +109,7 @@ def train_sb3(load: Workload, steps: int, clock: Clock, library: str = "SB3") ->
 
         network, options = "MlpLstmPolicy", {"lstm_hidden_size": 64, "shared_lstm": True, "enable_critic_lstm": False}
     model = algorithm(network, envs, device="cpu", seed=0, policy_kwargs=options, **sizes)
-    return model.learn(steps, callback=Marker())
+    return model.learn(steps, callback=sb3_marker(clock))
 
 
 def train_rllib(load: Workload, clock: Clock) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-from bench_harness import WARM_UP_ITERATIONS, Clock, header, in_fresh_process, ratio, report, row, start_ray
+from bench_harness import WARM_UP_ITERATIONS, Clock, header, in_fresh_process, ratio, report, row, sb3_marker, start_ray
 from bench_workers import Costly
 
 RUNNER = {"vectorization": "runners", "num_workers": 1}
@@ -88,22 +88,12 @@ def train_rlpolicy(job: dict[str, Any], clock: Clock) -> dict[str, Any]:
 def train_sb3(job: dict[str, Any], clock: Clock) -> None:
     from stable_baselines3 import PPO
     from stable_baselines3.common import vec_env
-    from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.env_util import make_vec_env
-
-    class Marker(BaseCallback):
-        enough = False
-
-        def _on_rollout_start(self) -> None:
-            self.enough = bool(self.model.num_timesteps) and clock.mark(self.model.num_timesteps)
-
-        def _on_step(self) -> bool:
-            return not self.enough
 
     env, count, steps, minibatch, epochs = WORKLOADS[job["workload"]]
     envs = make_vec_env(env, count, seed=0, vec_env_cls=getattr(vec_env, job["way"]))
     model = PPO("MlpPolicy", envs, n_steps=steps, batch_size=minibatch, n_epochs=epochs, device="cpu", seed=0)
-    model.learn(10**9, callback=Marker())
+    model.learn(10**9, callback=sb3_marker(clock))
     envs.close()
 
 

@@ -9,7 +9,7 @@ from rlpolicy.algorithms.ppo import PPO
 from rlpolicy.arguments import number
 from rlpolicy.batch import Batch
 from rlpolicy.functional.returns import vtrace
-from rlpolicy.policy.values import in_passes, with_present_memory
+from rlpolicy.policy.values import with_present_memory
 
 
 class APPO(PPO):
@@ -46,9 +46,7 @@ class APPO(PPO):
 
     def _add_importance(self, rollout: Batch) -> tuple[Batch, Tensor]:
         """The rollout with what the loss needs to know of the lag, and each action's ratio without a cap."""
-        rows = rollout.map(lambda column: column.flatten(0, 1))
-        logp = in_passes(lambda batch: self.action_distribution(batch).logp(batch["actions"]), rows)
-        logp = logp.view_as(rollout["valid"]).to(rollout["rewards"].dtype)
+        logp = self._present_logp(rollout).to(rollout["rewards"].dtype)
         # A row that is not valid has no action to speak of. Its ratio of 0 keeps it out of every target.
         ratios = torch.where(rollout["valid"], (logp - rollout["action_logp"]).exp(), 0)
         return Batch(rollout, old_logp=logp, importance=ratios.clamp(max=self.importance_clip)), ratios

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from rlpolicy.arguments import count, flag, positive_or_none
 from rlpolicy.batch import Batch
 from rlpolicy.functional.losses import gather_actions, huber, masked_mean
-from rlpolicy.policy.model import target_model
-from rlpolicy.policy.off_policy import OffPolicy, q_network, require_discrete, values_and_targets
+from rlpolicy.policy.off_policy import TargetQPolicy, q_network, values_and_targets
 from rlpolicy.schedules import Scheduled
 
 
-class DQN(OffPolicy):
+class DQN(TargetQPolicy):
     """Deep Q-learning, for a Discrete action space. Its `actor` gives Q-values. It takes the options of `Policy` too.
 
     Args:
@@ -33,9 +32,6 @@ class DQN(OffPolicy):
         activation: tanh, relu, elu or silu.
     """
 
-    updates_since_copy: Tensor
-    has_own_distribution = False
-    usual_exploration = "epsilon_greedy"
     former_defaults = MappingProxyType({"huber_delta": 1.0, "grad_clip": 10.0})
 
     def __init__(
@@ -60,16 +56,8 @@ class DQN(OffPolicy):
         )
         self.register_buffer("updates_since_copy", torch.zeros((), dtype=torch.int64))
 
-    def build(self) -> None:
-        require_discrete(self)
-        super().build()
-        self.target = target_model(self)
-
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         return q_network(in_features, sizes, self.layer_style, self.distribution.logits, self.dueling)
-
-    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        return {"q": super().parameter_groups()["actor"]}
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         q_values, targets = values_and_targets(self, self.target, batch, self.double_q)
@@ -79,7 +67,3 @@ class DQN(OffPolicy):
             "q_mean": masked_mean(q, batch["valid"]),
             "td_error": self.report_td_errors(batch, q - targets),
         }
-
-    def after_update(self) -> None:
-        self.updates_since_copy.copy_((self.updates_since_copy + 1) % self.target_update_every)
-        self.target.polyak_update(self, when=self.updates_since_copy == 0)

@@ -16,7 +16,7 @@ from rlpolicy.functional.returns import lambda_returns
 from rlpolicy.networks.normalizers import Moments
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.rates import RateControl
-from rlpolicy.policy.values import in_passes, rollout_values
+from rlpolicy.policy.values import as_rollout, in_passes, rollout_values
 from rlpolicy.schedules import Schedule, Scheduled
 
 _MAX_IMPORTANCE = 10.0
@@ -99,6 +99,12 @@ class PPO(Policy):
         """The critic's values of each step of a rollout, and of the step after it."""
         return rollout_values(self.value, rollout)
 
+    def _present_logp(self, rollout: Batch) -> Tensor:
+        """`[time, env]`: the log-probability that the present weights give each action."""
+        rows = rollout.map(lambda column: column.flatten(0, 1))
+        logp = in_passes(lambda batch: self.action_distribution(batch).logp(batch["actions"]), rows)
+        return logp.view_as(rollout["valid"])
+
     def _add_returns(self, rollout: Batch) -> Batch:
         values, next_values = self.values_of(rollout)
         ends = rollout["terminateds"].bool(), rollout["truncateds"].bool()
@@ -109,9 +115,7 @@ class PPO(Policy):
         self, batch: Mapping[str, Any], other_agent_batches: Any = None, episode: Any = None
     ) -> Batch:
         with self.lock, self.acting():
-            piece = Batch(super().postprocess_trajectory(batch))
-            piece["rewards"] = piece["rewards"].to(self.dtype)
-            return self._add_returns(piece.map(lambda column: column.unsqueeze(1))).map(lambda column: column[:, 0])
+            return as_rollout(self._add_returns, super().postprocess_trajectory(batch), self.dtype)
 
     def postprocess_rollout(self, rollout: Batch) -> Batch:
         valid = rollout["valid"]
@@ -123,8 +127,7 @@ class PPO(Policy):
             rollout = self._add_returns(rollout)
         if not self.is_on_policy and "importance" not in rollout:
             # The clipped ratio must start at 1, so the exploration's own bias gets a separate weight.
-            rows = rollout.map(lambda column: column.flatten(0, 1))
-            logp = in_passes(lambda batch: self.action_distribution(batch).logp(batch["actions"]), rows).view_as(valid)
+            logp = self._present_logp(rollout)
             rollout.update(old_logp=logp, importance=(logp - rollout["action_logp"]).exp().clamp(max=_MAX_IMPORTANCE))
 
         moments = Moments.of(torch.stack([rollout["advantages"], rollout["value_targets"]], -1), valid)

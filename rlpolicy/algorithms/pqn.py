@@ -13,7 +13,7 @@ from rlpolicy.functional.returns import lambda_returns
 from rlpolicy.networks.layers import value_layers
 from rlpolicy.policy.off_policy import never_empty, require_discrete
 from rlpolicy.policy.policy import Policy
-from rlpolicy.policy.values import now_and_next
+from rlpolicy.policy.values import as_rollout, now_and_next
 from rlpolicy.schedules import Scheduled
 
 
@@ -93,9 +93,7 @@ class PQN(Policy):
         self, batch: Mapping[str, Any], other_agent_batches: Any = None, episode: Any = None
     ) -> Batch:
         with self.lock, self.acting():
-            piece = Batch(super().postprocess_trajectory(batch))
-            piece["rewards"] = piece["rewards"].to(self.dtype)
-            return self._add_returns(piece.map(lambda column: column.unsqueeze(1))).map(lambda column: column[:, 0])
+            return as_rollout(self._add_returns, super().postprocess_trajectory(batch), self.dtype)
 
     def postprocess_rollout(self, rollout: Batch) -> Batch:
         rollout = super().postprocess_rollout(rollout)

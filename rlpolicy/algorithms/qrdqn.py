@@ -11,8 +11,7 @@ from rlpolicy.batch import Batch
 from rlpolicy.distributions.categorical import masked
 from rlpolicy.functional.losses import masked_mean, quantile_huber
 from rlpolicy.networks.critics import QuantileHead
-from rlpolicy.policy.model import target_model
-from rlpolicy.policy.off_policy import OffPolicy, require_discrete
+from rlpolicy.policy.off_policy import TargetQPolicy
 from rlpolicy.policy.unroll import Unroll, next_mask
 from rlpolicy.schedules import Scheduled
 
@@ -23,7 +22,7 @@ def _of_actions(quantiles: Tensor, actions: Tensor) -> Tensor:
     return quantiles.gather(-2, index).squeeze(-2).movedim(-1, 0)
 
 
-class QRDQN(OffPolicy):
+class QRDQN(TargetQPolicy):
     """Quantile regression DQN, for a Discrete action space. It takes the options of `Policy` too.
 
     Its `actor` gives Q-values, each the mean of an action's quantiles.
@@ -42,9 +41,6 @@ class QRDQN(OffPolicy):
     """
 
     actor: QuantileHead
-    updates_since_copy: Tensor
-    has_own_distribution = False
-    usual_exploration = "epsilon_greedy"
 
     def __init__(
         self,
@@ -68,16 +64,8 @@ class QRDQN(OffPolicy):
         )
         self.register_buffer("updates_since_copy", torch.zeros((), dtype=torch.int64))
 
-    def build(self) -> None:
-        require_discrete(self)
-        super().build()
-        self.target = target_model(self)
-
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         return QuantileHead(in_features, sizes, self.layer_style, self.distribution.logits, self.quantiles)
-
-    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        return {"q": super().parameter_groups()["actor"]}
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         online = Unroll(self, batch)
@@ -93,7 +81,3 @@ class QRDQN(OffPolicy):
             "q_mean": masked_mean(quantiles.mean(0), batch["valid"]),
             "td_error": self.report_td_errors(batch, quantiles.mean(0) - targets.mean(0)),
         }
-
-    def after_update(self) -> None:
-        self.updates_since_copy.copy_((self.updates_since_copy + 1) % self.target_update_every)
-        self.target.polyak_update(self, when=self.updates_since_copy == 0)

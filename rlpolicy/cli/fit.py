@@ -34,7 +34,6 @@ from rlpolicy.errors import CheckpointError, ConfigError, RLPolicyError, shown_p
 from rlpolicy.loading import MODELS, class_name
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.policy.policy import Policy
-from rlpolicy.report.runs import read_runs
 from rlpolicy.storage import as_path
 from rlpolicy.trainer import Trainer
 from rlpolicy.yaml_files import dump_yaml
@@ -121,6 +120,8 @@ def run(arguments: list[str]) -> None:
 def _last_metrics(trainer: Trainer) -> dict[str, float]:
     """What the run logged last. One that had ended before this command began has them only in its folder."""
     if not trainer.callback_metrics and (checkpoint := trainer.last_checkpoint.last_model_path):
+        from rlpolicy.report.runs import read_runs  # no other run needs it at start-up
+
         with suppress(ConfigError):  # its logger keeps them elsewhere
             ended = read_runs([checkpoint.rsplit("checkpoints", 1)[0]], [])[-1]
             return {tag: ended.last(tag) for tag in ended.curves}

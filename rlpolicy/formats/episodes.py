@@ -1,26 +1,22 @@
 """Recorded episodes, held as columns."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
 import gymnasium as gym
 import numpy as np
 
+from rlpolicy.columns import map_leaves
 from rlpolicy.errors import DataError
 
 Tree = Any
 """An array, or dicts and tuples of arrays that share their first axis."""
 
 
-def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
-    """`function` of each array of `tree`, and of the arrays at the same place in `others`."""
-    if isinstance(tree, dict):
-        return {key: map_tree(function, part, *(other[key] for other in others)) for key, part in tree.items()}
-    if isinstance(tree, tuple):
-        return tuple(map_tree(function, *parts) for parts in zip(tree, *others, strict=True))
-    return function(tree, *others)
+map_tree = map_leaves
+"""`function` of each array of a `Tree`, and of the arrays at the same place in others."""
 
 
 def leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -14,7 +14,7 @@ from rlpolicy.networks.encoders import Encoder
 from rlpolicy.networks.layers import LayerStyle, hidden_layers, value_layers
 from rlpolicy.policy.batches import in_sequences
 from rlpolicy.policy.critics import Critics
-from rlpolicy.policy.model import Model
+from rlpolicy.policy.model import Model, target_model
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.unroll import Unroll, as_replayed_sequences, next_mask
 
@@ -69,6 +69,27 @@ class OffPolicy(Policy):
     def weighted_mean(self, losses: Tensor, batch: Batch) -> Tensor:
         """The mean over the valid rows, under the importance weights of prioritised replay."""
         return masked_mean(losses * batch["weights"] if "weights" in batch else losses, batch["valid"])
+
+
+class TargetQPolicy(OffPolicy):
+    """Its actor gives Q-values, and is copied into `target` now and then. A subclass sets the next two attributes."""
+
+    target_update_every: int
+    updates_since_copy: Tensor
+    has_own_distribution = False
+    usual_exploration = "epsilon_greedy"
+
+    def build(self) -> None:
+        require_discrete(self)
+        super().build()
+        self.target = target_model(self)
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        return {"q": super().parameter_groups()["actor"]}
+
+    def after_update(self) -> None:
+        self.updates_since_copy.copy_((self.updates_since_copy + 1) % self.target_update_every)
+        self.target.polyak_update(self, when=self.updates_since_copy == 0)
 
 
 class TwinCriticPolicy(OffPolicy):

@@ -1,6 +1,6 @@
 """A network's outputs over a whole rollout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -37,6 +37,12 @@ def with_present_memory(features: Callable[..., Any], rollout: Batch) -> Batch:
         before.append(torch.where(keeps.unsqueeze(1), context["state_in"], state))
         after.append(state := features(obs, **context | {"state_in": before[-1]})[1].to(state.dtype))
     return Batch(rollout, state_in=torch.stack(before), new_state_in=torch.stack(after))
+
+
+def as_rollout(function: Callable[[Batch], Batch], steps: Mapping[str, Any], dtype: Any) -> Batch:
+    """A `function` of `[time, env]` columns, applied to one environment's `[time]` steps with rewards of this type."""
+    piece = Batch(steps, rewards=steps["rewards"].to(dtype))
+    return function(piece.map(lambda column: column.unsqueeze(1))).map(lambda column: column[:, 0])
 
 
 def rollout_values(value: Callable[..., Tensor], rollout: Batch) -> tuple[Tensor, Tensor]:
