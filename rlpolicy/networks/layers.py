@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
@@ -12,10 +11,37 @@ from torch import Tensor, nn
 from rlpolicy.distributions.base import Family
 from rlpolicy.errors import ConfigError
 
+_CACHED_ELEMENTS = 2**16  # two blocks of this many floats fit a core's own cache
+_MIN_FAST_ELU = 2**14  # elements; with fewer, five calls cost more than they save
+
+
+def has_fast_elu(x: Tensor) -> bool:
+    """Whether `fast_elu_` applies to `x`, and is faster than torch's."""
+    return x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() and x.numel() >= _MIN_FAST_ELU
+
+
+def fast_elu_(x: Tensor) -> Tensor:
+    """`max(x, exp(min(x, 0)) − 1)` in place, in blocks that stay in the cache. `exp2` is far faster than `expm1`."""
+    for block in x.view(-1).split(_CACHED_ELEMENTS):
+        torch.maximum(block, block.clamp_max(0).mul_(math.log2(math.e)).exp2_().sub_(1), out=block)
+    return x
+
+
+class ELU(nn.ELU):
+    """ELU in place, so that its gradient comes from its result. It is faster on large batches that need no gradient."""
+
+    def __init__(self) -> None:
+        super().__init__(inplace=True)
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_plain = not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and self.alpha == 1
+        return fast_elu_(input) if is_plain and has_fast_elu(input) else super().forward(input)
+
+
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "tanh": nn.Tanh,
     "relu": nn.ReLU,
-    "elu": partial(nn.ELU, inplace=True),  # its gradient then comes from its result, with no second `exp`
+    "elu": ELU,
     "silu": nn.SiLU,
 }
 MAX_LAYER_WEIGHTS = 2**28

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from rlpolicy.batch import as_tensors
 from rlpolicy.networks.critics import DuelingHead, QuantileHead
 from rlpolicy.networks.encoders import FlatEncoder, NestedEncoder, OneHotEncoder, SetEncoder, StackEncoder
-from rlpolicy.networks.layers import GaussianHead
+from rlpolicy.networks.layers import ELU, GaussianHead
 from rlpolicy.networks.memory import ColumnFeatures, Memory
 from rlpolicy.networks.normalizers import OBSERVATION_CLIP, ObservationNormalizer, RewardScale
 from rlpolicy.policy.model import Model
@@ -168,6 +168,7 @@ _BUILDERS: dict[type, Callable[[Any], list[Function]]] = {
     nn.Linear: _linear,
     nn.LayerNorm: _layer_norm,
     nn.ELU: _elu,
+    ELU: _elu,
     nn.Tanh: lambda _: [np.tanh],
     nn.ReLU: lambda _: [partial(np.maximum, np.zeros((), np.float32))],
     ObservationNormalizer: _normalizer,

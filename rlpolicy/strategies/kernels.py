@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tag, Tensor
 
+from rlpolicy.networks.layers import fast_elu_, has_fast_elu
+
 aten = torch.ops.aten
 
 Call = Callable[[], Any]
@@ -21,7 +23,6 @@ Kernel = Callable[..., list[Call] | None]
 
 _MAX_ELEMENTS = 2**16  # past this torch's own loops are as fast, and may use several threads
 _MAX_IN_PASSES = 2**14  # the limit where torch makes one pass over the memory, and numpy several
-_CACHED_ELEMENTS = 2**16  # two blocks of this many floats fit a core's own cache
 _MAX_PRODUCT = 2**18  # multiplications; past this numpy's BLAS starts threads that torch cannot limit
 _MAX_DOT = 10_000  # likewise
 _MAX_BLOCKS, _MIN_BLOCK_ROWS = 8, 16
@@ -232,16 +233,7 @@ def _relu(out: Tensor, values: Tensor) -> list[Call] | None:
 
 @_kernel(aten.elu_.default)
 def _elu(out: Tensor, _: Tensor, *scales: Any) -> list[Call] | None:
-    """`max(x, exp(min(x, 0)) − 1)`, in blocks that stay in the cache. `exp2` is far faster than `expm1`."""
-    if scales != (1, 1, 1) or out.dtype != torch.float32 or not out.is_contiguous() or out.numel() < _MAX_IN_PASSES:
-        return None
-    blocks, calls = out.view(-1).split(_CACHED_ELEMENTS), list[Call]()
-    scratch, log2_e, one = torch.empty_like(blocks[0]), torch.tensor(math.log2(math.e)), torch.tensor(1.0)
-    for block in blocks:
-        below = scratch[: len(block)]
-        calls += [partial(torch.clamp_max, block, 0, out=below), partial(below.mul_, log2_e), below.exp2_]
-        calls += [partial(below.sub_, one), partial(torch.maximum, block, below, out=block)]
-    return calls
+    return [partial(fast_elu_, out)] if scales == (1, 1, 1) and has_fast_elu(out) else None
 
 
 @_kernel(aten.elu_backward.default)

@@ -250,6 +250,7 @@ _TANH_P = (2.36892442e-11, -1.4773891e-08, 9.90202208e-06, 0.0029884588, 0.12981
 _TANH_Q = (0.000237559515, 0.0240386234, 0.463149859, 1.0)
 _EXPM1_SERIES = tuple(1 / math.factorial(power) for power in range(6, 0, -1))  # highest power first
 _MAX_CACHED_SUM = 2**17  # elements
+_MAX_UNROLLED = 4  # terms of a product, as in the gradient of a head with few outputs
 _LARGEST_KEPT_BLOCK = 30 * 2**20  # bytes; glibc ignores blocks of over 32 MiB
 _MAX_FAST_TANHS = 24  # each takes most of a second to compile, and an unrolled recurrent network has dozens
 
@@ -395,7 +396,14 @@ def _decompositions(graph: torch.fx.GraphModule) -> dict[Any, Callable[..., Any]
         is_plain = x.dtype == torch.float32 and x.dim() and all(scale == 1 for scale in scales)
         return _fast_elu(x) if is_plain else usual[aten.elu.default](x, *scales)
 
+    def elu_backward(gradient: Tensor, *options: Any) -> Any:
+        *scales, is_result, result = options
+        if is_result and all(scale == 1 for scale in scales):
+            return gradient * (result.clamp(max=0) + 1)
+        return usual[aten.elu_backward.default](gradient, *options)
+
     table: dict[Any, Any] = {**usual, aten.mm.default: mm, aten.addmm.default: addmm, aten.elu.default: elu}
+    table[aten.elu_backward.default] = elu_backward
     table[aten.sum.dim_IntList] = _column_sums
     if sum(node.target in ("tanh", torch.tanh) for node in graph.graph.nodes) <= _MAX_FAST_TANHS:
         table[aten.tanh.default] = _fast_tanh
@@ -407,6 +415,9 @@ def _faster_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> 
     rows, columns = len(left), right.shape[1]
     if left.dtype != torch.float32 or (bias is not None and bias.shape != (columns,)):
         return NotImplemented
+    if len(right) <= _MAX_UNROLLED and rows * columns > _MAX_CACHED_SUM:  # this joins the activation's loop
+        terms = [left[:, i, None] * row for i, row in enumerate(_in_memory(right.contiguous()))]
+        return functools.reduce(torch.add, terms if bias is None else [bias, *terms])
     if not left.is_contiguous():
         return (right.T @ left.T).T if bias is None and prefers_transposed_product(left, right) else NotImplemented
     if onednn_is_faster(left, right):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import rlpolicy as rp
+from rlpolicy.networks.layers import ELU
 from tests import toys
 
 SPACES = {"observation_space": gym.spaces.Box(-1, 1, (3,)), "action_space": gym.spaces.Box(-1, 1, (1,))}
@@ -49,6 +50,14 @@ def test_an_actors_loss_does_not_train_a_critics_layer_norm():
     value.sum().backward()
     assert actions.grad.any()
     assert all(p.grad is None for p in critics.parameters())
+
+
+def test_elu_of_a_large_batch_is_the_same_with_and_without_gradients():
+    x = torch.cat([torch.tensor([-torch.inf, torch.inf, torch.nan]), torch.linspace(-30, 30, 100_001)])
+    with torch.no_grad():
+        fast = ELU()(x.clone())
+    torch.testing.assert_close(fast, torch.nn.functional.elu(x), rtol=0, atol=2e-7, equal_nan=True)
+    assert not torch.equal(fast[3:], ELU()(x.clone())[3:])
 
 
 def test_numpy_runs_layer_norm_and_elu_as_torch_does():

@@ -17,22 +17,27 @@ def test_the_fast_forms_are_right_to_a_few_roundings_at_every_size_and_their_bui
     x = torch.cat([edges, torch.linspace(-12, 12, 200_001), torch.logspace(-30, 30, 1001)])
     single, double, both, elu = torch.empty_like(x), x.double(), x.double(), torch.empty_like(x)
 
-    def fill(x, single, double, both, elu, tall, sums):
+    def fill(x, single, double, both, elu, tall, sums, weights, product, slope):
         single.copy_(x.tanh())
         double.tanh_()
         both.copy_(x.tanh())  # beside float64, a loop's vectors may have another type
         elu.copy_(torch.nn.functional.elu(x))
         sums.copy_(tall.sum(0))
+        product.copy_(torch.addmm(sums, tall, weights))
+        slope.copy_(torch.ops.aten.elu_backward(x, 1, 1, 1, True, elu))
         return ()
 
     tall, sums = torch.arange(2.0**18).view(-1, 4) % 7, torch.empty(4)
-    tensors = x, single, double, both, elu, tall, sums
+    weights, product, slope = torch.arange(16.0).view(4, 4), torch.empty_like(tall), torch.empty_like(x)
+    tensors = x, single, double, both, elu, tall, sums, weights, product, slope
     compile_graph(torch.fx.symbolic_trace(fill), tensors).bind(tensors)(1)
     wanted = x.double().tanh()
     for found, error in ((single.double(), 5e-7), (both, 5e-7), (double, 1e-14)):
         torch.testing.assert_close(found, wanted, rtol=error, atol=0, equal_nan=True)
     torch.testing.assert_close(elu, torch.nn.functional.elu(x), rtol=5e-7, atol=0, equal_nan=True)
     assert torch.equal(sums, tall.sum(0))
+    assert torch.equal(product, tall @ weights + sums)
+    torch.testing.assert_close(slope, x * torch.where(elu > 0, 1, elu + 1), equal_nan=True)
     assert single[:4].tolist() == [-1, 0, 1, 1]
     assert single[5:].abs().max() == 1
     assert not torch.equal(single[5:], x[5:].tanh())
