@@ -3,7 +3,8 @@
 import inspect
 import math
 import os
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Real
 from typing import Any, Self
 
@@ -11,8 +12,10 @@ import numpy as np
 
 from rlpolicy.credentials import hidden
 from rlpolicy.errors import ConfigError, did_you_mean
+from rlpolicy.option_names import option_hint
 
 SPACE_ARGUMENTS = ("observation_space", "action_space")
+_SB3_POLICY = r"(Mlp|Cnn|MultiInput)(Lstm)?Policy"
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
@@ -118,6 +121,33 @@ def option_names(cls: type) -> set[str]:
     return names
 
 
+def refuse_unknown(cls: type, given: Iterable[str], owner: str, data_kind: str | None = None) -> None:
+    """Stop at the first of the `given` arguments that `cls` does not take. The others are `option_hint`'s."""
+    known = option_names(cls)
+    for name in given:
+        if name not in known:
+            raise ConfigError(f"{cls.__name__} has no option {name!r}.{option_hint(name, known, owner, data_kind)}")
+
+
+def refuse_unknown_keywords(caller: str, given: Iterable[str], receiver: Callable[..., Any]) -> None:
+    """Stop at the first of a function's `**options` that the `receiver`, to which it hands them on, does not take."""
+    known = inspect.signature(receiver).parameters
+    for name in given:
+        if name not in known:
+            raise ConfigError(f"{caller} has no option {name!r}.{did_you_mean(name, known)}")
+
+
+def _may_take_anything(cls: type) -> bool:
+    """Whether a user's constructor has `**kwargs`, from which it may take what no signature shows."""
+    for base in (base for base in cls.__mro__ if "__init__" in vars(base)):
+        parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            return False
+        if not base.__module__.startswith("rlpolicy."):
+            return True
+    return False
+
+
 def default_of(cls: type, option: str) -> Any:
     """The default of an option, in the first constructor of `cls` or its parents that declares it."""
     signatures = (inspect.signature(vars(base)["__init__"]) for base in cls.__mro__ if "__init__" in vars(base))
@@ -133,8 +163,22 @@ def required_arguments(function: Callable[..., Any]) -> int:
     return sum(p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
 
 
+class ChecksOptions:
+    """Answers an argument that a DataModule does not take with our name for it, in place of Python's `TypeError`.
+
+    This and `KeepsArguments` are base classes, as jsonargparse would read a class's own `__new__`.
+    """
+
+    kind: str
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if hasattr(cls, "kind") and not _may_take_anything(cls):
+            refuse_unknown(cls, kwargs, cls.kind, cls.kind)
+        return super().__new__(cls)
+
+
 class KeepsArguments:
-    """Remembers the call that made an instance. It is a base class, as jsonargparse would read a class's own `__new__`.
+    """Checks the call that makes a policy, and remembers it.
 
     Attributes:
         init_args: The arguments that repeat the call, apart from the spaces.
@@ -145,6 +189,15 @@ class KeepsArguments:
     given_options: set[str]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        kind = getattr(cls, "learns_from", None)
+        if isinstance(first := kwargs.get("policy", args and args[0]), str) and re.fullmatch(_SB3_POLICY, first):
+            data = f"rp.{(kind or 'rollout').title()}DataModule(env)"
+            raise ConfigError(
+                f"{cls.__name__} takes no {first!r} and no environment: its networks are chosen by the spaces. Write "
+                f"rp.Trainer(total_steps).fit({cls.__name__}(), datamodule={data})."
+            )
+        if not _may_take_anything(cls):
+            refuse_unknown(cls, kwargs, "policy", kind)
         instance = super().__new__(cls)  # only here is the outermost call visible, which `rp.load` must repeat
         init_args = {name: value for name, value in by_name(cls, args, kwargs).items() if name not in SPACE_ARGUMENTS}
         instance.__dict__.update(init_args=init_args, given_options=set(kwargs))

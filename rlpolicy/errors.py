@@ -1,9 +1,9 @@
 """Errors whose message names the cause and the fix. The command line prints them without a traceback."""
 
 import os
+import re
 import traceback
 from collections.abc import Iterable
-from difflib import get_close_matches
 
 
 class RLPolicyError(Exception):
@@ -35,10 +35,41 @@ class NonFiniteError(RLPolicyError, FloatingPointError):
 
 
 def did_you_mean(name: object, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the known name nearest to `name`; or nothing."""
-    by_lower_case = {option.lower(): option for option in known}
-    nearest = get_close_matches(str(name).lower(), by_lower_case, n=1)
-    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+    """A sentence, with a leading space, that offers the `nearest` known name; or nothing."""
+    close = nearest(name, known)
+    return "" if close is None else f" Did you mean {close!r}?"
+
+
+def nearest(name: object, known: Iterable[str]) -> str | None:
+    """The one known name that `name` is likely to be meant for, whatever its case and separators.
+
+    That is a name which it misspells by a letter, or by two if it is long; or a name such as `train/entropy` of
+    which it is a part. Slips seldom hit the first letter, so APPO is not taken for MAPPO.
+    """
+    words = _words(str(name))
+    letters, options = "".join(words), {option: _words(option) for option in known}
+    alike = {option: "".join(own) for option, own in options.items() if "".join(own)[:1] == letters[:1]}
+    for slips in range(1 + (len(letters) > 2) + (len(letters) > 7)):
+        if found := [option for option, own in alike.items() if _differ_by(letters, own, slips)]:
+            break
+    else:
+        found = [option for option, own in options.items() if "/" in option and words and set(words) <= set(own)]
+        found = [option for option in found if len(options[option]) == min(len(options[each]) for each in found)]
+    return found[0] if len(found) == 1 else None
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.lower())
+
+
+def _differ_by(first: str, second: str, slips: int) -> bool:
+    """Whether so many letters, added, dropped, changed or swapped with the next, turn one text into the other."""
+    if first == second or not slips:
+        return first == second
+    shared = next((at for at, letter in enumerate(first) if letter != second[at : at + 1]), len(first))
+    a, b = first[shared:], second[shared:]
+    repairs = [(a[1:], b), (a, b[1:]), (a[1:], b[1:]), (a[1:2] + a[:1] + a[2:], b)]
+    return any(_differ_by(*pair, slips - 1) for pair in repairs)
 
 
 def printable(text: str) -> str:

@@ -12,6 +12,7 @@ from rlpolicy.checkpoints.format import section_of
 from rlpolicy.checkpoints.migrations import saved_network_options
 from rlpolicy.errors import CheckpointError
 from rlpolicy.multiagent.container import MultiAgent
+from rlpolicy.networks.encoders import ImageEncoder
 from rlpolicy.policy.model import ACTING_MODULES
 from rlpolicy.policy.off_policy import TwinCriticPolicy
 from rlpolicy.policy.policy import Policy
@@ -115,9 +116,7 @@ def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Ten
         key = differing[0]
         raise CheckpointError(
             f"The checkpoint's {kind} has another actor than this {type(policy).__name__}: {key} is "
-            f"{theirs.get(key, 'missing')} there and {ours.get(key, 'missing')} here. Use its hidden_sizes "
-            f"({options.get('hidden_sizes')}) and encoder. BC, MARWIL and IQL can start PPO, SAC or TD3; TD3BC can "
-            "start SAC or TD3; and CQL can start SAC or DQN."
+            f"{theirs.get(key, 'missing')} there and {ours.get(key, 'missing')} here. {_fix_for(policy, key, options)}"
         )
     # A module comes whole or not at all.
     partial = {key.partition(".")[0] for key in own if shape_of(key, tensors) != shape_of(key, own)}
@@ -140,6 +139,17 @@ def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Ten
     targets = [key for key in own if key.startswith("target.") and not key.endswith("_extra_state")]
     sources = {key: key.removeprefix("target.") for key in targets if key not in fitting}
     return fitting | {key: fitting[source] for key, source in sources.items() if source in fitting}
+
+
+def _fix_for(policy: Policy, key: str, saved_options: dict[str, Any]) -> str:
+    """What to change so that the weight `key` fits a checkpoint's."""
+    if not key.startswith("actor."):
+        return "Give it the checkpoint's encoder."
+    sizes, usual = saved_options.get("hidden_sizes"), [] if isinstance(policy.encoder, ImageEncoder) else [64, 64]
+    theirs, ours = (usual if each is None else list(each) for each in (sizes, policy.hidden_sizes))
+    if theirs != ours:
+        return f"Use its hidden_sizes ({theirs})."
+    return "BC, MARWIL and IQL can start PPO, SAC or TD3; TD3BC can start SAC or TD3; and CQL can start SAC or DQN."
 
 
 def _has_new_value(policy: Policy, option: str, description: dict[str, Any]) -> bool:

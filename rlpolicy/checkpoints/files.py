@@ -69,10 +69,18 @@ def _read(file: Path, path: AnyPath, mmap: bool) -> dict[str, Any]:
     try:
         # torch.load skips the archive's checksums, and would load a flipped bit as a weight.
         with zipfile.ZipFile(file) as archive:
+            if "_stable_baselines3_version" in archive.namelist():
+                raise CheckpointError(
+                    f"{path} is a Stable-Baselines3 model, which rlpolicy cannot load. Train anew; or load it with "
+                    "Stable-Baselines3, and give `lambda obs: model.predict(obs, deterministic=True)[0]` to "
+                    "rp.evaluate, or to rp.record so that BC can clone it."
+                )
             unpacked = sum(entry.file_size for entry in archive.infolist())
             if unpacked > 2 * file.stat().st_size + 2**20 or archive.testzip() is not None:
                 raise zipfile.BadZipFile
         checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
+    except CheckpointError:
+        raise
     except pickle.UnpicklingError:
         raise CheckpointError(
             f"{path} holds objects other than tensors and plain data. Loading them could run code, so "

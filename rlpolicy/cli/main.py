@@ -1,10 +1,12 @@
 """Chooses the command, and turns errors into one message. It imports nothing heavy."""
 
 import atexit
+import errno
 import gc
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from rlpolicy import __version__
@@ -57,14 +59,29 @@ def main(argv: Sequence[str] | None = None) -> int:
                 gc.freeze()
                 atexit.register(_unfreeze_for_triton)
         module.run(arguments)
-    except RLPolicyError as error:
-        if os.environ.get("RLPOLICY_DEBUG"):
+        sys.stdout.flush()  # it may go to a file
+    except (RLPolicyError, OSError) as error:
+        message = str(error) if isinstance(error, RLPolicyError) else _full_disk(error)
+        if message is None or os.environ.get("RLPOLICY_DEBUG"):
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {message}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _full_disk(error: OSError) -> str | None:
+    """The message for a write that found no room, whoever made it; `None` for any other error."""
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return None
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with suppress(OSError):
+            sys.stdout.close()  # or Python would try again, and complain, as it exits
+    target = error.filename or "the output"
+    return f"Cannot write {target}: {os.strerror(error.errno)}. Free some space, or write elsewhere."
 
 
 def _unfreeze_for_triton() -> None:

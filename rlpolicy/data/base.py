@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule, Trainer
 
-from rlpolicy.arguments import record
+from rlpolicy.arguments import ChecksOptions, record
 from rlpolicy.errors import CheckpointError, printable
 from rlpolicy.packing import packed, unpacked
 
@@ -35,7 +35,7 @@ Progress = dict[str, Any]
 """What one rank needs to go on as if the run had never stopped; or, under `problem`, why it cannot."""
 
 
-class DataModule(LightningDataModule):
+class DataModule(ChecksOptions, LightningDataModule):
     """Makes a policy's training data, one `Iteration` for each Lightning epoch. It knows no algorithm.
 
     Attributes:

@@ -188,8 +188,10 @@ def tree_paths(tree: Any, sizes: Sequence[int]) -> np.ndarray:
         for _ in sizes:
             branches = [((*path, key), child) for path, node in branches for key, child in node.items()]
         paths = np.array([path for path, _ in branches]).reshape(-1, len(sizes))
+        if paths.dtype.kind == "U" and np.char.isdecimal(paths).all():  # JSON's keys are always text
+            paths = paths.astype(np.int64)
         sound = not len(paths) or (paths.dtype.kind in "iu" and ((paths >= 0) & (paths < sizes)).all())
-    except (AttributeError, TypeError, ValueError):
+    except (AttributeError, TypeError, ValueError, OverflowError):
         sound = False
     if not sound or any(leaf for _, leaf in branches) or (tree and not branches and _depth(tree) < len(sizes)):
         raise EnvError(

@@ -230,9 +230,6 @@ def _make_class(
     own = [option for option in defaults if option not in _signature({}).parameters]
 
     def __init__(self: Any, **options: Any) -> None:
-        for option in options:
-            if option not in signature.parameters:
-                raise ConfigError(f"{name} has no option {option!r}.{did_you_mean(option, signature.parameters)}")
         options = defaults | options
         spaces = [options.pop(space, None) for space in ("observation_space", "action_space")]
         Policy.__init__(self, **{option: value for option, value in options.items() if option not in own})

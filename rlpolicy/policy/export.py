@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import io
 import json
 import logging
 import math
@@ -183,7 +184,9 @@ def export(policy: "Policy", path: PathOrUrl, opset: int | None) -> dict[str, li
         with whole_file(path) as temporary, warnings.catch_warnings(action="ignore"):
             program = torch.export.export(served, examples, dynamic_shapes=shapes)
             if opset is None:
-                torch.export.save(program, temporary, extra_files={"rlpolicy": about})
+                content = io.BytesIO()  # torch's own writer aborts the process when a disk is full
+                torch.export.save(program, content, extra_files={"rlpolicy": about})
+                temporary.write_bytes(content.getbuffer())
             else:
                 options: Any = {"dynamic_shapes": shapes, "opset_version": opset, "verbose": False}
                 onnx: Any = torch.onnx.export(program, **options)

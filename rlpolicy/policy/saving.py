@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from rlpolicy.arguments import default_of
+from rlpolicy.arguments import default_of, option_names
 from rlpolicy.checkpoints.format import section_of
 from rlpolicy.checkpoints.migrations import saved_network_options
 from rlpolicy.credentials import refuse_hidden
@@ -48,6 +48,7 @@ def restore(
     checkpoint: dict[str, Any], cls: type[AnyPolicy], overrides: Mapping[str, Any], strict: bool | None = None
 ) -> AnyPolicy:
     """A policy of class `cls` with the checkpoint's arguments, weights and counters."""
+    refuse_other_class(checkpoint, cls)
     arguments = cls.arguments_from(section_of(checkpoint)["policy"], overrides)
     with torch.random.fork_rng(devices=[]):  # first weights are drawn, only to be overwritten
         try:
@@ -56,6 +57,17 @@ def restore(
             raise CheckpointError(f"{cls.__name__} does not take the checkpoint's arguments: {error}.") from error
         policy.restore_from(checkpoint, strict)
     return policy
+
+
+def refuse_other_class(checkpoint: dict[str, Any], cls: type["Policy"]) -> None:
+    """Stop if `cls` is another algorithm than the saved one, and so does not take its options."""
+    saved = section_of(checkpoint)["policy"]
+    kind = saved["class"].rpartition(".")[2]
+    if kind not in (base.__name__ for base in cls.__mro__) and set(saved["init_args"]) - option_names(cls):
+        raise CheckpointError(
+            f"The checkpoint holds a {kind!s:.80}, which a {cls.__name__} cannot load or resume. Use that class, or "
+            f"begin a new run of {cls.__name__} from its weights with init_from."
+        )
 
 
 def saved_class(checkpoint: dict[str, Any]) -> type["Policy"]:

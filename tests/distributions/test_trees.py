@@ -1,4 +1,5 @@
 import copy
+import json
 import math
 
 import numpy as np
@@ -54,8 +55,13 @@ def test_a_missing_tree_gives_the_zero_action_with_certainty(tree):
     assert (actions.tolist(), logp.tolist()) == ([[0] * 4], [0])
 
 
+def test_a_tree_may_come_through_json():
+    tree = json.loads(json.dumps({3: {12: {}, 2: {}}, 10: {0: {}}}))
+    assert tree_paths(tree, [16, 16]).tolist() == [[3, 12], [3, 2], [10, 0]]
+
+
 @pytest.mark.parametrize(
-    "tree", [{16: {0: {0: {0: {}}}}}, {"1": {0: {0: {0: {}}}}}, {0: {0: {0: {}}}}, {0: {0: {0: {0: {0: {}}}}}}, [1]]
+    "tree", [{16: {0: {0: {0: {}}}}}, {"x": {0: {0: {0: {}}}}}, {0: {0: {0: {}}}}, {0: {0: {0: {0: {0: {}}}}}}, [1]]
 )
 def test_a_malformed_tree_is_refused(tree):
     with pytest.raises(rp.EnvError, match="4 deep"):
