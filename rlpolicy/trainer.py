@@ -60,9 +60,12 @@ class Trainer(pl.Trainer):
         eval_env_kwargs: Arguments of eval_env; without one, changes to those of the training environment.
         eval_wrappers: Wrappers in place of the training environment's.
         eval_scenarios: The episodes of each evaluation: seeds, or mappings with seed, options (for reset) and name.
+        eval_opponents: In a game, also play each evaluation's episodes from every seat against these, and log wins,
+            draws and losses. Names, each with random, a function, module:function, a policy or a checkpoint.
         eval_csv: Write evaluations.csv in the run's folder, with one episode a row.
         eval_video: Film each evaluation's first episode, for the loggers and the run's folder videos.
-        best_metric: What chooses best.ckpt: return, length or a key of episode_metrics. Null means return.
+        best_metric: What chooses best.ckpt: return, length or a key of episode_metrics. Null means return; with
+            eval_opponents, the share of those games that are won, with a draw as half a win.
         best_mode: max or min.
         target_return: Stop once an evaluation's mean return reaches this; in a MultiAgent, that of the learners.
         estimate_every_steps: On recorded data, log off-policy estimates every so many updates and at the end.
@@ -94,6 +97,7 @@ class Trainer(pl.Trainer):
         eval_env_kwargs: Mapping[str, Any] | None = None,
         eval_wrappers: Sequence[Any] | None = None,
         eval_scenarios: Scenarios | None = None,
+        eval_opponents: Mapping[str, Any] | None = None,
         eval_csv: bool = False,
         eval_video: bool = False,
         best_metric: str | None = None,
@@ -304,7 +308,11 @@ class Trainer(pl.Trainer):
             ]
             paths += [] if self.evaluation is None else [self.evaluation.best.path]
         if not any(paths):
-            how = "with eval_every_steps" if name == "best" else "with checkpointing on"
+            how = (
+                "with eval_every_steps (in self-play, with eval_opponents too)"
+                if name == "best"
+                else "with checkpointing on"
+            )
             raise ConfigError(
                 f"This Trainer has saved no {name} checkpoint. Fit {how} first, give ckpt_path a file, or pass the "
                 "policy to use its present weights."
@@ -436,7 +444,7 @@ def _checked_strategy(strategy: str | Strategy) -> str | Strategy:
 
 def _evaluator(arguments: dict[str, Any], callbacks: list[pl.Callback]) -> Evaluator:
     """The one among the user's callbacks, or the one that the Trainer's `arguments` describe."""
-    names = ("episodes", "env", "env_kwargs", "wrappers", "scenarios", "video")
+    names = ("episodes", "env", "env_kwargs", "wrappers", "scenarios", "video", "opponents")
     described = Evaluator(**{name: arguments[f"eval_{name}"] for name in names})
     own = next((callback for callback in callbacks if isinstance(callback, Evaluator)), None)
     if own is not None and (described.given_options() or described.episodes != Evaluator().episodes):

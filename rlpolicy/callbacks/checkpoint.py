@@ -22,7 +22,9 @@ from rlpolicy.checkpoints.files import WriteError, read_checkpoint, replay_files
 from rlpolicy.checkpoints.format import KEY
 from rlpolicy.checkpoints.outputs import copy_file, set_aside
 from rlpolicy.errors import CheckpointError, ConfigError, RLPolicyError, did_you_mean
-from rlpolicy.evaluation.evaluator import LEARNER_RETURN
+from rlpolicy.evaluation.evaluator import LEARNER_RETURN, Evaluator
+from rlpolicy.evaluation.opponents import OPPONENT_SCORE
+from rlpolicy.evaluation.result import Evaluation
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.multiagent.opponents import PastVersions
 from rlpolicy.policy.policy import Policy
@@ -151,22 +153,25 @@ class BestCheckpoint:
     def __init__(self, metric: str | None, mode: str) -> None:
         if not isinstance(metric, str | None):
             raise ConfigError(f"best_metric must be a name such as kpi.fill_rate, but it is {metric!r}.")
-        self.metric = self._given_metric = (metric or "return").removeprefix("eval/")
+        self._given_metric = (metric or "").removeprefix("eval/")
+        self.metric = self._given_metric or "return"
         self._sign = 1 if choice("best_mode", mode, ("max", "min")) == "max" else -1
         self.value: float | None = None
         self.mean_return, self.path = -math.inf, ""
         self._yardstick = ""
         self._conditions: tuple[Any, ...] = ()
-        self._keeps_latest = False
+        self._is_return = self._faces_past_versions = False
         self.begin_run()
 
     def begin_run(self) -> None:
         """From now on, compare with no value of an earlier run."""
         self._run = uuid.uuid4().hex
+        self._is_zero_sum: bool | None = None  # `None` for as long as no agent has earned anything
 
-    def prepare(self, policy: Policy, known: list[str], episode_metrics: dict[str, str], conditions: Any) -> None:
-        """Check the metric against the `known` ones, and forget the best value. `conditions` are for the yardstick."""
-        name = self._given_metric
+    def prepare(self, policy: Policy, data: object, evaluator: Evaluator) -> None:
+        """Check that the evaluator gives the metric, and forget the best value."""
+        name = self._given_metric or (OPPONENT_SCORE if evaluator.opponents else "return")
+        known, episode_metrics = evaluator.metric_names(policy, data), evaluator.episode_metrics
         members = dict(policy.policies) if isinstance(policy, MultiAgent) else {}
         aliases = {"return": LEARNER_RETURN if members else "return_mean", "length": "length_mean"}
         self.metric = name if name in episode_metrics else aliases.get(name, name)
@@ -175,14 +180,18 @@ class BestCheckpoint:
                 f"best_metric is {name!r}, which episode_metrics does not name.{did_you_mean(name, known)} "
                 f"Add it there, as in episode_metrics={{{name}: last}}, or choose return or length."
             )
-        # Returns against an opponent that changes cannot be compared.
-        self._keeps_latest = name == "return" and any(isinstance(own, PastVersions) for own in members.values())
-        self._conditions = self.metric, episode_metrics.get(name), self._sign, conditions
+        self._is_return = name == "return" and name not in episode_metrics
+        self._faces_past_versions = any(isinstance(own, PastVersions) for own in members.values())
+        self._conditions = self.metric, episode_metrics.get(name), self._sign, evaluator.conditions()
         self._yardstick = self._yardstick_for(policy)
         self.value, self.mean_return, self.path = None, -math.inf, ""
 
-    def consider(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+    def consider(self, trainer: Trainer, metrics: dict[str, float], result: Evaluation) -> None:
         """Save the policy if this evaluation is the best. On a tie, the policy with more training wins."""
+        if self._is_zero_sum is not False and (paid := [e for e in result.played if any(e.agents.values())]):
+            self._is_zero_sum = all(episode.is_zero_sum for episode in paid)
+        if self._is_return and (self._faces_past_versions or self._is_zero_sum):
+            return self._keep_none(trainer)
         if (yardstick := self._yardstick_for(trainer.lightning_module)) != self._yardstick:  # one more policy learns
             self._yardstick, self.value = yardstick, None
         value = metrics.get(self.metric)
@@ -192,7 +201,7 @@ class BestCheckpoint:
                 f"No episode of an evaluation gave {self.metric!r}, so it cannot be the best.{hint}", stacklevel=1
             )
             return
-        if self.value is not None and not self._keeps_latest and self._sign * value < self._sign * self.value:
+        if self.value is not None and self._sign * value < self._sign * self.value:
             return
         previous = self.state_dict()
         self.value, self.mean_return = value, metrics.get(LEARNER_RETURN, metrics["return_mean"])
@@ -206,9 +215,28 @@ class BestCheckpoint:
                 if trainer.is_global_zero:
                     print_notice(f"{error} This evaluation is passed over.")
 
+    def _keep_none(self, trainer: Trainer) -> None:
+        """The return cannot tell a better policy from a worse one. Evaluations of only draws may have left a file."""
+        if trainer.is_global_zero:
+            reason = "against past versions the opponent changes" if self._faces_past_versions else "it is always 0"
+            warnings.warn(
+                f"No best.ckpt is kept: the return does not show progress in this self-play, because {reason}. Name "
+                "opponents to measure against, as in eval_opponents={'random': 'random'}.",
+                stacklevel=1,
+            )
+            if self.path and not self._faces_past_versions:
+                for file in (as_path(self.path), *replay_files(as_path(self.path))):
+                    file.unlink(missing_ok=True)
+        self.value, self.mean_return, self.path = None, -math.inf, ""
+        self._tell_loggers(trainer)
+
     def describe(self) -> str:
         """The best value, in words."""
-        words = {"return_mean": "return", LEARNER_RETURN: "return of the learners"}
+        words = {
+            "return_mean": "return",
+            LEARNER_RETURN: "return of the learners",
+            OPPONENT_SCORE: "score against the opponents",
+        }
         return f"evaluation {words.get(self.metric, self.metric)} {self.value:,.6g}"
 
     def state_dict(self) -> dict[str, Any]:
@@ -223,11 +251,13 @@ class BestCheckpoint:
 
     def save_in(self, checkpoint: dict[str, Any]) -> None:
         """Put the state in a checkpoint, without the path: a run's folder may be moved."""
-        checkpoint.setdefault(KEY, {})["best"] = {key: x for key, x in self.state_dict().items() if key != "path"}
+        state = {key: x for key, x in self.state_dict().items() if key != "path"}
+        checkpoint.setdefault(KEY, {})["best"] = state | {"is_zero_sum": self._is_zero_sum}
 
     def resume_from(self, checkpoint: dict[str, Any]) -> None:
         """Go on with the run of `checkpoint`. `inherit` reads the value from best.ckpt, which may be newer."""
         self._run = str(_best_in(checkpoint).get("run", self._run))
+        self._is_zero_sum = _best_in(checkpoint).get("is_zero_sum")
 
     def inherit(self, trainer: Trainer) -> None:
         """Take over the best.ckpt beside the checkpoint that is resumed, which this run then has to beat.

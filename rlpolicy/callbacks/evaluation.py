@@ -17,7 +17,7 @@ from rlpolicy.data.base import DataModule
 from rlpolicy.data.offline.module import OfflineDataModule
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.estimation import FIT_UPDATES, checked_methods, estimate_on, whole_episodes
-from rlpolicy.evaluation.evaluator import Evaluator, metric_names, metrics_of, score_loader
+from rlpolicy.evaluation.evaluator import Evaluator, score_loader
 from rlpolicy.formats.episodes import Episodes
 from rlpolicy.policy.logs import publish
 from rlpolicy.policy.policy import Policy
@@ -99,9 +99,7 @@ class PeriodicEvaluation(PeriodicCallback):
         """Decide what to play with this DataModule, and refuse what cannot work."""
         if self.evaluator.has_env(data) or self._needs_episodes or not getattr(data, "validation_share", 0):
             self.evaluator.prepare(policy, data, "fit")
-            self.best.prepare(
-                policy, metric_names(policy, data), self.evaluator.episode_metrics, self.evaluator.conditions()
-            )
+            self.best.prepare(policy, data, self.evaluator)
 
     def on_fit_start(self, trainer: Trainer, policy: Policy) -> None:
         if not isinstance(getattr(trainer, "datamodule", None), DataModule):
@@ -146,8 +144,12 @@ class PeriodicEvaluation(PeriodicCallback):
                 "super().val_dataloader(), or schedule yours with check_val_every_n_epoch."
             )
         if self.csv and self._table is not None and trainer.is_global_zero:
-            self._table.add({"steps": policy.counters.steps} | row for row in result.rows())
-        self.best.consider(trainer, metrics_of(result))
+            rows = result.rows()
+            for (opponent, learner), games in self.evaluator.matches.items():
+                names = {"opponent": opponent} | ({"policy": learner} if learner else {})
+                rows += [row | names for row in games.rows()]
+            self._table.add({"steps": policy.counters.steps} | row for row in rows)
+        self.best.consider(trainer, self.evaluator.scores, result)
         if self.target_return is not None and result.mean_learner_return >= self.target_return:
             trainer.should_stop = self.reached_target = True
 

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import DeviceStatsMonitor, LambdaCallback, Lear
 from rlpolicy.callbacks.lightning_internals import check_at_epoch_end
 from rlpolicy.data.base import DataModule
 from rlpolicy.errors import ConfigError, did_you_mean
-from rlpolicy.evaluation.evaluator import Evaluator, metric_names
+from rlpolicy.evaluation.evaluator import Evaluator
 from rlpolicy.policy.policy import Policy
 
 # The groups of metrics that an iteration logs, and the two counters that `ModelCheckpoint` adds by itself.
@@ -70,7 +70,7 @@ def _why_missing(name: str, callbacks: list[Callback], policy: Policy, data: Dat
     """Advice, if rlpolicy is sure not to log this name."""
     group = _group(name)
     evaluator = next((callback for callback in callbacks if isinstance(callback, Evaluator)), None)
-    evaluated = [f"eval/{metric}" for metric in metric_names(policy, data)]
+    evaluated = [f"eval/{metric}" for metric in (evaluator or Evaluator()).metric_names(policy, data)]
     if group == "eval" and evaluator is None:
         return " Set eval_every_steps."
     if group == "eval" and evaluator is not None and not evaluator.has_env(data):

@@ -108,8 +108,13 @@ class RunProgress(ProgressBar):
         usual = {label: format(float(metrics[tag]), form) for tag, (label, form) in tags.items() if tag in metrics}
         scores = [] if offline or "mean return" in usual else ["no episode has ended"]
         scores += [f"{label} {text}" for label, text in usual.items()]
+        games = []
+        for name in getattr(getattr(trainer, "evaluator", None), "opponents", None) or ():
+            if f"eval/{name}/win_rate" in metrics:
+                won, drawn, lost = (float(metrics[f"eval/{name}/{kind}_rate"]) for kind in ("win", "draw", "loss"))
+                games.append(f"against {name} {won:.0%} won {drawn:.0%} drawn {lost:.0%} lost")
         others = [printable(f"{name} {value:,.5g}") for name, value in trainer.progress_bar_metrics.items()]
-        return [row for row in (parts, scores, others) if row]
+        return [row for row in (parts, scores, games, others) if row]
 
     def _show(self, trainer: Trainer, policy: Policy) -> None:
         steps = policy.counters.steps

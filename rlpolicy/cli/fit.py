@@ -84,7 +84,10 @@ _EVAL_OPTIONS = {
     "--trainer.eval_env_kwargs.NAME VALUE.",
     "eval_wrappers": "Wrappers in place of the training environment's.",
     "eval_scenarios": "The episodes of each evaluation: a YAML, JSON or CSV file, or a list such as [1,2,3].",
-    "best_metric": "What chooses best.ckpt: return, length or a key of data.episode_metrics. Null means return.",
+    "eval_opponents": "In a game, also play from every seat against these, and log wins, draws and losses: "
+    "'{random: random, rule: module:function, old: runs/version_0}', or --trainer.eval_opponents.NAME WHO.",
+    "best_metric": "What chooses best.ckpt: return, length or a key of data.episode_metrics. Null means return; with "
+    "eval_opponents, the share of those games that are won, with a draw as half a win.",
 }
 
 

@@ -148,7 +148,9 @@ def _is_setting(key: str) -> bool:
     if key.endswith("+"):
         return key == "data.wrappers+"
     if section == "trainer":
-        return names[:1] == ["eval_env_kwargs"] or (len(names) <= 1 and not set(names) & set(OBJECT_OPTIONS))
+        return names[:1] in (["eval_env_kwargs"], ["eval_opponents"]) or (
+            len(names) <= 1 and not set(names) & set(OBJECT_OPTIONS)
+        )
     return (section in SECTIONS and names[-1:] != ["help"]) or key in _TOP_LEVEL
 
 

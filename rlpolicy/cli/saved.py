@@ -41,7 +41,8 @@ _NAMES_AND_FOLDERS = ("monitor", "filename", "dirpath", "save_dir", "name")  # a
 # `fit` hands the next three groups on untyped, so jsonargparse never takes them for code.
 _NAMING_OPTIONS = ("episode_metrics", "curriculum", "mapping", "policies_to_train")
 _FILE_OPTIONS = ("path", "schema", "observation_space", "action_space", "prelearner", "demonstrations")
-_EVAL_OPTIONS = ("eval_env", "eval_env_kwargs", "eval_wrappers", "eval_scenarios", "best_metric")
+_EVAL_OPTIONS = ("eval_env", "eval_env_kwargs", "eval_wrappers", "eval_scenarios", "eval_opponents", "best_metric")
+_KNOWN_OPPONENTS = (None, "random", "rlpolicy.envs.connect_four:win_or_block")
 _REPEAT = "A file may not choose code to import or files to replace. If you trust it, give"
 
 
@@ -162,9 +163,11 @@ def _may_overwrite(call: Settings) -> bool:
 
 
 def eval_options_with_own_code(trainer: Settings) -> list[str]:
-    """The Trainer's evaluation options that would import anything but Gymnasium and the known packages."""
+    """The Trainer's evaluation options that would open a file, or import anything but the known packages."""
     env, wrappers = trainer.get("eval_env"), trainer.get("eval_wrappers")
     is_known = {"eval_env": env is None or is_known_env(env), "eval_wrappers": are_known_wrappers(wrappers)}
+    opponents = trainer.get("eval_opponents") or {}
+    is_known["eval_opponents"] = isinstance(opponents, dict) and all(x in _KNOWN_OPPONENTS for x in opponents.values())
     return [name for name in is_known if not is_known[name]]
 
 
@@ -320,9 +323,11 @@ def _saved_evaluation(saved: Settings, given: Settings) -> Settings:
     options = {name: value for name, value in saved.items() if name not in given or name == "eval_env_kwargs"}
     if given.get("eval_env", saved.get("eval_env")) != saved.get("eval_env"):
         options.pop("eval_env_kwargs", None)  # they were another environment's
+    if isinstance(added := given.get("eval_opponents"), dict) and isinstance(old := saved.get("eval_opponents"), dict):
+        options["eval_opponents"] = {name: spec for name, spec in old.items() if name not in added}
     for name in eval_options_with_own_code(options):
         raise ConfigError(
-            f"The checkpoint sets trainer.{name} to {options[name]!r:.200}. A file may not choose code to import. "
+            f"The checkpoint sets trainer.{name} to {options[name]!r:.200}. A file may not choose what to load. "
             f"If you trust it, give --trainer.{name} again, or the run's config.yaml as --config."
         )
     return options

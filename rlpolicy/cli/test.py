@@ -11,12 +11,32 @@ from rlpolicy.cli.trained import CheckpointCommand, add_episode_options, checkpo
 from rlpolicy.errors import ConfigError, printable
 from rlpolicy.evaluation.comparison import Comparison, Difference, compare
 from rlpolicy.evaluation.evaluate import evaluate
+from rlpolicy.evaluation.games import CONFIDENCE, GameRates
 from rlpolicy.evaluation.result import Evaluation
 from rlpolicy.storage import AnyPath, as_path
 
 
+def _shares(rates: GameRates) -> str:
+    interval = ""
+    if rates.win_interval is not None:
+        interval = f" ({CONFIDENCE:.0%} interval {rates.win_interval[0]:.1%} to {rates.win_interval[1]:.1%})"
+    return f"won {rates.win_rate:.1%}{interval}, drew {rates.draw_rate:.1%} and lost {rates.loss_rate:.1%}"
+
+
+def _games(result: Evaluation, rates: GameRates, who: str) -> list[str]:
+    """Wins, draws and losses, in all and from each seat."""
+    if rates.win_interval is None:
+        return [
+            f"The {who} won {result.wins}, drew {result.draws} and lost {result.losses} of {rates.distinct_games} "
+            "games. There is no win rate, because the other episodes repeat those. For games that differ, use "
+            "--explore or --opponent random."
+        ]
+    seats = [f"  As {seat} it {_shares(own)}." for seat, own in result.seat_rates.items()]
+    return [f"The {who} {_shares(rates)} of {rates.distinct_games:,} games.", *seats]
+
+
 def summary(result: Evaluation, who: str = "policy") -> str:
-    """The result in a sentence or two."""
+    """The result in a few sentences."""
     spread = f"{result.std_return:,.0f}" if 100 <= result.std_return < 1e9 else f"{result.std_return:.3g}"
     played, distinct = len(result.returns), result.distinct_episodes
     episodes = f"{played:,} episodes" + (f" ({distinct:,} without repeats)" if distinct < played else "")
@@ -29,13 +49,8 @@ def summary(result: Evaluation, who: str = "policy") -> str:
     for title, means in (tables | {"Episode metrics": result.mean_metrics}).items():
         if means:
             lines.append(f"{title}: {', '.join(f'{name} {mean:,.6g}' for name, mean in means.items())}.")
-    if result.win_rate is not None:
-        lines.append(f"The {who} earned more than its opponent in {result.win_rate:.1%} of the episodes.")
-    elif result.wins is not None:
-        lines.append(
-            f"The {who} earned more than its opponent in {result.wins} of {distinct} games. There is no win rate, "
-            "because the other episodes repeat those. For games that differ, use --explore or --opponent random."
-        )
+    if result.rates is not None:
+        lines = _games(result, result.rates, who) + lines
     elif result.learner_returns != result.returns:
         lines.append(f"Mean return of the policies that learn: {result.mean_learner_return:,.6g}.")
     return "\n".join(map(printable, lines))

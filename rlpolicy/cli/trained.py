@@ -17,7 +17,7 @@ from rlpolicy.evaluation.baselines import Player
 from rlpolicy.evaluation.evaluate import MAX_EPISODE_STEPS, training_wrappers, vectorization_like
 from rlpolicy.imports import import_callable
 from rlpolicy.loading import load
-from rlpolicy.multiagent.specs import member_from
+from rlpolicy.multiagent.specs import opponent_from
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.saving import restore, saved_class
 from rlpolicy.storage import is_url
@@ -46,7 +46,7 @@ def add_episode_options(parser: Parser, default_seed: str) -> None:
     add("--seed_everything", "--seed", metavar="SEED", help=f"The same seed gives the same episodes. {default_seed}")
     add("--explore", action="store_true", help="Explore, instead of taking the most likely action.")
     add("--max_episode_steps", type=scalar, default=MAX_EPISODE_STEPS, help="Cut an episode off here: %(default)s.")
-    opponent = "Take each agent's place in turn, against random, a checkpoint or module:function."
+    opponent = "Take each agent's seat in turn, against random, a checkpoint or module:function."
     add("--opponent", metavar="WHO", help=opponent)
     add("--model.mapping", metavar="MAPPING", help="Another mapping from agents to a MultiAgent's policies.")
     add("--data.episode_metrics", metavar="KEYS", help="Keys of info to report, in place of the saved ones.")
@@ -110,7 +110,7 @@ class CheckpointCommand:
         scenarios = self.options.scenarios
         if scenarios is not None and scenarios.startswith("["):
             scenarios = parse_yaml(scenarios, "the value of --scenarios")
-        opponent = _opponent(self.options.opponent)
+        opponent = None if self.options.opponent is None else opponent_from("opponent", self.options.opponent)
         return {
             "env": data["env"],
             "env_kwargs": data.get("env_kwargs"),
@@ -153,10 +153,3 @@ def _baseline(who: str) -> Player:
     if not re.search("[.:]", who.removesuffix(".py")):
         raise ConfigError(f"--baseline takes random, module:function or a checkpoint, but it is {who!r}.")
     return import_callable(who)
-
-
-def _opponent(who: str | None) -> object:
-    if who is None or who == "random":
-        return who
-    kind = "script" if re.fullmatch(r".+:[^\W\d]\w*", who) else "checkpoint"
-    return member_from("opponent", {kind: who})

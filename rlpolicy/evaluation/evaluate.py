@@ -32,7 +32,7 @@ from rlpolicy.evaluation.scenarios import Scenario, Scenarios, planned
 from rlpolicy.evaluation.trajectories import TracePrinter, TrajectoryBuilder, TrajectoryWriter
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.multiagent.opponents import Opponent
-from rlpolicy.multiagent.specs import member_from
+from rlpolicy.multiagent.specs import opponent_from
 from rlpolicy.policy.mapping import PolicyGroup, PolicyMapping, fits
 from rlpolicy.policy.policy import Policy
 from rlpolicy.spaces.agents import AgentSpaces
@@ -54,6 +54,7 @@ def evaluate(
     max_episode_steps: int = MAX_EPISODE_STEPS,
     watch: Callable[[int, Any], None] | None = None,
     opponent: Any = None,
+    every_seat: bool = False,
     episode_metrics: MetricNames | None = None,
     scenarios: Scenarios | None = None,
     trace: TextIO | None = None,
@@ -75,12 +76,13 @@ def evaluate(
         vectorization: "native" uses the environment's own vector version. Anything else plays in one environment.
         max_episode_steps: An episode is cut off here, and counted in `capped`.
         watch: Called with the episode's number and the environments, after the reset and after every step.
-        opponent: In a multi-agent environment, the policy takes each agent's place in turn, and this plays the
-            others: "random", a policy, a function of the observation, or any other member of a `MultiAgent`.
+        opponent: In a multi-agent environment, the policy takes each agent's seat in turn, and this plays the
+            others: "random", a policy, a checkpoint's path, or a function of the observation or its `module:name`.
+        every_seat: Against an `opponent`, play each episode from every seat, and not from one.
         episode_metrics: Keys of `info` or of the observation to report for each episode, as for `RolloutDataModule`.
         scenarios: The episodes to play: each a seed, or a mapping with any of `seed`, `options` and `name`.
         trace: A stream, such as `sys.stdout`, that gets a line for each decision.
-        in_place_of: Against an `opponent`, take only the places that this other policy would take.
+        in_place_of: Against an `opponent`, take only the seats that this other policy would take.
         sinks: Functions that are each given every episode, as a list with a trajectory for each agent.
         rank_share: This rank and the number of ranks, if all call this together. Each then plays a share of the
             episodes, and gets the whole result.
@@ -94,15 +96,12 @@ def evaluate(
         for member in policy.modules():
             if isinstance(member, Policy):
                 member.move_exploration()
-    writers = list(sinks)
-    if trace is not None:
-        writers.append(TracePrinter(trace, to_play))
     infers_wrappers = wrappers is None and not isinstance(env, EnvFactory)
 
     keep_folder = chdir(os.getcwd())  # an environment may change the current folder
     with keep_folder, isolate_rng(include_cuda=torch.cuda.is_initialized()), policy.lock, policy.acting():
         Scenario(int(seed)).begin()  # an environment may draw random numbers as it is built
-        opponent = None if opponent is None else member_from("opponent", opponent)
+        opponent = None if opponent is None else opponent_from("opponent", opponent)
         factory = _factory_for(policy, env, env_kwargs, wrappers, is_recorded=bool(sinks))
         if isinstance(policy, Opponent):
             narrow: Any = storable_space
@@ -112,8 +111,17 @@ def evaluate(
         with _opened(factory, vectorization, narrow, _datamodule_of(policy)) as envs:
             if infers_wrappers:
                 _check_wrappers(policy, factory, envs.built()[0], "policy")
-                if isinstance(opponent, Policy):
+                if opponent is not None:
                     _check_wrappers(opponent, factory, envs.built()[0], "opponent")
+            agents = None if isinstance(envs, Envs) else envs.agent_spaces
+            seats = []
+            if opponent is not None:
+                if agents is None:
+                    raise ConfigError(f"An opponent needs a multi-agent environment, which {factory.name} is not.")
+                seats = _seats_of(policy if in_place_of is None else in_place_of, agents)
+                if every_seat:
+                    to_play = [scenario for scenario in to_play for _ in seats]
+            writers = [*sinks] if trace is None else [*sinks, TracePrinter(trace, to_play)]
             runner = EpisodeRunner(
                 scenarios=to_play,
                 one_by_one=scenarios is not None,
@@ -126,10 +134,9 @@ def evaluate(
                 trajectories=TrajectoryBuilder(envs, writers) if writers else None,
                 recover=_recovery(envs, factory, _datamodule_of(policy)),
             )
-            if not isinstance(envs, Envs) and envs.agent_spaces is not None:
-                return _evaluate_agents(runner, envs, policy, opponent, policy if in_place_of is None else in_place_of)
-            if opponent is not None:
-                raise ConfigError(f"An opponent needs a multi-agent environment, which {factory.name} is not.")
+            if agents is not None:
+                assert not isinstance(envs, Envs)
+                return _evaluate_agents(runner, envs, policy, opponent, seats)
             assert not isinstance(envs, AgentEnvs)
             policy.set_spaces(envs.observations.space, envs.actions.space)
             if isinstance(envs, Simulator):
@@ -141,11 +148,11 @@ def evaluate(
 
 
 def _evaluate_agents(
-    runner: EpisodeRunner, envs: AgentEnvs | Simulator, policy: Policy, opponent: Any, in_place_of: Policy
+    runner: EpisodeRunner, envs: AgentEnvs | Simulator, policy: Policy, opponent: Policy | None, seats: list[Any]
 ) -> Evaluation:
     agents = envs.agent_spaces
     assert agents is not None
-    players = policy if opponent is None else _against(policy, opponent, agents, in_place_of)
+    players = policy if opponent is None else _against(policy.only_policy(), opponent.only_policy(), agents, seats)
     mapping = _as_every_agent(players, agents) if isinstance(players, Opponent) else players.map_agents(agents)
     scored = players.learner_names() if opponent is None else ["policy"]
     with players.acting():
@@ -153,20 +160,23 @@ def _evaluate_agents(
             played = runner.play_simulator(mapping, envs, scored)
         else:
             played = runner.play_multi_agent(mapping, envs, scored)
-    return Evaluation.of(played, has_opponent=opponent is not None)
+    return Evaluation.of(played, list(map(str, seats)))
 
 
-def _against(policy: Policy, opponent: Any, spaces: AgentSpaces, in_place_of: Policy) -> MultiAgent:
-    """`policy` as each agent that `in_place_of` fits, one after another, with `opponent` as all the others."""
-    policy, in_place_of = policy.only_policy(), in_place_of.only_policy()
-    places = [agent for agent in spaces.agents if isinstance(in_place_of, Opponent) or fits(in_place_of, spaces, agent)]
-    if not places or len(spaces.agents) < 2:
+def _seats_of(policy: Policy, spaces: AgentSpaces) -> list[Any]:
+    """The agents that a policy can play against an opponent."""
+    policy = policy.only_policy()
+    seats = [agent for agent in spaces.agents if isinstance(policy, Opponent) or fits(policy, spaces, agent)]
+    if not seats or len(spaces.agents) < 2:
         raise ConfigError("An opponent needs an environment with an agent that the policy fits, and another agent.")
-    if isinstance(opponent, Policy):
-        opponent = opponent.only_policy()
+    return seats
+
+
+def _against(policy: Policy, opponent: Policy, spaces: AgentSpaces, seats: list[Any]) -> MultiAgent:
+    """`policy` in each of the seats, one after another, with `opponent` in all the others."""
     if opponent is policy:
         raise ConfigError("The opponent is the policy itself. Leave it out, and the policy plays every agent.")
-    lineups = [{agent: "policy" if agent == place else "opponent" for agent in spaces.agents} for place in places]
+    lineups = [{agent: "policy" if agent == seat else "opponent" for agent in spaces.agents} for seat in seats]
     players = MultiAgent({"policy": policy, "opponent": opponent}, lineups)
     players.require_spaces()
     return players

@@ -3,6 +3,7 @@
 # mypy: disable-error-code=override
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -35,6 +36,15 @@ from rlpolicy.evaluation.evaluate import (
     training_simulator,
     vectorization_like,
 )
+from rlpolicy.evaluation.opponents import (
+    Matches,
+    checked_opponents,
+    identities,
+    load_opponents,
+    match_metric_names,
+    match_metrics,
+    play_opponents,
+)
 from rlpolicy.evaluation.result import Evaluation
 from rlpolicy.evaluation.scenarios import Scenarios, planned
 from rlpolicy.multiagent.container import MultiAgent
@@ -60,9 +70,13 @@ class Evaluator(Callback):
         wrappers: Wrappers in place of the DataModule's.
         scenarios: The episodes of a validation: seeds, or mappings with seed, options (for reset) and name.
         video: Film the first episode, for the loggers and the folder videos.
+        opponents: Names, each with "random", a function or its `module:name`, a policy or a checkpoint's path. The
+            episodes are also played against each of these, from every seat.
 
     Attributes:
         result: The episodes of the latest validation or test.
+        matches: Its games against the opponents.
+        scores: Its metrics, by their names under `eval/` or `test/`.
         episode_metrics: The DataModule's.
     """
 
@@ -75,19 +89,24 @@ class Evaluator(Callback):
         wrappers: Sequence[Any] | None = None,
         scenarios: Scenarios | None = None,
         video: bool = False,
+        opponents: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(env_kwargs, Mapping | None):
             raise ConfigError(f"eval_env_kwargs must be a mapping of names to values, but it is {env_kwargs!r}.")
         self.episodes, self.video = count("eval_episodes", episodes), flag("eval_video", video)
         self.env, self.env_kwargs, self.wrappers, self.scenarios = env, env_kwargs, wrappers, scenarios
         self._planned = planned(scenarios, self.episodes if scenarios is None else None, SEED)
+        self.opponents = checked_opponents(opponents)
+        self._opponents: dict[str, Policy] = {}  # as `prepare` has loaded them
         self.result: Evaluation | None = None
+        self.matches: Matches = {}
+        self.scores: Scores = {}
         self.episode_metrics: dict[str, str] = {}
         self._arguments: dict[str, Any] = {}  # of `evaluate`, from `prepare` until the Trainer's call ends
 
     def given_options(self) -> list[str]:
         """The names of the options that are set, apart from `episodes`."""
-        names = ("env", "env_kwargs", "wrappers", "scenarios", "video")
+        names = ("env", "env_kwargs", "wrappers", "scenarios", "video", "opponents")
         return [name for name in names if getattr(self, name) is not None and getattr(self, name) is not False]
 
     def has_env(self, data: object) -> bool:
@@ -106,6 +125,8 @@ class Evaluator(Callback):
         factory = place._env_factory(training)
         vectorization = vectorization_like(data.vectorization if data is not None and place.env is None else None)
         arguments = {"env": factory, "vectorization": vectorization}
+        with isolate_rng(include_cuda=False):  # building a checkpoint's networks draws random numbers
+            self._opponents = load_opponents(self.opponents or {})
         if stage == "test":
             self._arguments = arguments | {"episodes": self.episodes, "seed": 0, "scenarios": None}
         else:
@@ -125,7 +146,20 @@ class Evaluator(Callback):
         factory = self._arguments["env"]
         wrappers = [(getattr(wrapper, "__name__", ""), outline(kwargs)) for wrapper, kwargs in factory.wrappers]
         scenarios = [replace(scenario, options=hidden(scenario.options)) for scenario in self._planned]
-        return factory.name, hidden(outline(factory.kwargs)), hidden(wrappers), scenarios
+        conditions = factory.name, hidden(outline(factory.kwargs)), hidden(wrappers), scenarios
+        return (*conditions, hidden(identities(self._opponents))) if self._opponents else conditions
+
+    def metric_names(self, policy: Policy, data: object) -> list[str]:
+        """The names that `scores` may have for this policy in this data's environment."""
+        names, agents = ["return_mean", "return_std", "length_mean", SUCCESS_RATE], []
+        if isinstance(data, DataModule):
+            agents = [] if (spaces := data.agent_spaces()) is None else list(spaces.agents)
+            names += [*data.episode_metrics, *(f"agents/{agent}/return_mean" for agent in agents)]
+        if isinstance(policy, MultiAgent):
+            names += [LEARNER_RETURN, *(f"policies/{member}/return_mean" for member in policy.policies)]
+        if self.opponents:
+            names += match_metric_names(self.opponents, agents, list(policy.possible_learners()))
+        return names
 
     def _env_factory(self, training: EnvFactory | None) -> EnvFactory:
         if self.env is not None and (training is None or self.env not in (training.name, training.source)):
@@ -176,6 +210,7 @@ class Evaluator(Callback):
         arguments: dict[str, Any] = self._arguments | ({"episodes": 1} if self.scenarios is None else {})
         try:
             evaluate(policy, **arguments, max_episode_steps=1, watch=check_wrappers)
+            play_opponents(policy, self._opponents, **arguments, max_episode_steps=2)  # both sides move
             if self.video:
                 self._film(policy, steps=1)
         except RLPolicyError as error:
@@ -193,6 +228,15 @@ class Evaluator(Callback):
         """Play the episodes, shared out among the ranks, and return the metrics. All ranks call this together."""
         group, share = "test" if trainer.testing else "eval", (trainer.global_rank, trainer.world_size)
         self.result = evaluate(policy, **self._arguments, episode_metrics=self.episode_metrics, rank_share=share)
+        self.matches = play_opponents(policy, self._opponents, **self._arguments, rank_share=share)
+        self.scores = metrics_of(self.result) | match_metrics(self.matches)
+        for (name, _), games in self.matches.items():
+            if games.win_rate is None and trainer.is_global_zero:
+                warnings.warn(
+                    f"The games against {name!r} repeat one game for each seat, so its rates say little. For games "
+                    "that differ, give a checkpoint as {checkpoint: PATH, explore: true}, or a script that draws.",
+                    stacklevel=1,
+                )
         if self.video:
             folder = trainer.log_dir or trainer.default_root_dir  # every rank must ask for it
             if trainer.is_global_zero:
@@ -201,7 +245,7 @@ class Evaluator(Callback):
             trainer.callback_metrics.pop(f"{group}/{name}", None)
         # Some environments report only their successes, so after a first one, silence means none.
         scores = {SUCCESS_RATE: 0.0} if f"{group}/{SUCCESS_RATE}" in trainer.callback_metrics else {}
-        return {f"{group}/{name}": value for name, value in (scores | metrics_of(self.result)).items()}
+        return {f"{group}/{name}": value for name, value in (scores | self.scores).items()}
 
     def _film(self, policy: Policy, steps: int) -> Clip:
         """Play the first episode again, in an environment that renders. The scores so never depend on rendering."""
@@ -222,17 +266,6 @@ def metrics_of(result: Evaluation) -> Scores:
     if result.policy_returns:
         metrics[LEARNER_RETURN] = result.mean_learner_return
     return metrics | result.mean_metrics
-
-
-def metric_names(policy: Policy, data: object) -> list[str]:
-    """The names that `metrics_of` may give for this policy in this data's environment."""
-    names = ["return_mean", "return_std", "length_mean", SUCCESS_RATE]
-    if isinstance(data, DataModule):
-        agents = [] if (spaces := data.agent_spaces()) is None else spaces.agents
-        names += [*data.episode_metrics, *(f"agents/{agent}/return_mean" for agent in agents)]
-    if isinstance(policy, MultiAgent):
-        names += [LEARNER_RETURN, *(f"policies/{member}/return_mean" for member in policy.policies)]
-    return names
 
 
 def _merged(kwargs: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,11 +2,10 @@
 
 import csv
 import json
+import math
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from fractions import Fraction
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,9 @@ from rlpolicy.checkpoints.outputs import TABLE, output_file
 from rlpolicy.credentials import hidden
 from rlpolicy.envs.episode_metrics import SUCCESS_RATE
 from rlpolicy.errors import ConfigError, printable
+from rlpolicy.evaluation.games import Game, GameRates
 from rlpolicy.evaluation.scenarios import Scenario
+from rlpolicy.functional.games import game_points
 from rlpolicy.storage import PathOrUrl, as_path
 
 _NOT_READ_AS_TEXT = re.compile(r"['\d.\[{]|(true|false|null|none|nan|inf)$", re.IGNORECASE)
@@ -52,9 +53,16 @@ class PlayedEpisode:
         return self.total if agents is None else sum((self.agents.get(agent, 0.0) for agent in agents), 0.0)
 
     @property
-    def is_won(self) -> bool:
-        """Whether the policy earned more than its opponent."""
-        return self.policies.get("policy", 0) > self.policies.get("opponent", 0)
+    def points(self) -> float:
+        """1 if the policy earned more than its opponent's agents did on average, 0 if less, and 0.5 for a draw."""
+        return game_points(self.policies.get("policy", 0), self.policies.get("opponent", 0))
+
+    @property
+    def is_zero_sum(self) -> bool:
+        """Whether some of its own agents gained just what the others lost."""
+        returns = [value for agent, value in self.agents.items() if self.own_agents is None or agent in self.own_agents]
+        gains = sum(value for value in returns if value > 0)
+        return gains > 0 and math.isclose(gains, -sum(value for value in returns if value < 0), rel_tol=1e-6)
 
     def conditions(self) -> dict[str, Any]:
         """The cells of a table's row that say which episode it is."""
@@ -82,16 +90,6 @@ def first_occurrences(*players: Sequence[PlayedEpisode]) -> list[int]:
     return [firsts.setdefault(key, index) for index, key in enumerate(zip(outcomes, seeds, strict=True))]
 
 
-def _win_rate(played: list[PlayedEpisode], distinct: int) -> float | None:
-    """The mean of each line-up's win rate; `None` if the episodes only repeat one game for each line-up."""
-    wins_by_lineup = defaultdict(list)
-    for episode in played:
-        wins_by_lineup[episode.lineup].append(episode.is_won)
-    if distinct == len(wins_by_lineup) < len(played):
-        return None
-    return float(sum(Fraction(sum(wins), len(wins)) for wins in wins_by_lineup.values()) / len(wins_by_lineup))
-
-
 def _by_name(episodes: Iterable[dict[str, float]]) -> dict[str, list[float]]:
     table: dict[str, list[float]] = {}
     for values in episodes:
@@ -116,11 +114,13 @@ class Evaluation:
         policy_returns: For each named policy, the mean over its agents, in the episodes that it played.
         metrics: The values of the `episode_metrics`, in the episodes that gave them.
         win_rate: With an `opponent`, the share of episodes in which the policy's return was the higher, with each
-            place counting equally. It is `None` if the episodes only repeat one game for each place.
+            seat counting equally. It is `None` if the episodes only repeat one game for each seat.
         played: Each episode, with its seed and its own figures.
         distinct_episodes: How many episodes there are without the repeats.
-        wins: With an `opponent`, how many of the distinct episodes the policy won.
+        wins: With an `opponent`, how many of the distinct episodes the policy won. `draws` and `losses` are the rest.
         learner_returns: The sum over the agents whose policies learn; with an `opponent`, the policy's own return.
+        rates: With an `opponent`, the shares of wins, draws and losses, and a confidence interval.
+        seat_rates: The same for each agent that the policy played.
     """
 
     returns: list[float]
@@ -134,25 +134,41 @@ class Evaluation:
     distinct_episodes: int = 0
     wins: int | None = None
     learner_returns: list[float] = field(default_factory=list)
+    draws: int | None = None
+    losses: int | None = None
+    rates: GameRates | None = None
+    seat_rates: dict[str, GameRates] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, played: list[PlayedEpisode], has_opponent: bool = False) -> "Evaluation":
-        """The figures of these episodes."""
+    def of(cls, played: list[PlayedEpisode], seats: Sequence[str] = ()) -> "Evaluation":
+        """The figures of these episodes. Against an opponent, `seats` has the policy's agent in each line-up."""
         if any(SUCCESS_RATE in episode.metrics for episode in played):  # some environments report only successes
             played = [replace(episode, metrics={SUCCESS_RATE: 0.0} | episode.metrics) for episode in played]
-        distinct = [played[index] for index in set(first_occurrences(played))]
-        return cls(
+        firsts = first_occurrences(played)
+        result = cls(
             returns=[episode.total for episode in played],
             lengths=[episode.length for episode in played],
             capped=sum(episode.capped for episode in played),
             agent_returns=_by_name(episode.agents for episode in played),
             policy_returns=_by_name(episode.policies for episode in played),
             metrics=_by_name(episode.metrics for episode in played),
-            win_rate=_win_rate(played, len(distinct)) if has_opponent else None,
             played=played,
-            distinct_episodes=len(distinct),
-            wins=sum(episode.is_won for episode in distinct) if has_opponent else None,
+            distinct_episodes=len(set(firsts)),
             learner_returns=[episode.return_of(episode.own_agents) for episode in played],
+        )
+        if not seats:
+            return result
+        games = [Game(seats[own.lineup], own.points, first) for own, first in zip(played, firsts, strict=True)]
+        rates, points = GameRates.of(games), [game.points for game in set(games)]
+        by_seat = {seat: [game for game in games if game.seat == seat] for seat in seats}
+        return replace(
+            result,
+            win_rate=None if rates.win_interval is None else rates.win_rate,
+            wins=points.count(1),
+            draws=points.count(0.5),
+            losses=points.count(0),
+            rates=rates,
+            seat_rates={seat: GameRates.of(own) for seat, own in by_seat.items() if own},
         )
 
     @property
@@ -199,8 +215,10 @@ class Evaluation:
         figures["seeds"] = [episode.scenario.seed for episode in self.played]
         if self.policy_returns:
             figures |= {"mean_learner_return": self.mean_learner_return, "learner_returns": self.learner_returns}
-        if self.wins is not None:
-            figures |= {"win_rate": self.win_rate, "wins": self.wins}
+        if self.rates is not None:
+            games = {name: getattr(self, name) for name in ("win_rate", "wins", "draws", "losses")}
+            seats = {seat: asdict(rates) for seat, rates in self.seat_rates.items()}
+            figures = games | {"rates": asdict(self.rates), "seat_rates": seats} | figures
         return figures | {name: value for name in others if (value := getattr(self, name)) != {}}
 
     def rows(self) -> list[dict[str, Any]]:

@@ -1,10 +1,12 @@
 """The ways to name a member of a `MultiAgent`: in Python, in YAML, and in a checkpoint."""
 
+import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from rlpolicy.algorithms import ALGORITHMS
-from rlpolicy.arguments import option_names
+from rlpolicy.arguments import flag, option_names
 from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.credentials import hidden_in_url
 from rlpolicy.errors import CheckpointError, ConfigError, RLPolicyError, did_you_mean
@@ -24,6 +26,24 @@ def member_from(name: str, spec: Any) -> Member:
         return _member_from(spec)
     except RLPolicyError as error:
         raise type(error)(f"In the policy {name!r}: {error}") from error
+
+
+def opponent_from(name: str, spec: Any) -> Policy:
+    """The opponent that `spec` is or describes. Text is "random", `module:function` or a checkpoint's path."""
+    explores = False
+    if isinstance(spec, str | os.PathLike) and spec != "random":
+        is_script = isinstance(spec, str) and re.fullmatch(r".+:[^\W\d]\w*", spec)
+        spec = {"script" if is_script else "checkpoint": str(spec)}
+    elif isinstance(spec, Mapping) and "checkpoint" in spec:
+        spec = dict(spec)
+        explores = flag("explore", spec.pop("explore", False))
+    opponent = member_from(name, spec)
+    if isinstance(opponent, PastVersions):
+        raise ConfigError(f"The opponent {name!r} must stay the same, so give a checkpoint in place of past versions.")
+    if explores:
+        opponent.always_explores = True
+        opponent.move_exploration()
+    return opponent
 
 
 def _member_from(spec: Any) -> Member:

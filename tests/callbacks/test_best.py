@@ -86,9 +86,10 @@ def test_policies_that_learn_in_turn_all_count():
     assert best_iteration(trainer.log_dir) == 2
 
 
-def test_against_past_versions_the_latest_is_the_best():
+def test_against_past_versions_the_return_chooses_no_best():
     policy = rp.MultiAgent({"prey": "PPO", "hunter": rp.PastVersions("prey")})
-    assert best_iteration(chase([1, 9], policy).log_dir) == 2
+    with pytest.warns(UserWarning, match="the opponent changes"):
+        assert not Path(chase([1, 9], policy).log_dir, "checkpoints", "best.ckpt").exists()
 
 
 def test_a_comparison_goes_by_the_learners_return():

@@ -49,6 +49,7 @@ def test_the_options_work_as_flags_and_a_resume_needs_no_file_of_scenarios(capsy
         ({"eval_wrappers": ["planted:Wrapper"]}, "give --trainer.eval_wrappers again"),
         ({"eval_env_kwargs": {"class_path": "planted.Env"}}, "takes no argument 'class_path'"),
         ({"best_metric": {"class_path": "planted.Env"}}, "best_metric must be a name"),
+        ({"eval_opponents": {"rule": "planted:Env"}}, "give --trainer.eval_opponents again"),
         ({"eval_scenarios": "cases.csv"}, "damaged"),
     ],
 )

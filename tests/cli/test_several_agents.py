@@ -51,7 +51,7 @@ def test_several_policies_from_yaml_with_flags_over_them(cli):
     assert [group["lr"] for group in resumed.update_rule.saved_states[0]["param_groups"]][:2] == [0.25, 0.25]
     assert "eval/policies/hunter/return_mean" in scalars("runs/version_1")
     assert "By policy, for one agent: idle" in cli("test --ckpt_path runs/version_1 --episodes 1")
-    assert "more than its opponent" in cli(f"test --ckpt_path {CKPT} --episodes 1 --policy prey --opponent random")
+    assert "The policy won" in cli(f"test --ckpt_path {CKPT} --episodes 1 --policy prey --opponent random")
     assert "Name one as policy, from: hunter, prey" in cli(f"test --ckpt_path {CKPT} --opponent random", 2)
     cli(f"export --ckpt_path {CKPT} --output all.pt2")
     cli(f"export --ckpt_path {CKPT} --output one.pt2 --policy prey")

@@ -28,7 +28,7 @@ def test_two_games_played_over_and_over_give_no_win_rate(capsys):
     assert rp.evaluate(perfect, Nim, 2, opponent=perfect).win_rate == 0.5
     command = f"test --env tests.games:Nim --baseline {__name__}:perfect --opponent tests.games:take_one".split()
     assert main(command) == 0
-    assert "in 2 of 2 games. There is no win rate" in capsys.readouterr().out
+    assert "won 2, drew 0 and lost 0 of 2 games. There is no win rate" in capsys.readouterr().out
     assert main([*command, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["win_rate"] is None
 

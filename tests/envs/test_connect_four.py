@@ -1,0 +1,34 @@
+import copy
+
+import numpy as np
+from pettingzoo.classic import connect_four_v3
+
+from rlpolicy.envs.connect_four import win_or_block
+
+
+def winning_columns(game, piece, columns):
+    """By the game's own rules, with a stone of this piece dropped in each column."""
+    found, board, mover = [], game.board, game.agent_selection
+    game.agent_selection = game.agents[piece - 1]
+    for column in columns:
+        game.board = copy.copy(board)
+        game.board[max(cell for cell in range(column, 42, 7) if not board[cell])] = piece
+        found += [column] * game.check_for_winner()
+    game.board, game.agent_selection = board, mover
+    return found
+
+
+def test_the_script_wins_or_else_blocks_or_else_plays_at_random():
+    np.random.seed(0)
+    game, kinds, free_moves = connect_four_v3.raw_env(), set(), set()
+    for _ in range(15):
+        game.reset()
+        while not any(game.terminations.values()):
+            obs, piece = game.observe(game.agent_selection), game.agents.index(game.agent_selection) + 1
+            columns, action = np.flatnonzero(obs["action_mask"]).tolist(), win_or_block(obs)
+            wins, blocks = (winning_columns(game, own, columns) for own in (piece, 3 - piece))
+            assert action in (wins or blocks or columns)
+            kinds.add((bool(wins), bool(blocks)))
+            free_moves |= set() if wins or blocks else {action}
+            game.step(np.random.choice(columns))
+    assert (len(kinds), len(free_moves)) == (4, 7)
