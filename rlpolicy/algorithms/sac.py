@@ -13,7 +13,7 @@ from rlpolicy.distributions.gaussian import SquashedGaussian
 from rlpolicy.errors import ConfigError
 from rlpolicy.functional.losses import masked_mean
 from rlpolicy.networks.critics import polyak_update
-from rlpolicy.networks.layers import hidden_layers, orthogonal
+from rlpolicy.networks.layers import hidden_layers, linear
 from rlpolicy.policy.critics import Critics, DiscreteCritics
 from rlpolicy.policy.off_policy import TwinCriticPolicy, never_empty
 from rlpolicy.policy.unroll import Unroll, next_mask
@@ -78,7 +78,7 @@ class SAC(TwinCriticPolicy):
         super().build()
 
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
-        head = orthogonal(nn.Linear([in_features, *sizes][-1], self.distribution.input_size), gain=0.01)
+        head = linear([in_features, *sizes][-1], self.distribution.input_size, gain=0.01)
         if not self.is_discrete:
             nn.init.constant_(head.bias[self.distribution.means :], self.log_std_init)
         return nn.Sequential(*hidden_layers(in_features, sizes, self.layer_style), head)

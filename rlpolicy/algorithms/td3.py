@@ -10,7 +10,7 @@ from rlpolicy.arguments import count, number
 from rlpolicy.batch import Batch
 from rlpolicy.functional.losses import masked_mean
 from rlpolicy.networks.critics import polyak_update
-from rlpolicy.networks.layers import GaussianHead, hidden_layers, orthogonal
+from rlpolicy.networks.layers import GaussianHead, hidden_layers, linear
 from rlpolicy.policy.model import target_model
 from rlpolicy.policy.off_policy import TwinCriticPolicy
 from rlpolicy.policy.unroll import Unroll
@@ -74,9 +74,7 @@ class TD3(TwinCriticPolicy):
 
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         """The action, and then a fixed log deviation, which most explorations replace with their own."""
-        action = nn.Sequential(
-            orthogonal(nn.Linear([in_features, *sizes][-1], self.replay_noise_size), gain=0.01), nn.Tanh()
-        )
+        action = nn.Sequential(linear([in_features, *sizes][-1], self.replay_noise_size, gain=0.01), nn.Tanh())
         head = GaussianHead(action, torch.full((self.replay_noise_size,), self.log_std_init))
         head.log_std.requires_grad_(False)
         return nn.Sequential(*hidden_layers(in_features, sizes, self.layer_style), head)

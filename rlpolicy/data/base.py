@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import os
 import random
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 import gymnasium as gym
@@ -17,7 +15,9 @@ from lightning.pytorch import LightningDataModule, Trainer
 
 from rlpolicy.arguments import ChecksOptions, record
 from rlpolicy.errors import CheckpointError, printable
+from rlpolicy.memory_limit import Need, memory_limit, refuse_past_memory
 from rlpolicy.packing import packed, unpacked
+from rlpolicy.policy.sizing import minibatch_need, network_need
 
 if TYPE_CHECKING:
     from rlpolicy.envs.factory import EnvFactory
@@ -104,6 +104,12 @@ class DataModule(ChecksOptions, LightningDataModule):
     def end_iteration(self) -> dict[str, float]:
         """Complete the iteration, which may have ended early, and return the data's own metrics."""
         return {}
+
+    def _refuse_past_memory(self, learners: Iterable[Policy], minibatch_size: int, *own: Need) -> None:
+        """Stop unless the networks, their minibatches and the data's `own` needs all fit in memory together."""
+        needs = [need for each in learners for need in (network_need(each), minibatch_need(each, minibatch_size))]
+        shares_memory = self.trainer is not None and self.trainer.strategy.root_device.type == "cpu"
+        refuse_past_memory([*needs, *own], self._trainer.num_devices if shares_memory else 1)
 
     def _spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
         raise NotImplementedError
@@ -244,8 +250,4 @@ def draw_seed() -> int:
 
 def host_memory() -> float:
     """The bytes that this process may use: the machine's, or its container's limit if that is lower."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
-    try:
-        return min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return memory
+    return memory_limit()[0]

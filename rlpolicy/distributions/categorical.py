@@ -10,6 +10,9 @@ from torch import Tensor
 
 from rlpolicy.distributions.base import Distribution, Family
 from rlpolicy.distributions.draws import CategoricalDraws, MultiCategoricalDraws
+from rlpolicy.errors import ConfigError
+
+MAX_CATEGORIES = 2**24  # float32, which holds actions and one-hot inputs, tells no more apart
 
 
 def masked(logits: Tensor, mask: Tensor | None) -> Tensor:
@@ -72,6 +75,11 @@ class MultiCategorical(MultiCategoricalDraws, Family):
         super().__init__()
         self.sizes = list(sizes)
         *self.offsets, self.logits = accumulate(sizes, initial=0)
+        if len(sizes) * max(sizes) > MAX_CATEGORIES:
+            raise ConfigError(
+                f"The action space has {len(sizes):,} choices among up to {max(sizes):,} values each, which is past "
+                f"the limit of {MAX_CATEGORIES:,} in all. Use fewer actions."
+            )
         # Padding the choices to one size lets a single softmax serve them all.
         steps = np.arange(max(sizes))
         self._real = steps < np.array(sizes)[:, None]

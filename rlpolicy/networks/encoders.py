@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from rlpolicy.networks.layers import orthogonal
+from rlpolicy.networks.layers import linear, orthogonal
 from rlpolicy.networks.memory import ColumnFeatures
 from rlpolicy.networks.normalizers import ObservationNormalizer
 from rlpolicy.spaces.images import height_axis
@@ -76,7 +76,7 @@ class ImageEncoder(Encoder):
         for width, kernel, stride, padding in plan:
             layers += [orthogonal(nn.Conv2d(channels, width, kernel, stride, padding)), nn.ReLU()]
             channels, sides = width, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
-        dense = orthogonal(nn.Linear(channels * math.prod(sides), self.out_features))
+        dense = linear(channels * math.prod(sides), self.out_features)
         self.dense = nn.Sequential(nn.Flatten(), dense, nn.ReLU())
         self.convolutions = nn.Sequential(*layers)
 
@@ -132,7 +132,7 @@ class SetEncoder(Encoder):
     def __init__(self, item: Encoder) -> None:
         super().__init__()
         self.item, self.out_features = item, 2 * _ENTITY_FEATURES + 1
-        first, second = (orthogonal(nn.Linear(n, _ENTITY_FEATURES)) for n in (item.out_features, _ENTITY_FEATURES))
+        first, second = (linear(n, _ENTITY_FEATURES) for n in (item.out_features, _ENTITY_FEATURES))
         self.entity = nn.Sequential(first, nn.ReLU(), second, nn.ReLU())
 
     def observe(self, observations: Any, valid: Tensor) -> None:

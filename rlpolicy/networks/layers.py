@@ -1,7 +1,10 @@
 """Multilayer perceptrons and the heads that give a distribution's inputs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
@@ -9,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from rlpolicy.distributions.base import Family
-from rlpolicy.errors import ConfigError
 
 _CACHED_ELEMENTS = 2**16  # two blocks of this many floats fit a core's own cache
 _MIN_FAST_ELU = 2**14  # elements; with fewer, five calls cost more than they save
@@ -45,6 +47,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "silu": nn.SiLU,
 }
 MAX_LAYER_WEIGHTS = 2**28
+_WEIGHTS_BEFORE_COUNTING = 2**23
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
@@ -69,16 +72,49 @@ def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
     return layer
 
 
+@dataclass
+class Sketch:
+    """What `linear` has made within `sketching`."""
+
+    weights: int = 0
+    largest: nn.Linear | None = None
+
+    @property
+    def is_real(self) -> bool:
+        """Whether every layer has its weights."""
+        return self.weights <= _WEIGHTS_BEFORE_COUNTING
+
+
+_sketch: ContextVar[Sketch | None] = ContextVar("sketch", default=None)
+
+
+@contextmanager
+def sketching() -> Iterator[Sketch]:
+    """Within this block, once `linear` has made some millions of weights, its layers have shapes but no memory."""
+    token = _sketch.set(sketch := Sketch())
+    try:
+        yield sketch
+    finally:
+        _sketch.reset(token)
+
+
+def linear(inputs: int, outputs: int, gain: float = math.sqrt(2), bias: bool = True) -> nn.Linear:
+    """An `orthogonal` linear layer."""
+    if (sketch := _sketch.get()) is not None:
+        sketch.weights += inputs * outputs
+        if not sketch.is_real:
+            layer = nn.Linear(inputs, outputs, bias, device="meta")
+            if sketch.largest is None or inputs * outputs > sketch.largest.weight.numel():
+                sketch.largest = layer
+            return layer
+    return orthogonal(nn.Linear(inputs, outputs, bias), gain)
+
+
 def hidden_layers(in_features: int, sizes: Sequence[int], style: LayerStyle) -> list[nn.Module]:
     """A linear layer for each size, each followed by what `style` says."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise([in_features, *sizes]):
-        if inputs * outputs > MAX_LAYER_WEIGHTS:
-            raise ConfigError(
-                f"A layer of {inputs:,} by {outputs:,} is past the limit of {MAX_LAYER_WEIGHTS:,} weights. "
-                "Choose smaller hidden_sizes."
-            )
-        layers.append(orthogonal(nn.Linear(inputs, outputs)))
+        layers.append(linear(inputs, outputs))
         if style.layer_norm:
             layers.append(nn.LayerNorm(outputs))
         layers.append(ACTIVATIONS[style.activation]())
@@ -89,7 +125,7 @@ def value_layers(
     in_features: int, sizes: Sequence[int], style: LayerStyle, outputs: int, gain: float = 0.1
 ) -> nn.Sequential:
     """An MLP. With the usual `gain` of its last layer, its first outputs are near zero."""
-    last = orthogonal(nn.Linear([in_features, *sizes][-1], outputs), gain)
+    last = linear([in_features, *sizes][-1], outputs, gain)
     return nn.Sequential(*hidden_layers(in_features, sizes, style), last)
 
 
@@ -108,5 +144,5 @@ class GaussianHead(nn.Module):
 
 def action_head(in_features: int, family: Family, log_std: float) -> nn.Module:
     """An actor's last layer. Small weights make a broad first policy."""
-    linear = orthogonal(nn.Linear(in_features, family.input_size - family.means), gain=0.01)
-    return GaussianHead(linear, torch.full((family.means,), log_std)) if family.means else linear
+    last = linear(in_features, family.input_size - family.means, gain=0.01)
+    return GaussianHead(last, torch.full((family.means,), log_std)) if family.means else last

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpolicy.networks.layers import orthogonal
+from rlpolicy.distributions.categorical import MAX_CATEGORIES
+from rlpolicy.errors import ConfigError
+from rlpolicy.networks.layers import linear
 
 
 class Memory(nn.Module):
@@ -18,8 +21,8 @@ class Memory(nn.Module):
         super().__init__()
         self.is_lstm, self.size = kind == "lstm", size
         gates, self.state_size = (4, 2 * size) if self.is_lstm else (3, size)
-        self.input = orthogonal(nn.Linear(in_features, gates * size), gain=gates**0.5)
-        self.hidden = orthogonal(nn.Linear(size, gates * size, bias=not self.is_lstm), gain=1)
+        self.input = linear(in_features, gates * size, gain=gates**0.5)
+        self.hidden = linear(size, gates * size, gain=1, bias=not self.is_lstm)
 
     def _cell(self, driven: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
         if self.is_lstm:
@@ -56,10 +59,17 @@ class ColumnFeatures(nn.Module):
 
     def __init__(self, columns: Sequence[int]) -> None:
         super().__init__()
-        pairs = [(index, value) for index, size in enumerate(columns) for value in (range(size) if size else [-1])]
-        self.out_features, self._lone_category = len(pairs), len(columns) == 1 and columns[0] > 0
-        self.register_buffer("source", torch.tensor([index for index, _ in pairs]), persistent=False)
-        self.register_buffer("category", torch.tensor([float(value) for _, value in pairs]), persistent=False)
+        widths = np.maximum(columns, 1).astype(np.int64)
+        self.out_features, self._lone_category = sum(widths.tolist()), len(columns) == 1 and columns[0] > 0
+        if any(columns) and self.out_features > MAX_CATEGORIES:
+            raise ConfigError(
+                f"A discrete space has {self.out_features:,} values, past the limit of {MAX_CATEGORIES:,} for one-hot "
+                "inputs. Use fewer, or give the policy an encoder of your own, such as an embedding."
+            )
+        values = [np.arange(size, dtype=np.float32) if size else np.float32([-1]) for size in columns]
+        source = np.repeat(np.arange(len(columns), dtype=np.int64), widths)
+        self.register_buffer("source", torch.from_numpy(source), persistent=False)
+        self.register_buffer("category", torch.from_numpy(np.concatenate(values)), persistent=False)
 
     def forward(self, columns: Tensor) -> Tensor:
         if self._lone_category:  # the common case, and often hundreds wide

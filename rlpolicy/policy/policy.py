@@ -63,6 +63,7 @@ from rlpolicy.policy.model import Head, History, Model, OverriddenModel, compute
 from rlpolicy.policy.numpy_backend import Backend, fingerprint, is_altered
 from rlpolicy.policy.rates import RateControl
 from rlpolicy.policy.serving import Request, Result
+from rlpolicy.policy.sizing import build_within_limits
 from rlpolicy.policy.spec import ActingSpec
 from rlpolicy.policy.statistics import Counters, IterationReport, RolloutStats, Statistics, is_vital
 from rlpolicy.policy.update import (
@@ -552,7 +553,7 @@ class Policy(KeepsArguments, LightningModule):
             agents=len(self.team_agents),
         )
         self.actor_view = self.critic_view = whole = View(None, self.observation_codec)
-        self.build()
+        build_within_limits(self)
         if self.actor_view is whole and (self.actor_keys or self.critic_keys):
             raise ConfigError(
                 f"{type(self).__name__} builds its own networks, so actor_keys and critic_keys would do nothing. "
@@ -607,6 +608,8 @@ class Policy(KeepsArguments, LightningModule):
 
     def measure_width(self, module: nn.Module, name: str) -> int:
         """The number of features that a module gives. It runs on blank observations, which sizes any lazy layers."""
+        if isinstance(module, Encoder):
+            return module.out_features
         blank = self.blank_observations(2)
         obs = self.history.recall(blank, self.history.initial(blank), None)["obs"]
         before = dict(module.named_parameters())
@@ -1470,7 +1473,11 @@ def _each_leaf(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def _misfit(kind: str, own: Any, source: str, other: Any) -> ConfigError:
-    return ConfigError(
-        f"The policy's {kind} space is {own}, but that of {source} is {other}. "
-        "Use the environment, env_kwargs and wrappers that the policy was trained with."
-    )
+    fix = "Use the environment, env_kwargs and wrappers that the policy was trained with."
+    have_keys = isinstance(own, gym.spaces.Dict) and isinstance(other, gym.spaces.Dict)
+    if kind == "observation" and have_keys and set(own) != set(other):
+        fix = (
+            "Their keys differ. Give both runs the same observation_keys; on recorded data too, where every "
+            "recorded key is used unless that is set."
+        )
+    return ConfigError(f"The policy's {kind} space is {own}, but that of {source} is {other}. {fix}")

@@ -110,7 +110,7 @@ def test_settings_reach_every_worker_and_no_worker_imports_torch():
     assert pids == [first] * 2 + [last] * 3
     assert first != last
     with pytest.raises(rp.ConfigError, match="Did you mean 'shelves'"):
-        data.set_attr("shelfs", 1)
+        data.set_attr("shelvs", 1)
     with pytest.raises(rp.ConfigError, match="cannot leave a worker"):
         data.call("lock")
     with pytest.raises(rp.ConfigError, match="cannot be sent to a worker"):
