@@ -143,6 +143,8 @@ def _environment(factory: EnvFactory) -> dict[str, Any]:
     source = factory.source
     if isinstance(source, EnvSpec) or is_importable(source):
         return {"env": source.id if isinstance(source, EnvSpec) else source, "env_kwargs": factory.kwargs or None}
+    if factory.copies is not None:
+        return {"env": describe(source), "env_kwargs": factory.kwargs or None}
     if factory.is_instance:
         *wrappers, real = layers(source)
         spec = getattr(real, "spec", None)

@@ -76,4 +76,8 @@ def copy_raw(value: Any) -> Any:
         return value.copy()
     if type(value) is dict:
         return {key: copy_raw(part) for key, part in value.items()}
-    return value if isinstance(value, int | float | np.number) else copy.deepcopy(value)
+    if type(value) in (list, tuple):
+        return type(value)(map(copy_raw, value))
+    if isinstance(value, int | float | np.number):
+        return value
+    return value.detach().clone() if hasattr(value, "grad_fn") else copy.deepcopy(value)

@@ -132,7 +132,11 @@ class SingleAgentStepper:
             if not math.isfinite(reward):
                 raise NonFiniteError(f"the reward (rewards) of environment {env} is {reward}")
             flags = bool(out.terminateds[t, env]), bool(out.truncateds[t, env])
-            ends = {None: AgentEnd(self._last_observations.pop(env), *flags)} if any(flags) else {}
+            ends = {}
+            if any(flags):
+                last = self._last_observations.pop(env)
+                is_missing = flags[0] and not self.envs.observations.accepts(last)
+                ends = {None: AgentEnd(None if is_missing else last, *flags)}
             observations = {} if ends else {None: self.envs.latest(env)[0]}
             for observer in self._observers:
                 observer.on_action(env, None, "", actions[env], choices[env])
@@ -267,10 +271,6 @@ class SingleAgentCollector(Collector[Envs]):
         """The observation that each step led to, with an episode's last one in place of the reset's."""
         new_obs = out.obs[1:].copy()
         for t, env, final in out.finals:
-            try:
-                self.envs.observations.admit(final, env)
-            except (EnvError, NonFiniteError) as error:
-                raise with_step(f"{self._step_name(t)}, an episode's last", error) from None
             new_obs[t, env] = final[0]
         return new_obs
 

@@ -1,8 +1,10 @@
 """From what a user writes (`env`, `env_kwargs`, `wrappers`) to Gymnasium and PettingZoo environments."""
 
+import copy
 import importlib.util
 import inspect
 import re
+import reprlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -12,11 +14,12 @@ from typing import Any, Protocol
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator, parse_env_id
 
-from rlpolicy.credentials import hidden_in_text, refuse_hidden
+from rlpolicy.credentials import hidden, hidden_in_text, refuse_hidden
 from rlpolicy.envs import envpool
 from rlpolicy.envs.attributes import copy_containers, layer_attribute
+from rlpolicy.envs.interface import with_gradients
 from rlpolicy.errors import ConfigError, did_you_mean, summarize
-from rlpolicy.imports import import_callable, import_module, public_names, split_path
+from rlpolicy.imports import import_callable, import_module, public_names, running_users_code, split_path
 
 
 class MultiAgentEnv(Protocol):
@@ -33,7 +36,7 @@ class TensorSimulator(Protocol):
 
 
 AnyEnv = gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]
-EnvSource = str | Callable[..., Any] | AnyEnv | MultiAgentEnv | TensorSimulator
+EnvSource = str | Callable[..., Any] | Sequence[Callable[..., Any]] | AnyEnv | MultiAgentEnv | TensorSimulator
 
 # Ids that a package registers when it is imported. A checkpoint may name these, and no other module.
 KNOWN_PACKAGES = {
@@ -52,6 +55,20 @@ KNOWN_PACKAGES = {
 _NEEDS = {"rlpolicy.envs.teams": "pettingzoo"}
 _OWN_WRAPPERS = ("rlpolicy.envs.partial.KeepFeatures",)
 _EXTRAS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 200
+_SHIMMY = (
+    "Port it to gymnasium, or pip install shimmy and give a function that returns {}. Use GymV21CompatibilityV0 "
+    "instead if its step() returns four values."
+)
+# What to do with the environments of other libraries, by the module of a base class.
+_FOREIGN = {
+    "gym.": "an environment of the old gym package. " + _SHIMMY.format("shimmy.GymV26CompatibilityV0(env=...)"),
+    "supersuit.vector.": "one of SuperSuit's vector environments. Pass the PettingZoo environment itself, from before "
+    "pettingzoo_env_to_vec_env_v1, and set num_envs for copies of it. One policy then plays all its agents.",
+    "stable_baselines3.common.vec_env.": "a VecEnv of Stable-Baselines3. Pass the list of functions that it was made "
+    "from, or one of them with num_envs.",
+}
 
 
 def is_multi_agent(env: Any) -> bool:
@@ -122,6 +139,13 @@ def _registered(env_id: str) -> EnvSpec | None:
     return gym.registry.get(env_id)
 
 
+def _refuse_old_gym_id(env_id: str) -> None:
+    registry = getattr(sys.modules.get("gym.envs.registration"), "registry", ())
+    if env_id in getattr(registry, "env_specs", registry):
+        fix = _SHIMMY.format(f"shimmy.GymV26CompatibilityV0({env_id!r})")
+        raise ConfigError(f"{env_id} is registered with the old gym package, not with gymnasium. {fix}")
+
+
 def _find(env: str) -> EnvSpec | Callable[..., Any]:
     """The spec or the constructor that an id or an import path names."""
     if task := envpool.task_of(env):
@@ -138,6 +162,7 @@ def _find(env: str) -> EnvSpec | Callable[..., Any]:
     if ":" not in env and ("." not in env or re.search(r"-v\d+$", env)):
         if maker := _zoo_constructor(env):
             return maker
+        _refuse_old_gym_id(env)
         raise ConfigError(
             f"There is no environment {env!r}.{did_you_mean(env, [*gym.registry, *_zoo_registry()])} "
             "Give a registered Gymnasium or PettingZoo id, or your own class as module:Name."
@@ -148,6 +173,7 @@ def _find(env: str) -> EnvSpec | Callable[..., Any]:
         return getattr(module, name)
     if found := _registered(name) or _module_constructor(module, name) or _zoo_constructor(name):
         return found
+    _refuse_old_gym_id(name)
     nearest = did_you_mean(name, [*public_names(module), *gym.registry, *_zoo_registry()])
     raise ConfigError(f"{module_name} neither defines nor registers an environment {name!r}.{nearest}")
 
@@ -197,12 +223,24 @@ def are_known_wrappers(wrappers: Any) -> bool:
     return set(names) <= {*gym.wrappers.__all__, *_OWN_WRAPPERS} - {"RecordVideo"}
 
 
+def _refuse_foreign(env: Any) -> None:
+    """Say what to do with a built environment that has another library's interface."""
+    name, modules = type(env).__name__, [kind.__module__ for kind in type(env).__mro__]
+    for prefix, what in () if isinstance(env, gym.Env) else _FOREIGN.items():
+        if any(module.startswith(prefix) for module in modules):
+            raise ConfigError(f"{name} is {what}")
+
+
 def _is_env(env: Any) -> bool:
     return isinstance(env, gym.Env | gym.vector.VectorEnv) or is_multi_agent(env) or is_batched(env)
 
 
 class EnvFactory:
-    """How to build an environment. The arguments are those of `RolloutDataModule`."""
+    """How to build an environment. The arguments are those of `RolloutDataModule`.
+
+    Attributes:
+        copies: If `env` is a list, with a function for each copy, its length.
+    """
 
     def __init__(self, env: EnvSource, env_kwargs: Mapping[str, Any] | None, wrappers: Sequence[Any] | None) -> None:
         if not isinstance(env_kwargs, Mapping | None):
@@ -213,10 +251,18 @@ class EnvFactory:
         self.kwargs = dict(env_kwargs or {})
         self.wrappers = [(_find_wrapper(name), args) for name, args in map(wrapper_entry, wrappers or ())]
         self.name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
-        self.is_instance = _is_env(env)
+        _refuse_foreign(env)
+        self.is_instance, self.copies = _is_env(env), None
         if self.is_instance and self.kwargs:
             raise ConfigError("env_kwargs cannot reach an environment that is already built. Pass its class.")
-        if not (self.is_instance or isinstance(env, str) or callable(env)):
+        if isinstance(env, list | tuple):
+            if not env or not all(callable(make) and not _is_env(make) for make in env):
+                raise ConfigError(
+                    "A list as env must hold a function for each copy, as in [functools.partial(MyEnv, port) for port "
+                    f"in ports], but it is {env!r:.200}."
+                )
+            env, self.copies = list(env), len(env)
+        elif not (self.is_instance or isinstance(env, str) or callable(env)):
             raise ConfigError(
                 f"env must be an id such as 'CartPole-v1', an import path or a callable, but it is {env!r}."
             )
@@ -228,8 +274,19 @@ class EnvFactory:
         """Whether the environment registers a vector version of itself."""
         return isinstance(self.source, EnvSpec) and self.source.vector_entry_point is not None
 
-    def make(self) -> Any:
+    def of_copy(self, index: int) -> "EnvFactory":
+        """The factory of one copy. Past the end of a list, the count starts again."""
+        if self.copies is None:
+            return self
+        own, index = copy.copy(self), index % self.copies
+        own.source, own.name, own.copies = self.source[index], f"env[{index}]", None
+        return own
+
+    @with_gradients
+    def make(self, index: int = 0) -> Any:
         """One environment, or whatever vector environment the user's callable returns."""
+        if self.copies is not None:
+            return self.of_copy(index).make()
         if self.is_instance:
             return self._wrap(self.source)
         if self.is_envpool:
@@ -239,6 +296,7 @@ class EnvFactory:
             return self._wrap(self._build(partial(gym.make, self.source, disable_env_checker=True)))
         return self._wrap(self._build(self.source))
 
+    @with_gradients
     def make_native(self, num_envs: int) -> AnyEnv:
         """The environment's own vector version."""
         if self.is_envpool:
@@ -248,7 +306,8 @@ class EnvFactory:
 
     def _build(self, make: Callable[..., Any]) -> Any:
         try:
-            return make(**copy_containers(self.kwargs))
+            with running_users_code():
+                return make(**copy_containers(self.kwargs))
         except ConfigError:
             raise
         except gym.error.DependencyNotInstalled as error:
@@ -266,7 +325,8 @@ class EnvFactory:
                         f"{did_you_mean(unknown[1], takes.parameters)} "
                         f"It takes: {', '.join(takes.parameters) or 'nothing'}."
                     ) from error
-            message = f"Building {self.name} with env_kwargs {self.kwargs} failed with {summarize(error)}"
+            given = ", ".join(f"{name!r}: {_SHORT.repr(value)}" for name, value in hidden(self.kwargs).items())
+            message = f"Building {self.name} with env_kwargs {{{given}}} failed with {summarize(error)}"
             raise ConfigError(hidden_in_text(message, self.kwargs)) from error
 
     def _wrap(self, env: Any) -> AnyEnv:
@@ -274,9 +334,11 @@ class EnvFactory:
             try:
                 env = wrapper(env, **copy_containers(kwargs))
             except Exception as error:
+                _refuse_foreign(env)
                 name = getattr(wrapper, "__name__", wrapper)
                 message = f"The wrapper {name} failed on {self.name} with {summarize(error)}"
                 raise ConfigError(hidden_in_text(message, kwargs)) from error
+        _refuse_foreign(env)
         if not _is_env(env):
             raise ConfigError(
                 f"{self.name} gave a {type(env).__name__}, which is not a gymnasium.Env, a gymnasium.vector.VectorEnv, "

@@ -39,7 +39,7 @@ class EnvHandle:
         self._mask_attribute: MaskAttribute | None = None
 
     def rebuild(self, make: Callable[[], Any]) -> None:
-        """Close the environment, which has failed, and go on with a new one."""
+        """Close the environment, which may have failed, and go on with a new one."""
         with suppress(Exception):
             self.env.close()
         had_snapshot = self._snapshot is not None
@@ -60,7 +60,7 @@ class EnvHandle:
 
     @property
     def raw_reward(self) -> Any:
-        """The latest step's reward beneath the reward wrappers; `None` if there are no such wrappers."""
+        """The latest step's reward beneath the reward wrappers; `None` if the step's own is the one to report."""
         return None if self._tap is None else self._tap.reward
 
     def use_mask_attribute(self, name: str) -> bool:
@@ -201,6 +201,7 @@ class EnvGroup:
 
     def __init__(self, backend: EnvBackend) -> None:
         self.backend = backend
+        self._deferred: dict[int, Exception] = {}
 
     def built(self) -> list[Any]:
         """Each environment with its wrappers, or the one vector environment. They must be in this process."""
@@ -243,6 +244,17 @@ class EnvGroup:
             add_env_index(error, index)
             raise error
         return self.restarts.rebuild(self.backend, index, error, self._steps_taken)
+
+    def defer(self, error: Exception, index: int) -> None:
+        """Have an environment that has raised `error` between steps rebuilt at its next one; or raise the error."""
+        if self.restarts is None or not self.restarts.applies_to(error):
+            add_env_index(error, index)
+            raise error
+        self._deferred[index] = error
+
+    def replace(self, index: int, make: Callable[[], Any]) -> None:
+        """Close an environment, and put a new one with the same spaces in its place. It must be reset."""
+        self.backend.call("rebuild", {index: (make,)})
 
     def on_restart(self, hook: Callable[["EnvGroup"], Any]) -> None:
         """Whenever a worker is replaced, call `hook` with its new environments, before their first reset."""

@@ -1,16 +1,34 @@
-"""Checking the results of `reset` and `step` against Gymnasium's interface."""
+"""Calling `reset` and `step`, and checking their results against Gymnasium's interface."""
 
-from collections.abc import Mapping
-from typing import Any
+import sys
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from rlpolicy.errors import EnvError
-from rlpolicy.spaces.base import Codec
 
 BOOLEANS = frozenset((bool, np.bool_))
 TIME_LIMIT_KEY = "TimeLimit.truncated"
 """The key in `info` by which the old `gym` package, whose `step` had one flag, marked a time limit."""
+
+
+_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+
+
+def with_gradients(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Decorates what calls an environment, which so runs in torch's ordinary mode and may train a model of its own."""
+
+    @wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        torch = sys.modules.get("torch")  # a worker need not have it
+        if torch is None or torch.is_grad_enabled():
+            return function(*args, **kwargs)
+        with torch.set_grad_enabled(True):
+            return function(*args, **kwargs)
+
+    return call
 
 
 def checked_reset(result: Any) -> tuple[Any, dict[str, Any]]:
@@ -66,10 +84,8 @@ def episode_end(reward: Any, terminated: Any, truncated: Any, info: Any) -> tupl
     return terminated, truncated
 
 
-def bad_step(result: Any, error: Exception, codec: Codec, *leading: int) -> EnvError:
+def bad_step(result: Any, error: Exception) -> EnvError:
     """The error for a result of `step` that could not be stored."""
-    if isinstance(result, tuple) and len(result) == 5:
-        codec.check(result[0], *leading)
     return EnvError(
         "step() must return (observation, reward, terminated, truncated, info), with one number as the "
         f"reward, but it returned {result!r:.200} ({error})"

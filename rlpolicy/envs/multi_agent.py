@@ -11,10 +11,12 @@ from gymnasium import spaces
 from rlpolicy.distributions.masks import MASK_METHOD, MASK_NAMES, find_mask
 from rlpolicy.envs.attributes import MaskAttribute
 from rlpolicy.envs.group import EnvBackend, EnvGroup, EnvHandle
-from rlpolicy.envs.interface import BOOLEANS, episode_end
+from rlpolicy.envs.interface import BOOLEANS, episode_end, with_gradients
 from rlpolicy.envs.vector import Narrow
 from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.spaces.agents import AgentSpaces, blank_member
+from rlpolicy.spaces.base import Codec
+from rlpolicy.spaces.choose import codec_for, widened
 
 _MASK_NAMES = frozenset(MASK_NAMES)
 
@@ -97,6 +99,7 @@ class AgentEnvHandle(EnvHandle):
         try:
             observations, rewards, terminations, truncations, infos = result
             rewards, infos = dict(rewards.items()), infos or {}
+            observations.keys(), infos.keys()  # anything but a mapping raises here
             for flags in (truncations, terminations):
                 for agent in [agent for agent, flag in flags.items() if type(flag) not in BOOLEANS or flag]:
                     terminated, truncated = terminations.get(agent, False), truncations.get(agent, False)
@@ -198,6 +201,7 @@ class AgentEnvs(EnvGroup):
     Attributes:
         count: How many copies there are.
         agent_spaces: Every possible agent, with the spaces that a policy sees.
+        turns: The latest of each copy, by its index.
     """
 
     def __init__(self, backend: EnvBackend, narrow: Narrow) -> None:
@@ -210,7 +214,10 @@ class AgentEnvs(EnvGroup):
             raise ConfigError("Every copy of the environment must have the same possible_agents and spaces.")
         self.count, self.agent_spaces = len(backend.indices), first
         self._handles = backend.handles
+        self.turns: dict[int, Turn] = {}
+        self._codecs: dict[Any, Codec] = {}
 
+    @with_gradients
     def find_state(self) -> None:
         """Set `agent_spaces.state`: the space of `env.state()`, or without one, of all the agents' observations."""
         if self.agent_spaces.state is not None:
@@ -223,14 +230,17 @@ class AgentEnvs(EnvGroup):
             space = spaces.Tuple(observations.values())
         self.agent_spaces = replace(self.agent_spaces, state=space)
 
+    @with_gradients
     def reset(self, index: int, seed: int | None = None, **how: Any) -> Turn:
         """Start a new episode in one environment. `how` may hold `options`."""
         while True:
             self.backend.send_resets({index: seed}, how)
             try:
-                return self._handles[index].reset(seed=seed, **how)
+                turn = self.turns[index] = self._handles[index].reset(seed=seed, **how)
             except Exception as error:
                 seed = self.rebuild_after(error, index)
+            else:
+                return turn
 
     def send(self, actions: Sequence[dict[Any, Any]], restart: bool) -> Collection[int]:
         """Announce a `step` of each environment, and with `restart` a `reset` at an end, so that workers can go ahead.
@@ -241,10 +251,24 @@ class AgentEnvs(EnvGroup):
         self._steps_taken += 1
         return self.backend.send_steps(actions, restart, None)
 
+    @with_gradients
     def step(self, index: int, actions: dict[Any, Any]) -> Turn:
         """Send one environment the actions of the agents that were due."""
-        return self._handles[index].step(actions)
+        if index in self._deferred:
+            raise self._deferred.pop(index)
+        turn = self.turns[index] = self._handles[index].step(actions)
+        for agent, (obs, terminated) in turn.ends.items():
+            # No target reads the observation after a termination, so a broken one counts as missing.
+            if terminated and obs is not None and not self._accepts(agent, obs):
+                turn.ends[agent] = None, True
+        return turn
 
+    def _accepts(self, agent: Any, obs: Any) -> bool:
+        if agent not in self._codecs and agent in self.agent_spaces.observations:
+            self._codecs[agent] = widened(codec_for(self.agent_spaces.observations[agent], "obs"))
+        return agent in self._codecs and self._codecs[agent].accepts(obs)
+
+    @with_gradients
     def state(self, index: int) -> Any:
         """One environment's global state, a member of `agent_spaces.state`."""
         self.backend.fetch_extras()

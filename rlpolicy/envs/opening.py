@@ -6,7 +6,7 @@ import gymnasium as gym
 
 from rlpolicy.envs.conventions import probe
 from rlpolicy.envs.envpool import refuse_async
-from rlpolicy.envs.factory import EnvFactory, is_multi_agent
+from rlpolicy.envs.factory import EnvFactory, is_batched, is_multi_agent
 from rlpolicy.envs.group import EnvHandle, LocalBackend, refuse_shared_copies
 from rlpolicy.envs.multi_agent import AgentEnvHandle, AgentEnvs
 from rlpolicy.envs.simulator import Simulator
@@ -29,12 +29,16 @@ def open_envs(
     workers: WorkerOptions | None = None,
 ) -> Envs | AgentEnvs | Simulator:
     """`num_envs` environments; if that is `None`, as many as the user built, or else `default_count`."""
-    count = num_envs or (1 if factory.is_instance else default_count)
+    count = num_envs or factory.copies or (1 if factory.is_instance else default_count)
+    if factory.copies not in (None, count):
+        raise ConfigError(f"num_envs is {num_envs}, but env lists {factory.copies} copies. Leave num_envs out.")
     if vectorization in IN_WORKERS:
         return _open_in_workers(factory, count, narrow, workers or WorkerOptions())
     if factory.is_envpool or (vectorization == "native" and factory.has_native):
         return _adapt_vector(factory.make_native(count), count, narrow)
     first = factory.make()
+    if factory.copies is not None and is_batched(first):
+        raise ConfigError("A list as env must make ordinary environments, but env[0] gives a vector environment.")
     if (observations := probe(first)) is not None:
         simulator = Simulator(first, observations, narrow)
         if num_envs not in (None, simulator.count):
@@ -53,7 +57,7 @@ def open_envs(
     if wants_native and factory.has_native and (native := _equal_native(factory, count, first, narrow)):
         first.close()
         return native
-    return group_of([first, *(factory.make() for _ in range(count - 1))], narrow)
+    return group_of([first, *map(factory.make, range(1, count))], narrow)
 
 
 def group_of(envs: list[Any], narrow: Narrow) -> PlainEnvs | AgentEnvs:
@@ -76,6 +80,11 @@ def _open_in_workers(factory: EnvFactory, count: int, narrow: Narrow, options: W
 def _adapt_vector(env: Any, num_envs: int | None, narrow: Narrow) -> Envs:
     if num_envs not in (None, env.num_envs):
         raise ConfigError(f"num_envs is {num_envs}, but the vector environment has {env.num_envs}. Leave num_envs out.")
+    if not (hasattr(env, "single_observation_space") and hasattr(env, "single_action_space")):
+        raise ConfigError(
+            f"{type(env).__name__} is a VectorEnv without single_observation_space and single_action_space. Set them "
+            "to one environment's spaces. If its rows are the agents of a PettingZoo environment, pass that instead."
+        )
     refuse_async(env.unwrapped)
     return GymVectorEnvs(env, narrow)
 

@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rlpolicy.credentials import hidden_in_text
@@ -83,7 +84,7 @@ class EnvRestarts:
             time.sleep(PAUSES[self._failures[index]])
             self._failures[index] += 1
             try:
-                backend.call("rebuild", {index: (self._make,)})
+                backend.call("rebuild", {index: (partial(self._make, self.first_index + index),)})
             except _StillFails as failure:
                 error = failure
             else:
@@ -93,10 +94,10 @@ class EnvRestarts:
             f"environment {index} has failed {len(PAUSES) + 1} times in a row, despite restart_on"
         ) from error
 
-    def _make(self) -> Any:
+    def _make(self, index: int) -> Any:
         """A new environment with the curriculum's settings. It runs in the environment's own process."""
         try:
-            env = self._factory.make()
+            env = self._factory.make(index)
             for change in self.changes:
                 with suppress(ConfigError):  # an attribute that only a reset creates
                     apply_change(env, change)

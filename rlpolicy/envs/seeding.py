@@ -4,6 +4,9 @@ from enum import IntEnum
 
 import numpy as np
 
+ENV_SEED_LIMIT = 2**31
+"""Every seed that is derived for an environment is below this, because simulators keep theirs in a C `int`."""
+
 
 class Stream(IntEnum):
     """What a derived seed is for."""
@@ -18,6 +21,7 @@ class Stream(IntEnum):
 def derive_seed(seed: int, stream: Stream, *place: int) -> int:
     """A seed that no other `(seed, stream, place)` shares, as it would if they were added up.
 
-    It has 32 bits, the most that `np.random.seed` and many environments accept.
+    It has 32 bits, the most that `np.random.seed` accepts; that of an environment has 31.
     """
-    return int(np.random.SeedSequence(seed, spawn_key=(int(stream), *place)).generate_state(1)[0])
+    derived = int(np.random.SeedSequence(seed, spawn_key=(int(stream), *place)).generate_state(1)[0])
+    return derived % ENV_SEED_LIMIT if stream is Stream.ENVIRONMENTS else derived

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 from rlpolicy.distributions.masks import value_at
 from rlpolicy.envs.episode_metrics import SUCCESS_KEYS, EpisodeMetrics
-from rlpolicy.envs.group import EnvBackend, EnvGroup, EnvHandle, LocalBackend, add_env_index
+from rlpolicy.envs.group import EnvBackend, EnvGroup, EnvHandle, LocalBackend
 from rlpolicy.envs.interface import (
     BOOLEANS,
     TIME_LIMIT_KEY,
@@ -20,10 +20,12 @@ from rlpolicy.envs.interface import (
     episode_end,
     flags_of,
     refuse_swapped,
+    with_gradients,
 )
 from rlpolicy.envs.wrappers import has_reward_wrapper
-from rlpolicy.errors import ConfigError, EnvError
+from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
 from rlpolicy.packing import packed, unpacked
+from rlpolicy.spaces.agents import blank_member
 from rlpolicy.spaces.choose import codec_for, widened
 
 Narrow = Callable[[gym.Space[Any]], gym.Space[Any]]
@@ -34,6 +36,7 @@ OnEnd = Callable[[int, int, Any, Any, bool], None]
 still in that state, which it is not if it has reset itself."""
 
 _INTEGERS = (int, np.int64)
+_NUMBERS = frozenset((float, int, np.float64, np.float32))
 
 
 @dataclass
@@ -44,7 +47,7 @@ class StepArrays:
         obs: One row longer than the rest; `obs[t + 1]` is what the policy sees after step `t`.
         raw_rewards: The rewards beneath any reward wrappers. Without such wrappers it is the same array as `rewards`.
         valid: False for the filler step that follows an episode's end in next-step autoreset mode, and if `broken`.
-        finals: `(t, env, observation)` for each last observation that a reset replaced in `obs`.
+        finals: `(t, env, observation)` for each last observation, in stored form, that a reset replaced in `obs`.
         broken: `(t, env)` for each step that was lost with a worker or a restart. `obs[t + 1]` starts a new episode.
     """
 
@@ -86,8 +89,15 @@ class Envs(EnvGroup, ABC):
         self.observations = widened(codec_for(narrow(observation_space), "obs"))
         self.actions = codec_for(action_space, "actions")
         self._handles = backend.handles
-        self._with_raw_rewards = [index for index, found in enumerate(self.apply(has_reward_wrapper)) if found]
         self._info_keys: Sequence[str] = ()
+        self._find_reward_wrappers()
+
+    def _find_reward_wrappers(self) -> None:
+        self._with_raw_rewards = [index for index, found in enumerate(self.apply(has_reward_wrapper)) if found]
+
+    def replace(self, index: int, make: Callable[[], Any]) -> None:
+        super().replace(index, make)
+        self._find_reward_wrappers()
 
     def allocate(self, steps: int) -> StepArrays:
         """Arrays for `steps` steps."""
@@ -145,10 +155,20 @@ class Envs(EnvGroup, ABC):
         """For each environment, whether its next action counts; `None` if all do."""
         return None
 
-    def _keep_final(self, out: StepArrays, t: int, index: int, raw: Any) -> None:
+    def _final(self, out: StepArrays, t: int, index: int, raw: Any) -> Any:
+        """The stored form of an episode's last observation, with a leading axis.
+
+        No target reads it after a termination, so there it may be missing or broken. The one before then stands in.
+        """
         final = self.observations.allocate(1)
-        final[0] = self.observations.check(raw)
-        out.finals.append((t, index, final))
+        try:
+            final[0] = self.observations.check(raw)
+            self.observations.admit(final, index)
+        except (EnvError, NonFiniteError):
+            if not out.terminateds[t, index]:
+                raise
+            final[0] = out.obs[t][index]
+        return final
 
 
 def _spaces_of(env: Any) -> dict[str, gym.Space[Any]]:
@@ -177,6 +197,7 @@ class PlainEnvs(Envs):
         super().__init__(backend, len(backend.indices), first["observation_space"], first["action_space"], narrow)
         self.results: list[Any] = [(None, {})] * self.count
 
+    @with_gradients
     def reset(self, seeds: Sequence[int | None], **how: Any) -> Any:
         self.backend.send_resets(dict(enumerate(seeds)), how)
         observations = self.observations.allocate(self.count)
@@ -202,6 +223,7 @@ class PlainEnvs(Envs):
         self.backend.send_resets({index: seed}, how)
         return self._reset_one(index, seed=seed, **how)
 
+    @with_gradients
     def step(
         self,
         actions: Any,
@@ -216,27 +238,27 @@ class PlainEnvs(Envs):
         follower = metrics if metrics is not None and metrics.reductions else None
         self._steps_taken += 1
         broken = self.backend.send_steps(each, restart, self._info_keys if follower is None else None)
+        kinds = "biuf" if getattr(self.observations, "dtype", None) in (np.float32, np.float64) else "biu"
+        deferred, ends = self._deferred, []
         for index, handle in enumerate(self._handles):
             try:
+                if deferred and index in deferred:
+                    raise deferred.pop(index)
                 result = handle.step(each[index])
             except Exception as error:
+                error.add_note(f"The action was {each[index]!r:.120}.")
                 result = self._reset_anew(error, index), 0.0, False, False, self.results[index][-1]
                 broken = [*broken, index]
             try:
                 raw, reward, terminated, truncated, info = result
                 results[index] = raw, reward, terminated, truncated, info
-                rewards[index] = reward.item() if type(reward) is np.ndarray else reward
-                observations[index] = raw
+                rewards[index] = reward if type(reward) in _NUMBERS or not hasattr(reward, "item") else reward.item()
                 if type(terminated) not in BOOLEANS or type(truncated) not in BOOLEANS or terminated:
                     terminated, truncated = episode_end(reward, terminated, truncated, info)
             except EnvError:
                 raise
-            except (TypeError, ValueError, OverflowError) as error:
-                raise bad_step(result, error, self.observations) from None
-            # The assignment may have broadcast it or cut off a fraction. The usual forms need no full check.
-            is_exact = raw.shape == shape if type(raw) is np.ndarray else type(raw) in _INTEGERS and shape == ()
-            if not is_exact:
-                self.observations.check(raw)
+            except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+                raise bad_step(result, error) from None
             if follower is not None:
                 follower.note(index, [(info, raw)])
             if terminated or truncated:
@@ -246,13 +268,32 @@ class PlainEnvs(Envs):
                 if on_end is not None:
                     on_end(t, index, raw, info, True)
                 out.terminateds[t, index], out.truncateds[t, index] = terminated, truncated
+                final = self._final(out, t, index, raw)
                 if restart:
-                    self._keep_final(out, t, index, raw)
-                    observations[index] = self.observations.check(self._reset_one(index))
+                    out.finals.append((t, index, final))
+                    raw = self._reset_one(index)
+                else:
+                    ends.append((index, final))
+                    raw = blank_member(self.observations.space)
+            # Assignment would broadcast it or cut off a fraction. The usual forms need no full check.
+            if type(raw) is np.ndarray:
+                is_exact = raw.shape == shape and raw.dtype.kind in kinds
+            else:
+                is_exact = type(raw) in _INTEGERS and shape == ()
+            try:
+                observations[index] = raw if is_exact else self.observations.check(raw)
+            except (TypeError, OverflowError, ValueError):
+                self.observations.check(raw)  # which says what is wrong
+                raise
         self.observations.admit(observations)
+        for index, final in ends:
+            observations[index] = final[0]
         if wrapped := self._with_raw_rewards:
-            out.raw_rewards[t] = rewards
-            out.raw_rewards[t, wrapped] = np.hstack([self._handles[index].raw_reward for index in wrapped])
+            raw_rewards = out.raw_rewards[t]
+            raw_rewards[:] = rewards
+            for index in wrapped:
+                if (reward := self._handles[index].raw_reward) is not None:
+                    raw_rewards[index] = reward
         for index in broken:
             out.valid[t, index] = False
             out.broken.append((t, index))
@@ -268,15 +309,16 @@ class PlainEnvs(Envs):
         values = [info.get(key) if is_flat and type(info) is dict else value_at(info, key) for info in infos]
         return values if values[0] is not None or any(value is not None for value in values) else None
 
+    @with_gradients
     def action_masks(self) -> Any:
         self.backend.fetch_extras()
         masks: list[Any] = []
-        try:
-            for handle in self._handles:
+        for index, handle in enumerate(self._handles):
+            try:
                 masks.append(handle.read_mask())
-        except Exception as error:
-            add_env_index(error, len(masks))
-            raise
+            except Exception as error:
+                self.defer(error, index)
+                masks.append(np.ones(sum(self.actions.columns), bool))  # for an action that is never used
         return masks
 
 
@@ -314,6 +356,7 @@ class GymVectorEnvs(Envs):
         # For each environment, the batch of observations and infos that holds its latest ones.
         self._latest_batches: list[tuple[Any, Any]] = []
 
+    @with_gradients
     def reset(self, seeds: Sequence[int | None], **how: Any) -> Any:
         # Given one seed, Gymnasium's would use seed + i, and runs with different seeds could share streams.
         seed: Any = list(seeds) if self._has_copies else seeds[0]
@@ -323,6 +366,7 @@ class GymVectorEnvs(Envs):
         self._latest_batches = [(raw, self._info)] * self.count
         return self.observations.encode(raw, self.count)
 
+    @with_gradients
     def step(
         self,
         actions: Any,
@@ -337,7 +381,7 @@ class GymVectorEnvs(Envs):
             raw, rewards, terminated, truncated, info = result
             out.rewards[t] = rewards
         except (TypeError, ValueError) as error:
-            raise bad_step(result, error, self.observations, self.count) from None
+            raise bad_step(result, error) from None
         if not (self._are_flags(terminated) and self._are_flags(truncated)):
             terminated = flags_of("terminated", terminated, self.count)
             truncated = flags_of("truncated", truncated, self.count)
@@ -349,18 +393,31 @@ class GymVectorEnvs(Envs):
         observations[...] = self.observations.check(raw, self.count)
         self._info, self._latest_batches = info, [(raw, info)] * self.count
         ended = out.terminateds[t] | out.truncateds[t]
-        if ended.any() or (metrics is not None and metrics.reductions):
+        has_ends = ended.any()
+        if has_ends or (metrics is not None and metrics.reductions):
             self._report(t, ended, on_end, metrics)
         if self.mode is AutoresetMode.NEXT_STEP:
             np.logical_not(self._awaits_reset, out=out.valid[t])
             self._awaits_reset = ended & out.valid[t]
             if "final_obs" in info or "final_observation" in info:
                 raise EnvError("the vector environment resets in the same step, so set its metadata['autoreset_mode']")
-        elif restart and ended.any():
+        elif restart and has_ends:
             self._restart(ended, out, t)
-        self.observations.admit(observations)
+        if self.mode is AutoresetMode.SAME_STEP or (restart and self.mode is AutoresetMode.DISABLED) or not has_ends:
+            self.observations.admit(observations)
+        else:
+            self._admit_with_finals(out, t)
         if self._with_raw_rewards:
-            out.raw_rewards[t] = self._handle.raw_reward
+            out.raw_rewards[t] = rewards if (beneath := self._handle.raw_reward) is None else beneath
+
+    def _admit_with_finals(self, out: StepArrays, t: int) -> None:
+        """Admit a batch that holds last observations. Only if one is refused are they taken one by one."""
+        observations = out.obs[t + 1]
+        try:
+            self.observations.admit(observations)
+        except (EnvError, NonFiniteError):
+            for row in range(self.count):
+                observations[row] = self._final(out, t, row, self._latest_obs(row))[0]
 
     def _are_flags(self, raw: Any) -> bool:
         return type(raw) is np.ndarray and raw.dtype == bool and raw.shape == (self.count,)
@@ -403,11 +460,11 @@ class GymVectorEnvs(Envs):
             if "final_obs" not in info:
                 raise EnvError("in same-step autoreset mode an episode's end must come with info['final_obs']")
             for row in rows:
-                self._keep_final(out, t, row, info["final_obs"][row])
+                out.finals.append((t, row, self._final(out, t, row, info["final_obs"][row])))
             return
+        out.finals += [(t, row, self._final(out, t, row, self._latest_obs(row))) for row in rows]
         raw, new_info = checked_reset(self._handle.reset(options={"reset_mask": ended}))
         for row in rows:
-            out.finals.append((t, row, observations[row : row + 1].copy()))
             self._latest_batches[row] = raw, new_info
         first_obs = self.observations.allocate(self.count)
         first_obs[...] = self.observations.check(raw, self.count)
@@ -419,12 +476,15 @@ class GymVectorEnvs(Envs):
                 self._info[key] = [(new if ended[row] or old is None else old)[row] for row in range(self.count)]
 
     def latest(self, index: int) -> tuple[Any, Any]:
-        observations, infos = self._latest_batches[index]
-        return _observation_row(self.full_observation_space, observations, index), row_of(infos, index)
+        return self._latest_obs(index), row_of(self._latest_batches[index][1], index)
+
+    def _latest_obs(self, index: int) -> Any:
+        return _observation_row(self.full_observation_space, self._latest_batches[index][0], index)
 
     def info(self, key: str) -> Any:
         return value_at(self._info, key)
 
+    @with_gradients
     def action_masks(self) -> Any:
         return self._handle.read_mask()
 

@@ -170,9 +170,12 @@ class WorkerHost:
         self._progress[0] = index + 1
         self._progress[1] += 1
 
-    def build(self, pickled_factory: bytes, specs: Sequence[bytes], indices: range, seed: int) -> list[bool]:
+    def build(
+        self, pickled_factory: bytes, specs: Sequence[bytes], indices: range, seed: int, argv: list[str]
+    ) -> list[bool]:
         """Build the environments. The answer is whether they have several agents."""
         seed_global_streams(seed)
+        sys.argv = argv  # an environment may read its settings there
         try:
             factory: EnvFactory = pickle.loads(pickled_factory)
         except Exception as error:
@@ -182,7 +185,7 @@ class WorkerHost:
             ) from error
         for index in indices:
             self.enter(index)
-            env = _make(factory, specs)
+            env = _make(factory, index, specs)
             if is_batched(env) and (not isinstance(env, gym.Env) or layer_attribute(env, "num_envs") > 1):
                 raise ConfigError(f"{factory.name} gives a vector environment, but workers need ordinary ones.")
             self.handles[index] = AgentEnvHandle(env) if is_multi_agent(env) else EnvHandle(env)
@@ -287,10 +290,10 @@ def seed_global_streams(seed: int) -> None:
         sys.modules["torch"].manual_seed(seed)
 
 
-def _make(factory: EnvFactory, specs: Sequence[bytes]) -> Any:
+def _make(factory: EnvFactory, index: int, specs: Sequence[bytes]) -> Any:
     """Build one environment. The run's registered `specs` may import much, so they are loaded only if needed."""
     try:
-        return factory.make()
+        return factory.make(index)
     except ConfigError as error:
         if not isinstance(error.__cause__, gym.error.UnregisteredEnv | gym.error.DeprecatedEnv):
             raise
@@ -298,7 +301,7 @@ def _make(factory: EnvFactory, specs: Sequence[bytes]) -> Any:
         with suppress(Exception):
             spec = pickle.loads(data)
             gym.registry.setdefault(spec.id, spec)
-    return factory.make()
+    return factory.make(index)
 
 
 def _exit_with_parent(parent: int, lifeline: int) -> None:

@@ -32,6 +32,7 @@ from rlpolicy.envs.multi_agent import Turn
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.worker_process import PROGRESS_BYTES, Raised, Reply, pickle_order
 from rlpolicy.errors import ConfigError, EnvError
+from rlpolicy.imports import users_argv
 
 DEFAULT_TIMEOUT = 120.0
 MAX_WORKERS = 1024
@@ -399,7 +400,7 @@ class WorkerBackend(EnvBackend):
 
     def _build_order(self, worker: Worker) -> Order:
         seed = derive_seed(self._seed, Stream.ENVIRONMENTS, self.restarts, worker.indices[0])
-        return "build", self._factory, self._specs, worker.indices, seed
+        return "build", self._factory, self._specs, worker.indices, seed, users_argv()
 
     def _own_workers(self) -> list[Worker]:
         """A rank that `ddp_fork` makes inherits its parent's workers, and must start its own instead."""

@@ -1,6 +1,7 @@
 """Looking through wrappers: for the real environment, for what they change, and for the rewards beneath them."""
 
 import copy
+import math
 import operator
 import re
 from collections.abc import Callable, Collection
@@ -29,7 +30,6 @@ _REWARD_WRAPPERS = (
 )
 _OBSERVATION_NORMALIZERS = (gym.wrappers.NormalizeObservation, vector.NormalizeObservation)
 _MAX_UNSEEN_STEPS = 100
-# These bound the search of a wrapper's attributes for other references to its environment.
 
 
 def layers(env: Any) -> list[Any]:
@@ -119,13 +119,14 @@ def has_reward_wrapper(env: Any) -> bool:
 
 
 class RewardTap:
-    """Steps a wrapped environment, and reads the raw reward beneath its innermost reward wrapper.
+    """Steps a wrapped environment, and reads the rewards that go into its reward wrappers.
 
-    For the length of each step, a wrapper of ours sits beneath that one and adds up the rewards. No method or class
-    is replaced, and between steps the user's wrappers are exactly as they were given.
+    Nothing else can show them, so for the length of each step a stand-in of ours sits beneath each such wrapper and
+    adds them up. No method or class is replaced, and between steps the user's wrappers are exactly as they were given.
 
     Attributes:
-        reward: The raw reward of the latest step; for a vector environment, an array.
+        reward: The innermost of those rewards that was one finite number in the latest step, or `None`; for a vector
+            environment, an array. So a wrapper that makes one number of several counts as part of the environment.
     """
 
     def __init__(self, env: Any) -> None:
@@ -135,18 +136,17 @@ class RewardTap:
         self._connect()
 
     def _connect(self) -> None:
-        """Choose where our wrapper goes: into the attribute `_name` of `_holder`."""
+        """List the places of the stand-ins from the inside out: a holder's attributes, a name, and what goes there."""
         *wrappers, real = layers(self.env)
         self._links = [(wrapper, wrapper.env) for wrapper in wrappers]
-        self._holder: Any
-        self._inserted: Any
+        self._count = getattr(real, "num_envs", None)
+        self._places: list[tuple[dict[str, Any], str, Any]] = []
         if isinstance(real, SyncVectorEnv) and any(map(has_reward_wrapper, real.envs)):
-            self._holder, self._name = real, "envs"
-            self._inserted = [self._tapped_copy(index, each) for index, each in enumerate(real.envs)]
-        else:
-            self._holder = next(each for each in reversed(wrappers) if isinstance(each, _REWARD_WRAPPERS))
-            self._name, beneath = "env", self._holder.env
-            self._inserted = _StepProxy(beneath, partial(self._step_beneath, beneath))
+            self._places.append((vars(real), "envs", [self._tapped_copy(*each) for each in enumerate(real.envs)]))
+        for wrapper, beneath in reversed(self._links):
+            if isinstance(wrapper, _REWARD_WRAPPERS):
+                step = partial(self._step_beneath, len(self._places), beneath)
+                self._places.append((vars(wrapper), "env", _StepProxy(beneath, step)))
 
     def reset(self, **how: Any) -> Any:
         """The environment's own. The rewards of any steps that a reset takes belong to no episode."""
@@ -158,22 +158,36 @@ class RewardTap:
             if wrapper.env is not inner:  # a wrapper may build a new environment at each reset
                 self._connect()
                 break
-        attributes, name = vars(self._holder), self._name
-        self.reward = np.zeros(len(self._inserted)) if name == "envs" else 0.0
-        original, attributes[name] = attributes[name], self._inserted
+        self._sums: list[Any] = [0.0] * len(self._places)  # `None` once a reward there was no number
+        originals = []
+        for attributes, name, stand_in in self._places:
+            originals.append(attributes[name])
+            attributes[name] = stand_in
         try:
             result = self.env.step(action)
         finally:
-            if attributes[name] is self._inserted:
-                attributes[name] = original
+            for attributes, name, stand_in in reversed(self._places):
+                original = originals.pop()
+                if attributes[name] is stand_in:
+                    attributes[name] = original
         if not self._is_reached:
             self._refuse_bypass(result)
+        total = None
+        for total in self._sums:
+            if total is not None:
+                break
+        self.reward = total
         return result
 
-    def _step_beneath(self, beneath: Any, action: Any) -> Any:
+    def _step_beneath(self, place: int, beneath: Any, action: Any) -> Any:
         result = beneath.step(action)
-        self.reward = self.reward + result[1]  # a wrapper that skips frames takes several steps for one
-        self._is_reached = True
+        reward = result[1]
+        if self._count is None or isinstance(reward, float | int):
+            reward = _as_number(reward)
+        else:  # a tensor stays on its device
+            reward = reward if hasattr(reward, "shape") else np.array(reward)
+            reward = reward if math.prod(reward.shape) == self._count else None
+        self._add(place, reward)
         return result
 
     def _tapped_copy(self, index: int, env: Any) -> "_StepProxy":
@@ -181,11 +195,18 @@ class RewardTap:
 
         def step(action: Any) -> Any:
             result = (tap or env).step(action)
-            self.reward[index : index + 1] += result[1] if tap is None else tap.reward
-            self._is_reached = True
+            reward = _as_number(result[1]) if tap is None or tap.reward is None else tap.reward
+            self._add(0, None if reward is None else reward * (np.arange(self._count) == index))
             return result
 
         return _StepProxy(env, step)
+
+    def _add(self, place: int, reward: Any) -> None:
+        """A wrapper that skips frames takes several steps for one."""
+        total = self._sums[place]
+        self._sums[place] = None if reward is None or total is None else total + reward
+        if not place:
+            self._is_reached = True
 
     def _refuse_bypass(self, result: Any) -> None:
         """A wrapper may skip a step. If none ever arrives, the steps take another route, and returns would read 0."""
@@ -196,6 +217,15 @@ class RewardTap:
                 f"One of the wrappers {names} does not step its environment through self.env.step, so the raw rewards "
                 "cannot be read, and reported returns would be wrong. Have it call self.env.step."
             )
+
+
+def _as_number(reward: Any) -> float | None:
+    """A reward as a float, if it is one finite number."""
+    try:
+        number = reward if isinstance(reward, float) else reward.item() if hasattr(reward, "item") else reward + 0.0
+        return number if math.isfinite(number) else None
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None
 
 
 class _StepProxy:

@@ -25,6 +25,7 @@ from rlpolicy.evaluation.trajectories import Trajectory
 from rlpolicy.formats.episodes import Episode, Episodes, Tree, map_tree
 from rlpolicy.formats.recording import RecordingWriter
 from rlpolicy.spaces.choose import codec_for
+from rlpolicy.spaces.leaves import as_numbers
 from rlpolicy.spaces.nested import as_tree
 from rlpolicy.storage import AnyPath, PathOrUrl, as_path
 
@@ -47,11 +48,11 @@ def _stacked(space: Any, members: list[Any], path: str) -> Tree:
         padded[...] = members
         return as_tree(padded)
     try:
-        raw = np.array(members)
+        raw = np.array([as_numbers(member).reshape(space.shape) for member in members])
         stored = raw.astype(space.dtype)
     except (TypeError, ValueError):
         raw = stored = np.zeros(0)
-    if stored.shape[1:] != space.shape or not stored.size or (stored.dtype.kind != "f" and (stored != raw).any()):
+    if not stored.size or (stored.dtype.kind != "f" and (stored != raw).any()):
         raise EnvError(f"Cannot record {path}: it has values that {space} cannot hold. Fix the space.")
     return stored
 

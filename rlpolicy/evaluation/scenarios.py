@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rlpolicy.arguments import count
-from rlpolicy.envs.seeding import Stream, derive_seed
+from rlpolicy.envs.seeding import ENV_SEED_LIMIT, Stream, derive_seed
 from rlpolicy.errors import ConfigError, did_you_mean
 
 Scenarios = Sequence[int | Mapping[str, Any]]
@@ -54,7 +54,7 @@ def planned(scenarios: Scenarios | None, episodes: int | None, seed: int) -> lis
     """The given scenarios, or else `episodes` of them. One without a seed gets it from `seed` and its place."""
     seed, episodes = count("seed", seed, 0), None if episodes is None else count("episodes", episodes)
     if scenarios is None:
-        return [Scenario(derive_seed(seed, Stream.EVALUATION, index)) for index in range(episodes or _DEFAULT_EPISODES)]
+        return [Scenario(_episode_seed(seed, index)) for index in range(episodes or _DEFAULT_EPISODES)]
     if not isinstance(scenarios, list | tuple | range | np.ndarray) or not len(scenarios):
         raise ConfigError(
             f"scenarios must be a list such as [1, 2] or [{{seed: 1, options: {{demand: 5}}}}], but it is "
@@ -63,6 +63,10 @@ def planned(scenarios: Scenarios | None, episodes: int | None, seed: int) -> lis
     if episodes not in (None, len(scenarios)):
         raise ConfigError(f"Each of the {len(scenarios):,} scenarios is played once. Leave out episodes={episodes}.")
     return [_scenario(entry, index, seed) for index, entry in enumerate(scenarios)]
+
+
+def _episode_seed(seed: int, index: int) -> int:
+    return derive_seed(seed, Stream.EVALUATION, index) % ENV_SEED_LIMIT
 
 
 def _scenario(entry: Any, index: int, seed: int) -> Scenario:
@@ -77,5 +81,5 @@ def _scenario(entry: Any, index: int, seed: int) -> Scenario:
     if not isinstance(options, Mapping | None):
         raise ConfigError(f"The options of {where} must be names with values, but they are {options!r:.80}.")
     if own_seed is None:
-        own_seed = derive_seed(seed, Stream.EVALUATION, index)
+        own_seed = _episode_seed(seed, index)
     return Scenario(count(f"The seed of {where}", own_seed, 0), options, None if name is None else str(name))

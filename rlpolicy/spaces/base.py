@@ -6,6 +6,8 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
+from rlpolicy.errors import EnvError, NonFiniteError
+
 
 class Codec(ABC):
     """Converts between one space's raw values and the arrays that networks and storage use.
@@ -30,7 +32,7 @@ class Codec(ABC):
 
     @abstractmethod
     def check(self, raw: Any, *leading: int) -> Any:
-        """`raw`, refusing what assignment to storage would broadcast or truncate silently."""
+        """`raw` in the space's own shape, refusing what assignment to storage would broadcast or truncate silently."""
 
     @abstractmethod
     def admit(self, observations: Any, first: int = 0) -> None:
@@ -42,6 +44,14 @@ class Codec(ABC):
         stored[... if leading else 0] = self.check(raw, *leading)
         self.admit(stored)
         return stored
+
+    def accepts(self, raw: Any) -> bool:
+        """Whether `encode` takes this raw observation."""
+        try:
+            self.encode(raw)
+        except (EnvError, NonFiniteError):
+            return False
+        return True
 
     @abstractmethod
     def decode(self, actions: np.ndarray) -> Any:

@@ -50,6 +50,11 @@ def codec_for(space: spaces.Space[Any], path: str, images: Images = None, depth:
             )
         item = codec_for(space.feature_space, f"{path}[]", images, depth + 1)
         return SequenceCodec(space, path, item, space.max_length)  # type: ignore[attr-defined]
+    if any(kind.__module__.startswith("gym.") for kind in type(space).__mro__):
+        raise ConfigError(
+            f"The space of {path} is a {type(space).__name__} of the old gym package. Import it from gymnasium.spaces "
+            "instead of gym.spaces."
+        )
     fix = "Leave it out by listing the other keys in observation_keys (--data.observation_keys), or convert it"
     raise ConfigError(
         f"The space of {path} is {space!r:.200}, which is not supported. "

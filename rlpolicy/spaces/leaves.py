@@ -1,6 +1,7 @@
 """The codecs of spaces whose values are one array."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,26 @@ from rlpolicy.spaces.images import Images, holds_flags, is_image, pixel_range
 # Many environments write "no bound" as the largest float32.
 _UNBOUNDED = 1e30
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def as_numbers(raw: Any) -> np.ndarray:
+    """The numbers in any container, such as a tensor or a row of a table. Anything else gives another dtype."""
+    if hasattr(raw, "detach"):
+        raw = raw.detach().cpu()
+    with suppress(TypeError, ValueError, RuntimeError):
+        if (array := np.asarray(raw)).dtype != object:
+            return array
+    with suppress(TypeError, ValueError, RuntimeError):
+        # Each item is a Python object, or holds one number, as `speed` may in `[x, speed]`.
+        items = np.array(raw, object)
+        numbers = np.array([item.item() if hasattr(item, "item") else item for item in items.flat])
+        return numbers.reshape(items.shape)
+    return np.asarray(None)
+
+
+def _is_same_layout(given: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Whether they differ only in axes of length 1. Any other difference could be a transposition."""
+    return [size for size in given if size != 1] == [size for size in wanted if size != 1]
 
 
 class LeafCodec(Codec):
@@ -32,14 +53,13 @@ class LeafCodec(Codec):
         return np.zeros((*leading, *self.shape), self.dtype)
 
     def check(self, raw: Any, *leading: int) -> np.ndarray:
-        try:
-            array = np.asarray(raw)
-        except (TypeError, ValueError):
-            array = np.asarray(None)
+        array, wanted = as_numbers(raw), (*leading, *self.shape)
         if array.dtype.kind not in "biuf":
             raise EnvError(f"{self._name} must be numbers in {self.space}, but it is {raw!r:.80}")
-        if array.shape != (*leading, *self.shape):
-            raise EnvError(f"{self._name} has shape {array.shape}, but {self.space} needs {(*leading, *self.shape)}")
+        if array.shape != wanted:
+            if array.shape[: len(leading)] != leading or not _is_same_layout(array.shape[len(leading) :], self.shape):
+                raise EnvError(f"{self._name} has shape {array.shape}, but {self.space} needs {wanted}")
+            array = array.reshape(wanted)
         if self.dtype not in (np.float32, np.float64) and array.dtype != self.dtype:
             with np.errstate(invalid="ignore"):
                 if not (array.astype(self.dtype) == array).all():

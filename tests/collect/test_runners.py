@@ -150,7 +150,7 @@ def test_a_team_has_the_columns_that_it_has_in_one_process():
 def test_an_exception_in_a_runner_names_its_environment():
     with pytest.raises(KeyError, match="no such shelf") as caught:
         fit_with(("raise", 20), rp.PPO(), Ticker, LAGGING)
-    assert caught.value.__notes__ == ["It was raised by environment 2."]
+    assert caught.value.__notes__[-1] == "It was raised by environment 2."
 
 
 @pytest.mark.slow

@@ -91,14 +91,11 @@ def spoiled(at, **changes):
     ("env", "message"),
     [
         (spoiled(2, obs=[np.nan]), r"step 2: the observation \(obs\) of environment 1 holds nan"),
-        (
-            spoiled(3, obs=[np.inf]),
-            r"step 3, an episode's last: the observation \(obs\) of environment 1 holds inf",
-        ),
+        (spoiled(2, obs=[np.inf], truncated=True), r"step 2: the observation \(obs\) of environment 1 holds inf"),
         (spoiled(2, reward=-np.inf), r"step 2: the reward \(rewards\) of environment 1 is -inf"),
         (spoiled(2, reward=None), r"step 2: the reward \(rewards\) of environment 1 is nan"),
         (spoiled(2, obs=[1, 2]), r"step 2: the observation \(obs\) has shape \(2,\)"),
-        (spoiled(2, obs=1.0), r"step 2: the observation \(obs\) has shape \(\)"),
+        (spoiled(2, obs=["1"]), r"step 2: the observation \(obs\) must be numbers"),
         (spoiled(2, reward=[1, 2]), "one number as the reward"),
         (spoiled(1, truncated=...), r"must return \(observation, reward, terminated, truncated, info\)"),
     ],
