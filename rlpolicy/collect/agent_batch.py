@@ -1,15 +1,17 @@
 """One actor's agents in all environments, acting as one batch."""
 
+import heapq
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from rlpolicy.collect.collector import ActorGroup
+from rlpolicy.collect.collector import OTHER_LAYOUT, ActorGroup
 from rlpolicy.distributions.draws import Generator
 from rlpolicy.distributions.masks import TREE_KEY
 from rlpolicy.envs.masks import NO_REPLAYED_TREES
+from rlpolicy.envs.snapshot import NotRestored
 from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
 from rlpolicy.policy.actor import Step
 from rlpolicy.policy.script import ScriptActor, ScriptInput
@@ -28,8 +30,14 @@ class RowStore:
     def __init__(self, codec: Codec, size: int, row_name: Callable[[int], str]) -> None:
         self.values, self._pending = codec.allocate(size), codec.allocate(size)
         self._pending_rows: list[int] = []
-        self._codec, self._row_name = codec, row_name
+        self._codec, self._size, self._row_name = codec, size, row_name
         self._shape, self._dtype = getattr(codec, "shape", None), getattr(codec, "dtype", None)
+
+    def resize(self, size: int) -> None:
+        """Have so many rows, and keep those that fit."""
+        kept, before = min(size, self._size), (self.values, self._pending)
+        self._size, self.values, self._pending = size, self._codec.allocate(size), self._codec.allocate(size)
+        self.values[:kept], self._pending[:kept] = (rows[:kept] for rows in before)
 
     def put(self, row: int, raw: Any) -> None:
         """Take one row's value, as the environment gave it."""
@@ -59,12 +67,16 @@ def _with_row_name(error: Exception, row_name: Callable[[int], str]) -> Exceptio
 
 
 class AgentBatch:
-    """A row is one agent in one environment: row `env * len(agents) + i` is the group's agent `i`.
+    """A row holds one agent of one environment, from its first observation to its end.
 
-    Every row goes through the forward pass, so that shapes are fixed. Only the rows that are due act, and only
-    their recurrent state moves on.
+    Every row goes through the forward pass, so that shapes are steady. Only the rows that are due act, and only
+    their recurrent state moves on. In a group that `grows`, an agent takes any free row of its environment, and if
+    there is none, every environment gets twice as many. Otherwise row `env * len(agents) + i` is always agent `i`'s.
 
     Attributes:
+        rows: `[env, slot]`, the rows of each environment. New rows come last, so that the others keep their numbers.
+        envs: Each row's environment.
+        occupants: The place in `agents` of each row's latest agent.
         obs: Each row's latest observation.
         finals: The last observation of each row's latest episode.
         mask: Each row's latest action mask, once the agents have given one.
@@ -76,7 +88,12 @@ class AgentBatch:
 
     def __init__(self, group: ActorGroup, num_envs: int, for_replay: bool = False) -> None:
         self.name, self.agents, self.actor, self.spec = group.name, group.agents, group.actor, group.actor.spec
-        self.size = num_envs * len(group.agents)
+        self._places, self._grows = {agent: place for place, agent in enumerate(group.agents)}, group.grows
+        self._grows &= not (for_replay and group.learns)
+        width = 1 if self._grows else len(group.agents)
+        self._set_rows(np.arange(num_envs * width).reshape(num_envs, width))
+        self.occupants = np.arange(self.size) % width
+        self._free: list[list[int]] = self.rows.tolist()  # a heap for each environment
         self._learns, self._for_replay = group.learns, for_replay and group.learns
         codec = widened(self.spec.observation_codec, everything=self.spec.preprocessor.is_centred)
         self.obs = RowStore(codec, self.size, self.row_name)
@@ -99,8 +116,55 @@ class AgentBatch:
 
     def row_name(self, row: int) -> str:
         """A row, for a message."""
-        env, index = divmod(int(row), len(self.agents))
-        return f"environment {env}, agent {self.agents[index]}"
+        return f"environment {self.envs[row]}, agent {self.agents[self.occupants[row]]}"
+
+    def players(self, rows: np.ndarray) -> list[tuple[int, int, Any]]:
+        """`(row, environment, agent)` for each of the rows that are marked true."""
+        marked = np.flatnonzero(rows)
+        agents = [self.agents[place] for place in self.occupants[marked].tolist()]
+        return list(zip(marked.tolist(), self.envs[marked].tolist(), agents, strict=True))
+
+    # Agents come and go.
+
+    def take_row(self, env: int, agent: Any) -> int:
+        """A row for an agent that has just appeared."""
+        if not self._grows:
+            return env * len(self.agents) + self._places[agent]
+        if not self._free[env]:
+            self._grow()
+        row = heapq.heappop(self._free[env])
+        self.occupants[row] = self._places[agent]
+        return row
+
+    def free_row(self, env: int, row: int) -> None:
+        """The row's agent has left. Another may take the row in the same step."""
+        if self._grows:
+            heapq.heappush(self._free[env], row)
+
+    def _set_rows(self, rows: np.ndarray) -> None:
+        self.rows, self.size = rows, rows.size
+        self.envs = np.argsort(rows.ravel()) // rows.shape[1]
+
+    def _grow(self) -> None:
+        num_envs, width = self.rows.shape
+        added = num_envs * min(width, len(self.agents) - width)
+        new_rows = self.size + np.arange(added).reshape(num_envs, -1)
+        for free, rows in zip(self._free, new_rows.tolist(), strict=True):
+            free += rows
+        self._resize(np.hstack([self.rows, new_rows]))
+        self.rewards = self.rewards + [0.0] * added
+        self.occupants, self.due, self.is_open, self._prev_rewards = _with_more_rows(
+            [self.occupants, self.due, self.is_open, self._prev_rewards], added
+        )
+        self.mask, self._is_new = _with_more_rows([self.mask, self._is_new], added, blank=True)
+        self.actor.load_state_dict(_with_more_rows(self.actor.state_dict(), added))
+
+    def _resize(self, rows: np.ndarray) -> None:
+        self._set_rows(rows)
+        self.obs.resize(self.size)
+        self.finals.resize(self.size)
+        self._raw_obs = (self._raw_obs + [None] * self.size)[: self.size]
+        self._infos = (self._infos + [{}] * self.size)[: self.size]
 
     # What the environments report.
 
@@ -173,23 +237,22 @@ class AgentBatch:
 
     def act(self, generator: Generator, actions: list[dict[Any, Any]]) -> Step:
         """Put the action of each row that is due into its environment's dict, and return the actor's columns."""
-        due = np.flatnonzero(self.due).tolist()
+        due = self.players(self.due)
         chosen: Any
         if isinstance(self.actor, ScriptActor):
-            chosen, step = self.actor.ask({row: self._script_input(row) for row in due}, self.size)
+            chosen, step = self.actor.ask({row: self._script_input(row, agent) for row, _, agent in due}, self.size)
         else:
             step = self._run_actor(generator)
             chosen = self.spec.action_codec.split(self.spec.decode_actions(step["actions"]))
-        for row in due:
-            env, index = divmod(row, len(self.agents))
-            actions[env][self.agents[index]] = chosen[row]
+        for row, env, agent in due:
+            actions[env][agent] = chosen[row]
             self.rewards[row] = 0.0
         self.is_open |= self.due
         self._is_new &= ~self.due
         return step
 
-    def _script_input(self, row: int) -> ScriptInput:
-        agent, mask = self.agents[row % len(self.agents)], None if self.mask is None else self.mask[row].copy()
+    def _script_input(self, row: int, agent: Any) -> ScriptInput:
+        mask = None if self.mask is None else self.mask[row].copy()
         return ScriptInput(self._raw_obs[row], self._infos[row], mask, agent, self.row_name(row))
 
     def _run_actor(self, generator: Generator) -> Step:
@@ -216,7 +279,7 @@ class AgentBatch:
 
     def abandon(self, env: int) -> list[int]:
         """Forget one environment's episode. Returns the rows that had an open transition in it."""
-        in_env = np.arange(self.size) // len(self.agents) == env
+        in_env = self.envs == env
         dropped = np.flatnonzero(self.is_open & in_env).tolist()
         self.is_open &= ~in_env
         self._is_new |= in_env
@@ -225,6 +288,8 @@ class AgentBatch:
     def state_dict(self) -> dict[str, Any]:
         """Each row's place in its episode. The collector saves the observations and the actor."""
         return {
+            "rows": self.rows,
+            "occupants": self.occupants,
             "due": self.due,
             "open": self.is_open,
             "paid": self.rewards,
@@ -235,7 +300,26 @@ class AgentBatch:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The inverse of `state_dict`."""
+        """The inverse of `state_dict`. A state without `rows` has a row for every agent."""
+        num_envs, most = len(self.rows), len(self.agents)
+        rows = state.get("rows", np.arange(num_envs * most).reshape(num_envs, most))
+        self.occupants = state.get("occupants", np.arange(rows.size) % most)
+        fits = rows.shape[1] <= most if self._grows else np.array_equal(self.occupants, np.arange(self.size) % most)
+        if not (fits and len(rows) == num_envs and rows.size == len(state["due"])):
+            raise NotRestored(OTHER_LAYOUT)
+        self._resize(rows)
         self.due, self.is_open, self._is_new = state["due"], state["open"], state["new"]
+        self._free = [own[~(self.due | self.is_open)[own]].tolist() for own in rows]
         self.rewards, self._prev_rewards = state["paid"], state["last_paid"]
         self.mask, self._mask_kind = state["mask"], state["limit"]
+
+
+def _with_more_rows(value: Any, added: int, blank: Any = 0) -> Any:
+    """Nested lists and dicts, with `blank` rows at the end of each array."""
+    if isinstance(value, dict):
+        return {key: _with_more_rows(part, added, blank) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_with_more_rows(part, added, blank) for part in value]
+    if isinstance(value, np.ndarray):
+        return np.concatenate([value, np.full((added, *value.shape[1:]), blank, value.dtype)])
+    return value

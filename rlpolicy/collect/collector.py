@@ -10,15 +10,18 @@ from rlpolicy.collect.observer import StepObserver
 from rlpolicy.collect.rollout import Rollout
 from rlpolicy.envs.episode_metrics import EpisodeMetrics, MetricNames
 from rlpolicy.envs.group import EnvGroup
+from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.snapshot import NotRestored
 from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.packing import packed, unpacked
 from rlpolicy.policy.actor import Actor
-from rlpolicy.policy.mapping import PolicyMapping
+from rlpolicy.policy.mapping import EpisodeMapping, PolicyMapping
 from rlpolicy.timeline import Timeline
 
 EnvsType = TypeVar("EnvsType", bound=EnvGroup)
+
+_MOST_FIXED_ROWS = 8  # up to so many agents, a row for each costs little
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class ActorGroup:
         agents: Empty in a single-agent environment.
         learns: Whether a policy may learn from its steps.
         reads_state: Whether its rollouts need the global state and the team's actions.
+        grows: Whether only the agents that are alive have rows. Otherwise each has its own in every environment.
     """
 
     name: str
@@ -37,14 +41,16 @@ class ActorGroup:
     agents: list[Any] = field(default_factory=list)
     learns: bool = True
     reads_state: bool = False
+    grows: bool = False
 
 
 @dataclass(frozen=True)
 class ActorMapping:
-    """The groups, and with several agents the line-ups that episodes take in turn: each agent's group, by index."""
+    """The groups, and with several agents, which of them plays each agent, as in `PolicyMapping`."""
 
     groups: list[ActorGroup]
     lineups: list[dict[Any, int]] = field(default_factory=list)
+    per_episode: EpisodeMapping | None = None
 
     @classmethod
     def of(
@@ -59,13 +65,22 @@ class ActorMapping:
 
         `learners` names the policies that may learn.
         """
+        if actor_class and mapping.per_episode is not None:
+            raise ConfigError(
+                "A tensor simulator starts its episodes on the device, so a mapping function cannot be asked about "
+                "each. Give a function of the agent alone, or a list of mappings, which episodes take in turn."
+            )
         groups = []
         for group in mapping.groups:
             policy, spec = group.policy, group.policy.acting_spec
             agent_ids = spec.ids_of(group.agents) * num_envs if spec.team_agents and group.agents else None
             actor = actor_class(policy, explore, agent_ids) if actor_class else policy.new_actor(explore, agent_ids)
-            groups.append(ActorGroup(group.name, actor, group.agents, group.name in learners, policy.reads_state))
-        return cls(groups, mapping.lineups)
+            is_sparse = len(group.agents) > _MOST_FIXED_ROWS or mapping.per_episode is not None
+            grows = is_sparse and not (spec.team_agents or policy.reads_state)
+            groups.append(
+                ActorGroup(group.name, actor, group.agents, group.name in learners, policy.reads_state, grows)
+            )
+        return cls(groups, mapping.lineups, mapping.per_episode)
 
 
 @dataclass(frozen=True)
@@ -80,6 +95,7 @@ class CollectorOptions:
         report_episodes: Callbacks will read `Rollout.episodes`, with their infos. Otherwise these may be left out.
         observers: They are told of every step.
         first_env: The run's number for the collector's first environment, if it has only some.
+        num_envs: The run's environments, in that case.
     """
 
     seed: int
@@ -89,6 +105,7 @@ class CollectorOptions:
     report_episodes: bool = False
     observers: Sequence[StepObserver] = ()
     first_env: int = 0
+    num_envs: int | None = None
 
 
 class Collector(ABC, Generic[EnvsType]):
@@ -176,8 +193,8 @@ class Collector(ABC, Generic[EnvsType]):
         if "problem" in state:
             raise NotRestored(str(state["problem"]))
         saved = unpacked({name: value for name, value in state.items() if name != "environments"})
-        if _layout(saved) != _layout(self.save_episodes()):
-            raise NotRestored("the number of environments has changed, or who plays in them, or whether runners do")
+        if self._layout(saved) != self._layout(self.save_episodes()):
+            raise NotRestored(OTHER_LAYOUT)
         unrestored = self.envs.load_state_dict(state)
         self.load_episodes(saved)
         self.generator.set_state(saved["generator"].byte())
@@ -195,12 +212,14 @@ class Collector(ABC, Generic[EnvsType]):
         """The inverse of `save_episodes`. Each environment is restored, and answers a reset with its latest step."""
         raise NotImplementedError
 
-
-def _layout(saved: dict[str, Any]) -> tuple[list[Any], int]:
-    return [array.shape for array in saved["observations"]], len(saved["parts"])
+    def _layout(self, saved: dict[str, Any]) -> tuple[list[Any], int]:
+        """What must be equal for saved episodes to fit. Agents' rows may grow, and are checked as they are loaded."""
+        first_axis = 1 if isinstance(self.envs, AgentEnvs) else 0
+        return [array.shape[first_axis:] for array in saved["observations"]], len(saved["parts"])
 
 
 MID_ROLLOUT = "the checkpoint was taken while a rollout was being collected"
+OTHER_LAYOUT = "the number of environments has changed, or who plays in them, or whether runners do"
 
 
 def with_step(moment: str, error: Exception) -> Exception:

@@ -1,5 +1,6 @@
 """Playing in multi-agent environments, parallel or turn-based."""
 
+import copy
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from time import perf_counter
@@ -35,6 +36,7 @@ class MultiAgentStepper:
     Args:
         for_replay: The learners' steps go into a replay buffer.
         keep_infos: Fill in each episode's `info`.
+        among: If these are only some of the run's environments: the number of the first, and how many the run has.
 
     Attributes:
         batches: One for each group of actors.
@@ -51,14 +53,18 @@ class MultiAgentStepper:
         observers: Sequence[StepObserver] = (),
         for_replay: bool = False,
         keep_infos: bool = False,
+        among: tuple[int, int] | None = None,
     ) -> None:
         self.envs = envs
         self.batches = [AgentBatch(group, envs.count, for_replay) for group in actors.groups]
         self.episodes, self.lengths = [0] * envs.count, [0] * envs.count
-        self._lineups, self._metrics, self._observers, self._keep_infos = actors.lineups, metrics, observers, keep_infos
+        self._mapping, self._metrics, self._observers, self._keep_infos = actors, metrics, observers, keep_infos
+        self._first_env, self._all_envs = among or (0, envs.count)
+        self._places = {agent: place for place, agent in enumerate(envs.agent_spaces.agents)}
         self.finished: list[EpisodeResult] = []
         # For each environment, by agent:
-        self._rows: list[dict[Any, tuple[AgentBatch, int]]] = [{} for _ in range(envs.count)]
+        self._groups: list[dict[Any, int]] = [{} for _ in range(envs.count)]  # of those that have taken part
+        self._rows: list[dict[Any, tuple[AgentBatch, int]]] = [{} for _ in range(envs.count)]  # of those alive
         self._returns: list[dict[Any, float]] = [{} for _ in range(envs.count)]
         self._actions: list[dict[Any, Any]] = [{} for _ in range(envs.count)]
         self._last_infos: list[dict[Any, Any]] = [{} for _ in range(envs.count)]
@@ -132,11 +138,12 @@ class MultiAgentStepper:
 
     def finish(self, env: int, terminated: bool = False) -> EpisodeResult:
         """Sum up the environment's episode, as far as it has gone."""
-        rows, returns = self._rows[env], self._returns[env]
+        returns = self._returns[env]
+        names = {agent: self._batch_of(env, agent).name for agent in sorted(returns, key=self._places.__getitem__)}
         by_policy: dict[str, list[float]] = {}
         for agent, value in returns.items():
-            by_policy.setdefault(rows[agent][0].name, []).append(value)
-        agent_returns = {str(agent): returns[agent] for agent in rows if agent in returns}
+            by_policy.setdefault(names[agent], []).append(value)
+        agent_returns = {str(agent): returns[agent] for agent in names}
         info, self._last_infos[env] = self._last_infos[env], {}
         self._metrics.end(env)
         return EpisodeResult(
@@ -147,7 +154,7 @@ class MultiAgentStepper:
             info=info,
             agent_returns=agent_returns,
             policy_returns={name: sum(values) / len(values) for name, values in by_policy.items() if name},
-            agent_policies={str(agent): batch.name for agent, (batch, _) in rows.items()},
+            agent_policies={str(agent): name for agent, name in names.items()},
         )
 
     def take_episodes(self) -> list[EpisodeResult]:
@@ -155,16 +162,29 @@ class MultiAgentStepper:
         finished, self.finished = self.finished, []
         return finished
 
-    def _start(self, env: int, episode: int, seed: int | None = None, elapsed: int = 0, **how: Any) -> None:
-        self._rows[env] = {}
-        for agent, group in self._lineups[(env + episode) % len(self._lineups)].items():
-            batch = self.batches[group]
-            self._rows[env][agent] = batch, env * len(batch.agents) + batch.agents.index(agent)
-        self.episodes[env], self.lengths[env], self._returns[env] = episode, 0, {}
+    def _batch_of(self, env: int, agent: Any) -> AgentBatch:
+        """That of the group that plays an agent in the present episode. The mapping is asked once."""
+        groups = self._groups[env]
+        if agent not in groups:
+            mapping, episode, index = self._mapping, self.episodes[env], self._first_env + env
+            if mapping.per_episode is None:
+                groups[agent] = mapping.lineups[(index + episode) % len(mapping.lineups)][agent]
+            else:
+                groups[agent] = mapping.per_episode(agent, episode * self._all_envs + index)
+        return self.batches[groups[agent]]
+
+    def _start(self, env: int, episode: int, seed: int | None = None, **how: Any) -> None:
+        for batch, row in self._rows[env].values():
+            batch.free_row(env, row)
+        self.episodes[env], self.lengths[env] = episode, 0
+        self._groups[env], self._rows[env], self._returns[env] = {}, {}, {}
+        self._reset(env, seed, **how)
+
+    def _reset(self, env: int, seed: int | None = None, **how: Any) -> None:
         turn = self.envs.reset(env, seed, **how)
         self._deliver(env, turn)
         for observer in self._observers:
-            observer.on_reset(env, turn.due, elapsed)
+            observer.on_reset(env, turn.due, self.lengths[env])
 
     def _forget_episode(self, env: int) -> None:
         self._metrics.forget(env)
@@ -180,25 +200,29 @@ class MultiAgentStepper:
         """Hand each agent's part of a turn to its batch. Returns the ends of the agents that had acted."""
         rows, returns, infos = self._rows[env], self._returns[env], turn.infos
         for agent in (*turn.rewards, *turn.due):
-            if agent not in rows:
+            if agent not in self._places:
                 raise EnvError(f"environment {env} has the agent {agent!r}, which is not in its possible_agents")
         for agent, raw in turn.rewards.items():
-            batch, row = rows[agent]
-            reward = _checked_reward(raw, batch, row)
+            reward = _checked_reward(raw, env, agent)
             if reward or agent in returns:  # zeros for an absent agent do not make it take part
                 returns[agent] = returns.get(agent, 0.0) + reward
-                if self.lengths[env]:  # what a reset pays must not reach the last episode's transition
+                if agent in rows:
+                    batch, row = rows[agent]
                     batch.add_reward(row, reward)
         ends, closed = turn.ends, {}
         if turn.is_over:  # an agent that left without a flag ends as the episode does
             ends = dict.fromkeys(returns, (None, _is_terminated(turn))) | ends
         for agent, (obs, terminated) in ends.items():
             if agent in rows:
-                batch, row = rows[agent]
+                batch, row = rows.pop(agent)
+                batch.free_row(env, row)
                 if batch.is_open[row]:
                     batch.add_end(row, obs, terminated, infos.get(agent))
                     closed[agent] = AgentEnd(obs, terminated, not terminated)
         for agent, obs in turn.due.items():
+            if agent not in rows:
+                batch = self._batch_of(env, agent)
+                rows[agent] = batch, batch.take_row(env, agent)
             batch, row = rows[agent]
             batch.add_observation(row, obs, infos.get(agent))
             returns.setdefault(agent, 0.0)
@@ -206,37 +230,46 @@ class MultiAgentStepper:
 
     def _report_actions(self, batch: AgentBatch, step: Step) -> None:
         choices = choice_columns(batch.actor, step if batch.mask is None else {MASK: batch.mask} | step)
-        for row in np.flatnonzero(batch.due).tolist():
-            env, index = divmod(row, len(batch.agents))
-            agent = batch.agents[index]
+        for row, env, agent in batch.players(batch.due):
             for observer in self._observers:
                 observer.on_action(env, agent, batch.name, copy_raw(self._actions[env][agent]), choices[row])
 
     def state_dict(self) -> dict[str, Any]:
         """Each environment's unfinished episode, without what the batches hold."""
         infos = [packed_where_possible(by_agent) for by_agent in self._last_infos]
-        return {"episodes": self.episodes, "lengths": self.lengths, "returns": self._returns, "last_infos": infos}
+        own = {"episodes": self.episodes, "lengths": self.lengths, "returns": self._returns, "groups": self._groups}
+        return own | {"last_infos": infos}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on in environments that a checkpoint has restored, each of which answers a reset with its latest turn."""
-        for env, (episode, length) in enumerate(zip(state["episodes"], state["lengths"], strict=True)):
-            self._start(env, episode, elapsed=length)
+        """Go on in environments that a checkpoint has restored, each of which answers a reset with its latest turn.
+
+        The batches must have been loaded. They take that turn again, so load them once more afterwards.
+        """
+        self.episodes, self.lengths, self._last_infos = state["episodes"], state["lengths"], state["last_infos"]
+        self._groups, self._rows = state.get("groups", [{} for _ in self.episodes]), [{} for _ in self.episodes]
+        for batch in self.batches:
+            for row, env, agent in batch.players(batch.due | batch.is_open):
+                self._rows[env][agent] = batch, row
+        for env in range(self.envs.count):
+            self._reset(env)
         self._commit()
-        self.lengths, self._returns, self._last_infos = state["lengths"], state["returns"], state["last_infos"]
+        self._returns = state["returns"]
 
 
 def _is_terminated(last_turn: Turn) -> bool:
     return all(terminated for _, terminated in last_turn.ends.values())
 
 
-def _checked_reward(raw: Any, batch: AgentBatch, row: int) -> float:
+def _checked_reward(raw: Any, env: int, agent: Any) -> float:
     try:
         number = raw.item() if type(raw) is np.ndarray else raw
         reward = math.nan if number is None else float(number + 0)  # adding refuses text, which `float` would parse
     except (TypeError, ValueError, OverflowError):
-        raise EnvError(f"the reward of {batch.row_name(row)} must be one number, but it is {raw!r:.80}") from None
+        raise EnvError(
+            f"the reward of environment {env}, agent {agent} must be one number, but it is {raw!r:.80}"
+        ) from None
     if not abs(reward) <= _FLOAT32_MAX:
-        raise NonFiniteError(f"the reward (rewards) of {batch.row_name(row)} is {raw}")
+        raise NonFiniteError(f"the reward (rewards) of environment {env}, agent {agent} is {raw}")
     return reward
 
 
@@ -250,17 +283,18 @@ def _metric_sources(turn: Turn) -> list[tuple[Any, ...]]:
 class MultiAgentCollector(Collector[AgentEnvs]):
     """Collects a `[time, agent row]` batch for each group of actors.
 
-    A batch has the single-agent columns, and also `eps_id`, the number of the environment's episode; `t`, the
-    episode's step at which the agent acted; `arrival`, which is equal for outcomes that came in the same step of the
-    same environment; and, with masks, `new_invalid_action_mask`.
+    A batch has the single-agent columns, and also `agent_index`, the agent's place among the group's; `eps_id`,
+    the number of the environment's episode; `t`, the episode's step at which the agent acted; `arrival`, which is equal
+    for outcomes that came in the same step of the same environment; and, with masks, `new_invalid_action_mask`.
     """
 
     tells_observers = True
 
     def __init__(self, envs: AgentEnvs, actors: ActorMapping, options: CollectorOptions) -> None:
         super().__init__(envs, actors, options)
+        among = options.first_env, options.num_envs or envs.count
         self._stepper = MultiAgentStepper(
-            envs, actors, self.metrics, options.observers, options.for_replay, options.report_episodes
+            envs, actors, self.metrics, options.observers, options.for_replay, options.report_episodes, among
         )
         try:
             self._stepper.reset(self.env_seeds)
@@ -329,6 +363,8 @@ class MultiAgentCollector(Collector[AgentEnvs]):
     def load_episodes(self, saved: dict[str, Any]) -> None:
         parts = saved["parts"]
         self._steps_taken = parts["collector"]["steps"]
+        for name, part in self._parts().items():
+            part.load_state_dict(copy.deepcopy(parts[name]))
         self._stepper.load_state_dict(parts["match"] | {"last_infos": saved["last_infos"]})
         for name, part in self._parts().items():
             part.load_state_dict(parts[name])

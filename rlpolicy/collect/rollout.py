@@ -72,7 +72,8 @@ class GroupRollout:
         name: The policy's name, which is empty for a lone policy.
         agents: The group's agents. The list is empty in a single-agent environment.
         batch: `[time, row]` columns on the CPU, or from a tensor simulator, on the policy's device. A row is an
-            environment; with several agents, row `env * len(agents) + i` is agent `i` of that environment.
+            environment; with several agents, each environment has as many rows, side by side, and `agent_index`
+            says whose each step is. In a team, and unless the group `grows`, an environment's row `i` is agent `i`'s.
         cut_off: The rows whose episode was lost with a worker before their first step of this rollout. Their last
             step of the rollout before ended the episode, which was not known at the time.
         mask_kind: `"mask"` or `"tree"`, if the environments limit the group's actions in that way.
@@ -105,7 +106,8 @@ class Rollout:
     def batches(self) -> dict[str, Batch]:
         """`[time, env]` columns by policy name, which is empty for a lone policy.
 
-        With several agents they are `[time, row]`, and row `env * len(agents) + i` is the policy's agent `i`.
+        With several agents they are `[time, row]`. Each environment has as many rows, side by side, and a step is
+        that of the agent `agents[name][agent_index]`.
         """
         return {group.name: group.batch for group in self.groups}
 

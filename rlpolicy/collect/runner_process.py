@@ -118,7 +118,8 @@ class EnvRunner:
         for share in shares_of_blocks(list(self._host.handles), setup.block_size):
             with _renumbering(share):
                 log = StepLog(share.start)
-                options = replace(setup.options, first_env=share.start, observers=(log,) if setup.is_observed else ())
+                observers = (log,) if setup.is_observed else ()
+                options = replace(setup.options, first_env=share.start, num_envs=setup.num_envs, observers=observers)
                 seed_global_streams(derive_seed(options.seed, Stream.ACTIONS, *options.stream, share.start))
                 envs, kind = self._open(share)
                 if restarts is not None:
@@ -137,15 +138,14 @@ class EnvRunner:
         return envs, MultiAgentCollector
 
     def _actors_for(self, share: range, sources: Sequence[Any]) -> ActorMapping:
-        """New actors, with the line-ups in the order in which the share's environment takes them."""
+        """New actors for the share's environments."""
         mapping, size, groups = self.setup.actors, self.setup.block_size, []
         for group, source in zip(mapping.groups, sources, strict=True):
             actor = source.new_actor(True, group.actor)
             actor.keeps_arrays = True
             stand_in: Any = actor if size == 1 else BlockActor(actor, share, size)
             groups.append(replace(group, actor=stand_in))
-        first = share.start % max(len(mapping.lineups), 1)
-        return ActorMapping(groups, mapping.lineups[first:] + mapping.lineups[:first])
+        return replace(mapping, groups=groups)
 
     def play(
         self, steps: int, policies: Sequence[bytes], seeds: Sequence[int], changes: list[dict[str, Any]]

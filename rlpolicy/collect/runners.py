@@ -213,8 +213,9 @@ def _joined(by_share: Mapping[range, Rollout], lost: set[int]) -> Rollout:
 
 
 def _joined_group(by_share: Mapping[range, GroupRollout], lost: set[int]) -> GroupRollout:
-    parts = list(by_share.values())
-    width, columns = max(len(parts[0].agents), 1), {}
+    parts, columns = list(by_share.values()), {}
+    width = max(part.batch["valid"].shape[1] for part in parts) if parts[0].agents else 1
+    parts = [_widened(part, width) for part in parts] if parts[0].agents else parts
     for name, example in {name: column for part in parts for name, column in part.batch.items()}.items():
         # An environment lacks masks until one of the group's agents appears, and a script may give no probability.
         each = [
@@ -228,6 +229,17 @@ def _joined_group(by_share: Mapping[range, GroupRollout], lost: set[int]) -> Gro
     cut_off |= {index * width + row for index in lost for row in range(width)}
     mask_kind = next(filter(None, (part.mask_kind for part in parts)), None)
     return GroupRollout(parts[0].name, parts[0].agents, as_tensors(columns), sorted(cut_off), mask_kind)
+
+
+def _widened(part: GroupRollout, width: int) -> GroupRollout:
+    """One environment's steps, with as many rows as the environment that has had the most agents."""
+    own = part.batch["valid"].shape[1]
+    if own == width:
+        return part
+    rows = np.arange(width).clip(max=own - 1)
+    columns = map_leaves(lambda column: column[:, rows], part.batch)
+    columns["valid"][:, own:], columns["rewards"][:, own:] = False, 0
+    return replace(part, batch=columns)
 
 
 # The keys that these two use are part of the checkpoint's format.

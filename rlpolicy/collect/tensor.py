@@ -155,6 +155,7 @@ class TensorCollector(Collector[Simulator]):
             first, count = (self._steps_taken + 1) * self.envs.count, len(steps) * self.envs.count
             arrivals = torch.arange(first, first + count, device=group.device).view(len(steps), -1)
             batch["arrival"] = arrivals.repeat_interleave(len(group.places), 1)
+            batch["agent_index"] = torch.arange(len(group.places), device=group.device).repeat(arrivals.shape)
         elif not self.options.for_replay:
             batch.pop(f"new_{MASK}", None)
         return batch

@@ -121,6 +121,7 @@ class TransitionBuilder:
     def open(self, step: Step, **by_env: Any) -> None:
         """Store what the rows that are due have just done, with more columns that have a value for each environment."""
         columns = {"step": step, "obs": as_tree(self.batch.obs.values.copy()), **self._for_each_row(by_env)}
+        columns["agent_index"] = self.batch.occupants.copy()
         if self.team is not None:
             columns |= self.team.at_action(step["actions"])
         self._latest_action[self.batch.due] = len(self._actions)
@@ -129,6 +130,8 @@ class TransitionBuilder:
     def close(self, **by_env: Any) -> None:
         """Store the outcomes that the latest step has brought, and close those transitions."""
         batch = self.batch
+        if batch.size > len(self._latest_action):
+            self._add_rows(batch.size - len(self._latest_action))
         new_obs, mask = batch.obs.values.copy(), None if batch.mask is None else batch.mask.copy()
         terminateds, truncateds = np.zeros((2, batch.size), bool)
         for row, terminated, last_mask in batch.ends:
@@ -148,7 +151,18 @@ class TransitionBuilder:
         self._causes.append(self._latest_action.copy())
 
     def _for_each_row(self, by_env: dict[str, Any]) -> Step:
-        return {name: np.asarray(values).repeat(len(self.batch.agents)) for name, values in by_env.items()}
+        return {name: np.asarray(values)[self.batch.envs] for name, values in by_env.items()}
+
+    def _add_rows(self, added: int) -> None:
+        """The batch has grown. The new rows' earlier steps are not valid, and are copies so that they are harmless."""
+
+        def with_copies(column: np.ndarray) -> np.ndarray:
+            return np.concatenate([column, column[:1].repeat(added, 0)])
+
+        self._actions = [map_leaves(with_copies, entry) for entry in self._actions]
+        self._outcomes = [map_leaves(with_copies, entry) for entry in self._outcomes]
+        self._causes, self._latest_action = list(map(with_copies, self._causes)), with_copies(self._latest_action)
+        self._closed = [np.pad(closed, (0, added)) for closed in self._closed]
 
     def abandon(self, env: int) -> None:
         """The environment's open transitions will have no outcome, so each row's last closed one is truncated."""
@@ -161,16 +175,19 @@ class TransitionBuilder:
 
     def take(self) -> GroupRollout:
         """The transitions that have closed since the last call."""
-        batch, rows = self.batch, np.arange(self.batch.size)
+        batch, rows = self.batch, self.batch.rows.ravel()  # the rollout has each environment's rows together
         closed, actions, outcomes = np.stack(self._closed), _stack(self._actions), _stack(self._outcomes)
-        times = np.argsort(closed, 0, kind="stable")  # moves each row's closed transitions to the end, in order
+        times = np.argsort(
+            closed[:, rows], 0, kind="stable"
+        )  # moves each row's closed transitions to the end, in order
         valid, causes = closed[times, rows], np.stack(self._causes)[times, rows]
         columns = map_leaves(lambda column: column[causes, rows], actions)
         columns |= map_leaves(lambda column: column[times, rows], outcomes)
         columns["rewards"][~valid] = 0
-        cut_off = sorted(self._cut_off)
+        cut_off = np.flatnonzero(np.isin(rows, list(self._cut_off))).tolist() if self._cut_off else []
 
-        self._actions = [map_leaves(lambda column: column[self._latest_action, rows], actions)]  # some are still open
+        latest = self._latest_action, np.arange(batch.size)
+        self._actions = [map_leaves(lambda column: column[latest], actions)]  # some are still open
         self._latest_action[:] = 0
         self._outcomes, self._closed, self._causes, self._cut_off = [], [], [], set()
         rollout = batch.actor.packed_rollout(columns.pop("step"), valid=valid, **columns)
@@ -182,7 +199,8 @@ class TransitionBuilder:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The inverse of `state_dict`."""
-        self._actions, self._latest_action = state["moves"], state["latest_move"]
+        self._actions = [{"agent_index": self.batch.occupants.copy()} | entry for entry in state["moves"]]
+        self._latest_action = state["latest_move"]
 
 
 def _stack(entries: list[Step]) -> Step:

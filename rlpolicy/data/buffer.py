@@ -23,7 +23,7 @@ NO_STEP, STEP, HEAD = 0, 1, 2
 GOAL_OUTCOME = "goal_outcome"
 """With hindsight, what a step's own goal gave when it was played: `(reward, ended, is_known)`."""
 
-_NOT_STORED = ("valid", "resets", "action_dist_inputs", "eps_id", "t", "arrival")
+_NOT_STORED = ("valid", "resets", "action_dist_inputs", "eps_id", "t", "arrival", "agent_index")
 _NOT_GATHERED = ("kind", "resets", GOAL_OUTCOME, *(f"new_{name}" for name in INPUTS))
 _MADE_BY_REPLAY = {"kind", "discounts", "noise", "errors"}
 _REQUIRED = {"kind", "resets", "obs", "rewards", "terminateds", "truncateds", "actions"}

@@ -321,7 +321,7 @@ class OnlineDataModule(DataModule):
         learners, results = policy.current_learners().values(), []
         for index, group in enumerate(self._groups):
             if group.policy in learners:
-                others = OtherAgents(everyone, index) if group.agents else None
+                others = OtherAgents(everyone, index, self.envs.count) if group.agents else None
                 results.append((group, group.policy.postprocess_among(Batch(everyone[index][1]), others)))
         return results
 

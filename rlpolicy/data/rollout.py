@@ -10,7 +10,8 @@ import torch
 
 from rlpolicy.arguments import count
 from rlpolicy.batch import Batch, for_training, round_up, valid_first
-from rlpolicy.data.base import host_memory
+from rlpolicy.collect.collector import Collector
+from rlpolicy.data.base import Progress, host_memory
 from rlpolicy.data.iteration import IndexSampler, Iteration, IterationLoader
 from rlpolicy.data.online import OnlineDataModule
 from rlpolicy.envs.episode_metrics import MetricNames
@@ -90,6 +91,7 @@ class RolloutDataModule(OnlineDataModule):
         self.epochs = count("epochs", epochs)
         given |= {"rollout_steps": self.rollout_steps, "minibatch_size": self.minibatch_size, "epochs": self.epochs}
         super().__init__(given, default_num_envs=8)
+        self._room: dict[str, int] = {}  # with several agents, the rows that each policy's passes hold
         if self.num_envs is not None:
             self._check_sizes(self.num_envs, 0)
 
@@ -140,7 +142,22 @@ class RolloutDataModule(OnlineDataModule):
         return shuffled_passes(_storage_for(group.policy, batch), rows, self.epochs, self._generator)
 
     def _deal(self, minibatches: int, turn_based: bool, group: PolicyGroup, batch: Batch) -> IndexSampler:
-        return dealt_passes(group, batch, turn_based, minibatches, self.epochs, self._generator)
+        """Minibatches of a multi-agent rollout's valid rows. Their number varies, so there is room to spare.
+
+        The room only ever grows, and at least doubles, because each new shape must be traced.
+        """
+        policy, (steps, rows), envs = group.policy, batch["valid"].shape, self.envs.count
+        length = min(policy.max_seq_len, steps) if "state_in" in batch else 1
+        most = rows * math.ceil(steps / length)
+        if turn_based:  # one move a step, those left open by the last rollout, and each row's short last sequence
+            most = min(most, envs * ((steps + rows // envs) // length) + rows)
+        needed, room = int(((batch["valid"].sum(0) + length - 1) // length).sum()), self._room.get(group.name, 0)
+        if needed > room or not room:
+            room = max(math.ceil(1.25 * needed), 2 * room, 1)
+            self._room[group.name] = room = room if room < 0.7 * most else most
+        size = round_up(math.ceil(room / minibatches), policy.batch_divisibility)
+        storage = _storage_for(policy, valid_first(batch) if length > 1 else batch)
+        return dealt_passes(storage, size, minibatches, self.epochs, self._generator)
 
     def _record(self, stats: RolloutStats, started: float, collected: float, postprocessed: float) -> None:
         """Hand the policy the iteration's counts, with the time that each stage took."""
@@ -179,6 +196,18 @@ class RolloutDataModule(OnlineDataModule):
                 f"but this machine has {memory / 1e9:,.0f} GB. Lower num_envs, rollout_steps or epochs."
             )
 
+    def _new_collector(self, seed: int) -> Collector[Any]:
+        self._room = {}
+        return super()._new_collector(seed)
+
+    def _progress(self) -> Progress | None:
+        progress = super()._progress()
+        return progress and progress | {"room": dict(self._room)}
+
+    def _restore_progress(self, collector: Collector[Any], progress: Progress) -> None:
+        super()._restore_progress(collector, progress)
+        self._room = {name: int(rows) for name, rows in progress.get("room", {}).items()}
+
     def _is_within_iteration(self) -> bool:
         trainer = self._trainer
         epochs: Any = trainer.fit_loop.epoch_progress.current
@@ -201,22 +230,8 @@ def shuffled_passes(storage: Batch, minibatch_size: int, epochs: int, generator:
     return IndexSampler(storage, rows.view(-1, minibatch_size).to(device), keep.view(-1, minibatch_size).to(device))
 
 
-def dealt_passes(
-    group: PolicyGroup, rollout: Batch, turn_based: bool, minibatches: int, epochs: int, generator: torch.Generator
-) -> IndexSampler:
-    """`epochs` passes over the valid rows of a multi-agent rollout, dealt like cards so that minibatches share evenly.
-
-    The number of valid rows varies as agents come and go, so minibatches are sized for the most that there can be.
-    """
-    policy, agents = group.policy, len(group.agents)
-    steps, envs = len(rollout["valid"]), rollout["valid"].shape[1] // agents
-    length = min(policy.max_seq_len, steps) if "state_in" in rollout else 1
-    most_per_env = agents * math.ceil(steps / length)
-    if turn_based:  # one move a step, those left open by the last rollout, and each agent's short last sequence
-        most_per_env = min(most_per_env, (steps + agents) // length + agents)
-    size = round_up(math.ceil(most_per_env * envs / minibatches), policy.batch_divisibility)
-
-    storage = _storage_for(policy, valid_first(rollout) if length > 1 else rollout)
+def dealt_passes(storage: Batch, size: int, minibatches: int, epochs: int, generator: torch.Generator) -> IndexSampler:
+    """`epochs` passes over the valid rows, dealt like cards so that `minibatches` of `size` rows share them evenly."""
     valid = storage["valid"]
     real = valid.reshape(len(valid), -1).any(1).nonzero()[:, 0].cpu()
     rows = torch.zeros((epochs, size * minibatches), dtype=torch.int64)
@@ -236,6 +251,7 @@ def _storage_for(policy: Policy, rollout: Batch) -> Batch:
 
 
 def _observation_bytes(agents: AgentSpaces) -> int:
-    """The size of one environment step's observations. Each agent's row has its own copy of the global state."""
+    """The least size of one environment step's observations. In a team, each agent has a row, with the global state."""
     spaces = [*agents.observations.values(), *[agents.state] * len(agents.agents)]
+    spaces = spaces[:1] if agents.state is None else spaces
     return sum(codec_for(space, "obs").allocate(1).nbytes for space in spaces if space is not None)

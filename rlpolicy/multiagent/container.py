@@ -20,7 +20,7 @@ from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
 from rlpolicy.multiagent.mapping import AgentMapping, Lineup
 from rlpolicy.multiagent.opponents import Opponent, PastVersions, Scripted
 from rlpolicy.multiagent.specs import Member, member_from, saved_form, specs_from
-from rlpolicy.policy.mapping import PolicyGroup, PolicyMapping
+from rlpolicy.policy.mapping import EpisodeMapping, PolicyGroup, PolicyMapping, alike
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.serving import act_by_agent
 from rlpolicy.policy.statistics import Counters, RolloutStats, Statistics, step_statistics
@@ -90,8 +90,8 @@ class MultiAgent(Policy):
         policies: Names, each with a policy: PPO, {class_path: PPO, init_args: {...}}, {checkpoint: PATH}, random,
             {script: module:function} or {past: NAME}. From Python, also a policy, a function or a PastVersions.
         mapping: Agents or patterns, each with a policy's name, as in {"adversary_*": hunter}; or a function of the
-            agent. With a list of these, episodes take each in turn. Null gives agent adversary_0 the policy
-            adversary_0 or adversary.
+            agent. With a list of these, episodes take each in turn. A function of the agent and the episode is asked
+            in every episode. Null gives agent adversary_0 the policy adversary_0 or adversary.
         policies_to_train: Names, or a function of a name that is asked at every iteration. The others do not change.
             Null trains all that can learn.
         max_retraces: Leave the fast path after tracing the update again so often. Null allows any number.
@@ -224,16 +224,36 @@ class MultiAgent(Policy):
 
     def map_agents(self, spaces: AgentSpaces) -> PolicyMapping:
         lineups = self.mapping.resolve(spaces.agents)
-        playing = {name for lineup in lineups for name in lineup.values()}
+        playing: dict[str, list[Any]] = {}
+        for agent in spaces.agents:
+            for name in {lineup[agent] for lineup in lineups}:
+                playing.setdefault(name, []).append(agent)
+        if self.mapping.is_per_episode:
+            playing = self._with_like_agents(playing, spaces)
         members = self._of_kind(Policy).items()
         named = {name: policy.mask_key for name, policy in members if isinstance(policy.mask_key, str)}
         mask_keys = {agent: named[name] for lineup in lineups for agent, name in lineup.items() if name in named}
         groups: list[PolicyGroup] = []
         for name in sorted(playing, key=lambda name: (isinstance(self.policies[name], PastVersions), name)):
-            agents = [agent for agent in spaces.agents if any(lineup[agent] == name for lineup in lineups)]
-            groups += self._groups_of(name, spaces, agents, mask_keys)
+            groups += self._groups_of(name, spaces, playing[name], mask_keys)
         places = {(group.name, agent): index for index, group in enumerate(groups) for agent in group.agents}
-        return PolicyMapping(groups, [{agent: places[name, agent] for agent, name in one.items()} for one in lineups])
+        indexed = [{agent: places[name, agent] for agent, name in lineup.items()} for lineup in lineups]
+        if self.mapping.is_per_episode:
+            return PolicyMapping(groups, indexed[:1], EpisodeMapping(self.mapping.name_in, places))
+        return PolicyMapping(groups, indexed)
+
+    def _with_like_agents(self, playing: dict[str, list[Any]], spaces: AgentSpaces) -> dict[str, list[Any]]:
+        """Whom each policy may play in some episode: any agent with the spaces of one that it has been given.
+
+        If all agents are alike, that goes for a policy that has been given none too. A team stays as it is.
+        """
+        kinds = {agent: index for index, kind in enumerate(alike(spaces, spaces.agents)) for agent in kind}
+        result = dict(playing)
+        for name, member in self.policies.items():
+            if not (self.policies[member.of] if isinstance(member, PastVersions) else member).reads_state:
+                own = {kinds[agent] for agent in playing.get(name, ())} if any(kinds.values()) else {0}
+                result[name] = [agent for agent in spaces.agents if kinds[agent] in own]
+        return {name: agents for name, agents in result.items() if agents}
 
     def adopt_mapping(self, mapping: PolicyMapping, spaces: AgentSpaces) -> None:
         playing = {group.name for group in mapping.groups}

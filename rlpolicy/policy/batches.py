@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,17 +38,22 @@ class OtherAgents:
 
     rollouts: Sequence[tuple[Sequence[Any], Batch]]
     own: int
+    num_envs: int
 
     def around(self, row: int, t: int, is_done: bool) -> tuple[dict[Any, Batch], EpisodePiece]:
         """The other agents' pieces of the episode that holds this step of the policy's own rollout."""
         agents, rollout = self.rollouts[self.own]
-        (env, index), episode, others = divmod(row, len(agents)), rollout["eps_id"][t, row], {}
+        env, episode, others = row // (rollout["valid"].shape[1] // self.num_envs), rollout["eps_id"][t, row], {}
         for members, steps in self.rollouts:
-            for column, agent in enumerate(members, env * len(members)):
-                times = (steps["valid"][:, column] & (steps["eps_id"][:, column] == episode)).nonzero()[:, 0]
-                if agent != agents[index] and len(times):
-                    others[agent] = steps.map(lambda x, place=(times, column): x[place])  # type: ignore[misc]
-        return others, EpisodePiece(env, is_done, agents[index])
+            width = steps["valid"].shape[1] // self.num_envs
+            in_env = steps.map(itemgetter((slice(None), slice(env * width, (env + 1) * width))))
+            in_episode = in_env.map(itemgetter(in_env["valid"] & (in_env["eps_id"] == episode)))
+            for index in in_episode["agent_index"].unique().tolist():
+                places = (in_episode["agent_index"] == index).nonzero()[:, 0]
+                others[members[index]] = in_episode.map(itemgetter(places[in_episode["t"][places].argsort()]))
+        agent = agents[int(rollout["agent_index"][t, row])]
+        others.pop(agent, None)
+        return others, EpisodePiece(env, is_done, agent)
 
 
 def by_trajectory(

@@ -1,6 +1,6 @@
 """Which policy plays which agent."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -21,12 +21,49 @@ class PolicyGroup:
     agents: list[Any]
 
 
+class EpisodeNumber(int):
+    """What a mapping function is given: a number that no other episode of the rank has. RLlib's names for it work."""
+
+    @property
+    def id_(self) -> int:
+        """The number."""
+        return int(self)
+
+    episode_id = id_
+
+
+@dataclass(frozen=True)
+class EpisodeMapping:
+    """Chooses an agent's group anew for each episode.
+
+    Attributes:
+        name_of: Gives the name of a policy, for an agent and an episode.
+        groups: The index of the group, for each policy's name and each agent that it can play.
+    """
+
+    name_of: Callable[[Any, EpisodeNumber], str]
+    groups: dict[tuple[str, Any], int]
+
+    def __call__(self, agent: Any, episode: int) -> int:
+        name = self.name_of(agent, EpisodeNumber(episode))
+        if (name, agent) not in self.groups:
+            raise ConfigError(
+                f"In episode {episode}, mapping gives {agent} the policy {name!r}, which cannot play it. A policy "
+                "plays agents with the spaces of those that it got in the first episodes, and a team only those."
+            )
+        return self.groups[name, agent]
+
+
 @dataclass(frozen=True)
 class PolicyMapping:
-    """The groups, and the line-ups that episodes take in turn: for each agent, the index of its group."""
+    """The groups, and the line-ups that episodes take in turn: for each agent, the index of its group.
+
+    With `per_episode`, that chooses, and the one line-up is only an example.
+    """
 
     groups: list[PolicyGroup]
     lineups: list[dict[Any, int]]
+    per_episode: EpisodeMapping | None = None
 
 
 def alike(spaces: AgentSpaces, agents: Sequence[Any], model: Any = None) -> list[list[Any]]:

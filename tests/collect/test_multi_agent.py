@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlpolicy as rp
-from rlpolicy.data.rollout import dealt_passes
 from rlpolicy.policy.mapping import PolicyGroup
 from tests.games import Nim, Squad, Timetable, gather, take_one, transitions
 from tests.toys import History, fit
 
 DIES_JOINS_SKIPS = {"dies": [0, 1], "late": [2, 3], "skips": [0, 3]}
+CROWD = {"host": [0, 5]} | {f"a{index}": [1 + index % 4, 2 + index % 4] for index in range(9)}
 
 
 def test_agents_that_die_join_late_and_skip_turns():
@@ -90,9 +90,12 @@ def test_a_turn_collects_what_is_paid_until_the_next_and_the_loser_gets_the_fina
         {"memory": "gru", "max_seq_len": 4, "frame_stack": 2},
     ],
 )
-@pytest.mark.parametrize(("env", "kwargs"), [(Nim, {"stones": 9, "tip": 1}), (Timetable, {"turns": DIES_JOINS_SKIPS})])
+@pytest.mark.parametrize(
+    ("env", "kwargs"),
+    [(Nim, {"stones": 9, "tip": 1}), (Timetable, {"turns": DIES_JOINS_SKIPS}), (Timetable, {"turns": CROWD})],
+)
 def test_minibatches_hold_each_move_once_and_replay_its_probability(options, env, kwargs):
-    policy, data = rp.PPO(**options), rp.RolloutDataModule(env, 1, env_kwargs=kwargs)
+    policy, data = rp.PPO(**options), rp.RolloutDataModule(env, 3, env_kwargs=kwargs)
     policy.take_spaces_of(data)
     torch.nn.init.normal_(policy.actor[-1].weight)
     rollouts, _ = gather(env, 7, policy, rollouts=3, num_envs=3, **kwargs)
@@ -100,7 +103,7 @@ def test_minibatches_hold_each_move_once_and_replay_its_probability(options, env
         with policy.acting():
             rows = policy.postprocess_rollout(rollout[""])
         group, turn_based = PolicyGroup("", policy, data.agent_spaces().agents), data.agent_spaces().turn_based
-        sampler, seen = dealt_passes(group, rows, turn_based, 2, 1, torch.Generator()), []
+        sampler, seen = data._deal(2, turn_based, group, rows), []
         for batch in map(sampler.minibatch, range(2)):
             logp, valid = policy.action_distribution(batch).logp(batch["actions"]), batch["valid"]
             torch.testing.assert_close(logp[valid], batch["action_logp"][valid])

@@ -224,7 +224,7 @@ class WithSGD(rp.PPO):
         (lambda: rp.MultiAgent({"x": "PPO"}, lambda agent: {"agent_0": "x"}[agent]), "'agent_1' has no policy"),
         (lambda: rp.MultiAgent({"x": "PPO"}, {"*": "y"}), r"gives \* the policy 'y', which is not one of: x"),
         (lambda: rp.MultiAgent({"x": "PPO"}, {"agnet_0": "x", "*": "x"}), "'agnet_0' fits no agent. Did you mean"),
-        (lambda: rp.MultiAgent({"x": "PPO"}, lambda agent, episode: "x"), "takes the agent alone"),
+        (lambda: rp.MultiAgent({"x": "PPO"}, [lambda agent, episode: "x", {}]), "cannot be one of a list"),
         (rp.PPO, "agent_0 and agent_2 cannot share one PPO, because their action spaces differ.*MultiAgent"),
         (lambda: rp.MultiAgent({"all": "PPO"}), "In the policy 'all': agent_0 and agent_2 cannot share"),
         (lambda: rp.MultiAgent({"chief": "PPO"}, None, ["cheif"]), "names 'cheif'.*Did you mean 'chief'"),
