@@ -57,19 +57,24 @@ def rlpolicy(*arguments: Any) -> str:
 
 def fingerprint(task: Task) -> str:
     """Changes with the task and the values in its config. It knows nothing of the library's code or defaults."""
-    config = task.options or read_config(task.name) | {"total_steps": task.steps}
+    config = read_config(task.name) | {"total_steps": task.steps}
     settings = [config, task.episodes, task.data, task.opponent, task.agents]
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def read_results(path: Path) -> score_pages.Results:
-    """By task and by seed, the results that were got with today's settings."""
+def stored_runs(path: Path) -> list[dict[str, Any]]:
+    """Every run in a file of results, which need not exist."""
     stored = json.loads(path.read_text()) if path.exists() else {"format": FORMAT, "runs": []}
     if stored["format"] != FORMAT:
         sys.exit(f"{path} has format {stored['format']}, and this script reads {FORMAT}.")
+    return stored["runs"]
+
+
+def read_results(path: Path) -> score_pages.Results:
+    """By task and by seed, the results that were got with today's settings."""
     current = {name: fingerprint(task) for name, task in TASKS.items()}
     results: score_pages.Results = {name: {} for name in TASKS}
-    for run in stored["runs"]:
+    for run in stored_runs(path):
         if current.get(run["task"]) == run["settings"]:
             results[run["task"]][run["seed"]] = run
     return results
@@ -77,8 +82,7 @@ def read_results(path: Path) -> score_pages.Results:
 
 def add_result(path: Path, run: dict[str, Any], lock: Path) -> None:
     with FileLock(lock):
-        stored = json.loads(path.read_text())["runs"] if path.exists() else []
-        runs = {(other["task"], other["seed"]): other for other in (*stored, run)}
+        runs = {(other["task"], other.get("player"), other["seed"]): other for other in (*stored_runs(path), run)}
         lines = ",\n".join(json.dumps(runs[key]) for key in sorted(runs))
         with whole_file(path) as temporary:
             temporary.write_text(f'{{"format": {FORMAT}, "runs": [\n{lines}\n]}}\n')
@@ -94,7 +98,7 @@ def learning_curve(run: Path, divisor: int) -> list[list[float]]:
 
 
 def measure(task: Task, seed: int, folder: Path, data: Path) -> dict[str, Any]:
-    options = task.options.split() or ["--config", task.name, "--total_steps", task.steps]
+    options = ["--config", task.name, "--total_steps", task.steps]
     if task.data:
         if not (data / task.data).exists():
             raise FileNotFoundError(f"there is no {data / task.data}. Give the folder that holds it as --data.")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
-from score_tasks import TASKS, TUNED, UNTUNED, Task
+from score_tasks import TASKS, TUNED, Task
 
 from rlpolicy.report.curves import band
 from rlpolicy.report.plots import draw_band
@@ -26,40 +26,40 @@ def verdict(task: Task, runs: dict[int, dict[str, Any]]) -> str:
     return "reached" if (min if task.every_seed else statistics.mean)(scores) >= task.bar else "**missed**"
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return (f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}").replace("-", "−")
 
 
 def _score_cells(runs: dict[int, dict[str, Any]]) -> list[str]:
     """The mean, and each seed's score."""
     scores = [runs[seed]["score"] for seed in sorted(runs)]
-    return [_number(statistics.mean(scores)) if scores else "", "; ".join(map(_number, scores))]
+    return [number(statistics.mean(scores)) if scores else "", "; ".join(map(number, scores))]
 
 
-def _markdown(header: list[str], rows: list[list[str]]) -> str:
+def markdown(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
 
 
 def table(tasks: list[Task], results: Results) -> str:
     """For the terminal: whether each task has reached its bar."""
     rows = [
-        [task.name, *_score_cells(results[task.name]), _number(task.bar), verdict(task, results[task.name])]
+        [task.name, *_score_cells(results[task.name]), number(task.bar), verdict(task, results[task.name])]
         for task in tasks
     ]
-    return _markdown(["task", "mean", "each seed", "bar", "verdict"], rows)
+    return markdown(["task", "mean", "each seed", "bar", "verdict"], rows)
 
 
 def page_table(tasks: list[Task], results: Results) -> str:
     """For the docs: each task's scores beside its reference."""
     rows = []
     for task in tasks:
-        title = task.title if task.options else f"{task.title} (`{task.name}`)"
+        title = f"{task.title} (`{task.name}`)"
         steps = EngFormatter(sep="")(task.steps) + (" updates" if task.data else "")
         mean, each_seed = _score_cells(results[task.name])
         if len(results[task.name]) < task.seeds:
             each_seed += f" {verdict(task, results[task.name])}"
         rows.append([title, steps, mean, each_seed, task.reference])
-    return _markdown(["task", "steps", "mean", "each seed", "reference"], rows)
+    return markdown(["task", "steps", "mean", "each seed", "reference"], rows)
 
 
 def draw(tasks: list[Task], results: Results, path: Path, columns: int) -> None:
@@ -84,15 +84,17 @@ def draw(tasks: list[Task], results: Results, path: Path, columns: int) -> None:
 
 
 def with_tables(page: str, results: Results) -> str:
-    """The page, with the table after each of its marks replaced."""
-    for mark, tasks in (("<!-- tuned -->", TUNED), ("<!-- untuned -->", UNTUNED)):
-        page = re.sub(rf"{mark}\n\n(\|.*\n)*", f"{mark}\n\n{page_table(tasks, results)}\n", page)
-    return page
+    """The page, with the table of `results`."""
+    return with_table(page, "tuned", page_table(TUNED, results))
+
+
+def with_table(page: str, mark: str, text: str) -> str:
+    """The page, with `text` in place of the table after a mark."""
+    return re.sub(rf"<!-- {mark} -->\n\n(\|.*\n)*", f"<!-- {mark} -->\n\n{text}\n", page)
 
 
 def write(results: Results, docs: Path) -> None:
     page = docs / "scores.md"
     page.write_text(with_tables(page.read_text("utf-8"), results), "utf-8")
     draw(TUNED, results, docs / "scores.png", 3)
-    draw(UNTUNED, results, docs / "scores-defaults.png", 3)
     draw([TASKS[name] for name in HEADLINE], results, docs / "scores-headline.png", len(HEADLINE))

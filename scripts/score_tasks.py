@@ -10,13 +10,12 @@ class Task:
     """One row of the table.
 
     Attributes:
-        name: A shipped config, or for a task with default settings, `defaults/NAME`.
+        name: A shipped config.
         title: The algorithm and the task, as the table shows them.
         bar: The mean score under which the benchmark fails, as a guard against regressions.
         reference: A score to compare with, and its source in brackets; or "none".
         seeds: How many, counted from 0.
         episodes: Greedy evaluation episodes for each seed.
-        options: Those of `rlpolicy fit` that stand in for a config. The last is its steps.
         data: The folder of recordings to learn from.
         opponent: Score the share of episodes won against this.
         success: Score the share of episodes that end in success.
@@ -31,7 +30,6 @@ class Task:
     reference: str
     seeds: int = 5
     episodes: int = 100
-    options: str = ""
     data: str | None = None
     opponent: str | None = None
     success: bool = False
@@ -41,7 +39,7 @@ class Task:
 
     @property
     def steps(self) -> int:
-        return int(self.options.split()[-1]) if self.options else read_config(self.name)["total_steps"]
+        return read_config(self.name)["total_steps"]
 
     @property
     def reference_score(self) -> float | None:
@@ -106,21 +104,4 @@ TUNED = [
         every_seed=True,
     ),
 ]
-
-
-def _untuned(model: str, env: str, steps: int, bar: float, reference: str) -> Task:
-    options = f"--model {model} --env {env} --total_steps {steps}"
-    return Task(f"defaults/{model.lower()}_{env}", f"{model}, {env}", bar, reference, 3, 30, options)
-
-
-# No default or config was chosen by a result on these environments. Each bar was set before its first run.
-UNTUNED = [
-    _untuned("PPO", "InvertedPendulum-v5", 100_000, 950, "950 (Gymnasium's threshold)"),
-    _untuned("PPO", "InvertedDoublePendulum-v5", 300_000, 9100, "9,100 (Gymnasium's threshold)"),
-    _untuned("PPO", "Reacher-v5", 300_000, -6, "−43 (random play)"),
-    _untuned("PPO", "FrozenLake-v1", 200_000, 0.6, "0.744 (the best policy)"),
-    _untuned("PPO", "Walker2d-v5", 300_000, 1000, "2 (random play)"),
-    _untuned("PPO", "Taxi-v4", 200_000, 7, "7.93 (the best policy)"),
-    _untuned("DQN", "CliffWalking-v1", 30_000, -17, "−13 (the best policy)"),
-]
-TASKS = {task.name: task for task in (*TUNED, *UNTUNED)}
+TASKS = {task.name: task for task in TUNED}
