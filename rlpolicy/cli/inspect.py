@@ -32,14 +32,15 @@ def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
     if found["env_id"]:
         lines.append(("environment", found["env_id"]))
     lines += [("steps", f"{found['steps']:,}"), ("episodes", f"{found['episodes']:,}"), ("ends", ends)]
-    lines += [("returns", spread(found["returns"])), ("lengths", spread(found["lengths"]))]
-    lines.append(("reward sum", f"{found['reward_sum']:,.8g}"))
+    lines.append(("returns", spread(found["returns"]) if found["returns"] else "not recorded"))
+    lines.append(("lengths", spread(found["lengths"])))
+    if found["returns"]:
+        lines.append(("reward sum", f"{found['reward_sum']:,.8g}"))
     for name, group in found["groups"].items():
         indent = "  " if name else ""
         if name:
-            lines.append(
-                (name, "{steps:,} steps in {trajectories:,} trajectories, reward sum {reward_sum:,.8g}".format(**group))
-            )
+            rewards = f", reward sum {group['reward_sum']:,.8g}" if found["returns"] else ""
+            lines.append((name, f"{group['steps']:,} steps in {group['trajectories']:,} trajectories{rewards}"))
         for label, key in (("observations", "observation_space"), ("actions", "action_space")):
             source = " (inferred)" if key in group["inferred"] else ""
             lines.append((indent + label, f"{group[key]:.400}{source}"))

@@ -158,7 +158,7 @@ def estimate(
     # Columns and categories must be in the order that the policy was trained with.
     readings = [member.reading for member in policy.modules() if isinstance(member, Policy) and member.reading]
     aligned = reduce(align_schema, (saved["schema"] for saved in readings), schema)
-    read = Recording(path, aligned, **reading).read()
+    read = Recording(path, aligned, needs_probabilities=True, **reading).read()
     episodes, agent = _episodes_of_agent(read.groups, agent)
     policy = _policy_of_agent(policy, agent, episodes)
     policy.require_spaces()
@@ -276,6 +276,8 @@ def whole_episodes(episodes: Episodes) -> tuple[Episodes, np.ndarray, float]:
 
     The weights have a mean of 1, and let the whole episodes stand for those that were cut too.
     """
+    if not episodes.has_rewards:
+        raise DataError("An estimate needs rewards, but the data has none. If a column holds them, give a schema.")
     are_whole, begun = episodes.are_whole, episodes.starts == 0
     advice = (
         "If an episode is over where its rows stop, as at a time limit, mark its last row as truncated, or set "
@@ -377,6 +379,8 @@ def _no_ratios_reason(target: TargetPolicy, episodes: Episodes) -> str | None:
         return (
             "The data has no behaviour probabilities (action_logp or action_prob), so only the direct method applies."
         )
+    if missing := int(np.isnan(episodes.columns["action_logp"]).sum()):
+        return f"The behaviour's probability is missing in {missing:,} steps, so only the direct method applies."
     if target.greedy and target.family.means:
         _behaviour_logp(target, episodes)  # impossible values are reported all the same
         return "A greedy policy with continuous actions has no density, so only the direct method applies."

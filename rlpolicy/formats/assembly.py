@@ -55,6 +55,9 @@ _ASSUMED_TERMINAL = (
 )
 _UNFINISHED = "{count} episode<|s> stop<s|> without an end flag, and count<s|> as truncated."
 _RESET_OBS = "{count} final observation<|s> <is|are> the first of another episode, and <is|are> not used."
+_CLOSING_ROWS = "{count} row<|s> without an action or a reward <is|are> taken for an episode's final observation."
+_REPEATED_FLAGS = "{count} step<|s> <has|have> an end flag that lasts to the last step. The episode ends there."
+_NO_PROBABILITY = "{count} step<|s> <has|have> no usable probability. Only estimates need it."
 _FLOAT32_MAX = np.finfo(np.float32).max
 
 
@@ -118,7 +121,8 @@ class _RowChecker(NamedTuple):
     facts: DatasetFacts
     origin: Origin
 
-    def _report(self, error: str) -> None:
+    def report(self, error: str) -> None:
+        """Raise the error of a bad row, or note it if such rows are skipped."""
         if not self.options.skip_bad_rows:
             raise DataError(f"{error}. {SKIP_HINT}")
         self.origin.note(SKIPPED_ROWS, 0, error)
@@ -127,17 +131,17 @@ class _RowChecker(NamedTuple):
         """The tables of one group as one. Rows whose shapes are not the most common ones are bad."""
         if len(tables) == 1:
             return tables[0]
-        usual = max(tables, key=lambda table: int((~table.columns["_bad"]).sum()))
+        usual = max(tables, key=lambda table: int(_are_steps(table).sum()))
         alike = []
         for table in tables:
             columns = dict(table.columns)
             if table.layout != usual.layout:
-                if len(good := columns["_location"][~columns["_bad"]]):
+                if len(good := columns["_location"][_are_steps(table)]):
                     here, there = self.facts.describe(good[0]), self.facts.describe(usual.columns["_location"][0])
-                    self._report(f"{here}: it has {table.layout}, but {there} has {usual.layout}")
+                    self.report(f"{here}: it has {table.layout}, but {there} has {usual.layout}")
                 filler = take(usual.columns, np.zeros(len(table), int))
                 kept = {name: c for name, c in columns.items() if name in filler and layout(c) == layout(filler[name])}
-                columns = filler | kept | {"_bad": np.ones(len(table), bool)}
+                columns = filler | kept | {"_bad": columns["_bad"] | ~columns["_is_closing"] | ("obs" not in kept)}
             alike.append(RowTable(columns, table.labels))
         return RowTable.concatenate(alike).in_file_order()
 
@@ -162,21 +166,27 @@ class _RowChecker(NamedTuple):
     def bad_rows(self, table: RowTable) -> np.ndarray:
         """Which rows to skip. Without `skip_bad_rows`, the first of them is an error."""
         columns, bad = table.columns, table.columns["_bad"].copy()
-        if "rewards" not in columns:
-            raise DataError(self.facts.no_rewards_message)
-        columns["rewards"] = np.asarray(columns["rewards"], np.float64)  # a pre-learner may have replaced any column
+        if "rewards" in columns:
+            columns["rewards"] = np.asarray(columns["rewards"], np.float64)  # a pre-learner may have replaced it
         for path, leaf in leaves({name: column for name, column in columns.items() if not name.startswith("_")}):
             if len(leaf) != len(table):
                 raise DataError(f"The column {path[1:]} has {len(leaf)} rows, but the others have {len(table)}.")
-        for column, rows, values, wrong, cause in [*_non_finite(table), *self._actions_outside_space(table)]:
+        names = ["obs", "actions", "rewards"]
+        if self.options.needs_probabilities:
+            names.append("action_logp")
+        elif "action_logp" in columns:
+            self.origin.note(_NO_PROBABILITY, int((~np.isfinite(columns["action_logp"][_are_steps(table)])).sum()))
+        for column, rows, values, wrong, cause in [*_non_finite(table, names), *self._actions_outside_space(table)]:
             newly_bad = wrong.reshape(len(rows), -1).any(1) & ~bad[rows]
+            if not column.startswith("obs"):
+                newly_bad &= ~columns["_is_closing"][rows]
             if newly_bad.any():
                 first = int(newly_bad.argmax())
                 location = self.facts.describe(columns["_location"][rows[first]])
                 if "t" in columns:
                     location += f" (step {columns['t'][rows[first]]:.0f})"
                 value = np.asarray(values[first])[wrong[first]].flat[0]
-                self._report(f"{location}, column {column!r}: {value} {cause}")
+                self.report(f"{location}, column {column!r}: {value} {cause}")
                 bad[rows[newly_bad]] = True
         self.origin.note(SKIPPED_ROWS, int(bad.sum()))
         return np.asarray(bad)
@@ -191,8 +201,12 @@ class _RowChecker(NamedTuple):
                         yield _BadValues(path, rows, leaf, outside, f"is outside {part}")
 
 
-def _non_finite(table: RowTable) -> Iterator[_BadValues]:
-    for name in ("obs", "actions", "rewards", "action_logp"):
+def _are_steps(table: RowTable) -> np.ndarray:
+    return np.asarray(~table.columns["_bad"] & ~table.columns["_is_closing"])
+
+
+def _non_finite(table: RowTable, names: list[str]) -> Iterator[_BadValues]:
+    for name in names:
         for path, leaf in leaves(table.columns.get(name, ()), name):
             if leaf.dtype.kind == "f" and not -_FLOAT32_MAX <= leaf.min() <= leaf.max() <= _FLOAT32_MAX:
                 wrong = ~(np.abs(leaf) <= _FLOAT32_MAX)
@@ -237,6 +251,7 @@ class _Assembler:
         follows_skipped: For each row, whether the row before it was skipped.
         precedes_skipped: For each row, whether the next row of its trajectory was skipped.
         skipped_before: For each row, how many rows of its episode were skipped just before it.
+        closing_row: For each row, the row without an action that holds its next observation, or -1.
         time_limit: The length at which a lone `done` may be a time limit.
     """
 
@@ -253,6 +268,7 @@ class _Assembler:
         self.follows_skipped = np.zeros(len(table), bool)
         self.precedes_skipped = np.zeros(len(table), bool)
         self.skipped_before = np.zeros(len(table), np.int64)
+        self.closing_row = np.full(len(table), -1)
         self.time_limit = facts.time_limit or (origin.max_episode_steps if options.dones == "auto" else None)
 
     def run(self, checker: _RowChecker) -> Episodes | None:
@@ -262,6 +278,10 @@ class _Assembler:
         if not len(self.order):
             return None
         self._sort_by_time()
+        self._take_closing_rows(checker)
+        if not len(self.order):
+            return None
+        self._drop_repeated_flags()
         begins, gaps = self._find_boundaries()
         if self._drop_repeated_runs(begins | gaps):
             begins, gaps = self._find_boundaries()
@@ -282,7 +302,7 @@ class _Assembler:
         return np.asarray(self.columns["_id_is_counter"][rows] & _changes(self._files(rows)))
 
     def _content_hashes(self, rows: np.ndarray) -> np.ndarray:
-        return row_hashes({name: self.columns[name] for name in ("obs", "actions", "rewards")}, rows)
+        return row_hashes({name: self.columns.get(name, ()) for name in ("obs", "actions", "rewards")}, rows)
 
     def _drop_copies(self) -> None:
         if self.facts.copied_fragments is not None:
@@ -295,10 +315,10 @@ class _Assembler:
         if not bad.any():
             return
         new_trajectory = _changes(self.keys[order])
-        self.follows_skipped[order[1:]] = bad[:-1]
-        self.precedes_skipped[order[:-1]] = bad[1:] & ~new_trajectory[1:]
+        self.follows_skipped[order[1:]] |= bad[:-1]
+        self.precedes_skipped[order[:-1]] |= bad[1:] & ~new_trajectory[1:]
         count_restarts = new_trajectory | np.r_[True, (~bad | self.ended[order])[:-1]]
-        self.skipped_before[order] = np.arange(len(bad)) - _run_starts(count_restarts)
+        self.skipped_before[order] += np.arange(len(bad)) - _run_starts(count_restarts)
         self.order = order[~bad]
 
     def _sort_by_time(self) -> None:
@@ -331,13 +351,56 @@ class _Assembler:
         in_same_file = self.columns["_id_is_counter"][order[twins]] & repeats_to_the_end & far_apart
         is_rerun = new_trajectory[twins - 1] & (self._counter_enters_file(order)[twins] | in_same_file)
         goes_on_after_end = self.ended[order[:-1]] & ~new_trajectory[1:] & ~is_twin[1:]
+        goes_on_after_end &= ~self.columns["_is_closing"][order[1:]]
         return np.r_[keys[twins[differ | is_rerun]], keys[1:][goes_on_after_end]]
+
+    def _take_closing_rows(self, checker: _RowChecker) -> None:
+        """Give the observation and the flags of a row without an action to the step before. It must end an episode."""
+        order, columns = self.order, self.columns
+        is_closing = columns["_is_closing"][order]
+        if not is_closing.any():
+            return
+        begins = _changes(self.keys[order]) | columns["_is_first"][order]
+        if self.t is not None:
+            begins[1:] |= np.diff(self.t[order]) <= 0
+        ended = self.ended[order]
+        is_last = np.r_[(begins | self._counter_enters_file(order))[1:], True] | ended | np.r_[False, ended[:-1]]
+        closes = is_closing & is_last & ~begins & ~np.r_[False, is_closing[:-1]]
+        if len(stray := order[is_closing & ~closes]):
+            location = self.facts.describe(columns["_location"][stray].min())
+            checker.report(f"{location}: its action is empty, but it is not the row after an episode's last step")
+            self.origin.note(SKIPPED_ROWS, len(stray))
+        used = np.flatnonzero(closes & ~self.follows_skipped[order])
+        rows, steps = order[used], order[used - 1]
+        self._note(_CLOSING_ROWS, rows)
+        self.closing_row[steps] = rows
+        for name in FLAGS:
+            columns[name][steps] |= columns[name][rows] & ~ended[used - 1]
+        self.ended = self.table.ends()
+        self.order = order[~closes]
+        self._drop_bad_rows(columns["_is_closing"])
+
+    def _drop_repeated_flags(self) -> None:
+        """Robots are recorded for a few steps past their success, with the flag set in each. That is one episode."""
+        if self.t is None:
+            return
+        order, ended = self.order, self.ended[self.order]
+        goes_on = ~_changes(self.keys[order]) & np.r_[False, np.diff(self.t[order]) == 1]
+        is_repeat = goes_on & ended & np.r_[False, ended[:-1]]
+        if not is_repeat.any():
+            return
+        run_starts = _run_starts(~is_repeat)
+        # The run of flags must follow a step of its episode and reach the last. Otherwise these are short episodes.
+        final_runs = run_starts[is_repeat & np.r_[~goes_on[1:], True] & goes_on[run_starts]]
+        rows = order[np.flatnonzero(is_repeat & np.isin(run_starts, final_runs)) - 1]
+        self._note(_REPEATED_FLAGS, rows)
+        self.ended[rows] = False
 
     def _find_boundaries(self) -> tuple[np.ndarray, np.ndarray]:
         """For each entry of `order`: whether an episode begins there, and whether steps are missing before it."""
         before, after = self.order[:-1], self.order[1:]
         begins = _changes(self.keys[self.order])
-        begins[1:] |= self.ended[before] | self.columns["_is_first"][after]
+        begins[1:] |= self.ended[before] | (self.closing_row[before] >= 0) | self.columns["_is_first"][after]
         checkable = self.columns["_has_new_obs"][before] & ~begins[1:]
         linked = np.zeros(len(before), bool)
         if checkable.any():
@@ -434,6 +497,10 @@ class _Assembler:
 
         not_kept = (*IDS, *FLAGS, "t", "new_obs")
         kept = {name: column for name, column in columns.items() if name not in not_kept and not name.startswith("_")}
+        if "rewards" not in kept:
+            kept["rewards"] = np.full(len(self.table), np.nan)
+            self.origin.no_rewards = self.facts.no_rewards_message
+            self.origin.note(f"Only behaviour cloning can use data without rewards. {self.origin.no_rewards}")
         is_unmoved = len(order) == len(self.table) and bool((np.diff(order) == 1).all())
         locations = columns["_location"][order[episode_starts]]
         episodes = Episodes(
@@ -467,7 +534,7 @@ class _Assembler:
         self, last_rows: np.ndarray, at_time_limit: np.ndarray, unflagged_ends: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each piece: `terminated`, `truncated`, and whether a lone `done` was taken for a time limit."""
-        terminated, truncated, done = (self.columns[name][last_rows] for name in FLAGS)
+        terminated, truncated, done = (self.columns[name][last_rows] & self.ended[last_rows] for name in FLAGS)
         done = done | unflagged_ends
         if self.options.dones == "terminated":
             return terminated | done, truncated, np.zeros_like(done)
@@ -485,13 +552,17 @@ class _Assembler:
     def _final_observations(self, last_rows: np.ndarray, timed_out: np.ndarray) -> tuple[Tree, np.ndarray]:
         """For each piece: its final observation or zeros, and whether it has one that can be trusted."""
         columns = self.columns
-        trusted = columns["_has_new_obs"][last_rows] & ~timed_out & (not self.options.ignore_final_observation)
-        if "_is_reset_obs" in columns:
+        closing_rows = self.closing_row[last_rows]
+        is_closed = closing_rows >= 0
+        trusted = columns["_has_new_obs"][last_rows] & ~timed_out
+        if "_is_reset_obs" in columns and not self.options.ignore_final_observation:
             is_reset = trusted & columns["_is_reset_obs"][last_rows]
             self.origin.note(_RESET_OBS, int(is_reset.sum()))
             trusted &= ~is_reset
+        trusted = (trusted | is_closed) & (not self.options.ignore_final_observation)
         final_obs = take(columns.get("new_obs", columns["obs"]), last_rows)
-        for _, leaf in leaves(final_obs):
+        for (_, leaf), (_, obs) in zip(leaves(final_obs), leaves(columns["obs"]), strict=True):
+            leaf[is_closed] = obs[closing_rows[is_closed]]
             leaf[~trusted] = 0
         return final_obs, trusted
 

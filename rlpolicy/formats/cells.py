@@ -74,6 +74,18 @@ def decode_column(column: Any, reject: Reject, decimal_mark: str = "") -> Tree:
     return map_tree(_as_numbers, column)
 
 
+def empty_cells(column: Any) -> Any:
+    """Which cells of a loaded column are null, NaN or blank text; or `False` for a column of other arrays."""
+    if isinstance(column, list):
+        return np.array([cell is None or (isinstance(cell, float) and math.isnan(cell)) for cell in column])
+    if isinstance(column, ArrowColumn):
+        array = column.plain()
+        return to_mask((trim_text(array) if is_text(array.type) else array).is_null(nan_is_null=True))
+    if isinstance(column, np.ndarray) and column.dtype.kind == "f" and column.size:
+        return np.isnan(column).reshape(len(column), -1).all(1)
+    return False
+
+
 def _reject_all(rows: int, reject: Reject, cause: str) -> np.ndarray:
     reject(np.ones(rows, bool), lambda _: cause)
     return np.zeros(rows)

@@ -12,12 +12,12 @@ import numpy as np
 from rlpolicy.errors import DataError
 from rlpolicy.formats.arrow import ArrowColumn, is_text, matches, pa, pc, struct_fields, to_mask
 from rlpolicy.formats.blocks import ONE_STEP_A_ROW, Block, DataFile, file_errors
-from rlpolicy.formats.cells import EMPTY, MISSING_VALUE, Reject, UnreadableCell, decode_column, trim_text
+from rlpolicy.formats.cells import EMPTY, MISSING_VALUE, Reject, UnreadableCell, decode_column, empty_cells, trim_text
 from rlpolicy.formats.episodes import Tree, layout, leaves, map_tree, nonzero_rows, take
 from rlpolicy.formats.pickles import NOT_RUN
 from rlpolicy.formats.schema import FLAGS, IDS, USUAL_NAMES, ColumnMap, Schema, file_columns, names_in
 from rlpolicy.formats.spaces import reshape_to
-from rlpolicy.formats.steps import ROW_BITS, SKIP_HINT, RowTable, group_rows
+from rlpolicy.formats.steps import ROW_BITS, SKIP_HINT, ReadOptions, RowTable, group_rows
 
 MAX_ID_BYTES = 256
 _MIN_UNWRITTEN_ROWS = 10
@@ -38,14 +38,15 @@ class BlockConverter:
         categories: As in `Origin`, after `convert_values`.
     """
 
-    def __init__(self, block: Block, file: DataFile, schema: Schema, skip_bad_rows: bool) -> None:
-        self._file, self._reader, self._schema, self._skip_bad_rows = file, file.reader, schema, skip_bad_rows
+    def __init__(self, block: Block, file: DataFile, schema: Schema, options: ReadOptions) -> None:
+        self._file, self._reader, self._schema = file, file.reader, schema
+        self._skip_bad_rows, self._needs_probabilities = options.skip_bad_rows, options.needs_probabilities
         self._row_numbers, self._has_broken_rows = block.row_numbers, bool(block.broken_rows)
         self._columns: dict[str, Any] = {
             name: ArrowColumn(pa.repeat(pa.scalar(value, pa.string()), len(self)))
             for name, value in file.partition.items()
         } | block.columns
-        self._bad = np.zeros(len(self), bool)
+        self._bad, self._is_closing = np.zeros(len(self), bool), np.zeros(len(self), bool)
         self._widths: dict[str, int] = {}
         self.first_error = ""
         self.categories: dict[tuple[str, str], Tree] = {}
@@ -79,6 +80,7 @@ class BlockConverter:
             elif name != "eps_id":
                 columns[name], labels[name] = np.zeros(len(self), np.int32), pa.array([""])
         columns |= self._end_flag_columns()
+        columns["_is_closing"] = self._closing_rows()
         columns["_is_first"] = self._flag("_episode_starts")
         columns["_is_mid_episode"] = ~columns["_is_first"] & ("_episode_starts" in self.column_map)
         if "t" in self.column_map:
@@ -110,6 +112,8 @@ class BlockConverter:
     # Bad rows
 
     def _reject(self, column: str, bad: np.ndarray, why: Callable[[int], str], hint: str = SKIP_HINT) -> None:
+        if self._is_closing.any() and column not in file_columns(self.column_map, "obs"):
+            bad = bad & ~self._is_closing
         if bad.any() and not self.first_error:
             row = int(bad.argmax())
             location = f"{self._reader.name}, {self._reader.unit} {self._row_numbers[row]}"
@@ -231,6 +235,15 @@ class BlockConverter:
             ids = pc.fill_null_backward(pc.fill_null_forward(ids))
         return ids.fill_null("")
 
+    def _closing_rows(self) -> np.ndarray:
+        """The rows of a table in which the action and the reward are empty."""
+        origin = self._reader.origin
+        is_closing = ~self._bad & (not origin.stores_episodes and not origin.format.startswith("rllib"))
+        for column in file_columns(self.column_map, "actions", "rewards"):
+            if is_closing.any():
+                is_closing &= empty_cells(self._load(column))
+        return is_closing
+
     def _flag(self, name: str) -> np.ndarray:
         """One of our flag columns. It is false where a cell is empty, and everywhere if the file lacks it."""
         entry = self.column_map.get(name)
@@ -312,6 +325,7 @@ class BlockConverter:
 
     def _add_values(self, ids: RowTable) -> RowTable:
         origin, column_map = self._reader.origin, self.column_map
+        self._is_closing = ids.columns["_is_closing"]
         obs = self._decode(column_map["obs"], self._reject_or_suggest_categories)
         actions = self._decode(column_map["actions"], self._reject_or_suggest_categories)
         if self._schema.categories:
@@ -382,15 +396,18 @@ class BlockConverter:
     def _action_probabilities(self) -> dict[str, np.ndarray]:
         """Whichever of `action_prob` and `action_logp` the file has. The first gives the second if that is missing."""
         names: list[str] = [name for name in ("action_prob", "action_logp") if name in self.column_map]
-        columns = {name: self._scalars(name, self._reject_optional(name)) for name in names}
+        if self._needs_probabilities:
+            columns = {name: self._scalars(name, self._reject_optional(name)) for name in names}
+        else:
+            columns = {name: self.numbers_or_nan(name) for name in names}
         if names == ["action_prob"]:
             prob = columns["action_prob"]
             self._reject_optional("action_prob")(
                 str(self.column_map["action_prob"]),
-                ~(prob > 0),
+                ~(prob > 0) & self._needs_probabilities,
                 lambda row: f"{prob[row]} cannot be the probability of an action that was taken",
             )
-            columns["action_logp"] = np.log(np.where(prob > 0, prob, 1.0))
+            columns["action_logp"] = np.log(np.where(prob > 0, prob, np.nan))
         return columns
 
     def _extra(self, column: str) -> Tree | None:

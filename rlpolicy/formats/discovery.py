@@ -40,6 +40,8 @@ Paths = PathOrUrl | Sequence[PathOrUrl]
 _ONE_PATH = (str, os.PathLike, RemotePath)
 _DATA_SUFFIX = re.compile(r"(?i)\.(parquet|pq|json|jsonl|ndjson|csv|tsv|npz|hdf5|h5|arrow|feather|zip|gz|bz2|xz)$")
 _NEVER_DATA_SUFFIX = re.compile(r"(?i)(\.(md|rst|py|ya?ml|bak|old|orig|tmp|part)|~)$")
+_SIDE_FILES = (".", "~$", "_SUCCESS", "_metadata", "_common_metadata", "_started_", "_committed_")
+_LFS_POINTER = b"version https://git-lfs"
 _PARQUET, _ARROW, _HDF5, _ZIP = b"PAR1", b"ARROW1", b"\x89HDF", b"PK\x03\x04"
 
 
@@ -88,6 +90,8 @@ def _list_data_files(root: AnyPath, schema: Schema, ignored: list[str]) -> list[
     for match in matched:
         for file in _walk(match) if is_dir(match) else [match]:
             is_asked_for = file == match and (file == root or not root.name.endswith("*"))
+            if not is_asked_for and file.name.startswith(_SIDE_FILES):
+                continue
             if is_file(file) and (is_asked_for or _looks_like_data(str(file), schema)):
                 found.append(str(file))
             else:
@@ -99,14 +103,16 @@ def _list_data_files(root: AnyPath, schema: Schema, ignored: list[str]) -> list[
 
 
 def _walk(folder: AnyPath) -> Iterator[AnyPath]:
-    """The files below `folder`, except hidden and temporary ones. Links are followed, but each folder comes once."""
+    """The files below `folder`, except those in side folders. Links are followed, but each folder comes once."""
 
     def fail(error: OSError) -> None:
         raise DataError(f"Cannot list {error.filename}: {error.strerror}.")
 
     for root, folders, names in walk(folder, fail):
         folders[:] = [name for name in folders if not name.startswith(("__MACOSX", "_temporary"))]
-        yield from (root / name for name in names if not name.startswith((".", "~$", "_SUCCESS")))
+        if "data" in folders and "meta" in folders:  # LeRobot's statistics have the names of the steps' columns
+            folders.remove("meta")
+        yield from (root / name for name in names)
 
 
 def _natural_order(path: str) -> list[Any]:
@@ -154,10 +160,13 @@ def _open_readers(paths: list[str], schema: Schema, ignored: list[str]) -> list[
     refusals: list[NoStepsError] = []
     for path in paths:
         folder = dataset_of.get(path)
+        head = _first_bytes(path, len(_LFS_POINTER))
+        if head == _LFS_POINTER:
+            raise DataError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
         with file_errors(path):
             if folder is None or folder not in datasets:
                 try:
-                    found = _open_file(path, schema)
+                    found = _open_file(path, head, schema)
                 except NoStepsError as error:
                     found = [None]
                     refusals.append(error)
@@ -190,9 +199,8 @@ def _dataset_folder(path: str) -> str | None:
     return str(file.parent) if file.name in ("main_data.hdf5", "metadata.json") else None
 
 
-def _open_file(path: str, schema: Schema) -> list[FileReader | None]:
+def _open_file(path: str, head: bytes, schema: Schema) -> list[FileReader | None]:
     """The reader of a file, or one for each member of a zip file. `None` stands for an empty one."""
-    head = _first_bytes(path, 8)
     if head.startswith(_PARQUET) or path.lower().endswith(".parquet"):
         return [_open_parquet(path)]
     if not head:

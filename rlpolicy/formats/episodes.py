@@ -79,6 +79,7 @@ class Origin:
         categories: For `obs` and `actions`, by name and layout, how many categories each entry has; 0 for a number.
         max_episode_steps: The environment's time limit, if that is known.
         open_question: What the data leaves open about how its episodes end, with the options that settle it.
+        no_rewards: If the data has no rewards, which file lacks them and how to name their column. They are NaN then.
     """
 
     format: str
@@ -92,6 +93,7 @@ class Origin:
     categories: dict[tuple[str, str], Tree] = field(default_factory=dict, repr=False, compare=False)
     max_episode_steps: int | None = None
     open_question: str = ""
+    no_rewards: str = ""
     _note_counts: dict[str, tuple[int, str, str]] = field(default_factory=dict, repr=False, compare=False)
 
     @property
@@ -232,6 +234,11 @@ class Episodes(Sequence[Episode]):
     def returns(self) -> np.ndarray:
         """The sum of each episode's rewards."""
         return np.bincount(np.repeat(np.arange(len(self)), self.lengths), self.columns["rewards"], len(self))
+
+    @property
+    def has_rewards(self) -> bool:
+        """Whether rewards were recorded. If not, all are NaN."""
+        return not np.isnan(self.columns["rewards"]).all()
 
     @property
     def are_whole(self) -> np.ndarray:

@@ -137,6 +137,7 @@ class Recording:
         dones: What an episode's end means where no flag says which kind it is: `terminated`, `truncated`,
             `time_limit` (truncated if many episodes end at the greatest length, and otherwise terminal), or `auto`.
         ignore_final_observation: Trust no observation after an episode's last step.
+        needs_probabilities: A row whose action's probability is empty or impossible is bad. Otherwise it has NaN.
 
     Attributes:
         origin: The format, the action units, and any spaces that the files declare.
@@ -152,6 +153,7 @@ class Recording:
         skip_bad_rows: bool = False,
         dones: str = "auto",
         ignore_final_observation: bool = False,
+        needs_probabilities: bool = False,
     ) -> None:
         if action_units is not None:
             choice("action_units", action_units, ("policy", "environment"))
@@ -159,6 +161,7 @@ class Recording:
             flag("skip_bad_rows", skip_bad_rows),
             choice("dones", dones, DONES),
             flag("ignore_final_observation", ignore_final_observation),
+            needs_probabilities,
         )
         self._schema = Schema(schema)
         self._files, self.origin = discover(path, self._schema, action_units)

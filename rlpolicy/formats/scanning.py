@@ -35,7 +35,7 @@ from rlpolicy.formats.steps import (
 )
 
 _UNREADABLE = "Skipped {count} line<|s> or row<|s> that could not be read at all; each may have held many steps."
-_ID_COLUMNS = (*IDS, *FLAGS, *(f"_{name}" for name in MARKERS), "t", "rewards")
+_ID_COLUMNS = (*IDS, *FLAGS, *(f"_{name}" for name in MARKERS), "t", "actions", "rewards")
 _RLLIB_RECORDER_FOLDER = re.compile(r"\brun-\d{6}-\d+[/\\]")
 _MIN_TIME_LIMIT = 5
 
@@ -78,7 +78,7 @@ class Scan:
             yield from tables
 
     def _convert(self, file: DataFile, block: Block, numbering: "EpisodeNumbering") -> list[RowTable]:
-        converter = BlockConverter(block, file, self._schema, self._options.skip_bad_rows)
+        converter = BlockConverter(block, file, self._schema, self._options)
         if not converter.column_map:
             self.notes.append(ReadNote(_UNREADABLE, len(converter), converter.first_error))
             return []
@@ -206,7 +206,7 @@ class EpisodeNumbering:
     ) -> None:
         columns = table.columns
         ended, is_first, t = table.ends(), columns["_is_first"], columns.get("t", np.full(len(table), np.nan))
-        episodes = np.zeros(len(table), np.int64)
+        episodes, is_closing = np.zeros(len(table), np.int64), columns["_is_closing"]
         for rows in group_rows(table.agent_keys()):
             first, last = rows[0], rows[-1]
             agent = env, table.label("module_id", first), table.label("agent_id", first)
@@ -215,6 +215,7 @@ class EpisodeNumbering:
                 columns[end_flag][rows[:-1]] |= is_first[rows[1:]] & ~ended[rows[:-1]]
                 if is_first[first] and not previous.ended and previous.file == reader.name:
                     self.late_end_flags[previous.location] = end_flag
+            ended[rows] |= is_closing[rows] & np.r_[previous.ended, ended[rows[:-1]]]
             starts_anew = previous.ended
             if previous.file != reader.name:
                 columns["_is_mid_episode"][first] |= not (previous.ended or is_first[first] or t[first] <= previous.t)
@@ -228,7 +229,7 @@ class EpisodeNumbering:
                     'first, or, if that column is not a time, leave it out with the schema {"t": null}.'
                 )
             t_restarts = (t[rows] <= np.r_[previous.t, t[rows[:-1]]]) & (t[rows] < TIMESTAMP_THRESHOLD)
-            begins = np.r_[starts_anew, ended[rows[:-1]]] | t_restarts | is_first[rows]
+            begins = (np.r_[starts_anew, ended[rows[:-1]]] & ~is_closing[rows]) | t_restarts | is_first[rows]
             episodes[rows] = previous.episode + np.cumsum(begins)
             location = int(columns["_location"][last])
             self.last_steps[agent] = _LastStep(int(episodes[last]), bool(ended[last]), t[last], reader.name, location)
@@ -299,7 +300,7 @@ class DatasetIndex:
             module = table.label("module_id", rows[0])
             self._agents.add((module, table.label("agent_id", rows[0])))
             self._column_sets.setdefault(module, set()).add(value_names)
-            if has_values and not columns["_bad"][rows].all():
+            if has_values and not (columns["_bad"] | columns["_is_closing"])[rows].all():
                 self._layouts.setdefault(module, set()).add(table.layout)
         self._flag_counts.update({name: int(columns[name].sum()) for name in FLAGS})
         if (t := columns.get("t")) is not None:
@@ -390,7 +391,8 @@ class _TimeLimitFinder:
         keys, done = np.zeros(len(table), np.uint64), table.columns["dones"]
         for name in table.labels:
             keys = mix(keys + table.id_hashes(name))
-        self._runs.append(_Runs(keys, np.ones(len(table), np.int64), done, np.where(done, rewards, 0)).merged())
+        is_step = ~table.columns["_is_closing"]
+        self._runs.append(_Runs(keys, is_step.astype(np.int64), done, np.where(done, rewards, 0)).merged())
         # A block's last row is left out, since a start flag in the next block may yet make it an episode's last.
         others = rewards[:-1][~done[:-1] & ~np.isnan(rewards[:-1])]
         self._low, self._high = others.min(initial=self._low), others.max(initial=self._high)

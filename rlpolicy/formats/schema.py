@@ -9,15 +9,15 @@ from rlpolicy.errors import ConfigError, DataError, did_you_mean
 
 # The usual names for each of our columns, the likeliest first. They match in any case, with or without separators.
 USUAL_NAMES = {
-    "obs": "obs observations observation state states",
-    "actions": "actions action act",
-    "rewards": "rewards reward rew",
+    "obs": "obs observations observation state states state_feature",
+    "actions": "actions action act acts",
+    "rewards": "rewards reward rew rews next_reward",
     "new_obs": "new_obs next_obs next_observations next_observation next_state next_states new_state obs_next",
     "terminateds": "terminateds terminated terminations termination terminals terminal is_terminal is_terminated",
     "truncateds": "truncateds truncated truncations truncation timeouts timeout is_truncated",
-    "dones": "dones done is_done",
+    "dones": "dones done is_done next_done",
     "eps_id": "eps_id episode_id episode episode_ids episodes episode_index episode_number ep_id trajectory_id traj_id",
-    "t": "t timestep step step_id step_index",
+    "t": "t timestep step step_id step_index frame_index transition_number",
     "agent_id": "agent_id agent_index",
     "module_id": "module_id",
     "action_logp": "action_logp action_log_prob log_prob logp",
@@ -159,7 +159,6 @@ class Schema:
                     found[column] = entry
                     break
         markers = {f"_{column}": found.pop(column) for column in MARKERS if column in found}
-        # Rewards are required only when episodes are built, since a user's pre-learner may compute them first.
         if "obs" not in found or "actions" not in found:
             raise DataError(missing_columns_message(header.file_name, header.names, found))
         not_extra = {*names_in(found), *_IGNORED, *USUAL_NAMES}

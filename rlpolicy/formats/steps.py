@@ -31,6 +31,7 @@ class RowTable:
 
     - `_location`: its file and row, as `ROW_BITS` describes.
     - `_bad`: it could not be read. It stays in the table so that its episode is cut there.
+    - `_is_closing`: it has an observation, but no action or reward. So it may hold an episode's final observation.
     - `_has_new_obs`: its `new_obs` is real.
     - `_is_reset_obs`: its `new_obs` is the first observation of another episode.
     - `_is_first`: a start flag marks it.
@@ -123,6 +124,7 @@ class ReadOptions:
     skip_bad_rows: bool
     dones: str
     ignore_final_observation: bool
+    needs_probabilities: bool
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,7 @@ class DatasetFacts:
         first_t: The `t` of an episode's first step, if `t` starts again in each episode.
         late_end_flags: By location, the end flag of rows that a start flag follows in the next block.
         copied_fragments: The sorted `fragment_hashes` of what repeats an earlier file, if anything does.
-        no_rewards_message: The error for data without rewards. A user's pre-learner may yet add them.
+        no_rewards_message: What to say of data without rewards. A user's pre-learner may yet add them.
     """
 
     files: list[tuple[str, str]]

@@ -238,8 +238,7 @@ def test_rows_can_be_changed_before_assembly():
     pq.write_table(pa.table({"obs": [1, 2], "action": [0, 5], "sales": [5, 7], "cost": [1, 2]}), "log.parquet")
     recording = Recording("log.parquet")
     rows = recording.rows()
-    with pytest.raises(DataError, match="no column for rewards"):
-        assemble(rows, recording.origin)
+    assert not assemble(rows, recording.origin.copy())[""].has_rewards
     rows.columns["sales"] -= rows.columns["cost"]
     rows.columns["rewards"] = rows.columns["sales"]
     assert assemble(rows, recording.origin)[""].returns.tolist() == [9]

@@ -133,8 +133,7 @@ def test_states_of_sequences_are_left_and_those_of_steps_carried():
 def test_a_column_of_another_length_or_none_is_named():
     with pytest.raises(DataError, match="line 2, column 'actions': it has 3 entries, but the batch has 2 steps"):
         batches({}, {"actions": [0, 1, 0]})
-    with pytest.raises(DataError, match=r"line 2,? has no column for rewards"):
-        batches({}, {"rewards": None})
+    assert "line 2, has no column for rewards" in batches({}, {"rewards": None}).origin.no_rewards
 
 
 def test_a_trajectory_is_a_policy_an_episode_and_an_agent_index():

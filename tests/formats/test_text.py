@@ -108,7 +108,7 @@ def test_a_broken_row_is_named_or_skipped_and_counted(content, message):
         (CLEAN.replace("obs_1", "obs_2"), "'obs_2' where number 1 should come"),
         (CLEAN.replace("obs_1", "reward"), "two columns called 'reward'"),
         (CLEAN.replace("\n1,0.5", '\n"1,0.5'), "line 2: a quote opens here"),
-        (CLEAN.replace("reward", "profit"), r"no column for rewards. Its columns are 'episode', .*'profit'"),
+        (CLEAN.replace("action", "choice"), r"no column for actions. Its columns are 'episode', .*'choice'"),
         (CLEAN.replace("obs_0,obs_1", "price,stock"), r'such as \{"obs": \["price", "stock"\]\}'),
         (LINES[0] + CLEAN, "line 1, looks like a step, but the header comes after it"),
         ("obs,action,reward,step\n2,0,1,2\n1,0,1,1\n0,0,1,0\n", "run backwards in time"),

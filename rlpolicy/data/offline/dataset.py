@@ -50,6 +50,11 @@ class PolicyDataset:
         first = next(self._encoded(source.fixed_order), None)
         if first is None:
             raise DataError("validation_share leaves a policy no episode to learn from. Lower it.")
+        if not first.has_rewards and (policy.reads_next_step or policy.use_prev_reward):
+            why = "learns from rewards" if policy.reads_next_step else "with use_prev_reward takes rewards as input"
+            raise DataError(
+                f"{type(policy).__name__} {why}, but the data has none. {source.origin.no_rewards} BC needs no rewards."
+            )
         self.unusable = int(lacks_next_step(policy, first).sum()) if policy.reads_next_step else 0
         if self.unusable == first.steps:
             raise DataError(

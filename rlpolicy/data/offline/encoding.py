@@ -180,7 +180,7 @@ def encoded(policy: Policy, episodes: Episodes, units: str) -> Episodes:
             key = f"recorded_{name}" if name in _RESERVED or name.startswith("new_") else name
             with np.errstate(over="ignore"):
                 columns[key] = column.astype(np.float32) if column.dtype.kind == "f" else column
-    if not (finite := np.isfinite(columns["rewards"])).all():
+    if episodes.has_rewards and not (finite := np.isfinite(columns["rewards"])).all():
         raise DataError(f"The reward at {place_of(episodes, int(finite.argmin()))} is too large for a float32.")
     columns["obs"] = _observations(policy, episodes.columns["obs"])
     spec = policy.acting_spec
