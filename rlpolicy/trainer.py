@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, Timer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
-from rlpolicy.arguments import count, number
+from rlpolicy.arguments import count, number, refuse_unknown
 from rlpolicy.callbacks import lightning_internals
 from rlpolicy.callbacks.checkpoint import LastCheckpoint
 from rlpolicy.callbacks.evaluation import OffPolicyEstimation, PeriodicEvaluation
@@ -120,6 +120,7 @@ class Trainer(pl.Trainer):
         **kwargs: Any,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__", "kwargs")}
+        refuse_unknown(Trainer, kwargs, "trainer")
         strategy = _checked_strategy(strategy)
         count("accumulate_grad_batches", kwargs.get("accumulate_grad_batches", 1))
         # Paths are absolute, because an environment may change the current folder.

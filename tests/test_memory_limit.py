@@ -1,5 +1,6 @@
 """What would not fit in memory is refused before it is allocated, with its cause."""
 
+import gymnasium as gym
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
@@ -7,6 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 import rlpolicy as rp
 from rlpolicy import memory_limit
 from rlpolicy.policy.sizing import network_need
+from tests.toys import SILENT
 
 SMALL, TWO = Box(-1, 1, (4,)), Discrete(2)
 
@@ -73,3 +75,24 @@ def test_networks_that_were_counted_first_get_the_same_weights(cls, monkeypatch)
         states.append(policy.state_dict())
     assert list(states[0]) == list(states[1])
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def environment(observed, acted):
+    class Unplayed(gym.Env):
+        observation_space, action_space = observed, acted
+
+    return Unplayed
+
+
+@pytest.mark.parametrize(
+    ("observed", "acted", "options", "message"),
+    [
+        (SMALL, Discrete(10_000), {}, r"8 × 2,048 = 16,384 steps needs 2.0 GB.*action space Discrete\(10000\)"),
+        (Box(0, 1, (10_000,)), TWO, {}, r"needs 2.0 GB.*Each observation of Box.* takes 40 kB"),
+        (SMALL, TWO, {"epochs": 10_000}, "needs 2.8 GB.*Lower epochs"),
+    ],
+)
+def test_a_rollout_that_does_not_fit_is_refused_with_its_cause(observed, acted, options, message, gigabyte):
+    data = rp.RolloutDataModule(environment(observed, acted), rollout_steps=2048, **options)
+    with pytest.raises(rp.ConfigError, match=message):
+        rp.Trainer(10, **SILENT).fit(rp.PPO(hidden_sizes=[2]), datamodule=data)

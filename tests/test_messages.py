@@ -80,12 +80,31 @@ def test_every_name_in_the_table_is_an_option():
         (lambda: rp.DQN("MlpPolicy", ENV, verbose=1), "fit(DQN(), datamodule=rp.ReplayDataModule(env))."),
         (lambda: rp.PPO(policy="CnnPolicy", env=ENV), "fit(PPO(), datamodule=rp.RolloutDataModule(env))."),
         (lambda: rp.RolloutDataModule(ENV, n_envs=2), "Did you mean 'num_envs'?"),
+        (lambda: rp.Trainer(total_timesteps=2), "Trainer has no option 'total_timesteps'. Did you mean 'total_steps'?"),
+        (lambda: rp.MultiAgent({"a": {"learning_rate": 1}}), "Did you mean 'lr'?"),
         (lambda: rp.ReplayDataModule(ENV, learning_rate=2), "Give lr to the policy."),
     ],
 )
 def test_other_libraries_names_get_ours_in_python(call, message):
     with pytest.raises(rp.ConfigError, match=re.escape(message) + "$"):
         call()
+
+
+@pytest.mark.parametrize(
+    ("flags", "hint"),
+    [
+        ("--model.n_steps 3", " Did you mean 'data.rollout_steps'?"),
+        ("--model DQN --model.n_steps 3", " Did you mean 'data.n_step'?"),
+        ("--total-timesteps 3", " Did you mean 'total_steps'?"),
+        ("--model.use_sde true", ""),
+        ("--config sb3.yaml", " Did you mean 'model.entropy_coeff'?"),
+    ],
+)
+def test_other_libraries_names_get_ours_in_flags_and_configs(flags, hint, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sb3.yaml").write_text("ent_coef: 0.1")
+    assert main(["fit", "--env", ENV, *flags.split()]) == 2
+    assert capsys.readouterr().err.endswith(f"'.{hint} `rlpolicy fit --help` lists them.\n")
 
 
 def test_a_subclass_may_take_options_that_no_signature_shows():
@@ -104,10 +123,12 @@ def test_a_stable_baselines3_zip_is_recognised(tmp_path):
             call(path)
 
 
-def test_a_checkpoint_of_another_algorithm_is_named(tmp_path):
+def test_a_checkpoint_of_another_algorithm_is_named(tmp_path, capsys):
     rp.PPO(observation_space=BOX, action_space=gym.spaces.Discrete(2)).save(path := tmp_path / "a.ckpt")
     with pytest.raises(rp.CheckpointError, match="holds a PPO, which a DQN cannot"):
         rp.load(path, rp.DQN)
+    assert main(["fit", "--ckpt_path", str(path), "--model", "DQN"]) == 1
+    assert "holds a PPO" in capsys.readouterr().err
 
 
 def test_hidden_sizes_are_blamed_only_if_they_differ(tmp_path):

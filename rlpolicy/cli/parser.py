@@ -4,14 +4,14 @@ import argparse
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import partial
 from typing import Any, NoReturn
 
 import jsonargparse
 
 from rlpolicy.cli.config import SECTIONS, Settings, canonical, merged, options_in, read_settings, with_option
-from rlpolicy.errors import ConfigError
+from rlpolicy.errors import ConfigError, nearest
+from rlpolicy.option_names import caveat, our_names
 from rlpolicy.yaml_files import parse_yaml, scalar
 
 OBJECT_OPTIONS = ("callbacks", "logger", "plugins", "profiler")
@@ -22,21 +22,6 @@ _TOP_LEVEL = (*_PATHS, "total_steps", "seed_everything")
 # These stay text although they look like numbers: a folder may be named 2024.
 _TEXT = ("data.path", "data.env", "model.class_path", "trainer.default_root_dir")
 _TEXT_OR_NULL = ("data.demonstrations", "trainer.record_dir", "trainer.eval_scenarios")
-# What Stable-Baselines3 and RLlib call our options, where the spelling gives no clue.
-_OTHER_NAMES = {
-    "batch_size": "minibatch_size",
-    "clip_range": "clip_param",
-    "gae_lambda": "lambda_",
-    "learning_rate": "lr",
-    "learning_starts": "warmup_steps",
-    "max_grad_norm": "grad_clip",
-    "n_steps": "rollout_steps",
-    "net_arch": "hidden_sizes",
-    "rollout_fragment_length": "rollout_steps",
-    "target_kl": "kl_stop",
-    "target_update_interval": "target_update_every",
-    "train_freq": "rollout_steps",
-}
 
 
 class Parser(argparse.ArgumentParser):
@@ -65,9 +50,11 @@ class Parser(argparse.ArgumentParser):
     def _no_such_option(self, name: str) -> NoReturn:
         # Compared without the section, so that an option in the wrong one is found too.
         by_last_part = {option.rpartition(".")[2]: option for option in reversed(self.option_names())}
-        last = name.rpartition(".")[2]
-        close = get_close_matches(_OTHER_NAMES.get(last, last), by_last_part, n=1)
-        hint = f" Did you mean {by_last_part[close[0]]!r}?" if close else ""
+        last = name.rpartition(".")[2].replace("-", "_")
+        kind = "replay" if "buffer_size" in by_last_part else "rollout" if "epochs" in by_last_part else "offline"
+        meant = [ours for _, ours in our_names(last, ("policy", kind, "trainer")) if ours in by_last_part]
+        close = last if last in by_last_part else meant[0] if meant else nearest(last, by_last_part)
+        hint = f" Did you mean {by_last_part[close]!r}?{caveat(last, close)}" if close else ""
         raise ConfigError(f"There is no option {name!r}.{hint} `{self.prog} --help` lists them.")
 
     def error(self, message: str, ex: Any = None) -> NoReturn:

@@ -24,7 +24,7 @@ from rlpolicy.imports import import_callable
 from rlpolicy.loading import MODELS, members_of, saved_network_options
 from rlpolicy.multiagent.specs import specs_from
 from rlpolicy.policy.policy import Policy
-from rlpolicy.policy.saving import saved_class
+from rlpolicy.policy.saving import refuse_other_class, saved_class
 from rlpolicy.storage import AnyPath, as_path, is_url
 
 Checkpoint = dict[str, Any]
@@ -74,6 +74,7 @@ def run_start(line: CommandLine) -> RunStart:
         path = locate(str(resumed))
         checkpoint = read_checkpoint(path)
         cls = cls or saved_class(checkpoint)
+        refuse_other_class(checkpoint, cls)
         if line.flags.get("init_from") is not None:
             raise ConfigError("--ckpt_path resumes a run, and --init_from begins a new one. Give one of them.")
         given.pop("init_from", None)  # the run's own config tells how it began

@@ -70,7 +70,8 @@ class CheckpointCommand:
         self.seed = 0 if self.given_seed is None else self.given_seed
         path = self._line.settings.get("ckpt_path")
         if path is None and getattr(self.options, "baseline", None) is None:
-            other = ", or --baseline random --env CartPole-v1" if "baseline" in self.options else ""
+            other = ", or --baseline random" if "baseline" in self.options else ""
+            other += " --env CartPole-v1" if other and "episodes" in self.options else ""
             raise ConfigError(f"Which policy? Add --ckpt_path runs/version_0/checkpoints/last.ckpt{other}, say.")
         self._has_checkpoint = path is not None
         self._checkpoint = read_checkpoint(str(path)) if self._has_checkpoint else {}
@@ -93,7 +94,8 @@ class CheckpointCommand:
 
     def reading_options(self) -> Settings:
         """How the run read its files, from its config if that is given, and otherwise from the checkpoint."""
-        saved = saved_reading(self._checkpoint)
+        names = ("schema", "action_units", "dones", "prelearner")
+        saved = saved_reading(self._checkpoint) if self._has_checkpoint else dict.fromkeys(names)
         return saved | {name: value for name, value in self._line.settings.get("data", {}).items() if name in saved}
 
     def players(self) -> list[Player]:

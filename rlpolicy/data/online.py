@@ -181,14 +181,10 @@ class OnlineDataModule(DataModule):
         if not isinstance(envs, Envs) and envs.agent_spaces is not None:
             self._has_agents, self._known_spaces = True, dict_spaces(envs.agent_spaces)
         elif not isinstance(envs, AgentEnvs):
-            self._check_envs(envs)
             self._known_spaces = envs.observations.space, envs.actions.space
         self._outside_wrappers = envs.apply(changing_wrappers)[0]
         self._curriculum.repeat_in(envs)
         return envs
-
-    def _check_envs(self, envs: Envs | Simulator) -> None:
-        """Refuse single-agent environments that the other settings cannot work with."""
 
     # The collector.
 

@@ -11,22 +11,22 @@ import torch
 from rlpolicy.arguments import count
 from rlpolicy.batch import Batch, for_training, round_up, valid_first
 from rlpolicy.collect.collector import Collector
-from rlpolicy.data.base import Progress, host_memory
+from rlpolicy.data.base import Progress
 from rlpolicy.data.iteration import IndexSampler, Iteration, IterationLoader
 from rlpolicy.data.online import OnlineDataModule
 from rlpolicy.envs.episode_metrics import MetricNames
 from rlpolicy.envs.factory import EnvSource
 from rlpolicy.envs.simulator import Simulator
-from rlpolicy.envs.vector import Envs
 from rlpolicy.envs.workers import DEFAULT_TIMEOUT
 from rlpolicy.errors import ConfigError
+from rlpolicy.memory_limit import Need, refuse_past_memory
 from rlpolicy.policy.mapping import PolicyGroup
 from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.sizing import large_space, rollout_step_bytes
 from rlpolicy.policy.statistics import RolloutStats
-from rlpolicy.spaces.agents import AgentSpaces
-from rlpolicy.spaces.choose import codec_for
 
 _SMALL_MINIBATCH, _LARGE_MINIBATCH, _MINIBATCHES_IN_A_PASS = 64, 256, 16
+_ALIVE_AGENTS = 8  # of a large roster, so many are counted against memory
 
 
 class RolloutDataModule(OnlineDataModule):
@@ -93,7 +93,7 @@ class RolloutDataModule(OnlineDataModule):
         super().__init__(given, default_num_envs=8)
         self._room: dict[str, int] = {}  # with several agents, the rows that each policy's passes hold
         if self.num_envs is not None:
-            self._check_sizes(self.num_envs, 0)
+            self._check_sizes(self.num_envs)
 
     def _begin_iteration(self, split: Callable[[PolicyGroup, Batch], IndexSampler], updates: int) -> Iteration:
         """A whole iteration, up to its updates: begin, collect, postprocess, and split into minibatches."""
@@ -128,7 +128,6 @@ class RolloutDataModule(OnlineDataModule):
             minibatches = math.ceil(envs * math.ceil(self.rollout_steps / length) / rows)
             split = partial(self._shuffle, rows)
         else:
-            self._check_sizes(envs, _observation_bytes(agents))
             minibatches = math.ceil(steps / size)
             size *= 1 if agents.turn_based else len(agents.agents)
             split = partial(self._deal, minibatches, agents.turn_based)
@@ -177,10 +176,23 @@ class RolloutDataModule(OnlineDataModule):
         has_memory = any(learner.memory is not None for learner in policy.current_learners().values())
         return large if self.agent_spaces() is not None or has_memory or small % policy.batch_divisibility else small
 
-    def _check_envs(self, envs: Envs | Simulator) -> None:
-        self._check_sizes(envs.count, envs.observations.allocate(1).nbytes)
+    def check_policy(self, policy: Policy, total_steps: int | None) -> None:
+        super().check_policy(policy, total_steps)
+        envs, learners = self.envs.count, policy.possible_learners()
+        self._check_sizes(envs)
+        groups = [group for group in self._policy_mapping(policy).groups if group.name in learners]
+        sizes = [_least_rows(group) * rollout_step_bytes(group.policy) for group in groups]
+        rollout = self._rollout_need(envs, sum(sizes), large_space(groups[sizes.index(max(sizes))].policy, 4))
+        size = self.minibatch_size or self._default_minibatch_size(policy, envs * self.rollout_steps)
+        self._refuse_past_memory(learners.values(), size, rollout)
 
-    def _check_sizes(self, num_envs: int, observation_bytes: int) -> None:
+    def _rollout_need(self, num_envs: int, step_bytes: int, cause: str = "") -> Need:
+        rows, table_bytes = num_envs * self.rollout_steps, 17 * self.epochs  # the table lists each pass's rows
+        what = f"A rollout of num_envs × rollout_steps = {num_envs:,} × {self.rollout_steps:,} = {rows:,} steps"
+        fix = "Lower epochs." if table_bytes > max(step_bytes, 10_000) else "Lower num_envs or rollout_steps."
+        return Need(rows * (step_bytes + table_bytes), what, cause + fix)
+
+    def _check_sizes(self, num_envs: int) -> None:
         rows = num_envs * self.rollout_steps
         rollout = f"num_envs × rollout_steps = {num_envs:,} × {self.rollout_steps:,} = {rows:,}"
         if (self.minibatch_size or 0) > rows:
@@ -188,13 +200,7 @@ class RolloutDataModule(OnlineDataModule):
                 f"minibatch_size is {self.minibatch_size:,}, more than the whole rollout ({rollout}). "
                 "Lower minibatch_size, or raise one of the others."
             )
-        # Three copies of the observations at the peak, the small columns, and the table of minibatches.
-        needed = rows * (3 * observation_bytes + 100 + 17 * self.epochs)
-        if needed > (memory := host_memory()):
-            raise ConfigError(
-                f"A rollout of {rollout} steps with {self.epochs:,} epochs needs at least {needed / 1e9:,.0f} GB, "
-                f"but this machine has {memory / 1e9:,.0f} GB. Lower num_envs, rollout_steps or epochs."
-            )
+        refuse_past_memory([self._rollout_need(num_envs, 100)])
 
     def _new_collector(self, seed: int) -> Collector[Any]:
         self._room = {}
@@ -250,8 +256,6 @@ def _storage_for(policy: Policy, rollout: Batch) -> Batch:
     return storage
 
 
-def _observation_bytes(agents: AgentSpaces) -> int:
-    """The least size of one environment step's observations. In a team, each agent has a row, with the global state."""
-    spaces = [*agents.observations.values(), *[agents.state] * len(agents.agents)]
-    spaces = spaces[:1] if agents.state is None else spaces
-    return sum(codec_for(space, "obs").allocate(1).nbytes for space in spaces if space is not None)
+def _least_rows(group: PolicyGroup) -> int:
+    """A group's rows in each environment. Only a team has one for every possible agent."""
+    return max(len(group.agents) if group.policy.team_agents else min(len(group.agents), _ALIVE_AGENTS), 1)

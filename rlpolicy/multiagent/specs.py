@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlpolicy.algorithms import ALGORITHMS
-from rlpolicy.arguments import flag, option_names
+from rlpolicy.arguments import flag, refuse_unknown_keywords
 from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.credentials import hidden_in_url
 from rlpolicy.errors import CheckpointError, ConfigError, RLPolicyError, did_you_mean
@@ -70,9 +70,13 @@ def _member_from(spec: Any) -> Member:
         return member
     if "script" in options:
         script = options["script"]
-        return _call(Scripted, options | {"script": import_callable(script) if isinstance(script, str) else script})
+        if others := [name for name in options if name != "script"]:
+            raise ConfigError(f"A script takes no options, but has {others[0]!r}. Give its function defaults instead.")
+        return Scripted(import_callable(script) if isinstance(script, str) else script)
     if "past" in options:
-        return _call(PastVersions, {"of": str(options.pop("past")), **options})
+        of = str(options.pop("past"))
+        refuse_unknown_keywords("PastVersions", options, PastVersions)
+        return PastVersions(**{"of": of, **options})
     nested = options.pop("init_args", None) or {}
     if not isinstance(nested, Mapping):
         raise ConfigError(f"init_args must hold options, such as {{lr: 1e-3}}, but it is {nested!r}.")
@@ -95,17 +99,7 @@ def _construct(source: Any, options: dict[str, Any]) -> Policy:
         cls = ALGORITHMS.get(source) or import_callable(source)
     if not (isinstance(cls, type) and issubclass(cls, Policy)):
         raise ConfigError(f"{source!r} is not a policy class. For a function that picks actions, write {{script: …}}.")
-    return _call(cls, options)
-
-
-def _call(cls: type, options: dict[str, Any]) -> Any:
-    try:
-        return cls(**options)
-    except TypeError as error:
-        known = option_names(cls)
-        if not (unknown := [option for option in options if option not in known]):
-            raise
-        raise ConfigError(f"{cls.__name__} has no option {unknown[0]!r}.{did_you_mean(unknown[0], known)}") from error
+    return cls(**options)
 
 
 def saved_form(member: Member) -> Any:

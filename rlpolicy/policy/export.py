@@ -20,6 +20,7 @@ from rlpolicy.distributions.categorical import masked
 from rlpolicy.distributions.masks import MASK_KEY
 from rlpolicy.errors import ConfigError
 from rlpolicy.networks.normalizers import LARGEST_STORED
+from rlpolicy.spaces.choose import leaves_of
 from rlpolicy.spaces.keys import picked
 from rlpolicy.storage import PathOrUrl
 
@@ -142,6 +143,16 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and math.isinf(value) else value
 
 
+def _categories(policy: "Policy") -> dict[str, Any]:
+    """By input or output, the labels that its numbers stand for; for a vector, those of each entry, or null."""
+    found = {}
+    for leaf in (*leaves_of(policy.acting_codec), *leaves_of(policy.action_codec)):
+        if (columns := policy.labels.get(leaf.path)) is not None:
+            is_key = leaf.path.startswith("obs.") and isinstance(policy.observation_space, gym.spaces.Dict)
+            found[leaf.path.removeprefix("obs.") if is_key else leaf.path] = columns if leaf.shape else columns[0]
+    return found
+
+
 def _rename(graph: Any, names: dict[str, list[str]]) -> None:
     """The exporter would let a key such as `view` collide with a value named after an operator."""
     taken = {*names["inputs"], *names["outputs"]}
@@ -170,7 +181,9 @@ def export(policy: "Policy", path: PathOrUrl, opset: int | None) -> dict[str, li
     spaces = {"observation": served.codec.describe(), "action": policy.action_codec.describe()}
     team = {"agents": list(policy.team_agents)} if policy.team_agents else {}
     wrappers = {"wrappers": list(policy.outside_wrappers)} if policy.outside_wrappers else {}
-    about = json.dumps({"format_version": EXPORT_VERSION, **names, "spaces": _finite(spaces), **team, **wrappers})
+    categories = {"categories": found} if (found := _categories(policy)) else {}
+    described = {**names, "spaces": _finite(spaces), **team, **wrappers, **categories}
+    about = json.dumps({"format_version": EXPORT_VERSION, **described})
     if wrappers:
         warnings.warn(
             f"The policy was trained behind the wrappers {wrappers['wrappers']!r:.300}, which are not in the export. "

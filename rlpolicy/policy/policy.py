@@ -82,6 +82,7 @@ from rlpolicy.spaces.base import Codec
 from rlpolicy.spaces.choose import check_images, codec_for, leaves_of, narrowed_like, space_from, within_bounds
 from rlpolicy.spaces.images import Images
 from rlpolicy.spaces.keys import Keys, View, checked_keys, default_actor_keys, default_critic_keys, doubt_about, view_of
+from rlpolicy.spaces.labels import Labels
 from rlpolicy.spaces.nested import as_tree
 from rlpolicy.storage import AnyPath, PathOrUrl, as_path
 from rlpolicy.timeline import Timeline
@@ -201,7 +202,7 @@ class Policy(KeepsArguments, LightningModule):
     limited_by: str | None = None  # "mask" or "tree"; it then refuses to act without one
     outside_wrappers: tuple[str, ...] = ()  # those that changed observations or actions, or may have
     training_wrappers: TrainingWrappers | None = None  # the DataModule's `wrappers`, which `rp.evaluate` puts on again
-    reading: dict[str, Any] | None = None  # the `path`, `schema`, `dones` and `action_units` of recorded data
+    reading: dict[str, Any] | None = None  # the `path`, `schema`, `dones`, `action_units` and `labels` of its data
 
     def __init__(
         self,
@@ -758,6 +759,11 @@ class Policy(KeepsArguments, LightningModule):
         """The observations that the policy has explored on, in training and in `compute_actions`."""
         return self.counters.timestep
 
+    @property
+    def labels(self) -> Labels:
+        """By field, the text categories that it takes and returns, if it last learned from data that had some."""
+        return (self.reading or {}).get("labels", {}) if self.counters.offline else {}
+
     def is_recurrent(self) -> bool:
         """Whether the policy has a state, which a caller must hand back at the next step."""
         return self.num_state_tensors() > 0
@@ -803,8 +809,9 @@ class Policy(KeepsArguments, LightningModule):
             agent: Whose observation it is. COMA, MAPPO and MultiAgent need to know.
 
         Returns:
-            `(action, state, extras)`. The action is a member of the action space. `extras` has `action_logp`,
-            `action_prob`, `action_dist_inputs`, `vf_preds` with a critic, and `invalid_action_mask` with a mask.
+            `(action, state, extras)`. The action is a member of the action space, or the text that the policy's data
+            had for it. `extras` has `action_logp`, `action_prob`, `action_dist_inputs`, `vf_preds` with a critic,
+            and `invalid_action_mask` with a mask.
         """
         request = Request.of_one(obs, state, prev_action, prev_reward, info, action_mask, agent)
         actions, state_out, extras = self._serve(request, explore, timestep)

@@ -16,6 +16,7 @@ from rlpolicy.policy.exploration import State
 from rlpolicy.policy.spec import ActingSpec
 from rlpolicy.spaces.agents import listed
 from rlpolicy.spaces.keys import holds, overlaid
+from rlpolicy.spaces.labels import labelled, numbered
 from rlpolicy.spaces.nested import as_tree
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ def act(policy: "Policy", request: Request, explore: bool, exploration_state: St
         step["action_prob"] = np.exp(step["action_logp"])
     if actor.state is not None:
         step = {k: v for k, v in step.items() if k not in (*actor.inputs, "resets") and not k.startswith("new_")}
-    return spec.decode_actions(actions), list(actor.state or ()), step
+    return labelled(spec.action_codec, spec.decode_actions(actions), policy.labels), list(actor.state or ()), step
 
 
 def log_likelihoods(
@@ -85,6 +86,7 @@ def log_likelihoods(
     """The work of `compute_log_likelihoods`."""
     obs, rows, _ = _stored_observations(policy, request)
     actor = _actor_for(policy, request, obs, rows, not policy.has_own_distribution, exploration_state)
+    actions = actions if normalized else numbered(policy.action_codec, actions, policy.labels, True)
     chosen, mask = actor.spec.checked_actions(actions, normalized), request.masks
     if len(chosen) != rows:
         raise ConfigError(f"There are {len(chosen)} actions for {rows} observations.")
@@ -112,10 +114,11 @@ def _stored_observations(policy: "Policy", request: Request) -> tuple[Any, int, 
     whole = policy.observation_codec
     is_whole = policy.actor_view.keys is None or policy.acting_codec is whole or holds(whole, request.obs)
     preprocessor = policy.preprocessor if is_whole else policy.actor_preprocessor
+    raw = numbered(whole, request.obs, policy.labels, not request.is_single)
     if request.is_single:
-        obs, rows = preprocessor.encode(request.obs), 1
+        obs, rows = preprocessor.encode(raw), 1
     else:
-        batch = preprocessor.codec.join(request.obs)
+        batch = preprocessor.codec.join(raw)
         rows = preprocessor.codec.length(batch)
         obs = preprocessor.encode(batch, rows)
     return obs if is_whole else overlaid(as_tree(whole.allocate(rows)), obs), rows, is_whole
@@ -146,7 +149,8 @@ def _actor_for(
         if history.uses_reward and request.prev_rewards is None and any(part.any() for part in state):
             raise ConfigError("This policy has use_prev_reward, so pass prev_reward with its state.")
     if history.action_columns and request.prev_actions is not None:
-        state[len(history.memory)] = actor.spec.encode_actions(request.prev_actions)
+        prev_actions = numbered(policy.action_codec, request.prev_actions, policy.labels, True)
+        state[len(history.memory)] = actor.spec.encode_actions(prev_actions)
     if request.prev_rewards is not None:
         prev_rewards = np.asarray(request.prev_rewards).astype(np.float32).ravel()
         if not np.isfinite(prev_rewards).all():
