@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from rlpolicy.algorithms.marwil import MARWIL as MARWIL
     from rlpolicy.algorithms.ppo import PPO as PPO
     from rlpolicy.algorithms.pqn import PQN as PQN
+    from rlpolicy.algorithms.qmix import QMIX as QMIX
     from rlpolicy.algorithms.qrdqn import QRDQN as QRDQN
     from rlpolicy.algorithms.sac import SAC as SAC
     from rlpolicy.algorithms.td3 import TD3 as TD3
     from rlpolicy.algorithms.td3bc import TD3BC as TD3BC
     from rlpolicy.algorithms.tqc import TQC as TQC
+    from rlpolicy.algorithms.vdn import VDN as VDN
     from rlpolicy.batch import Batch as Batch
     from rlpolicy.callbacks.evaluation import OffPolicyEstimation as OffPolicyEstimation
     from rlpolicy.collect.hooks import Callback as Callback
@@ -61,6 +63,7 @@ if TYPE_CHECKING:
     from rlpolicy.policy.exploration import Exploration as Exploration
     from rlpolicy.policy.policy import Policy as Policy
     from rlpolicy.policy.script import Decision as Decision
+    from rlpolicy.policy.team import TeamOffPolicy as TeamOffPolicy
     from rlpolicy.report.writing import write_report as write_report
     from rlpolicy.strategies.fused import FusedStrategy as FusedStrategy
     from rlpolicy.trainer import Trainer as Trainer
@@ -101,6 +104,7 @@ _HOMES = {
     "PastVersions": "multiagent.opponents",
     "Policy": "policy.policy",
     "PreLearner": "data.offline.prelearner",
+    "QMIX": "algorithms.qmix",
     "QRDQN": "algorithms.qrdqn",
     "RLPolicyError": "errors",
     "StorageError": "errors",
@@ -111,7 +115,9 @@ _HOMES = {
     "TD3": "algorithms.td3",
     "TD3BC": "algorithms.td3bc",
     "TQC": "algorithms.tqc",
+    "TeamOffPolicy": "policy.team",
     "Trainer": "trainer",
+    "VDN": "algorithms.vdn",
     "build_policy": "policy.builder",
     "check_env": "envs.checking",
     "compare": "evaluation.comparison",

@@ -16,6 +16,7 @@ import bench_replay
 import bench_rollouts
 import bench_runners
 import bench_scale
+import bench_teams
 import bench_workers
 from bench_harness import require_peers
 from rsl_rl_peer import require_rsl_rl
@@ -23,7 +24,7 @@ from rsl_rl_peer import require_rsl_rl
 
 def main() -> None:
     parts = ["steady", "whole", "habits", "action", "agents", "replay", "quantiles", "hindsight", "offline"]
-    parts += ["workers", "runners", "scale", "simulators"]
+    parts += ["workers", "runners", "scale", "qmix", "teams", "simulators"]
     workloads = list(bench_rollouts.WORKLOADS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
@@ -32,6 +33,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=5, help="timed in each steady-state turn")
     parser.add_argument("--rllib", metavar="PYTHON", help="an interpreter with ray[rllib], torch, mujoco and mpe2")
     parser.add_argument("--sbx", metavar="PYTHON", help="an interpreter with sbx-rl and mujoco")
+    parser.add_argument("--benchmarl", metavar="PYTHON", help="an interpreter with benchmarl and mpe2")
     args = parser.parse_args()
     peers = {
         name: python for name, python in (("SB3", sys.executable), ("SBX", args.sbx), ("RLlib", args.rllib)) if python
@@ -73,6 +75,10 @@ def main() -> None:
         bench_runners.run(args.rounds, args.seconds, args.rllib)
     if "scale" in args.parts:
         bench_scale.run(args.rounds, args.seconds)
+    if "qmix" in args.parts:
+        bench_teams.beside_benchmarl(args.rounds, args.seconds, args.benchmarl)
+    if "teams" in args.parts:
+        bench_teams.team_sizes(args.rounds, args.seconds)
     if "simulators" in args.parts:
         import bench_simulators  # last, because it imports torch, which would count in other processes' peak memory
 

@@ -23,12 +23,15 @@ from rlpolicy.cli.main import main
 ROLLOUTS = "--data.num_envs 2 --data.rollout_steps 16 --data.epochs 2 --total_steps 64"
 REPLAY = "--data.buffer_size 128 --data.warmup_steps 16 --data.iteration_steps 16 --data.minibatch_size 8"
 REPLAY += " --data.num_envs 1 --data.updates_per_step 0.25 --total_steps 64"
+TEAM_Q = "--env rlpolicy/TwoStep-v0 --model.memory_size 4 --model.max_seq_len 2"
 OFFLINE = "--data.minibatch_size 8 --data.iteration_updates 4 --total_steps 8"
 RUNS = {
     "PPO": f"--env CartPole-v1 {ROLLOUTS}",
     "APPO": f"--env CartPole-v1 {ROLLOUTS}",
     "MAPPO": f"--env rlpolicy/TwoStep-v0 --model.critic_hidden_sizes [4] {ROLLOUTS}",
     "COMA": f"--env rlpolicy/TwoStep-v0 --model.critic_hidden_sizes [4] --model.memory_size 4 {ROLLOUTS}",
+    "VDN": f"{TEAM_Q} {REPLAY}",
+    "QMIX": f"--model.mixer_size 4 --model.hypernetwork_size 4 {TEAM_Q} {REPLAY}",
     "DQN": f"--env CartPole-v1 {REPLAY}",
     "SAC": f"--env Pendulum-v1 {REPLAY}",
     "TD3": f"--env Pendulum-v1 {REPLAY}",
@@ -65,7 +68,7 @@ def store(name: str, folder: Path) -> dict[str, object]:
     policy = rp.load(folder / f"{name.lower()}.ckpt")
     policy.observation_space.seed(0)
     obs = np.clip(policy.observation_space.sample(), -1, 1).tolist()
-    agent = {"agent": "agent_1"} if name in ("MAPPO", "COMA") else {}
+    agent = {"agent": "agent_1"} if policy.team_agents else {}
     extras = policy.compute_single_action(obs, explore=False, **agent)[2]
     known = {key: np.asarray(extras[key]).tolist() for key in ("action_dist_inputs", "vf_preds") if key in extras}
     return {"steps": int(RUNS[name].split()[-1]), "obs": obs, "arguments": agent, "extras": known}

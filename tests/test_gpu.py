@@ -99,6 +99,7 @@ CASES = {
     "self-play": Case(lambda: rp.MultiAgent({"first": rp.PPO(lr=FALLING), "second": {"past": "first"}}), Nim, TEAM),
     "ppo categories": Case(lambda: rp.PPO(lr=FALLING), "FrozenLake-v1"),
     "mappo": Case(lambda: rp.MAPPO(lr=FALLING), squad, TEAM),
+    "qmix": Case(lambda: rp.QMIX(lr=FALLING, max_seq_len=2, target_update_every=3), squad),
     "several": Case(lambda: rp.MultiAgent({"first": rp.PPO(lr=FALLING), "second": rp.PPO(grad_clip=1e-3)}), Nim, TEAM),
 }
 

@@ -33,7 +33,7 @@ def read_cells():
 
 CELLS = read_cells()
 VECTOR, CHOICE, BOUNDED = spaces.Box(-1, 1, (2,)), spaces.Discrete(3), spaces.Box(-1, 2, (2,))
-TEAMS, CONTINUOUS = ("MAPPO", "COMA"), ("SAC", "TQC", "TD3", "TD3BC")
+TEAMS, CONTINUOUS = ("MAPPO", "COMA", "VDN", "QMIX"), ("SAC", "TQC", "TD3", "TD3BC")
 
 
 class Pair(ParallelEnv):
@@ -126,7 +126,7 @@ TRIALS = {
     "History: frame_stack": Trial(options={"frame_stack": 2}),
     "Agents: one, in Gymnasium": Trial(agents="one", refusal="trains a team"),
     "Agents: several, in parallel": Trial(agents="parallel"),
-    "Agents: several, turn-based": Trial(agents="in turn"),
+    "Agents: several, turn-based": Trial(agents="in turn", refusal="turn-based"),
     "Agents: in a MultiAgent": Trial(agents="parallel", in_container=True),
     "Learns from: rollouts": Trial(data="rollout", refusal=WRONG_DATA),
     "Learns from: replay, with priorities and n steps": Trial(data="replay", refusal=WRONG_DATA),

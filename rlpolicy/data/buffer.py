@@ -24,7 +24,7 @@ GOAL_OUTCOME = "goal_outcome"
 """With hindsight, what a step's own goal gave when it was played: `(reward, ended, is_known)`."""
 
 _NOT_STORED = ("valid", "resets", "action_dist_inputs", "eps_id", "t", "arrival", "agent_index")
-_NOT_GATHERED = ("kind", "resets", GOAL_OUTCOME, *(f"new_{name}" for name in INPUTS))
+_NOT_GATHERED = ("kind", "resets", GOAL_OUTCOME)
 _MADE_BY_REPLAY = {"kind", "discounts", "noise", "errors"}
 _REQUIRED = {"kind", "resets", "obs", "rewards", "terminateds", "truncateds", "actions"}
 _SLOTS_PER_COPY = 4096
@@ -64,6 +64,8 @@ class StepStorage:
         frames: Observations are stacks of this many frames, of which only the newest is stored.
         blind_steps: The slots of the steps whose next observation is unknown, so that their own stands in for it.
     """
+
+    inputs: tuple[str, ...] = INPUTS
 
     def __init__(self, num_rings: int, size: int, frames: int) -> None:
         self.num_rings, self.size, self.frames = num_rings, size, frames
@@ -114,13 +116,14 @@ class StepStorage:
             rewards, terminateds, kind[1:] != STEP, window.gamma, window.n_step, length
         )
         own = 0 if window.sequence_length is None else slice(length)
-        batch = Batch({name: self.read(name, slots[own]) for name in self.columns if name not in _NOT_GATHERED})
+        inputs = [name for name in self.inputs if name in self.columns]
+        skipped = [*_NOT_GATHERED, *(f"new_{name}" for name in inputs)]
+        batch = Batch({name: self.read(name, slots[own]) for name in self.columns if name not in skipped})
         batch["rewards"], batch["discounts"] = sums[own], discounts[own]
         batch["terminateds"] = terminateds.gather(0, last)[own]
         batch["truncateds"] = self.read("truncateds", slots.gather(0, last)[own])
         batch["valid"] = ((kind == STEP) & ((kind == HEAD).cumsum(0) == 0))[own]
 
-        inputs = [name for name in INPUTS if name in self.columns]
         if window.sequence_length is not None:
             batch["resets"], batch["new_rows"] = self.read("resets", slots[own]), last + 1
             batch["ahead"] = Batch({name: self.read(name, slots) for name in (*inputs, "resets")})
@@ -284,7 +287,7 @@ class ReplayBuffer(StepStorage):
         if ended.any():
             self._write("resets", self.shifted(following[ended], 1), np.ones(ended.sum(), bool))
         for name, column in rollout.items():
-            if name in INPUTS:
+            if name in self.inputs:
                 now, then = valid_rows(column), valid_rows(rollout[f"new_{name}"])
                 if name == "obs" and self.frames > 1:
                     now, then = self._newest_frames(now, then, own)
@@ -293,7 +296,7 @@ class ReplayBuffer(StepStorage):
                 else:
                     self._write(name, following, then)
                     self._write(name, own, now)
-            elif name not in _NOT_STORED and name.removeprefix("new_") not in INPUTS:
+            elif name not in _NOT_STORED and name.removeprefix("new_") not in self.inputs:
                 self._write(name, own, valid_rows(column))
         self._mark(own, STEP if collected is None else np.where(drawable[rows, rings], STEP, NO_STEP))
         self._mark_heads()
@@ -375,7 +378,7 @@ class ReplayBuffer(StepStorage):
 
     def _note_changes(self, rollout: Batch, collected: Batch) -> None:
         self._check_added_columns(rollout)
-        for name in rollout.keys() & INPUTS:
+        for name in rollout.keys() & self.inputs:
             pair = name, f"new_{name}"
             if not all(key in collected and are_equal(rollout[key], collected[key]) for key in pair):
                 self._hooked.add(name)
@@ -428,7 +431,7 @@ class ReplayBuffer(StepStorage):
             return
         if state["length"] < 1 or min(state["written"]) < 0 or not columns.keys() >= _REQUIRED:
             raise KeyError("its sizes or its columns are wrong")
-        for name in INPUTS:  # either buffer may be the one that has a separate `new_` column
+        for name in self.inputs:  # either buffer may be the one that has a separate `new_` column
             new_name = f"new_{name}"
             if new_name in self.columns and new_name not in columns:
                 columns[new_name] = tree_map(lambda leaf: leaf.roll(-len(state["written"]), 0), columns[name])

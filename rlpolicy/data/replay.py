@@ -26,6 +26,7 @@ from rlpolicy.data.iteration import Iteration, IterationLoader
 from rlpolicy.data.offline.dataset import PolicyDataset
 from rlpolicy.data.online import OnlineDataModule
 from rlpolicy.data.sampler import ReplaySampler, SamplerOptions
+from rlpolicy.data.team_buffer import TeamBuffer, team_steps
 from rlpolicy.envs.episode_metrics import MetricNames
 from rlpolicy.envs.factory import EnvSource
 from rlpolicy.envs.goals import Goals
@@ -38,6 +39,7 @@ from rlpolicy.errors import CheckpointError, ConfigError
 from rlpolicy.policy.mapping import PolicyGroup
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.statistics import RolloutStats
+from rlpolicy.policy.team import TeamOffPolicy
 from rlpolicy.schedules import Schedule, Scheduled
 
 _DEFAULT_WARMUP = 1000
@@ -294,9 +296,15 @@ class ReplayDataModule(OnlineDataModule):
                 learner.move_exploration(learner.counters.timestep + stats.env_steps * self._trainer.world_size)
         cut_off = {steps.name: np.array(steps.cut_off) for steps in rollout.groups if len(steps.cut_off)}
         for group, batch in batches:
+            steps, collected = _with_masks(group, batch), before_hooks.get(group.name)
+            if isinstance(group.policy, TeamOffPolicy):
+                played, agents = (collected or steps)["valid"], len(group.agents)
+                with policy.lock, torch.no_grad():
+                    steps = group.policy.postprocess_team(team_steps(steps, agents, played))
+                collected = collected and team_steps(collected, agents)
             if group.name in cut_off:
-                self.buffers[group.name].end_episodes(cut_off[group.name])
-            self.buffers[group.name].add(_with_masks(group, batch), before_hooks.get(group.name))
+                self.buffers[group.name].end_episodes(cut_off[group.name] // _agents_per_slot(group.policy))
+            self.buffers[group.name].add(steps, collected)
         for name in self.buffers.keys() - {group.name for group, _ in batches}:
             self.buffers[name].end_episodes()  # its policy is not learning now, so it misses these steps
         self._steps_added += self._steps_pending * self.envs.count
@@ -320,8 +328,11 @@ class ReplayDataModule(OnlineDataModule):
             raise ConfigError(f"minibatch_size is {self.minibatch_size}, less than one sequence ({longest} steps).")
         if any(learner.action_tree or learner.limited_by == "tree" for learner in learners):
             raise ConfigError(NO_REPLAYED_TREES)
-        if any(learner.reads_state for learner in learners):
-            raise ConfigError("Central critics cannot learn from replay. Use a RolloutDataModule.")
+        teams = [learner for learner in learners if isinstance(learner, TeamOffPolicy)]
+        if any(learner.reads_state for learner in learners if learner not in teams):
+            raise ConfigError("To replay the global state, subclass TeamOffPolicy. Or use a RolloutDataModule.")
+        if teams and (self.hindsight or self._demonstrations is not None):
+            raise ConfigError(f"{type(teams[0]).__name__} replays a team's steps, without hindsight or demonstrations.")
         window = longest + self.n_step + self.burn_in + max(map(self._frames, learners))
         if self.buffer_size < (least := 2 * (self._round()[0] + window) * self.envs.count):
             raise ConfigError(f"buffer_size is {self.buffer_size:,}, but these settings need at least {least:,}.")
@@ -374,11 +385,11 @@ class ReplayDataModule(OnlineDataModule):
         return [group for group in self._policy_mapping(policy).groups if group.name in policy.possible_learners()]
 
     def _rings(self, group: PolicyGroup) -> int:
-        return max(len(group.agents), 1) * self.envs.count
+        return max(len(group.agents), 1) // _agents_per_slot(group.policy) * self.envs.count
 
     def _frames(self, policy: Policy) -> int:
-        """The frames in a stack that the buffer takes apart."""
-        return policy.frame_stack * self._wrapper_frames(policy)
+        """The frames in a stack that the buffer takes apart. A team's are kept whole, as agents come and go."""
+        return 1 if isinstance(policy, TeamOffPolicy) else policy.frame_stack * self._wrapper_frames(policy)
 
     def _wrapper_frames(self, policy: Policy) -> int:
         """Those of them that come from a `FrameStackObservation`, which must be the last to change observations."""
@@ -390,10 +401,14 @@ class ReplayDataModule(OnlineDataModule):
     def _slot_bytes(self, policy: Policy) -> int:
         """One slot of a policy's buffer: a frame, an action, a mask, the memory's state, and the small columns."""
         history = policy.history
-        frame = policy.observation_codec.allocate(1).nbytes // self._wrapper_frames(policy)
+        frame = policy.observation_codec.allocate(1).nbytes * policy.frame_stack // self._frames(policy)
         state = 4 * (sum(history.memory) + history.action_columns + history.uses_reward)
         small = 12 + (9 if self.prioritized else 0) + (6 if self.hindsight else 0)
-        return frame + 8 * len(policy.action_columns) + policy.distribution.logits + state + small
+        own = frame + 8 * len(policy.action_columns) + policy.distribution.logits + state
+        if not isinstance(policy, TeamOffPolicy):
+            return own + small
+        shared = policy.state_codec.allocate(1).nbytes if policy.reads_state else 0
+        return (own + 14) * len(policy.team_agents) + shared + small
 
     # Starting a run, and checkpoints.
 
@@ -421,7 +436,8 @@ class ReplayDataModule(OnlineDataModule):
                 rings, frames = self._rings(group), self._frames(group.policy)
                 priorities = Priorities(rings * length, self.priority_alpha) if self.prioritized else None
                 lookback = frames - 1 + self.burn_in
-                self.buffers[group.name] = ReplayBuffer(rings, length, frames, lookback, device, priorities)
+                kind = TeamBuffer if isinstance(group.policy, TeamOffPolicy) else ReplayBuffer
+                self.buffers[group.name] = kind(rings, length, frames, lookback, device, priorities)
             try:
                 self._loaded_exactly &= self._load_buffer(group, self._loaded_state or {})
             except CheckpointError:
@@ -460,9 +476,9 @@ class ReplayDataModule(OnlineDataModule):
             buffer.load_state_dict(state)
             self._steps_added = int(saved["steps"])
             if "obs" in buffer.columns:
-                frames = self._wrapper_frames(group.policy)
-                sizes = [leaf[0].numel() * frames for leaf in tree_leaves(buffer.columns["obs"])]
-                if sizes != [leaf[0].numel() for leaf in tree_leaves(group.policy.blank_observations(1))]:
+                blank = group.policy.blank_observations(_agents_per_slot(group.policy) * group.policy.frame_stack)
+                sizes = [leaf[0].numel() * buffer.frames for leaf in tree_leaves(buffer.columns["obs"])]
+                if sizes != [leaf.numel() for leaf in tree_leaves(blank)]:
                     raise ValueError("its observations are of another space")
         return len(states) == 1 and buffer.has_layout_of(states[0]) and IS_EARLIER not in saved
 
@@ -502,6 +518,10 @@ class ReplayDataModule(OnlineDataModule):
 def _key(name: str, rank: int) -> str:
     """What one rank's buffer for a policy is saved under."""
     return f"{name}@{rank}" if rank else name
+
+
+def _agents_per_slot(policy: Policy) -> int:
+    return len(policy.team_agents) if isinstance(policy, TeamOffPolicy) else 1
 
 
 def _buffer_device(needed_bytes: int, device: torch.device) -> torch.device:

@@ -13,12 +13,25 @@ from rlpolicy.policy.model import Networks, warmed_up
 
 
 def _features(networks: Networks, steps: Mapping[str, Any], burn_in: Batch | None = None) -> Tensor:
+    is_team = networks.history.agents > 0
+    if is_team:
+        steps, burn_in = _agent_rows(steps), burn_in and _agent_rows(burn_in)
     obs, context = network_inputs(warmed_up(networks, steps, burn_in))
-    return networks.features(obs, **context)[0]
+    features = networks.features(obs, **context)[0]
+    return features.unflatten(-2, (-1, networks.history.agents)) if is_team else features
+
+
+def _agent_rows(steps: Mapping[str, Any]) -> Batch:
+    """The networks' inputs in a team's steps, with a row or a sequence for each agent."""
+    rows = Batch({name: steps[name] for name in ("obs", *CONTEXT) if name in steps})
+    if "joins" in steps:
+        rows["resets"] = steps["joins"] | steps["resets"].unsqueeze(-1)
+    axis = steps["agent_ids"].dim() - 1
+    return rows.map(lambda column: column.flatten(axis - 1, axis))
 
 
 def _at_rows(column: Tensor, rows: Tensor) -> Tensor:
-    """From `[time, sequence, width]`, the `[..., sequence, width]` entries at the times `rows`."""
+    """From `[time, sequence, ...]`, the entries at the times `rows`."""
     places = rows * column.shape[1] + torch.arange(column.shape[1], device=rows.device)
     return column.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, rows.shape)
 
@@ -30,8 +43,15 @@ def next_mask(batch: Batch) -> Tensor | None:
     return batch.get(f"new_{MASK}")
 
 
+def next_inputs(batch: Batch) -> Batch:
+    """What the agents had, and for a team the global state, at the step that each row's target bootstraps from."""
+    if "ahead" in batch:
+        return batch["ahead"].map(lambda column: _at_rows(column, batch["new_rows"]))
+    return Batch({name: batch[f"new_{name}"] for name in batch if f"new_{name}" in batch})
+
+
 class Unroll:
-    """The features that some networks give for a minibatch. Each has the leading axes of the batch's `valid`.
+    """The features that some networks give for a minibatch, with the leading axes of `valid`, or a team's `alive`.
 
     Single steps are computed when they are asked for. Sequences go through the memory once, from their recorded
     state, through `burn_in`, and on past their end as far as their targets look.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import rlpolicy as rp
-from tests.games import Nim, Squad
+from tests.games import Nim, Squad, Timetable
 from tests.toys import SILENT, History, Masked, Wanderer, data_for
 
 
@@ -57,6 +57,12 @@ CASES = {
     "td3bc": (lambda: rp.TD3BC(**SMALL), "Pendulum-v1", {}),
     "coma": (lambda: rp.COMA(memory="gru", max_seq_len=4, hidden_sizes=[8]), SPREAD, {}),
     "mappo": (lambda: rp.MAPPO(**SMALL), Squad, {}),
+    "qmix": (
+        lambda: rp.QMIX(target_update_every=5, **MEMORY, **SMALL),
+        lambda: Timetable({"a": range(5), "b": range(2)}),
+        {"n_step": 2, "burn_in": 2, "prioritized": True, "buffer_size": 100},
+    ),
+    "vdn": (lambda: rp.VDN(memory=None, frame_stack=2, **SMALL), Squad, {}),
     "self-play": (
         lambda: rp.MultiAgent({"me": rp.PPO(**MEMORY), "old": rp.PastVersions("me", 3, 1)}, MAPPING),
         Nim,

@@ -8,7 +8,7 @@ import torch
 
 import rlpolicy as rp
 from tests.contract import EXPORTED, TEAMS
-from tests.toys import SILENT, assert_same_state, fit
+from tests.toys import SILENT, assert_same_state, data_for, fit
 
 
 @pytest.fixture(params=TEAMS)
@@ -22,7 +22,8 @@ def test_a_plain_trainer_and_the_fast_path_reach_the_same_weights_and_logs(case,
     for trainer in (L.Trainer(max_epochs=2, **SILENT), rp.Trainer(max_epochs=2, strategy=fast, **SILENT)):
         torch.manual_seed(0)
         policies.append(case[0]())
-        trainer.fit(policies[-1], datamodule=rp.RolloutDataModule(case[1], 2, 15, 12, 2))
+        sizes = {} if policies[-1].learns_from == "replay" else {"rollout_steps": 15, "minibatch_size": 12}
+        trainer.fit(policies[-1], datamodule=data_for(policies[-1], case[1], **sizes))
         logs.append({name: value for name, value in trainer.callback_metrics.items() if not name.startswith("time/")})
     assert_same_state(*policies, 2e-4)
     torch.testing.assert_close(*logs, rtol=1e-3, atol=1e-4)

@@ -62,7 +62,7 @@ def test_the_algorithms_on_both_paths_as_two_nodes_under_torchrun(fast):
     """Only with --build-all does every algorithm take the fast path too. Tracing is most of the time."""
     variables = {"EVERY_FAST_PATH": 1} if fast == "fused" else {}
     for printed in on_two_nodes(lambda rank: torchrun(rank) | variables, str(Path(__file__).with_name("two_ranks.py"))):
-        assert len(re.findall("^passed: ", printed, re.MULTILINE)) == 26
+        assert len(re.findall("^passed: ", printed, re.MULTILINE)) == 28
         assert "will differ" not in printed
 
 

@@ -43,6 +43,8 @@ ALGORITHMS = {
     "adaptive": (lambda: rp.PPO(hidden_sizes=[8], lr=0.005, lr_kl_target=0.001), "Pendulum-v1", {"epochs": 4}),
     "mappo": (lambda: rp.MAPPO(**SMALL), Squad, {}),
     "coma": (lambda: rp.COMA(max_seq_len=2, hidden_sizes=[8], critic_hidden_sizes=[8]), SPREAD, {}),
+    "qmix": (lambda: rp.QMIX(memory_size=4, max_seq_len=2, **SMALL), Squad, {}),
+    "vdn": CASES["vdn"],
     "team": (team, late_on_one_rank, {"num_envs": 1, "rollout_steps": 4}),
     "dqn": CASES["dqn prioritized"],
     "sac": (lambda: rp.SAC(**SMALL), "Pendulum-v1", {"updates_per_step": 1, "iteration_steps": 4}),

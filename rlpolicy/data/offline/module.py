@@ -282,7 +282,7 @@ class OfflineDataModule(DataModule):
 
     def _check_options(self, learners: list[Policy]) -> None:
         for learner in learners:
-            if learner.learns_from == "rollout" or learner.reads_state:
+            if learner.learns_from == "rollout" or learner.reads_state or learner.team_agents:
                 raise ConfigError(
                     f"{type(learner).__name__} learns from its own rollouts, not from recorded data. Train BC or "
                     "MARWIL, and start PPO from that checkpoint with init_from."
