@@ -11,6 +11,7 @@ from torch import nn
 
 from rlpolicy.errors import CheckpointError, ConfigError, summarize
 from rlpolicy.imports import import_callable, split_path
+from rlpolicy.networks import connect_four as connect_four  # a checkpoint may name only what is imported
 from rlpolicy.spaces.keys import picked
 
 _LIBRARIES = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics", "rlpolicy")
