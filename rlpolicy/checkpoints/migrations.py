@@ -134,6 +134,7 @@ def _with_data_settings(section: Section, data: Any) -> Section:
     if "members" in section:
         section["members"] = {name: _with_data_settings(own, data) for name, own in section["members"].items()}
         section["opponents"] = [_with_data_settings(own, None) for own in section["opponents"]]
+        section.setdefault("past_results", {})  # past versions were drawn evenly, so no results were kept
     elif isinstance(arguments, dict):
         if "reading" not in section and "path" in arguments:
             section["reading"] = _reading(arguments)

@@ -257,6 +257,8 @@ class AgentBatch:
 
     def _run_actor(self, generator: Generator) -> Step:
         actor, trees = self.actor, None
+        if actor.pool is not None:
+            actor.pool.assign(self.envs.tolist(), generator)
         noise = actor.noise((self.size,), generator)
         if self._mask_kind == "tree" or self.spec.action_tree:
             trees = [info.get(TREE_KEY) if due else None for info, due in zip(self._infos, self.due, strict=True)]

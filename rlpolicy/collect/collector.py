@@ -75,6 +75,8 @@ class ActorMapping:
             policy, spec = group.policy, group.policy.acting_spec
             agent_ids = spec.ids_of(group.agents) * num_envs if spec.team_agents and group.agents else None
             actor = actor_class(policy, explore, agent_ids) if actor_class else policy.new_actor(explore, agent_ids)
+            if group.versions is not None:
+                actor.play_versions(group.versions)
             is_sparse = len(group.agents) > _MOST_FIXED_ROWS or mapping.per_episode is not None
             grows = is_sparse and not (spec.team_agents or policy.reads_state)
             groups.append(

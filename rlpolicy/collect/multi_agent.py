@@ -61,6 +61,7 @@ class MultiAgentStepper:
         self._mapping, self._metrics, self._observers, self._keep_infos = actors, metrics, observers, keep_infos
         self._first_env, self._all_envs = among or (0, envs.count)
         self._places = {agent: place for place, agent in enumerate(envs.agent_spaces.agents)}
+        self._pools = {batch.name: batch.actor.pool for batch in self.batches if batch.actor.pool is not None}
         self.finished: list[EpisodeResult] = []
         # For each environment, by agent:
         self._groups: list[dict[Any, int]] = [{} for _ in range(envs.count)]  # of those that have taken part
@@ -155,6 +156,7 @@ class MultiAgentStepper:
             agent_returns=agent_returns,
             policy_returns={name: sum(values) / len(values) for name, values in by_policy.items() if name},
             agent_policies={str(agent): name for agent, name in names.items()},
+            versions={n: pool.drawn[env] for n, pool in self._pools.items() if n in by_policy and env in pool.drawn},
         )
 
     def take_episodes(self) -> list[EpisodeResult]:
@@ -176,6 +178,8 @@ class MultiAgentStepper:
     def _start(self, env: int, episode: int, seed: int | None = None, **how: Any) -> None:
         for batch, row in self._rows[env].values():
             batch.free_row(env, row)
+        for pool in self._pools.values():
+            pool.drawn.pop(env, None)
         self.episodes[env], self.lengths[env] = episode, 0
         self._groups[env], self._rows[env], self._returns[env] = {}, {}, {}
         self._reset(env, seed, **how)

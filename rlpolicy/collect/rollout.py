@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rlpolicy.errors import ConfigError
+from rlpolicy.functional.games import game_points
 from rlpolicy.policy.rollout_stats import RolloutStats
 from rlpolicy.spaces.agents import listed
 
@@ -31,6 +32,7 @@ class EpisodeResult:
         agent_returns: With several agents, the return of each that took part.
         policy_returns: For each policy of a `MultiAgent` that played, the mean of its agents' returns.
         agent_policies: With several agents, the name of each one's policy.
+        versions: For each `PastVersions` that played, the number of the version. The first that was taken is 0.
     """
 
     env_index: int
@@ -41,6 +43,7 @@ class EpisodeResult:
     agent_returns: dict[str, float] = field(default_factory=dict)
     policy_returns: dict[str, float] = field(default_factory=dict)
     agent_policies: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, int] = field(default_factory=dict)
 
     def agents_of(self, policies: Collection[str]) -> list[str]:
         """The agents that the policies with these names were given."""
@@ -138,3 +141,7 @@ class Rollout:
             if episode.policy_returns:
                 total = sum((episode.agent_returns.get(agent, 0.0) for agent in episode.agents_of(scored)), 0.0)
                 self.stats.series.setdefault("episode/learner_return_mean", []).append(total)
+            if episode.versions and (own := [x for name, x in episode.policy_returns.items() if name in training]):
+                for name, number in episode.versions.items():
+                    points = game_points(sum(own) / len(own), episode.policy_returns[name])
+                    self.stats.games.append((name, number, points))

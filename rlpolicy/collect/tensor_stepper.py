@@ -84,6 +84,8 @@ class TensorStepper:
         self._lineups = [[lineup[agent] for agent in agents] for lineup in actors.lineups] or [[0]]
         self._lineup_table = torch.tensor(self._lineups, device=simulator.device)
         self._envs = torch.arange(simulator.count, device=simulator.device)
+        self._pools = {group.name: group.actor.pool for group in self.groups if group.actor.pool is not None}
+        self._versions: dict[tuple[int, int], dict[str, int]] = {}  # by the environment and number of an ended episode
         self._open: set[int] = set()  # the environments whose episode the observers are following
 
     def reset(self, seeds: Sequence[int], staggered: bool = False, episode: int = 0, **how: Any) -> None:
@@ -101,7 +103,7 @@ class TensorStepper:
         for env in sorted(self._open):
             for observer in self.observers:
                 observer.on_episode_lost(env)
-        self._open = set()
+        self._open, self._versions = set(), {}
 
     def step(
         self, generator: Generator | None, timeline: Timeline | None = None, observed: Sequence[int] | None = None
@@ -128,6 +130,10 @@ class TensorStepper:
         steps = [step for _, step in chosen]
         if shown is not None:
             self._report(views, shown, steps, outcome, observed)
+        if self._pools:
+            numbers, is_over = on_host([self.tally.sums["numbers"], outcome.terminateds | outcome.truncateds])
+            for env in np.flatnonzero(is_over).tolist():
+                self._versions[env, int(numbers[env])] = {n: pool.drawn.pop(env) for n, pool in self._pools.items()}
         self.tally.add(outcome)
         for index, (group, step) in enumerate(zip(self.groups, steps, strict=True)):
             step["new_obs"], mask = group.stored(outcome.arrivals)
@@ -148,6 +154,8 @@ class TensorStepper:
     def _act(self, group: TensorGroup, generator: Generator | None, observed: Sequence[int]) -> tuple[Any, Columns]:
         simulator, actor = self.simulator, group.actor
         obs, mask = group.stored(simulator.views)
+        if actor.pool is not None:
+            actor.pool.assign(np.arange(simulator.count).repeat(len(group.places)).tolist(), generator)
         sent, step = actor.act(obs, mask, generator)  # a script's stand-in network takes the first legal action
         if actor.script is None or not observed:
             return sent, step
@@ -230,5 +238,8 @@ class TensorStepper:
             by_policy = {n: [r for r, own in zip(returns, names, strict=True) if own == n] for n in names if n}
             info, by_agent, policies = (dict(zip(agents, each, strict=True)) for each in (last, returns, names))
             means = {name: sum(values) / len(values) for name, values in by_policy.items()}
-            results.append(EpisodeResult(env, sum(returns), length, terminated, info, by_agent, means, policies))
+            versions = {name: own for name, own in self._versions.pop((env, number), {}).items() if name in means}
+            results.append(
+                EpisodeResult(env, sum(returns), length, terminated, info, by_agent, means, policies, versions)
+            )
         return results

@@ -29,12 +29,18 @@ def _random(shape: tuple[int, ...], generator: Generator, is_normal: bool) -> np
         return (generator.standard_normal if is_normal else generator.random)(shape, np.float32)
     import torch
 
-    return (torch.randn if is_normal else torch.rand)(shape, generator=generator, dtype=torch.float32).numpy()
+    draw, device = torch.randn if is_normal else torch.rand, None if generator is None else generator.device
+    return draw(shape, generator=generator, dtype=torch.float32, device=device).numpy(force=True)
+
+
+def uniform(shape: tuple[int, ...], generator: Generator) -> np.ndarray:
+    """Numbers from 0 up to 1."""
+    return _random(shape, generator, is_normal=False)
 
 
 def gumbel(shape: tuple[int, ...], generator: Generator) -> np.ndarray:
     """Finite noise. The largest logit after adding it is a sample of the softmax."""
-    return -np.log(-np.log(np.maximum(_random(shape, generator, is_normal=False), np.float32(1e-30))))
+    return -np.log(-np.log(np.maximum(uniform(shape, generator), np.float32(1e-30))))
 
 
 def _log_softmax_at(logits: np.ndarray, chosen: np.ndarray) -> np.ndarray:

@@ -276,13 +276,14 @@ class MultiAgent(Policy):
             groups = member.groups_for(name, spaces, agents, mask_keys)
             self._stand_ins |= {(name, str(agent)): group.policy for group in groups for agent in group.agents}
             return groups
+        versions = None
         if isinstance(member, PastVersions):
             if member.of not in self.built():
                 raise ConfigError(f"{name} holds past versions of {member.of}, but mapping gives that no agent.")
             member.bind(self.policies[member.of])
-            member = member.player
+            member, versions = member.player, member.present_versions
         try:
-            return [PolicyGroup(name, member, member.set_agents(spaces, agents, "one policy"))]
+            return [PolicyGroup(name, member, member.set_agents(spaces, agents, "one policy"), versions)]
         except ConfigError as error:
             raise ConfigError(f"In the policy {name!r}: {error}") from error
 
@@ -294,7 +295,7 @@ class MultiAgent(Policy):
         if isinstance(member, PastVersions):
             self.policies[member.of].require_spaces()
             member.bind(self.policies[member.of])
-            return member.player
+            return member.newest
         stand_in = self._stand_ins.get((name, str(agent)), member)
         return member if isinstance(member, Scripted) and stand_in.scripted_by is not member.scripted_by else stand_in
 
@@ -370,6 +371,9 @@ class MultiAgent(Policy):
 
     def count_steps(self, stats: RolloutStats) -> None:
         super().count_steps(stats)
+        assert self.rollout_stats is not None
+        for name, pool in self._of_kind(PastVersions).items():
+            pool.count_games((number, points) for own, number, points in self.rollout_stats.games if own == name)
         for policy in self.current_learners().values():
             policy.counters = replace(self.counters)
 
@@ -496,6 +500,7 @@ class MultiAgent(Policy):
             "counters": asdict(self.counters),
             "members": {name: policy.checkpoint_section() for name, policy in self.built().items()},
             "opponents": list(opponents.values()),
+            "past_results": {name: pool.results() for name, pool in self._of_kind(PastVersions).items()},
             "playing": sorted(self._playing or ()),
             "learned": sorted(self._learned),
         }
@@ -507,7 +512,9 @@ class MultiAgent(Policy):
             if name not in self.networks():
                 raise CheckpointError(f"The checkpoint has weights for {name!r}. Leave that policy as it was.")
             self.policies[name].take_description(description)
-        for pool in self._of_kind(PastVersions).values():
+        for name, pool in self._of_kind(PastVersions).items():
+            if name in section["past_results"]:
+                pool.load_results(section["past_results"][name])
             if pool.of in self.built():
                 pool.versions = nn.ModuleList()  # the checkpoint may have had that policy's networks built anew
                 pool.bind(self.policies[pool.of])
@@ -535,7 +542,9 @@ class MultiAgent(Policy):
         state = {key: value for key, value in checkpoint["state_dict"].items() if not key.startswith(prefixes)}
         state |= {key: value for key, value in self.state_dict().items() if key.startswith(prefixes)}
         members = {name: value for name, value in section.get("members", {}).items() if name not in kept}
-        return super().restore_from({KEY: section | {"members": members}, "state_dict": state}, strict)
+        results = {name: value for name, value in section.get("past_results", {}).items() if name not in kept}
+        own = section | {"members": members, "past_results": results}
+        return super().restore_from({KEY: own, "state_dict": state}, strict)
 
     @classmethod
     def arguments_from(cls, saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

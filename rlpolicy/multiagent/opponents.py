@@ -1,20 +1,22 @@
 """Players that do not learn: random, scripted, and a pool of another policy's past versions."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from rlpolicy.arguments import count
+from rlpolicy.arguments import choice, count
 from rlpolicy.distributions.masks import MASK_NAMES, find_mask
-from rlpolicy.errors import ConfigError
+from rlpolicy.errors import CheckpointError, ConfigError
 from rlpolicy.policy.exploration import Random
 from rlpolicy.policy.mapping import PolicyGroup, alike
 from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.pool import Versions
 from rlpolicy.policy.script import Script, ScriptActor, ScriptInput
 from rlpolicy.policy.serving import Result
 from rlpolicy.spaces.agents import AgentSpaces
@@ -121,22 +123,31 @@ def _missing_script(obs: Any) -> Any:
 
 
 class PastVersions(nn.Module):
-    """An opponent for self-play. For each iteration it is one of another policy's past versions, drawn evenly.
+    """An opponent for self-play. For each episode it is one of another policy's past versions.
 
     Args:
         of: The name of that policy.
-        size: How many versions to keep. The oldest gives way.
+        size: How many versions to keep. A new one replaces the oldest.
         every: The iterations between one version and the next.
+        sampling: uniform draws them evenly. pfsp (prioritised fictitious self-play) weights each by the square of
+            the share of games that the learners fail to win against it.
+
+    Attributes:
+        taken: How many versions there have been. Number `n` is in `versions[n % size]`, until it is replaced.
+        player: The version that was replaced last, which finishes its episodes. All versions explore as it does.
+        points, games: By place in `versions`, the learners' `game_points` and games. Both halve with each new version.
     """
 
     taken: Tensor
     player: Policy
 
-    def __init__(self, of: str, size: int = 10, every: int = 10) -> None:
+    def __init__(self, of: str, size: int = 10, every: int = 10, sampling: str = "uniform") -> None:
         super().__init__()
         self.of, self.size, self.every = of, count("size", size, 1, 1000), count("every", every)
-        self.versions = nn.ModuleList()
+        self.sampling = choice("sampling", sampling, ("uniform", "pfsp"))
+        self.versions: Any = nn.ModuleList()
         self.register_buffer("taken", torch.zeros((), dtype=torch.int64))
+        self.points, self.games = np.zeros((2, self.size))
 
     def bind(self, source: Policy) -> None:
         """Make room for the versions of a policy that has its networks."""
@@ -144,12 +155,57 @@ class PastVersions(nn.Module):
             self.player = copy.deepcopy(source).requires_grad_(False)
             self.versions.extend(copy.deepcopy(self.player) for _ in range(self.size))
 
+    def numbers(self) -> range:
+        """Those of the versions that can be drawn. Until one is taken, number 0 is the policy as it was bound."""
+        taken = max(int(self.taken), 1)
+        return range(max(taken - self.size, 0), taken)
+
+    @property
+    def newest(self) -> Policy:
+        """The latest version."""
+        return self.versions[self.numbers()[-1] % self.size]
+
+    def present_versions(self) -> Versions:
+        """The versions and their odds. Two imagined draws make a new version's win rate a half."""
+        numbers = self.numbers()
+        places = [number % self.size for number in numbers]
+        win_rates = (self.points[places] + 1) / (self.games[places] + 2)
+        weights = (1 - win_rates) ** 2 if self.sampling == "pfsp" else np.ones(len(places))
+        return Versions(numbers.start, weights, [self.player, *(self.versions[place] for place in places)])
+
     def begin_iteration(self, source: Policy, iteration: int) -> None:
-        """Keep the policy as it is now, if that is due, and draw this iteration's opponent."""
+        """Keep the policy as it is now, if that is due."""
         if iteration % self.every == 0 or not self.taken:
-            self.versions[int(self.taken) % self.size].load_state_dict(source.state_dict())
+            place = int(self.taken) % self.size
+            self.player.load_state_dict((self.versions[place] if self.taken >= self.size else source).state_dict())
+            self.versions[place].load_state_dict(source.state_dict())
             self.taken += 1
-        drawn = int(torch.randint(min(int(self.taken), self.size), ()))
-        self.player.load_state_dict(self.versions[drawn].state_dict())
-        self.player.counters = replace(source.counters)
-        self.player.move_exploration()
+            # Old results fade, so that a version which was always beaten is tried again.
+            self.points, self.games = self.points / 2, self.games / 2
+            self.points[place] = self.games[place] = 0
+        for policy in (self.player, *self.versions):
+            policy.counters = replace(source.counters)
+            policy.move_exploration()
+
+    def count_games(self, games: Iterable[tuple[int, float]]) -> None:
+        """Take in the version's number and the learners' points, of each episode that has ended."""
+        numbers = self.numbers()
+        for number, points in games:
+            if number in numbers:
+                self.points[number % self.size] += points
+                self.games[number % self.size] += 1
+
+    def results(self) -> list[list[float]]:
+        """`points` and `games`, for a checkpoint."""
+        return [self.points.tolist(), self.games.tolist()]
+
+    def load_results(self, results: Any) -> None:
+        """The inverse of `results`."""
+        try:
+            points, games = np.array(results, float).reshape(2, self.size)
+            is_sound = np.isfinite(games).all() and ((points >= 0) & (points <= games)).all()
+        except (TypeError, ValueError):
+            is_sound = False
+        if not is_sound:
+            raise CheckpointError(f"The checkpoint's results against past versions are not those of {self.size:,}.")
+        self.points, self.games = points, games

@@ -105,7 +105,8 @@ def _construct(source: Any, options: dict[str, Any]) -> Policy:
 def saved_form(member: Member) -> Any:
     """What a checkpoint holds of a member's construction."""
     if isinstance(member, PastVersions):
-        return {"past": member.of, "size": member.size, "every": member.every}
+        form = {"past": member.of, "size": member.size, "every": member.every}
+        return form if member.sampling == "uniform" else form | {"sampling": member.sampling}
     if isinstance(member, Scripted):
         return {"script": None}
     if isinstance(member, RandomPlayer):
@@ -141,7 +142,7 @@ def _spec_from(name: str, form: Any, changes: dict[str, Any]) -> Any:
     if form in ("random", {"script": None}):
         return form
     if "past" in form:
-        return {key: form[key] for key in ("past", "size", "every")} | changes
+        return {key: form[key] for key in ("past", "size", "every", "sampling") if key in form} | changes
     again = f"Give the policy {name!r} again: to rp.load as policies={{{name!r}: …}}, or in a --config."
     if missing := [option for option in form["unsaved"] if option not in changes]:
         raise CheckpointError(f"The checkpoint could not hold the arguments {missing}. {again}")

@@ -14,6 +14,7 @@ import numpy as np
 from rlpolicy.columns import MASK, leaves, map_leaves
 from rlpolicy.distributions.draws import Generator
 from rlpolicy.policy.behaviours import Behaviour, State
+from rlpolicy.policy.pool import Network, VersionPool, Versions
 from rlpolicy.policy.spec import ActingSpec
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ class Actor:
         needs_torch: Whether any part of a step runs in torch.
         follows_weights: Whether it acts through views of the weights, and so needs no `sync` after an update.
         remembers: Whether it has any state, and so needs `observe`.
+        pool: If it plays past versions, these take the place of the policy's own network.
     """
 
     def __init__(
@@ -88,7 +90,17 @@ class Actor:
         self._frames: Any = None
         self._starts: np.ndarray | None = None
         self._exploration_state = {} if exploration_state is None else exploration_state
+        self.pool: VersionPool | None = None
         self.sync()
+
+    def play_versions(self, versions: Callable[[], Versions]) -> None:
+        """From now on act with these versions of the policy. Call `pool.assign` before each step."""
+        self.pool, self._takes_stored = VersionPool(versions, self._network_of), True  # each converts for itself
+        self.sync()
+
+    def _network_of(self, version: Any) -> Network:
+        actor = version.new_actor(self.explore)
+        return lambda inputs: actor.run_network(inputs | {"obs": actor.spec.preprocessor(inputs["obs"])})
 
     def sync(self, model: Model | None = None) -> None:
         """Take up the policy's newest weights, or from now until the next call, those of another `model`."""
@@ -112,15 +124,19 @@ class Actor:
             if (head := exploration.actor(backend.head)) is not backend.head:
                 self._noisy_head = head
         is_simple = self._noisy_head is None and self._extra_outputs is None and not spec.samples_by_itself
-        self._numpy_outputs = backend.outputs if is_simple else None
+        self._numpy_outputs = backend.outputs if is_simple and self.pool is None else None
         self.uses_numpy = self._numpy_outputs is not None
         self.needs_torch = not is_simple or (backend.outputs or backend.step) is None
         self.follows_weights = self.uses_numpy and backend.cpu_copy is None
         self.remembers = not spec.history.is_empty or self._exploration is not None
+        if self.pool is not None:
+            self.pool.sync()
 
-    def follow(self, source: ActorSource) -> None:
-        """Go on with the same episodes for another copy of the policy."""
-        self.source = source
+    def follow(self, source: ActorSource | Versions) -> None:
+        """Go on with the same episodes for another copy of the policy, or of its versions."""
+        self.source = source.players[0] if isinstance(source, Versions) else source
+        if isinstance(source, Versions) and self.pool is not None:
+            self.pool.follow(lambda: source)
         self.sync()
 
     def noise(self, shape: tuple[int, ...], generator: Generator) -> np.ndarray | None:
@@ -156,19 +172,24 @@ class Actor:
 
     def _run_model(self, obs: Any, step: Step) -> np.ndarray:
         self.recall(obs, step)
-        backend, is_quick = self.backend, self._noisy_head is None and self._suits_cpu(obs)
-        if is_quick and backend.step is not None:
-            inputs, state = backend.step(self.inputs)
-        else:
-            if is_quick and backend.cpu_copy is not None:
-                outputs, state_out = backend.cpu_copy.step(self.inputs)
-            else:
-                outputs, state_out = self.on_device(backend.model.step, self.inputs, self._noisy_head)
-            inputs = outputs.float().numpy().copy()  # the outputs may be a view of an input or of a weight
-            state = None if state_out is None else state_out.float().numpy()
+        outputs, state = (self.pool or self.run_network)(self.inputs)
         if state is not None:
             step["new_state_in"] = state
-        return inputs
+        return outputs
+
+    def run_network(self, inputs: dict[str, Any]) -> tuple[np.ndarray, np.ndarray | None]:
+        """The distribution's inputs and the memory's new state. It changes nothing in the actor."""
+        backend, is_quick = self.backend, self._noisy_head is None and self._suits_cpu(inputs["obs"])
+        if is_quick and self._numpy_outputs is not None:
+            return self._numpy_outputs(inputs["obs"]), None
+        if is_quick and backend.step is not None:
+            return backend.step(inputs)
+        if is_quick and backend.cpu_copy is not None:
+            outputs, state = backend.cpu_copy.step(inputs)
+        else:
+            outputs, state = self.on_device(backend.model.step, inputs, self._noisy_head)
+        # The outputs may be a view of an input or of a weight.
+        return outputs.float().numpy().copy(), None if state is None else state.float().numpy()
 
     def on_device(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call `function` with arrays as tensors of the policy's device and type, and give its tensors on the CPU."""
@@ -294,7 +315,8 @@ class Actor:
     def state_dict(self) -> dict[str, Any]:
         """What it remembers of the unfinished episodes."""
         noise = self._exploration_state
-        return {"state": self.state, "prev_rewards": self.prev_rewards, "starts": self._starts, "noise": noise}
+        own = {"state": self.state, "prev_rewards": self.prev_rewards, "starts": self._starts, "noise": noise}
+        return own if self.pool is None else own | {"versions": dict(self.pool.drawn)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on with those episodes. Entries that are left out stay as they are."""
@@ -302,6 +324,8 @@ class Actor:
         self.state = own["state"] and [np.asarray(part) for part in own["state"]]  # a checkpoint may hold tensors
         self.prev_rewards = None if own["prev_rewards"] is None else np.asarray(own["prev_rewards"])
         self._starts, self._exploration_state = own["starts"], own["noise"]
+        if self.pool is not None:
+            self.pool.drawn = dict(own["versions"])
 
 
 def _zeroed(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -322,15 +346,19 @@ class SamplerActor(Actor):
 
     def follow(self, source: Any) -> None:
         super().follow(source)
-        self._sampler = source.sample_actions
+        self._sampler = self.source.sample_actions  # type: ignore[attr-defined]
+
+    def run_network(self, inputs: dict[str, Any]) -> tuple[np.ndarray, np.ndarray | None]:
+        """The actions, and perhaps their log-probabilities."""
+        actions, logp = self._call_hook(self._sampler, inputs, self.explore)
+        return actions.numpy(), None if logp is None else logp.numpy()
 
     def act(self, obs: Any, mask: np.ndarray | None, trees: Sequence[Any] | None, noise: np.ndarray | None) -> Step:
         step: Step = {} if mask is None else {MASK: mask}
         self.recall(obs, step)
         columns = self.inputs if mask is None else self.inputs | {MASK: mask}
-        actions, logp = self._call_hook(self._sampler, columns, self.explore)
-        step["actions"] = actions.numpy()
+        step["actions"], logp = (self.pool or self.run_network)(columns)
         if logp is not None:
-            step["action_logp"] = logp.numpy()
+            step["action_logp"] = logp
         self._finish(step)
         return step

@@ -56,7 +56,7 @@ class History:
         """What the networks take for this step, under the names of a batch's columns."""
         inputs = {"obs": obs}
         if self.memory:
-            inputs["state_in"] = _joined(state[: len(self.memory)], -1)
+            inputs["state_in"] = joined(state[: len(self.memory)], -1)
         if self.action_columns:
             inputs["prev_actions"] = state[len(self.memory)]
         if self.uses_reward:
@@ -83,22 +83,23 @@ class History:
     @staticmethod
     def next_frames(stacked: Any, new_obs: Any) -> Any:
         """The `[time, env, frame]` stacks that follow `stacked`."""
-        return map_leaves(lambda old, new: _joined([old[:, :, 1:], new[:, :, None]], 2), stacked, new_obs)
+        return map_leaves(lambda old, new: joined([old[:, :, 1:], new[:, :, None]], 2), stacked, new_obs)
 
 
 def _stacked(earlier: Array, leaf: Array, has_started: Array) -> Array:
     """The earlier frames and then `leaf`. An episode's first observation stands in for those before it."""
     started, newest = has_started.reshape(-1, *[1] * leaf.ndim), leaf[:, None]
     if leaf.dtype == started.dtype:  # ONNX Runtime has no `where` for booleans
-        return _joined([(started & earlier) | (~started & newest), newest], 1)
-    return _joined([_library(leaf).where(started, earlier, newest), newest], 1)
+        return joined([(started & earlier) | (~started & newest), newest], 1)
+    return joined([_library(leaf).where(started, earlier, newest), newest], 1)
 
 
 def _library(array: Array) -> Any:
     return np if isinstance(array, np.ndarray) else sys.modules["torch"]
 
 
-def _joined(parts: Sequence[Array], axis: int) -> Array:
+def joined(parts: Sequence[Array], axis: int) -> Array:
+    """Arrays or tensors, end to end along an axis."""
     return np.concatenate(parts, axis) if isinstance(parts[0], np.ndarray) else _library(parts[0]).cat(parts, axis)
 
 

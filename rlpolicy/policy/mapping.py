@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rlpolicy.errors import ConfigError
+from rlpolicy.policy.pool import Versions
 from rlpolicy.spaces.agents import AgentSpaces
 from rlpolicy.spaces.choose import codec_for, narrowed_like
 
@@ -14,11 +15,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PolicyGroup:
-    """A policy and the agents that it may play, all with the same spaces. `name` is empty for a lone policy."""
+    """A policy and the agents that it may play, all with the same spaces. `name` is empty for a lone policy.
+
+    With `versions`, each episode draws one of those to play in the policy's place.
+    """
 
     name: str
     policy: "Policy"
     agents: list[Any]
+    versions: Callable[[], Versions] | None = None
 
 
 class EpisodeNumber(int):

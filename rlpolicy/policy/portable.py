@@ -12,6 +12,7 @@ import numpy as np
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy import behaviours
 from rlpolicy.policy.actor import Actor
+from rlpolicy.policy.pool import Versions
 from rlpolicy.policy.script import Script, ScriptActor
 from rlpolicy.policy.spec import ActingSpec
 
@@ -100,6 +101,9 @@ class _CpuPickler(cloudpickle.Pickler):
 
 def pickle_policy(actor: Actor) -> bytes:
     """What an actor that has just synced plays for, with today's weights."""
+    if actor.pool is not None:
+        players = [pickle_policy(player.new_actor(actor.explore)) for player in actor.pool.versions.players]
+        return pickle.dumps(actor.pool.versions._replace(players=players))
     try:
         try:
             return cloudpickle.dumps(_numpy_policy(actor))
@@ -115,8 +119,10 @@ def pickle_policy(actor: Actor) -> bytes:
 
 
 def unpickle_policy(data: bytes) -> Any:
-    """The inverse of `pickle_policy`, ready to act: a `NumpyPolicy` or a `Policy`."""
+    """The inverse of `pickle_policy`, ready to act: a `NumpyPolicy`, a `Policy`, or `Versions` of those."""
     policy = pickle.loads(data)
+    if isinstance(policy, Versions):
+        return policy._replace(players=list(map(unpickle_policy, policy.players)))
     if isinstance(policy, NumpyPolicy):
         return policy
     import torch

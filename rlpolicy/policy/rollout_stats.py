@@ -12,6 +12,7 @@ class RolloutStats:
     Attributes:
         agent_steps: With `agent_steps_trained`; `None` where each environment step is one agent's.
         series: More values of the episodes that ended, by the tag under which their mean is logged.
+        games: For each episode against a past version: its policy's name, its number, and the learners' `game_points`.
     """
 
     env_steps: int
@@ -21,6 +22,7 @@ class RolloutStats:
     agent_steps: int | None = None
     agent_steps_trained: int | None = None
     series: dict[str, list[float]] = field(default_factory=dict)
+    games: list[tuple[str, int, float]] = field(default_factory=list)
 
     def add_metrics(self, metrics: Mapping[str, list[float]]) -> None:
         """Take the values of the user's `episode_metrics`."""
@@ -43,5 +45,6 @@ class RolloutStats:
         self.agent_steps_trained = (self.agent_steps_trained or 0) + trained
         self.returns += other.returns
         self.lengths += other.lengths
+        self.games += other.games
         for tag, values in other.series.items():
             self.series.setdefault(tag, []).extend(values)

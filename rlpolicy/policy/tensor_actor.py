@@ -14,6 +14,7 @@ from rlpolicy.distributions.draws import LOG_ROOT_TWO_PI
 from rlpolicy.distributions.gaussian import DiagGaussian
 from rlpolicy.errors import ConfigError
 from rlpolicy.policy import exploration as kinds
+from rlpolicy.policy.pool import VersionPool, Versions
 from rlpolicy.spaces.tensors import TensorCodec
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class TensorActor:
         spec: The policy's spaces and options.
         observations, actions: They convert between the simulator's values and the policy's.
         script: The `ScriptActor` whose answers replace those of `act`, if the policy is a function.
+        pool: If it plays past versions, these take the place of the policy's own network.
     """
 
     follows_weights = False  # it does, but it needs `policy.acting()`
@@ -50,7 +52,18 @@ class TensorActor:
         self._memory: dict[str, Any] = {}  # of the unfinished episodes: `state`, `prev_rewards` and `starts`
         self._noise: State = {}
         self.script: Any = None if policy.scripted_by is None else policy.new_actor(False)
+        self.pool: VersionPool | None = None
         self.sync()
+
+    def play_versions(self, versions: Callable[[], Versions]) -> None:
+        """As `Actor.play_versions`. Choosing each row's version waits for the device."""
+        self.pool = VersionPool(versions, lambda version: TensorActor(version, self.explore).run_network)
+
+    def run_network(self, inputs: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+        """As `Actor.run_network`; or if the policy samples by itself, as `SamplerActor.run_network`."""
+        if self.spec.samples_by_itself:
+            return self._policy.sample_actions(Batch(inputs), self.explore)
+        return self._model.step(inputs, self._head)
 
     def sync(self) -> None:
         """Take up the policy's current networks and exploration."""
@@ -66,6 +79,8 @@ class TensorActor:
         self._head = None
         if self.explore and (head := self._exploration.actor(self._model.actor)) is not self._model.actor:
             self._head = head
+        if self.pool is not None:
+            self.pool.sync()
 
     def act(self, obs: Any, mask: Tensor | None, generator: Generator | None) -> tuple[Any, dict[str, Any]]:
         """Choose an action for each row of stored observations.
@@ -83,13 +98,11 @@ class TensorActor:
         inputs = step
         if spec.dtype != torch.float32:
             inputs = tree_map(lambda x: x.to(spec.dtype) if x.is_floating_point() else x, step)
-        state_out = None
+        network, state_out = self.pool or self.run_network, None
         if spec.samples_by_itself:
-            actions, logp = self._policy.sample_actions(
-                Batch(inputs | ({} if mask is None else {MASK: mask})), self.explore
-            )
+            actions, logp = network(inputs | ({} if mask is None else {MASK: mask}))
         else:
-            outputs, state_out = self._model.step(inputs, self._head)
+            outputs, state_out = network(inputs)
             outputs = outputs.float()
             if mask is not None:
                 outputs = torch.cat([masked(outputs[:, : mask.shape[1]], mask), outputs[:, mask.shape[1] :]], 1)
@@ -155,12 +168,15 @@ class TensorActor:
 
     def state_dict(self) -> dict[str, Any]:
         """What it remembers of the unfinished episodes."""
-        return {"memory": self._memory, "noise": self._noise}
+        own = {"memory": self._memory, "noise": self._noise}
+        return own if self.pool is None else own | {"versions": dict(self.pool.drawn)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on with those episodes; with an empty `state`, begin new ones."""
-        own = tree_map(lambda tensor: tensor.to(self.spec.device), {"memory": {}, "noise": {}} | dict(state))
-        self._memory, self._noise = own["memory"], own["noise"]
+        own = state.get("memory", {}), state.get("noise", {})
+        self._memory, self._noise = tree_map(lambda tensor: tensor.to(self.spec.device), own)
+        if self.pool is not None:
+            self.pool.drawn = dict(state.get("versions", {}))
 
 
 def _sample(family: Any, inputs: Tensor, generator: Generator | None) -> tuple[Tensor, Tensor]:

@@ -76,7 +76,7 @@ CASES = {
         {"n_step": 2, "rollout_steps": 4, "episode_metrics": {"kpi.stock": "sum"}},
     ),
     "self-play in turns": (
-        lambda: rp.MultiAgent({"me": rp.APPO(**SMALL), "old": rp.PastVersions("me", 3, 1)}, TWO_WAYS),
+        lambda: rp.MultiAgent({"me": rp.APPO(**SMALL), "old": rp.PastVersions("me", 3, 1, "pfsp")}, TWO_WAYS),
         crew_in_turns,
         {"env_kwargs": {"random": True}},
     ),
