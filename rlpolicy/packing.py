@@ -2,7 +2,8 @@
 
 import base64
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,38 @@ def unpacked(value: Any) -> Any:
         raise TypeError(f"an array of {dtype!r:.40} is not plain data")
     flat = np.frombuffer(base64.b64decode(text), dtype).copy()
     return flat[0] if shape is None else flat.reshape(shape)
+
+
+def as_columns(rows: Sequence[Any]) -> tuple[str, Any]:
+    """Many like values as a few arrays, which pack far quicker. Dicts, such as actions by agent, may differ in keys."""
+    kind = type(rows[0]) if len(set(map(type, rows))) == 1 else object
+    if issubclass(kind, np.number | np.bool_):
+        return "scalars", np.array(rows)
+    if kind is np.ndarray and len({(row.dtype, row.shape) for row in rows}) == 1:
+        return "arrays", np.array(rows)
+    if kind is tuple and len(set(map(len, rows))) == 1 and rows[0]:
+        return "tuples", [as_columns(column) for column in zip(*rows, strict=True)]
+    if kind is not dict:
+        return "values", list(rows)
+    by_key: dict[Any, list[Any]] = {}
+    for row in rows:
+        for key, value in row.items():
+            by_key.setdefault(key, []).append(value)
+    places = {key: place for place, key in enumerate(by_key)}
+    order = np.array([places[key] for row in rows for key in row], np.min_scalar_type(len(places)))
+    return "dicts", (list(by_key), order, np.array(list(map(len, rows))), list(map(as_columns, by_key.values())))
+
+
+def as_rows(columns: tuple[str, Any]) -> list[Any]:
+    """The inverse of `as_columns`."""
+    form, content = columns
+    if form == "tuples":
+        return list(zip(*map(as_rows, content), strict=True))
+    if form != "dicts":
+        return [np.asarray(row) for row in content] if form == "arrays" else list(content)
+    keys, order, sizes, by_key = content
+    values, places = [iter(as_rows(column)) for column in by_key], iter(order.tolist())
+    return [{keys[place]: next(values[place]) for place in islice(places, size)} for size in sizes.tolist()]
 
 
 def packed_where_possible(value: Any) -> Any:

@@ -51,6 +51,13 @@ def upgrade_job(job: Section) -> Section:
     return {"run": None, "slurm_job": None} | job
 
 
+def upgrade_actions(record: Section) -> tuple[str, Any]:
+    """An unfinished episode's actions as columns. A record that has `arrays` holds them one by one."""
+    if "arrays" not in record:
+        return record["actions"]
+    return "arrays" if record["arrays"] else "values", record["actions"]
+
+
 def upgrade_optimizer_state(saved: Section, group_sizes: Mapping[str, int]) -> Section:
     """An optimizer's state with the `other` parameter groups, which were not trained up to format 3.
 

@@ -18,11 +18,12 @@ from rlpolicy.credentials import hidden, hidden_in_text, refuse_hidden
 from rlpolicy.envs import envpool
 from rlpolicy.envs.attributes import copy_containers, layer_attribute
 from rlpolicy.envs.interface import with_gradients
+from rlpolicy.envs.rllib import config_arguments, is_rllib_style
 from rlpolicy.errors import ConfigError, did_you_mean, summarize
 from rlpolicy.imports import import_callable, import_module, public_names, running_users_code, split_path
 
 
-class MultiAgentEnv(Protocol):
+class PettingZooEnv(Protocol):
     """A `pettingzoo.ParallelEnv` or `pettingzoo.AECEnv`, to a type checker. PettingZoo need not be installed."""
 
     possible_agents: list[Any]
@@ -36,7 +37,7 @@ class TensorSimulator(Protocol):
 
 
 AnyEnv = gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]
-EnvSource = str | Callable[..., Any] | Sequence[Callable[..., Any]] | AnyEnv | MultiAgentEnv | TensorSimulator
+EnvSource = str | Callable[..., Any] | Sequence[Callable[..., Any]] | AnyEnv | PettingZooEnv | TensorSimulator
 
 # Ids that a package registers when it is imported. A checkpoint may name these, and no other module.
 KNOWN_PACKAGES = {
@@ -71,10 +72,15 @@ _FOREIGN = {
 }
 
 
-def is_multi_agent(env: Any) -> bool:
+def is_pettingzoo(env: Any) -> bool:
     """Whether `env` is a built PettingZoo environment."""
     zoo = sys.modules.get("pettingzoo")
     return zoo is not None and isinstance(env, zoo.AECEnv | zoo.ParallelEnv)
+
+
+def is_multi_agent(env: Any) -> bool:
+    """Whether `env` is a built environment of PettingZoo's, or in the style of RLlib's `MultiAgentEnv`."""
+    return is_pettingzoo(env) or is_rllib_style(env)
 
 
 def is_batched(env: Any) -> bool:
@@ -307,7 +313,7 @@ class EnvFactory:
     def _build(self, make: Callable[..., Any]) -> Any:
         try:
             with running_users_code():
-                return make(**copy_containers(self.kwargs))
+                return make(**config_arguments(make, copy_containers(self.kwargs)))
         except ConfigError:
             raise
         except gym.error.DependencyNotInstalled as error:

@@ -86,6 +86,11 @@ def episode_end(reward: Any, terminated: Any, truncated: Any, info: Any) -> tupl
 
 def bad_step(result: Any, error: Exception) -> EnvError:
     """The error for a result of `step` that could not be stored."""
+    if isinstance(result, tuple) and len(result) == 5 and isinstance(result[1], Mapping):
+        return EnvError(
+            f"step() must give one number as the reward, but it gave {result[1]!r:.80}; if that is by agent, derive "
+            "the environment from rp.MultiAgentEnv"
+        )
     return EnvError(
         "step() must return (observation, reward, terminated, truncated, info), with one number as the "
         f"reward, but it returned {result!r:.200} ({error})"

@@ -1,4 +1,4 @@
-"""PettingZoo's parallel and turn-based environments behind one interface."""
+"""PettingZoo's parallel and turn-based environments, and RLlib's `MultiAgentEnv`, behind one interface."""
 
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,16 +9,20 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpolicy.distributions.masks import MASK_METHOD, MASK_NAMES, find_mask
-from rlpolicy.envs.attributes import MaskAttribute
+from rlpolicy.envs import rllib
+from rlpolicy.envs.attributes import MaskAttribute, layer_attribute
+from rlpolicy.envs.factory import is_pettingzoo
 from rlpolicy.envs.group import EnvBackend, EnvGroup, EnvHandle
 from rlpolicy.envs.interface import BOOLEANS, episode_end, with_gradients
 from rlpolicy.envs.vector import Narrow
+from rlpolicy.envs.wrappers import layers
 from rlpolicy.errors import ConfigError, EnvError
 from rlpolicy.spaces.agents import AgentSpaces, blank_member
 from rlpolicy.spaces.base import Codec
 from rlpolicy.spaces.choose import codec_for, widened
 
 _MASK_NAMES = frozenset(MASK_NAMES)
+_MAX_EMPTY_STEPS = 10_000  # in a row, with no agent alive
 
 
 @dataclass(slots=True)
@@ -41,11 +45,15 @@ class Turn:
 
 
 class AgentEnvHandle(EnvHandle):
-    """One PettingZoo environment, whose `reset` and `step` give a `Turn` whichever API it has."""
+    """One multi-agent environment, whose `reset` and `step` give a `Turn` whichever API it has."""
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self._is_turn_based = hasattr(env, "agent_iter")
+        self._is_rllib_style = not is_pettingzoo(env)
+        self._is_turn_based = not self._is_rllib_style and hasattr(env, "agent_iter")
+        self._roster = set(rllib.possible_agents(env)) if self._is_rllib_style else set()
+        self._alive: dict[Any, None] = {}  # in RLlib's style, those that have been observed and have not ended
+        self._empty_steps = 0
         self._ended: set[Any] = set()  # some environments leave these in `agents`
         self._has_sought_masks = False
         self._blank_observations: dict[Any, Any] | None = None
@@ -68,6 +76,7 @@ class AgentEnvHandle(EnvHandle):
         self._add_masks(turn)
         if is_new:
             self._ended.clear()
+            self._alive, self._empty_steps = dict.fromkeys(turn.due), 0
         if self._blank_observations is not None and (is_new or self._latest_observations is None):
             self._latest_observations = self._blank_observations | copy.deepcopy(turn.due)
         return turn
@@ -77,6 +86,8 @@ class AgentEnvHandle(EnvHandle):
         if self._is_turn_based:
             self._target.step(*action.values())
             turn = self._next_mover()
+        elif self._is_rllib_style:
+            turn = self._rllib_step(action)
         else:
             turn = self._parallel_step(action)
         self._add_masks(turn)
@@ -88,34 +99,37 @@ class AgentEnvHandle(EnvHandle):
     def _parallel_start(self, result: Any) -> Turn:
         if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(part, Mapping) for part in result)):
             raise EnvError(f"reset() must return (observations, infos), both by agent, but it returned {result!r:.80}")
+        if self._is_rllib_style:
+            return Turn(_of_agents(result[0]), {}, {}, _with_common(result[1]), False)
         if not hasattr(self.env, "agents"):
             raise EnvError("reset() must set self.agents, to the agents that take part")
         (observations, infos), agents = result, self.env.agents
         return Turn({a: observations[a] for a in agents if a in observations}, {}, {}, infos, not agents)
 
-    def _parallel_step(self, actions: dict[Any, Any]) -> Turn:
+    def _rllib_step(self, actions: dict[Any, Any]) -> Turn:
+        """Whoever is observed and has not ended acts next. The environment's `agents` mean nothing."""
         result = self._target.step(actions)
-        ends: dict[Any, tuple[Any, bool]] = {}
-        try:
-            observations, rewards, terminations, truncations, infos = result
-            rewards, infos = dict(rewards.items()), infos or {}
-            observations.keys(), infos.keys()  # anything but a mapping raises here
-            for flags in (truncations, terminations):
-                for agent in [agent for agent, flag in flags.items() if type(flag) not in BOOLEANS or flag]:
-                    terminated, truncated = terminations.get(agent, False), truncations.get(agent, False)
-                    terminated, truncated = episode_end(rewards.get(agent), terminated, truncated, infos.get(agent))
-                    if terminated or truncated:
-                        ends[agent] = observations.get(agent), terminated
-        except EnvError:
-            raise
-        except (TypeError, ValueError, AttributeError):
-            raise EnvError(
-                "step() must return (observations, rewards, terminations, truncations, infos), each a dict by agent, "
-                f"but it returned {result!r:.200}"
-            ) from None
+        if isinstance(result, tuple) and len(result) == 5 and result[3] is True:  # from Gymnasium's TimeLimit
+            result = (*result[:3], {rllib.ALL: True}, result[4])
+        observations, rewards, ends, infos = _read_step(result)
+        observations, whole = _of_agents(observations), ends.pop(rllib.ALL, None)
+        if whole is not None:  # an agent's own flag wins, for many say terminated once all are done in either way
+            ends = {agent: (observations.get(agent), whole[1]) for agent in self._alive | observations} | ends
+        due = {agent: obs for agent, obs in observations.items() if agent not in ends}
+        self._alive = {agent: None for agent in self._alive | due if agent not in ends}
+        self._ended.update(ends)
+        awaits_others = rllib.ALL in result[2] and not self._ended >= self._roster
+        self._empty_steps = 0 if self._alive else self._empty_steps + 1
+        if self._empty_steps > _MAX_EMPTY_STEPS:
+            raise EnvError(f"no agent has been alive for {_MAX_EMPTY_STEPS:,} steps; end an episode with '__all__'")
+        is_over = whole is not None or not (self._alive or awaits_others)
+        return Turn(due, _of_agents(rewards), ends, _with_common(infos), is_over)
+
+    def _parallel_step(self, actions: dict[Any, Any]) -> Turn:
+        observations, rewards, ends, infos = _read_step(self._target.step(actions))
         agents, ended = self.env.agents, self._ended
-        if "__all__" in ends:  # RLlib's way to end every agent's episode
-            _, terminated = ends.pop("__all__")
+        if rllib.ALL in ends:
+            _, terminated = ends.pop(rllib.ALL)
             ends = {agent: (observations.get(agent), terminated) for agent in agents} | ends
         if ended:  # an agent that is observed again has come back
             ended -= {agent for agent in ended if observations.get(agent) is not None or agent not in agents}
@@ -163,14 +177,14 @@ class AgentEnvHandle(EnvHandle):
         self.reset(seed=0)
         try:
             # An environment may keep something else under the name of that method.
-            state = env.state() if callable(env.unwrapped.state) else None
+            state = self.state() if callable(getattr(layers(env)[-1], "state", None)) else None
         except (NotImplementedError, AttributeError) as error:
             if getattr(error, "name", "metadata") != "metadata":  # PettingZoo's own refusal reads `metadata`
                 raise
             return None
         if state is None:
             return None
-        if (space := getattr(env, "state_space", None)) is not None:
+        if (space := layer_attribute(env, "state_space")) is not None:
             return space
         if isinstance(state, Mapping):
             raise ConfigError("state() returns a dict, so the environment must set self.state_space.")
@@ -183,20 +197,57 @@ class AgentEnvHandle(EnvHandle):
     def state(self) -> Any:
         """The global state."""
         if self._blank_observations is None:
-            return self.env.state()
+            return (layer_attribute(self.env, "state") if self._is_rllib_style else self.env.state)()
         return tuple((self._latest_observations or self._blank_observations).values())
 
     def state_dict(self) -> tuple[dict[str, Any], Any]:
-        return super().state_dict()[0], {"gone": self._ended, "view": self._latest_observations}
+        notes = {"gone": self._ended, "alive": list(self._alive), "view": self._latest_observations}
+        return super().state_dict()[0], notes
 
     def load_state_dict(self, saved: dict[str, Any], notes: Any) -> str | None:
         differing = super().load_state_dict(saved, notes)
         self._ended, self._latest_observations = set(notes["gone"]), notes["view"]
+        self._alive = dict.fromkeys(notes.get("alive", ()))
         return differing
 
 
+def _read_step(result: Any) -> tuple[Any, dict[Any, Any], dict[Any, tuple[Any, bool]], Any]:
+    """The observations, rewards, `Turn.ends` and infos of a step that has five dicts by agent."""
+    ends: dict[Any, tuple[Any, bool]] = {}
+    try:
+        observations, rewards, terminations, truncations, infos = result
+        rewards, infos = dict(rewards.items()), infos or {}
+        observations.keys(), infos.keys()  # anything but a mapping raises here
+        for flags in (truncations, terminations):
+            for agent in [agent for agent, flag in flags.items() if type(flag) not in BOOLEANS or flag]:
+                terminated, truncated = terminations.get(agent, False), truncations.get(agent, False)
+                terminated, truncated = episode_end(rewards.get(agent), terminated, truncated, infos.get(agent))
+                if terminated or truncated:
+                    ends[agent] = observations.get(agent), terminated
+    except EnvError:
+        raise
+    except (TypeError, ValueError, AttributeError):
+        raise EnvError(
+            "step() must return (observations, rewards, terminations, truncations, infos), each a dict by agent, "
+            f"but it returned {result!r:.200}"
+        ) from None
+    return observations, rewards, ends, infos
+
+
+def _of_agents(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Observations or rewards, without the entries that RLlib passes over."""
+    return {agent: value for agent, value in values.items() if value is not None and agent != rllib.ALL}
+
+
+def _with_common(infos: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """Infos with the keys that are everyone's beside the agents', where PettingZoo's environments put them."""
+    if not isinstance(infos.get(rllib.COMMON), Mapping):
+        return infos
+    return {**infos[rllib.COMMON], **{key: info for key, info in infos.items() if key != rllib.COMMON}}
+
+
 class AgentEnvs(EnvGroup):
-    """Several copies of a PettingZoo environment. In a turn-based one, a step is one agent's move.
+    """Several copies of a multi-agent environment. In a turn-based one, a step is one agent's move.
 
     Attributes:
         count: How many copies there are.
@@ -277,15 +328,19 @@ class AgentEnvs(EnvGroup):
 
 def observation_spaces(env: Any) -> dict[Any, spaces.Space[Any]]:
     """Each agent's whole observation space."""
-    return {agent: env.observation_space(agent) for agent in env.possible_agents}
+    return _agent_spaces_of(env).observations
 
 
 def _agent_spaces_of(env: Any) -> AgentSpaces:
-    name, agents = type(getattr(env, "unwrapped", env)).__name__, list(getattr(env, "possible_agents", None) or ())
+    name, is_zoo = type(getattr(env, "unwrapped", env)).__name__, is_pettingzoo(env)
+    agents = list(getattr(env, "possible_agents", None) or ()) if is_zoo else rllib.possible_agents(env)
     if not agents or len({str(agent) for agent in agents}) < len(agents):
         raise ConfigError(f"{name} must set self.possible_agents in its __init__, to every agent's id, once each.")
+    if not is_zoo:
+        seen, acted = ({one: rllib.space_of(env, kind, one) for one in agents} for kind in ("observation", "action"))
+        return AgentSpaces(seen, acted)
     try:
-        observations = observation_spaces(env)
+        observations = {agent: env.observation_space(agent) for agent in agents}
         actions = {agent: env.action_space(agent) for agent in agents}
     except (AttributeError, KeyError, TypeError) as error:
         raise ConfigError(

@@ -12,10 +12,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rlpolicy.checkpoints.migrations import upgrade_actions
 from rlpolicy.credentials import stand_ins, translated
 from rlpolicy.envs.attributes import get_attribute, set_attribute
 from rlpolicy.envs.wrappers import inherits_step_and_reset, layers
-from rlpolicy.packing import packed, packed_where_possible, unpacked
+from rlpolicy.packing import as_columns, as_rows, packed, packed_where_possible, unpacked
 
 MAX_EPISODE_STEPS = 20_000
 
@@ -85,7 +86,7 @@ class EnvSnapshot:
     def step(self, action: Any) -> Any:
         """Step the environment, and record the action."""
         if len(self._actions) < self._capacity:
-            self._actions.append(action)
+            self._actions.append(dict(action) if type(action) is dict else action)  # it may pop the agents' actions
         self._last_result = result = self._target.step(action)
         return result
 
@@ -100,7 +101,7 @@ class EnvSnapshot:
         if not isinstance(self._last_result, tuple) or len(self._last_result) != 5:
             return self._last_result
         obs, _, terminated, truncated, info = self._last_result
-        if isinstance(terminated, dict):  # PettingZoo: only the agents that play on are observed
+        if isinstance(terminated, dict):  # with several agents, only the agents that play on are observed
             ended = {agent for flags in (terminated, truncated) for agent, flag in flags.items() if flag}
             return {agent: own for agent, own in obs.items() if own is not None and agent not in ended}, info or {}
         return obs, info
@@ -149,12 +150,8 @@ class EnvSnapshot:
         return state | {"shown": packed_where_possible(self.as_reset())}
 
     def _record(self) -> dict[str, Any]:
-        actions: Any = self._actions
-        are_arrays = bool(actions) and isinstance(actions[0], np.ndarray)
-        if actions and all(isinstance(action, np.ndarray | np.generic) for action in actions):
-            actions = np.stack(actions)
         start = self._episode_start | {"state": translated(self._episode_start.get("state"), self._stand_ins)}
-        record = packed(start | {"actions": actions, "arrays": are_arrays, "changes": self._changes})
+        record = packed(start | {"actions": as_columns(self._actions), "changes": self._changes})
         return record | {"evidence": self._evidence()}
 
     def _restore(self, packed_state: dict[str, Any]) -> None:
@@ -173,7 +170,7 @@ class EnvSnapshot:
             )
 
     def _replay(self, saved: dict[str, Any]) -> None:
-        changes, actions = saved["changes"], saved["actions"][:MAX_EPISODE_STEPS]
+        changes, actions = saved["changes"], as_rows(upgrade_actions(saved))[:MAX_EPISODE_STEPS]
         for _, name, (before, _) in reversed(changes):
             if not name.isidentifier() or name.startswith("__"):
                 raise NotRestored("the checkpoint's settings are damaged")
@@ -186,7 +183,7 @@ class EnvSnapshot:
                 self.note_change({"name": name, "value": value})
                 set_attribute(self._env, name, value)
             if time < len(actions):
-                self.step(np.asarray(actions[time]) if saved["arrays"] else actions[time])
+                self.step(actions[time])
 
     def _streams(self) -> list[Any]:
         return [getattr(layer, name).bit_generator.state for layer, name in self._generators or ()]

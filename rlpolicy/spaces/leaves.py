@@ -55,7 +55,8 @@ class LeafCodec(Codec):
     def check(self, raw: Any, *leading: int) -> np.ndarray:
         array, wanted = as_numbers(raw), (*leading, *self.shape)
         if array.dtype.kind not in "biuf":
-            raise EnvError(f"{self._name} must be numbers in {self.space}, but it is {raw!r:.80}")
+            hint = "; if that is by agent, derive from rp.MultiAgentEnv" if isinstance(raw, dict) else ""
+            raise EnvError(f"{self._name} must be numbers in {self.space}, but it is {raw!r:.80}{hint}")
         if array.shape != wanted:
             if array.shape[: len(leading)] != leading or not _is_same_layout(array.shape[len(leading) :], self.shape):
                 raise EnvError(f"{self._name} has shape {array.shape}, but {self.space} needs {wanted}")
