@@ -25,6 +25,7 @@ _LABEL_SETTINGS = 3
 _NUMBERED = re.compile(r"version_\d+|lightning_logs")
 # Each return, and the same without the agents of opponents that do not learn.
 _RETURNS = {f"{kind}/return_mean": f"{kind}/learner_return_mean" for kind in ("eval", "episode")}
+_OPPONENT_SCORE = "eval/opponent_score"
 _PHASES = {
     "sample": "sampling",
     "load": "loading",
@@ -131,6 +132,8 @@ def _title(run: Run) -> str:
     title += _arguments(values, "env_kwargs.")
     elsewhere = values.get("trainer.eval_env", "") + _arguments(values, "trainer.eval_env_kwargs.")
     elsewhere += _arguments(values, "trainer.eval_env.")  # a function, with what it captures
+    if opponents := _arguments(values, "trainer.eval_opponents."):
+        elsewhere += f" against{opponents}"
     return f"{title}, evaluation: {elsewhere.strip()}" if elsewhere else title
 
 
@@ -202,7 +205,9 @@ def summarize(task: Task, extra: Sequence[str], notes: list[str]) -> Summary:
     having = Counter(tag for run in counted for tag in run.curves)
     # Evaluation and training returns are never mixed: the one that more runs have stands for all.
     metric = max((tag for tag in _RETURNS if having[tag]), key=having.__getitem__, default=None)
-    if metric is not None and having[_RETURNS[metric]]:
+    if having[_OPPONENT_SCORE]:  # a task's runs all have the same opponents
+        metric = _OPPONENT_SCORE
+    elif metric is not None and having[_RETURNS[metric]]:
         metric = _RETURNS[metric]
         _fill_learner_returns([run for group in task.groups for run in group.runs])
     usual = _usual_tags(sorted(having))
@@ -226,7 +231,7 @@ def _usual_tags(logged: list[str]) -> list[str]:
     """The curves that are drawn without being asked for: returns, or without episodes, losses and estimates."""
     members = "policies" if any(tag.startswith("policies/") for tag in logged) else "agents"
     patterns = [own if own in logged else whole for whole, own in reversed(_RETURNS.items())]
-    patterns.append(f"{members}/.+/return_mean")
+    patterns += [_OPPONENT_SCORE, "eval/[^/]+/win_rate", f"{members}/.+/return_mean"]
     if "episode/return_mean" not in logged:
         patterns += ["train/loss", "val/loss", "off_policy_estimation/.+/v_target"]
     return [tag for pattern in patterns for tag in logged if re.fullmatch(pattern, tag)]

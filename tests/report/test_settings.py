@@ -16,8 +16,8 @@ import rlpolicy as rp
 from rlpolicy.checkpoints.describe import describe
 from rlpolicy.cli.main import main
 from rlpolicy.report.runs import read_runs
-from rlpolicy.report.summary import differing, tasks_of
-from tests.games import Squad
+from rlpolicy.report.summary import differing, summarize, tasks_of
+from tests.games import Nim, Squad
 from tests.toys import Counter
 
 FLAGS = "--total_steps 4 --data.num_envs 1 --data.rollout_steps 4 --data.epochs 1 --trainer.strategy stock"
@@ -77,6 +77,15 @@ def test_another_frozen_opponent_makes_another_configuration():
         members = {"me": "PPO", "rival": {"checkpoint": f"rivals/{rival}/version_0"}}
         train(seed, Squad, lambda m=members: rp.MultiAgent(m, {"agent_0": "me", "*": "rival"}, ["me"]))
     assert seeds() == [[0, 1], [2]]
+
+
+@pytest.mark.slow
+def test_runs_are_scored_by_their_games_and_only_against_the_same_opponents():
+    for seed, opponent in enumerate(("random", "random", "tests.games:take_one")):
+        train(seed, Nim, eval_every_steps=4, eval_episodes=1, eval_opponents={"rival": opponent})
+    summaries = [summarize(task, [], []) for task in tasks()]
+    assert [len(summary.rows[0].group.runs) for summary in summaries] == [2, 1]
+    assert (summaries[0].metric, "eval/rival/win_rate" in summaries[0].tags) == ("eval/opponent_score", True)
 
 
 def test_a_run_resumed_under_another_seed_is_joined_to_the_one_that_it_names():
