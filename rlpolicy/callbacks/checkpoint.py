@@ -224,9 +224,8 @@ class BestCheckpoint:
                 "opponents to measure against, as in eval_opponents={'random': 'random'}.",
                 stacklevel=1,
             )
-            if self.path and not self._faces_past_versions:
-                for file in (as_path(self.path), *replay_files(as_path(self.path))):
-                    file.unlink(missing_ok=True)
+            if self.path and (file := as_path(self.path)).exists():
+                trainer.print(f"{file} is moved to {set_aside([file, *replay_files(file)])}.")
         self.value, self.mean_return, self.path = None, -math.inf, ""
         self._tell_loggers(trainer)
 
