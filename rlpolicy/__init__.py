@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from rlpolicy.data.offline.prelearner import PreLearner as PreLearner
     from rlpolicy.data.replay import ReplayDataModule as ReplayDataModule
     from rlpolicy.data.rollout import RolloutDataModule as RolloutDataModule
-    from rlpolicy.envs.checking import check_env as check_env
     from rlpolicy.errors import CheckpointError as CheckpointError
     from rlpolicy.errors import ConfigError as ConfigError
     from rlpolicy.errors import DataError as DataError
@@ -41,6 +40,7 @@ if TYPE_CHECKING:
     from rlpolicy.errors import NonFiniteError as NonFiniteError
     from rlpolicy.errors import RLPolicyError as RLPolicyError
     from rlpolicy.errors import StorageError as StorageError
+    from rlpolicy.evaluation.checking import check_env as check_env
     from rlpolicy.evaluation.comparison import Comparison as Comparison
     from rlpolicy.evaluation.comparison import compare as compare
     from rlpolicy.evaluation.estimation import Estimate as Estimate
@@ -119,7 +119,7 @@ _HOMES = {
     "Trainer": "trainer",
     "VDN": "algorithms.vdn",
     "build_policy": "policy.builder",
-    "check_env": "envs.checking",
+    "check_env": "evaluation.checking",
     "compare": "evaluation.comparison",
     "estimate": "evaluation.estimation",
     "evaluate": "evaluation.evaluate",

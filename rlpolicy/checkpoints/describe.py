@@ -93,6 +93,17 @@ def describe(value: Any, depth: int = _MAX_DEPTH, is_inside: bool = False) -> An
     return parts if len(value) <= _MAX_SHOWN else f"[{len(value)}] {digest(parts)}"
 
 
+def abridged(value: Any) -> Any:
+    """A copy of plain data, with its length and a hash in place of each long list or mapping."""
+    if not isinstance(value, Mapping | list | tuple):
+        return value
+    if len(value) > _MAX_SHOWN:
+        return describe(value)
+    if isinstance(value, Mapping):
+        return {key: abridged(part) for key, part in value.items()}
+    return type(value)(map(abridged, value))
+
+
 def outline(value: Any, depth: int = _MAX_DEPTH) -> Any:
     """`value` as plain data, with arrays as hashes, and with only the names of functions and most objects."""
     with suppress(TypeError):

@@ -8,7 +8,6 @@ import numpy as np
 from rlpolicy.collect.agent_batch import AgentBatch, RowStore
 from rlpolicy.collect.rollout import GroupRollout
 from rlpolicy.columns import MASK, leaves, map_leaves
-from rlpolicy.envs.group import add_env_index
 from rlpolicy.envs.multi_agent import AgentEnvs, Turn
 from rlpolicy.errors import EnvError, summarize
 from rlpolicy.policy.actor import Step
@@ -40,10 +39,10 @@ class GlobalState:
         try:
             self.after_step.put(env, self._envs.state(env))
         except Exception as error:
-            if not turn.is_over:
-                add_env_index(error, env)
-                raise
-            if not all(terminated for _, terminated in turn.ends.values()):  # no target reads a terminal state
+            self.after_step.values[env] = self.current.values[env]
+            if not turn.is_over or self._envs.restarts_after(error):
+                self._envs.defer(error, env)
+            elif not all(terminated for _, terminated in turn.ends.values()):  # no target reads a terminal state
                 raise EnvError(
                     "state() must also work after an episode's last step, when env.agents is empty, because a "
                     f"truncation bootstraps from it; it failed with {summarize(error)}"
@@ -57,7 +56,10 @@ class GlobalState:
         self.after_step.commit()
         self.current.values[...] = self.after_step.values
         for env in self.restarted:
-            self.current.put(env, self._envs.state(env))
+            try:
+                self.current.put(env, self._envs.state(env))
+            except Exception as error:
+                self._envs.defer(error, env)
         self.current.commit()
 
 

@@ -11,9 +11,11 @@ import gymnasium as gym
 import numpy as np
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.data import AttributeDict
 from lightning.pytorch import LightningDataModule, Trainer
 
 from rlpolicy.arguments import ChecksOptions, record
+from rlpolicy.checkpoints.describe import abridged
 from rlpolicy.errors import CheckpointError, printable
 from rlpolicy.memory_limit import Need, memory_limit, refuse_past_memory
 from rlpolicy.packing import packed, unpacked
@@ -60,6 +62,12 @@ class DataModule(ChecksOptions, LightningDataModule):
         self._loaded_state: dict[str, Any] | None = None  # until the resumed run takes it up
         self._discard_reason: str | None = None
         self._final_progress: Progress | None = None  # for a checkpoint that is saved after the run
+
+    @property
+    def hparams_initial(self) -> AttributeDict:
+        """What loggers get. Data among the arguments, such as a list of prices, is only named by its size and hash."""
+        given = getattr(self, "_hparams_initial", {})
+        return AttributeDict({name: abridged(value) for name, value in given.items()})
 
     @property
     def observation_space(self) -> gym.Space[Any]:

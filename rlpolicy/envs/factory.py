@@ -231,10 +231,10 @@ def are_known_wrappers(wrappers: Any) -> bool:
 
 def _refuse_foreign(env: Any) -> None:
     """Say what to do with a built environment that has another library's interface."""
-    name, modules = type(env).__name__, [kind.__module__ for kind in type(env).__mro__]
+    modules = [kind.__module__ for kind in type(env).__mro__]
     for prefix, what in () if isinstance(env, gym.Env) else _FOREIGN.items():
         if any(module.startswith(prefix) for module in modules):
-            raise ConfigError(f"{name} is {what}")
+            raise ConfigError(f"{type(getattr(env, 'unwrapped', env)).__name__} is {what}")
 
 
 def _is_env(env: Any) -> bool:

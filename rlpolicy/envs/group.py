@@ -238,19 +238,22 @@ class EnvGroup:
         results = self.apply(partial(call_method, name=name, args=args, kwargs=kwargs))
         return [value for values in results for value in values]
 
-    def rebuild_after(self, error: Exception, index: int) -> int:
-        """Replace an environment that has raised `error`, and return the seed to reset it with; or raise the error."""
-        if self.restarts is None or not self.restarts.applies_to(error):
-            add_env_index(error, index)
-            raise error
-        return self.restarts.rebuild(self.backend, index, error, self._steps_taken)
+    def restarts_after(self, error: Exception) -> bool:
+        """Whether an environment that raises this is rebuilt."""
+        return self.restarts is not None and self.restarts.applies_to(error)
 
     def defer(self, error: Exception, index: int) -> None:
         """Have an environment that has raised `error` between steps rebuilt at its next one; or raise the error."""
-        if self.restarts is None or not self.restarts.applies_to(error):
+        if not self.restarts_after(error):
             add_env_index(error, index)
             raise error
         self._deferred[index] = error
+
+    def rebuild_after(self, error: Exception, index: int) -> int:
+        """Replace an environment that has raised `error`, and return the seed to reset it with; or raise the error."""
+        self.defer(error, index)
+        assert self.restarts is not None
+        return self.restarts.rebuild(self.backend, index, self._deferred.pop(index), self._steps_taken)
 
     def replace(self, index: int, make: Callable[[], Any]) -> None:
         """Close an environment, and put a new one with the same spaces in its place. It must be reset."""

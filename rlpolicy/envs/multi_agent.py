@@ -306,7 +306,7 @@ class AgentEnvs(EnvGroup):
     def step(self, index: int, actions: dict[Any, Any]) -> Turn:
         """Send one environment the actions of the agents that were due."""
         if index in self._deferred:
-            raise self._deferred.pop(index)
+            raise self._deferred[index]
         turn = self.turns[index] = self._handles[index].step(actions)
         for agent, (obs, terminated) in turn.ends.items():
             # No target reads the observation after a termination, so a broken one counts as missing.

@@ -17,7 +17,8 @@ class Fault:
     """One kind of fault in one field.
 
     Attributes:
-        kind: `outside_space`, `not_finite`, `interface`, `mask`, `exception`, `time_limit` or `seed`.
+        kind: `outside_space`, `not_finite`, `interface`, `mask`, `exception`, `time_limit`, `seed`, `shared_state`
+            or `rewards`.
         message: Where it first came, what it is, and the fix.
         count: How often it came.
     """
@@ -54,7 +55,7 @@ class EnvReport:
         legal_share: The mean share of the actions that masks allow.
         info_keys: The numbers in `info`, by the names that `episode_metrics` takes.
         steps: The steps that were taken.
-        seconds: The time that those steps and the resets took, when made as training makes them.
+        seconds: The time that those steps took, when made as training makes them.
         returns, lengths: Of the episodes that ended; with several agents, the sum of their returns.
         faults: What would stop or spoil training.
         notes: What may be a mistake, but need not be.
@@ -81,7 +82,7 @@ class EnvReport:
 
     @property
     def steps_per_second(self) -> float:
-        """The speed of one environment alone, or of all those of a simulator."""
+        """The speed of one environment alone, or of all those of a list, a vector environment or a simulator."""
         return self.steps / self.seconds if self.seconds else 0.0
 
     @property

@@ -196,6 +196,9 @@ class PlainEnvs(Envs):
                 raise ConfigError(f"Every copy of the environment must have the same {name}.")
         super().__init__(backend, len(backend.indices), first["observation_space"], first["action_space"], narrow)
         self.results: list[Any] = [(None, {})] * self.count
+        # An array of this shape and of these kinds of dtype can be stored as it is.
+        self._shape = getattr(self.observations, "shape", None)
+        self._kinds = "biuf" if getattr(self.observations, "dtype", None) in (np.float32, np.float64) else "biu"
 
     @with_gradients
     def reset(self, seeds: Sequence[int | None], **how: Any) -> Any:
@@ -234,16 +237,15 @@ class PlainEnvs(Envs):
         metrics: EpisodeMetrics | None = None,
     ) -> None:
         observations, rewards, results = out.obs[t + 1], out.rewards[t], self.results
-        shape, each = getattr(self.observations, "shape", None), self.actions.split(actions)
+        shape, kinds, each = self._shape, self._kinds, self.actions.split(actions)
         follower = metrics if metrics is not None and metrics.reductions else None
         self._steps_taken += 1
         broken = self.backend.send_steps(each, restart, self._info_keys if follower is None else None)
-        kinds = "biuf" if getattr(self.observations, "dtype", None) in (np.float32, np.float64) else "biu"
         deferred, ends = self._deferred, []
         for index, handle in enumerate(self._handles):
             try:
                 if deferred and index in deferred:
-                    raise deferred.pop(index)
+                    raise deferred[index]
                 result = handle.step(each[index])
             except Exception as error:
                 error.add_note(f"The action was {each[index]!r:.120}.")

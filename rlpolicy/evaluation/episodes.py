@@ -44,6 +44,7 @@ class EpisodeRunner:
         watch: Is given the episode's number and the environments, after the reset and after every step.
         trajectories: It observes the steps, if they are wanted.
         recover: Is given an exception and its episode's number. Unless it raises, the episode is played again.
+        prepare: Is given each round's first number before it is played.
     """
 
     scenarios: list[Scenario]
@@ -56,6 +57,7 @@ class EpisodeRunner:
     watch: Callable[[int, Any], None]
     trajectories: TrajectoryBuilder | None
     recover: Callable[[Exception, int], None]
+    prepare: Callable[[int], None]
 
     def play_single_agent(self, policy: Policy, envs: Envs) -> list[PlayedEpisode]:
         """Play in rounds of one episode for each copy. Taking the first episodes to end would favour short ones."""
@@ -87,6 +89,7 @@ class EpisodeRunner:
             while first not in rounds:
                 with self._playing(first):
                     try:
+                        self.prepare(first)
                         rounds[first] = play(first)
                     except Exception as error:
                         self.recover(error, first)

@@ -108,7 +108,7 @@ def evaluate(
         else:
             narrow = partial(narrowed_like, model=policy.observation_space)
         vectorization = vectorization_like(choice("vectorization", vectorization, VECTORIZATIONS))
-        with _opened(factory, vectorization, narrow, _datamodule_of(policy)) as envs:
+        with _opened(factory.of_copy(0), vectorization, narrow, _datamodule_of(policy)) as envs:
             if infers_wrappers:
                 _check_wrappers(policy, factory, envs.built()[0], "policy")
                 if opponent is not None:
@@ -133,6 +133,7 @@ def evaluate(
                 watch=watch or (lambda *_: None),
                 trajectories=TrajectoryBuilder(envs, writers) if writers else None,
                 recover=_recovery(envs, factory, _datamodule_of(policy)),
+                prepare=partial(_take_turns, envs, factory, len(seats) if seats and every_seat else 1),
             )
             if agents is not None:
                 assert not isinstance(envs, Envs)
@@ -153,7 +154,7 @@ def _evaluate_agents(
     agents = envs.agent_spaces
     assert agents is not None
     players = policy if opponent is None else _against(policy.only_policy(), opponent.only_policy(), agents, seats)
-    mapping = _as_every_agent(players, agents) if isinstance(players, Opponent) else players.map_agents(agents)
+    mapping = as_every_agent(players, agents) if isinstance(players, Opponent) else players.map_agents(agents)
     scored = players.learner_names() if opponent is None else ["policy"]
     with players.acting():
         if isinstance(envs, Simulator):
@@ -182,7 +183,7 @@ def _against(policy: Policy, opponent: Policy, spaces: AgentSpaces, seats: list[
     return players
 
 
-def _as_every_agent(baseline: Opponent, spaces: AgentSpaces) -> PolicyMapping:
+def as_every_agent(baseline: Opponent, spaces: AgentSpaces) -> PolicyMapping:
     """A baseline can play all agents, even if their spaces differ."""
     groups = baseline.groups_for("", spaces, spaces.agents)
     group_of = {agent: index for index, group in enumerate(groups) for agent in group.agents}
@@ -210,6 +211,12 @@ def _opened(
     finally:
         if not factory.is_instance:
             envs.close()
+
+
+def _take_turns(envs: EnvGroup, factory: EnvFactory, repeats: int, episode: int) -> None:
+    """If `env` is a list, build the copy whose turn it is. Each scenario is played `repeats` times in a row."""
+    if factory.copies is not None:
+        envs.replace(0, partial(factory.make, episode // repeats))
 
 
 def _recovery(envs: EnvGroup, factory: EnvFactory, data: object) -> Callable[[Exception, int], None]:

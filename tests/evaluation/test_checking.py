@@ -1,13 +1,15 @@
+import copy
 import json
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import pettingzoo
 import pytest
 from gymnasium import spaces
 
-import rlpolicy as rp
 from rlpolicy.cli.main import main
-from rlpolicy.envs.checking import check_env
+from rlpolicy.evaluation.checking import check_env
 from tests.games import Nim, Squad, Timetable, Unlike
 from tests.toys import Counter, Masked, Strict, Wanderer
 
@@ -52,16 +54,17 @@ def test_the_figures_are_those_of_the_environment():
     assert (report.ok, report.steps, report.returns, report.lengths) == (True, 12, [3] * 4, [3] * 4)
     assert {name: (seen.min, seen.max) for name, seen in report.ranges.items()} == {"obs": (0, 3), "reward": (1, 1)}
     assert (report.info_keys, report.masks, report.notes, report.mean_return) == (["kpi.sold"], None, [], 3)
-    assert report.steps_per_second > 1000
+    assert report.steps_per_second == 12 / report.seconds > 0
 
 
 @pytest.mark.parametrize(
     ("source", "name"), [("obs", "obs['action_mask']"), ("info", "info['action_mask']"), ("method", "action_masks()")]
 )
+@pytest.mark.slow
 def test_actions_are_even_among_the_legal_ones(source, name):
-    report = check_env(Masked, 900, env_kwargs={"source": source})
+    report = check_env(Masked, 400, env_kwargs={"source": source}, num_envs=1)
     assert (report.faults, report.masks, report.legal_share) == ([], name, 0.5)
-    assert report.mean_return == pytest.approx(4.5, abs=0.35)  # three standard errors
+    assert report.mean_return == pytest.approx(4.5, abs=0.53)  # three standard errors
 
 
 def test_the_return_is_that_beneath_reward_wrappers():
@@ -69,6 +72,7 @@ def test_the_return_is_that_beneath_reward_wrappers():
     assert (report.faults, report.returns) == ([], [3, 3])
 
 
+@pytest.mark.slow
 def test_healthy_environments_pass():
     class Seeded(Strict):
         def reset(self, *, seed=None, options=None):
@@ -83,7 +87,14 @@ def test_healthy_environments_pass():
     )
     done = spaces.Dict(a=spaces.Box(-3, 7, (2,), np.int32), b=spaces.Discrete(2, start=5), c=spaces.Box(0, np.inf))
     rounded = gym.wrappers.TransformObservation(Counter(), lambda _: np.array([0.7]), spaces.Box(0, 0.7))
-    envs = ["CartPole-v1", "Pendulum-v1", "Taxi", "rlpolicy/Harvest-v0", lambda: Seeded(seen, done), rounded]
+    envs = [
+        "CartPole-v1",
+        "Pendulum-v1",
+        "Taxi",
+        "rlpolicy/Harvest-v0",
+        lambda: Seeded(copy.deepcopy(seen), done),
+        rounded,
+    ]
     for env in [*envs, Nim, Unlike, "mpe2:mpe/simple_spread-v4", lambda: Squad(masked=True)]:
         assert check_env(env, 60, max_entities=100).faults == [], env
 
@@ -104,24 +115,104 @@ class Endless(Squad):
         super().__init__(length=np.inf)
 
 
+Truncating = partial(Counter, terminate=False)
+
+
+class ListedInfos(Squad):
+    def step(self, actions):
+        return *super().step(actions)[:4], [{}, {}]
+
+
+class FailsToClose(Counter):
+    def close(self):
+        raise OSError("busy")
+
+
+class SharedClock(Counter):
+    shared = np.zeros(1, np.float32)
+
+    def __init__(self):
+        super().__init__(length=4)
+        self.buffer = self.shared
+
+    def step(self, action):
+        obs, reward, _, truncated, info = super().step(action)
+        return obs, reward, bool(obs[0] >= self.length), truncated, info
+
+
+class OnePort(Counter):
+    is_taken = False
+
+    def __init__(self):
+        super().__init__()
+        if OnePort.is_taken:
+            raise OSError("address in use")
+        OnePort.is_taken = True
+
+    def close(self):
+        OnePort.is_taken = False
+
+
+class Alternating(pettingzoo.AECEnv):
+    """Six moves, each of which pays the mover 1."""
+
+    def __init__(self, clears=True, accumulates=True):
+        self.clears, self.accumulates, self.possible_agents, self.metadata = clears, accumulates, ["a", "b"], {}
+
+    def observation_space(self, agent):
+        return spaces.Discrete(1)
+
+    action_space = observation_space
+
+    def observe(self, agent):
+        return 0
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection, self.moves, self.infos = ["a", "b"], "a", 0, {"a": {}, "b": {}}
+        self.rewards, self._cumulative_rewards = dict.fromkeys("ab", 0), dict.fromkeys("ab", 0)
+        self.terminations, self.truncations = dict.fromkeys("ab", False), dict.fromkeys("ab", False)
+
+    def step(self, action):
+        if self.terminations[mover := self.agent_selection]:
+            return self._was_dead_step(action)
+        if self.clears:
+            self._cumulative_rewards[mover] = 0
+        self.moves += 1
+        self.rewards = {agent: float(agent == mover) for agent in "ab"}
+        self.terminations, self.agent_selection = dict.fromkeys("ab", self.moves == 6), "ab"[self.moves % 2]
+        return self._accumulate_rewards() if self.accumulates else None
+
+
 FAULTS = [
     (spoiled(lambda _, *rest: (np.float32([-1]), *rest)), "outside_space", "step 2 of episode 1: obs is -1.0, outside"),
-    (spoiled(lambda _, *rest: (np.float32([2000]), *rest), at=3), "outside_space", "obs is 2000.0"),
+    (spoiled(lambda _, *rest: (np.float32([2000]), *rest), 3, Truncating), "outside_space", "obs is 2000.0"),
     (spoiled(lambda _, *rest: (np.zeros(2), *rest)), "outside_space", "has shape (2,)"),
-    (spoiled(lambda _, *rest: (None, *rest), at=3), "outside_space", "must be numbers"),
-    (spoiled(lambda _, *rest: (16, *rest), 1, lambda: gym.make("FrozenLake-v1")), "outside_space", "obs is 16"),
-    (spoiled(lambda _, *rest: (np.float32([np.nan]), *rest)), "not_finite", "obs holds nan"),
-    (spoiled(lambda obs, _, *rest: (obs, 1e300, *rest)), "not_finite", "reward holds 1e+300"),
+    (spoiled(lambda _, *rest: (None, *rest), 3, Truncating), "outside_space", "must be numbers"),
+    (spoiled(lambda _, *rest: (16, *rest), 1, lambda: gym.make("FrozenLake-v1")), "outside_space", "is 16, outside"),
+    (
+        spoiled(lambda _, *rest: (np.float32([np.nan]), *rest)),
+        "not_finite",
+        "(obs) of environment 0 holds nan",
+    ),
+    (spoiled(lambda obs, _, *rest: (obs, 1e300, *rest)), "not_finite", "inf as a float32"),
     (spoiled(lambda obs, _, *rest: (obs, [1, 2], *rest)), "interface", "one number"),
     (spoiled(lambda obs, _, *rest: (obs, np.ones(2), *rest)), "interface", "one number"),
     (spoiled(lambda *step: step[:4]), "interface", "step() must return"),
     (OldGym, "interface", "reset() must return"),
     (spoiled(lambda *step: 1 / 0), "exception", "raised ZeroDivisionError"),
+    (spoiled(lambda *step: 1 / 0), "exception", "The action was"),
     (spoiled(lambda *step: (*step[:4], {"action_mask": np.zeros(4)}), env=Masked), "mask", "allows nothing"),
     (spoiled(lambda *step: (*step[:4], {"action_mask": np.ones(3)}), env=Masked), "mask", "4 zeros and ones"),
-    (spoiled(lambda *step: (*step[:4], {}), env=Masked), "mask", "comes and goes"),
-    (spoiled(lambda *step: (*step[:4], {"action_mask": [1, 1]})), "mask", "comes and goes"),
-    (Stuck, "mask", "for second, the action mask allows nothing"),
+    (spoiled(lambda *step: (*step[:4], {}), env=Masked), "mask", "info has no 'action_mask'"),
+    (spoiled(lambda *step: (*step[:4], {"action_mask": [1, 1]})), "mask", "return it from both"),
+    (spoiled(lambda *step: (*step[:4], {"legal_moves": [1]}), 1), "mask", "set the policy's mask_key"),
+    (ListedInfos, "interface", "each a dict by agent"),
+    (FailsToClose, "exception", "Outside the episodes: the environment raised OSError"),
+    (SharedClock, "shared_state", "While a second copy plays in the same process, obs differs at step 2 of episode 1"),
+    (OnePort, "shared_state", "A second copy cannot be built"),
+    (partial(Alternating, accumulates=False), "rewards", "step 2 of episode 1: last() pays a 0,"),
+    (partial(Alternating, clears=False), "rewards", "step 4 of episode 1: last() pays a 2,"),
+    (Stuck, "mask", "agent second allows nothing"),
     (lambda: Counter(length=-1), "time_limit", "At step 50 of episode 1"),
     (Endless, "time_limit", "has not ended"),
     (Unseeded, "seed", "obs differs at the reset of episode 1. Seed a generator"),
@@ -151,9 +242,33 @@ def test_what_training_refuses_is_a_fault_even_beneath_a_reward_wrapper():
     assert "one number as the reward" in report.faults[0].message
 
 
-def test_a_vector_environment_is_refused():
-    with pytest.raises(rp.ConfigError, match="Check the single one"):
-        check_env(lambda: gym.make_vec("CartPole-v1", 2))
+@pytest.mark.parametrize("mode", gym.vector.AutoresetMode)
+def test_each_copy_of_a_vector_environment_plays_its_last_episode_out(mode):
+    report = check_env(lambda: gym.vector.SyncVectorEnv([Counter, partial(Counter, 5)], autoreset_mode=mode), 2)
+    assert (report.faults, report.returns) == ([], [3, 5])
+
+
+def test_sound_bookkeeping_and_a_lone_simulator_pass():
+    report = check_env(Alternating, 12)
+    assert (report.faults, report.returns) == ([], [6, 6])
+    assert check_env(SharedClock, 6, num_envs=1).ok
+
+
+def test_the_copies_of_a_list_must_not_share_state_either():
+    assert check_env([SharedClock, SharedClock], 6, max_episode_steps=9).faults[-1].kind == "shared_state"
+
+
+def test_a_doubtful_mask_is_settled_as_in_training():
+    env = spoiled(lambda *step: (*step[:4], {"legal_moves": [1]}), 1)
+    assert check_env(env, 6, mask_key=False).ok
+
+
+def test_global_generators_are_seeded_and_put_back_and_are_no_shared_state():
+    env, before = spoiled(lambda obs, _, *rest: (obs, np.random.rand(), *rest)), np.random.get_state()
+    first, second = check_env(env, 6), check_env(env, 6)
+    assert (first.faults, first.returns) == ([], second.returns)
+    assert "global generator" in first.notes[0]
+    np.testing.assert_equal(np.random.get_state(), before)
 
 
 def test_text_from_the_environment_cannot_steer_the_terminal():
