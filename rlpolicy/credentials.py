@@ -144,11 +144,13 @@ def _read_name(name: str) -> tuple[str, bool]:
 
 
 def _leaves(value: Any, path: _Path = (), names: tuple[str, ...] = ("",)) -> Iterator[tuple[_Path, Any, Any]]:
-    """The path of each value in nested mappings, lists and tuples, the names above it, and the value."""
+    """The path, the names above it and the value of all but the floats in nested mappings, lists and tuples."""
     if not (children := _children(value)):
         yield path, names, value
     is_header = type(value) in (list, tuple) and len(value) == 2 and type(value[0]) is str and _read_name(value[0])[1]
     for key, child in children:
+        if type(child) is float:  # never a credential, and there may be a great many
+            continue
         if isinstance(key, str):
             yield from _leaves(child, (*path, key), (*names, key))
         elif is_header and key == 1:  # as in ("Authorization", "Token abc")

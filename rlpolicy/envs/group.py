@@ -245,7 +245,7 @@ class EnvGroup:
     def defer(self, error: Exception, index: int) -> None:
         """Have an environment that has raised `error` between steps rebuilt at its next one; or raise the error."""
         if not self.restarts_after(error):
-            add_env_index(error, index)
+            error.add_note(f"It was raised by environment {index}.")
             raise error
         self._deferred[index] = error
 
@@ -317,8 +317,3 @@ def refuse_shared_copies(envs: Sequence[Any]) -> None:
     """Raise `ConfigError` if two of them are the same environment."""
     if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
         raise ConfigError("The env callable returned the same environment twice. It must build a new one.")
-
-
-def add_env_index(error: Exception, index: int) -> None:
-    """Have the traceback of an environment's own exception say which environment it was."""
-    error.add_note(f"It was raised by environment {index}.")
