@@ -19,6 +19,7 @@ from lightning.pytorch.strategies import Strategy, StrategyRegistry
 from rlpolicy.arguments import count, number, refuse_unknown
 from rlpolicy.callbacks import lightning_internals
 from rlpolicy.callbacks.checkpoint import LastCheckpoint
+from rlpolicy.callbacks.diagnosis import Diagnosis
 from rlpolicy.callbacks.evaluation import OffPolicyEstimation, PeriodicEvaluation
 from rlpolicy.callbacks.loggers import LoggerRuns
 from rlpolicy.callbacks.monitors import CheckMonitors
@@ -172,6 +173,7 @@ class Trainer(pl.Trainer):
             self.recording,
             self.last_checkpoint if saves else None,
             None if has_bar or barebones or enable_progress_bar is False else RunProgress(),
+            Diagnosis(),
         ]
         if (logger is None or logger is True) and not barebones:
             logger = RunLogger(root)
