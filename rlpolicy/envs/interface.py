@@ -14,7 +14,8 @@ TIME_LIMIT_KEY = "TimeLimit.truncated"
 """The key in `info` by which the old `gym` package, whose `step` had one flag, marked a time limit."""
 
 
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def with_gradients(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

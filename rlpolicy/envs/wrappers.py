@@ -139,7 +139,7 @@ class RewardTap:
         """List the places of the stand-ins from the inside out: a holder's attributes, a name, and what goes there."""
         *wrappers, real = layers(self.env)
         self._links = [(wrapper, wrapper.env) for wrapper in wrappers]
-        self._count = getattr(real, "num_envs", None)
+        self._count: Any = getattr(real, "num_envs", None)
         self._places: list[tuple[dict[str, Any], str, Any]] = []
         if isinstance(real, SyncVectorEnv) and any(map(has_reward_wrapper, real.envs)):
             self._places.append((vars(real), "envs", [self._tapped_copy(*each) for each in enumerate(real.envs)]))
