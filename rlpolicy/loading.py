@@ -18,6 +18,7 @@ from rlpolicy.policy.off_policy import TwinCriticPolicy
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.saving import has_saved_keys, restore, saved_class, shape_of
 from rlpolicy.spaces.agents import listed
+from rlpolicy.spaces.choose import codec_for, leaves_of, space_from
 from rlpolicy.storage import PathOrUrl, as_path
 
 MODELS = ALGORITHMS | {"MultiAgent": MultiAgent}
@@ -103,7 +104,7 @@ def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Ten
     """The saved tensors that mean the same in `policy`."""
     policy.require_spaces()
     policy.take_networks(description)
-    kind, options = description["policy"]["class"].rpartition(".")[2], saved_network_options(description)
+    kind = description["policy"]["class"].rpartition(".")[2]
     own = policy.state_dict()
     if isinstance(policy, TwinCriticPolicy):
         keeps_spread = not _has_new_value(policy, "log_std_init", description)
@@ -113,10 +114,10 @@ def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Ten
         for state in (tensors, own)
     )
     if differing := [key for key in (*ours, *theirs) if ours.get(key) != theirs.get(key)]:
-        key = differing[0]
+        key, fix = differing[0], _fix_for(policy, differing[0], description)
         raise CheckpointError(
             f"The checkpoint's {kind} has another actor than this {type(policy).__name__}: {key} is "
-            f"{theirs.get(key, 'missing')} there and {ours.get(key, 'missing')} here. {_fix_for(policy, key, options)}"
+            f"{theirs.get(key, 'missing')} there and {ours.get(key, 'missing')} here. {fix}"
         )
     # A module comes whole or not at all.
     partial = {key.partition(".")[0] for key in own if shape_of(key, tensors) != shape_of(key, own)}
@@ -141,8 +142,16 @@ def _fitting(policy: Policy, description: dict[str, Any], tensors: dict[str, Ten
     return fitting | {key: fitting[source] for key, source in sources.items() if source in fitting}
 
 
-def _fix_for(policy: Policy, key: str, saved_options: dict[str, Any]) -> str:
+def _fix_for(policy: Policy, key: str, description: dict[str, Any]) -> str:
     """What to change so that the weight `key` fits a checkpoint's."""
+    saved_options, saved_space = saved_network_options(description), space_from(description["spaces"]["observation"])
+    codecs = codec_for(saved_space, "obs"), policy.observation_codec
+    saved_fields, fields = ([leaf.path.removeprefix("obs.") for leaf in leaves_of(codec)] for codec in codecs)
+    if saved_fields != fields:
+        return (
+            f"It observed {listed(saved_fields)}, and this one {listed(fields)}. Give both runs the same "
+            "observation_keys; on recorded data too, where every recorded key is used unless that is set."
+        )
     if not key.startswith("actor."):
         return "Give it the checkpoint's encoder."
     sizes, usual = saved_options.get("hidden_sizes"), [] if isinstance(policy.encoder, ImageEncoder) else [64, 64]

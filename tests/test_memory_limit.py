@@ -96,3 +96,16 @@ def test_a_rollout_that_does_not_fit_is_refused_with_its_cause(observed, acted, 
     data = rp.RolloutDataModule(environment(observed, acted), rollout_steps=2048, **options)
     with pytest.raises(rp.ConfigError, match=message):
         rp.Trainer(10, **SILENT).fit(rp.PPO(hidden_sizes=[2]), datamodule=data)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, r"1,000,000 steps needs 4.0 GB.*Lower buffer_size"),
+        ({"buffer_size": 100, "minibatch_size": 2**20}, "A minibatch of 1,048,576 steps needs .*Lower minibatch_size"),
+    ],
+)
+def test_a_buffer_or_a_minibatch_that_does_not_fit_is_refused(options, message, gigabyte):
+    data = rp.ReplayDataModule(environment(Box(0, 1, (1000,)), TWO), **options)
+    with pytest.raises(rp.ConfigError, match=message):
+        rp.Trainer(10, **SILENT).fit(rp.DQN(), datamodule=data)

@@ -7,13 +7,16 @@ import zipfile
 
 import gymnasium as gym
 import pytest
+import torch
 
 import rlpolicy as rp
 from rlpolicy.arguments import option_names
 from rlpolicy.cli.main import main
 from rlpolicy.errors import nearest
+from rlpolicy.evaluation.recording import is_whole_mp4
 from rlpolicy.loading import MODELS
 from rlpolicy.option_names import OTHER_NAMES
+from tests.toys import SILENT
 
 ENV = "CartPole-v1"
 BOX = gym.spaces.Box(-1, 1, (2,))
@@ -138,6 +141,36 @@ def test_hidden_sizes_are_blamed_only_if_they_differ(tmp_path):
         rp.warm_start(rp.PPO(hidden_sizes=[8], **spaces), path)
     with pytest.raises(rp.CheckpointError, match=r"here\. BC, MARWIL and IQL can start PPO"):
         rp.warm_start(rp.DQN(hidden_sizes=[64, 64], **spaces), path)
+
+
+def test_other_observation_keys_are_named_as_the_cause(tmp_path):
+    both = gym.spaces.Dict(a=BOX, b=BOX)
+    rp.BC(observation_space=both, action_space=BOX).save(path := tmp_path / "a.ckpt")
+    for space in (gym.spaces.Dict(a=BOX, c=BOX), gym.spaces.Dict(a=BOX)):
+        with pytest.raises(rp.RLPolicyError, match="Give both runs the same observation_keys"):
+            rp.warm_start(rp.PPO(observation_space=space, action_space=BOX), path)
+
+
+def test_a_replay_file_with_an_impossible_action_is_refused(tmp_path):
+    def fit(steps, **options):
+        trainer = rp.Trainer(steps, strategy="stock", **SILENT)
+        trainer.fit(rp.DQN(), datamodule=rp.ReplayDataModule(ENV, minibatch_size=4), **options)
+        return trainer
+
+    fit(10).save_checkpoint(path := tmp_path / "a.ckpt")
+    [file] = tmp_path.glob("*.replay")
+    saved = torch.load(file)
+    saved["replay_buffers"][""]["columns"]["actions"][3] = 2
+    torch.save(saved, file)
+    with pytest.raises(rp.CheckpointError, match=r"actions that are not in Discrete\(2\)"):
+        fit(20, ckpt_path=path)
+
+
+@pytest.mark.parametrize("kept", [0, 20, 30, 36])
+def test_a_video_that_ffmpeg_has_not_finished_is_noticed(kept, tmp_path):
+    whole = b"".join((12).to_bytes(4) + name + b"data" for name in (b"ftyp", b"mdat", b"moov"))
+    (path := tmp_path / "a.mp4").write_bytes(whole[:kept])
+    assert is_whole_mp4(path) == (kept == len(whole))
 
 
 def test_a_full_disk_is_one_line_whoever_meets_it(monkeypatch, capsys):

@@ -54,6 +54,7 @@ def run(arguments: list[str]) -> None:
     parser = checkpoint_parser("estimate", "--path DATA [--json] [options]", description)
     add = parser.add_argument
     add("--path", nargs="+", metavar="DATA", help="Files, folders or globs of recorded episodes.")
+    add("--baseline", metavar="WHO", help="In place of a checkpoint: random, or your own rule as module:function.")
     add("--methods", nargs="+", metavar="NAME", help=f"Some of: {', '.join(METHODS)}. By default all that can be used.")
     add("--gamma", type=scalar, help="The discount; by default the policy's.")
     add("--greedy", action="store_true", help="Estimate the policy that always takes its likeliest action.")
@@ -70,9 +71,12 @@ def run(arguments: list[str]) -> None:
     options = command.options
     if not options.path:
         raise ConfigError("Which data? Add --path logs/, say.")
+    player, *others = command.players()
+    if others:
+        raise ConfigError("An estimate is of one player. Give --ckpt_path or --baseline.")
     reading, notes = _reading(command, options.path)
     result = estimate(
-        command.policy(),
+        player,
         options.path,
         options.methods,
         gamma=options.gamma,

@@ -5,6 +5,7 @@ import errno
 import gc
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -58,8 +59,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             if argv is None:  # the process is ours, and what it has imported stays until it ends
                 gc.freeze()
                 atexit.register(_unfreeze_for_triton)
-        module.run(arguments)
-        sys.stdout.flush()  # it may go to a file
+                warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+        try:
+            module.run(arguments)
+        finally:
+            with suppress(BrokenPipeError):
+                sys.stdout.flush()  # it may go to a file
     except (RLPolicyError, OSError) as error:
         message = str(error) if isinstance(error, RLPolicyError) else _full_disk(error)
         if message is None or os.environ.get("RLPOLICY_DEBUG"):

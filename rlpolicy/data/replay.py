@@ -18,8 +18,8 @@ from rlpolicy.arguments import count, flag, number
 from rlpolicy.batch import MASK, Batch
 from rlpolicy.checkpoints.format import BUFFERS, IS_EARLIER
 from rlpolicy.collect.collector import Collector
-from rlpolicy.data.base import Progress, gather_on_first_rank, host_memory
-from rlpolicy.data.buffer import GOAL_OUTCOME, Priorities, ReplayBuffer
+from rlpolicy.data.base import Progress, gather_on_first_rank
+from rlpolicy.data.buffer import GOAL_OUTCOME, STEP, Priorities, ReplayBuffer
 from rlpolicy.data.demonstrations import Demonstrations, DemonstrationSource, DemonstrationSteps
 from rlpolicy.data.hindsight import Hindsight
 from rlpolicy.data.iteration import Iteration, IterationLoader
@@ -36,8 +36,10 @@ from rlpolicy.envs.vector import PlainEnvs
 from rlpolicy.envs.workers import DEFAULT_TIMEOUT
 from rlpolicy.envs.wrappers import has_reward_wrapper, stacked_frames, time_limit
 from rlpolicy.errors import CheckpointError, ConfigError
+from rlpolicy.memory_limit import Need
 from rlpolicy.policy.mapping import PolicyGroup
 from rlpolicy.policy.policy import Policy
+from rlpolicy.policy.sizing import large_space
 from rlpolicy.policy.statistics import RolloutStats
 from rlpolicy.policy.team import TeamOffPolicy
 from rlpolicy.schedules import Schedule, Scheduled
@@ -336,11 +338,9 @@ class ReplayDataModule(OnlineDataModule):
         window = longest + self.n_step + self.burn_in + max(map(self._frames, learners))
         if self.buffer_size < (least := 2 * (self._round()[0] + window) * self.envs.count):
             raise ConfigError(f"buffer_size is {self.buffer_size:,}, but these settings need at least {least:,}.")
-        if (needed := self.needed_bytes(policy)) > host_memory():
-            raise ConfigError(
-                f"A replay buffer of {self.buffer_size:,} steps needs {needed / 1e9:,.1f} GB, but this machine has "
-                f"{host_memory() / 1e9:,.1f} GB. Lower buffer_size."
-            )
+        fix = f"{large_space(max(learners, key=self._slot_bytes), 1)}Lower buffer_size."
+        buffer = Need(self.needed_bytes(policy), f"A replay buffer of {self.buffer_size:,} steps", fix)
+        self._refuse_past_memory(learners, self.minibatch_size, buffer)
         if total_steps is not None and self._warmup_steps(total_steps) >= total_steps:
             raise ConfigError(f"warmup_steps ({self.warmup_steps:,}) leaves none of total_steps to learn in. Lower it.")
         self._hindsight = Hindsight(self.hindsight, Goals(self.envs), policy) if self.hindsight else None
@@ -475,6 +475,7 @@ class ReplayDataModule(OnlineDataModule):
         for state in states:
             buffer.load_state_dict(state)
             self._steps_added = int(saved["steps"])
+            _refuse_impossible_actions(group.policy, state["columns"])
             if "obs" in buffer.columns:
                 blank = group.policy.blank_observations(_agents_per_slot(group.policy) * group.policy.frame_stack)
                 sizes = [leaf[0].numel() * buffer.frames for leaf in tree_leaves(buffer.columns["obs"])]
@@ -522,6 +523,16 @@ def _key(name: str, rank: int) -> str:
 
 def _agents_per_slot(policy: Policy) -> int:
     return len(policy.team_agents) if isinstance(policy, TeamOffPolicy) else 1
+
+
+def _refuse_impossible_actions(policy: Policy, columns: Mapping[str, Any]) -> None:
+    if "actions" in columns:
+        actions = columns["actions"][columns["kind"] == STEP].numpy()
+        if not policy.acting_spec.are_possible(actions.reshape(-1, len(policy.action_columns))).all():
+            raise CheckpointError(
+                f"The saved replay buffer has actions that are not in {policy.action_space}. Move the .replay file "
+                "away, to resume with an empty buffer."
+            )
 
 
 def _buffer_device(needed_bytes: int, device: torch.device) -> torch.device:

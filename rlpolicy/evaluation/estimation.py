@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlpolicy.arguments import choice, count, flag, number
+from rlpolicy.arguments import choice, count, flag, number, refuse_unknown_keywords
 from rlpolicy.batch import MASK, Batch, network_inputs
 from rlpolicy.data.offline.encoding import drawn_actions, encoded, place_of, recorded_units
 from rlpolicy.data.offline.source import agent_name, agents_of
@@ -18,13 +18,15 @@ from rlpolicy.data.offline.table import StepTable, on_device
 from rlpolicy.distributions.categorical import masked
 from rlpolicy.distributions.gaussian import DiagGaussian
 from rlpolicy.errors import ConfigError, DataError
+from rlpolicy.evaluation.baselines import Player, as_policy
 from rlpolicy.evaluation.fitted_q import RecordedSteps, cross_fitted_values
-from rlpolicy.formats.episodes import Episodes
+from rlpolicy.evaluation.rules import fitted_to, rule_actions
+from rlpolicy.formats.episodes import Episodes, Origin
 from rlpolicy.formats.reading import SCHEMA_REORDERED, Recording, align_schema
 from rlpolicy.functional import estimators
 from rlpolicy.functional.student import t_quantile
 from rlpolicy.multiagent.container import MultiAgent
-from rlpolicy.policy.exploration import EpsilonGreedy, Exploration, GaussianNoise, SoftQ
+from rlpolicy.policy.exploration import EpsilonGreedy, Exploration, GaussianNoise, Random, SoftQ
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.values import in_passes
 from rlpolicy.ranks import on_this_rank
@@ -128,7 +130,7 @@ class Estimates(Mapping[str, Estimate]):
 
 
 def estimate(
-    policy: Policy,
+    policy: Player,
     path: Any,
     methods: Sequence[str] | None = None,
     *,
@@ -143,11 +145,12 @@ def estimate(
     """Estimate a policy's mean discounted return from recorded episodes, without running it.
 
     Args:
-        policy: The target policy. Neither it nor any random stream changes.
+        policy: The target policy, "random", or a function of the logged observation, as for `evaluate`. Neither
+            a policy nor any random stream changes.
         path: The data, as for `read_episodes`.
         methods: Some of importance_sampling, weighted_importance_sampling, direct_method and doubly_robust. `None`
             means all that the data allows: without behaviour probabilities, only the direct method.
-        gamma: The discount; by default the policy's.
+        gamma: The discount; by default the policy's, or 0.99.
         greedy: Estimate the policy that always takes its likeliest action, as `evaluate` plays it by default.
         agent: In multi-agent data, the agent whose place the policy takes. The others play as they were recorded.
         fit_updates: The gradient updates of each of the two fitted Q-functions.
@@ -155,20 +158,23 @@ def estimate(
         schema: As for `read_episodes`.
         reading: Any other arguments of `read_episodes`.
     """
+    refuse_unknown_keywords("estimate", reading, Recording)
+    policy = as_policy(policy)
     # Columns and categories must be in the order that the policy was trained with.
     readings = [member.reading for member in policy.modules() if isinstance(member, Policy) and member.reading]
     aligned = reduce(align_schema, (saved["schema"] for saved in readings), schema)
     read = Recording(path, aligned, needs_probabilities=True, **reading).read()
     episodes, agent = _episodes_of_agent(read.groups, agent)
     policy = _policy_of_agent(policy, agent, episodes)
+    policy, space_notes = fitted_to(policy, read.origin, episodes)
     policy.require_spaces()
     units = recorded_units(read.origin, [(policy, episodes)])
-    result = estimate_on(policy, episodes, units, methods, gamma, greedy, fit_updates, seed)
+    result = estimate_on(policy, episodes, units, methods, gamma, greedy, fit_updates, seed, read.origin, agent)
     # The estimators value an episode up to its end, so it does not matter which kind of end that is.
     notes = [note for note in read.origin.notes if note != read.origin.open_question]
     if aligned is not schema:
         notes.append(SCHEMA_REORDERED)
-    return replace(result, notes=notes + result.notes)
+    return replace(result, notes=notes + space_notes + result.notes)
 
 
 def _episodes_of_agent(groups: Mapping[str, Episodes], agent: str | None) -> tuple[Episodes, str | None]:
@@ -219,8 +225,10 @@ def estimate_on(
     greedy: bool = False,
     fit_updates: int = FIT_UPDATES,
     seed: int = 0,
+    origin: Origin | None = None,
+    agent: str | None = None,
 ) -> Estimates:
-    """`estimate`, for one agent's episodes, whose continuous actions are in these `units`."""
+    """`estimate`, for one `agent`'s episodes, with continuous actions in these `units`. A function needs `origin`."""
     policy.require_spaces()
     if policy.samples_by_itself or policy.limited_by == "tree" or policy.action_tree or policy.team_agents:
         raise ConfigError("A policy with action trees, its own sampler or a team's ids cannot be estimated.")
@@ -232,7 +240,11 @@ def estimate_on(
 
     with torch.random.fork_rng(devices=[]), policy.lock, policy.acting(), np.errstate(over="ignore", invalid="ignore"):
         torch.default_generator.manual_seed(count("seed", seed, 0))
-        target = TargetPolicy(policy, _network_rows(policy, whole, units), flag("greedy", greedy))
+        rows, answers = _network_rows(policy, whole, units), None
+        if policy.scripted_by is not None:
+            assert origin is not None
+            answers = rule_actions(policy, origin, whole, rows.get(MASK), agent)
+        target = TargetPolicy(policy, rows, flag("greedy", greedy) and not policy.always_explores, answers)
         log_ratios = None
         if reason := _no_ratios_reason(target, whole):
             if impossible := [name for name in asked or () if name != "direct_method"]:
@@ -318,14 +330,17 @@ class TargetPolicy:
     Args:
         rows: The steps, as its networks take them.
         greedy: The policy always takes its most likely action. Otherwise it explores, as it does in training.
+        answers: A function's action at each step, as `[row, column]`. They take the place of the greedy ones.
     """
 
-    def __init__(self, policy: Policy, rows: Batch, greedy: bool) -> None:
+    def __init__(self, policy: Policy, rows: Batch, greedy: bool, answers: np.ndarray | None = None) -> None:
         if policy.limited_by == "mask" and MASK not in rows:
             raise DataError(
                 "The policy was trained with action masks, but the data has none. Add the column action_mask."
             )
-        self.spec, self.rows, self.greedy = policy.acting_spec, rows, greedy
+        self.spec, self.rows, self.greedy = policy.acting_spec, rows, greedy or answers is not None
+        self._answers = answers
+        self._random: Random | None = None
         self.family: Any = self.spec.distribution
 
         def outputs(some: Batch) -> Tensor:
@@ -336,11 +351,13 @@ class TargetPolicy:
         if MASK in rows:
             inputs[:, : self.family.logits] = masked(inputs[:, : self.family.logits], rows[MASK])
         self._inputs = inputs.numpy()
-        if not (greedy or policy.is_on_policy):
+        if not (self.greedy or policy.is_on_policy):
             self._explore(policy.exploration)
 
     def _explore(self, exploration: Exploration) -> None:
-        if type(exploration) not in (EpsilonGreedy, SoftQ, GaussianNoise) or getattr(exploration, "per_env", False):
+        kinds = EpsilonGreedy, SoftQ, GaussianNoise, Random
+        self._random = exploration if isinstance(exploration, Random) else None
+        if type(exploration) not in kinds or getattr(exploration, "per_env", False):
             raise ConfigError("This policy's exploration gives single steps no probability. Estimate it as greedy.")
         if isinstance(exploration, EpsilonGreedy) and exploration.epsilon.varies and exploration.epsilon.value == 1:
             raise ConfigError(
@@ -351,15 +368,23 @@ class TargetPolicy:
             self._inputs, self.family = self.family.around_mode(self._inputs), DiagGaussian(self.family.means)
         self._inputs = exploration.behaviour(self._inputs, {})
 
+    def _draw(self, noise: np.ndarray | None) -> np.ndarray:
+        if self._answers is not None:
+            return self.spec.as_batch_actions(self._answers)
+        actions = self.family.draw(self._inputs, noise)
+        return actions if self._random is None else self._random.drawn(actions, self._inputs, {})
+
     def logp(self, flat_actions: np.ndarray) -> np.ndarray:
         """The log-probability of each row's action, given as `[row, column]`. Greedy ones must be discrete."""
         actions, rows = self.spec.as_batch_actions(flat_actions), len(flat_actions)
         if self.greedy:
-            is_same = self.family.draw(self._inputs, None).reshape(rows, -1) == actions.reshape(rows, -1)
+            is_same = self._draw(None).reshape(rows, -1) == actions.reshape(rows, -1)
             return np.where(is_same.all(1), 0, -np.inf)
         logp = self.family.score(self._inputs, actions, None).astype(np.float64)
-        if self.family.squashes:
-            logp[(np.abs(flat_actions) > 1).any(1)] = -np.inf
+        if self._random is not None:
+            logp += self._random.log_correction(actions)
+        if self.family.squashes or self._random is not None:
+            logp[(np.abs(flat_actions[:, np.array(self.spec.action_columns) == 0]) > 1).any(1)] = -np.inf
         return logp
 
     def choices(self) -> tuple[Tensor, Tensor]:
@@ -369,7 +394,7 @@ class TargetPolicy:
             every = torch.arange(self.family.logits, dtype=torch.float32).expand(rows, -1).unsqueeze(-1)
             return every, torch.from_numpy(self._inputs).softmax(-1)
         noises = [None] if self.greedy else self.family.noise((_DRAWS, rows), None)
-        drawn = [spec.encode_actions(spec.decode_actions(self.family.draw(self._inputs, noise))) for noise in noises]
+        drawn = [spec.encode_actions(spec.decode_actions(self._draw(noise))) for noise in noises]
         return torch.from_numpy(np.stack(drawn, 1)), torch.full((rows, len(drawn)), 1 / len(drawn))
 
 

@@ -1,10 +1,13 @@
 """Recording played episodes: as data in rlpolicy's own format, or as a video."""
 
 import importlib.util
+import io
 import secrets
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -226,18 +229,47 @@ class Video:
         self.frames += 1
         if self.path.suffix == ".gif" and self.frames * np.size(frame) > _MAX_GIF_BYTES:
             raise ConfigError("This GIF would need over 2 GB of memory. Record an .mp4, or fewer steps.")
-        self._writer.append_data(frame)
+        with self._write_errors():
+            self._writer.append_data(frame)
 
     def _open(self, rate: float) -> None:
         import imageio.v2 as imageio
 
-        gif = self.path.suffix == ".gif"
-        options: Any = {"duration": 1000 / rate, "loop": 0} if gif else {"fps": rate, "macro_block_size": 2}
-        try:
+        with self._write_errors():
             temporary = self._closing.enter_context(whole_file(self._target))
+        gif = io.BytesIO()  # it is held in memory anyway, and imageio does not survive a failed write
+
+        def finish(failure: object, *_: object) -> None:
+            if failure is None and self.path.suffix == ".gif":
+                temporary.write_bytes(gif.getbuffer())
+            elif failure is None and not is_whole_mp4(temporary):  # imageio ignores how ffmpeg has ended
+                raise OSError
+
+        self._closing.push(finish)
+        if self.path.suffix == ".gif":
+            writer = imageio.get_writer(gif, ".gif", duration=1000 / rate, loop=0)  # type: ignore[arg-type]
+        else:
+            writer = imageio.get_writer(temporary, fps=rate, macro_block_size=2)
+        self._writer = self._closing.enter_context(writer)
+
+    @contextmanager
+    def _write_errors(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
-            raise ConfigError(f"Cannot write {self.path}: {error.strerror or error}. Choose another place.") from None
-        self._writer = self._closing.enter_context(imageio.get_writer(temporary, **options))
+            reason = error.strerror or "ffmpeg did not finish it, as on a full disk"
+            raise ConfigError(f"Cannot write {self.path}: {reason}. Choose another place.") from error
 
     def __exit__(self, *error: Any) -> None:
-        self._closing.__exit__(*error)
+        with self._write_errors():
+            self._closing.__exit__(*error)
+
+
+def is_whole_mp4(path: Path) -> bool:
+    """Whether the file is a row of whole boxes that ends with the index, which ffmpeg writes last."""
+    with path.open("rb") as file:
+        end, name = 0, b""
+        while header := file.read(16):
+            size, name = int.from_bytes(header[:4]), header[4:8]
+            end = file.seek(end + max(int.from_bytes(header[8:]) if size == 1 else size, 8))
+    return name == b"moov" and end == path.stat().st_size

@@ -329,8 +329,8 @@ class BlockConverter:
         obs = self._decode(column_map["obs"], self._reject_or_suggest_categories)
         actions = self._decode(column_map["actions"], self._reject_or_suggest_categories)
         if self._schema.categories:
-            self.categories["obs", layout(obs)] = self._category_counts(column_map["obs"], obs)
-            self.categories["actions", layout(actions)] = self._category_counts(column_map["actions"], actions)
+            self.categories["obs", layout(obs)] = self._labels(column_map["obs"], obs)
+            self.categories["actions", layout(actions)] = self._labels(column_map["actions"], actions)
         new_obs, has_new_obs = self._new_obs(obs)
         columns = {"obs": reshape_to(obs, origin.observation_space)}
         columns["actions"] = reshape_to(actions, origin.action_space)
@@ -348,14 +348,14 @@ class BlockConverter:
                 columns[name] = extra
         return RowTable(columns | ids.columns | {"_has_new_obs": has_new_obs, "_bad": self._bad}, ids.labels)
 
-    def _category_counts(self, entry: Any, tree: Tree) -> Tree:
-        """For each number in a row of `tree`, how many categories its column has, or 0."""
+    def _labels(self, entry: Any, tree: Tree) -> Tree:
+        """For each number in a row of `tree`, the list of its column's categories, or `None`. It has one row."""
         if isinstance(entry, dict):
-            return {key: self._category_counts(part, tree[key]) for key, part in entry.items()}
-        counts = [len(self._schema.categories_of(column) or ()) for column in names_in(entry)]
+            return {key: self._labels(part, tree[key]) for key, part in entry.items()}
+        labels = np.fromiter(map(self._schema.categories_of, names_in(entry)), object)
         if isinstance(entry, list):
-            return np.repeat(counts, [self._widths[column] for column in entry])
-        return map_tree(lambda leaf: np.full(leaf.shape[1:], counts[0]), tree)
+            return np.repeat(labels, [self._widths[column] for column in entry])[None]
+        return map_tree(lambda leaf: np.broadcast_to(labels, (1, *leaf.shape[1:])), tree)
 
     def _new_obs(self, obs: Tree) -> tuple[Tree | None, np.ndarray]:
         """`new_obs`, and which rows have one. It may be empty or NaN, as it often is in an episode's last row."""

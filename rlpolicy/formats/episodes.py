@@ -76,7 +76,7 @@ class Origin:
         env_id: The environment's name, as text only.
         notes: One sentence for each thing that was dropped, cut or assumed, or that looks suspicious.
         states_units: Whether the files or the user gave `action_units`. If not, they are only the format's usual ones.
-        categories: For `obs` and `actions`, by name and layout, how many categories each entry has; 0 for a number.
+        categories: For `obs` and `actions`, by name and layout, a row of each entry's categories, or `None`.
         max_episode_steps: The environment's time limit, if that is known.
         open_question: What the data leaves open about how its episodes end, with the options that settle it.
         no_rewards: If the data has no rewards, which file lacks them and how to name their column. They are NaN then.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from rlpolicy.arguments import choice, count, flag
+from rlpolicy.arguments import choice, count, flag, refuse_unknown_keywords
 from rlpolicy.errors import DataError
 from rlpolicy.formats.assembly import assemble
 from rlpolicy.formats.blocks import DataFile
@@ -275,6 +275,7 @@ def read_episodes(path: Paths, schema: Mapping[str, Any] | None = None, **option
         schema: The files' names for our columns, such as `{"rewards": "profit", "obs": ["price", "stock"]}`.
         **options: `action_units`, `skip_bad_rows`, `dones` and `ignore_final_observation`, as for `Recording`.
     """
+    refuse_unknown_keywords("read_episodes", options, Recording)
     return Recording(path, schema, **options).read()
 
 

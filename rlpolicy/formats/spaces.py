@@ -132,7 +132,8 @@ class Ranges:
         mask_width = self.mask_width if isinstance(self.actions, _ActionRange) else None
 
         def category_counts(name: str, tree: Tree) -> Tree:
-            return (categories or {}).get((name, layout(tree)), map_tree(lambda _: np.zeros(()), tree))
+            labels = (categories or {}).get((name, layout(tree)), map_tree(lambda _: np.full(1, None), tree))
+            return map_tree(lambda leaf: np.vectorize(lambda own: len(own or ()))(leaf)[0, ...], labels)
 
         def observation_space(leaf: np.ndarray, counts: np.ndarray) -> Space:
             if not counts.all() and counts.max() <= 2:  # two categories imply no order, so they can stay numbers

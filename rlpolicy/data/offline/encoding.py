@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -11,9 +12,10 @@ from gymnasium import spaces
 
 from rlpolicy.batch import CONTEXT, MASK
 from rlpolicy.errors import DataError, EnvError, NonFiniteError
-from rlpolicy.formats.episodes import Episodes, Origin, Tree, map_tree
+from rlpolicy.formats.episodes import Episodes, Origin, Tree, layout, leaves, map_tree
 from rlpolicy.formats.reading import infer_action_units
 from rlpolicy.policy.policy import Policy
+from rlpolicy.spaces.labels import Labels, as_text
 
 # A file's column of one of these names would be taken for the batch's own, so it gets the prefix `recorded_`.
 _RESERVED = {
@@ -27,10 +29,10 @@ def _leaves(codec: Any) -> list[Any]:
     return [leaf for child in codec.children.values() for leaf in _leaves(child)] if codec.kind == "nested" else [codec]
 
 
-def _nested_like(codec: Any, leaves: list[np.ndarray]) -> Tree:
+def _nested_like(codec: Any, parts: list[np.ndarray]) -> Tree:
     if codec.kind != "nested":
-        return leaves.pop(0)
-    return codec.build([_nested_like(child, leaves) for child in codec.children.values()])
+        return parts.pop(0)
+    return codec.build([_nested_like(child, parts) for child in codec.children.values()])
 
 
 def _from_one_hot(codec: Any, flat: np.ndarray) -> np.ndarray:
@@ -88,6 +90,32 @@ def _unflattened(codec: Any, values: Tree) -> Tree:
         f"The recorded {codec.path} has the shape {found}, which does not fit {codec.space}. "
         "Check the environment or the spaces that you gave, and the schema."
     )
+
+
+def labels_of(policy: Policy, origin: Origin, episodes: Episodes) -> Labels:
+    """The schema's categories, by the field of the policy's spaces that each column of these episodes goes into."""
+    found = {}
+    for name, codec in (("obs", policy.observation_codec), ("actions", policy.action_codec)):
+        if (row := origin.categories.get((name, layout(episodes.columns[name])))) is None:
+            continue
+        with suppress(DataError):  # they are stored one-hot, or are entities
+            parts = [part for _, part in leaves(_unflattened(codec, row))]
+            for leaf, part in zip(_leaves(codec), parts, strict=True):
+                columns = part.ravel().tolist()
+                # An action without a label could not be returned as text.
+                sizes = zip(columns, leaf.columns, strict=True)
+                if any(columns) and (name == "obs" or all(0 < size <= len(own) for own, size in sizes if own)):
+                    found[leaf.path] = columns
+    return found
+
+
+def logged_observations(policy: Policy, origin: Origin, episodes: Episodes) -> Tree:
+    """The observations as a user's function expects them: with the log's own text, or else as members of the space."""
+    obs = episodes.columns["obs"]
+    row = origin.categories.get(("obs", layout(obs)))
+    if row is None or not any(any(part.ravel()) for _, part in leaves(row)):
+        return _unflattened(policy.observation_codec, obs)
+    return map_tree(lambda values, labels: as_text(values, labels.ravel().tolist()), obs, row)
 
 
 def place_of(episodes: Episodes, row: int) -> str:

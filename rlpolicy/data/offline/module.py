@@ -16,7 +16,7 @@ from rlpolicy.arguments import count, flag, number
 from rlpolicy.data.base import DataModule, Progress, dict_spaces, draw_seed, random_state, say_inexact, set_random_state
 from rlpolicy.data.iteration import IndexSampler, Iteration, IterationLoader
 from rlpolicy.data.offline.dataset import PolicyDataset, RowIterator
-from rlpolicy.data.offline.encoding import recorded_units
+from rlpolicy.data.offline.encoding import labels_of, recorded_units
 from rlpolicy.data.offline.prelearner import PreLearner
 from rlpolicy.data.offline.source import EpisodeSource, played_by
 from rlpolicy.data.offline.spaces import DatasetAgents, Spaces, completed_spaces, first_known, given_space
@@ -237,6 +237,7 @@ class OfflineDataModule(DataModule):
             return
         source = self.source
         self._check_options(list(learners.values()))
+        self._refuse_past_memory(learners.values(), self.minibatch_size)
         agents = {"": None} if self._agents is None else self._agents.by_policy(policy)
         if source.origin.open_question and any(learner.reads_next_step for learner in learners.values()):
             raise DataError(source.origin.open_question)
@@ -253,10 +254,14 @@ class OfflineDataModule(DataModule):
         if not has_learned_from_it:
             for dataset in self._datasets.values():
                 dataset.refuse_lost_rewards()
-        for learner in learners.values():
+        for name, learner in learners.items():
+            labels = dict((learner.reading or {}).get("labels", {}))
+            for episodes in source.sample.values():
+                if source.origin.categories and len(played_by(episodes, agents[name])):
+                    labels |= labels_of(learner, source.origin, episodes)
             schema = merge_schemas(learner.reading and learner.reading["schema"], self._reading["schema"])
             own = {"path": self._paths, "schema": schema, "action_units": self._reading["action_units"] or "auto"}
-            learner.note_reading(self._reading | own)
+            learner.note_reading(self._reading | own | ({"labels": labels} if labels else {}))
         self._checked_policy = policy
         rank_zero_only(print)("\n".join(map(printable, self._describe())))
 
