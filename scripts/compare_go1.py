@@ -1,7 +1,8 @@
 """The config ppo/go1 beside rsl_rl: the same simulator, steps, networks and recipe, compared by return and CPU time.
 
 Each run is a fresh process with one thread for the networks and one for EnvPool. The score is the mean return of greedy
-episodes on new copies, which are the same for every run. Needs envpool and rsl-rl-lib.
+episodes on new copies, which are the same for every run. rsl_rl has no `critic_lr`, so its critic follows the adapted
+rate. Needs envpool and rsl-rl-lib.
 """
 
 import argparse

@@ -9,6 +9,7 @@ model:
     log_std_init: -1.6  # rewards are clipped at 0, and with more noise hardly any step earns one
     lr: 1e-3
     lr_kl_target: 0.01
+    critic_lr: 1e-3  # small minibatches drive the adapted rate down to 1e-4, at which the critic lags
     entropy_coeff: 0.01
     vf_loss_coeff: 1.0
     vf_clip_param: 0.2
