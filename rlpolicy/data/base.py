@@ -17,7 +17,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from rlpolicy.arguments import ChecksOptions, record
 from rlpolicy.checkpoints.describe import abridged
 from rlpolicy.errors import CheckpointError, printable
-from rlpolicy.memory_limit import Need, memory_limit, refuse_past_memory
+from rlpolicy.memory_limit import Need, refuse_past_memory
 from rlpolicy.packing import packed, unpacked
 from rlpolicy.policy.sizing import minibatch_need, network_need
 
@@ -254,8 +254,3 @@ def set_random_state(saved: dict[str, Any], device: torch.device) -> None:
 def draw_seed() -> int:
     """A seed from torch's generator, so that `seed_everything` and `torch.manual_seed` decide it."""
     return int(torch.randint(2**62, ()))
-
-
-def host_memory() -> float:
-    """The bytes that this process may use: the machine's, or its container's limit if that is lower."""
-    return memory_limit()[0]

@@ -247,7 +247,7 @@ class Video:
 
         self._closing.push(finish)
         if self.path.suffix == ".gif":
-            writer = imageio.get_writer(gif, ".gif", duration=1000 / rate, loop=0)  # type: ignore[arg-type]
+            writer = imageio.get_writer(gif, ".gif", duration=1000 / rate, loop=0)
         else:
             writer = imageio.get_writer(temporary, fps=rate, macro_block_size=2)
         self._writer = self._closing.enter_context(writer)

@@ -66,7 +66,7 @@ class ColumnFeatures(nn.Module):
                 f"A discrete space has {self.out_features:,} values, past the limit of {MAX_CATEGORIES:,} for one-hot "
                 "inputs. Use fewer, or give the policy an encoder of your own, such as an embedding."
             )
-        values = [np.arange(size, dtype=np.float32) if size else np.float32([-1]) for size in columns]
+        values = [np.arange(size, dtype=np.float32) if size else np.full(1, -1, np.float32) for size in columns]
         source = np.repeat(np.arange(len(columns), dtype=np.int64), widths)
         self.register_buffer("source", torch.from_numpy(source), persistent=False)
         self.register_buffer("category", torch.from_numpy(np.concatenate(values)), persistent=False)
