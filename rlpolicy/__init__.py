@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from rlpolicy.data.offline.prelearner import PreLearner as PreLearner
     from rlpolicy.data.replay import ReplayDataModule as ReplayDataModule
     from rlpolicy.data.rollout import RolloutDataModule as RolloutDataModule
+    from rlpolicy.envs.rllib import MultiAgentEnv as MultiAgentEnv
     from rlpolicy.errors import CheckpointError as CheckpointError
     from rlpolicy.errors import ConfigError as ConfigError
     from rlpolicy.errors import DataError as DataError
@@ -95,6 +96,7 @@ _HOMES = {
     "MAPPO": "algorithms.mappo",
     "MARWIL": "algorithms.marwil",
     "MultiAgent": "multiagent.container",
+    "MultiAgentEnv": "envs.rllib",
     "NonFiniteError": "errors",
     "Evaluator": "evaluation.evaluator",
     "OffPolicyEstimation": "callbacks.evaluation",

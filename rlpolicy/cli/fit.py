@@ -67,6 +67,10 @@ _ENV_OPTIONS = {
     "value, or '{cost: sum, kpi.fill_rate: mean}'.",
 }
 _ONLINE_OPTIONS = {"curriculum": "Attributes of the environment with schedules: '{noise: [[0, 0.1], [50%, 0.5]]}'."}
+_ROLLOUT_OPTIONS = {
+    "per_policy": "Settings for single members of a MultiAgent: '{fast: {epochs: 4}, q: {buffer_size: 50000}}', or "
+    "--data.per_policy.NAME.OPTION VALUE."
+}
 _REPLAY_OPTIONS = {
     "demonstrations": "Recorded episodes that fill a share of every minibatch: a file, a folder, a glob or a list of "
     "those. With options for reading them: '{path: demos/, schema: columns.yaml, dones: truncated}'."
@@ -241,7 +245,8 @@ def _data_class(policy_class: type[Policy], settings: Settings) -> type:
                 "This model learns in an environment, not from data.path. Choose --model BC, MARWIL, IQL or CQL."
             )
         return OfflineDataModule
-    return ReplayDataModule if learns_from == "replay" else RolloutDataModule
+    is_replay = learns_from == "replay" and not settings.get("data", {}).get("per_policy")
+    return ReplayDataModule if is_replay else RolloutDataModule
 
 
 def _untyped_options(policy_class: type[Policy], data_class: type) -> dict[str, dict[str, str]]:
@@ -249,7 +254,7 @@ def _untyped_options(policy_class: type[Policy], data_class: type) -> dict[str, 
     parameters = inspect.signature(policy_class.__init__).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     model = _MULTI_AGENT_OPTIONS if issubclass(policy_class, MultiAgent) else _ENCODER_OPTIONS
-    online = _ONLINE_OPTIONS | (_REPLAY_OPTIONS if data_class is ReplayDataModule else {})
+    online = _ONLINE_OPTIONS | (_REPLAY_OPTIONS if data_class is ReplayDataModule else _ROLLOUT_OPTIONS)
     return {
         "model": {name: text for name, text in model.items() if takes_any or name in parameters},
         "data": _FILE_OPTIONS | _ENV_OPTIONS if data_class is OfflineDataModule else _ENV_OPTIONS | online,

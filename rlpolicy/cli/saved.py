@@ -39,7 +39,7 @@ _LIGHTNING_CLASSES = {
 }
 _NAMES_AND_FOLDERS = ("monitor", "filename", "dirpath", "save_dir", "name")  # arguments of those classes
 # `fit` hands the next three groups on untyped, so jsonargparse never takes them for code.
-_NAMING_OPTIONS = ("episode_metrics", "curriculum", "mapping", "policies_to_train")
+_NAMING_OPTIONS = ("episode_metrics", "curriculum", "mapping", "policies_to_train", "per_policy")
 _FILE_OPTIONS = ("path", "schema", "observation_space", "action_space", "prelearner", "demonstrations")
 _EVAL_OPTIONS = ("eval_env", "eval_env_kwargs", "eval_wrappers", "eval_scenarios", "eval_opponents", "best_metric")
 _KNOWN_OPPONENTS = (None, "random", "rlpolicy.envs.connect_four:win_or_block")

@@ -89,7 +89,6 @@ class AgentBatch:
     def __init__(self, group: ActorGroup, num_envs: int, for_replay: bool = False) -> None:
         self.name, self.agents, self.actor, self.spec = group.name, group.agents, group.actor, group.actor.spec
         self._places, self._grows = {agent: place for place, agent in enumerate(group.agents)}, group.grows
-        self._grows &= not (for_replay and group.learns)
         width = 1 if self._grows else len(group.agents)
         self._set_rows(np.arange(num_envs * width).reshape(num_envs, width))
         self.occupants = np.arange(self.size) % width

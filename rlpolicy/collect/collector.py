@@ -21,8 +21,6 @@ from rlpolicy.timeline import Timeline
 
 EnvsType = TypeVar("EnvsType", bound=EnvGroup)
 
-_MOST_FIXED_ROWS = 8  # up to so many agents, a row for each costs little
-
 
 @dataclass(frozen=True)
 class ActorGroup:
@@ -77,11 +75,8 @@ class ActorMapping:
             actor = actor_class(policy, explore, agent_ids) if actor_class else policy.new_actor(explore, agent_ids)
             if group.versions is not None:
                 actor.play_versions(group.versions)
-            is_sparse = len(group.agents) > _MOST_FIXED_ROWS or mapping.per_episode is not None
-            grows = is_sparse and not (spec.team_agents or policy.reads_state)
-            groups.append(
-                ActorGroup(group.name, actor, group.agents, group.name in learners, policy.reads_state, grows)
-            )
+            learns, grows = group.name in learners, mapping.grows(group)
+            groups.append(ActorGroup(group.name, actor, group.agents, learns, policy.reads_state, grows))
         return cls(groups, mapping.lineups, mapping.per_episode)
 
 

@@ -234,18 +234,35 @@ class ReplayBuffer(StepStorage):
     ) -> None:
         super().__init__(num_rings, num_rings * length, frames)
         self.length, self.device, self.priorities = length, device, priorities
-        self.steps = 0
-        self.written = np.zeros(num_rings, np.int64)
         self._lookback = lookback
-        self._rings = np.arange(num_rings)
-        self._kind = np.zeros(self.size, np.int8)
-        self.columns["kind"] = torch.from_numpy(self._kind).to(device)
         # After a ring's newest step come its head, and then the oldest slots, which are only looked back at.
         self._head_offsets = np.arange(lookback + 1)[:, None]
         self._head_kinds = np.where(self._head_offsets, NO_STEP, HEAD)
-        self._leaves: dict[str, list[Any]] = {}  # of each column: numpy views on the CPU, and tensors elsewhere
         self._hooked: set[str] = set()  # the inputs that a hook has changed
+        self._empty(num_rings)
+
+    def _empty(self, num_rings: int) -> None:
+        self.num_rings, self.size, self.steps = num_rings, num_rings * self.length, 0
+        self.written = np.zeros(num_rings, np.int64)
+        self._rings = np.arange(num_rings)
+        self._kind = np.zeros(self.size, np.int8)
+        self.columns = Batch(kind=torch.from_numpy(self._kind).to(self.device))
+        self._leaves: dict[str, list[Any]] = {}  # of each column: numpy views on the CPU, and tensors elsewhere
         self._start_episodes(self._rings)
+
+    def spread_over(self, num_rings: int, places: np.ndarray) -> None:
+        """Have more rings. The present ones move to these `places` among them, and their episodes go on."""
+        state, written = self.state_dict(), self.written
+        columns = state["columns"] = Batch(state["columns"])
+        kind = columns.pop("kind").numpy()
+        if self.priorities is not None:
+            self.priorities = Priorities(num_rings * self.length, self.priorities.alpha)
+            self.priorities.raise_largest(state["largest_priority"])
+        self._empty(num_rings)
+        for slots in _in_chunks(len(kind)):
+            times, rings = np.divmod(slots, len(places))
+            self._copy_slots(state, slots, self.slots_at(times, places[rings]), kind[slots])
+        self.written[places] = written
 
     def slots_at(self, times: np.ndarray, rings: Any) -> np.ndarray:
         """The slots of these rings at these times, which count as `written` does."""

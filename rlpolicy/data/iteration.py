@@ -1,9 +1,10 @@
 """One Lightning epoch of minibatches, and the loader that hands them to Lightning."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from rlpolicy.batch import Batch, joined, select
@@ -59,6 +60,8 @@ class Iteration:
             the next burst, and false just before a user's hooks run. When it is exhausted, the iteration is over.
     """
 
+    start = 0
+
     def __init__(
         self, samplers: Mapping[str, Sampler], updates: int, burst: int | None = None, refills: Iterable[bool] = ()
     ) -> None:
@@ -86,6 +89,49 @@ class Iteration:
             if before_hooks is not None:
                 before_hooks()
         return False
+
+
+class IterationInTurns(Iteration):
+    """Several policies' iterations, one after another, each with its own minibatches and number of updates.
+
+    Args:
+        turns: Each is over after its own `len`.
+        updates: The most that there can be in all.
+        begin_turn: Is told the names of the policies whose turn has come.
+
+    Attributes:
+        samplers: Those of all the turns.
+        start: The number of the present turn's first update.
+    """
+
+    def __init__(
+        self, turns: Sequence[Iteration], updates: int, begin_turn: Callable[[list[str]], None], device: torch.device
+    ) -> None:
+        super().__init__({name: sampler for turn in turns for name, sampler in turn.samplers.items()}, updates)
+        self._turns, self._begin_turn = iter(turns), begin_turn
+        self._start_tensor = torch.zeros(1, dtype=torch.int64, device=device)  # so that a graph need not hold it
+        self._take(next(self._turns))
+
+    def _take(self, turn: Iteration) -> None:
+        self._turn, self.burst = turn, turn.burst
+        self._start_tensor.fill_(self.start)
+        self._begin_turn(list(turn.samplers))
+
+    def minibatch(self, update: int | Tensor) -> Batch:
+        if isinstance(update, Tensor):
+            return self._turn.minibatch(update - self._start_tensor)
+        return self._turn.minibatch(update - self.start)
+
+    def refill(self, before_hooks: Callable[[], None] | None = None) -> bool:
+        if self._turn.refill(before_hooks):
+            return True
+        if (turn := next(self._turns, None)) is None:
+            return False
+        if before_hooks is not None:  # the update is another one from now on
+            before_hooks()
+        self.start += len(self._turn)
+        self._take(turn)
+        return True
 
 
 class IterationLoader:
@@ -124,9 +170,12 @@ class IterationLoader:
     def __iter__(self) -> Iterator[Batch]:
         self.iteration = None  # frees the last rollout before the next is allocated
         self.iteration = self._begin()
+        ready = self.iteration.burst
         for update in range(self._updates):
-            if update and update % self.iteration.burst == 0 and not self.iteration.refill():
-                return
+            if update == ready:
+                if not self.iteration.refill():
+                    return
+                ready += self.iteration.burst
             yield self.iteration.minibatch(update)
 
     def end_iteration(self) -> dict[str, float]:

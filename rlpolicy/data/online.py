@@ -147,19 +147,24 @@ class OnlineDataModule(DataModule):
         return envs.agent_spaces
 
     def check_policy(self, policy: Policy, total_steps: int | None) -> None:
+        replayed = self._replayed(policy)
         for name, learner in policy.possible_learners().items():
-            if learner.learns_from in (None, self.kind):
+            if learner.learns_from in (None, "replay" if name in replayed else self.kind):
                 continue
             who, article, advice = type(learner).__name__, "a", ""
             if name:
-                who, advice = f"{who} ({name})", " The policies that learn must all use one kind."
+                who, advice = f"{who} ({name})", " A RolloutDataModule serves both kinds at once."
             if learner.learns_from == "offline":
                 article = "an"
-                advice += " To go on in an environment, start PPO, SAC or DQN from its checkpoint with init_from."
+                advice = " To go on in an environment, start PPO, SAC or DQN from its checkpoint with init_from."
             raise ConfigError(
                 f"{who} learns from {article} {str(learner.learns_from).title()}DataModule, not from a "
                 f"{type(self).__name__}.{advice}"
             )
+
+    def _replayed(self, policy: Policy) -> list[str]:
+        """The policies whose steps go into a replay buffer."""
+        raise NotImplementedError
 
     def _spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
         if self._known_spaces is None:
@@ -279,7 +284,7 @@ class OnlineDataModule(DataModule):
             seed,
             stream=(self._trainer.global_rank, policy.counters.iterations),
             episode_metrics=self.episode_metrics,
-            for_replay=self.kind == "replay" or any(learner.reads_next_mask for learner in learners.values()),
+            for_replay=bool(self._replayed(policy)) or any(learner.reads_next_mask for learner in learners.values()),
             report_episodes=bool(self._hooks),
             observers=tuple(self._observers),
         )

@@ -5,46 +5,39 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
-from rlpolicy.arguments import count, flag, number
-from rlpolicy.batch import MASK, Batch
-from rlpolicy.checkpoints.format import BUFFERS, IS_EARLIER
+from rlpolicy.arguments import count, number
 from rlpolicy.collect.collector import Collector
-from rlpolicy.data.base import Progress, gather_on_first_rank
-from rlpolicy.data.buffer import GOAL_OUTCOME, STEP, Priorities, ReplayBuffer
+from rlpolicy.data.base import Progress
+from rlpolicy.data.buffer import GOAL_OUTCOME, ReplayBuffer
 from rlpolicy.data.demonstrations import Demonstrations, DemonstrationSource, DemonstrationSteps
 from rlpolicy.data.hindsight import Hindsight
 from rlpolicy.data.iteration import Iteration, IterationLoader
 from rlpolicy.data.offline.dataset import PolicyDataset
 from rlpolicy.data.online import OnlineDataModule
+from rlpolicy.data.policy_replay import EMPTY_BUFFER, PolicyReplay, ReplaySettings, buffer_device, saved_buffers
 from rlpolicy.data.sampler import ReplaySampler, SamplerOptions
-from rlpolicy.data.team_buffer import TeamBuffer, team_steps
 from rlpolicy.envs.episode_metrics import MetricNames
 from rlpolicy.envs.factory import EnvSource
 from rlpolicy.envs.goals import Goals
-from rlpolicy.envs.masks import NO_REPLAYED_TREES
 from rlpolicy.envs.snapshot import NotRestored
 from rlpolicy.envs.vector import PlainEnvs
 from rlpolicy.envs.workers import DEFAULT_TIMEOUT
-from rlpolicy.envs.wrappers import has_reward_wrapper, stacked_frames, time_limit
-from rlpolicy.errors import CheckpointError, ConfigError
-from rlpolicy.memory_limit import Need
-from rlpolicy.policy.mapping import PolicyGroup
+from rlpolicy.envs.wrappers import has_reward_wrapper, time_limit
+from rlpolicy.errors import ConfigError
 from rlpolicy.policy.policy import Policy
-from rlpolicy.policy.sizing import large_space
 from rlpolicy.policy.statistics import RolloutStats
 from rlpolicy.policy.team import TeamOffPolicy
 from rlpolicy.schedules import Schedule, Scheduled
 
-_DEFAULT_WARMUP = 1000
+_OUTCOME_BYTES = 6  # of a slot, with hindsight
 # Steps are added to the buffer in batches, because each insert has a fixed cost of several steps' time.
 # At most 64 are pending, and at most one for every 16 that the buffer holds.
 _MAX_PENDING, _HELD_PER_PENDING = 64, 16
@@ -83,12 +76,17 @@ class ReplayDataModule(OnlineDataModule):
         worker_restarts: How often, on each rank, a worker that crashed or hung is replaced before the run stops.
         policy_lag: With 1, runners play the next rollout_steps during the updates that follow the last ones.
         restart_on: Exceptions after which an environment is rebuilt and loses its episode, such as [ConnectionError].
-
-    Attributes:
-        buffers: The replay buffers by policy name, which is empty for a lone policy.
     """
 
     kind = "replay"
+    minibatch_size: int
+    updates_per_step: float
+    buffer_size: int
+    warmup_steps: int | None
+    n_step: int
+    prioritized: bool
+    burn_in: int
+    save_buffer: bool
 
     def __init__(
         self,
@@ -125,15 +123,8 @@ class ReplayDataModule(OnlineDataModule):
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         self.rollout_steps = count("rollout_steps", rollout_steps, 1, 2**20)
-        self.minibatch_size = count("minibatch_size", minibatch_size, 1, 2**20)
-        self.updates_per_step = number("updates_per_step", updates_per_step, 1e-6, 1e3)
-        self.buffer_size = count("buffer_size", buffer_size)
-        self.warmup_steps = None if warmup_steps is None else count("warmup_steps", warmup_steps, 0)
-        self.n_step = count("n_step", n_step, 1, 100)
-        self.burn_in = count("burn_in", burn_in, 0, 1000)
-        self.prioritized = flag("prioritized", prioritized)
-        self.save_buffer = flag("save_buffer", save_buffer)
-        self.priority_alpha = number("priority_alpha", priority_alpha, 0, 1)
+        self._settings = ReplaySettings(**{field.name: given[field.name] for field in fields(ReplaySettings)})
+        vars(self).update(vars(self._settings))
         self.iteration_steps = count("iteration_steps", iteration_steps, 1, 10**6)
         self.hindsight = number("hindsight", hindsight, 0, 1)
         self.demonstration_share = number("demonstration_share", demonstration_share, 0.001, 0.999)
@@ -144,7 +135,7 @@ class ReplayDataModule(OnlineDataModule):
         given |= {name: value for name, value in vars(self).items() if name in given}
         super().__init__(given, default_num_envs=1)
         self.priority_beta = Schedule("priority_beta", priority_beta, high=1)
-        self.buffers: dict[str, ReplayBuffer] = {}
+        self._replays: dict[str, PolicyReplay] = {}
         self._samplers: dict[str, ReplaySampler] = {}
         self._hindsight: Hindsight | None = None
         self._datasets: dict[str, PolicyDataset] = {}  # the demonstrations, until a run takes them up
@@ -157,8 +148,13 @@ class ReplayDataModule(OnlineDataModule):
         self._loaded_warm_starts: list[str] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        emptied: dict[str, Any] = {name: {} for name in ("buffers", "_samplers", "_datasets", "_demonstration_steps")}
+        emptied: dict[str, Any] = {name: {} for name in ("_replays", "_samplers", "_datasets", "_demonstration_steps")}
         return super().__getstate__() | emptied | {"_steps_added": 0, "_filled_by": None, "_hindsight": None}
+
+    @property
+    def buffers(self) -> dict[str, ReplayBuffer]:
+        """The replay buffers by policy name, which is empty for a lone policy."""
+        return {name: replay.buffer for name, replay in self._replays.items()}
 
     def make_sampler(self, buffer: ReplayBuffer, policy: Policy, options: SamplerOptions) -> ReplaySampler:
         """The sampler of one policy's minibatches. Override this to return a subclass of `ReplaySampler`.
@@ -192,7 +188,7 @@ class ReplayDataModule(OnlineDataModule):
             left = (self._total_steps - policy.counters.env_steps) / self._trainer.world_size / envs
         with policy.lock:
             policy.begin_iteration(horizon)
-            warmup = math.ceil(min((self._warmup_steps(horizon) - self._steps_added) / envs, left - steps))
+            warmup = math.ceil(min((self._settings.warmup_in(horizon) - self._steps_added) / envs, left - steps))
             if warmup > 0:
                 self._warm_up(policy, collector, stats, warmup)
                 left -= warmup
@@ -283,11 +279,8 @@ class ReplayDataModule(OnlineDataModule):
         with policy.lock, policy.acting():
             rollout = collector.take()
             self._preprocess(rollout)
-            before_hooks = {
-                group.name: _with_masks(group, steps.batch.map(torch.clone))
-                for group, steps in zip(self._groups, rollout.groups, strict=True)
-                if group.name in self.buffers and (self._hooks or group.policy.has_own_postprocessing)
-            }
+            played = {steps.name: steps for steps in rollout.groups}
+            collected = {name: own.before_hooks(played[name], bool(self._hooks)) for name, own in self._replays.items()}
             batches = self._postprocess(rollout)
             if self._hindsight is not None:
                 [(_, batch)] = batches
@@ -296,19 +289,10 @@ class ReplayDataModule(OnlineDataModule):
             stats.add(rollout.stats)
             for learner in policy.current_learners().values():
                 learner.move_exploration(learner.counters.timestep + stats.env_steps * self._trainer.world_size)
-        cut_off = {steps.name: np.array(steps.cut_off) for steps in rollout.groups if len(steps.cut_off)}
         for group, batch in batches:
-            steps, collected = _with_masks(group, batch), before_hooks.get(group.name)
-            if isinstance(group.policy, TeamOffPolicy):
-                played, agents = (collected or steps)["valid"], len(group.agents)
-                with policy.lock, torch.no_grad():
-                    steps = group.policy.postprocess_team(team_steps(steps, agents, played))
-                collected = collected and team_steps(collected, agents)
-            if group.name in cut_off:
-                self.buffers[group.name].end_episodes(cut_off[group.name] // _agents_per_slot(group.policy))
-            self.buffers[group.name].add(steps, collected)
-        for name in self.buffers.keys() - {group.name for group, _ in batches}:
-            self.buffers[name].end_episodes()  # its policy is not learning now, so it misses these steps
+            self._replays[group.name].add(played[group.name], batch, collected[group.name])
+        for name in self._replays.keys() - {group.name for group, _ in batches}:
+            self._replays[name].buffer.end_episodes()  # its policy is not learning now, so it misses these steps
         self._steps_added += self._steps_pending * self.envs.count
         self._steps_pending = 0
         stats.seconds["load"] += perf_counter() - started
@@ -317,35 +301,25 @@ class ReplayDataModule(OnlineDataModule):
 
     def needed_bytes(self, policy: Policy) -> int:
         """The size in bytes of the full buffers of a built policy."""
-        length = self.buffer_size // self.envs.count
-        return sum(length * self._rings(group) * self._slot_bytes(group.policy) for group in self._learners(policy))
+        return sum(replay.most_bytes for replay in self._new_replays(policy).values())
 
     def check_policy(self, policy: Policy, total_steps: int | None) -> None:
         super().check_policy(policy, total_steps)
-        learners = [group.policy for group in self._learners(policy)]
-        longest = max(learner.steps_per_row for learner in learners)
+        replays = self._new_replays(policy).values()
+        learners = [replay.group.policy for replay in replays]
         if self.burn_in and all(learner.memory is None for learner in learners):
             raise ConfigError("burn_in warms up a memory, but the policy has none. Set memory, or leave burn_in out.")
-        if self.minibatch_size < longest:
-            raise ConfigError(f"minibatch_size is {self.minibatch_size}, less than one sequence ({longest} steps).")
-        if any(learner.action_tree or learner.limited_by == "tree" for learner in learners):
-            raise ConfigError(NO_REPLAYED_TREES)
         teams = [learner for learner in learners if isinstance(learner, TeamOffPolicy)]
-        if any(learner.reads_state for learner in learners if learner not in teams):
-            raise ConfigError("To replay the global state, subclass TeamOffPolicy. Or use a RolloutDataModule.")
         if teams and (self.hindsight or self._demonstrations is not None):
             raise ConfigError(f"{type(teams[0]).__name__} replays a team's steps, without hindsight or demonstrations.")
-        window = longest + self.n_step + self.burn_in + max(map(self._frames, learners))
-        if self.buffer_size < (least := 2 * (self._round()[0] + window) * self.envs.count):
-            raise ConfigError(f"buffer_size is {self.buffer_size:,}, but these settings need at least {least:,}.")
-        fix = f"{large_space(max(learners, key=self._slot_bytes), 1)}Lower buffer_size."
-        buffer = Need(self.needed_bytes(policy), f"A replay buffer of {self.buffer_size:,} steps", fix)
-        self._refuse_past_memory(learners, self.minibatch_size, buffer)
-        if total_steps is not None and self._warmup_steps(total_steps) >= total_steps:
+        for replay in replays:
+            replay.check(self._round()[0])
+        self._refuse_past_memory(learners, self.minibatch_size, *(replay.need() for replay in replays))
+        if total_steps is not None and self._settings.warmup_in(total_steps) >= total_steps:
             raise ConfigError(f"warmup_steps ({self.warmup_steps:,}) leaves none of total_steps to learn in. Lower it.")
         self._hindsight = Hindsight(self.hindsight, Goals(self.envs), policy) if self.hindsight else None
         if self._demonstrations is not None:
-            self._read_demonstrations(self._demonstrations, policy, longest)
+            self._read_demonstrations(self._demonstrations, policy, max(one.steps_per_row for one in learners))
 
     def _read_demonstrations(self, demonstrations: Demonstrations, policy: Policy, steps_per_row: int) -> None:
         if self.minibatch_size < 2 * steps_per_row:
@@ -372,43 +346,24 @@ class ReplayDataModule(OnlineDataModule):
 
     def _capacity(self) -> int:
         """The most steps of each environment that may be pending: whole rounds, and a small part of the buffer."""
-        steps, most = self._round()[0], min(_MAX_PENDING, self.buffer_size // _HELD_PER_PENDING) // self.envs.count
+        steps, most = (
+            self._round()[0],
+            min(_MAX_PENDING, self.buffer_size // _HELD_PER_PENDING) // self.envs.count,
+        )
         return steps if self.vectorization == "runners" else max(most // steps, 1) * steps
 
-    def _warmup_steps(self, total_steps: int | None) -> int:
-        if self.warmup_steps is not None:
-            return self.warmup_steps
-        return min(_DEFAULT_WARMUP, total_steps // 10) if total_steps else _DEFAULT_WARMUP
+    def _replayed(self, policy: Policy) -> list[str]:
+        return list(policy.possible_learners())
 
-    def _learners(self, policy: Policy) -> list[PolicyGroup]:
-        """The groups that may learn. Each has a buffer."""
-        return [group for group in self._policy_mapping(policy).groups if group.name in policy.possible_learners()]
-
-    def _rings(self, group: PolicyGroup) -> int:
-        return max(len(group.agents), 1) // _agents_per_slot(group.policy) * self.envs.count
-
-    def _frames(self, policy: Policy) -> int:
-        """The frames in a stack that the buffer takes apart. A team's are kept whole, as agents come and go."""
-        return 1 if isinstance(policy, TeamOffPolicy) else policy.frame_stack * self._wrapper_frames(policy)
-
-    def _wrapper_frames(self, policy: Policy) -> int:
-        """Those of them that come from a `FrameStackObservation`, which must be the last to change observations."""
-        envs = self.envs
-        if policy.frame_stack > 1 or not isinstance(envs, PlainEnvs):
-            return 1
-        return envs.apply(partial(stacked_frames, seen=envs.observations.space))[0]
-
-    def _slot_bytes(self, policy: Policy) -> int:
-        """One slot of a policy's buffer: a frame, an action, a mask, the memory's state, and the small columns."""
-        history = policy.history
-        frame = policy.observation_codec.allocate(1).nbytes * policy.frame_stack // self._frames(policy)
-        state = 4 * (sum(history.memory) + history.action_columns + history.uses_reward)
-        small = 12 + (9 if self.prioritized else 0) + (6 if self.hindsight else 0)
-        own = frame + 8 * len(policy.action_columns) + policy.distribution.logits + state
-        if not isinstance(policy, TeamOffPolicy):
-            return own + small
-        shared = policy.state_codec.allocate(1).nbytes if policy.reads_state else 0
-        return (own + 14) * len(policy.team_agents) + shared + small
+    def _new_replays(self, policy: Policy) -> dict[str, PolicyReplay]:
+        """One for each policy that may learn. They have no buffers yet."""
+        mapping, extra_bytes = self._policy_mapping(policy), _OUTCOME_BYTES if self.hindsight else 0
+        learners = policy.possible_learners()
+        return {
+            group.name: PolicyReplay(group, self.envs, self._settings, mapping.grows(group), extra_bytes)
+            for group in mapping.groups
+            if group.name in learners
+        }
 
     # Starting a run, and checkpoints.
 
@@ -424,35 +379,26 @@ class ReplayDataModule(OnlineDataModule):
     def _open_buffers(self, policy: Policy) -> None:
         """Give each policy that may learn a buffer and a sampler. The buffer gets a checkpoint's steps."""
         if self._filled_by is not policy or self._loaded_state is not None:
-            self.buffers, self._steps_added, self._filled_by = {}, 0, policy
+            self._replays, self._steps_added, self._filled_by = {}, 0, policy
         self._samplers, self._steps_pending, self._loaded_exactly = {}, 0, True
-        length, device = self.buffer_size // self.envs.count, _buffer_device(self.needed_bytes(policy), policy.device)
+        saved, device = self._loaded_state or {}, buffer_device(self.needed_bytes(policy), policy.device)
         steps, updates = self._round()
         minibatches = 1 if self.prioritized else updates * self._capacity() // steps
         options = SamplerOptions(self.minibatch_size, minibatches, self.n_step, self.burn_in, self._hindsight)
         self._open_demonstrations(device)
-        for group in self._learners(policy):
-            if group.name not in self.buffers:
-                rings, frames = self._rings(group), self._frames(group.policy)
-                priorities = Priorities(rings * length, self.priority_alpha) if self.prioritized else None
-                lookback = frames - 1 + self.burn_in
-                kind = TeamBuffer if isinstance(group.policy, TeamOffPolicy) else ReplayBuffer
-                self.buffers[group.name] = kind(rings, length, frames, lookback, device, priorities)
-            try:
-                self._loaded_exactly &= self._load_buffer(group, self._loaded_state or {})
-            except CheckpointError:
-                raise
-            except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
-                raise CheckpointError(f"The saved replay buffer is damaged: {error!r}.") from error
-            recorded = self._demonstration_steps.get(group.name)
+        for name, new in self._new_replays(policy).items():
+            if name not in self._replays:
+                self._replays[name] = new
+                new.open(device)
+            replay = self._replays[name]
+            was_saved, is_exact = replay.load(saved, self._trainer)
+            self._steps_added = int(saved.get("steps", 0)) if was_saved else self._steps_added
+            self._loaded_exactly &= is_exact
+            recorded = self._demonstration_steps.get(name)
             own = replace(options, demonstrations=recorded, demonstration_share=self.demonstration_share)
-            self._samplers[group.name] = self.make_sampler(self.buffers[group.name], group.policy, own)
+            self._samplers[name] = self.make_sampler(replay.buffer, replay.group.policy, own)
         if self._trainer.ckpt_path and not self._steps_added:
-            warnings.warn(
-                "The run goes on with an empty buffer. To get one back, the checkpoint needs save_buffer on, its "
-                ".replay file beside it, and the same classes of Trainer and DataModule.",
-                stacklevel=1,
-            )
+            warnings.warn(EMPTY_BUFFER, stacklevel=1)
 
     def _open_demonstrations(self, device: torch.device) -> None:
         """Lay the demonstrations out for sampling. A new run's normalisers start from them."""
@@ -464,33 +410,12 @@ class ReplayDataModule(OnlineDataModule):
                 if self._hindsight is not None:
                     self._hindsight.feed_normalizers(rollout)
 
-    def _load_buffer(self, group: PolicyGroup, saved: Mapping[str, Any]) -> bool:
-        """Load this rank's share of a policy's saved buffers. Returns whether the result is one of them, slot for slot.
-
-        Fewer ranks than before share all the buffers out, and more take copies.
-        """
-        buffer, by_key, trainer = self.buffers[group.name], saved.get(BUFFERS, {}), self._trainer
-        keys = list(itertools.takewhile(by_key.__contains__, (_key(group.name, rank) for rank in itertools.count())))
-        states = [by_key[key] for key in keys[trainer.global_rank % max(len(keys), 1) :: trainer.world_size]]
-        for state in states:
-            buffer.load_state_dict(state)
-            self._steps_added = int(saved["steps"])
-            _refuse_impossible_actions(group.policy, state["columns"])
-            if "obs" in buffer.columns:
-                blank = group.policy.blank_observations(_agents_per_slot(group.policy) * group.policy.frame_stack)
-                sizes = [leaf[0].numel() * buffer.frames for leaf in tree_leaves(buffer.columns["obs"])]
-                if sizes != [leaf.numel() for leaf in tree_leaves(blank)]:
-                    raise ValueError("its observations are of another space")
-        return len(states) == 1 and buffer.has_layout_of(states[0]) and IS_EARLIER not in saved
-
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {}
         if self.save_buffer and self._loaded_state is not None:  # the loaded buffers have not been opened yet
             state = dict(self._loaded_state)
         elif self.save_buffer:
-            ranks = gather_on_first_rank({name: buffer.state_dict() for name, buffer in self.buffers.items()})
-            buffers = {_key(name, rank): one for rank, own in enumerate(ranks) for name, one in own.items()}
-            state = {"steps": self._steps_added, BUFFERS: buffers}
+            state = {"steps": self._steps_added} | saved_buffers(self.buffers)
         state |= super().state_dict()
         if self._filled_by is not None:
             state["warm_started"] = self._warm_started(self._filled_by)
@@ -514,36 +439,3 @@ class ReplayDataModule(OnlineDataModule):
             raise NotRestored("the buffer is not as it was")
         super()._restore_progress(collector, progress)
         self._draws.bit_generator.state = progress["draws"]
-
-
-def _key(name: str, rank: int) -> str:
-    """What one rank's buffer for a policy is saved under."""
-    return f"{name}@{rank}" if rank else name
-
-
-def _agents_per_slot(policy: Policy) -> int:
-    return len(policy.team_agents) if isinstance(policy, TeamOffPolicy) else 1
-
-
-def _refuse_impossible_actions(policy: Policy, columns: Mapping[str, Any]) -> None:
-    if "actions" in columns:
-        actions = columns["actions"][columns["kind"] == STEP].numpy()
-        if not policy.acting_spec.are_possible(actions.reshape(-1, len(policy.action_columns))).all():
-            raise CheckpointError(
-                f"The saved replay buffer has actions that are not in {policy.action_space}. Move the .replay file "
-                "away, to resume with an empty buffer."
-            )
-
-
-def _buffer_device(needed_bytes: int, device: torch.device) -> torch.device:
-    """The training device, if a buffer would leave it half of its free memory; else the CPU."""
-    fits = device.type == "cuda" and needed_bytes < torch.cuda.mem_get_info(device)[0] / 2
-    return device if fits else torch.device("cpu")
-
-
-def _with_masks(group: PolicyGroup, batch: Batch) -> Batch:
-    """Add masks that allow everything, where agents have shown none yet, so that the buffer's columns never change."""
-    if group.agents and MASK not in batch and (logits := group.policy.distribution.logits):
-        valid = batch["valid"]
-        batch[MASK] = batch[f"new_{MASK}"] = valid.new_ones((*valid.shape, logits))
-    return batch

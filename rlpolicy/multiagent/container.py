@@ -35,11 +35,37 @@ _LOOP_HOOKS = [
 ]
 
 
+class JointOptimizer(torch.optim.Optimizer):
+    """Optimizers of different classes as one, which holds their groups and their state.
+
+    Args:
+        members: Each policy's optimizer.
+        groups: Their parameter groups, each with its `policy`.
+    """
+
+    def __init__(self, members: Mapping[str, torch.optim.Optimizer], groups: list[dict[str, Any]]) -> None:
+        super().__init__(groups, {})
+        self._members = dict(members)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_members": self._members}
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        """Take each member's step, on the groups and the state as they are now. Loading a checkpoint replaces both."""
+        loss = None if closure is None else closure()
+        for name, optimizer in self._members.items():
+            optimizer.param_groups = [group for group in self.param_groups if group["policy"] == name]
+            optimizer.state = self.state
+            optimizer.step()
+        return loss
+
+
 class JointUpdateRule(UpdateRule):
     """Gives each member its own groups, clipping and learning rate, and counts its own valid rows.
 
     Attributes:
         member_rows: The valid rows of each member that learns, in the present minibatch.
+        updating: The members that the present minibatches are for.
     """
 
     policy: "MultiAgent"
@@ -47,6 +73,7 @@ class JointUpdateRule(UpdateRule):
     def __init__(self, policy: "MultiAgent") -> None:
         super().__init__(policy)
         self.member_rows: dict[str, Tensor] = {}
+        self.updating: list[str] = []
 
     def trained_groups(self) -> dict[str, list[nn.Parameter]]:
         return self.policy.parameter_groups()
@@ -54,7 +81,7 @@ class JointUpdateRule(UpdateRule):
     def activate_groups(self) -> None:
         super().activate_groups()
         self.active = {group: ~flag for group, flag in self.active.items()}  # only the learners' groups are active
-        self.member_rows, self.group_rows = {}, {}
+        self.member_rows, self.group_rows, self.updating = {}, {}, list(self.policy.learning)
         for name, member in self.policy.current_learners().items():
             member.update_rule.activate_groups()
             flags = member.update_rule.active
@@ -64,6 +91,11 @@ class JointUpdateRule(UpdateRule):
             for key, control in member.update_rule.rate_controls.items():
                 groups = [f"{name}/{group}" for group in control.groups]
                 self.rate_controls[f"{name}/{key}"] = control._replace(groups=groups)
+
+    def begin_turn(self, names: Sequence[str]) -> None:
+        self.updating = list(names)
+        for rows in self.member_rows.values():
+            rows.zero_()
 
     def clip_limits(self, gradient_clip_val: float | None = None) -> dict[str, float | None]:
         return {
@@ -84,7 +116,7 @@ class JointUpdateRule(UpdateRule):
 
 
 class MultiAgent(Policy):
-    """Several policies in one PettingZoo environment. Each keeps its own options, normalisers and clipping.
+    """Several policies in one multi-agent environment. Each keeps its own options, normalisers and clipping.
 
     Args:
         policies: Names, each with a policy: PPO, {class_path: PPO, init_args: {...}}, {checkpoint: PATH}, random,
@@ -208,13 +240,16 @@ class MultiAgent(Policy):
 
     @property
     def learns_from(self) -> str | None:  # type: ignore[override]
-        """What the first of the policies that learn declares."""
-        return next(filter(None, (policy.learns_from for policy in self.current_learners().values())), None)
+        """What the policies that learn declare. Rollouts can fill replay buffers too, so they come first."""
+        kinds = [policy.learns_from for policy in self.current_learners().values()]
+        return "rollout" if "rollout" in kinds else next(filter(None, kinds), None)
 
     # Who plays which agent.
 
     def set_spaces(self, observation_space: gym.Space[Any], action_space: gym.Space[Any], source: str = "") -> None:
-        raise ConfigError("A MultiAgent needs a PettingZoo environment. For one agent, use one of its policies.")
+        raise ConfigError(
+            "A MultiAgent needs a PettingZoo environment or an rp.MultiAgentEnv. For one agent, use one policy."
+        )
 
     def require_spaces(self) -> None:
         named = {name for lineup in self.mapping.lineups if isinstance(lineup, dict) for name in lineup.values()}
@@ -320,21 +355,25 @@ class MultiAgent(Policy):
 
     def configure_optimizers(self) -> Any:
         """The members' optimizers as one. Frozen members are in it too, so that a resumed run may train them."""
-        kinds, groups = {}, dict[str, list[dict[str, Any]]]()
+        kinds, own, groups = {}, {}, dict[str, list[dict[str, Any]]]()
         for name, policy in self.built().items():
             optimizers, schedulers, _ = _configure_optimizers(policy.configure_optimizers())
             if len(optimizers) == 1 and not schedulers:
                 kinds[name] = torch.optim.Adam if type(optimizers[0]) is torch.optim.AdamW else type(optimizers[0])
+                own[name] = optimizers[0]
                 groups[name] = [
                     group | {"policy": name, "name": f"{name}/{group.get('name', index)}"}
                     for index, group in enumerate(optimizers[0].param_groups)
                 ]
         wanted = {kinds.get(name) for name in self.possible_learners()} or {torch.optim.Adam}
-        if len(wanted) > 1 or (kind := wanted.pop()) is None:
+        if None in wanted:
             raise ConfigError(
                 f"The policies that learn ({listed(self.possible_learners())}) share one optimizer step, so each needs "
-                "one optimizer, all of one class, and no scheduler. For a changing rate, give lr as a schedule."
+                "one optimizer and no scheduler. For a changing rate, give lr as a schedule."
             )
+        if len(wanted) > 1:
+            return JointOptimizer(own, [group for name in groups for group in groups[name]])
+        kind: Any = wanted.pop()
         return kind([group for name in groups if kinds[name] is kind for group in groups[name]])
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
@@ -392,8 +431,8 @@ class MultiAgent(Policy):
         return {"loss": torch.stack(losses).sum(), **statistics, **self.update_rule.row_counts()}
 
     def after_update(self) -> None:
-        for policy in self.current_learners().values():
-            policy.after_update()
+        for name in self.update_rule.updating or self.learning:
+            self.policies[name].after_update()
 
     def end_iteration(self, statistics: dict[str, float]) -> None:
         frozen = tuple(f"{name}/" for name in self.built() if name not in self.learning)

@@ -12,6 +12,8 @@ from rlpolicy.spaces.choose import codec_for, narrowed_like
 if TYPE_CHECKING:
     from rlpolicy.policy.policy import Policy
 
+_MOST_FIXED_ROWS = 8  # up to so many agents, a row for each costs little
+
 
 @dataclass(frozen=True)
 class PolicyGroup:
@@ -69,6 +71,11 @@ class PolicyMapping:
     groups: list[PolicyGroup]
     lineups: list[dict[Any, int]]
     per_episode: EpisodeMapping | None = None
+
+    def grows(self, group: PolicyGroup) -> bool:
+        """Whether a group's rollouts have rows only for the agents that are alive. A team's agents keep their own."""
+        is_sparse = len(group.agents) > _MOST_FIXED_ROWS or self.per_episode is not None
+        return is_sparse and not (group.policy.team_agents or group.policy.reads_state)
 
 
 def alike(spaces: AgentSpaces, agents: Sequence[Any], model: Any = None) -> list[list[Any]]:

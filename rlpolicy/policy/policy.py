@@ -1206,8 +1206,7 @@ class Policy(KeepsArguments, LightningModule):
         iteration = getattr(loader, "iteration", None)
         for name, learner in self.on_policy_learners().items():
             if iteration is not None and (layers := running_layers(learner)):
-                batch = iteration.minibatch(0)
-                move_running_statistics(learner, layers, batch["policies"][name] if name else batch)
+                move_running_statistics(learner, layers, iteration.samplers[name].minibatch(0))
         if getattr(trainer.strategy.model, "broadcast_buffers", False):  # DDP does so only before each loss
             copy_from_first_rank(list(self.buffers()))
         data_metrics = loader.end_iteration() if hasattr(loader, "end_iteration") else None  # type: ignore[union-attr]

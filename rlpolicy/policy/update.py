@@ -154,6 +154,9 @@ class UpdateRule:
             raise ConfigError(f"parameter_groups() has no group {group!r}.{did_you_mean(group, self.active)}")
         return self.active[group]
 
+    def begin_turn(self, names: Sequence[str]) -> None:
+        """From now on, the minibatches are only those of the learners with these names."""
+
     def row_counts(self) -> dict[str, Tensor]:
         """The weights of statistics that do not stand for the whole minibatch; see `Statistics`."""
         return {}

@@ -134,7 +134,7 @@ class UpdateRunner:
         if any(other != used[0] for other in used):
             raise TracingError("the ranks' losses reach different parameters")
 
-        if self._choice.path == "fused":
+        if self._choice.path == "fused" and not iteration.start:  # policies that take turns have a graph each
             self._choice.check_graph(hashlib.sha256(repr(fingerprints).encode()).hexdigest())
         # Unless the user asked for the fused path, the first iteration does not wait for the compiler.
         if self._choice.path == "fused" and not all(are_compiled) and (self._choice.is_forced or trainer.current_epoch):

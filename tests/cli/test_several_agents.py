@@ -24,6 +24,24 @@ def test_coma_on_simple_spread_trains_tests_resumes_records_and_exports(cli):
     assert_same_state(rp.load("runs/version_0"), rp.load("runs/version_2"))
 
 
+MIXED = """
+model: {class_path: MultiAgent, init_args: {policies: {agent_0: DQN, agent_1: PPO}}}
+data:
+  env: rlpolicy/TwoStep-v0
+  per_policy:
+    agent_0: {buffer_size: 1e3, minibatch_size: 4}
+"""
+
+
+@pytest.mark.slow
+def test_ppo_and_dqn_from_yaml_resume_with_the_buffer(cli):
+    Path("mixed.yaml").write_text(MIXED)
+    cli(f"fit -c mixed.yaml --data.per_policy.agent_0.updates_per_step 0.125 --trainer.strategy stock {SMALL}")
+    assert "differ" not in cli(f"fit --ckpt_path {CKPT} --total_steps 96")
+    assert rp.load("runs/version_1").counters.updates == 3 * (1 + 4)
+    assert "agent_1" in cli("test --ckpt_path runs/version_1 --episodes 1")
+
+
 TAG = """
 model:
   class_path: MultiAgent

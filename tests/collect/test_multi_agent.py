@@ -103,7 +103,7 @@ def test_minibatches_hold_each_move_once_and_replay_its_probability(options, env
         with policy.acting():
             rows = policy.postprocess_rollout(rollout[""])
         group, turn_based = PolicyGroup("", policy, data.agent_spaces().agents), data.agent_spaces().turn_based
-        sampler, seen = data._deal(2, turn_based, group, rows), []
+        sampler, seen = data._deal(2, 1, turn_based, group, rows), []
         for batch in map(sampler.minibatch, range(2)):
             logp, valid = policy.action_distribution(batch).logp(batch["actions"]), batch["valid"]
             torch.testing.assert_close(logp[valid], batch["action_logp"][valid])

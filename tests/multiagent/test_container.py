@@ -201,9 +201,10 @@ class Hooked(rp.PPO):
         raise AssertionError
 
 
-class WithSGD(rp.PPO):
+class WithScheduler(rp.PPO):
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
+        optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
 
 
 @pytest.mark.parametrize(
@@ -225,7 +226,7 @@ class WithSGD(rp.PPO):
         (lambda: rp.MultiAgent({"x.y": "PPO"}), "may have letters"),
         (lambda: rp.MultiAgent(dict.fromkeys("xy", rp.PPO())), "x and y are one object"),
         (lambda: rp.MultiAgent({"chief": Hooked, "crew": "random"}, CHIEF), "overrides on_train_epoch_end"),
-        (lambda: rp.MultiAgent({"agent": "PPO", "agent_2": WithSGD}), "all of one class"),
+        (lambda: rp.MultiAgent({"agent": "PPO", "agent_2": WithScheduler}), "one optimizer and no scheduler"),
     ],
 )
 def test_bad_input_is_refused_by_name_before_any_step(make, message):
