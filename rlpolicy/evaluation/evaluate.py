@@ -121,7 +121,9 @@ def evaluate(
                 seats = _seats_of(policy if in_place_of is None else in_place_of, agents)
                 if every_seat:
                     to_play = [scenario for scenario in to_play for _ in seats]
-            writers = [*sinks] if trace is None else [*sinks, TracePrinter(trace, to_play)]
+            writers = list(sinks)
+            if trace is not None:
+                writers.append(TracePrinter(trace, to_play))
             runner = EpisodeRunner(
                 scenarios=to_play,
                 one_by_one=scenarios is not None,

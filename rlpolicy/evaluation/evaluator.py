@@ -147,7 +147,7 @@ class Evaluator(Callback):
         wrappers = [(getattr(wrapper, "__name__", ""), outline(kwargs)) for wrapper, kwargs in factory.wrappers]
         scenarios = [replace(scenario, options=hidden(scenario.options)) for scenario in self._planned]
         conditions = factory.name, hidden(outline(factory.kwargs)), hidden(wrappers), scenarios
-        return (*conditions, hidden(identities(self._opponents))) if self._opponents else conditions
+        return (*conditions, identities(self._opponents)) if self._opponents else conditions
 
     def metric_names(self, policy: Policy, data: object) -> list[str]:
         """The names that `scores` may have for this policy in this data's environment."""
@@ -204,8 +204,11 @@ class Evaluator(Callback):
             needed = data.envs.apply(changing_wrappers)[0]
 
         def check_wrappers(episode: int, envs: EnvGroup) -> None:
-            advice = "Give eval_wrappers, or [] to evaluate in eval_env as it is."
+            advice = "Give eval_wrappers, or [] to evaluate in the environment as it is."
             refuse_missing_wrappers(needed, envs.built()[0], advice=advice)
+            for name, opponent in self._opponents.items() if self.wrappers is None else ():
+                for own in opponent.current_learners().values():
+                    refuse_missing_wrappers(own.outside_wrappers, envs.built()[0], f"opponent {name!r}", advice)
 
         arguments: dict[str, Any] = self._arguments | ({"episodes": 1} if self.scenarios is None else {})
         try:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rlpolicy.checkpoints.describe import describe, digest, outline
+from rlpolicy.checkpoints.describe import describe, digest
 from rlpolicy.errors import ConfigError, RLPolicyError
 from rlpolicy.evaluation.evaluate import evaluate
 from rlpolicy.evaluation.result import Evaluation
@@ -42,10 +42,10 @@ def load_opponents(specs: Mapping[str, Any]) -> dict[str, Policy]:
     return {name: opponent_from(name, spec) for name, spec in specs.items()}
 
 
-def identities(opponents: Mapping[str, Policy]) -> dict[str, Any]:
-    """Plain data that differs if an opponent is another function, or has other weights."""
+def identities(opponents: Mapping[str, Policy]) -> dict[str, str]:
+    """A hash of each opponent, which differs if it is another function, or has other weights."""
     return {
-        name: [outline(own.scripted_by), digest([describe(weight) for weight in own.parameters()]), own.always_explores]
+        name: digest([describe(own.scripted_by), own.always_explores, *map(describe, own.parameters())])
         for name, own in opponents.items()
     }
 

@@ -188,6 +188,12 @@ def test_bad_opponents_are_refused_before_training(opponents, env, message):
     assert policy.counters.env_steps == 0
 
 
+def test_an_opponent_needs_the_wrappers_of_its_training():
+    (opponent := playing(0)).outside_wrappers = ("Mirror",)
+    with pytest.raises(rp.ConfigError, match="opponent 'old' was trained behind the wrappers 'Mirror'"):
+        fit(rp.PPO(), HighCard, 1, {"eval_every_steps": 1, "eval_opponents": {"old": opponent}}, **SMALL)
+
+
 @pytest.mark.slow
 def test_a_resumed_run_keeps_its_best_only_against_the_same_opponents(capsys):
     env = f"fit --env {__name__}:HighCard --total_steps"
