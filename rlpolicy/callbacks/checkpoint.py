@@ -7,6 +7,7 @@ import pprint
 import time
 import uuid
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +25,6 @@ from rlpolicy.checkpoints.outputs import copy_file, set_aside
 from rlpolicy.errors import CheckpointError, ConfigError, RLPolicyError, did_you_mean
 from rlpolicy.evaluation.evaluator import LEARNER_RETURN, Evaluator
 from rlpolicy.evaluation.opponents import OPPONENT_SCORE
-from rlpolicy.evaluation.result import Evaluation
 from rlpolicy.multiagent.container import MultiAgent
 from rlpolicy.multiagent.opponents import PastVersions
 from rlpolicy.policy.policy import Policy
@@ -186,10 +186,14 @@ class BestCheckpoint:
         self._yardstick = self._yardstick_for(policy)
         self.value, self.mean_return, self.path = None, -math.inf, ""
 
-    def consider(self, trainer: Trainer, metrics: dict[str, float], result: Evaluation) -> None:
+    def note_returns(self, sums: Iterable[float], agent_returns: Iterable[Iterable[float]]) -> None:
+        """Learn whether the game is zero-sum from some episodes: their agents' returns, and the sums of those."""
+        largest = max((abs(value) for own in agent_returns for value in own), default=0)
+        if largest and self._is_zero_sum is not False:
+            self._is_zero_sum = all(abs(value) <= 1e-6 * largest for value in sums)
+
+    def consider(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         """Save the policy if this evaluation is the best. On a tie, the policy with more training wins."""
-        if self._is_zero_sum is not False and (paid := [e for e in result.played if any(e.agents.values())]):
-            self._is_zero_sum = all(episode.is_zero_sum for episode in paid)
         if self._is_return and (self._faces_past_versions or self._is_zero_sum):
             return self._keep_none(trainer)
         if (yardstick := self._yardstick_for(trainer.lightning_module)) != self._yardstick:  # one more policy learns
@@ -216,7 +220,7 @@ class BestCheckpoint:
                     print_notice(f"{error} This evaluation is passed over.")
 
     def _keep_none(self, trainer: Trainer) -> None:
-        """The return cannot tell a better policy from a worse one. Evaluations of only draws may have left a file."""
+        """The return cannot tell a better policy from a worse one. A file from before that was known is moved aside."""
         if trainer.is_global_zero:
             reason = "against past versions the opponent changes" if self._faces_past_versions else "it is always 0"
             warnings.warn(

@@ -129,6 +129,12 @@ class PeriodicEvaluation(PeriodicCallback):
             if trainer.is_global_zero and path.exists():
                 trainer.print(f"{path} is moved to {set_aside([path])}.")
 
+    def on_train_epoch_end(self, trainer: Trainer, policy: Policy) -> None:
+        if (stats := policy.rollout_stats) is not None:  # greedy players may only ever draw, so training tells more
+            sums = [*stats.returns, *stats.series.get("episode/learner_return_mean", ())]
+            self.best.note_returns(sums, (own for tag, own in stats.series.items() if tag.startswith("agents/")))
+        super().on_train_epoch_end(trainer, policy)
+
     def measure(self, trainer: Trainer, policy: Policy) -> None:
         validation_loop(trainer).run_now()
 
@@ -149,7 +155,8 @@ class PeriodicEvaluation(PeriodicCallback):
                 names = {"opponent": opponent} | ({"policy": learner} if learner else {})
                 rows += [row | names for row in games.rows()]
             self._table.add({"steps": policy.counters.steps} | row for row in rows)
-        self.best.consider(trainer, self.evaluator.scores, result)
+        self.best.note_returns([*result.returns, *result.learner_returns], result.agent_returns.values())
+        self.best.consider(trainer, self.evaluator.scores)
         if self.target_return is not None and result.mean_learner_return >= self.target_return:
             trainer.should_stop = self.reached_target = True
 

@@ -325,7 +325,7 @@ def _saved_evaluation(saved: Settings, given: Settings) -> Settings:
     if given.get("eval_env", saved.get("eval_env")) != saved.get("eval_env"):
         options.pop("eval_env_kwargs", None)  # they were another environment's
     if isinstance(added := given.get("eval_opponents"), dict) and isinstance(old := saved.get("eval_opponents"), dict):
-        options["eval_opponents"] = {name: spec for name, spec in old.items() if name not in added}
+        options["eval_opponents"] = {name: spec for name, spec in old.items() if str(name) not in map(str, added)}
     for name in eval_options_with_own_code(options):
         raise ConfigError(
             f"The checkpoint sets trainer.{name} to {options[name]!r:.200}. A file may not choose what to load. "

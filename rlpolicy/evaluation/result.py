@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -56,13 +55,6 @@ class PlayedEpisode:
     def points(self) -> float:
         """1 if the policy earned more than its opponent's agents did on average, 0 if less, and 0.5 for a draw."""
         return game_points(self.policies.get("policy", 0), self.policies.get("opponent", 0))
-
-    @property
-    def is_zero_sum(self) -> bool:
-        """Whether some of its own agents gained just what the others lost."""
-        returns = [value for agent, value in self.agents.items() if self.own_agents is None or agent in self.own_agents]
-        gains = sum(value for value in returns if value > 0)
-        return gains > 0 and math.isclose(gains, -sum(value for value in returns if value < 0), rel_tol=1e-6)
 
     def conditions(self) -> dict[str, Any]:
         """The cells of a table's row that say which episode it is."""

@@ -30,16 +30,20 @@ def member_from(name: str, spec: Any) -> Member:
 
 def opponent_from(name: str, spec: Any) -> Policy:
     """The opponent that `spec` is or describes. Text is "random", `module:function` or a checkpoint's path."""
-    explores = False
+    explores, has_script = False, isinstance(spec, Mapping) and "script" in spec
     if isinstance(spec, str | os.PathLike) and spec != "random":
         is_script = isinstance(spec, str) and re.fullmatch(r".+:[^\W\d]\w*", spec)
         spec = {"script" if is_script else "checkpoint": str(spec)}
     elif isinstance(spec, Mapping) and "checkpoint" in spec:
         spec = dict(spec)
         explores = flag("explore", spec.pop("explore", False))
+    elif isinstance(spec, PastVersions | type) or not (callable(spec) or isinstance(spec, str) or has_script):
+        raise ConfigError(
+            f"The opponent {name!r} must be random, module:function, a checkpoint or {{checkpoint: PATH, explore: "
+            f"true}}; or from Python, a function or a policy. But it is {spec!r:.100}."
+        )
     opponent = member_from(name, spec)
-    if isinstance(opponent, PastVersions):
-        raise ConfigError(f"The opponent {name!r} must stay the same, so give a checkpoint in place of past versions.")
+    assert isinstance(opponent, Policy)
     if explores:
         opponent.always_explores = True
         opponent.move_exploration()

@@ -157,15 +157,18 @@ def test_opponents_leave_training_as_it_was():
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
-def test_zero_sum_self_play_without_opponents_keeps_no_best_checkpoint():
-    edge = [0]  # only the second evaluation is no draw
+@pytest.mark.parametrize("is_decided_in", ["training", "second evaluation"])
+def test_zero_sum_self_play_without_opponents_keeps_no_best_checkpoint(is_decided_in):
+    edge, policy = [0], playing(0)  # greedy players draw unless there is an edge
+    if is_decided_in != "training":
+        policy.actor[-1].bias.data *= 50
 
     def change(trainer, policy):
-        edge[0] = int(policy.counters.iterations == 2)
+        edge[0] = int(is_decided_in != "training" and policy.counters.iterations == 2)
 
     options = KEEPS | {"callbacks": [LambdaCallback(on_validation_start=change)]}
     with pytest.warns(UserWarning, match="No best.ckpt is kept.*eval_opponents"):
-        trainer = fit(rp.PPO(), lambda: HighCard(edge[0]), 3, options, **SMALL)
+        trainer = fit(policy, lambda: HighCard(edge[0]), 3, options, **SMALL)
     assert not best_file(trainer).exists()
     assert trainer.evaluation.best_model_path == ""
 
@@ -176,7 +179,7 @@ def test_zero_sum_self_play_without_opponents_keeps_no_best_checkpoint():
         (["random"], HighCard, "give each opponent a name"),
         ({"a/b": "random"}, HighCard, "may have letters"),
         ({"old": "nowhere.ckpt"}, HighCard, "'old'.*nowhere.ckpt"),
-        ({"old": {"past": "me"}}, HighCard, "must stay the same"),
+        ({"old": {"past": "me"}}, HighCard, "'old' must be random"),
         ({"wild": lambda obs: 7}, HighCard, "Against 'wild'.*gave 7"),
         ({"random": "random"}, "CartPole-v1", "needs a multi-agent environment"),
     ],
