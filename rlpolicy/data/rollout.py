@@ -48,7 +48,7 @@ class RolloutDataModule(OnlineDataModule):
     Args:
         env: A registered Gymnasium or PettingZoo id (module:Id too), or your own class as my_envs.Name,
             my_envs:Name or my_envs.py:Name. From Python, also a callable that returns an environment, a vector
-            environment or a tensor simulator, or one that is already built.
+            environment or a tensor simulator; one that is already built; or a list with a callable for each copy.
         num_envs: Environments on each rank. Null means 8, or as many as your own vector environment or simulator has.
         rollout_steps: Steps of each environment in one iteration.
         minibatch_size: Environment steps in one gradient update, on each rank, with a row for each agent that

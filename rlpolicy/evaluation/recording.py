@@ -28,7 +28,6 @@ from rlpolicy.evaluation.trajectories import Trajectory
 from rlpolicy.formats.episodes import Episode, Episodes, Tree, map_tree
 from rlpolicy.formats.recording import RecordingWriter
 from rlpolicy.spaces.choose import codec_for
-from rlpolicy.spaces.leaves import as_numbers
 from rlpolicy.spaces.nested import as_tree
 from rlpolicy.storage import AnyPath, PathOrUrl, as_path
 
@@ -51,7 +50,7 @@ def _stacked(space: Any, members: list[Any], path: str) -> Tree:
         padded[...] = members
         return as_tree(padded)
     try:
-        raw = np.array([as_numbers(member).reshape(space.shape) for member in members])
+        raw = np.array(list(map(codec_for(space, path).check, members)))
         stored = raw.astype(space.dtype)
     except (TypeError, ValueError):
         raw = stored = np.zeros(0)
