@@ -9,7 +9,7 @@ model:
     gamma: 0.85
     lambda_: 0.6
     lr: [[0, 3e-3], [100%, 3e-4]]
-    entropy_coeff: 0.08  # with little of it, self-play keeps to a few openings
+    entropy_coeff: 0.08  # keeps the games varied
 data:
   env: classic/connect_four-v3
   num_envs: 64

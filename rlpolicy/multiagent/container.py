@@ -311,12 +311,12 @@ class MultiAgent(Policy):
             groups = member.groups_for(name, spaces, agents, mask_keys)
             self._stand_ins |= {(name, str(agent)): group.policy for group in groups for agent in group.agents}
             return groups
-        versions = None
+        versions = member.present_versions if isinstance(member, PastVersions) else None
         if isinstance(member, PastVersions):
             if member.of not in self.built():
                 raise ConfigError(f"{name} holds past versions of {member.of}, but mapping gives that no agent.")
             member.bind(self.policies[member.of])
-            member, versions = member.player, member.present_versions
+            member = member.player
         try:
             return [PolicyGroup(name, member, member.set_agents(spaces, agents, "one policy"), versions)]
         except ConfigError as error:
