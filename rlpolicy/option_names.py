@@ -34,7 +34,7 @@ OTHER_NAMES = {
         "kl_stop": "target_kl",
         "lr_kl_target": "desired_kl",
         "normalize_advantages": "normalize_advantage",
-        "normalize_observations": "norm_obs obs_normalization empirical_normalization observation_filter",
+        "normalize_observations": "normalize norm_obs obs_normalization empirical_normalization observation_filter",
         "normalize_rewards": "norm_reward",
         "hidden_sizes": "net_arch policy_kwargs fcnet_hiddens model_config hidden_dims actor_hidden_dims",
         "critic_hidden_sizes": "critic_hidden_dims",

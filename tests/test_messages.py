@@ -100,6 +100,7 @@ def test_other_libraries_names_get_ours_in_python(call, message):
         ("--model DQN --model.n_steps 3", " Did you mean 'data.n_step'?"),
         ("--total-timesteps 3", " Did you mean 'total_steps'?"),
         ("--model.use_sde true", ""),
+        ("--policy MlpPolicy", " The networks are chosen by the spaces, and the algorithm by --model."),
         ("--config sb3.yaml", " Did you mean 'model.entropy_coeff'?"),
     ],
 )

@@ -55,6 +55,8 @@ class Parser(argparse.ArgumentParser):
         meant = [ours for _, ours in our_names(last, ("policy", kind, "trainer")) if ours in by_last_part]
         close = last if last in by_last_part else meant[0] if meant else nearest(last, by_last_part)
         hint = f" Did you mean {by_last_part[close]!r}?{caveat(last, close)}" if close else ""
+        if last == "policy" and "hidden_sizes" in by_last_part:  # as in Stable-Baselines3's policy: MlpPolicy
+            hint = " The networks are chosen by the spaces, and the algorithm by --model."
         raise ConfigError(f"There is no option {name!r}.{hint} `{self.prog} --help` lists them.")
 
     def error(self, message: str, ex: Any = None) -> NoReturn:

@@ -1,6 +1,7 @@
 """Players that need no training: random play, and a function of the raw observation."""
 
 import copy
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -38,9 +39,11 @@ def as_policy(player: Player) -> Policy:
     if isinstance(player, str) and player == "random":
         return RandomPlayer()
     if not callable(player) or isinstance(player, type):
+        fix = "Wrap it in a function, as in lambda obs: model.predict(obs)[0]."
+        if isinstance(player, type | str | os.PathLike):
+            fix = "Make an instance of it." if isinstance(player, type) else "Open a checkpoint with rp.load first."
         raise ConfigError(
-            f'The player must be a policy, a function of the observation or "random", but it is {player!r:.80}. '
-            "Open a checkpoint with rp.load first, and make an instance of a class."
+            f'The player must be a policy, a function of the observation or "random", but it is {player!r:.80}. {fix}'
         )
     return Scripted(player)
 

@@ -65,8 +65,8 @@ def refuse_other_class(checkpoint: dict[str, Any], cls: type["Policy"]) -> None:
     kind = saved["class"].rpartition(".")[2]
     if kind not in (base.__name__ for base in cls.__mro__) and set(saved["init_args"]) - option_names(cls):
         raise CheckpointError(
-            f"The checkpoint holds a {kind!s:.80}, which a {cls.__name__} cannot load or resume. Use that class, or "
-            f"begin a new run of {cls.__name__} from its weights with init_from."
+            f"The checkpoint holds a {kind!s:.80}, which a {cls.__name__} cannot load or resume. Use that class. "
+            "Only a new run, with init_from, can change the algorithm."
         )
 
 
