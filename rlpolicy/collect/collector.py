@@ -32,6 +32,7 @@ class ActorGroup:
         learns: Whether a policy may learn from its steps.
         reads_state: Whether its rollouts need the global state and the team's actions.
         grows: Whether only the agents that are alive have rows. Otherwise each has its own in every environment.
+        replays_state: Whether it needs the global state once for each environment, in a rollout's `states`.
     """
 
     name: str
@@ -40,6 +41,7 @@ class ActorGroup:
     learns: bool = True
     reads_state: bool = False
     grows: bool = False
+    replays_state: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,9 @@ class ActorMapping:
             if group.versions is not None:
                 actor.play_versions(group.versions)
             learns, grows = group.name in learners, mapping.grows(group)
-            groups.append(ActorGroup(group.name, actor, group.agents, learns, policy.reads_state, grows))
+            in_rows = policy.reads_state and policy.learns_from != "replay"
+            replays_state = policy.reads_state and learns and not in_rows
+            groups.append(ActorGroup(group.name, actor, group.agents, learns, in_rows, grows, replays_state))
         return cls(groups, mapping.lineups, mapping.per_episode)
 
 

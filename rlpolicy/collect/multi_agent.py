@@ -13,7 +13,7 @@ from rlpolicy.collect.collector import MID_ROLLOUT, ActorMapping, Collector, Col
 from rlpolicy.collect.observer import AgentEnd, StepObserver, choice_columns, copy_raw
 from rlpolicy.collect.rollout import EpisodeResult, Rollout, copy_info
 from rlpolicy.collect.transitions import GlobalState, TransitionBuilder
-from rlpolicy.columns import MASK, leaves
+from rlpolicy.columns import MASK, leaves, map_leaves
 from rlpolicy.distributions.draws import Generator
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
 from rlpolicy.envs.multi_agent import AgentEnvs, Turn
@@ -296,13 +296,16 @@ class MultiAgentCollector(Collector[AgentEnvs]):
 
     def __init__(self, envs: AgentEnvs, actors: ActorMapping, options: CollectorOptions) -> None:
         super().__init__(envs, actors, options)
+        self._keeps_states = any(group.replays_state for group in actors.groups)
+        self._states: list[Step] = []  # of the rollout that is under way
         among = options.first_env, options.num_envs or envs.count
         self._stepper = MultiAgentStepper(
             envs, actors, self.metrics, options.observers, options.for_replay, options.report_episodes, among
         )
         try:
             self._stepper.reset(self.env_seeds)
-            self._state = GlobalState(envs) if any(group.reads_state for group in actors.groups) else None
+            is_read = self._keeps_states or any(group.reads_state for group in actors.groups)
+            self._state = GlobalState(envs) if is_read else None
         except (EnvError, NonFiniteError) as error:
             raise with_step("the first reset", error) from None
         self._builders = [
@@ -328,11 +331,16 @@ class MultiAgentCollector(Collector[AgentEnvs]):
         for builder, step in zip(self._builders, steps, strict=True):
             if step is not None:
                 builder.open(step, eps_id=stepper.episodes, t=stepper.lengths)
+        if self._keeps_states and state is not None:
+            number, times = np.full(num_envs, self._steps_taken + self._steps_played), np.array(stepper.lengths)
+            self._states.append({"state": as_tree(state.current.values.copy()), "step": number, "t": times})
         began = perf_counter()
         lost = stepper.step(after_step=None if state is None else state.read_after_step)
         self._ended_at += [self._steps_played - 1] * (len(stepper.finished) - len(self._ended_at))
         if state is not None:
             state.read_after_resets(lost)
+            if self._keeps_states:
+                self._states[-1]["new_state"] = as_tree(state.after_step.values.copy())
         arrival = np.arange(num_envs) + (self._steps_taken + self._steps_played) * num_envs
         for builder in self._builders:
             for env in lost:
@@ -353,7 +361,9 @@ class MultiAgentCollector(Collector[AgentEnvs]):
         stats.add_metrics(self.metrics.take())
         self._steps_taken += self._steps_played
         self._steps_played, ended_at, self._ended_at = 0, self._ended_at, []
-        return Rollout(groups, episodes, stats, ended_at)
+        states = map_leaves(lambda *steps: np.stack(steps), *self._states) if self._states else {}
+        self._states = []
+        return Rollout(groups, episodes, stats, ended_at, states)
 
     def save_episodes(self) -> dict[str, Any]:
         if self._steps_played:

@@ -98,12 +98,15 @@ class Rollout:
         episodes: The episodes that ended in these steps, oldest first.
         stats: The counts and returns that are logged.
         ended_at: The step at which each of those returns ended, if runners are to put them in order.
+        states: If a group `replays_state`, `[step, env]` arrays of the raw `state` and `new_state`. `t` is as in a
+            batch, and `step` is a batch's `arrival` divided by the number of environments.
     """
 
     groups: list[GroupRollout]
     episodes: list[EpisodeResult]
     stats: RolloutStats
     ended_at: Sequence[int] = ()
+    states: dict[str, Any] = field(default_factory=dict)
 
     @property
     def batches(self) -> dict[str, Batch]:

@@ -209,7 +209,8 @@ def _joined(by_share: Mapping[range, Rollout], lost: set[int]) -> Rollout:
         agent_steps=None if each[0].agent_steps is None else sum(own.agent_steps or 0 for own in each),
         series={tag: in_order([values]) for tag, values in series.items()},
     )
-    return Rollout(groups, in_order(rollout.episodes for rollout in rollouts), stats)
+    states = map_leaves(lambda *arrays: np.concatenate(arrays, 1), *(rollout.states for rollout in rollouts))
+    return Rollout(groups, in_order(rollout.episodes for rollout in rollouts), stats, states=states)
 
 
 def _joined_group(by_share: Mapping[range, GroupRollout], lost: set[int]) -> GroupRollout:
@@ -252,6 +253,7 @@ def _as_plain(rollout: Rollout) -> dict[str, Any]:
         "mask_kinds": [group.mask_kind for group in rollout.groups],
         "episodes": [vars(episode) | {"info": packed_where_possible(episode.info)} for episode in rollout.episodes],
         "stats": asdict(rollout.stats),
+        "states": rollout.states,
     }
 
 
@@ -262,4 +264,5 @@ def _from_plain(saved: dict[str, Any], actors: ActorMapping) -> Rollout:
             actors.groups, saved["groups"], saved["cut_off"], saved["mask_kinds"], strict=True
         )
     ]
-    return Rollout(groups, [EpisodeResult(**episode) for episode in saved["episodes"]], RolloutStats(**saved["stats"]))
+    episodes, states = [EpisodeResult(**episode) for episode in saved["episodes"]], saved.get("states", {})
+    return Rollout(groups, episodes, RolloutStats(**saved["stats"]), states=map_leaves(np.asarray, states))

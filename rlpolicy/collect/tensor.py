@@ -43,10 +43,14 @@ class TensorCollector(Collector[Simulator]):
                 stacklevel=1,
             )
         self.generator = torch.Generator(device).manual_seed(self.generator.initial_seed())
+        self._keeps_states = any(group.replays_state for group in actors.groups)
+        is_read = self._keeps_states or any(group.reads_state for group in actors.groups)
         self._teams = {
             index: _TeamColumns(envs, group) for index, group in enumerate(groups) if actors.groups[index].reads_state
         }
+        self._codecs = [TensorCodec(seen, envs.device) for seen, _ in envs.codecs] if is_read else []
         # The rollout that is under way: each group's steps, and for each step, its infos and `Outcome.has_finals`.
+        self._states: list[Columns] = []
         self._steps: list[list[Columns]] = [[] for _ in groups]
         self._infos: list[Any] = []
         self._has_finals: list[bool] = []
@@ -79,15 +83,22 @@ class TensorCollector(Collector[Simulator]):
         stepper, views = self._stepper, self.envs.views
         episodes, times = stepper.tally.sums["numbers"], stepper.tally.sums["lengths"]
         steps, outcome = stepper.step(self.generator, timeline)
+        states = {"state": self._state(views), "new_state": self._state(outcome.arrivals)} if self._codecs else {}
+        if self._keeps_states:
+            number = torch.full_like(times, self._steps_taken + len(self._states) + 1)
+            self._states.append(copy_tensors(states) | {"step": number, "t": times.clone()})
         for index, (group, step) in enumerate(zip(stepper.groups, steps, strict=True)):
             if self.envs.agent_spaces is not None:
                 step |= {"eps_id": group.repeated(episodes), "t": group.repeated(times)}
             if index in self._teams:
-                step |= self._teams[index].columns(views, step["actions"], outcome)
+                step |= self._teams[index].columns(states, step["actions"], outcome)
             self._steps[index].append(step)
         self._has_finals.append(outcome.has_finals)
         if self.options.report_episodes:
             self._infos.append(copy_tensors(outcome.infos))
+
+    def _state(self, views: list[View]) -> Any:
+        return tuple(codec.stored(view["obs"]) for codec, view in zip(self._codecs, views, strict=True))
 
     def _restart(self) -> None:
         """An evaluation has taken the episodes. Play new ones, unseen, until they are as old as those were.
@@ -112,7 +123,7 @@ class TensorCollector(Collector[Simulator]):
         self._starts, self._was_restarted, self.envs.checks.step = self.envs.starts, True, self._steps_taken
 
     def _clear(self) -> None:
-        self._steps, self._infos, self._has_finals = [[] for _ in self._steps], [], []
+        self._steps, self._states, self._infos, self._has_finals = [[] for _ in self._steps], [], [], []
 
     def take(self) -> Rollout:
         with self._naming_the_step():
@@ -138,8 +149,9 @@ class TensorCollector(Collector[Simulator]):
             groups.append(GroupRollout(group.name, group.agents, batch, cut_off, "mask" if MASK in batch else None))
         self._steps_taken += len(self._has_finals)
         self._was_restarted = False
+        states = map_leaves(lambda *steps: torch.stack(steps), *self._states) if self._states else {}
         self._clear()
-        return Rollout(groups, episodes, stats)
+        return Rollout(groups, episodes, stats, states=states)
 
     def _batch(self, group: TensorGroup, steps: list[Columns]) -> Batch:
         """`[time, row]` columns. The steps are freed column by column."""
@@ -204,7 +216,6 @@ class _TeamColumns:
 
     def __init__(self, simulator: Simulator, group: TensorGroup) -> None:
         self._group, self._count = group, simulator.count
-        self._codecs = [TensorCodec(seen, simulator.device) for seen, _ in simulator.codecs]
         self._no_action = group.actor.actions.is_number.float() - 1
         self.forget()
 
@@ -212,14 +223,10 @@ class _TeamColumns:
         """Every environment begins a new episode."""
         self.latest_actions: Tensor = self._no_action.expand(self._count, len(self._group.places), -1)
 
-    def columns(self, views: list[View], actions: Tensor, outcome: Outcome) -> Columns:
-        """Those of the step that began with these `views`."""
+    def columns(self, states: Columns, actions: Tensor, outcome: Outcome) -> Columns:
+        """Those of one step, whose `state` and `new_state` are given for each environment."""
         joint = actions.float().view(self.latest_actions.shape)
-        by_env = {"state": self._state(views), "new_state": self._state(outcome.arrivals)}
-        by_env |= {"prev_joint_actions": self.latest_actions, "joint_actions": joint, "new_prev_joint_actions": joint}
+        by_env = {"prev_joint_actions": self.latest_actions, "joint_actions": joint, "new_prev_joint_actions": joint}
         is_over = (outcome.terminateds | outcome.truncateds | ~outcome.valid).to(joint.device)
         self.latest_actions = torch.where(is_over.view(-1, 1, 1), self._no_action, joint)
-        return map_leaves(self._group.repeated, by_env)
-
-    def _state(self, views: list[View]) -> Any:
-        return tuple(codec.stored(view["obs"]) for codec, view in zip(self._codecs, views, strict=True))
+        return map_leaves(self._group.repeated, states | by_env)

@@ -17,7 +17,7 @@ from rlpolicy.checkpoints.format import BUFFERS, IS_EARLIER
 from rlpolicy.collect.rollout import GroupRollout
 from rlpolicy.data.base import gather_on_first_rank
 from rlpolicy.data.buffer import STEP, Priorities, ReplayBuffer
-from rlpolicy.data.team_buffer import TeamBuffer, team_steps
+from rlpolicy.data.team_buffer import TeamBuffer, by_team
 from rlpolicy.envs.group import EnvGroup
 from rlpolicy.envs.masks import NO_REPLAYED_TREES
 from rlpolicy.envs.vector import PlainEnvs
@@ -151,15 +151,14 @@ class PolicyReplay:
         """A copy of a rollout for `add`, if callbacks' hooks or the policy's own may change it."""
         return steps.batch.map(torch.clone) if has_hooks or self._policy.has_own_postprocessing else None
 
-    def add(self, steps: GroupRollout, batch: Batch, collected: Batch | None) -> None:
-        """Store a rollout's postprocessed `batch`. `collected` is what `before_hooks` gave."""
+    def add(self, steps: GroupRollout, batch: Batch, collected: Batch | None, states: Mapping[str, Any]) -> None:
+        """Store a rollout's postprocessed `batch`. `collected` is what `before_hooks` gave, and `states` its own."""
         policy, cut_off = self._policy, np.array(steps.cut_off, np.int64)
         batch, collected = self._with_masks(batch), collected and self._with_masks(collected)
         if isinstance(policy, TeamOffPolicy):
-            played, agents = (collected or batch)["valid"], self._agents_per_slot
             with policy.lock, torch.no_grad():
-                batch = policy.postprocess_team(team_steps(batch, agents, played))
-            collected, cut_off = collected and team_steps(collected, agents), cut_off // agents
+                batch, collected = by_team(policy, batch, collected, states)
+            cut_off //= self._agents_per_slot
         own = batch["valid"].shape[1] // self._num_envs
         if (width := self._widen(own)) > own:
             batch, collected = _padded(batch, own, width), collected and _padded(collected, own, width)

@@ -290,7 +290,7 @@ class ReplayDataModule(OnlineDataModule):
             for learner in policy.current_learners().values():
                 learner.move_exploration(learner.counters.timestep + stats.env_steps * self._trainer.world_size)
         for group, batch in batches:
-            self._replays[group.name].add(played[group.name], batch, collected[group.name])
+            self._replays[group.name].add(played[group.name], batch, collected[group.name], rollout.states)
         for name in self._replays.keys() - {group.name for group, _ in batches}:
             self._replays[name].buffer.end_episodes()  # its policy is not learning now, so it misses these steps
         self._steps_added += self._steps_pending * self.envs.count

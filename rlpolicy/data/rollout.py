@@ -309,7 +309,7 @@ class RolloutDataModule(OnlineDataModule):
         by_name = {group.name: batch for group, batch in batches}
         for name, member in members.items():
             if name in by_name:
-                member.replay.add(steps[name], by_name[name], collected[name])
+                member.replay.add(steps[name], by_name[name], collected[name], rollout.states)
                 member.added += self.envs.count * self.rollout_steps
             else:  # it is not learning now, so it misses these steps
                 member.replay.buffer.end_episodes()

@@ -1,5 +1,6 @@
 """The replay buffer of a team, in which one slot holds a step of all its agents."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -8,16 +9,17 @@ import torch
 from torch import Tensor
 
 from rlpolicy.batch import MASK, Batch
+from rlpolicy.columns import map_leaves
 from rlpolicy.data.buffer import INPUTS, ReplayBuffer
 from rlpolicy.errors import ConfigError, EnvError
+from rlpolicy.policy.team import TeamOffPolicy
 
 _LEFT_OUT = ("valid", "eps_id", "t", "arrival", "agent_index", "action_dist_inputs")
-_JOINT_ACTIONS = ("joint_actions", "prev_joint_actions", "new_prev_joint_actions")  # `actions` now holds them
-_SHARED = ("state", "new_state")
+_NEXT_INPUTS = tuple(f"new_{name}" for name in INPUTS)
 
 
 class TeamBuffer(ReplayBuffer):
-    """Has a ring for each environment, and stores what `team_steps` gives. It is drawn from as one agent's is."""
+    """Has a ring for each environment, and stores what `by_team` gives. It is drawn from as one agent's is."""
 
     inputs = (*INPUTS, "state", "alive", "joins")
 
@@ -28,7 +30,19 @@ class TeamBuffer(ReplayBuffer):
         )
 
 
-def team_steps(rollout: Batch, agents: int, played: Tensor | None = None) -> Batch:
+def by_team(
+    policy: TeamOffPolicy, batch: Batch, collected: Batch | None, raw_states: Mapping[str, Any]
+) -> tuple[Batch, Batch | None]:
+    """What `TeamBuffer.add` takes, from a team's rollout after and before any hooks, and the rollout's `states`."""
+    states, agents = Batch(), len(policy.team_agents)
+    if policy.reads_state:
+        states = Batch(raw_states).map(torch.as_tensor)
+        states = policy.store_observations(Batch(states, valid=states["t"] >= 0)).to(policy.device)
+    steps = _team_steps(batch, states, agents, (collected or batch)["valid"])
+    return policy.postprocess_team(steps), collected and _team_steps(collected, states, agents, collected["valid"])
+
+
+def _team_steps(rollout: Batch, states: Batch, agents: int, played: Tensor) -> Batch:
     """A team's `[time, env × agent]` transitions as `[time, env, agent]`, with each step's agents side by side.
 
     `valid`, `terminateds`, `truncateds` and the global state are the team's, and have no axis of agents. The team's
@@ -36,16 +50,24 @@ def team_steps(rollout: Batch, agents: int, played: Tensor | None = None) -> Bat
     act is not `alive`, and has zeros and a mask that allows everything.
 
     Args:
+        states: A rollout's `states` in stored form, or no columns.
         played: What `valid` was before any hook. A step is valid only if the hooks have kept all its agents.
     """
-    places = _places(rollout["valid"] if played is None else played, rollout["arrival"], agents)
+    places = _places(played, rollout["arrival"], agents)
     alive, rows = places >= 0, places.clamp(min=0)
 
     def together(column: Tensor, present: Tensor = alive, blank: Any = 0) -> Tensor:
         values = column.flatten(0, 1)[rows]
         return values.masked_fill_(~present.view(*present.shape, *[1] * (column.dim() - 2)), blank)
 
-    if ((together(rollout["t"]) != together(rollout["t"]).amax(-1, keepdim=True)) & alive).any():
+    steps, times = Batch(), together(rollout["t"])
+    moments = times.amax(-1)
+    if states:
+        envs = torch.arange(alive.shape[1], device=alive.device)
+        found = (together(rollout["arrival"]).amax(-1) // len(envs) - states["step"][0]).clamp(min=0)
+        steps = Batch({name: states[name] for name in ("state", "new_state", "t")}).map(lambda leaf: leaf[found, envs])
+        moments = steps.pop("t")
+    if ((times != moments.unsqueeze(-1)) & alive).any():
         raise EnvError(
             "A team's replay needs every live agent to act at every step, but one got no observation and so skipped "
             "a step. Give it one, with a mask that allows only waiting; or use MAPPO."
@@ -55,14 +77,9 @@ def team_steps(rollout: Batch, agents: int, played: Tensor | None = None) -> Bat
     is_over = alive.any(-1) & ~goes_on.any(-1)
     new_alive = torch.where(is_over.unsqueeze(-1), is_cut, goes_on)
 
-    steps = Batch()
-    for name in [name for name in rollout if name not in (*_LEFT_OUT, *_JOINT_ACTIONS)]:
-        column = Batch({name: rollout[name]})
-        if name in _SHARED:
-            steps |= column.map(lambda leaf: leaf.flatten(0, 1)[rows.amax(-1)])
-        else:
-            present = new_alive if name.startswith("new_") and name[4:] in INPUTS else alive
-            steps |= column.map(partial(together, present=present, blank=name.endswith(MASK)))
+    for name in [name for name in rollout if name not in _LEFT_OUT]:
+        present = new_alive if name in _NEXT_INPUTS else alive
+        steps[name] = map_leaves(partial(together, present=present, blank=name.endswith(MASK)), rollout[name])
     if "resets" in steps:  # of a memory. The buffer has a column of this name for the team's episodes.
         steps["joins"], steps["new_joins"] = steps.pop("resets"), torch.zeros_like(alive)
     steps["agent_ids"] = steps["new_agent_ids"] = torch.arange(agents, device=alive.device).expand_as(alive)

@@ -27,6 +27,7 @@ class History:
         uses_reward: Whether the networks see the previous reward.
         frames: How many observations are stacked.
         agents: How many agents the networks tell apart by an id; 0 if they get none.
+        id_digits: How many binary digits an id is given as; 0 if it is one-hot.
     """
 
     memory: tuple[int, ...]
@@ -34,6 +35,7 @@ class History:
     uses_reward: bool
     frames: int
     agents: int = 0
+    id_digits: int = 0
 
     @property
     def is_empty(self) -> bool:

@@ -54,7 +54,7 @@ def compute_features(
         squeezed = prev_rewards.sign() * (prev_rewards.abs() + 1).log()  # keeps rewards of any size in range
         features = torch.cat([features, squeezed.unsqueeze(-1)], -1)
     if agent_ids is not None:
-        features = torch.cat([features, one_hot_ids(agent_ids, history.agents).to(features.dtype)], -1)
+        features = torch.cat([features, encoded_ids(agent_ids, history).to(features.dtype)], -1)
     if networks.memory is None:
         return features, None
     if state_in is None:
@@ -73,6 +73,13 @@ def encoded(encoder: nn.Module, obs: Any, resets: Tensor | None) -> Tensor:
 def one_hot_ids(agent_ids: Tensor, agents: int) -> Tensor:
     """`[..., agents]` flags, true at each row's own agent."""
     return agent_ids.unsqueeze(-1) == torch.arange(agents, device=agent_ids.device)
+
+
+def encoded_ids(agent_ids: Tensor, history: History) -> Tensor:
+    """`[..., flag]`: which agent each row is, as the actor sees it."""
+    if not history.id_digits:
+        return one_hot_ids(agent_ids, history.agents)
+    return agent_ids.unsqueeze(-1) // 2 ** torch.arange(history.id_digits, device=agent_ids.device) % 2 == 1
 
 
 def warmed_up(networks: Networks, steps: Mapping[str, Any], burn_in: Batch | None) -> Mapping[str, Any]:

@@ -25,7 +25,7 @@ from rlpolicy.networks.encoders import FlatEncoder, NestedEncoder, OneHotEncoder
 from rlpolicy.networks.layers import ELU, GaussianHead
 from rlpolicy.networks.memory import ColumnFeatures, Memory
 from rlpolicy.networks.normalizers import OBSERVATION_CLIP, ObservationNormalizer, RewardScale
-from rlpolicy.policy.model import Model
+from rlpolicy.policy.model import Model, encoded_ids
 
 Function = Callable[[Any], np.ndarray]
 
@@ -232,7 +232,7 @@ def _numpy_step(model: Model) -> StepFunction | None:
     if None in parts.values():
         return None
     history = model.history
-    ids = np.eye(history.agents, dtype=np.float32)
+    ids = encoded_ids(torch.arange(history.agents), history).float().numpy()
 
     def step(inputs: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray | None]:
         features, state = [parts["encoder"](inputs["obs"])], None

@@ -170,6 +170,7 @@ class Policy(KeepsArguments, LightningModule):
     batch_divisibility = 1  # it must divide the minibatch size
     unused_columns: set[str] | tuple[()] = ()  # they are not kept for training
     reads_state = False  # its rollouts need the global state of a multi-agent environment
+    most_one_hot_ids: float = math.inf  # a larger team's ids are binary, so that an agent's cost does not grow with it
     reads_next_step = True  # else recorded steps that lack a next observation serve as well as any
     reads_next_mask = False  # its rollouts bring the next step's action mask, as replay always does
     reads_inner_steps = False  # a replay minibatch brings the observations inside each n-step window
@@ -331,7 +332,7 @@ class Policy(KeepsArguments, LightningModule):
             own = custom_encoder(self.encoder_setting, codec.space)
             self.encoder = own if keys is None else KeyFilter(codec.space, own)
         self._encoder_width = self.measure_width(self.encoder, "encoder")
-        width = self._encoder_width + self.use_prev_reward + len(self.team_agents)
+        width = self._encoder_width + self.use_prev_reward + (self.history.id_digits or self.history.agents)
         if self.use_prev_action:
             self.action_features = ColumnFeatures(self.action_columns)
             width += self.action_features.out_features
@@ -551,7 +552,8 @@ class Policy(KeepsArguments, LightningModule):
             action_columns=len(self.action_columns) if self.use_prev_action else 0,
             uses_reward=self.use_prev_reward,
             frames=self.frame_stack,
-            agents=len(self.team_agents),
+            agents=(agents := len(self.team_agents)),
+            id_digits=(agents - 1).bit_length() if agents > self.most_one_hot_ids else 0,
         )
         self.actor_view = self.critic_view = whole = View(None, self.observation_codec)
         build_within_limits(self)

@@ -130,6 +130,8 @@ class TeamOffPolicy(TeamBase, OffPolicy):
         team_reward: The sum or the mean of the rewards of the agents that acted.
     """
 
+    most_one_hot_ids = 32
+
     def __init__(self, *, team_reward: str = "sum", **kwargs: Any) -> None:
         self.team_reward = choice("team_reward", team_reward, ("sum", "mean"))
         super().__init__(**kwargs)

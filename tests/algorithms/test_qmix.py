@@ -5,7 +5,7 @@ import torch
 
 import rlpolicy as rp
 from rlpolicy.batch import MASK
-from tests.games import Timetable
+from tests.games import Squad, Timetable
 from tests.toys import fit
 
 
@@ -42,6 +42,14 @@ def test_the_teams_best_legal_action_is_the_agents_own_best_ones(seed):
         steps = rp.Batch(alive=torch.ones(64, 3, dtype=bool), state=torch.randn(3).double().expand(64, 3))
         mixed = policy.mix(values[range(3), joint], steps).masked_fill(~legal[range(3), joint].all(-1), -torch.inf)
         assert joint[mixed.argmax()].tolist() == values.masked_fill(~legal, -torch.inf).argmax(-1).tolist()
+
+
+def test_a_large_teams_ids_are_short_and_tell_all_its_agents_apart():
+    policy = built(rp.VDN, lambda: Squad(agents=100), memory=None, use_prev_action=False)
+    features = policy.features(torch.zeros(100, dtype=int), agent_ids=torch.arange(100))[0]
+    assert features.unique(dim=0).shape == (100, 4 + 7)
+    acted = policy.compute_actions([0] * 100, agents=policy.team_agents, explore=False)[2]["action_dist_inputs"]
+    torch.testing.assert_close(torch.from_numpy(acted), policy.actor(features))
 
 
 def with_constant_values(policy, online, target):
