@@ -112,6 +112,11 @@ def is_list(arrow_type: Any) -> bool:
     return bool(types.is_list(arrow_type) or types.is_large_list(arrow_type) or types.is_fixed_size_list(arrow_type))
 
 
+def list_columns(schema: Any) -> list[str]:
+    """The columns that hold lists or structs."""
+    return [field.name for field in schema if pa.types.is_nested(field.type)]
+
+
 class _RespelledFile(io.BufferedReader):
     """A file with the extension key respelled in its footer. After the footer come its 4-byte length and `magic`."""
 
@@ -212,6 +217,7 @@ class ArrowReader(FileReader):
     def __init__(self, path: str) -> None:
         with open_arrow(path) as file:
             super().__init__(path, path, Origin("arrow"), as_path(path).stat().st_size, file.schema.names)
+            self.list_columns = list_columns(file.schema)
 
     def chunks(self, keys: Sequence[Any] | None = None, needed: ColumnFilter = list) -> Iterator[Chunk]:
         first_rows = dict(keys or ())

@@ -18,7 +18,14 @@ MAX_CELL_BYTES = 256 << 20
 """The limit for one line of text, and for one cell or row after decompression."""
 MAX_DEPTH = 32
 TOO_DEEP = f"it is nested past the limit of {MAX_DEPTH} levels"
-ONE_STEP_A_ROW = "If a row holds a whole episode, or several environments, save the data with one step a row."
+ONE_STEP_A_ROW = (
+    "If a row holds a whole episode, give it an episode id and one reward for each action. If it holds several "
+    "environments, save the data with one step a row."
+)
+MAX_EXPANSION, MAX_TEXT_EXPANSION = 1000, 250
+"""How many times larger than its file the data may be. Real text shrinks far less than images do."""
+FREE_EXPANSION_BYTES = 32 << 20
+"""Data up to this size may come from a file of any size."""
 
 ColumnFilter = Callable[[list[str]], list[str]]
 """Takes the names of a file's columns, and returns those that will be used."""
@@ -65,6 +72,8 @@ class FileReader(ABC):
         column_names: Its columns, if it is a table with one step a row.
         unit: What messages call the things that `Block.row_numbers` count.
         decimal_mark: That of numbers written as text, or `""` if the file does not show it.
+        list_columns: Those of `column_names` that hold lists, so that each row might be an episode.
+        has_nested_steps: Whether each row is known to be one, because it was stored as a list of steps.
     """
 
     path: str
@@ -74,6 +83,8 @@ class FileReader(ABC):
     column_names: Sequence[str] = ()
     unit: str = "row"
     decimal_mark: str = ""
+    list_columns: Sequence[str] = ()
+    has_nested_steps: bool = False
 
     @abstractmethod
     def chunks(self, keys: Sequence[Any] | None = None, needed: ColumnFilter = list) -> Iterator[Chunk]:
@@ -115,6 +126,15 @@ def describe_error(error: Exception) -> str:
         text += " is missing"
     text = "".join(letter if letter.isprintable() else "?" for letter in text[:300])
     return text.rstrip(".") or type(error).__name__
+
+
+def check_expansion(name: str, expanded: float, stored: Callable[[], float], limit: int = MAX_EXPANSION) -> None:
+    """Refuse data whose `expanded` bytes are far more than the `stored` ones that they come from."""
+    if expanded > FREE_EXPANSION_BYTES and expanded > limit * stored():
+        raise DataError(
+            f"{name} expands past the limit of {limit:,} times its stored size. If it is real data, save it without "
+            "compression."
+        )
 
 
 def check_space_size(shape: Sequence[int]) -> None:

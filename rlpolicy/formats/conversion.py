@@ -22,6 +22,7 @@ from rlpolicy.formats.steps import ROW_BITS, SKIP_HINT, ReadOptions, RowTable, g
 MAX_ID_BYTES = 256
 _MIN_UNWRITTEN_ROWS = 10
 _ROUNDED_ID = r"^(\d([.,]\d+)?[eE]\+\d\d|\d{16,}\.0)$"  # 6.56E+17, as spreadsheets save a long number
+_FULL_FLOAT = r"^\d\.\d{18}e\+\d\d$"  # as `numpy.savetxt` writes every number
 
 OnBadRows = Callable[[str, np.ndarray, Callable[[int], str]], None]
 """Like `Reject`, but it first takes the name of the file's column."""
@@ -214,6 +215,8 @@ class BlockConverter:
         """A column of ids as Arrow text. An id that went through a float and may have been rounded is bad."""
         ids = self._arrow_scalars(column)
         rounded = np.zeros(len(self), bool)
+        if is_text(ids.type) and matches(ids[:1], _FULL_FLOAT).all() and matches(ids, _FULL_FLOAT).all():
+            ids = ids.cast(pa.float64())
         if pa.types.is_floating(ids.type):
             ids = pc.if_else(pc.is_nan(ids), None, ids)
             largest_exact = 2.0 ** (np.finfo(ids.type.to_pandas_dtype()).nmant + 1)

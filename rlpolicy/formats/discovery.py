@@ -4,22 +4,32 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from rlpolicy.errors import ConfigError, DataError
-from rlpolicy.formats.arrays import ArrayReader, open_hdf5
-from rlpolicy.formats.arrow import EXTENSION_NAME, ArrowReader, ParquetReader, open_parquet
-from rlpolicy.formats.blocks import DataFile, FileReader, NoStepsError, file_errors
+from rlpolicy.formats.array_files import ArrayFile, hdf5_member, open_hdf5
+from rlpolicy.formats.arrays import array_reader
+from rlpolicy.formats.arrow import EXTENSION_NAME, ArrowReader, ParquetReader, list_columns, open_parquet
+from rlpolicy.formats.blocks import (
+    MAX_EXPANSION,
+    MAX_TEXT_EXPANSION,
+    DataFile,
+    FileReader,
+    NoStepsError,
+    check_expansion,
+    file_errors,
+)
 from rlpolicy.formats.episodes import Origin
 from rlpolicy.formats.minari import MinariReader, read_minari_metadata
 from rlpolicy.formats.recording import recorded_origin
 from rlpolicy.formats.rllib import EpisodeChunkReader, SampleBatchReader, has_sample_batches, written_by_rllib
 from rlpolicy.formats.schema import FLAGS, REQUIRED, Schema, file_columns, names_in
 from rlpolicy.formats.text import CsvReader, JsonReader, TextFile, text_reader
+from rlpolicy.formats.whole_episodes import with_episodes_as_steps
 from rlpolicy.storage import (
     AnyPath,
     PathOrUrl,
@@ -38,7 +48,7 @@ from rlpolicy.storage import (
 Paths = PathOrUrl | Sequence[PathOrUrl]
 
 _ONE_PATH = (str, os.PathLike, RemotePath)
-_DATA_SUFFIX = re.compile(r"(?i)\.(parquet|pq|json|jsonl|ndjson|csv|tsv|npz|hdf5|h5|arrow|feather|zip|gz|bz2|xz)$")
+_DATA_SUFFIX = re.compile(r"(?i)\.(parquet|pq|json|jsonl|ndjson|csv|tsv|npz|npy|hdf5|h5|arrow|feather|zip|gz|bz2|xz)$")
 _NEVER_DATA_SUFFIX = re.compile(r"(?i)(\.(md|rst|py|ya?ml|bak|old|orig|tmp|part)|~)$")
 _SIDE_FILES = (".", "~$", "_SUCCESS", "_metadata", "_common_metadata", "_started_", "_committed_")
 _LFS_POINTER = b"version https://git-lfs"
@@ -156,6 +166,7 @@ def _open_readers(paths: list[str], schema: Schema, ignored: list[str]) -> list[
         if read_metadata(folder) is not None:
             datasets.setdefault(folder, []).append(path)
 
+    npy_sets = _npy_sets([path for path in paths if path.endswith(".npy")], schema)
     readers: list[FileReader] = []
     refusals: list[NoStepsError] = []
     for path in paths:
@@ -164,13 +175,16 @@ def _open_readers(paths: list[str], schema: Schema, ignored: list[str]) -> list[
         if head == _LFS_POINTER:
             raise DataError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
         with file_errors(path):
-            if folder is None or folder not in datasets:
+            if path in npy_sets:
+                if path == npy_sets[path].path:
+                    readers.append(array_reader(npy_sets[path], schema))
+            elif folder is None or folder not in datasets:
                 try:
                     found = _open_file(path, head, schema)
                 except NoStepsError as error:
                     found = [None]
                     refusals.append(error)
-                readers += filter(None, found)
+                readers += [with_episodes_as_steps(reader, schema) for reader in found if reader]
                 if None in found:
                     ignored.append(path)
             elif path == datasets[folder][0]:
@@ -191,6 +205,23 @@ def _open_readers(paths: list[str], schema: Schema, ignored: list[str]) -> list[
     return readers  # reading them will say which columns are missing
 
 
+def _npy_sets(paths: list[str], schema: Schema) -> dict[str, ArrayFile]:
+    """For each `.npy` file that has one, its dataset: `run1_action.npy` goes with `run1_state.npy` beside it."""
+    by_prefix: dict[str, dict[str, str]] = {}
+    for path in paths:
+        stem, name_start = path.removesuffix(".npy"), len(path) - len(as_path(path).name)
+        for start in (name_start, *(index + 1 for index in range(name_start, len(stem)) if stem[index] in "_-.")):
+            by_prefix.setdefault(stem[:start], {})[stem[start:]] = path
+    sets = {}
+    for prefix in sorted(by_prefix, key=len):  # so that a file ends up with the longest prefix that it has
+        members = by_prefix[prefix]
+        is_of_next_step = prefix.endswith(("next_", "prev_"))
+        if not is_of_next_step and all(schema.has_any([column], members) for column in ("obs", "actions")):
+            actions = next(path for name, path in members.items() if schema.has_any(["actions"], [name]))
+            sets |= dict.fromkeys(members.values(), ArrayFile(actions, "npy", members))
+    return sets
+
+
 def _dataset_folder(path: str) -> str | None:
     """The folder of the Minari dataset that a file with this name would belong to."""
     file = as_path(path)
@@ -209,12 +240,22 @@ def _open_file(path: str, head: bytes, schema: Schema) -> list[FileReader | None
         return [ArrowReader(path)]
     if head.startswith(_HDF5):
         with open_hdf5(path) as file:
-            is_minari = next(iter(file), "").startswith("episode_") and "rewards" not in file
-        return [MinariReader([path], path, {}) if is_minari else ArrayReader(path, "hdf5", schema)]
+            first = hdf5_member(file, name) if (name := next(iter(file), "")).startswith("episode_") else None
+            is_minari = isinstance(first, Mapping) and {"observations", "terminations", "truncations"} <= set(first)
+        return [MinariReader([path], path, {}) if is_minari else array_reader(ArrayFile(path, "hdf5"), schema)]
     if head.startswith(_ZIP):
         return _open_zip(path, schema)
-    if head.startswith((b"\x80", b"\x93NUMPY")):
-        raise DataError(f"{path} is a pickle or a single array. Save the arrays by name with numpy.savez.")
+    if head.startswith(b"\x93NUMPY"):
+        records = ArrayFile(path, "npy", {"": path})
+        with records.open() as arrays:
+            if "" in arrays:
+                raise NoStepsError(
+                    f"{path} is a single array. Give the folder that holds obs.npy and actions.npy, or save the "
+                    "arrays by name with numpy.savez."
+                )
+        return [array_reader(records, schema)]
+    if head.startswith(b"\x80"):
+        raise DataError(f"{path} is a pickle, and loading it could run code. Save it as Parquet, or with numpy.savez.")
     return [text_reader(TextFile(path, as_path(path).stat().st_size), schema)]
 
 
@@ -230,7 +271,9 @@ def _open_parquet(path: str) -> FileReader:
             has_ray_cells = any(b"ray.data" in (field.metadata or {}).get(EXTENSION_NAME, b"") for field in fields)
             is_rllib = written_by_rllib(fields.names, has_ray_cells)
             origin = Origin("rllib-rows", "policy") if is_rllib else Origin("parquet")
-        return ParquetReader(path, origin, file.metadata.num_rows, fields.names)
+        reader = ParquetReader(path, origin, file.metadata.num_rows, fields.names)
+        reader.list_columns = list_columns(fields) if origin.format == "parquet" else ()
+        return reader
 
 
 def _open_zip(path: str, schema: Schema) -> list[FileReader | None]:
@@ -239,8 +282,11 @@ def _open_zip(path: str, schema: Schema) -> list[FileReader | None]:
         if any(b"PK\x01\x02" in info.comment + info.extra for info in archive.infolist()):
             raise ValueError("the directory of its members is damaged")
         sizes = {info.filename: info.file_size for info in archive.infolist() if not info.is_dir()}
-    if any(name.endswith(".npy") for name in sizes):
-        return [ArrayReader(path, "npz", schema)]
+        is_npz = any(name.endswith(".npy") for name in sizes)
+        limit = MAX_EXPANSION if is_npz else MAX_TEXT_EXPANSION
+        check_expansion(path, sum(sizes.values()), lambda: stored.seek(0, os.SEEK_END), limit)
+    if is_npz:
+        return [array_reader(ArrayFile(path, "npz"), schema)]
     if "xl/workbook.xml" in sizes or "content.xml" in sizes:
         raise DataError(f"{path} is a spreadsheet. Save it as CSV.")
     members = [name for name in sizes if not re.search(r"(^|/)(\.|__MACOSX)", name)]

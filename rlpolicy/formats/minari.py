@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,13 +12,14 @@ from gymnasium import spaces
 
 from rlpolicy.errors import DataError
 from rlpolicy.formats import blocks
-from rlpolicy.formats.arrays import hdf5_datasets, hdf5_member, open_hdf5
+from rlpolicy.formats.array_files import hdf5_datasets, hdf5_member, open_hdf5
 from rlpolicy.formats.arrow import ArrowColumn, open_arrow, open_parquet, pa, struct_fields
-from rlpolicy.formats.blocks import Chunk, ColumnFilter, FileReader, check_space_size, describe_error, file_errors
+from rlpolicy.formats.blocks import check_space_size, describe_error, file_errors
 from rlpolicy.formats.cells import decode_column
-from rlpolicy.formats.episodes import Origin, Tree, layout, leaves, take
+from rlpolicy.formats.episodes import Origin, Tree, layout, take
 from rlpolicy.formats.rllib import BlockBuilder
 from rlpolicy.formats.spaces import Space, fits, reshape_to
+from rlpolicy.formats.whole_episodes import EpisodeReader
 from rlpolicy.storage import as_path, is_file
 
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
@@ -37,8 +38,8 @@ def read_minari_metadata(folder: str) -> dict[str, Any] | None:
         return dict(json.loads(data))
 
 
-class MinariReader(FileReader):
-    """One dataset. A chunk holds whole episodes, and its key is the index of the first.
+class MinariReader(EpisodeReader):
+    """One dataset.
 
     Args:
         files: One HDF5 file, or the Arrow or Parquet files in each episode's folder.
@@ -54,7 +55,7 @@ class MinariReader(FileReader):
         self._id_prefix = id_prefix
         self._episode_files: dict[int, list[str]] = {}
         if self._container == "hdf5":
-            with file_errors(self.path), self._open_hdf5() as file:
+            with file_errors(self.path), self._open() as file:
                 metadata = metadata or dict(file.attrs)  # where versions before 0.5 keep it
                 self._episode_files = {int(group.removeprefix("episode_")): [] for group in file}
         else:
@@ -78,37 +79,21 @@ class MinariReader(FileReader):
         if (expected := int(metadata.get("total_episodes", self.size))) != self.size:
             origin.notes.append(f"The metadata of {self.name} counts {expected} episodes, but {self.size} are there.")
 
-    def _open_hdf5(self) -> AbstractContextManager[Any]:
+    def _open(self) -> AbstractContextManager[Any]:
         """The open HDF5 file, or `None` for the other containers."""
         return open_hdf5(self.path) if self._container == "hdf5" else nullcontext()
 
-    def chunks(self, keys: Sequence[Any] | None = None, needed: ColumnFilter = list) -> Iterator[Chunk]:
-        with self._open_hdf5() as file:
-            if keys is not None:
-                yield from (self._read_chunk(file, start)[0] for start in keys)
-                return
-            start = 0
-            while start < self.size:
-                chunk, start = self._read_chunk(file, start)
-                yield chunk
-
-    def _read_chunk(self, file: Any, start: int) -> tuple[Chunk, int]:
-        """The chunk that begins at this index, and the index after its last episode."""
-        builder, chunk_bytes, stop = BlockBuilder(), 0, start
-        while stop < self.size and chunk_bytes < blocks.BLOCK_BYTES:
-            episode = self._episodes[stop]
-            stop += 1
-            try:
-                columns = self._to_columns(self._read_fields(file, episode), episode)
-            except ModuleNotFoundError:
-                raise
-            except Exception as error:  # for a damaged file, libraries raise errors of every class
-                files = " and ".join(self._episode_files[episode]) or "it"
-                builder.add_broken(episode, f"{files} cannot be read ({describe_error(error)})")
-            else:
-                builder.add_steps(episode, columns)
-                chunk_bytes += 1000 + sum(getattr(leaf, "nbytes", 0) for _, leaf in leaves(columns))
-        return Chunk(start, builder.blocks(), (stop - start) / self.size), stop
+    def _add(self, builder: BlockBuilder, file: Any, index: int) -> None:
+        episode = self._episodes[index]
+        try:
+            columns = self._to_columns(self._read_fields(file, episode), episode)
+        except ModuleNotFoundError:
+            raise
+        except Exception as error:  # for a damaged file, libraries raise errors of every class
+            files = " and ".join(self._episode_files[episode]) or "it"
+            builder.add_broken(episode, f"{files} cannot be read ({describe_error(error)})")
+        else:
+            builder.add_steps(episode, columns)
 
     def _read_fields(self, file: Any, episode: int) -> dict[str, Any]:
         if self._container == "hdf5":

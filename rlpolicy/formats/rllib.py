@@ -49,10 +49,14 @@ class _StepBatch(NamedTuple):
 
 
 class BlockBuilder:
-    """Joins batches of steps into blocks: one for each run of batches with the same policy and columns."""
+    """Joins batches of steps into blocks: one for each run of batches with the same policy and columns.
+
+    Attributes:
+        nbytes: Roughly the memory that the arrays of its batches take.
+    """
 
     def __init__(self) -> None:
-        self._unpickler = SafeUnpickler()
+        self._unpickler, self.nbytes = SafeUnpickler(), 0
         self._runs: list[list[_StepBatch] | Block] = []
         self._open_runs: dict[str, list[_StepBatch]] = {}
 
@@ -74,14 +78,14 @@ class BlockBuilder:
                 elif columns is not None:  # in Parquet, a policy without steps in this batch is null
                     self.add_broken(row_number, f"the batch of {module!r:.60} is not an object")
 
-    def add_steps(self, row_number: int, columns: dict[str, Any]) -> None:
+    def add_steps(self, row_number: int, columns: dict[str, Any], steps: int | None = None) -> None:
         """Add one policy's columns. A column that is one string, such as an id, holds for every step."""
         per_sequence = ("seq_lens", "state_in_") if columns.get("seq_lens") is not None else ()
         columns = {name: v for name, v in columns.items() if v is not None and not name.startswith(per_sequence)}
         try:
             if "rewards" in columns:
                 columns["rewards"] = self._unpickler.decompress_column(columns["rewards"])
-            steps = _count_steps(columns)
+            steps = _count_steps(columns) if steps is None else steps
         except ValueError as error:
             self.add_broken(row_number, describe_error(error))
             return
@@ -93,6 +97,7 @@ class BlockBuilder:
             run = self._open_runs[module] = []
             self._runs.append(run)
         run.append(_StepBatch(row_number, steps, columns))
+        self.nbytes += 1000 + sum(getattr(leaf, "nbytes", 0) for _, leaf in leaves(columns))
 
     def blocks(self) -> list[Block]:
         """The blocks. A column is decompressed only when it is used."""
@@ -114,7 +119,7 @@ class BlockBuilder:
                 values[index] = [UnreadableCell(describe_error(error))] * size
         values = _restore_tuples(values, sizes)
         for index, size in enumerate(sizes):
-            if (length := _column_length(values[index])) != size:
+            if (length := column_length(values[index])) != size:
                 found = "no list of one entry a step" if length is None else f"{length} entries"
                 values[index] = [UnreadableCell(f"it has {found}, but the batch has {size} steps")] * size
         are_arrays = all(isinstance(leaf, np.ndarray) for _, leaf in leaves(tuple(values)))
@@ -127,7 +132,7 @@ class BlockBuilder:
 def _count_steps(columns: dict[str, Any]) -> int:
     """The number of rewards or, if there are none, the most common length of a list."""
     if "rewards" in columns:
-        lengths = Counter([_column_length(columns["rewards"])])
+        lengths = Counter([column_length(columns["rewards"])])
     else:
         lengths = Counter(len(value) for value in columns.values() if isinstance(value, list))
     if not lengths or (steps := lengths.most_common(1)[0][0]) is None:
@@ -135,10 +140,10 @@ def _count_steps(columns: dict[str, Any]) -> int:
     return steps
 
 
-def _column_length(column: Any) -> int | None:
+def column_length(column: Any) -> int | None:
     """The steps in a column, or `None` if it is no sequence or its parts disagree."""
     if isinstance(column, dict | tuple):
-        lengths = set(map(_column_length, column.values() if isinstance(column, dict) else column))
+        lengths = set(map(column_length, column.values() if isinstance(column, dict) else column))
         return lengths.pop() if len(lengths) == 1 else None
     return len(column) if isinstance(column, list) or (isinstance(column, np.ndarray) and column.ndim) else None
 
@@ -174,11 +179,11 @@ def _restore_tuples(columns: list[Any], sizes: list[int]) -> list[Any]:
             return tuple(map(nested_like, value, template))
         return value
 
-    misfit = next((index for index, size in enumerate(sizes) if _column_length(columns[index]) != size), None)
+    misfit = next((index for index, size in enumerate(sizes) if column_length(columns[index]) != size), None)
     if misfit is None:
         return columns
     template = with_tuples(columns[misfit], sizes[misfit])
-    if _column_length(template) != sizes[misfit]:
+    if column_length(template) != sizes[misfit]:
         return columns
     restored = [nested_like(column, template) for column in columns]
     changed = sum(new is not old for new, old in zip(restored, columns, strict=True))
@@ -193,7 +198,7 @@ def has_sample_batches(file: Any) -> bool:
     return first is not None and first.column(0)[0].as_py() in BATCH_TYPES
 
 
-def _to_objects(column: ArrowColumn) -> list[Any]:
+def to_objects(column: ArrowColumn) -> list[Any]:
     """The value in each row as a Python object, with Ray's extension types decoded."""
     array, metadata = column.plain(), column.metadata or {}
     if metadata.get(EXTENSION_NAME) == RAY_PICKLED_OBJECT:
@@ -201,7 +206,7 @@ def _to_objects(column: ArrowColumn) -> list[Any]:
     if metadata.get(EXTENSION_NAME) == RAY_VARIABLE_TENSOR:
         return [cell and np.reshape(cell["data"], cell["shape"]) for cell in array.to_pylist()]
     if pa.types.is_struct(array.type) and array.type.num_fields:
-        fields = {name: _to_objects(inner) for name, inner in struct_fields(array).items()}
+        fields = {name: to_objects(inner) for name, inner in struct_fields(array).items()}
         rows = zip(array.is_valid().to_pylist(), _split_steps(fields), strict=True)
         return [row if is_valid else None for is_valid, row in rows]
     shape = declared_shape(metadata) if is_list(array.type) else None
@@ -216,7 +221,7 @@ class SampleBatchReader(ParquetReader):
 
     def _to_blocks(self, batch: Any, names: list[str], row_numbers: np.ndarray) -> list[Block]:
         builder = BlockBuilder()
-        columns = {name: _to_objects(column) for name, column in table_columns(batch, names, self.name).items()}
+        columns = {name: to_objects(column) for name, column in table_columns(batch, names, self.name).items()}
         for row_number, row in zip(row_numbers.tolist(), _split_steps(columns), strict=True):
             builder.add_sample_batch(row_number, row)
         return builder.blocks()

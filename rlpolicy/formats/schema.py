@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from rlpolicy.errors import ConfigError, DataError, did_you_mean
@@ -37,6 +38,8 @@ IDS = ("eps_id", "agent_id", "module_id")
 FLAGS = ("terminateds", "truncateds", "dones")
 REQUIRED = ("obs", "actions", "rewards")
 MAX_EXTRA_COLUMNS = 256
+NEXT_OBS = "_next/{}"
+"""What a reader calls the next values of an observation's column, which it has cut from T + 1 of them."""
 SCHEMA_REORDERED = "The schema's categories and columns are taken in the order that the policy was trained with."
 _IGNORED = ("infos", "unroll_id", "agent_index", "seq_lens", "type")
 
@@ -47,6 +50,7 @@ The file's other columns map to themselves. Markers are among those too, so thei
 """
 
 
+@lru_cache(4096)
 def _normalize(name: str) -> str:
     return re.sub(r"[\s_\-.\ufeff]", "", name).lower()
 
@@ -54,6 +58,7 @@ def _normalize(name: str) -> str:
 _STANDARD_NAMES = {_normalize(name): column for column, names in _ALL_NAMES.items() for name in names.split()}
 
 
+@lru_cache(4096)
 def _split_number(name: str) -> tuple[str, int]:
     """The normalized stem and the number of a name such as `obs_3` or `State[3]`. The stem is empty for other names."""
     match = re.fullmatch(r"(.*[^\d\[])\[?(\d{1,6})\]?", _normalize(name)[:200])
@@ -149,7 +154,7 @@ class Schema:
     def _resolve(self, header: "_FileHeader") -> ColumnMap:
         found = {column: header.look_up(entry, column) for column, entry in self.given.items() if entry is not None}
         if "new_obs" not in self.given and isinstance(found.get("obs"), dict | list):
-            found |= header.find_new_obs(found["obs"])
+            found |= header.find_new_obs(found["obs"], "next_{}", "{}_next", "new_{}")
         given_names = set(names_in(found))
         for column, usual_names in _ALL_NAMES.items():
             if column in found or column in self.given or _SUPERSEDED_BY.get(column) in found:
@@ -161,6 +166,8 @@ class Schema:
         markers = {f"_{column}": found.pop(column) for column in MARKERS if column in found}
         if "obs" not in found or "actions" not in found:
             raise DataError(missing_columns_message(header.file_name, header.names, found))
+        if "new_obs" not in found and "new_obs" not in self.given:
+            found |= header.find_new_obs(found["obs"], NEXT_OBS)
         not_extra = {*names_in(found), *_IGNORED, *USUAL_NAMES}
         extras = [name for name in header.names if name not in not_extra][:MAX_EXTRA_COLUMNS]
         return found | markers | {name: name for name in extras if name and not name.startswith("_")}
@@ -241,7 +248,7 @@ class _FileHeader:
             f"{did_you_mean(entry, self.names)} {_list_columns(self.names)}"
         )
 
-    def find_new_obs(self, obs: Any) -> ColumnMap:
+    def find_new_obs(self, obs: Any, *patterns: str) -> ColumnMap:
         """The entry for `new_obs`, if each column of the observation has a counterpart such as `next_price`."""
 
         def renamed(entry: Any, pattern: str) -> Any:
@@ -249,7 +256,7 @@ class _FileHeader:
                 return {key: renamed(part, pattern) for key, part in entry.items()}
             return [pattern.format(name) for name in entry] if isinstance(entry, list) else pattern.format(entry)
 
-        for pattern in ("next_{}", "{}_next", "new_{}"):
+        for pattern in patterns:
             entry = renamed(obs, pattern)
             if all(_normalize(name) in self._by_normalized for name in names_in(entry)):
                 return {"new_obs": self.look_up(entry, "new_obs")}

@@ -28,6 +28,7 @@ from rlpolicy.formats import blocks
 from rlpolicy.formats.arrow import ArrowColumn, matches, pa, pa_csv, pa_json, pc, table_columns, to_mask
 from rlpolicy.formats.blocks import MAX_DEPTH, TOO_DEEP, Block, Chunk, ColumnFilter, FileReader, describe_error
 from rlpolicy.formats.episodes import Origin
+from rlpolicy.formats.json_layouts import steps_as_columns, unwrapped
 from rlpolicy.formats.pickles import COMPRESSED_PREFIX
 from rlpolicy.formats.rllib import BATCH_TYPES, BlockBuilder, written_by_rllib
 from rlpolicy.formats.schema import Schema
@@ -40,8 +41,8 @@ _MAX_TITLE_LINES = 50
 _SAMPLED_OBJECTS = 20
 _TOTALS = r"(?i)^\s*((grand |sub)?totals?|sum|summe|gesamt|average):?\s*$"
 
-JsonRecord = tuple[int, dict[str, Any] | str]
-"""A line's number, and either its object or what is wrong with it."""
+JsonRecord = tuple[int, dict[str, Any] | list[Any] | str]
+"""A line's number, and either its value or what is wrong with it."""
 
 
 class TextPosition(NamedTuple):
@@ -140,7 +141,7 @@ def text_reader(file: TextFile, schema: Schema) -> FileReader | None:
         return None
     lines = [line for line in map(str.strip, head.split("\n", 20)) if line and not line.startswith(("#", "//"))]
     is_json = any(line.startswith('{"') for line in lines[:3]) or re.match(r"\s*(\{|\[\s*[{\[\]])", head)
-    return JsonReader(file, head) if is_json else CsvReader(file, head, schema)
+    return JsonReader(file, head, schema) if is_json else CsvReader(file, head, schema)
 
 
 def _nonempty_lines(data: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -162,7 +163,7 @@ def _csv_parser(max_cell_length: int) -> Any:
 
 def _split_line(line: str, delimiter: str) -> list[str]:
     try:
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        cells = next(csv.reader([line.removeprefix("# ").rstrip(" ")], delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:
         return []
     return [cell.strip().strip("\ufeff\u200b").removeprefix("# ") for cell in cells]
@@ -171,8 +172,11 @@ def _split_line(line: str, delimiter: str) -> list[str]:
 def _find_header(lines: list[str], schema: Schema, file_name: str) -> tuple[int, str]:
     """The index of the header line, and the delimiter: the pair that gives the most names known to the schema."""
     best_score, header, delimiter = (-1, 0), 0, ","
+    # Spaces, as `numpy.savetxt` writes them, are in titles too. So they count only where the steps have nothing else.
+    last_lines = "".join(lines[-3:])
+    delimiters = ",;\t|" if re.search(r"[,;\t|]", last_lines) or not re.search(r"\d +[-\d]", last_lines) else " "
     for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
-        for candidate in (mark for mark in ",;\t|" if mark == "," or mark in line):
+        for candidate in (mark for mark in delimiters if mark == "," or mark in line):
             cells = _split_line(line, candidate)
             known = sum(schema.is_column_name(cell) for cell in cells[:200] if not cell[:1].isdigit())
             score = known if len(cells) > 1 else 0, sum(map(bool, cells))
@@ -241,6 +245,8 @@ class CsvReader(FileReader):
 
     def _parse_with_arrow(self, text: str, first_line: int) -> _CsvRows | None:
         """The rows, if each is one line with a cell for every column."""
+        if self._delimiter == " " and re.search("(?m)^ | $|  ", text):
+            return None
         if f'{self._delimiter} "' in text or text.count('"') % 2:
             return None
         data = text.encode()
@@ -337,8 +343,8 @@ def _parse_lines(text: str, first_line: int) -> Iterator[JsonRecord]:
             yield number, TOO_DEEP if check_each_line and _is_too_deep(line.encode()) else _parse_object(line)
 
 
-def _parse_document(file: TextFile) -> list[JsonRecord]:
-    """The items of a file that is one JSON list, or several indented objects."""
+def _parse_document(file: TextFile, schema: Schema) -> list[JsonRecord]:
+    """The items of a file that is one JSON value, or several indented objects."""
     text = file.head(blocks.MAX_CELL_BYTES + 1)
     if len(text) > blocks.MAX_CELL_BYTES:
         limit = blocks.MAX_CELL_BYTES >> 20
@@ -354,7 +360,9 @@ def _parse_document(file: TextFile) -> list[JsonRecord]:
     except json.JSONDecodeError as error:
         location = f"{file.name}, line {error.lineno}, character {error.colno}"
         raise DataError(f"{location}: the JSON is cut off or corrupt ({error.msg.lower()}).") from None
-    return list(enumerate((item if isinstance(item, dict) else "it is not a JSON object" for item in items), 1))
+    items = unwrapped(items[0], schema) if len(items) == 1 and isinstance(items[0], dict) else items
+    objects = (item if isinstance(item, dict | list) else "it is not a JSON object" for item in items)
+    return list(enumerate(objects, 1))
 
 
 def _json_column(rows: list[dict[str, Any]], name: str) -> Any:
@@ -370,17 +378,24 @@ def _json_column(rows: list[dict[str, Any]], name: str) -> Any:
 
 
 class JsonReader(FileReader):
-    """JSON lines with one step or one RLlib sample batch a line, or one JSON list of them.
+    """JSON with a step, an episode or an RLlib sample batch in each line, or in each item of one document.
 
     Attributes:
         step_keys: The keys of the first few objects, or `None` if there are no objects or they are sample batches.
     """
 
-    def __init__(self, file: TextFile, head: str) -> None:
-        self._file = file
+    def __init__(self, file: TextFile, head: str, schema: Schema) -> None:
+        self._file, self._schema = file, schema
         self._is_document = bool(re.match(r"\s*(\[|\{[ \t]*\n)", head))
-        records = _parse_document(file) if self._is_document else _parse_lines(head, 1)
-        objects = list(islice((record for _, record in records if isinstance(record, dict)), _SAMPLED_OBJECTS))
+        records = [] if self._is_document else list(islice(_parse_lines(head, 1), 3 * _SAMPLED_OBJECTS))
+        if len(records) == 1 and isinstance(only := records[0][1], dict) and unwrapped(only, schema) != [only]:
+            self._is_document = file.head(len(head) + 100).strip() == head.strip()
+        if self._is_document:
+            records = _parse_document(file, schema)
+        values = [record for _, record in records[: 3 * _SAMPLED_OBJECTS] if not isinstance(record, str)]
+        episodes = [steps_as_columns(value, schema) for value in values[:_SAMPLED_OBJECTS]]
+        has_nested_steps = bool(episodes) and episodes[0] is not None
+        objects = [value for value in (episodes if has_nested_steps else values) if isinstance(value, dict)]
         first = objects[0] if objects else {}
         begins_like_batch = '"type": "' in head[:30] and "Batch" in head[:30]
         self._has_batches = first.get("type") in BATCH_TYPES if first else begins_like_batch
@@ -393,13 +408,16 @@ class JsonReader(FileReader):
         else:
             origin = Origin("jsonl")
         super().__init__(file.path, file.name, origin, file.size, names, "item" if self._is_document else "line")
+        self.has_nested_steps = has_nested_steps
+        if origin.format == "jsonl":
+            self.list_columns = [name for name in names if isinstance(first[name], list | dict)]
 
     def chunks(self, keys: Sequence[Any] | None = None, needed: ColumnFilter = list) -> Iterator[Chunk]:
         if self._is_document:
-            yield Chunk(0, self._to_blocks(_parse_document(self._file)), 1.0)
+            yield Chunk(0, self._to_blocks(_parse_document(self._file, self._schema)), 1.0)
             return
         for start, text, fraction in self._file.runs(keys):
-            parsed = None if self._has_batches else self._parse_with_arrow(text, start.line)
+            parsed = None if self._has_batches or self.has_nested_steps else self._parse_with_arrow(text, start.line)
             yield Chunk(start, parsed or self._to_blocks(list(_parse_lines(text, start.line))), fraction)
 
     def _parse_with_arrow(self, text: str, first_line: int) -> list[Block] | None:
@@ -428,13 +446,16 @@ class JsonReader(FileReader):
         return [self._block(table_columns(table, table.column_names, self.name), lines + first_line, {})]
 
     def _to_blocks(self, records: list[JsonRecord]) -> list[Block]:
+        if self.has_nested_steps:
+            records = [(line, steps_as_columns(record, self._schema) or record) for line, record in records]
+        records = [(line, "it is not a JSON object" if isinstance(r, list) else r) for line, r in records]
         if self._has_batches:
             builder = BlockBuilder()
             for line, record in records:
-                if isinstance(record, str):
-                    builder.add_broken(line, record)
-                else:
+                if isinstance(record, dict):
                     builder.add_sample_batch(line, record)
+                else:
+                    builder.add_broken(line, str(record))
             return builder.blocks()
         if not records:
             return []

@@ -30,7 +30,7 @@ def read(path, schema=None, **options):
     """The episodes, which must be the same in shards."""
 
     def facts(episodes):
-        return sorted((e.eps_id, e.start, e.terminated, e.truncated, e.rewards.tolist()) for e in episodes)
+        return sorted((e.eps_id, e.start, e.terminated, e.truncated, e.rewards.tobytes()) for e in episodes)
 
     recording = Recording(path, schema, **options)
     parts = [assemble(shard.rows(), recording.origin.copy()) for shard in recording.shards(recording.size // 3 + 1)]

@@ -14,13 +14,13 @@ def test_arrays_of_objects_or_of_another_length_are_refused():
     arrays = {"observations": np.arange(6.0).reshape(2, 3).T, "actions": np.zeros(3), "rewards": np.ones((3, 1))}
     np.savez("log.npz", **arrays, infos=np.array([{}] * 3))
     assert read_episodes("log.npz")[0].obs.tolist() == [[0, 3], [1, 4], [2, 5]]
-    for obs, message in ((np.array([{}] * 3), "pickled objects, which is not loaded"), (np.ones(4), "has 4 rows")):
+    for obs, message in ((np.array([{}] * 3), "pickled objects, which is not loaded"), (np.ones(5), "has 5 rows")):
         np.savez("log.npz", **arrays | {"observations": obs})
         with pytest.raises(DataError, match=message):
             read_episodes("log.npz")
 
 
-@pytest.mark.parametrize("message", ["is a link", "far more than the file holds"])
+@pytest.mark.parametrize("message", ["is a link", "expands past the limit"])
 def test_hdf5_may_not_reach_into_other_files_or_claim_terabytes(message):
     with h5py.File("log.h5", "w") as file:
         file.update(actions=[0], rewards=[0])
@@ -79,10 +79,3 @@ def test_rows_that_are_whole_episodes_are_not_taken_for_steps():
     with pytest.raises(DataError, match=r'may be 6 steps.*\{"dones": true\}'):
         read("log.json")
     assert len(read("log.json", {"dones": True})) == 20
-
-
-def test_one_episodes_group_is_not_taken_for_the_whole_file():
-    with h5py.File("log.h5", "w") as file:
-        file.update({f"data/demo_{n}/{name}": array for n in range(2) for name, array in steps().items()})
-    with pytest.raises(DataError, match="a group for each episode"):
-        read("log.h5", {name: f"data/demo_0/{name}" for name in steps()})
