@@ -61,6 +61,10 @@ class PlainLoader(yaml.SafeLoader):
         self._depth -= 1
         return node
 
+    def construct_scalar(self, node: Any) -> Any:
+        """JSON escapes an emoji as two halves, which PyYAML leaves apart."""
+        return super().construct_scalar(node).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
     def construct_document(self, node: yaml.Node) -> Any:
         """Check the limits first. An alias counts as all that it stands for, so a loop is too large."""
         waiting, values = [(node, 1)], 0
@@ -148,7 +152,9 @@ def read_yaml(path: AnyPath, max_bytes: int = MAX_BYTES, loader: type[PlainLoade
     """The plain data in a YAML or JSON file."""
     text = read_text(path, max_bytes)
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
-        text = text.replace("\t", " ")  # JSON may be indented by tabs, which YAML forbids
+        # What editors and Python's own writer put in JSON, and YAML lacks: tabs, comments and Infinity.
+        text = re.sub(r"(?m)^ *//.*", "", text.replace("\t", " "))
+        text = re.sub(r"""("(?:[^"\\\n]|\\.)*+")|(?<![\w'])Infinity\b""", lambda found: found[1] or ".inf", text)
     content = parse_yaml(text, str(path), loader)
     if "\ufffd" in repr(content):
         raise ConfigError(f"{path} has a value with characters that are not UTF-8. Save it as UTF-8.")

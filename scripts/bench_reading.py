@@ -1,9 +1,9 @@
-"""How fast each format is read, whether ten times the data takes ten times as long, and streaming's peak memory.
+"""How fast each format is read, and how time and memory grow with ten times the data.
 
-    python scripts/bench_reading.py [--steps 100000] [--formats parquet csv]
+    python scripts/bench_reading.py [--steps 20000] [--formats parquet csv] [--streamed]
 
-Each measurement runs in a process of its own, after one small read that loads the libraries. Times are
-CPU seconds; reading uses one thread.
+Each measurement runs in a process of its own, after one small read that loads the libraries. Times are CPU seconds;
+reading uses one thread. Memory is the peak above that of the small read, on Linux.
 """
 
 import argparse
@@ -119,42 +119,73 @@ def minari_hdf5(data, folder):
             group.update(terminations=own["terminateds"], truncations=own["terminateds"] & False)
 
 
-WRITERS = (rlpolicy, parquet, npz, csv, jsonl, rllib_rows, rllib_json, rllib_episodes, minari_hdf5)
+def hdf5_groups(data, folder):
+    with h5py.File(folder / "demos.hdf5", "w") as file:
+        for own, obs in episodes(data):
+            file.create_group(f"data/demo_{own['eps_id'][0]}").update(whole_episode(own, obs))
+
+
+def json_episodes(data, folder):
+    with (folder / "episodes.jsonl").open("w") as file:
+        for own, obs in episodes(data):
+            file.write(json.dumps(whole_episode(own, obs), default=np.ndarray.tolist) + "\n")
+
+
+def whole_episode(own, obs):
+    return {"obs": obs} | {name: own[name] for name in ("actions", "rewards", "terminateds")}
+
+
+def in_small_files(writer):
+    def write(data, folder):
+        for own, _ in episodes(data):
+            (own_folder := folder / str(own["eps_id"][0])).mkdir()
+            writer(own, own_folder)
+            (file,) = own_folder.iterdir()
+            file.rename(own_folder.with_suffix(file.suffix))
+            own_folder.rmdir()
+
+    return write
+
+
+WRITERS = (rlpolicy, parquet, npz, csv, jsonl, hdf5_groups, json_episodes, minari_hdf5)
+WRITERS += (rllib_rows, rllib_json, rllib_episodes)
 CASES = {writer.__name__: (writer, 200) for writer in WRITERS} | {"parquet_one_step_episodes": (parquet, 1)}
+CASES |= {f"{writer.__name__}_files": (in_small_files(writer), 200) for writer in (csv, jsonl, parquet, npz)}
+
+
+def peak_megabytes():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def measure(small, folder, streamed):
-    """The steps read, the seconds, and the process's peak memory in MB (on Linux)."""
+    """The steps read, the seconds, and the rise of the process's peak memory in MB."""
     Recording(small).read()
-    began, recording = time.process_time(), Recording(folder)
+    before, began = peak_megabytes(), time.process_time()
+    recording = Recording(folder)
     parts = recording.shards(SHARD_BYTES) if streamed else [recording]
     steps = sum(assemble(part.rows(), recording.origin)[""].steps for part in parts)
-    seconds, status = time.process_time() - began, Path("/proc/self/status")
-    peak = int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) / 1024 if status.exists() else float("nan")
-    return steps, seconds, peak
+    return steps, time.process_time() - began, peak_megabytes() - before
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=100_000, help="of the smaller data; a multiple of 200")
+    parser.add_argument("--steps", type=int, default=20_000, help="of the smaller data; a multiple of 200")
     parser.add_argument("--formats", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--streamed", action="store_true", help="read in shards of 8 MB")
     options = parser.parse_args()
-    print("| format | rows/s | time for 10× the data | streamed: rows/s | time for 10× | peak MB, 1× and 10× |")
-    print("|---|---|---|---|---|---|")
+    print(f"| format | seconds for {options.steps:,} steps | for {10 * options.steps:,} | MB | MB for 10× |")
+    print("|---|---|---|---|---|")
     for name in options.formats:
         writer, length = CASES[name]
         with tempfile.TemporaryDirectory() as root, multiprocessing.get_context("spawn").Pool(1, None, (), 1) as pool:
-            sizes = {Path(root, str(i)): size for i, size in enumerate((200, options.steps, 10 * options.steps))}
+            sizes = {Path(root, str(i)): size for i, size in enumerate((400, options.steps, 10 * options.steps))}
             for folder, size in sizes.items():
                 folder.mkdir()
                 writer(make(size, length), folder)
             small, *folders = sizes
-            cells = []
-            for streamed in (False, True):
-                less, more = (pool.apply(measure, (small, folder, streamed)) for folder in folders)
-                assert (less[0], more[0]) == (options.steps, 10 * options.steps)
-                cells += [f"{more[0] / more[1]:,.0f}", f"{more[1] / less[1]:.1f}×"]
-            print(f"| {name} | {' | '.join(cells)} | {less[2]:.0f}, {more[2]:.0f} |", flush=True)
+            less, more = (pool.apply(measure, (small, folder, options.streamed)) for folder in folders)
+            assert (less[0], more[0]) == (options.steps, 10 * options.steps)
+            print(f"| {name} | {less[1]:.3f} | {more[1]:.2f} | {less[2]:.0f} | {more[2]:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

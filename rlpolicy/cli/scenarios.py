@@ -15,6 +15,8 @@ _OWN_COLUMNS = ("seed", "name")
 _RESULT_COLUMNS = {"episode", "seed", "return", "length", "capped"}
 # Thousands, currencies, percentages and the like, which would otherwise reach the environment as text.
 _FORMATTED = re.compile(r"[-+−–($€£¥\s]*+\d[\d.,．'’\s]*+[-)%$€£¥\s]*+")
+# With both marks, as in 1,500.25 or 1 500,25, there is no doubt which is which.
+_GROUPED = re.compile(r"(?P<whole>[-+]?[1-9]\d{0,2}([.,'’\s])\d{3}(\2\d{3})*)(?!\2)[.,](?P<fraction>\d+)")
 _QUOTED = re.compile("^'")  # in a table of results, also text that looks like another value
 _ESCAPED = re.compile(r"^'(?=[=+\-@])")  # text that a spreadsheet would take for a formula
 
@@ -111,6 +113,9 @@ def _put(scenario: dict[str, Any], name: str, value: Any) -> None:
 def _value(cell: str, delimiter: str, has_decimal_commas: bool) -> Any:
     if cell.startswith(("[", "{")):
         return parse_yaml(cell, "the cell")
+    cell = re.sub(r"^−(?=\d)", "-", cell)
+    if parts := _GROUPED.fullmatch(cell):
+        return scalar(re.sub(r"[^-+\d]", "", parts["whole"]) + "." + parts["fraction"])
     # Three digits after a mark may be thousands. Only between semicolons is a comma surely a decimal one.
     grouped = re.fullmatch(r"[-+]?[1-9]\d{0,2}([.,])\d{3}", cell)
     in_doubt = grouped and (has_decimal_commas if grouped[1] == "." else delimiter != ";")

@@ -147,6 +147,7 @@ class ArrayFile:
     def _open_npz(self, stack: ExitStack, seekable: bool) -> Arrays:
         file, arrays = as_path(self.path), {}
         archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(file.open("rb"))))
+        stream: Any
         for info in archive.infolist():
             with file_errors(f"{self.path}, array {info.filename!r:.60},"):
                 if seekable and info.compress_type == zipfile.ZIP_STORED:  # `zipfile` seeks by reading
@@ -155,7 +156,8 @@ class ArrayFile:
                     stream.seek(sum(struct.unpack("<HH", stream.read(4))), os.SEEK_CUR)
                 else:
                     stream = stack.enter_context(archive.open(info))
-                arrays[info.filename.removesuffix(".npy")] = _NpyArray(partial(nullcontext, stream), info.file_size)
+                keep_open: Any = partial(nullcontext, stream)
+                arrays[info.filename.removesuffix(".npy")] = _NpyArray(keep_open, info.file_size)
         return arrays
 
 

@@ -29,7 +29,9 @@ def array_reader(file: ArrayFile, schema: Schema) -> FileReader:
         if arrays and not schema.has_any(("obs", "actions"), arrays):
             raise NoStepsError(missing_columns_message(file.path, list(arrays), {}))
         if episodes := episode_parts(arrays, schema, file.path):
-            return ArrayEpisodeReader(file, episodes, schema)
+            reader = ArrayEpisodeReader(file, episodes, schema)
+            reader.whole_bytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays.values())
+            return reader
         return ArrayReader(file, _without_scalars(arrays), schema)
 
 
@@ -65,7 +67,7 @@ class ArrayReader(FileReader):
                 "observations nor end flags show these to be [time, env]. Save them with one step a row, or each "
                 "episode in a file of its own."
             )
-        self.unit = "step" if self._envs else "row"
+        self.unit, self.whole_bytes = "step" if self._envs else "row", row_bytes * self.size
 
     def _read(self, arrays: Arrays, name: str, rows: slice) -> np.ndarray:
         if (length := arrays[name].shape[0]) != self._length:

@@ -10,12 +10,11 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpolicy.errors import DataError
-from rlpolicy.formats.blocks import ONE_STEP_A_ROW
+from rlpolicy.formats.blocks import ONE_STEP_A_ROW, ROW_BITS
 from rlpolicy.formats.episodes import Episodes, Origin, Tree, layout, leaves, take
 from rlpolicy.formats.schema import FLAGS, IDS
 from rlpolicy.formats.spaces import Space, fits, leaves_with_spaces, reshape_to
 from rlpolicy.formats.steps import (
-    ROW_BITS,
     SKIP_HINT,
     SKIPPED_ROWS,
     TIMESTAMP_THRESHOLD,
@@ -183,7 +182,7 @@ class _RowChecker(NamedTuple):
             if newly_bad.any():
                 first = int(newly_bad.argmax())
                 location = self.facts.describe(columns["_location"][rows[first]])
-                if "t" in columns:
+                if "t" in columns and columns["t"][rows[first]] < TIMESTAMP_THRESHOLD:
                     location += f" (step {columns['t'][rows[first]]:.0f})"
                 value = np.asarray(values[first])[wrong[first]].flat[0]
                 self.report(f"{location}, column {column!r}: {value} {cause}")
@@ -326,6 +325,8 @@ class _Assembler:
         if self.t is None:
             return
         t, keys = self.t, self.keys[self.order]
+        unnumbered = np.flatnonzero(np.isnan(t[self.order]))  # closing rows
+        t[self.order[unnumbered]] = np.nan_to_num(t[self.order[unnumbered - 1]]) + 1
         new_trajectory = _changes(keys)
         has_timestamps = t[self.order].min() >= TIMESTAMP_THRESHOLD
         if not has_timestamps and (new_trajectory[1:] | (np.diff(t[self.order]) > 0)).all():

@@ -11,11 +11,14 @@ import numpy as np
 
 from rlpolicy.errors import DataError, RLPolicyError
 from rlpolicy.formats.episodes import Origin
+from rlpolicy.storage import as_path
 
 BLOCK_BYTES = 8 << 20
 """Roughly how much of a file is in memory at once."""
 MAX_CELL_BYTES = 256 << 20
 """The limit for one line of text, and for one cell or row after decompression."""
+ROW_BITS = 40
+"""A location is a file's number shifted left by this many bits, plus the number of a row in that file."""
 MAX_DEPTH = 32
 TOO_DEEP = f"it is nested past the limit of {MAX_DEPTH} levels"
 ONE_STEP_A_ROW = (
@@ -74,6 +77,7 @@ class FileReader(ABC):
         decimal_mark: That of numbers written as text, or `""` if the file does not show it.
         list_columns: Those of `column_names` that hold lists, so that each row might be an episode.
         has_nested_steps: Whether each row is known to be one, because it was stored as a list of steps.
+        whole_bytes: About what all its rows take in memory, or 0 if that is not known.
     """
 
     path: str
@@ -85,6 +89,22 @@ class FileReader(ABC):
     decimal_mark: str = ""
     list_columns: Sequence[str] = ()
     has_nested_steps: bool = False
+    whole_bytes: int = 0
+
+    @property
+    def members(self) -> Sequence["FileReader"]:
+        """The readers of the files that it reads."""
+        return [self]
+
+    @property
+    def dialect(self) -> tuple[Any, ...]:
+        """What is equal for files whose rows can be converted together."""
+        origin = self.origin
+        return type(self), origin.format, self.column_names, self.decimal_mark, origin.observation_space is None
+
+    def stored_bytes(self) -> int:
+        """The size of its files."""
+        return sum(as_path(path).stat().st_size for path in {member.path for member in self.members})
 
     @abstractmethod
     def chunks(self, keys: Sequence[Any] | None = None, needed: ColumnFilter = list) -> Iterator[Chunk]:

@@ -46,7 +46,8 @@ _FLAG_WORDS = {
 }
 _MISSING_WORDS = ("na", "n/a", "#n/a", "null", "none", "-")
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
-_ACCOUNTING_NEGATIVE = r"^\((\d+(\.\d+)?|\d{1,3}(,\d{3})+\.\d+)\)$"  # (12.5)
+_CURRENCY = "[ \xa0]*[$€£¥][ \xa0]*"
+_ACCOUNTING_NEGATIVE = r"^\([$€£¥]?(\d+(\.\d+)?|\d{1,3}(,\d{3})+\.\d+)\)$"  # (12.5)
 _LEADING_DIGITS = r"^[-+]?[1-9]\d{0,2}"
 _AMBIGUOUS = {mark: rf"{_LEADING_DIGITS}[{mark}]\d{{3}}$" for mark in ",."}  # 1,234: thousands, or a fraction?
 
@@ -327,8 +328,9 @@ def _parse_numbers(texts: Any, decimal_mark: str) -> tuple[np.ndarray, np.ndarra
         texts = pc.if_else(pc.is_in(lower, pa.array(words, lower.type)), digit, texts)
     if (numbers := _cast_to_numbers(texts)) is not None:
         return numbers, ambiguous
-    if not decimal_mark:
-        ambiguous = matches(texts, _AMBIGUOUS[","])
+    texts = pc.replace_substring_regex(texts, _CURRENCY, "")
+    if decimal_mark != ".":
+        ambiguous = matches(texts, _AMBIGUOUS["." if decimal_mark else ","])
     texts = _respell_numbers(texts, decimal_mark)
     good = matches(texts, _NUMBER)
     numbers = _cast_to_numbers(pc.if_else(good, texts, "0"))
@@ -337,10 +339,11 @@ def _parse_numbers(texts: Any, decimal_mark: str) -> tuple[np.ndarray, np.ndarra
 
 
 def _respell_numbers(texts: Any, decimal_mark: str) -> Any:
-    """Rewrite `np.float32(1.5)`, `+1.5`, `(1.5)`, `1,5` and `1 234,5` as plain numbers."""
+    """Rewrite `np.float32(1.5)`, `+1.5`, `(1.5)`, `1.5-`, `1,5`, `1 234,5` and `150%` as plain numbers."""
     texts = pc.replace_substring_regex(texts, r"^np\.\w+\((.*)\)$", r"\1")
     texts = pc.replace_substring(texts, "\u2212", "-")
     texts = pc.replace_substring_regex(texts, r"^\+", "")
+    texts = pc.replace_substring_regex(texts, r"^(\d[\d.,]*)-$", r"-\1")
     texts = pc.replace_substring_regex(texts, _ACCOUNTING_NEGATIVE, r"-\1")
     space = "[ '\u2019\xa0\u202f]"
     one_comma = r"|,\d{3}" if decimal_mark == "." else ""
@@ -353,13 +356,38 @@ def _respell_numbers(texts: Any, decimal_mark: str) -> Any:
     for separator, groups in groups_by_separator.items():
         if (has_groups := matches(texts, f"{_LEADING_DIGITS}({groups})$")).any():
             texts = pc.if_else(has_groups, pc.replace_substring_regex(texts, separator, ""), texts)
-    return pc.replace_substring(texts, ",", ".")
+    return pc.replace_substring_regex(pc.replace_substring(texts, ",", "."), f"{space}?%$", "e-2")
 
 
 def _why_not_a_number(cell: str) -> str:
-    if any(re.match(pattern, cell) for pattern in _AMBIGUOUS.values()):
+    if any(re.match(pattern, re.sub(_CURRENCY, "", cell)) for pattern in _AMBIGUOUS.values()):
         return f"{cell!r} could be a fraction or a number of thousands; save the file without thousands separators"
     return f"{cell!r:.60} {MISSING_VALUE if cell.lower() in _MISSING_WORDS else 'is not a number'}"
+
+
+def parse_dates(texts: Any) -> Any:
+    """Dates as spreadsheets save them, with or without times, as timestamps; `None` unless all cells are such.
+
+    Raises `ValueError` if it could as well be the day or the month that comes first.
+    """
+    readings = []
+    texts = pc.replace_substring_regex(texts, "[-./]", " ")
+    if matches(texts[:1], r"^\d{4} \d\d? \d").all():
+        orders = ["%Y %m %d"]
+    else:
+        year = "%Y" if matches(texts[:1], r"\d{4}").all() else "%y"
+        orders = [f"{start} {year}" for start in ("%d %m", "%m %d", "%d %b", "%b %d,")]
+    for order in orders:
+        layouts = [order + time for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")]
+        for cells in (texts[:1], texts):
+            dates = pc.coalesce(*(pc.strptime(cells, layout, "s", error_is_null=True) for layout in layouts))
+            if dates.null_count:
+                break
+        else:
+            readings.append(dates)
+    if len(readings) > 1 and readings[0] != readings[1]:
+        raise ValueError("its dates could begin with the day or with the month. Save them like 2024-01-31")
+    return readings[0] if readings else None
 
 
 def _split_flat_lists(texts: Any) -> Any:

@@ -11,13 +11,22 @@ import numpy as np
 
 from rlpolicy.errors import DataError
 from rlpolicy.formats.arrow import ArrowColumn, is_text, matches, pa, pc, struct_fields, to_mask
-from rlpolicy.formats.blocks import ONE_STEP_A_ROW, Block, DataFile, file_errors
-from rlpolicy.formats.cells import EMPTY, MISSING_VALUE, Reject, UnreadableCell, decode_column, empty_cells, trim_text
+from rlpolicy.formats.blocks import ONE_STEP_A_ROW, ROW_BITS, Block, DataFile, file_errors
+from rlpolicy.formats.cells import (
+    EMPTY,
+    MISSING_VALUE,
+    Reject,
+    UnreadableCell,
+    decode_column,
+    empty_cells,
+    parse_dates,
+    trim_text,
+)
 from rlpolicy.formats.episodes import Tree, layout, leaves, map_tree, nonzero_rows, take
 from rlpolicy.formats.pickles import NOT_RUN
 from rlpolicy.formats.schema import FLAGS, IDS, USUAL_NAMES, ColumnMap, Schema, file_columns, names_in
 from rlpolicy.formats.spaces import reshape_to
-from rlpolicy.formats.steps import ROW_BITS, SKIP_HINT, ReadOptions, RowTable, group_rows
+from rlpolicy.formats.steps import SKIP_HINT, ReadOptions, RowTable, file_slices, group_rows
 
 MAX_ID_BYTES = 256
 _MIN_UNWRITTEN_ROWS = 10
@@ -40,7 +49,8 @@ class BlockConverter:
     """
 
     def __init__(self, block: Block, file: DataFile, schema: Schema, options: ReadOptions) -> None:
-        self._file, self._reader, self._schema = file, file.reader, schema
+        self._file, self._schema = file, schema
+        self._reader = file.reader.members[block.row_numbers[0] >> ROW_BITS]
         self._skip_bad_rows, self._needs_probabilities = options.skip_bad_rows, options.needs_probabilities
         self._row_numbers, self._has_broken_rows = block.row_numbers, bool(block.broken_rows)
         self._columns: dict[str, Any] = {
@@ -81,7 +91,7 @@ class BlockConverter:
             elif name != "eps_id":
                 columns[name], labels[name] = np.zeros(len(self), np.int32), pa.array([""])
         columns |= self._end_flag_columns()
-        columns["_is_closing"] = self._closing_rows()
+        columns["_is_closing"] = self._is_closing = self._closing_rows()
         columns["_is_first"] = self._flag("_episode_starts")
         columns["_is_mid_episode"] = ~columns["_is_first"] & ("_episode_starts" in self.column_map)
         if "t" in self.column_map:
@@ -117,7 +127,8 @@ class BlockConverter:
             bad = bad & ~self._is_closing
         if bad.any() and not self.first_error:
             row = int(bad.argmax())
-            location = f"{self._reader.name}, {self._reader.unit} {self._row_numbers[row]}"
+            index, number = divmod(int(self._row_numbers[row]), 1 << ROW_BITS)
+            location = f"{self._file.reader.members[index].name}, {self._reader.unit} {number}"
             if column:
                 location += f", column {column!r:.60}"
             self.first_error = f"{location}: {why(row)}"
@@ -233,9 +244,11 @@ class BlockConverter:
             self._reject(column, to_mask(ids.is_null()), lambda _: EMPTY)
         with self._column_errors(column):
             ids = ids.cast(pa.string())
-        # A skipped row cuts an episode. If it has no id, it cuts that of the row before it.
+        # A skipped row cuts an episode. If it has no id, it cuts that of the row before it in its file.
         if ids.null_count and (required or self._has_broken_rows):
-            ids = pc.fill_null_backward(pc.fill_null_forward(ids))
+            files = self._row_numbers >> ROW_BITS
+            follows_an_id = np.maximum.accumulate(np.where(to_mask(ids.is_valid()), files, -1)) == files
+            ids = pc.fill_null_backward(pc.if_else(follows_an_id, pc.fill_null_forward(ids), None))
         return ids.fill_null("")
 
     def _closing_rows(self) -> np.ndarray:
@@ -300,6 +313,11 @@ class BlockConverter:
             return None
         array = self._arrow_scalars(column)
         is_iso = is_text(array.type) and matches(array, r"^\d{4}-\d\d-\d\d").all()
+        if is_text(array.type) and not is_iso and matches(array[:1], r"^\w+[-./ ]\w+,?[-./ ]\d\d").all():
+            try:
+                array = parse_dates(array) or array
+            except ValueError as error:
+                raise DataError(f"{self._reader.name}, column {column!r:.60}: {error}.") from None
         if array.null_count or not (is_iso or pa.types.is_temporal(array.type)):
             return None
         has_zone = is_iso and matches(array, r":.*[-+Z]").any()
@@ -386,15 +404,18 @@ class BlockConverter:
 
     def _reject_unwritten_rows(self, columns: dict[str, Tree], ids: RowTable) -> None:
         """Reject a long tail of zeros in a table whose real observations are never all zeros: a half-full buffer."""
-        if not self._reader.column_names or len(self) < _MIN_UNWRITTEN_ROWS or self._bad[-1]:
+        if not self._reader.column_names:
             return
         values = columns | {name: ids.columns.get(name, ()) for name in ("t", "terminateds", "truncateds")}
-        if nonzero_rows(take(values, slice(-_MIN_UNWRITTEN_ROWS, None))).any():
-            return
-        tail = np.logical_and.accumulate(~nonzero_rows(values)[::-1])[::-1]
-        obs_size = sum(leaf[0].size for _, leaf in leaves(columns["obs"]))
-        if obs_size > 1 and not tail.all() and nonzero_rows(columns["obs"])[~tail & ~self._bad].all():
-            self._reject("", tail, lambda _: "from here on every value is 0, as in a buffer's unwritten rows")
+        files = file_slices(self._row_numbers)
+        last_rows = np.array([rows.stop - 1 for rows in files])
+        for index in np.flatnonzero(~nonzero_rows(take(values, last_rows)) & ~self._bad[last_rows]):
+            rows, tail = files[index], np.zeros(len(self), bool)
+            tail[rows] = np.logical_and.accumulate(~nonzero_rows(take(values, rows))[::-1])[::-1]
+            obs, others = take(columns["obs"], rows), ~(tail | self._bad)[rows]
+            is_vector = sum(leaf[0].size for _, leaf in leaves(obs)) > 1
+            if tail.sum() >= _MIN_UNWRITTEN_ROWS and is_vector and others.any() and nonzero_rows(obs)[others].all():
+                self._reject("", tail, lambda _: "from here on every value is 0, as in a buffer's unwritten rows")
 
     def _action_probabilities(self) -> dict[str, np.ndarray]:
         """Whichever of `action_prob` and `action_logp` the file has. The first gives the second if that is missing."""

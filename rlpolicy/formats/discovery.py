@@ -25,6 +25,7 @@ from rlpolicy.formats.blocks import (
 )
 from rlpolicy.formats.episodes import Origin
 from rlpolicy.formats.minari import MinariReader, read_minari_metadata
+from rlpolicy.formats.progress import with_progress
 from rlpolicy.formats.recording import recorded_origin
 from rlpolicy.formats.rllib import EpisodeChunkReader, SampleBatchReader, has_sample_batches, written_by_rllib
 from rlpolicy.formats.schema import FLAGS, REQUIRED, Schema, file_columns, names_in
@@ -68,9 +69,12 @@ def discover(paths: Paths, schema: Schema, action_units: str | None) -> tuple[li
     found = list(by_real_path.values())
     readers = _open_readers(found, schema, ignored)
 
-    folders = [root for root in map(as_path, roots) if is_dir(root)] + [as_path(path).parent for path in found]
-    top = common_folder(folders)
-    files = [DataFile(number, reader, _partition(reader, top, schema)) for number, reader in enumerate(readers)]
+    folders = [absolute(reader.path).parent for reader in readers]
+    top = common_folder([root for root in map(as_path, roots) if is_dir(root)] + folders)
+    files = []
+    for number, (reader, folder) in enumerate(zip(readers, folders, strict=True)):
+        above = [folder, *folder.parents] if "=" in str(folder) else []
+        files.append(DataFile(number, reader, _partition(reader, above, top, schema)))
     for _, reader, partition in files:
         if isinstance(reader, CsvReader):  # or one damaged line would pass for the header of a file without rows
             schema.resolve([*partition, *reader.column_names], reader.name)
@@ -169,7 +173,7 @@ def _open_readers(paths: list[str], schema: Schema, ignored: list[str]) -> list[
     npy_sets = _npy_sets([path for path in paths if path.endswith(".npy")], schema)
     readers: list[FileReader] = []
     refusals: list[NoStepsError] = []
-    for path in paths:
+    for path in with_progress(paths, "Opening files"):
         folder = dataset_of.get(path)
         head = _first_bytes(path, len(_LFS_POINTER))
         if head == _LFS_POINTER:
@@ -212,7 +216,7 @@ def _npy_sets(paths: list[str], schema: Schema) -> dict[str, ArrayFile]:
         stem, name_start = path.removesuffix(".npy"), len(path) - len(as_path(path).name)
         for start in (name_start, *(index + 1 for index in range(name_start, len(stem)) if stem[index] in "_-.")):
             by_prefix.setdefault(stem[:start], {})[stem[start:]] = path
-    sets = {}
+    sets: dict[str, ArrayFile] = {}
     for prefix in sorted(by_prefix, key=len):  # so that a file ends up with the longest prefix that it has
         members = by_prefix[prefix]
         is_of_next_step = prefix.endswith(("next_", "prev_"))
@@ -224,6 +228,8 @@ def _npy_sets(paths: list[str], schema: Schema) -> dict[str, ArrayFile]:
 
 def _dataset_folder(path: str) -> str | None:
     """The folder of the Minari dataset that a file with this name would belong to."""
+    if not re.search(r"part-\d|metadata\.json|main_data", path):
+        return None
     file = as_path(path)
     if file.parent.name.isdecimal() and re.match(r"part-\d+\.|metadata\.json$", file.name):
         return str(file.parent.parent)
@@ -273,6 +279,8 @@ def _open_parquet(path: str) -> FileReader:
             origin = Origin("rllib-rows", "policy") if is_rllib else Origin("parquet")
         reader = ParquetReader(path, origin, file.metadata.num_rows, fields.names)
         reader.list_columns = list_columns(fields) if origin.format == "parquet" else ()
+        unpacked = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
+        reader.whole_bytes = max(unpacked, 8 * len(fields) * reader.size)
         return reader
 
 
@@ -322,7 +330,9 @@ def _has_no_steps(reader: FileReader, schema: Schema) -> bool:
 # What the files say together
 
 
-def _partition(reader: FileReader, top: AnyPath | None, schema: Schema) -> dict[str, str | None]:
+def _partition(
+    reader: FileReader, folders: Sequence[AnyPath], top: AnyPath | None, schema: Schema
+) -> dict[str, str | None]:
     """The columns that the names of a table's folders give, such as `agent_id=a`.
 
     From `top` upward a folder may just as well name an experiment, so it gives only `eps_id` and what the schema names.
@@ -330,7 +340,6 @@ def _partition(reader: FileReader, top: AnyPath | None, schema: Schema) -> dict[
     partition: dict[str, str | None] = {}
     if not reader.column_names or reader.origin.stores_episodes:
         return partition
-    folders: list[AnyPath] = [*absolute(reader.path).parents]
     for folder in reversed(folders):
         name, equals, value = map(unquote, folder.name.partition("="))
         if not equals or name in reader.column_names:

@@ -79,6 +79,10 @@ class MinariReader(EpisodeReader):
         if (expected := int(metadata.get("total_episodes", self.size))) != self.size:
             origin.notes.append(f"The metadata of {self.name} counts {expected} episodes, but {self.size} are there.")
 
+    def stored_bytes(self) -> int:
+        paths = {self.path}.union(*self._episode_files.values())
+        return sum(as_path(path).stat().st_size for path in paths)
+
     def _open(self) -> AbstractContextManager[Any]:
         """The open HDF5 file, or `None` for the other containers."""
         return open_hdf5(self.path) if self._container == "hdf5" else nullcontext()

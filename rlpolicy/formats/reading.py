@@ -1,6 +1,6 @@
 """Reading recorded data, whole or in shards. The rest of the package reaches the readers only through this module."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, overload
@@ -10,11 +10,13 @@ import numpy as np
 from rlpolicy.arguments import choice, count, flag, refuse_unknown_keywords
 from rlpolicy.errors import DataError
 from rlpolicy.formats.assembly import assemble
-from rlpolicy.formats.blocks import DataFile
+from rlpolicy.formats.blocks import Chunk, DataFile
 from rlpolicy.formats.discovery import Paths, discover
 from rlpolicy.formats.episodes import Episode, Episodes, Origin, map_tree
+from rlpolicy.formats.progress import ReadProgress, with_progress
 from rlpolicy.formats.scanning import DatasetIndex, EpisodeNumbering, Scan, final_rewards_stand_out
 from rlpolicy.formats.schema import SCHEMA_REORDERED, Schema, align_schema, merge_schemas
+from rlpolicy.formats.small_files import with_small_files_joined
 from rlpolicy.formats.spaces import Ranges, infer_action_units
 from rlpolicy.formats.steps import DatasetFacts, ReadNote, ReadOptions, Rows, RowTable, in_sorted, text_hashes
 from rlpolicy.formats.summary import summarize
@@ -34,6 +36,7 @@ __all__ = [
     "infer_action_units",
     "merge_schemas",
     "read_episodes",
+    "with_progress",
 ]
 
 DONES = ("auto", "terminated", "truncated", "time_limit")
@@ -164,8 +167,9 @@ class Recording:
             needs_probabilities,
         )
         self._schema = Schema(schema)
-        self._files, self.origin = discover(path, self._schema, action_units)
-        self.files = [file.reader.path for file in self._files]
+        files, self.origin = discover(path, self._schema, action_units)
+        self.files = [file.reader.path for file in files]
+        self._files = with_small_files_joined(files)
 
     @property
     def size(self) -> int:
@@ -176,9 +180,8 @@ class Recording:
         """Read all steps, in the order of the files."""
         index, numbering = DatasetIndex(self._files, self._options), EpisodeNumbering()
         scan, tables = Scan(self._schema, self._options, index), list[RowTable]()
-        for file in self._files:
-            for chunk in scan.chunks(file):
-                tables += scan.tables(file, chunk, numbering)
+        for file, chunk in self._chunks(scan, "Reading"):
+            tables += scan.tables(file, chunk, numbering)
         facts, notes = index.conclude(numbering, scan.notes)
         return Rows(_join(tables, facts), self._options, facts, notes, scan.categories)
 
@@ -193,9 +196,9 @@ class Recording:
     def summary(self) -> dict[str, Any]:
         """The figures that `rlpolicy inspect` shows, as plain data. Large data is read shard by shard."""
         origin = self.origin.copy()
-        parts: Sequence[Shard | Recording] = [self]
+        parts: Iterable[Shard | Recording] = [self]
         if self.size > SUMMARY_SHARD_BYTES:
-            parts = self.shards(SUMMARY_SHARD_BYTES)
+            parts = with_progress(self.shards(SUMMARY_SHARD_BYTES), "Reading")
         return summarize((assemble(part.rows(), origin) for part in parts), origin, self.files)
 
     def shards(self, max_bytes: int) -> list[Shard]:
@@ -224,9 +227,10 @@ class Recording:
             start = stop
 
         shards: list[Shard] = []
+        files = {file.number: file for file in self._files}
         for episodes, by_file in zip(members, to_read, strict=True):
             steps = int(lengths[episodes].sum())
-            chunks = [(self._files[number], numberings) for number, numberings in by_file.items()]
+            chunks = [(files[number], numberings) for number, numberings in by_file.items()]
             counts = [] if shards else [note for note in notes if note.cases]
             size, own = int(steps * row_bytes), hashes[np.sort(episodes)]
             shards.append(Shard(steps, size, own, chunks, self._schema, self._options, facts, counts))
@@ -236,15 +240,26 @@ class Recording:
         """Scan all files, and keep only which episodes lie where. Starts again in full if ids are not enough."""
         index, numbering = DatasetIndex(self._files, self._options), EpisodeNumbering()
         scan, contents = Scan(self._schema, self._options, index, ids_only), []
-        for file in self._files:
-            for chunk in scan.chunks(file):
-                before = numbering.copy()
-                for table in scan.tables(file, chunk, numbering):
-                    rows = np.bincount(table.columns["eps_id"]).astype(np.int32)
-                    contents.append(_ChunkContents(file, chunk.key, before, text_hashes(table.labels["eps_id"]), rows))
-                if index.needs_values:
-                    return self._locate_episodes(ids_only=False)
+        for file, chunk in self._chunks(scan, "Scanning"):
+            before = numbering.copy()
+            for table in scan.tables(file, chunk, numbering):
+                rows = np.bincount(table.columns["eps_id"]).astype(np.int32)
+                contents.append(_ChunkContents(file, chunk.key, before, text_hashes(table.labels["eps_id"]), rows))
+            if index.needs_values:
+                break
+        if index.needs_values:
+            return self._locate_episodes(ids_only=False)
         return contents, *index.conclude(numbering, scan.notes)
+
+    def _chunks(self, scan: Scan, label: str) -> Iterator[tuple[DataFile, Chunk]]:
+        """All chunks of all files, with a progress bar if they take long."""
+        with ReadProgress(label, len(self.files)) as bar:
+            for file in self._files:
+                files, end = len(file.reader.members), file.number + len(file.reader.members)
+                for chunk in scan.chunks(file):
+                    yield file, chunk
+                    bar.update(min(chunk.fraction * files, end - bar.n))
+                bar.update(end - bar.n)
 
     @cached_property
     def _estimated_bytes(self) -> tuple[int, float]:

@@ -16,18 +16,18 @@ import numpy as np
 
 from rlpolicy.errors import DataError
 from rlpolicy.formats.arrow import matches, pa, pc
-from rlpolicy.formats.blocks import Block, Chunk, DataFile, FileReader, file_errors
+from rlpolicy.formats.blocks import ROW_BITS, Block, Chunk, DataFile, FileReader, check_expansion, file_errors
 from rlpolicy.formats.conversion import BlockConverter
 from rlpolicy.formats.episodes import Tree, leaves
 from rlpolicy.formats.schema import FLAGS, IDS, MARKERS, Schema, file_columns, missing_columns_message
 from rlpolicy.formats.steps import (
-    ROW_BITS,
     SKIPPED_ROWS,
     TIMESTAMP_THRESHOLD,
     DatasetFacts,
     ReadNote,
     ReadOptions,
     RowTable,
+    file_slices,
     group_rows,
     in_sorted,
     mix,
@@ -57,6 +57,7 @@ class Scan:
     ) -> None:
         self._schema, self._options, self._index, self._ids_only = schema, options, index, ids_only
         self.notes: list[ReadNote] = []
+        self._fraction, self._bytes = 0.0, 0  # the share of the current file that has been read, and what it gave
         self.categories: dict[tuple[str, str], Tree] = {}
 
     def chunks(self, file: DataFile, keys: Sequence[Any] | None = None) -> Iterator[Chunk]:
@@ -67,35 +68,51 @@ class Scan:
             used = file_columns(column_map, *_ID_COLUMNS)
             return [name for name in names if any(column == name or column.startswith(f"{name}.") for column in used)]
 
+        self._fraction, self._bytes = float(keys is not None), 0  # after a seek, a chunk's fraction is unreliable
         with file_errors(file.reader.name):
             yield from file.reader.chunks(keys, id_columns if self._ids_only else list)
 
     def tables(self, file: DataFile, chunk: Chunk, numbering: "EpisodeNumbering") -> Iterator[RowTable]:
         """The steps of a chunk. `numbering` must have seen all earlier chunks of the dataset, and moves on."""
+        self._fraction = min(self._fraction + chunk.fraction, 1)
         for block in chunk.blocks:
-            with file_errors(file.reader.name):
-                tables = self._convert(file, block, numbering)
+            reader = file.reader.members[block.row_numbers[0] >> ROW_BITS]
+            with file_errors(reader.name):
+                tables = self._convert(file, reader, block, numbering)
+                self._bytes += sum(map(_value_bytes, tables))
+                if reader.origin.format != "rlpolicy":  # whatever we recorded must open
+                    check_expansion(reader.name, self._bytes, lambda: self._fraction * file.reader.stored_bytes())
             yield from tables
 
-    def _convert(self, file: DataFile, block: Block, numbering: "EpisodeNumbering") -> list[RowTable]:
+    def _convert(
+        self, file: DataFile, reader: FileReader, block: Block, numbering: "EpisodeNumbering"
+    ) -> list[RowTable]:
         converter = BlockConverter(block, file, self._schema, self._options)
         if not converter.column_map:
             self.notes.append(ReadNote(_UNREADABLE, len(converter), converter.first_error))
             return []
         ids = converter.convert_ids()
-        numbering.label(ids, file.reader, block.env, "new_obs" in converter.column_map, _implied_end_flag(converter))
+        numbering.label(ids, file, block.env, "new_obs" in converter.column_map, _implied_end_flag(converter))
         if self._index is not None:
-            self._index.add_block(file.reader, block, converter, ids)
+            self._index.add_block(reader, block, converter, ids)
         tables = [ids] if self._ids_only else converter.convert_values(ids)
         for table in tables:
             if self._index is not None:
-                self._index.add_table(file.reader, converter, table)
-            if not self._ids_only and not file.reader.origin.stores_episodes:
-                table.columns["_is_reset_obs"] = _find_reset_observations(table)
+                self._index.add_table(reader, converter, table)
+            if not self._ids_only and not reader.origin.stores_episodes:
+                is_reset = table.columns["_is_reset_obs"] = np.zeros(len(table), bool)
+                for rows in file_slices(table.columns["_location"]) if "new_obs" in table.columns else ():
+                    is_reset[rows] = _find_reset_observations(table.view(rows))
         self.categories |= converter.categories
         if converter.first_error:  # the rows are counted in assembly, where more may turn out to be bad
             self.notes.append(ReadNote(SKIPPED_ROWS, 0, converter.first_error))
         return tables
+
+
+def _value_bytes(table: RowTable) -> int:
+    """The size of what a table's file holds, without what reading adds or may have copied."""
+    values = {name: column for name, column in table.columns.items() if name not in (*IDS, *FLAGS, "new_obs")}
+    return sum(leaf.nbytes for path, leaf in leaves(values) if not path.startswith("._")) + len(table)
 
 
 def _implied_end_flag(converter: BlockConverter) -> str | None:
@@ -113,7 +130,7 @@ def _find_reset_observations(table: RowTable) -> np.ndarray:
     begins = np.r_[True, (np.diff(keys[order]) != 0) | table.ends()[order[:-1]]]
     first_rows, last_rows = order[begins], order[np.r_[begins[1:], True]]
     is_reset = np.zeros(len(table), bool)
-    if "new_obs" not in table.columns or len(first_rows) < 2:
+    if len(first_rows) < 2:
         return is_reset
     first_obs = row_hashes(table.columns["obs"], first_rows)
     final_obs = row_hashes(table.columns["new_obs"], last_rows)
@@ -165,45 +182,53 @@ class EpisodeNumbering:
         """A copy that later blocks leave as it is. `late_end_flags` is only an output, and stays shared."""
         return replace(self, last_steps=dict(self.last_steps))
 
-    def label(self, table: RowTable, reader: FileReader, env: str, has_new_obs: bool, end_flag: str | None) -> None:
+    def label(self, table: RowTable, file: DataFile, env: str, has_new_obs: bool, end_flag: str | None) -> None:
         """Give `table` an `eps_id` if it has none, and the columns that say how far ids and `t` can be trusted.
 
         `end_flag` is set in each row that a start flag follows.
         """
-        is_generated = "eps_id" not in table.columns
-        is_counter = np.zeros(len(table), bool)
-        if is_generated:
-            self._generate_ids(table, reader, env, has_new_obs, end_flag)
-        else:
-            is_counter = _are_counters(table.labels["eps_id"], reader)[table.columns["eps_id"]]
-            if is_counter[0]:
-                self._notice_counter_restart(table, reader)
+        columns, is_generated = table.columns, "eps_id" not in table.columns
+        is_counter, t_is_shared = np.zeros(len(table), bool), np.zeros(len(table), bool)
+        restarts, episodes = np.zeros(len(table), np.uint8), np.zeros(len(table), np.int64)
+        files = file_slices(columns["_location"])
+        readers = [file.reader.members[(columns["_location"][rows.start] >> ROW_BITS) - file.number] for rows in files]
+        if not is_generated:
+            is_counter = _are_counters(table.labels["eps_id"], readers[0])[columns["eps_id"]]
+            episodes = columns["eps_id"]
+        for reader, rows in zip(readers, files, strict=True):
+            if is_generated:
+                episodes[rows] = self._generate_ids(table.view(rows), reader, env, has_new_obs, end_flag)
+            elif is_counter[rows.start]:
+                self._notice_counter_restart(table.label("eps_id", rows.start), episodes[rows], reader)
             else:
-                self._notice_repeated_folder(table, reader)
+                self._notice_repeated_folder(table.label("eps_id", rows.start), reader)
+            restarts[rows] = self.restarts % 256
+            t_is_shared[rows] = "t" in columns and _shares_t(columns["t"][rows], episodes[rows])
+        if is_generated:
+            encoded = pa.array(episodes).dictionary_encode()
+            columns["eps_id"], table.labels["eps_id"] = encoded.indices.to_numpy(), encoded.dictionary.cast(pa.string())
         if env:
             table.labels["eps_id"] = pc.binary_join_element_wise(env, table.labels["eps_id"], ":")
-        table.columns["_id_is_generated"] = np.full(len(table), is_generated)
-        table.columns["_id_is_counter"] = is_counter
-        table.columns["_t_is_shared"] = np.full(len(table), _shares_t(table))
-        table.columns["_restarts"] = np.full(len(table), self.restarts % 256, np.uint8)
+        columns["_id_is_generated"] = np.full(len(table), is_generated)
+        columns |= {"_id_is_counter": is_counter, "_t_is_shared": t_is_shared, "_restarts": restarts}
 
-    def _notice_repeated_folder(self, table: RowTable, reader: FileReader) -> None:
-        folder, first_id = os.path.dirname(reader.path) + "/", table.label("eps_id", 0)
+    def _notice_repeated_folder(self, first_id: str, reader: FileReader) -> None:
+        folder = os.path.dirname(reader.path) + "/"
         if folder != self.folder_start[0]:
             self.restarts += first_id == self.folder_start[1]
             self.folder_start = folder, first_id
 
-    def _notice_counter_restart(self, table: RowTable, reader: FileReader) -> None:
+    def _notice_counter_restart(self, first_id: str, episodes: np.ndarray, reader: FileReader) -> None:
         if reader.name != self.file_start[0]:
-            first_id, rows = table.label("eps_id", 0), np.flatnonzero(table.columns["eps_id"] == 0)
+            rows = np.flatnonzero(episodes == episodes[0])
             self.restarts += first_id == self.file_start[1]
-            moves_past_it = 1 < len(rows) < len(table) and rows[-1] == len(rows) - 1
+            moves_past_it = 1 < len(rows) < len(episodes) and rows[-1] == len(rows) - 1
             is_counters_first = re.fullmatch(r"\D*0*[01]", first_id)
             self.file_start = reader.name, first_id if moves_past_it and is_counters_first else ""
 
     def _generate_ids(
         self, table: RowTable, reader: FileReader, env: str, has_new_obs: bool, end_flag: str | None
-    ) -> None:
+    ) -> np.ndarray:
         columns = table.columns
         ended, is_first, t = table.ends(), columns["_is_first"], columns.get("t", np.full(len(table), np.nan))
         episodes, is_closing = np.zeros(len(table), np.int64), columns["_is_closing"]
@@ -215,7 +240,9 @@ class EpisodeNumbering:
                 columns[end_flag][rows[:-1]] |= is_first[rows[1:]] & ~ended[rows[:-1]]
                 if is_first[first] and not previous.ended and previous.file == reader.name:
                     self.late_end_flags[previous.location] = end_flag
-            ended[rows] |= is_closing[rows] & np.r_[previous.ended, ended[rows[:-1]]]
+            if (closes := is_closing[rows]).any():
+                ended[rows] |= closes & np.r_[previous.ended, ended[rows[:-1]]]
+                t[rows] = np.where(closes & np.isnan(t[rows]), np.r_[previous.t, t[rows[:-1]]] + 1, t[rows])
             starts_anew = previous.ended
             if previous.file != reader.name:
                 columns["_is_mid_episode"][first] |= not (previous.ended or is_first[first] or t[first] <= previous.t)
@@ -229,14 +256,13 @@ class EpisodeNumbering:
                     'first, or, if that column is not a time, leave it out with the schema {"t": null}.'
                 )
             t_restarts = (t[rows] <= np.r_[previous.t, t[rows[:-1]]]) & (t[rows] < TIMESTAMP_THRESHOLD)
-            begins = (np.r_[starts_anew, ended[rows[:-1]]] & ~is_closing[rows]) | t_restarts | is_first[rows]
+            begins = (np.r_[starts_anew, ended[rows[:-1]]] & ~closes) | t_restarts | is_first[rows]
             episodes[rows] = previous.episode + np.cumsum(begins)
             location = int(columns["_location"][last])
             self.last_steps[agent] = _LastStep(int(episodes[last]), bool(ended[last]), t[last], reader.name, location)
         if ended.any():
             self.flagged_file = reader.name
-        encoded = pa.array(episodes).dictionary_encode()
-        columns["eps_id"], table.labels["eps_id"] = encoded.indices.to_numpy(), encoded.dictionary.cast(pa.string())
+        return episodes
 
 
 def _are_counters(ids: Any, reader: FileReader) -> np.ndarray:
@@ -246,11 +272,10 @@ def _are_counters(ids: Any, reader: FileReader) -> np.ndarray:
     return np.asarray(matches(ids, r"\d") & ~matches(ids, r"(?i)[1-9a-f][0-9a-f]{7}"))
 
 
-def _shares_t(table: RowTable) -> bool:
+def _shares_t(t: np.ndarray, episodes: np.ndarray) -> bool:
     """Whether interleaved episodes draw `t` from one counter, so that each skips the others' steps."""
-    if "t" not in table.columns or not (np.diff(table.columns["t"]) > 0).all():
-        return False
-    return bool(np.count_nonzero(np.diff(table.columns["eps_id"])) >= len(table.labels["eps_id"]))
+    changes = np.count_nonzero(episodes[1:] != episodes[:-1])
+    return bool(changes and (t[1:] > t[:-1]).all() and changes >= len(np.unique(episodes)))
 
 
 class DatasetIndex:
@@ -261,7 +286,7 @@ class DatasetIndex:
     """
 
     def __init__(self, files: Sequence[DataFile], options: ReadOptions) -> None:
-        self._readers, self._options = [file.reader for file in files], options
+        self._readers, self._options = [reader for file in files for reader in file.reader.members], options
         self._agents: set[tuple[str, str]] = set()
         self._layouts: dict[str, set[str]] = {}  # by module, like the next
         self._column_sets: dict[str, set[frozenset[str]]] = {}
@@ -288,7 +313,9 @@ class DatasetIndex:
             self._rows_are_unlinked = False
         if "rewards" not in column_map:
             is_batch = reader.origin.format == "rllib-json"
-            location = f"{reader.name}, {reader.unit} {block.row_numbers[0]}," if is_batch else reader.name
+            location = (
+                f"{reader.name}, {reader.unit} {block.row_numbers[0] % (1 << ROW_BITS)}," if is_batch else reader.name
+            )
             self._no_rewards_message = missing_columns_message(location, list(block.columns), column_map)
 
     def add_table(self, reader: FileReader, converter: BlockConverter, table: RowTable) -> None:
@@ -446,8 +473,10 @@ class _CopyFinder:
         starts = row_hashes(first_obs, np.arange(len(keys))) * (first_obs != np.round(first_obs)).any(1)
         contents = _sum_by(fragment_of_row, steps)
         self._fragments.append((keys, contents, columns["_location"][first_rows], ids, starts))
-        file = int(columns["_location"][0] >> ROW_BITS)
-        self._distinct_steps[file] = max(self._distinct_steps.get(file, 0), len(np.unique(steps)))
+        files = columns["_location"] >> ROW_BITS
+        numbers, counts = np.unique(files[~_seen_before(steps + mix(files))], return_counts=True)
+        for file, count in zip(numbers.tolist(), counts.tolist(), strict=True):
+            self._distinct_steps[file] = max(self._distinct_steps.get(file, 0), count)
 
     def find(self) -> np.ndarray | None:
         """The sorted `fragment_hashes` of the copies, if there are any."""

@@ -8,10 +8,9 @@ import numpy as np
 
 from rlpolicy.errors import DataError
 from rlpolicy.formats.arrow import pa
+from rlpolicy.formats.blocks import ROW_BITS
 from rlpolicy.formats.episodes import Tree, join, layout, leaves, shared_columns, take
 
-ROW_BITS = 40
-"""A location is a file's number shifted left by this many bits, plus the number of a row in that file."""
 TIMESTAMP_THRESHOLD = 1e9
 """A `t` this large is a date and time, which several steps may share."""
 SKIPPED_ROWS = "Skipped {count} bad row<|s>, and cut the episode<|s> there."
@@ -94,6 +93,10 @@ class RowTable:
             used, codes = np.unique(columns[name], return_inverse=True)
             columns[name], labels[name] = codes.astype(np.int32), self.labels[name].take(used)
         return RowTable(columns, labels)
+
+    def view(self, rows: slice) -> "RowTable":
+        """These rows, in the same memory and with all the labels."""
+        return RowTable(take(self.columns, rows), self.labels)
 
     def in_file_order(self) -> "RowTable":
         """A copy that is sorted by file and row."""
@@ -209,6 +212,12 @@ def group_rows(keys: np.ndarray) -> list[np.ndarray]:
     """The indices of the rows with each value of `keys`."""
     order = np.argsort(keys, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
+
+
+def file_slices(locations: np.ndarray) -> list[slice]:
+    """The rows of each file, among rows that are in the order of the files."""
+    edges = [0, *(np.flatnonzero(np.diff(locations >> ROW_BITS)) + 1).tolist(), len(locations)]
+    return list(map(slice, edges[:-1], edges[1:]))
 
 
 def row_slices(tree: Tree, rows: int) -> list[slice]:

@@ -13,12 +13,13 @@ import json
 import lzma
 import re
 import zipfile
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice, repeat
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import filetype
 import numpy as np
@@ -26,7 +27,17 @@ import numpy as np
 from rlpolicy.errors import DataError
 from rlpolicy.formats import blocks
 from rlpolicy.formats.arrow import ArrowColumn, matches, pa, pa_csv, pa_json, pc, table_columns, to_mask
-from rlpolicy.formats.blocks import MAX_DEPTH, TOO_DEEP, Block, Chunk, ColumnFilter, FileReader, describe_error
+from rlpolicy.formats.blocks import (
+    MAX_DEPTH,
+    MAX_TEXT_EXPANSION,
+    TOO_DEEP,
+    Block,
+    Chunk,
+    ColumnFilter,
+    FileReader,
+    check_expansion,
+    describe_error,
+)
 from rlpolicy.formats.episodes import Origin
 from rlpolicy.formats.json_layouts import steps_as_columns, unwrapped
 from rlpolicy.formats.pickles import COMPRESSED_PREFIX
@@ -35,10 +46,13 @@ from rlpolicy.formats.schema import Schema
 from rlpolicy.storage import as_path
 
 _DECOMPRESSORS: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+_COMPRESSIONS = [filetype.get_type(ext=extension) for extension in _DECOMPRESSORS]
 
+_HEAD_LENGTH = 1 << 16
 _MAX_QUOTED_LINES = 10_000
 _MAX_TITLE_LINES = 50
 _SAMPLED_OBJECTS = 20
+_COMMENT_LINE = r"(?m)^[ \t]*(#|//|```).*"
 _TOTALS = r"(?i)^\s*((grand |sub)?totals?|sum|summe|gesamt|average):?\s*$"
 
 JsonRecord = tuple[int, dict[str, Any] | list[Any] | str]
@@ -52,17 +66,26 @@ class TextPosition(NamedTuple):
     line: int
 
 
+class _Text(io.TextIOWrapper):
+    """Decoded text, with the file on the disk that it comes from."""
+
+    buffer: Any
+    on_disk: IO[bytes]
+
+
 @dataclass
 class TextFile:
     """A text file, or a member of a zip file. Its first bytes give its compression and its encoding.
 
     Attributes:
         size: Its bytes on disk, or those of the member after unzipping.
+        is_compressed: Whether it expands past `size`. It is known once the file has been opened.
     """
 
     path: str
     size: int
     member: str | None = None
+    is_compressed: bool = False
 
     @property
     def name(self) -> str:
@@ -70,26 +93,29 @@ class TextFile:
         return self.path if self.member is None else f"{self.path} ({self.member!r:.200})"
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[io.TextIOWrapper, Any]]:
+    def _open(self) -> Iterator[tuple[_Text, Any]]:
         """Yield the text, and the stored bytes, whose position tells how much of `size` has been read."""
         with ExitStack() as stack:
-            stored: Any = stack.enter_context(as_path(self.path).open("rb"))
+            stored: Any = stack.enter_context(on_disk := as_path(self.path).open("rb"))
             if self.member is not None:
                 archive = stack.enter_context(zipfile.ZipFile(stored))
                 stored = stack.enter_context(archive.open(self.member))
-            decompress = _DECOMPRESSORS.get(filetype.guess_extension(stored.peek(16)[:16] or b" "))
-            data = stored if decompress is None else decompress(stored)
+            compression = filetype.match(stored.peek(16)[:16] or b" ", _COMPRESSIONS)
+            self.is_compressed = compression is not None
+            data = stored if compression is None else _DECOMPRESSORS[compression.extension](stored)
             # Escaping keeps bytes of another encoding distinct, so two ids never merge. Numbers have no such bytes.
-            text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), "backslashreplace")
+            text = _Text(data, json.detect_encoding(data.peek(4)), "backslashreplace")
+            text.on_disk = on_disk
             yield stack.enter_context(text), stored
 
-    def _read_line(self, text: io.TextIOWrapper, number: int) -> str:
+    def _read_line(self, text: _Text, number: int) -> str:
         line = text.readline(blocks.MAX_CELL_BYTES + 1)
+        check_expansion(self.name, text.buffer.tell(), text.on_disk.tell, MAX_TEXT_EXPANSION)
         if len(line) > blocks.MAX_CELL_BYTES:
             raise DataError(f"{self.name}, line {number}, is past the limit of {blocks.MAX_CELL_BYTES >> 20} MB.")
         return line
 
-    def head(self, size: int = 1 << 16) -> str:
+    def head(self, size: int = _HEAD_LENGTH) -> str:
         """The first `size` characters, and the rest of their last line."""
         with self._open() as (text, _):
             start = text.read(size)
@@ -122,7 +148,7 @@ class TextFile:
                 yield start, run, max(used, 1) / max(self.size, 1)
                 line = start.line + run.count("\n")
 
-    def _read_run(self, text: io.TextIOWrapper, line: int, quote: str | None) -> str:
+    def _read_run(self, text: _Text, line: int, quote: str | None) -> str:
         run = text.read(blocks.BLOCK_BYTES // 2)
         line += run.count("\n")
         parts = [run + self._read_line(text, line)]
@@ -139,9 +165,27 @@ def text_reader(file: TextFile, schema: Schema) -> FileReader | None:
     head = file.head()
     if not head.strip():
         return None
-    lines = [line for line in map(str.strip, head.split("\n", 20)) if line and not line.startswith(("#", "//"))]
-    is_json = any(line.startswith('{"') for line in lines[:3]) or re.match(r"\s*(\{|\[\s*[{\[\]])", head)
-    return JsonReader(file, head, schema) if is_json else CsvReader(file, head, schema)
+    start = re.sub(_COMMENT_LINE, "", head[:_HEAD_LENGTH]).lstrip()
+    is_json = re.match(r'\{|\[\s*[{\[\]]|(.*\n\s*+){1,2}\{"', start)
+    reader = JsonReader(file, head, schema) if is_json else CsvReader(file, head, schema)
+    if not file.is_compressed or len(head) < _HEAD_LENGTH:
+        reader.whole_bytes = max(file.size, len(head))
+    return reader
+
+
+class TextReader(FileReader):
+    """A file whose rows follow its `header_lines`."""
+
+    _file: TextFile
+    header_lines = 0
+
+    def body(self) -> str:
+        """All text after the header, with an end to its last line."""
+        return "".join(text for _, text, _ in self._file.runs(None, self.header_lines)) + "\n"
+
+    @abstractmethod
+    def parse_regular(self, text: str, first_line: int) -> Block | None:
+        """The rows of some lines, if Arrow can read them exactly."""
 
 
 def _nonempty_lines(data: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -169,6 +213,14 @@ def _split_line(line: str, delimiter: str) -> list[str]:
     return [cell.strip().strip("\ufeff\u200b").removeprefix("# ") for cell in cells]
 
 
+@lru_cache(8)  # the files of one folder mostly share a header
+def _header_score(line: str, delimiter: str, schema: Schema) -> tuple[int, int]:
+    """How many of a line's cells are known names, and how many are not empty."""
+    cells = _split_line(line, delimiter)
+    known = sum(schema.is_column_name(cell) for cell in cells[:200] if cell[:1] not in "-0123456789")
+    return known if len(cells) > 1 else 0, sum(map(bool, cells))
+
+
 def _find_header(lines: list[str], schema: Schema, file_name: str) -> tuple[int, str]:
     """The index of the header line, and the delimiter: the pair that gives the most names known to the schema."""
     best_score, header, delimiter = (-1, 0), 0, ","
@@ -177,10 +229,7 @@ def _find_header(lines: list[str], schema: Schema, file_name: str) -> tuple[int,
     delimiters = ",;\t|" if re.search(r"[,;\t|]", last_lines) or not re.search(r"\d +[-\d]", last_lines) else " "
     for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
         for candidate in (mark for mark in delimiters if mark == "," or mark in line):
-            cells = _split_line(line, candidate)
-            known = sum(schema.is_column_name(cell) for cell in cells[:200] if not cell[:1].isdigit())
-            score = known if len(cells) > 1 else 0, sum(map(bool, cells))
-            if score > best_score:
+            if (score := _header_score(line, candidate, schema)) > best_score:
                 best_score, header, delimiter = score, index, candidate
         if best_score[0] >= 3 and index > header and re.search(r"(^|[,;\t|])[-\d]", line):
             break  # the data has begun
@@ -196,7 +245,13 @@ def _find_header(lines: list[str], schema: Schema, file_name: str) -> tuple[int,
 
 def _find_decimal_mark(lines: list[str], delimiter: str) -> str:
     """The mark that most numbers show in a place where it cannot separate thousands, or `""`."""
-    text = "\n".join(cell for line in lines for cell in _split_line(line, delimiter))
+    text = "\n".join(lines)
+    if re.search(r'[" ]', text):
+        text = "\n".join(cell for line in lines for cell in _split_line(line, delimiter))
+    elif delimiter == ",":
+        return "." if re.search(r"\d\.(\d\d?|\d{4,})\b|\b0\.\d", text) else ""
+    else:
+        text = text.replace(delimiter, "\n")
     fraction = r"(?m)^[-+\u2212]?(0{0}\d+|\d+{0}(\d{{1,2}}|\d{{4,}})|\d{{4,}}{0}\d+)([eE][-+]?\d+)?$"
     commas, points = (len(re.findall(fraction.format(mark), text)) for mark in (",", r"\."))
     if commas or points:
@@ -208,30 +263,42 @@ _CsvRows = tuple[Any, np.ndarray, dict[int, str]]
 """An Arrow table of text, the line of each row, and the cause for each broken row."""
 
 
-class CsvReader(FileReader):
+class CsvReader(TextReader):
     """CSV with one step a row. Cells stay text here, and `cells` turns them into numbers."""
 
     def __init__(self, file: TextFile, head: str, schema: Schema) -> None:
         lines = head.split("\n")
         header, self._delimiter = _find_header(lines, schema, file.name)
-        self._file, self._header_lines = file, header + 1
+        self._file, self.header_lines = file, header + 1
         names = _split_line(lines[header], self._delimiter)
         decimal_mark = _find_decimal_mark(lines[header + 1 :][:200], self._delimiter)
         super().__init__(file.path, file.name, Origin("csv"), file.size, names, "line", decimal_mark)
 
+    @property
+    def dialect(self) -> tuple[Any, ...]:
+        return *super().dialect, self._delimiter
+
     def chunks(self, keys: Sequence[Any] | None = None, needed: ColumnFilter = list) -> Iterator[Chunk]:
-        for start, text, fraction in self._file.runs(keys, self._header_lines, quote='"'):
-            table, lines, broken = self._parse_with_arrow(text, start.line) or self._parse_by_row(text, start.line)
-            keep = ~self._blank_or_header_rows(table)
-            keep[list(broken)] = True
-            if not keep.all():
-                new_index = np.cumsum(keep) - 1
-                table, lines = table.filter(keep), lines[keep]
-                broken = {int(new_index[row]): cause for row, cause in broken.items()}
-            totals = np.flatnonzero(matches(table.column(0), _TOTALS))
-            broken |= dict.fromkeys(totals.tolist(), "it is a row of totals, not a step")
-            if len(lines):
-                yield Chunk(start, [Block(table_columns(table, self.column_names, self.name), lines, broken)], fraction)
+        for start, text, fraction in self._file.runs(keys, self.header_lines, quote='"'):
+            block = self.parse_regular(text, start.line) or self._to_block(*self._parse_by_row(text, start.line))
+            if block is not None:
+                yield Chunk(start, [block], fraction)
+
+    def parse_regular(self, text: str, first_line: int) -> Block | None:
+        rows = self._parse_with_arrow(text, first_line)
+        return None if rows is None else self._to_block(*rows)
+
+    def _to_block(self, table: Any, lines: np.ndarray, broken: dict[int, str]) -> Block | None:
+        """The rows that are neither blank nor a header, if there are any."""
+        keep = ~self._blank_or_header_rows(table)
+        keep[list(broken)] = True
+        if not keep.all():
+            new_index = np.cumsum(keep) - 1
+            table, lines = table.filter(keep), lines[keep]
+            broken = {int(new_index[row]): cause for row, cause in broken.items()}
+        totals = np.flatnonzero(matches(table.column(0), _TOTALS))
+        broken |= dict.fromkeys(totals.tolist(), "it is a row of totals, not a step")
+        return Block(table_columns(table, self.column_names, self.name), lines, broken) if len(lines) else None
 
     def _blank_or_header_rows(self, table: Any) -> np.ndarray:
         """The rows in which each cell is empty or its column's name. The header recurs where files were joined."""
@@ -352,7 +419,7 @@ def _parse_document(file: TextFile, schema: Schema) -> list[JsonRecord]:
     if _is_too_deep(text.encode()):
         raise DataError(f"{file.name}: {TOO_DEEP}.")
     decoder, not_space = json.JSONDecoder(), re.compile(r"\S")
-    items, position = [], 0
+    text, items, position = re.sub(_COMMENT_LINE, "", text), [], 0
     try:
         while next_value := not_space.search(text, position):
             value, position = decoder.raw_decode(text, next_value.start())
@@ -377,7 +444,7 @@ def _json_column(rows: list[dict[str, Any]], name: str) -> Any:
         return values
 
 
-class JsonReader(FileReader):
+class JsonReader(TextReader):
     """JSON with a step, an episode or an RLlib sample batch in each line, or in each item of one document.
 
     Attributes:
@@ -386,7 +453,7 @@ class JsonReader(FileReader):
 
     def __init__(self, file: TextFile, head: str, schema: Schema) -> None:
         self._file, self._schema = file, schema
-        self._is_document = bool(re.match(r"\s*(\[|\{[ \t]*\n)", head))
+        self._is_document = bool(re.match(r"\s*(\[|\{[ \t]*\n)", re.sub(_COMMENT_LINE, "", head[:_HEAD_LENGTH])))
         records = [] if self._is_document else list(islice(_parse_lines(head, 1), 3 * _SAMPLED_OBJECTS))
         if len(records) == 1 and isinstance(only := records[0][1], dict) and unwrapped(only, schema) != [only]:
             self._is_document = file.head(len(head) + 100).strip() == head.strip()
@@ -417,11 +484,16 @@ class JsonReader(FileReader):
             yield Chunk(0, self._to_blocks(_parse_document(self._file, self._schema)), 1.0)
             return
         for start, text, fraction in self._file.runs(keys):
-            parsed = None if self._has_batches or self.has_nested_steps else self._parse_with_arrow(text, start.line)
-            yield Chunk(start, parsed or self._to_blocks(list(_parse_lines(text, start.line))), fraction)
+            block = self.parse_regular(text, start.line)
+            yield Chunk(start, [block] if block else self._to_blocks(list(_parse_lines(text, start.line))), fraction)
 
-    def _parse_with_arrow(self, text: str, first_line: int) -> list[Block] | None:
-        """The steps, if Arrow can read them exactly."""
+    @property
+    def dialect(self) -> tuple[Any, ...]:
+        return *super().dialect, self._is_document
+
+    def parse_regular(self, text: str, first_line: int) -> Block | None:
+        if self._is_document or self._has_batches or self.has_nested_steps:
+            return None
         data = text.encode()
         lines, starts, ends = _nonempty_lines(data)
         if not len(lines) or (np.frombuffer(data, np.uint8)[starts] != ord("{")).any() or _is_too_deep(data):
@@ -443,7 +515,7 @@ class JsonReader(FileReader):
         may_be_rounded = any((pc.max(pc.abs(column)).as_py() or 0) >= 2**53 for column in floats)  # ids past 63 bits
         if may_be_rounded or len(table) != len(lines):
             return None
-        return [self._block(table_columns(table, table.column_names, self.name), lines + first_line, {})]
+        return self._block(table_columns(table, table.column_names, self.name), lines + first_line, {})
 
     def _to_blocks(self, records: list[JsonRecord]) -> list[Block]:
         if self.has_nested_steps:

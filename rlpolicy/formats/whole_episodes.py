@@ -116,12 +116,14 @@ def with_episodes_as_steps(reader: FileReader, schema: Schema) -> FileReader:
     if scalars.intersection(file_columns(column_map, "rewards", "actions")) or column_map.get("dones") is True:
         return reader
     items: list[Item] = []
+    rows = 0
     for block in (block for chunk in reader.chunks() for block in chunk.blocks):
+        rows += len(block.row_numbers)
         items += filter(None, _items(block, _SAMPLED_ITEMS))
         if len(items) >= _SAMPLED_ITEMS or (len(items) > 1 and _are_episodes(items, schema, reader.name)):
             break
     if items and (reader.has_nested_steps or _are_episodes(items, schema, reader.name)):
-        return EpisodeRowsReader(reader, schema, is_alone=len(items) == 1)
+        return EpisodeRowsReader(reader, schema, is_alone=rows == 1)
     return reader
 
 
@@ -131,6 +133,7 @@ class EpisodeRowsReader(FileReader):
     def __init__(self, rows: FileReader, schema: Schema, is_alone: bool) -> None:
         super().__init__(rows.path, rows.name, rows.origin, rows.size, rows.column_names, rows.unit)
         self._rows, self._schema, self._is_alone = rows, schema, is_alone
+        self.whole_bytes = rows.whole_bytes
         if is_alone:
             self.unit = "step"
 

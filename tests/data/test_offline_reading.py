@@ -178,3 +178,25 @@ def test_a_resume_on_other_data_does_not_pass_for_exact(change, capsys):
     data = rp.OfflineDataModule(write(rows), iteration_updates=1)
     rp.Trainer(2, strategy="stock", **SILENT).fit(rp.BC(), datamodule=data, ckpt_path="a.ckpt")
     assert ("A new pass begins" in capsys.readouterr().out) == (change != "nothing")
+
+
+def test_only_cloning_takes_data_without_rewards():
+    path = write([{"obs": [row], "action": row % 2, "profit": 1, "terminated": row % 2} for row in range(8)])
+    train(cloned := rp.BC(), path, 2)
+    assert all(weight.isfinite().all() for weight in cloned.parameters())
+    for policy in (rp.MARWIL(), rp.DQN(), rp.BC(use_prev_reward=True)):
+        with pytest.raises(rp.DataError, match=r"but the data has none.*'profit'.*schema"):
+            train(policy, path, 2)
+    with pytest.raises(rp.DataError, match="An estimate needs rewards"):
+        rp.estimate(cloned, path)
+
+
+def test_only_estimates_need_every_propensity():
+    step = {"obs": [0.5], "reward": 1, "terminated": True}
+    path = write([step | {"action": row % 2, "propensity": p} for row, p in enumerate([0.5, None, 0.0, 0.5])])
+    np.testing.assert_array_equal(
+        rp.read_episodes(path).groups[""].columns["action_logp"], np.log([0.5, np.nan, np.nan, 0.5])
+    )
+    train(policy := rp.BC(), path, 2)
+    with pytest.raises(rp.DataError, match="column 'propensity': it is empty"):
+        rp.estimate(policy, path)

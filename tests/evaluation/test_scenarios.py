@@ -144,3 +144,10 @@ def test_options_keep_their_types_through_a_table_of_results():
     scenarios = [{"seed": seed, "options": own} for seed, own in enumerate(options)]
     rp.evaluate("random", Counter, scenarios=scenarios).write_csv("results.csv")
     assert [scenario["options"] for scenario in read_scenarios("results.csv")] == options
+
+
+def test_numbers_with_both_marks_and_what_json_dump_writes():
+    Path("a.csv").write_text("seed;price\n1;1.500,25\n2;1 500,25\n3;−0,5\n4;1,500.25", "utf-8")
+    assert [one["options"]["price"] for one in read_scenarios("a.csv")] == [1500.25, 1500.25, -0.5, 1500.25]
+    Path("a.json").write_text('// a remark\n[{"name": "Infinity \\ud83d\\ude00", "options": {"low": -Infinity}}]')
+    assert read_scenarios("a.json") == [{"name": "Infinity 😀", "options": {"low": float("-inf")}}]

@@ -215,7 +215,8 @@ def test_agents_are_grouped_by_module_unless_they_differ_in_shape():
     assert [set(assemble(s.rows(), read.origin)) for s in Recording(path).shards(1)] == [{"a", "q"}, {"b", "q"}]
 
 
-def test_files_of_another_shape_are_named_or_skipped():
+def test_files_of_another_shape_are_named_or_skipped(monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 500)  # so that the files are not small, and are converted apart
     write("logs/1.parquet", obs=[[1.0, 2]] * 3, eps_id=[1] * 3)
     write("logs/2.parquet", obs=[[1.0, 2, 3]], eps_id=[2])
     with pytest.raises(DataError, match=r"2.parquet, row 1: it has obs \[3\].*1.parquet, row 1 has obs \[2\]"):

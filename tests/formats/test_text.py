@@ -165,3 +165,35 @@ def test_inspect_needs_no_torch_and_names_a_missing_extra():
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "pip install 'rlpolicy[offline]'" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "dates",
+    [
+        ("2/1/2024", "13/01/2024"),
+        ("1/2/24 9:30 PM", "1/13/24 9:05 AM"),
+        ("02.01.2024 10:00:01", "13.01.2024 09:00:00"),
+        ("2024/01/02", "2024/01/13"),
+        ("2 Jan 2024", "1-Feb-2024"),
+    ],
+)
+def test_dates_as_spreadsheets_save_them_order_the_steps(dates):
+    found = read(f"episode,t,obs,action,reward\n1,{dates[1]},0,0,2\n1,{dates[0]},0,0,1\n")
+    assert found[0].rewards.tolist() == [1, 2]
+
+
+def test_dates_that_may_begin_with_day_or_month_are_refused():
+    with pytest.raises(DataError, match="column 't': its dates could begin with the day or with the month"):
+        read("episode,t,obs,action,reward\n1,2/1/2024,0,0,2\n1,1/2/2024,0,0,1\n")
+
+
+def test_cells_that_are_formatted_as_money_or_percentages():
+    found = read('obs,action,reward,propensity\n1,0,"$1,234.50",25%\n1,0,($2.00),12.5%\n1,0,-$3,1\n1,0,4.5-,100%\n')
+    assert (found[0].rewards.tolist(), found[0].action_prob.tolist()) == ([1234.5, -2, -3, -4.5], [0.25, 0.125, 1, 1])
+    assert read("obs;action;reward\n1;0;1.234,50 €\n1;0;0,5 €\n")[0].rewards.tolist() == [1234.5, 0.5]
+    with pytest.raises(DataError, match="could be a fraction"):
+        read("obs;action;reward\n0,5;0;1.234 €\n")
+
+
+def test_a_json_document_may_have_comment_lines():
+    assert values(read(f"// exported\n```json\n{json.dumps(RECORDS, indent=1)}\n```\n")) == ANSWER

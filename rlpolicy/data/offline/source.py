@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from rlpolicy.data.offline.prelearner import PreLearner
 from rlpolicy.errors import DataError, RLPolicyError
 from rlpolicy.formats.episodes import Episodes, grouped, leaves
-from rlpolicy.formats.reading import Ranges, Recording, Shard
+from rlpolicy.formats.reading import Ranges, Recording, Shard, with_progress
 
 Groups = dict[str, Episodes]
 """Episodes by layout: under "" for a single agent, and otherwise by the name of a policy or an agent."""
@@ -154,7 +154,7 @@ class EpisodeSource:
         self.groups: dict[str, GroupTotals] = {}
         self.sample: Groups = {}
         hashes, seen = [], set[str]()
-        for part in parts:
+        for part in with_progress(parts, "Reading") if stream else parts:
             groups = _episodes_of(part, prelearner)
             self.sample = self.sample or groups
             for name, episodes in groups.items():
