@@ -1,15 +1,20 @@
-"""The multi-agent part of bench_speed.py: independent PPO on simple_spread, and acting for 3 and 30 agents.
+"""How CPU time and memory grow with the number of agents, with one shared policy and with a policy each.
 
-RLlib pins other versions of Gymnasium, so it runs under an interpreter of its own.
+    python scripts/bench_agents.py [--agents 10 100] [--strategy traced]
+
+It is also the multi-agent part of bench_speed.py: independent PPO on simple_spread, and acting for 3 and 30 agents.
+RLlib pins other versions of Gymnasium, so there it runs under an interpreter of its own.
 """
 
+import argparse
 import json
 import statistics
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
-from bench_harness import Clock, header, in_fresh_process, marker, ratio, report, row, start_ray
+from bench_harness import Clock, header, in_fresh_process, marker, peak_megabytes, ratio, report, row, start_ray
 
 AGENTS = ("agent_0", "agent_1", "agent_2")
 NUM_ENVS, ROLLOUT_STEPS, MINIBATCH, EPOCHS = 8, 128, 256, 4
@@ -78,9 +83,73 @@ def time_acting(model: str, agents: int) -> float:
     return statistics.median(span["dur"] for span in spans if span["name"].startswith("act"))
 
 
+def measure_scaling(agents: int, is_shared: bool, strategy: str) -> dict[str, float]:
+    """The CPU seconds of a run's parts, in an environment that costs next to nothing and whose episodes never end."""
+    import gymnasium as gym
+    import numpy as np
+
+    import rlpolicy as rp
+
+    class Crowd(rp.MultiAgentEnv):
+        observation_space, action_space = gym.spaces.Box(0, 1, (8,)), gym.spaces.Discrete(4)
+
+        def __init__(self, count: int) -> None:
+            self.possible_agents = [f"agent_{index}" for index in range(count)]
+
+        def observe(self) -> dict[str, Any]:
+            rows = self.np_random.random((len(self.possible_agents), 8), np.float32)
+            return dict(zip(self.possible_agents, rows, strict=True))
+
+        def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+            super().reset(seed=seed)
+            return self.observe(), {}
+
+        def step(self, actions: dict[str, Any]) -> tuple[Any, ...]:
+            return self.observe(), {agent: float(action == 0) for agent, action in actions.items()}, {}, {}, {}
+
+    marks: list[float] = []
+
+    class Marker(rp.Callback):
+        def on_train_epoch_end(self, trainer: Any, policy: Any) -> None:
+            marks.append(time.process_time())
+
+    def train(count: int, iterations: int) -> rp.Trainer:
+        policy = rp.PPO() if is_shared else rp.MultiAgent(dict.fromkeys(Crowd(count).possible_agents, "PPO"))
+        trainer = rp.Trainer(max_epochs=iterations, strategy=strategy, accelerator="cpu", callbacks=[Marker()])
+        trainer.fit(policy, datamodule=rp.RolloutDataModule(Crowd, 4, 64, 128, 2, env_kwargs={"count": count}))
+        return trainer
+
+    train(1, 1)  # so that imports and whatever else is done once count in none of the figures
+    marks[:], memory_before = [time.process_time()], peak_megabytes()
+    trainer = train(agents, 4)
+    began = time.process_time()
+    trainer.save_checkpoint("saved.ckpt")
+    saved = time.process_time()
+    rp.load("saved.ckpt")
+    return {
+        "start and first iteration s": marks[1] - marks[0],
+        "later iteration s": statistics.median(np.diff(marks[1:])),
+        "save s": saved - began,
+        "load s": time.process_time() - saved,
+        "checkpoint MB": Path("saved.ckpt").stat().st_size / 1e6,
+        "added peak MB": peak_megabytes() - memory_before,
+    }
+
+
+def compare_scaling(few: int, many: int, strategy: str) -> None:
+    for is_shared, title in ((True, "one shared PPO"), (False, "a PPO each")):
+        job = {"runner": "scaling", "is_shared": is_shared, "strategy": strategy}
+        small, large = (in_fresh_process(__file__, job | {"agents": agents})["parts"] for agents in (few, many))
+        header(f"{title}, {strategy} path", f"{few} agents", f"{many} agents", "ratio")
+        for name in small:
+            row(name, f"{small[name]:.3g}", f"{large[name]:.3g}", f"{large[name] / max(small[name], 1e-9):.1f}")
+
+
 def work(job: dict[str, Any]) -> None:
-    clock, runner, result = Clock(job.get("seconds", 0)), job["runner"], {}
-    if runner == "act":
+    clock, runner, result = Clock(job.get("seconds", 0)), job["runner"], dict[str, Any]()
+    if runner == "scaling":
+        result["parts"] = measure_scaling(job["agents"], job["is_shared"], job["strategy"])
+    elif runner == "act":
         result["microseconds"] = time_acting(job["model"], job["agents"])
     elif runner == "env":
         step_environment(clock)
@@ -116,4 +185,12 @@ def run(rounds: int, seconds: float, rllib: str | None) -> None:
 
 
 if __name__ == "__main__":
-    work(json.loads(sys.argv[-1]))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--agents", type=int, nargs=2, default=[10, 100], help="the two numbers of agents")
+    parser.add_argument("--strategy", default="stock", help="the update path: stock, traced or fused")
+    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.job:
+        work(options.job)
+    else:
+        compare_scaling(*options.agents, options.strategy)

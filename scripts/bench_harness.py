@@ -63,12 +63,16 @@ def sb3_marker(clock: Clock) -> Any:
     return Marker()
 
 
+def peak_megabytes() -> float:
+    """The most memory that this process has held so far."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+
 def report(result: dict[str, Any], clock: Clock) -> None:
     """Hand a measurement to the `in_fresh_process` that started this one."""
     if clock.marks:
         result |= clock.result()
-    megabyte = 1e6 if sys.platform == "darwin" else 1e6 / 1024
-    result["memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / megabyte
+    result["memory"] = peak_megabytes()
     Path("result.json").write_text(json.dumps(result))
 
 

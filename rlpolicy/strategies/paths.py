@@ -224,8 +224,9 @@ def repays_compiling(trainer: Trainer) -> bool:
     if trainer.max_epochs is not None and trainer.max_epochs >= 0:
         iterations = min(iterations, trainer.max_epochs - trainer.current_epoch)
     by_size = costs.saved_per_row * loader.minibatch_size + costs.saved_per_weight * _trained_weights(policy)
-    saved = iterations * len(loader) * (costs.saved_per_update + by_size)
     learners = policy.current_learners().values()
+    # For each learner, because the graph, and so the time to compile it, grows with their number.
+    saved = iterations * len(loader) * (costs.saved_per_update + by_size / len(learners))
     unrolled = max(0 if learner.memory is None else learner.max_seq_len for learner in learners)
     return saved * (1 + unrolled / costs.doubling_steps) > costs.compiling * (1 + unrolled / _COMPILE_DOUBLING_STEPS)
 
