@@ -119,7 +119,7 @@ def our_names(name: str, owners: Collection[str]) -> list[tuple[str, str]]:
     return [
         (owner, ours)
         for owner in owners
-        for ours, others in OTHER_NAMES[owner].items()
+        for ours, others in OTHER_NAMES.get(owner, {}).items()
         if name in (ours, *others.split())
     ]
 

@@ -514,7 +514,7 @@ class Policy(KeepsArguments, LightningModule):
         """Refuse to go on with a policy that has no networks yet."""
         if self.observation_space is None:
             raise ConfigError(
-                f"This {type(self).__name__} has no networks yet, because it knows no spaces. Fit it, load it "
+                "This policy has no networks yet, because it knows no spaces. Fit it, load it "
                 "from a checkpoint, or pass observation_space and action_space."
             )
 

@@ -82,7 +82,7 @@ ONE = Counter()
         (Counter, {"wrappers": ["TimeLimit"]}, "max_episode_steps"),
         (Counter, {"vectorization": "native"}, "no native vector version"),
         (Counter, {"num_envs": 2, "rollout_steps": 4, "minibatch_size": 9}, "more than the whole rollout"),
-        (Counter, {"rollout_steps": 1e13}, "GB"),
+        (Counter, {"num_envs": 8, "rollout_steps": 1e13}, "GB"),
         (Counter, {"epochs": 0}, "epochs must be at least 1"),
         (Counter, {"num_envs": 2.5}, "whole number"),
         (dict, {}, "not a gymnasium.Env"),
