@@ -11,6 +11,8 @@ import json
 import statistics
 import sys
 import time
+import timeit
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +85,11 @@ def time_acting(model: str, agents: int) -> float:
     return statistics.median(span["dur"] for span in spans if span["name"].startswith("act"))
 
 
+def median_seconds(function: Callable[[], Any]) -> float:
+    """Of CPU, in three calls. One may include a pass of the garbage collector over all that torch has imported."""
+    return statistics.median(timeit.repeat(function, "import gc; gc.enable()", time.process_time, 3, 1))
+
+
 def measure_scaling(agents: int, is_shared: bool, strategy: str) -> dict[str, float]:
     """The CPU seconds of a run's parts, in an environment that costs next to nothing and whose episodes never end."""
     import gymnasium as gym
@@ -122,17 +129,16 @@ def measure_scaling(agents: int, is_shared: bool, strategy: str) -> dict[str, fl
     train(1, 1)  # so that imports and whatever else is done once count in none of the figures
     marks[:], memory_before = [time.process_time()], peak_megabytes()
     trainer = train(agents, 4)
-    began = time.process_time()
-    trainer.save_checkpoint("saved.ckpt")
-    saved = time.process_time()
-    rp.load("saved.ckpt")
+    save = median_seconds(lambda: trainer.save_checkpoint("saved.ckpt"))
+    peak = peak_megabytes()
     return {
         "start and first iteration s": marks[1] - marks[0],
         "later iteration s": statistics.median(np.diff(marks[1:])),
-        "save s": saved - began,
-        "load s": time.process_time() - saved,
+        "save s": save,
+        "load s": median_seconds(lambda: rp.load("saved.ckpt")),
         "checkpoint MB": Path("saved.ckpt").stat().st_size / 1e6,
-        "added peak MB": peak_megabytes() - memory_before,
+        "peak MB": peak,
+        "of which the run's": peak - memory_before,
     }
 
 
