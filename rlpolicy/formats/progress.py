@@ -1,6 +1,7 @@
 """Showing how far a long read has come."""
 
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ class ReadProgress(tqdm):
     """A bar on standard error that appears after a few seconds. Where that is a log, it is renewed only seldom."""
 
     monitor_interval = 0  # no thread, because data loaders fork
+    _lock = threading.RLock()  # tqdm's own is a semaphore, which a process that is killed leaves behind
 
     def __init__(self, label: str, total: float) -> None:
         is_terminal = sys.stderr is not None and sys.stderr.isatty()

@@ -81,7 +81,7 @@ class Scan:
                 tables = self._convert(file, reader, block, numbering)
                 self._bytes += sum(map(_value_bytes, tables))
                 if reader.origin.format != "rlpolicy":  # whatever we recorded must open
-                    check_expansion(reader.name, self._bytes, lambda: self._fraction * file.reader.stored_bytes())
+                    check_expansion(reader.name, self._bytes / self._fraction, file.reader.stored_bytes)
             yield from tables
 
     def _convert(

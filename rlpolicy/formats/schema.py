@@ -82,6 +82,7 @@ def file_columns(column_map: ColumnMap, *columns: str) -> list[str]:
 def missing_columns_message(file_name: str, names: Sequence[str], column_map: ColumnMap) -> str:
     """The error for a file whose columns, `names`, lack some of those that are required."""
     used = set(file_columns(column_map, *USUAL_NAMES))
+    names = [name for name in names if not name.startswith(NEXT_OBS.format(""))]
     unused = [name for name in names if name and name not in used and name not in _IGNORED]
     missing = [column for column in REQUIRED if column not in column_map]
     example = {column: (unused[:4] or ["COLUMN"]) if column == "obs" else "COLUMN" for column in missing}

@@ -78,17 +78,22 @@ def _are_episodes(items: list[Item], schema: Schema, file_name: str) -> bool:
     def lengths(*columns: str) -> set[int | None]:
         return {column_length(first[name]) for name in _keys(first, column_map, *columns)}
 
-    steps, action_lengths = lengths("actions").pop(), set(map(column_length, values("actions"))) - {None}
-    if steps is None or action_lengths <= {0, 1} or lengths("rewards", "t") - {steps, steps + 1}:
+    def varies(column: str) -> bool:
+        name = _keys(first, column_map, column)[0]
+        return len({column_length(item[name]) for item in items if name in item}) > 1
+
+    steps = lengths("actions").pop()
+    if steps is None or (steps < 2 and not varies("actions")) or lengths("rewards", "t") - {steps, steps + 1}:
         return False
     ids = [str(value) for value in values("eps_id") if column_length(value) is None]
     if lengths("obs").isdisjoint({steps, steps + 1}) or len(set(ids)) < len(ids):
         return False
-    if len(action_lengths) > len(_keys(first, column_map, "actions")):
+    if varies("actions") and varies("obs"):
         return True
     stands_alone = len(items) == 1 or len(ids) > 1
     if "rewards" not in column_map:  # a step's vectors can have such lengths by chance, but its observation is flat
-        return stands_alone and all(column_length(leaf[0]) for _, leaf in leaves(values("obs")[0]))
+        parts = [leaf for _, leaf in leaves(values("obs")[0]) if column_length(leaf)]
+        return stands_alone and any(column_length(part[0]) for part in parts)
     flags = values(*FLAGS)
     are_final = [not isinstance(flag, list) or not any(flag[:-1]) for flag in flags]
     ends_last = all(are_final) and sum(not isinstance(flag, list) or any(flag) for flag in flags) >= len(items)
@@ -144,6 +149,8 @@ class EpisodeRowsReader(FileReader):
                 for row, (number, item) in enumerate(zip(block.row_numbers.tolist(), _items(block), strict=True)):
                     if row in block.broken_rows:
                         builder.add_broken(number, block.broken_rows[row])
+                    elif missing := [name for name in ("obs", "actions") if not self._schema.has_any([name], item)]:
+                        builder.add_broken(number, f"it has no {missing[0]}")
                     else:
                         eps_id = "" if self._is_alone else str(number)
                         add_episode(builder, number, item, self._schema, self.name, eps_id)

@@ -142,6 +142,16 @@ def test_steps_of_several_environments_or_with_vectors_are_not_episodes():
         read("envs")
     frame(obs=obs[:, 0], actions=obs[:, 1, :2], done=np.arange(9) % 3 == 2).to_parquet("vectors")
     assert ends(read("vectors")) == "3T 3T 3T"
+    pd.DataFrame({"obs": [[1, 2, 3]] * 3, "actions": [[0, 1], [0, 1, 1], [0, 1]]}).to_parquet("ragged")
+    with pytest.raises(DataError, match=r"row 2, column 'actions': it has the shape \[3\]"):
+        read("ragged")
+
+
+def test_an_item_without_actions_is_a_bad_row():
+    WRITERS["json_lines"]([item if n != 1 else {"obs": item["obs"]} for n, item in enumerate(episodes())])
+    with pytest.raises(DataError, match="line 2: it has no actions"):
+        read("log")
+    assert ends(read_episodes("log", skip_bad_rows=True)) == "4? 6? 3?"
 
 
 @pytest.mark.parametrize("marks", ["ids", "interleaved", "flag on the step", "flag on the closing row"])
