@@ -25,7 +25,13 @@ class Schedule(nn.Module):
 
     def __init__(self, name: str, setting: Scheduled, low: float = 0.0, high: float = math.inf) -> None:
         super().__init__()
-        self.name = name
+        self.name, self._limits = name, (low, high)
+        self.register_buffer("current", torch.zeros(()), persistent=False)
+        self.replace(setting)
+
+    def replace(self, setting: Scheduled) -> None:
+        """Follow another setting, from its first value."""
+        name = self.name
         points = setting if isinstance(setting, list | tuple) else [(0, setting)]
         if not points or not all(map(_is_point, points)):
             raise ConfigError(
@@ -33,14 +39,14 @@ class Schedule(nn.Module):
                 f"[[0, 3e-4], ['100%', 0]], but it is {setting!r}."
             )
         self._steps = [self._read_step(step) for step, _ in points]
-        self._values = [number(name, value, low, high) for _, value in points]
+        self._values = [number(name, value, *self._limits) for _, value in points]
         self.relative = any(is_share for _, is_share in self._steps)
         for shares in (False, True):
             self._check_order([step for step, is_share in self._steps if is_share == shares])
         if len(points) > 1 and not self.relative and self._steps[-1][0] <= 1:
             raise ConfigError(f"The {name} schedule ends after one step. For a share of the run, write '100%'.")
         self.value, self.varies = self._values[0], len(points) > 1
-        self.register_buffer("current", torch.tensor(self.value), persistent=False)
+        self.current.fill_(self.value)
 
     def _read_step(self, step: float | str) -> tuple[float, bool]:
         if isinstance(step, str) and step.endswith("%") and step[:-1].strip().replace(".", "", 1).isdecimal():

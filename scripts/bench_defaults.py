@@ -105,7 +105,7 @@ def measure(task: Task, player: str, seed: int) -> Run:
 
 def fingerprint(task: Task, player: str) -> str:
     """Changes with the task's budget, and for our runs with the algorithm's table of defaults."""
-    defaults = None if player in PEERS else dict(getattr(getattr(rp, task.model), "tuned_defaults", {}))
+    defaults = None if player in PEERS else dict(getattr(rp, task.model).long_run_defaults)
     return hashlib.sha256(json.dumps([task.steps, task.episodes, defaults], sort_keys=True).encode()).hexdigest()[:12]
 
 

@@ -1,4 +1,4 @@
-"""PPO's defaults on examples/warehouse.py, beside sb3-contrib's MaskablePPO and the rule of thumb.
+"""PPO at a constant rate on examples/warehouse.py, beside sb3-contrib's MaskablePPO and the rule of thumb.
 
     scripts/run python scripts/compare_own_env.py --steps 102400 --seeds 0 1 2 3 4
 
@@ -38,7 +38,7 @@ def train_ours(steps, seed, reward_factor=1, stock_factor=1, minibatch_size=None
         return gym.wrappers.TransformObservation(env, partial(scaled, factor=stock_factor), space)
 
     L.seed_everything(seed, verbose=False)
-    policy = rp.PPO()
+    policy = rp.PPO(lr=3e-4)
     trainer = rp.Trainer(steps, logger=False, enable_checkpointing=False, enable_progress_bar=False, accelerator="cpu")
     trainer.fit(policy, datamodule=rp.RolloutDataModule(make, minibatch_size=minibatch_size))
     return lambda obs, mask: policy.compute_single_action(scaled(obs, stock_factor), explore=False, action_mask=mask)[0]

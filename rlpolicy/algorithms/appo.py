@@ -1,5 +1,6 @@
 """Asynchronous PPO: PPO's clipped loss, with the V-trace targets of IMPALA (Espeholt et al., 2018)."""
 
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class APPO(PPO):
         importance_clip: The cap on the ratio that weights a step's advantage.
     """
 
+    long_run_defaults = MappingProxyType({})
     unused_columns = {"action_dist_inputs"}  # noqa: RUF012 (lr_kl_target must not count the lag as part of its step)
 
     def __init__(

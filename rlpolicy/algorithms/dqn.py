@@ -19,10 +19,12 @@ class DQN(TargetQPolicy):
 
     Args:
         gamma: The discount.
-        lr: Adam's learning rate, or a schedule: [step, value] points, such as [[0, 3e-4], ["100%", 0]].
+        lr: Adam's learning rate, or a schedule: [step, value] points, such as [[0, 3e-4], ["100%", 0]]. Null means
+            5e-4; in a long run, a rate that falls from 1e-3 to 0. A long run begins with over 20,000 total_steps, and
+            with neither lr nor the data's minibatch_size.
         double_q: Let the online network choose the next action, which the target network values.
         dueling: Split the last hidden layer into a stream for the state's value and one for the advantages.
-        target_update_every: The updates between copies into the target network.
+        target_update_every: The updates between copies into the target network. Null means 250; in a long run, 50.
         huber_delta: The error past which the loss is linear, which suits clipped rewards. Null squares every
             error, so that Q learns the mean return whatever the rewards' size.
         exploration: epsilon_greedy, soft_q, random or parameter_noise; with options, as
@@ -33,15 +35,25 @@ class DQN(TargetQPolicy):
     """
 
     former_defaults = MappingProxyType({"huber_delta": 1.0, "grad_clip": 10.0})
+    long_run_defaults = MappingProxyType(
+        {
+            "lr": ((0, 1e-3), ("100%", 0)),
+            "target_update_every": 50,
+            "data.rollout_steps": 16,
+            "data.minibatch_size": 128,
+            "data.updates_per_step": 0.25,
+            "data.n_step": 5,
+        }
+    )
 
     def __init__(
         self,
         gamma: float = 0.99,
         *,
-        lr: Scheduled = 5e-4,
+        lr: Scheduled | None = None,
         double_q: bool = True,
         dueling: bool = True,
-        target_update_every: int = 250,
+        target_update_every: int | None = None,
         huber_delta: float | None = None,
         exploration: str | dict = "epsilon_greedy",
         grad_clip: float | None = None,
@@ -49,10 +61,11 @@ class DQN(TargetQPolicy):
         **kwargs: Any,
     ) -> None:
         self.double_q, self.dueling = flag("double_q", double_q), flag("dueling", dueling)
-        self.target_update_every = count("target_update_every", target_update_every)
+        period, rate = self.given_or("target_update_every", target_update_every, 250), self.given_or("lr", lr, 5e-4)
+        self.target_update_every = count("target_update_every", period)
         self.huber_delta = positive_or_none("huber_delta", huber_delta)
         super().__init__(
-            gamma=gamma, lr=lr, exploration=exploration, grad_clip=grad_clip, activation=activation, **kwargs
+            gamma=gamma, lr=rate, exploration=exploration, grad_clip=grad_clip, activation=activation, **kwargs
         )
         self.register_buffer("updates_since_copy", torch.zeros((), dtype=torch.int64))
 

@@ -1,6 +1,7 @@
 """Multi-agent PPO (Yu et al., 2022): PPO's loss, with a critic that sees the global state."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +23,8 @@ class MAPPO(TeamPolicy, PPO):
         lambda_: The λ of the λ-returns (and so of the advantages): 0 trusts the critic, 1 the rewards.
         critic_hidden_sizes: The hidden layers of the central critic.
     """
+
+    long_run_defaults = MappingProxyType({})
 
     def __init__(
         self,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from rlpolicy.policy.values import as_rollout, in_passes, rollout_values
 from rlpolicy.schedules import Schedule, Scheduled
 
 _MAX_IMPORTANCE = 10.0
+_LARGE_NETWORKS = 100_000  # weights
 
 
 class PPO(Policy):
@@ -28,11 +30,15 @@ class PPO(Policy):
     Args:
         gamma: The discount.
         lambda_: The λ of the λ-returns (and so of the advantages): 0 trusts the critic, 1 the rewards.
+        lr: Adam's learning rate, or a schedule: [step, value] points, such as [[0, 3e-4], ["100%", 0]]. Null means
+            3e-4; in a long run, a rate that falls to 0 from 1e-3, or for large networks from 3e-4. A long run begins
+            with over 20,000 total_steps, and with neither lr nor the data's minibatch_size.
         clip_param: How far the probability ratio may leave 1 before it stops being rewarded, or a schedule.
         vf_clip_param: How far a value may move in one iteration, in the critic's units (those of the
             reward, divided by the reward scale). Null turns it off.
         vf_loss_coeff: The weight of the value loss.
-        entropy_coeff: The weight of the entropy bonus, or a schedule.
+        entropy_coeff: The weight of the entropy bonus, or a schedule. Null means 0; for discrete actions in a long
+            run, a weight that falls from 0.01 to 0.
         kl_coeff: The weight of a penalty on the KL divergence from the policy that collected the rollout.
         kl_target: Adapt kl_coeff after each iteration, to keep the divergence near this. Null keeps it fixed.
         kl_stop: Freeze the actor for the rest of an iteration once a minibatch's divergence passes this.
@@ -43,6 +49,9 @@ class PPO(Policy):
     """
 
     learns_from = "rollout"
+    long_run_defaults = MappingProxyType(
+        {"lr": ((0, 1e-3), ("100%", 0)), "entropy_coeff": ((0, 0.01), ("100%", 0)), "data.minibatch_size": 256}
+    )
     kl_adaptation: Tensor
     minibatch_kl: Tensor
     advantage_mean: Tensor
@@ -53,10 +62,11 @@ class PPO(Policy):
         gamma: float = 0.99,
         lambda_: float = 0.95,
         *,
+        lr: Scheduled | None = None,
         clip_param: Scheduled = 0.2,
         vf_clip_param: float | None = None,
         vf_loss_coeff: float = 0.5,
-        entropy_coeff: Scheduled = 0.0,
+        entropy_coeff: Scheduled | None = None,
         kl_coeff: float = 0.0,
         kl_target: float | None = None,
         kl_stop: float | None = None,
@@ -65,13 +75,13 @@ class PPO(Policy):
         normalize_rewards: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(gamma=gamma, lambda_=lambda_, **kwargs)
+        super().__init__(gamma=gamma, lambda_=lambda_, lr=self.given_or("lr", lr, 3e-4), **kwargs)
         if kl_target is not None and not kl_coeff:
             raise ConfigError("kl_target adapts the KL penalty, so kl_coeff must be above 0; 0.2 is usual.")
         self.clip_param = Schedule("clip_param", clip_param)
         self.vf_clip_param = positive_or_none("vf_clip_param", vf_clip_param)
         self.vf_loss_coeff = number("vf_loss_coeff", vf_loss_coeff, 0)
-        self.entropy_coeff = Schedule("entropy_coeff", entropy_coeff)
+        self.entropy_coeff = Schedule("entropy_coeff", self.given_or("entropy_coeff", entropy_coeff, 0.0))
         self.kl_coeff = number("kl_coeff", kl_coeff, 0)
         self.kl_target = positive_or_none("kl_target", kl_target)
         self.kl_stop = positive_or_none("kl_stop", kl_stop)
@@ -84,6 +94,16 @@ class PPO(Policy):
         self.register_buffer("minibatch_kl", torch.zeros(()), persistent=False)
         self.register_buffer("advantage_mean", torch.zeros(()), persistent=False)
         self.register_buffer("advantage_std", torch.ones(()), persistent=False)
+
+    def fitting_defaults(self) -> dict[str, Any]:
+        defaults = super().fitting_defaults()
+        if not all(self.action_columns):  # a Gaussian's entropy has no upper limit
+            defaults.pop("entropy_coeff", None)
+        if self.lr_kl_target is not None:
+            defaults.pop("lr", None)
+        elif sum(weight.numel() for weight in self.parameters()) > _LARGE_NETWORKS:
+            defaults["lr"] = (0, 3e-4), ("100%", 0)
+        return defaults
 
     def rate_control(self) -> RateControl | None:
         if self.lr_kl_target is None:

@@ -47,6 +47,8 @@ class Job:
         slurm_job: The id under which SLURM ran it.
         former_defaults: The defaults of an earlier release: those that a saved run has kept, or that a new job
             would keep if it resumed one.
+        unset: The options that a new job has left to the run's length, with the constants of a short run.
+        has_constants: To a saved run, an unset option means its constant whatever the length.
     """
 
     settings: dict[str, Any] = field(default_factory=dict)
@@ -57,6 +59,8 @@ class Job:
     run: str | None = field(default_factory=lambda: uuid.uuid4().hex)
     slurm_job: str | None = None
     former_defaults: dict[str, Any] = field(default_factory=dict)
+    unset: dict[str, Any] = field(default_factory=dict)
+    has_constants: bool = False
 
     @classmethod
     def from_fit(cls, trainer: Trainer, policy: Policy, data: Any, init_from: PathOrUrl | None, drawn: bool) -> Self:
@@ -70,6 +74,7 @@ class Job:
             init_from=None if init_from is None else normalized(init_from),
             slurm_job=os.environ.get("SLURM_JOB_ID"),
             former_defaults=_prefixed("model", unset),
+            unset=_prefixed("model", policy.unset) | _prefixed("data", getattr(data, "unset", {})),
         )
 
     @classmethod
@@ -80,6 +85,7 @@ class Job:
             job = cls(**{name: saved[name] for name in _STORED})
             job.settings = hidden(job.settings)
             job.former_defaults = _prefixed("model", checkpoint[KEY].get("former_settings", {}))
+            job.has_constants = checkpoint[KEY].get("is_long_run") is None
         except (KeyError, TypeError, IndexError, AttributeError):
             return None
         has_valid_seed = job.seed is None or (type(job.seed) is int and 0 <= job.seed < 2**32)
@@ -116,6 +122,9 @@ class Job:
         for name, former in self.former_defaults.items():
             if used.get(name) == former and (saved.run is None or name in saved.former_defaults):
                 pairs.pop(name, None)  # this job would keep that default
+        for name, constant in self.unset.items():
+            if used.get(name) == constant and saved.has_constants:
+                pairs.pop(name, None)
         pairs["init_from"] = saved.init_from, self.init_from
         if not (saved.drawn and self.drawn):
             pairs["seed"] = saved.seed, None if self.drawn else self.seed

@@ -19,6 +19,7 @@ from rlpolicy.checkpoints.describe import abridged
 from rlpolicy.errors import CheckpointError, printable
 from rlpolicy.memory_limit import Need, refuse_past_memory
 from rlpolicy.packing import packed, unpacked
+from rlpolicy.policy.defaults import RunDefaults
 from rlpolicy.policy.sizing import minibatch_need, network_need
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ Progress = dict[str, Any]
 """What one rank needs to go on as if the run had never stopped; or, under `problem`, why it cannot."""
 
 
-class DataModule(ChecksOptions, LightningDataModule):
+class DataModule(ChecksOptions, RunDefaults, LightningDataModule):
     """Makes a policy's training data, one `Iteration` for each Lightning epoch. It knows no algorithm.
 
     Attributes:

@@ -41,6 +41,7 @@ _OUTCOME_BYTES = 6  # of a slot, with hindsight
 # Steps are added to the buffer in batches, because each insert has a fixed cost of several steps' time.
 # At most 64 are pending, and at most one for every 16 that the buffer holds.
 _MAX_PENDING, _HELD_PER_PENDING = 64, 16
+_CONSTANTS = {"rollout_steps": 1, "minibatch_size": 256, "updates_per_step": 1.0, "n_step": 1}
 
 
 class ReplayDataModule(OnlineDataModule):
@@ -49,14 +50,16 @@ class ReplayDataModule(OnlineDataModule):
     Args:
         env: As for RolloutDataModule, and so are env_kwargs, wrappers, episode_metrics and curriculum.
         num_envs: Environments on each rank. Null means 1, or as many as your own vector environment has.
-        rollout_steps: Steps of each environment between one burst of updates and the next.
+        rollout_steps: Steps of each environment between one burst of updates and the next. Null means 1; in a long
+            run of DQN, 16.
         minibatch_size: Steps in one gradient update, for each policy and rank. With memory it is rounded down to
-            whole sequences.
-        updates_per_step: Gradient updates for each environment step of a rank, such as 1 or 0.25.
+            whole sequences. Null means 256; in a long run of DQN, 128.
+        updates_per_step: Gradient updates for each environment step of a rank, such as 1 or 0.25. Null means 1; in a
+            long run of DQN, 0.25.
         buffer_size: The environment steps that a rank keeps. An episode's last observation counts as one.
         warmup_steps: Steps of a rank before the first update; a policy that is neither trained nor loaded
             takes them at random. Null means 1000, or a tenth of a shorter run.
-        n_step: How many rewards are summed before a target bootstraps.
+        n_step: How many rewards are summed before a target bootstraps. Null means 1; in a long run of DQN, 5.
         prioritized: Draw steps in proportion to their last error, and correct for it by importance weights.
         priority_alpha: The power of the error: 0 draws evenly.
         priority_beta: How much of the bias the weights undo, from 0 to 1, or a schedule.
@@ -92,13 +95,13 @@ class ReplayDataModule(OnlineDataModule):
         self,
         env: EnvSource,
         num_envs: int | None = None,
-        rollout_steps: int = 1,
-        minibatch_size: int = 256,
-        updates_per_step: float = 1.0,
+        rollout_steps: int | None = None,
+        minibatch_size: int | None = None,
+        updates_per_step: float | None = None,
         *,
         buffer_size: int = 1_000_000,
         warmup_steps: int | None = None,
-        n_step: int = 1,
+        n_step: int | None = None,
         prioritized: bool = False,
         priority_alpha: float = 0.6,
         priority_beta: Scheduled = ((0, 0.4), ("100%", 1.0)),
@@ -122,17 +125,18 @@ class ReplayDataModule(OnlineDataModule):
         restart_on: Sequence[Any] | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
-        self.rollout_steps = count("rollout_steps", rollout_steps, 1, 2**20)
-        self._settings = ReplaySettings(**{field.name: given[field.name] for field in fields(ReplaySettings)})
+        chosen = given | {name: self.given_or(name, given[name], constant) for name, constant in _CONSTANTS.items()}
+        self.rollout_steps = count("rollout_steps", chosen["rollout_steps"], 1, 2**20)
+        self._settings = ReplaySettings(**{field.name: chosen[field.name] for field in fields(ReplaySettings)})
         vars(self).update(vars(self._settings))
         self.iteration_steps = count("iteration_steps", iteration_steps, 1, 10**6)
         self.hindsight = number("hindsight", hindsight, 0, 1)
         self.demonstration_share = number("demonstration_share", demonstration_share, 0.001, 0.999)
         self._demonstrations = None
         if demonstrations is not None:
-            self._demonstrations = Demonstrations(demonstrations, self.n_step, self.burn_in)
+            self._demonstrations = Demonstrations(demonstrations)
             given["demonstrations"] = self._demonstrations.setting
-        given |= {name: value for name, value in vars(self).items() if name in given}
+        given |= {name: value for name, value in vars(self).items() if name in given and name not in self.unset}
         super().__init__(given, default_num_envs=1)
         self.priority_beta = Schedule("priority_beta", priority_beta, high=1)
         self._replays: dict[str, PolicyReplay] = {}
@@ -303,6 +307,11 @@ class ReplayDataModule(OnlineDataModule):
         """The size in bytes of the full buffers of a built policy."""
         return sum(replay.most_bytes for replay in self._new_replays(policy).values())
 
+    def use_defaults(self, defaults: Mapping[str, Any]) -> None:
+        super().use_defaults(defaults)
+        chosen = {name: getattr(self, name) for name in self.unset.keys() & vars(self._settings)}
+        self._settings = replace(self._settings, **chosen)
+
     def check_policy(self, policy: Policy, total_steps: int | None) -> None:
         super().check_policy(policy, total_steps)
         replays = self._new_replays(policy).values()
@@ -333,7 +342,8 @@ class ReplayDataModule(OnlineDataModule):
             )
         if [dataset.policy for dataset in self._datasets.values()] != list(policy.possible_learners().values()):
             limit = self.envs.apply(time_limit)[0] if isinstance(self.envs, PlainEnvs) else None
-            self._datasets = demonstrations.read(policy, self.agent_spaces() or self._spaces(), limit)
+            spaces = self.agent_spaces() or self._spaces()
+            self._datasets = demonstrations.read(policy, spaces, limit, self.n_step, self.burn_in)
 
     def _round(self) -> tuple[int, int]:
         """A round's steps of each environment, and its updates: the fewest that give `updates_per_step` to 1%."""

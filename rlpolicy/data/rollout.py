@@ -52,9 +52,9 @@ class RolloutDataModule(OnlineDataModule):
         num_envs: Environments on each rank. Null means 8, or as many as your own vector environment or simulator has.
         rollout_steps: Steps of each environment in one iteration.
         minibatch_size: Environment steps in one gradient update, on each rank, with a row for each agent that
-            acted. Null means a sixteenth of the rollout, from 64 to 256; with memory or several agents, 256; and
-            never more than the rollout. With a tensor simulator it has no upper limit. With memory it is rounded
-            down to whole sequences.
+            acted. Null means a sixteenth of the rollout, from 64 to 256; with memory or several agents, or in a long
+            run of PPO, 256; and never more than the rollout. With a tensor simulator it has no upper limit. With memory
+            it is rounded down to whole sequences.
         epochs: Passes over each rollout.
         env_kwargs: Arguments of the environment; on the command line, --data.env_kwargs.NAME VALUE.
         wrappers: Applied in order. Each is a name in gymnasium.wrappers or an import path, alone or with
@@ -80,6 +80,7 @@ class RolloutDataModule(OnlineDataModule):
     """
 
     kind = "rollout"
+    _smallest_minibatch = _SMALL_MINIBATCH
 
     def __init__(
         self,
@@ -105,6 +106,7 @@ class RolloutDataModule(OnlineDataModule):
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         self.rollout_steps = count("rollout_steps", rollout_steps)
         self.minibatch_size = None if minibatch_size is None else count("minibatch_size", minibatch_size)
+        self.unset = {"minibatch_size": None} if minibatch_size is None else {}
         self.epochs = count("epochs", epochs)
         given |= {"rollout_steps": self.rollout_steps, "minibatch_size": self.minibatch_size, "epochs": self.epochs}
         self.per_policy = _by_policy(per_policy)
@@ -217,12 +219,15 @@ class RolloutDataModule(OnlineDataModule):
         stats.seconds = {"sample": collected - started, "load": now - collected}
         policy.count_steps(stats)
 
+    def use_defaults(self, defaults: Mapping[str, Any]) -> None:
+        self._smallest_minibatch = defaults.get("minibatch_size", _SMALL_MINIBATCH)  # the rollout may be smaller
+
     def _default_minibatch_size(self, policy: Policy, steps: int) -> int:
         """Small minibatches learn more from a short run. Sequences, and several policies' shares, need large ones."""
         if isinstance(self.envs, Simulator) and steps > _MINIBATCHES_IN_A_PASS * _LARGE_MINIBATCH:
             return round_up(math.ceil(steps / _MINIBATCHES_IN_A_PASS), policy.batch_divisibility)
         large = min(_LARGE_MINIBATCH, steps)
-        small = min(max(steps // _MINIBATCHES_IN_A_PASS, _SMALL_MINIBATCH), large)
+        small = min(max(steps // _MINIBATCHES_IN_A_PASS, self._smallest_minibatch), large)
         has_memory = any(learner.memory is not None for learner in policy.current_learners().values())
         return large if self.agent_spaces() is not None or has_memory or small % policy.batch_divisibility else small
 

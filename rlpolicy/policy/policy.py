@@ -54,6 +54,7 @@ from rlpolicy.networks.preprocessor import Preprocessor
 from rlpolicy.policy import saving, serving
 from rlpolicy.policy.actor import Actor, SamplerActor
 from rlpolicy.policy.batches import EpisodePiece, OtherAgents, by_trajectory, in_sequences, stored_batch
+from rlpolicy.policy.defaults import LONG_RUN, RunDefaults
 from rlpolicy.policy.exploration import Exploration, Random, exploration_from
 from rlpolicy.policy.export import DEFAULT_OPSET, export
 from rlpolicy.policy.logs import log_from_any_hook, prepare_logging
@@ -100,14 +101,16 @@ class TrainingData(Protocol):
         env_factory: EnvFactory | None
         infers_spaces: bool
         is_training: bool
+        unset: Mapping[str, Any]
         uncounted: RolloutStats | None
 
     def agent_spaces(self, with_state: bool = False) -> AgentSpaces | None: ...
     def prefer_spaces_of(self, policy: "Policy") -> None: ...
+    def use_defaults(self, defaults: Mapping[str, Any]) -> None: ...
     def check_policy(self, policy: "Policy", total_steps: int | None) -> None: ...
 
 
-class Policy(KeepsArguments, LightningModule):
+class Policy(KeepsArguments, RunDefaults, LightningModule):
     """Acts, postprocesses rollouts, and holds a loss in `training_step`.
 
     A subclass defines `training_step`, and usually `postprocess_rollout` or `postprocess_trajectory`. Its
@@ -176,6 +179,7 @@ class Policy(KeepsArguments, LightningModule):
     reads_inner_steps = False  # a replay minibatch brings the observations inside each n-step window
     replay_noise_size = 0  # the standard normal numbers that a replay minibatch brings for each row, as `noise`
     former_defaults: Mapping[str, Any] = MappingProxyType({})  # options whose default is now None, with the old one
+    long_run_defaults: Mapping[str, Any] = MappingProxyType({})  # for its `unset` options, and the data's as data.NAME
     update_rule_class: type[UpdateRule] = UpdateRule
 
     # What it gets when it is built.
@@ -200,6 +204,7 @@ class Policy(KeepsArguments, LightningModule):
 
     # What it was last trained on.
 
+    is_long_run: bool | None = None  # whether its run began with `long_run_defaults`; `None` if there were none to take
     limited_by: str | None = None  # "mask" or "tree"; it then refuses to act without one
     outside_wrappers: tuple[str, ...] = ()  # those that changed observations or actions, or may have
     training_wrappers: TrainingWrappers | None = None  # the DataModule's `wrappers`, which `rp.evaluate` puts on again
@@ -412,6 +417,10 @@ class Policy(KeepsArguments, LightningModule):
     def sample_actions(self, batch: Batch, explore: bool) -> tuple[Tensor, Tensor | None]:
         """Where `samples_by_itself` is set: the actions and, if known, their log-probabilities."""
         raise NotImplementedError
+
+    def fitting_defaults(self) -> dict[str, Any]:
+        """The `long_run_defaults` that suit this built policy."""
+        return dict(self.long_run_defaults)
 
     def rate_control(self) -> RateControl | None:
         """How the learning rate follows a divergence that the loss measures, if it does."""
@@ -957,6 +966,8 @@ class Policy(KeepsArguments, LightningModule):
     def apply_gradients(self, gradients: Sequence[Any]) -> None:
         """Step every optimizer with the gradients (tensors or arrays) that `compute_gradients` gave."""
         with self.lock, torch.no_grad():
+            if self.is_long_run and "lr" in self.unset:  # the run has left the optimizer with a rate near 0
+                self.update_rule.move_rates()
             self.update_rule.step_optimizers(gradients)
             self.after_update()
             self.counters.updates += 1
@@ -1073,12 +1084,21 @@ class Policy(KeepsArguments, LightningModule):
         self.take_spaces_of(data)
         if not isinstance(data, TrainingData):
             return
+        self._choose_defaults(data, None if self.counters.offline else getattr(trainer, "total_steps", None))
         data.check_policy(self, getattr(trainer, "total_steps", None))
         if data.env_factory is not None:
             learners = self.possible_learners().values()
             wrappers = TrainingWrappers.of(data.env_factory, any(learner.use_prev_reward for learner in learners))
             for learner in learners:
                 learner.training_wrappers = wrappers
+
+    def _choose_defaults(self, data: TrainingData, total_steps: int | None) -> None:
+        """A run chooses when it begins. A rate and a minibatch size suit each other, so both must be left to us."""
+        if self.long_run_defaults and not self.counters.env_steps:
+            self.is_long_run = (total_steps or 0) > LONG_RUN and "lr" in self.unset and "minibatch_size" in data.unset
+        defaults = self.fitting_defaults() if self.is_long_run and total_steps else {}
+        self.use_defaults(defaults)
+        data.use_defaults({name.removeprefix("data."): defaults[name] for name in defaults if name.startswith("data.")})
 
     @property
     def _rl_datamodule(self) -> "TrainingData | None":
@@ -1239,6 +1259,7 @@ class Policy(KeepsArguments, LightningModule):
         """Training has ended, or has failed."""
         self._count_updates()
         self._counted_step, self._parameters_at_start = None, {}
+        self.use_defaults({})
         timeline, self.timeline = self.timeline, None
         if timeline is not None:
             timeline.write()
@@ -1365,6 +1386,7 @@ class Policy(KeepsArguments, LightningModule):
             "keys": {"actor": self.actor_view.keys, "critic": self.critic_view.keys},
             "mask_key": self.mask_key,
             "former_settings": self.former_settings,
+            "is_long_run": self.is_long_run,
         }
 
     @classmethod
@@ -1394,6 +1416,7 @@ class Policy(KeepsArguments, LightningModule):
             self.mask_key = str(mask_key) if mask_key else False
             self.masks = MaskFinder(self.mask_key, self.action_codec, self.action_columns)
         self.counters, self.limited_by = counters, section["limited_by"]
+        self.is_long_run = None if (is_long := section.get("is_long_run")) is None else bool(is_long)
         self.reading = section["reading"] and dict(section["reading"])
         self.outside_wrappers = tuple(section["outside_wrappers"])
         self.training_wrappers = TrainingWrappers.from_checkpoint(section)
