@@ -7,7 +7,13 @@ from collections.abc import Iterable
 
 
 class RLPolicyError(Exception):
-    """Base of every error that rlpolicy raises on purpose."""
+    """Base of every error that rlpolicy raises on purpose.
+
+    Attributes:
+        problem: If the message also says where in a run it came, the rest.
+    """
+
+    problem: str | None = None
 
 
 class ConfigError(RLPolicyError, ValueError):
@@ -20,6 +26,18 @@ class CheckpointError(RLPolicyError, ValueError):
 
 class EnvError(RLPolicyError, ValueError):
     """An environment returned something that its spaces or Gymnasium's API rule out."""
+
+
+class ObservationError(EnvError):
+    """An observation does not fit its space."""
+
+
+class MaskError(EnvError):
+    """An action mask or tree is malformed, missing, or allows nothing."""
+
+
+class MaskOptionError(ConfigError):
+    """The policy's options do not settle, or do not suit, the environment's action masks or trees."""
 
 
 class DataError(RLPolicyError, ValueError):

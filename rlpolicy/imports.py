@@ -44,7 +44,8 @@ def _locate(file: Path) -> tuple[list[Path], str]:
     while (root / "__init__.py").is_file() and root != root.parent:
         root = root.parent
     parts = file.relative_to(root).with_suffix("").parts
-    return [file.parent, root], ".".join(parts) if dots else file.stem
+    is_dotted = dots and not any("." in part for part in parts)
+    return [file.parent, root], ".".join(parts) if is_dotted else file.stem
 
 
 def import_module(name: str) -> ModuleType:

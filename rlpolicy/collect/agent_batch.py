@@ -12,7 +12,7 @@ from rlpolicy.distributions.draws import Generator
 from rlpolicy.distributions.masks import TREE_KEY
 from rlpolicy.envs.masks import NO_REPLAYED_TREES
 from rlpolicy.envs.snapshot import NotRestored
-from rlpolicy.errors import ConfigError, EnvError, NonFiniteError
+from rlpolicy.errors import EnvError, MaskError, MaskOptionError, NonFiniteError
 from rlpolicy.policy.actor import Step
 from rlpolicy.policy.script import ScriptActor, ScriptInput
 from rlpolicy.spaces.base import Codec
@@ -45,7 +45,7 @@ class RowStore:
             is_exact = type(raw) is np.ndarray and raw.shape == self._shape and raw.dtype == self._dtype
             self._pending[len(self._pending_rows)] = raw if is_exact else self._codec.check(raw)
         except EnvError as error:
-            raise EnvError(f"in {self._row_name(row)}, {error}") from None
+            raise type(error)(f"in {self._row_name(row)}, {error}") from None
         self._pending_rows.append(row)
 
     def commit(self) -> np.ndarray:
@@ -202,7 +202,7 @@ class AgentBatch:
         has_masks, find = self._mask_kind == "mask", self.spec.masks.find
         masks = [find(self._raw_obs[row], self._infos[row]) for row in rows]
         if odd := [row for row, mask in zip(rows, masks, strict=True) if (mask is None) == has_masks]:
-            raise EnvError(
+            raise MaskError(
                 f"{self.row_name(odd[0])} has {'no' if has_masks else 'an'} action mask, unlike the first agent that "
                 "its policy played; give one with every observation, those of reset() too"
             )
@@ -218,16 +218,20 @@ class AgentBatch:
         spec, obs, info = self.spec, self._raw_obs[row], self._infos[row]
         if spec.action_tree or spec.limited_by == "tree" or TREE_KEY in info:
             if not spec.distribution.walks or spec.samples_by_itself:
-                raise ConfigError(f"{TREE_KEY} needs a MultiDiscrete action space, and a policy that draws from it.")
+                raise MaskOptionError(
+                    f"{TREE_KEY} needs a MultiDiscrete action space, and a policy that draws from it."
+                )
             if self._for_replay:
-                raise ConfigError(NO_REPLAYED_TREES)
+                raise MaskOptionError(NO_REPLAYED_TREES)
             return "tree"
         if spec.masks.find(obs, info) is not None:
             return "mask"
         if spec.limited_by == "mask":
-            raise ConfigError(f"The policy was trained with action masks, but {self.row_name(row)} has none.")
+            raise MaskOptionError(f"The policy was trained with action masks, but {self.row_name(row)} has none.")
         if spec.mask_key:
-            raise ConfigError(f"mask_key is {spec.mask_key!r}, but {self.row_name(row)} has none in its obs or info.")
+            raise MaskOptionError(
+                f"mask_key is {spec.mask_key!r}, but {self.row_name(row)} has none in its obs or info."
+            )
         if self._learns:
             spec.masks.refuse_doubtful(obs=obs, info=info)
         return None

@@ -13,7 +13,7 @@ from rlpolicy.envs.group import EnvGroup
 from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.seeding import Stream, derive_seed
 from rlpolicy.envs.snapshot import NotRestored
-from rlpolicy.errors import ConfigError, EnvError
+from rlpolicy.errors import ConfigError, EnvError, RLPolicyError
 from rlpolicy.packing import packed, unpacked
 from rlpolicy.policy.actor import Actor
 from rlpolicy.policy.mapping import EpisodeMapping, PolicyMapping
@@ -223,9 +223,11 @@ MID_ROLLOUT = "the checkpoint was taken while a rollout was being collected"
 OTHER_LAYOUT = "the number of environments has changed, or who plays in them, or whether runners do"
 
 
-def with_step(moment: str, error: Exception) -> Exception:
+def with_step(moment: str, error: RLPolicyError) -> RLPolicyError:
     """An environment's error, with the moment of the run at which it came."""
-    return type(error)(
+    located = type(error)(
         f"At {moment}: {error}. Steps are counted per environment, from this run's start. "
         "Fix the environment; the last checkpoint stays."
     )
+    located.problem = str(error)
+    return located

@@ -118,7 +118,7 @@ class MultiAgentStepper:
             self.lengths[env] += 1
             ends = self._deliver(env, turn)
             for observer in self._observers:
-                observer.on_step(env, turn.due, turn.rewards, ends)
+                observer.on_step(env, turn.due, turn.rewards if turn.raw_rewards is None else turn.raw_rewards, ends)
                 if turn.is_over:
                     observer.on_episode_end(env)
             if self._metrics.reductions:
@@ -203,16 +203,17 @@ class MultiAgentStepper:
     def _deliver(self, env: int, turn: Turn) -> dict[Any, AgentEnd]:
         """Hand each agent's part of a turn to its batch. Returns the ends of the agents that had acted."""
         rows, returns, infos = self._rows[env], self._returns[env], turn.infos
-        for agent in (*turn.rewards, *turn.due):
+        for agent in (*turn.rewards, *(turn.raw_rewards or ()), *turn.due):
             if agent not in self._places:
                 raise EnvError(f"environment {env} has the agent {agent!r}, which is not in its possible_agents")
-        for agent, raw in turn.rewards.items():
-            reward = _checked_reward(raw, env, agent)
+        paid = {agent: _checked_reward(raw, env, agent) for agent, raw in turn.rewards.items()}
+        for agent, reward in paid.items():
+            if agent in rows:
+                batch, row = rows[agent]
+                batch.add_reward(row, reward)
+        for agent, reward in (paid if turn.raw_rewards is None else turn.raw_rewards).items():
             if reward or agent in returns:  # zeros for an absent agent do not make it take part
                 returns[agent] = returns.get(agent, 0.0) + reward
-                if agent in rows:
-                    batch, row = rows[agent]
-                    batch.add_reward(row, reward)
         ends, closed = turn.ends, {}
         if turn.is_over:  # an agent that left without a flag ends as the episode does
             ends = dict.fromkeys(returns, (None, _is_terminated(turn))) | ends

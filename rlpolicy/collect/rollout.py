@@ -18,6 +18,9 @@ from rlpolicy.spaces.agents import listed
 if TYPE_CHECKING:
     from rlpolicy.batch import Batch
 
+HAS_NEW_OBS = "has_new_obs"
+"""A column for replay, in a rollout in which an episode terminated without a last observation. It is false there."""
+
 
 @dataclass(frozen=True)
 class EpisodeResult:

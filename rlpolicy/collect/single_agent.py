@@ -10,7 +10,7 @@ import numpy as np
 
 from rlpolicy.collect.collector import MID_ROLLOUT, ActorMapping, Collector, CollectorOptions, with_step
 from rlpolicy.collect.observer import AgentEnd, StepObserver, choice_columns, copy_raw
-from rlpolicy.collect.rollout import EpisodeResult, GroupRollout, Rollout, copy_info
+from rlpolicy.collect.rollout import HAS_NEW_OBS, EpisodeResult, GroupRollout, Rollout, copy_info
 from rlpolicy.columns import MASK, leaves
 from rlpolicy.envs.episode_metrics import EpisodeMetrics
 from rlpolicy.envs.masks import NO_REPLAYED_TREES, MaskReader
@@ -244,6 +244,9 @@ class SingleAgentCollector(Collector[Envs]):
         self._steps_taken += len(steps)
         if self._needs_next_masks:
             observations[f"new_{MASK}"] = self._next_masks(steps)
+        if out.blind and self.options.for_replay:
+            observations[HAS_NEW_OBS] = np.ones_like(out.valid)
+            observations[HAS_NEW_OBS][tuple(np.transpose(out.blind))] = False
 
         terminateds, truncateds = out.terminateds & out.valid, out.truncateds & out.valid
         ended = terminateds | truncateds

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rlpolicy.batch import CONTEXT, MASK, Batch, round_up
+from rlpolicy.collect.rollout import HAS_NEW_OBS
 from rlpolicy.errors import CheckpointError, ConfigError, EnvError
 from rlpolicy.functional.returns import n_step_returns
 
@@ -21,9 +22,11 @@ NO_STEP, STEP, HEAD = 0, 1, 2
 """The values of the column `kind`. `HEAD` marks where a ring's slots break off, as after its newest step."""
 
 GOAL_OUTCOME = "goal_outcome"
-"""With hindsight, what a step's own goal gave when it was played: `(reward, ended, is_known)`."""
+"""With hindsight, what a step's own goal gave when it was played: `(reward, ended, is_known)`.
 
-_NOT_STORED = ("valid", "resets", "action_dist_inputs", "eps_id", "t", "arrival", "agent_index")
+A step that terminated without a last observation has `ended`, but not `is_known`."""
+
+_NOT_STORED = ("valid", "resets", "action_dist_inputs", "eps_id", "t", "arrival", "agent_index", HAS_NEW_OBS)
 _NOT_GATHERED = ("kind", "resets", GOAL_OUTCOME)
 _MADE_BY_REPLAY = {"kind", "discounts", "noise", "errors"}
 _REQUIRED = {"kind", "resets", "obs", "rewards", "terminateds", "truncateds", "actions"}
@@ -307,7 +310,7 @@ class ReplayBuffer(StepStorage):
             if name in self.inputs:
                 now, then = valid_rows(column), valid_rows(rollout[f"new_{name}"])
                 if name == "obs" and self.frames > 1:
-                    now, then = self._newest_frames(now, then, own)
+                    now, then = self._newest_frames(now, then, own, valid_rows(rollout["terminateds"]))
                 if name in self._hooked or f"new_{name}" in self.columns:
                     self._write_hooked(name, own, now, then, in_sequences="state_in" in rollout)
                 else:
@@ -381,10 +384,12 @@ class ReplayBuffer(StepStorage):
     def _used_slots(self) -> int:
         return min(int(self.written.max()) + 1, self.length) * self.num_rings
 
-    def _newest_frames(self, stacks: Any, new_stacks: Any, slots: np.ndarray) -> Any:
-        starts = self.columns["resets"][slots].cpu()
+    def _newest_frames(self, stacks: Any, new_stacks: Any, slots: np.ndarray, terminateds: Tensor) -> Any:
+        starts, goes_on = self.columns["resets"][slots].cpu(), ~terminateds
         for now, then in zip(tree_leaves(stacks), tree_leaves(new_stacks), strict=True):
-            if not (torch.equal(now[:, 1:], then[:, :-1]) and (now[starts] == now[starts, :1]).all()):
+            # After a termination the stack may be a stand-in. The second test copies, so it is made only if needed.
+            moves_on = torch.equal(now[:, 1:], then[:, :-1]) or torch.equal(now[goes_on, 1:], then[goes_on, :-1])
+            if not (moves_on and (now[starts] == now[starts, :1]).all()):
                 raise EnvError(
                     "The observations are not plain stacks of frames, so the buffer could not rebuild them. "
                     "Stack with the policy's frame_stack, in place of the wrapper, and let hooks keep the stacks whole."

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlpolicy.batch import Batch
+from rlpolicy.collect.rollout import HAS_NEW_OBS
 from rlpolicy.data.buffer import GOAL_OUTCOME, StepStorage, Window
 from rlpolicy.data.iteration import row_for
 from rlpolicy.envs.goals import ACHIEVED, DESIRED, Goals
@@ -77,7 +78,8 @@ class Hindsight:
             for key in (ACHIEVED, DESIRED)  # of the newest frame
         )
         rewards, ended = self.outcome(achieved, desired, terminateds.numpy(force=True).ravel())
-        return tuple(torch.from_numpy(rows).view_as(terminateds) for rows in (rewards, ended, np.ones_like(ended)))
+        is_known = rollout[HAS_NEW_OBS].numpy(force=True).ravel() if HAS_NEW_OBS in rollout else np.ones_like(ended)
+        return tuple(torch.from_numpy(rows).view_as(terminateds) for rows in (rewards, ended | ~is_known, is_known))
 
     def _codec(self, key: str) -> Any:
         return self.policy.observation_codec.children[key]  # type: ignore[attr-defined]
@@ -111,7 +113,7 @@ class Relabelling:
         rewards, terminateds = (_rows(storage.columns[n], slots).numpy(force=True) for n in ("rewards", "terminateds"))
         in_window = offsets < steps_left[:, None]
         # What a blind step achieved is unknown, so its outcome is known only under the goal that it had.
-        is_relabelled &= ~(in_window & np.isin(slots, storage.blind_steps)).any(1)
+        is_relabelled &= ~(in_window & self._are_blind(slots)).any(1)
         changes = is_relabelled[:, None] & in_window
         if changes.any():
             rewards[changes], terminateds[changes] = self._outcomes(
@@ -132,6 +134,13 @@ class Relabelling:
                 new = goals.reshape(len(old), *[1] * (old.dim() - goals.dim()), *goals.shape[1:])
                 batch[name][DESIRED] = torch.where(is_relabelled.reshape(-1, *[1] * (old.dim() - 1)), new, old)
         return batch
+
+    def _are_blind(self, slots: np.ndarray) -> np.ndarray:
+        """Whether each of these steps ended its episode without a last observation."""
+        if GOAL_OUTCOME not in self._storage.columns:
+            return np.isin(slots, self._storage.blind_steps)
+        _, ended, is_known = self._storage.columns[GOAL_OUTCOME]
+        return (_rows(ended, slots) & ~_rows(is_known, slots)).numpy(force=True)
 
     def _outcomes(
         self, slots: np.ndarray, new: np.ndarray, rewards: np.ndarray, terminateds: np.ndarray

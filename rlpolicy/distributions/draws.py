@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from rlpolicy.errors import EnvError
+from rlpolicy.errors import MaskError
 
 if TYPE_CHECKING:
     import torch
@@ -200,7 +200,7 @@ def tree_paths(tree: Any, sizes: Sequence[int]) -> np.ndarray:
     except (AttributeError, TypeError, ValueError, OverflowError):
         sound = False
     if not sound or any(leaf for _, leaf in branches) or (tree and not branches and _depth(tree) < len(sizes)):
-        raise EnvError(
+        raise MaskError(
             f"valid_action_tree must be dicts {len(sizes)} deep, with whole-number keys under {list(sizes)} "
             f"and empty leaves, but it is {tree!r:.200}"
         )

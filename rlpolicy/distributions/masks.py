@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from rlpolicy.errors import ConfigError, EnvError
+from rlpolicy.errors import MaskError, MaskOptionError
 from rlpolicy.spaces.base import Codec
 
 MASK_KEY = "action_mask"
@@ -53,6 +53,10 @@ def find_mask(keys: Sequence[str], obs: Any, info: Any) -> tuple[str, str, Any] 
     return None
 
 
+class _EmptyMaskError(MaskError):
+    pass
+
+
 class MaskFinder:
     """The names under which the masks of one action space are looked for, and how they are read.
 
@@ -93,7 +97,7 @@ class MaskFinder:
         """The mask of an episode's last observation; `None` if it is missing or allows nothing, as it may there."""
         try:
             return None if raw is None else self.checked([raw])[0]
-        except EnvError:
+        except MaskError:
             return None
 
     def _as_flags(self, row: Any) -> Any:
@@ -109,21 +113,23 @@ class MaskFinder:
         if not ((places >= 0) & (places < size)).all():
             return row
         if size == values.size == 2 and self._first_action == 0:
-            raise EnvError(f"{values} could list both actions or mask one of them; give a mask of booleans")
+            raise MaskError(f"{values} could list both actions or mask one of them; give a mask of booleans")
         return np.isin(np.arange(size), places)
 
     def interpret(self, raw: Any) -> np.ndarray | None:
         """What a value would allow, if it has the form of a mask or of a list of legal actions."""
         try:
             flags = raw if self._first_action is None else self._as_flags(raw)
-        except EnvError:
+        except MaskError:
             flags = raw
         except (TypeError, ValueError):
             return None
         try:
             return checked_mask([flags], self.columns)[0]
-        except EnvError as error:  # an inverted mask may well be all zeros
-            return np.zeros(sum(self.columns), bool) if "allows nothing" in str(error) and np.size(raw) else None
+        except _EmptyMaskError:  # an inverted mask may well be all zeros
+            return np.zeros(sum(self.columns), bool) if np.size(raw) else None
+        except MaskError:
+            return None
 
     def refuse_doubtful(self, **sources: Any) -> None:
         """Stop if one environment's `obs` or `info`, which has no mask, has something that may be one."""
@@ -133,9 +139,9 @@ class MaskFinder:
                     raise doubtful_mask_error(f"{place}[{path!r}]", path)
 
 
-def doubtful_mask_error(what: str, name: str) -> ConfigError:
+def doubtful_mask_error(what: str, name: str) -> MaskOptionError:
     """The error that asks whether something is the action mask."""
-    return ConfigError(
+    return MaskOptionError(
         f"{what} may tell which actions are legal. If it does, with 1 for legal or as a list of them, set the "
         f"policy's mask_key to {name!r} (--model.mask_key {name}). If it does not, set mask_key to false."
     )
@@ -162,7 +168,7 @@ def checked_mask(rows: Any, columns: Sequence[int], live: np.ndarray | None = No
     """
     sizes = [size for size in columns if size]
     if not sizes:
-        raise ConfigError("The environment gives an action mask, but its actions are continuous. Remove the mask.")
+        raise MaskOptionError("The environment gives an action mask, but its actions are continuous. Remove the mask.")
     *offsets, width = accumulate(sizes, initial=0)
     try:
         if isinstance(rows, tuple):  # a batched Tuple space
@@ -179,12 +185,15 @@ def checked_mask(rows: Any, columns: Sequence[int], live: np.ndarray | None = No
     except (TypeError, ValueError, IndexError):
         sound = False
     if not sound:
-        raise EnvError(f"an action mask must be {width} zeros and ones, with 1 for legal, but they are {rows!r:.120}")
+        raise MaskError(f"an action mask must be {width} zeros and ones, with 1 for legal, but they are {rows!r:.120}")
     if live is not None:
         mask[~live] = True
     possible = np.logical_or.reduceat(mask, offsets, 1)
     if np.count_nonzero(possible) < possible.size:  # quicker than `all`
         row, choice = np.argwhere(~possible)[0]
         part = f" for component {choice}" if len(sizes) > 1 else ""
-        raise EnvError(f"the action mask of environment {row} allows nothing{part}, but its episode goes on")
+        raise _EmptyMaskError(
+            f"the action mask of environment {row} allows nothing{part}, but its episode goes on; always allow one "
+            "action, such as doing nothing"
+        )
     return mask

@@ -25,6 +25,8 @@ class EnvHandle:
         is_resuming: Whether it was just restored. Its next `reset` then only reports where it is.
     """
 
+    _has_agents = False
+
     def __init__(self, env: Any) -> None:
         self._mask_name = ""
         self._take(env)
@@ -32,7 +34,7 @@ class EnvHandle:
     def _take(self, env: Any) -> None:
         refuse_misleading_wrappers(env)
         self.env, self.is_resuming = env, False
-        self._tap = RewardTap(env) if has_reward_wrapper(env) else None
+        self._tap = RewardTap(env, self._has_agents) if has_reward_wrapper(env) else None
         self._snapshot: EnvSnapshot | None = None
         self._timer = StepTimer(self._tap or env)
         self._target = self._tap or env

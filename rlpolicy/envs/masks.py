@@ -18,7 +18,7 @@ from rlpolicy.distributions.masks import (
 from rlpolicy.envs.attributes import find_mask_attribute, numeric_attributes
 from rlpolicy.envs.vector import Envs, PlainEnvs, row_of
 from rlpolicy.envs.wrappers import layers
-from rlpolicy.errors import ConfigError, EnvError
+from rlpolicy.errors import MaskError, MaskOptionError
 
 NO_REPLAYED_TREES = (
     f"Action trees (info[{TREE_KEY!r}]) cannot learn from replay. Use a RolloutDataModule, for example with PPO."
@@ -59,7 +59,7 @@ class MaskReader:
             self._check_trees(takes_trees)
             self._source = "tree"
         if mask_key and self._source is None:
-            raise ConfigError(
+            raise MaskOptionError(
                 f"mask_key is {mask_key!r}, but after reset() neither the observation, nor info, nor an attribute of "
                 "the environment has that name."
             )
@@ -80,11 +80,13 @@ class MaskReader:
 
     def _check_trees(self, takes_trees: bool) -> None:
         if not takes_trees:
-            raise ConfigError(f"{TREE_KEY} needs a MultiDiscrete action space, but it is {self._envs.actions.space}.")
+            raise MaskOptionError(
+                f"{TREE_KEY} needs a MultiDiscrete action space, but it is {self._envs.actions.space}."
+            )
         if not isinstance(self._envs, PlainEnvs):
-            raise ConfigError("A Gymnasium vector environment takes action trees apart. Use ordinary environments.")
+            raise MaskOptionError("A Gymnasium vector environment takes action trees apart. Use ordinary environments.")
         if self._source and not self.has_seen_a_tree:
-            raise ConfigError(
+            raise MaskOptionError(
                 "The environment gives a flat mask, which the options of action trees would discard. "
                 "Leave out action_tree, allow_nop and actions_per_step."
             )
@@ -103,11 +105,11 @@ class MaskReader:
         else:
             raw = envs.info(self._name) if self._source == "info" else envs.action_masks()
         if raw is None:
-            raise EnvError(f"{self._source} has no {self._name!r}, though that of the first reset had")
+            raise MaskError(f"{self._source} has no {self._name!r}, though that of the first reset had")
         try:
             return self._finder.checked(raw, envs.live()), None
-        except EnvError as error:
-            raise EnvError(f"{error} (it is read from {self._name!r} in the environment's {self._source})") from None
+        except MaskError as error:
+            raise MaskError(f"{error} (it is read from {self._name!r} in the environment's {self._source})") from None
 
     def note_end(self, t: int, index: int, obs: Any, info: Any, is_current: bool) -> None:
         """An `OnEnd` that keeps the mask of an episode's last observation, which a target at a time limit must obey."""
@@ -131,7 +133,7 @@ class MaskReader:
         raw, info = self._envs.latest(0)
         declared = dict.fromkeys(self._envs.apply(_observation_keys)[0], True)
         if found := find_mask(self._finder.keys, raw, declared):
-            raise ConfigError(
+            raise MaskOptionError(
                 f"The environment's observation has the action mask {found[1]!r}, but it does not reach the policy. "
                 "It must be in observation_space and in any observation_keys, and no wrapper may flatten or "
                 "drop it. To train without it, set the policy's mask_key to false."
@@ -159,11 +161,11 @@ class MaskReader:
         for key in (*self._finder.keys, TREE_KEY):
             if self._envs.info(key) is not None:
                 fix = ", or set action_tree" if key == TREE_KEY else ""
-                raise EnvError(f"step() gives info[{key!r}] but reset() does not; return it from both{fix}")
+                raise MaskError(f"step() gives info[{key!r}] but reset() does not; return it from both{fix}")
         if self._finder.has_doubts and not self._has_stepped:
             self._has_stepped = True
             if name := mask_attribute_of(self._envs, self._finder):
-                raise EnvError(f"step() sets self.{name} but reset() does not; set it in both")
+                raise MaskError(f"step() sets self.{name} but reset() does not; set it in both")
             self._finder.refuse_doubtful(info=self._envs.latest(0)[1])
             self._watched_attributes = DOUBTFUL_ATTRIBUTES
         if self._watched_attributes:

@@ -35,6 +35,7 @@ class Turn:
         ends: `(last observation or None, terminated)` of each agent whose episode has ended.
         infos: By agent.
         is_over: Whether no agent is left.
+        raw_rewards: The step's rewards beneath any reward wrappers; `None` if `rewards` are the ones to report.
     """
 
     due: dict[Any, Any]
@@ -42,10 +43,13 @@ class Turn:
     ends: dict[Any, tuple[Any, bool]]
     infos: Mapping[Any, Any]
     is_over: bool
+    raw_rewards: Mapping[Any, float] | None = None
 
 
 class AgentEnvHandle(EnvHandle):
     """One multi-agent environment, whose `reset` and `step` give a `Turn` whichever API it has."""
+
+    _has_agents = True
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -85,11 +89,11 @@ class AgentEnvHandle(EnvHandle):
         """Send the actions of the agents that were due."""
         if self._is_turn_based:
             self._target.step(*action.values())
-            turn = self._next_mover()
-        elif self._is_rllib_style:
-            turn = self._rllib_step(action)
+            raw_rewards, turn = self.raw_reward, self._next_mover()  # in this order, since that steps on
         else:
-            turn = self._parallel_step(action)
+            turn = self._rllib_step(action) if self._is_rllib_style else self._parallel_step(action)
+            raw_rewards = self.raw_reward
+        turn.raw_rewards = raw_rewards and _of_agents(raw_rewards)
         self._add_masks(turn)
         if self._latest_observations is not None:
             finals = {agent: obs for agent, (obs, _) in turn.ends.items() if obs is not None}

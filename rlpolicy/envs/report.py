@@ -8,8 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from rlpolicy.errors import printable
+from rlpolicy.errors import (
+    MaskError,
+    MaskOptionError,
+    NonFiniteError,
+    ObservationError,
+    RLPolicyError,
+    printable,
+    summarize,
+)
 from rlpolicy.spaces.choose import MAX_DEPTH
+
+_KINDS = {NonFiniteError: "not_finite", ObservationError: "outside_space", MaskError: "mask", MaskOptionError: "mask"}
 
 
 @dataclass
@@ -17,8 +27,8 @@ class Fault:
     """One kind of fault in one field.
 
     Attributes:
-        kind: `outside_space`, `not_finite`, `interface`, `mask`, `exception`, `time_limit`, `seed`, `shared_state`
-            or `rewards`.
+        kind: `outside_space`, `not_finite`, `interface`, `mask`, `exception`, `time_limit`, `seed`, `shared_state`,
+            `rewards` or `state`.
         message: Where it first came, what it is, and the fix.
         count: How often it came.
     """
@@ -26,6 +36,15 @@ class Fault:
     kind: str
     message: str
     count: int = 1
+
+    @classmethod
+    def of(cls, error: Exception, place: str) -> "Fault":
+        """The fault behind an error that would stop training."""
+        if not isinstance(error, RLPolicyError):
+            notes = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
+            return cls("exception", f"{place}: the environment raised {summarize(error):.500}.{notes}")
+        kind = next((kind for base, kind in _KINDS.items() if isinstance(error, base)), "interface")
+        return cls(kind, f"{place}: {(error.problem or str(error)).removesuffix('.')}.")
 
 
 @dataclass

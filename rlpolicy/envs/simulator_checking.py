@@ -12,25 +12,23 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from rlpolicy.batch import MASK
-from rlpolicy.distributions.masks import MaskFinder
+from rlpolicy.distributions.masks import MaskFinder, MaskKey
 from rlpolicy.envs.report import EnvReport, Fault, Range, numbers_in, short
 from rlpolicy.envs.simulator import Outcome, Simulator, on_host
 from rlpolicy.envs.vector import row_of
-from rlpolicy.errors import EnvError, NonFiniteError, summarize
 from rlpolicy.spaces.choose import leaves_of
 from rlpolicy.spaces.tensors import TensorCodec
 
 _REPLAYED_STEPS = 10
-_KINDS: dict[type, str] = {NonFiniteError: "not_finite", EnvError: "interface"}
 _NO_FINALS = (
     "Time-outs come with no final observation. They bootstrap from the observation before the step, and replay "
     "leaves them out."
 )
 
 
-def check_simulator(name: str, simulator: Simulator, seed: int, steps: int, cap: int) -> EnvReport:
+def check_simulator(name: str, simulator: Simulator, seed: int, steps: int, cap: int, mask_key: MaskKey) -> EnvReport:
     """Take random legal actions for `steps` steps in all, and until each environment has ended a whole episode."""
-    player = _RandomPlayer(simulator)
+    player = _RandomPlayer(simulator, mask_key)
     report = EnvReport(name, [agent for agent in simulator.agents if agent is not None])
     are_alike = all(pair[i].space == simulator.codecs[0][i].space for pair in simulator.codecs for i in (0, 1))
     prefixes = ["" if are_alike else f"{agent}: " for agent in simulator.agents]
@@ -40,9 +38,7 @@ def check_simulator(name: str, simulator: Simulator, seed: int, steps: int, cap:
         first_rewards = _play(report, player, prefixes, seed, steps, cap)
         again = [outcome.rewards for outcome in islice(player.outcomes(seed), len(first_rewards))]
     except Exception as error:
-        kind = _KINDS.get(type(error), "exception")
-        problem = summarize(error) if kind == "exception" else f"{error}."
-        report.faults.append(Fault(kind, f"At step {simulator.checks.step:,}: {problem}"))
+        report.faults.append(Fault.of(error, f"At step {simulator.checks.step:,}"))
     else:
         if not all(map(torch.equal, first_rewards, again)):
             report.notes.append("The same seed and actions give other rewards, so evaluations will not repeat exactly.")
@@ -51,15 +47,15 @@ def check_simulator(name: str, simulator: Simulator, seed: int, steps: int, cap:
 
 
 class _RandomPlayer:
-    def __init__(self, simulator: Simulator) -> None:
-        self.simulator, self.seconds = simulator, 0.0
+    def __init__(self, simulator: Simulator, mask_key: MaskKey) -> None:
+        self.simulator, self.seconds, self._mask_key = simulator, 0.0, mask_key
         self.is_whole = np.ones(simulator.count, bool)  # for each environment's episode: whether its start was seen
         self._codecs = [TensorCodec(actions, simulator.device) for _, actions in simulator.codecs]
 
     def outcomes(self, seed: int) -> Iterator[Outcome]:
         """Each checked step from a reset on, without end."""
         simulator, rng = self.simulator, np.random.default_rng(seed)
-        finders = [MaskFinder(None, actions) for _, actions in simulator.codecs]
+        finders = [MaskFinder(self._mask_key, actions) for _, actions in simulator.codecs]
         self.is_whole = on_host(simulator.reset(range(seed, seed + simulator.count), finders)).copy()
         while True:
             simulator.checks.raise_first()

@@ -15,7 +15,7 @@ import numpy as np
 from rlpolicy.checkpoints.migrations import upgrade_actions
 from rlpolicy.credentials import stand_ins, translated
 from rlpolicy.envs.attributes import get_attribute, set_attribute
-from rlpolicy.envs.wrappers import inherits_step_and_reset, layers
+from rlpolicy.envs.wrappers import inherits_step_and_reset, is_plain_zoo_wrapper, layers
 from rlpolicy.packing import as_columns, as_rows, packed, packed_where_possible, unpacked
 
 MAX_EPISODE_STEPS = 20_000
@@ -215,7 +215,7 @@ def _has_state_dict(layer: Any) -> bool:
 
 def _needs_no_replay(wrapper: Any) -> bool:
     kind = type(wrapper)
-    if _has_state_dict(wrapper) or kind is gym.wrappers.TimeLimit or kind.__module__.startswith("pettingzoo."):
+    if _has_state_dict(wrapper) or kind is gym.wrappers.TimeLimit or is_plain_zoo_wrapper(wrapper):
         return True
     return inherits_step_and_reset(wrapper, _STATELESS)
 

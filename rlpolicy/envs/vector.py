@@ -1,5 +1,6 @@
 """Stepping several single-agent environments as one, with the same meaning of an episode's end for all kinds."""
 
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -49,6 +50,7 @@ class StepArrays:
         valid: False for the filler step that follows an episode's end in next-step autoreset mode, and if `broken`.
         finals: `(t, env, observation)` for each last observation, in stored form, that a reset replaced in `obs`.
         broken: `(t, env)` for each step that was lost with a worker or a restart. `obs[t + 1]` starts a new episode.
+        blind: `(t, env)` for each termination without a usable last observation. The one before stands in for it.
     """
 
     obs: Any
@@ -59,6 +61,7 @@ class StepArrays:
     raw_rewards: np.ndarray
     finals: list[tuple[int, int, Any]] = field(default_factory=list)
     broken: list[tuple[int, int]] = field(default_factory=list)
+    blind: list[tuple[int, int]] = field(default_factory=list)
 
     def first(self, steps: int) -> "StepArrays":
         """Views of the first rows."""
@@ -168,6 +171,7 @@ class Envs(EnvGroup, ABC):
             if not out.terminateds[t, index]:
                 raise
             final[0] = out.obs[t][index]
+            out.blind.append((t, index))
         return final
 
 
@@ -357,6 +361,7 @@ class GymVectorEnvs(Envs):
         self._info: dict[str, Any] = {}
         # For each environment, the batch of observations and infos that holds its latest ones.
         self._latest_batches: list[tuple[Any, Any]] = []
+        self._watched_finals: list[tuple[Any, bytes]] = []  # of the latest step's truncations, with their values then
 
     @with_gradients
     def reset(self, seeds: Sequence[int | None], **how: Any) -> Any:
@@ -394,6 +399,8 @@ class GymVectorEnvs(Envs):
         observations = out.obs[t + 1]
         observations[...] = self.observations.check(raw, self.count)
         self._info, self._latest_batches = info, [(raw, info)] * self.count
+        if self._watched_finals:
+            self._refuse_overwritten_finals()
         ended = out.terminateds[t] | out.truncateds[t]
         has_ends = ended.any()
         if has_ends or (metrics is not None and metrics.reductions):
@@ -463,6 +470,9 @@ class GymVectorEnvs(Envs):
                 raise EnvError("in same-step autoreset mode an episode's end must come with info['final_obs']")
             for row in rows:
                 out.finals.append((t, row, self._final(out, t, row, info["final_obs"][row])))
+            if self._has_copies:
+                bootstraps = info["final_obs"][ended & ~out.terminateds[t]]
+                self._watched_finals = [(last, pickle.dumps(self.observations.encode(last))) for last in bootstraps]
             return
         out.finals += [(t, row, self._final(out, t, row, self._latest_obs(row))) for row in rows]
         raw, new_info = checked_reset(self._handle.reset(options={"reset_mask": ended}))
@@ -476,6 +486,15 @@ class GymVectorEnvs(Envs):
             old, new = value_at(info, key), value_at(new_info, key)
             if new is not None and not isinstance(new, Mapping):
                 self._info[key] = [(new if ended[row] or old is None else old)[row] for row in range(self.count)]
+
+    def _refuse_overwritten_finals(self) -> None:
+        """In same-step mode, Gymnasium keeps a last observation without copying it, and resets before it returns."""
+        watched, self._watched_finals = self._watched_finals, []
+        if any(pickle.dumps(self.observations.encode(last)) != values for last, values in watched):
+            raise EnvError(
+                "a copy reuses its observation's array, so in same-step autoreset mode its reset overwrites an "
+                "episode's last observation; return a copy of the array, or use another mode"
+            )
 
     def latest(self, index: int) -> tuple[Any, Any]:
         return self._latest_obs(index), row_of(self._latest_batches[index][1], index)

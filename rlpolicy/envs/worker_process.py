@@ -226,7 +226,7 @@ class WorkerHost:
 
     def _reply(self, index: int, result: Any, with_extra: bool) -> Reply:
         if type(result) is Turn:  # a tuple is quicker to pickle, and `picklable` can look into it
-            result = result.due, result.rewards, result.ends, result.infos, result.is_over
+            result = result.due, result.rewards, result.ends, result.infos, result.is_over, result.raw_rewards
         value = result, self.handles[index].raw_reward
         try:
             data = pickle_answer(value)

@@ -4,7 +4,7 @@ import copy
 import math
 import operator
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,12 @@ _REWARD_WRAPPERS = (
     gym.vector.VectorRewardWrapper,
     vector.NormalizeReward,
 )
+# Other libraries' wrappers are known by their modules, which so need not be imported.
+_REWARD_MODULES = ("pettingzoo.utils.wrappers.clip_reward", "supersuit.lambda_wrappers.reward_lambda")
+_PLAIN_ZOO_MODULES = {
+    *("conversions", "base", "base_parallel", "order_enforcing", "assert_out_of_bounds", "clip_out_of_bounds"),
+    *("terminate_illegal", "capture_stdout", "record_video", "record_video_parallel"),
+}
 _OBSERVATION_NORMALIZERS = (gym.wrappers.NormalizeObservation, vector.NormalizeObservation)
 _MAX_UNSEEN_STEPS = 100
 
@@ -49,12 +55,16 @@ def inherits_step_and_reset(wrapper: Any, bases: Collection[type]) -> bool:
     )
 
 
+def is_plain_zoo_wrapper(wrapper: Any) -> bool:
+    """Whether it is one of those that PettingZoo puts around its environments, to convert or to guard them."""
+    module = type(wrapper).__module__
+    return module.startswith("pettingzoo.") and module.rpartition(".")[2] in _PLAIN_ZOO_MODULES
+
+
 def _may_change(wrapper: Any) -> bool:
-    kind = type(wrapper)
-    package = kind.__module__.partition(".")[0]
-    if package == "pettingzoo" or (package == "gymnasium" and kind.__name__ in _HARMLESS):
-        return False
-    return not inherits_step_and_reset(wrapper, _PASS_THROUGH)
+    module, name = type(wrapper).__module__, type(wrapper).__name__
+    is_harmless = module in _REWARD_MODULES or (module.startswith("gymnasium.") and name in _HARMLESS)
+    return not (is_harmless or is_plain_zoo_wrapper(wrapper) or inherits_step_and_reset(wrapper, _PASS_THROUGH))
 
 
 def _async_wrapper_names(env: AsyncVectorEnv) -> list[list[str]]:
@@ -86,11 +96,19 @@ def time_limit(env: Any) -> int | None:
     return min((one._max_episode_steps for one in layers(env) if isinstance(one, gym.wrappers.TimeLimit)), default=None)
 
 
-def _has_wrapper(env: Any, kinds: tuple[type, ...]) -> bool:
+def _has_wrapper(env: Any, is_such: Callable[[Any], bool]) -> bool:
     """Whether it has such a wrapper, around itself or around a copy in a `SyncVectorEnv`."""
     *wrappers, real = layers(env)
     copies = real.envs if isinstance(real, SyncVectorEnv) else []
-    return any(isinstance(wrapper, kinds) for wrapper in wrappers) or any(_has_wrapper(each, kinds) for each in copies)
+    return any(map(is_such, wrappers)) or any(_has_wrapper(each, is_such) for each in copies)
+
+
+def _is_normalizer(wrapper: Any) -> bool:
+    return isinstance(wrapper, _OBSERVATION_NORMALIZERS)
+
+
+def _is_reward_wrapper(wrapper: Any) -> bool:
+    return isinstance(wrapper, _REWARD_WRAPPERS) or type(wrapper).__module__ in _REWARD_MODULES
 
 
 def refuse_misleading_wrappers(env: Any) -> None:
@@ -98,7 +116,7 @@ def refuse_misleading_wrappers(env: Any) -> None:
     real = getattr(env, "unwrapped", env)
     is_async = isinstance(real, AsyncVectorEnv)
     # Wrappers in other processes cannot be inspected, but they can be asked for the attributes that hold statistics.
-    if _has_wrapper(env, _OBSERVATION_NORMALIZERS) or (is_async and any(real.call("has_wrapper_attr", "obs_rms"))):
+    if _has_wrapper(env, _is_normalizer) or (is_async and any(real.call("has_wrapper_attr", "obs_rms"))):
         raise ConfigError(
             "The wrapper NormalizeObservation keeps statistics that a checkpoint would lose. Remove it: "
             "the policy normalises observations itself (normalize_observations)."
@@ -115,7 +133,7 @@ def refuse_misleading_wrappers(env: Any) -> None:
 
 def has_reward_wrapper(env: Any) -> bool:
     """Whether the rewards that it gives differ from those to report."""
-    return _has_wrapper(env, _REWARD_WRAPPERS)
+    return _has_wrapper(env, _is_reward_wrapper)
 
 
 class RewardTap:
@@ -126,11 +144,12 @@ class RewardTap:
 
     Attributes:
         reward: The innermost of those rewards that was one finite number in the latest step, or `None`; for a vector
-            environment, an array. So a wrapper that makes one number of several counts as part of the environment.
+            environment, an array; with several agents, a dict. So a wrapper that makes one number of several counts as
+            part of the environment.
     """
 
-    def __init__(self, env: Any) -> None:
-        self.env = env
+    def __init__(self, env: Any, has_agents: bool = False) -> None:
+        self.env, self._has_agents = env, has_agents
         self.reward: Any = 0.0
         self._is_reached, self._unseen_steps = False, 0
         self._connect()
@@ -138,13 +157,13 @@ class RewardTap:
     def _connect(self) -> None:
         """List the places of the stand-ins from the inside out: a holder's attributes, a name, and what goes there."""
         *wrappers, real = layers(self.env)
-        self._links = [(wrapper, wrapper.env) for wrapper in wrappers]
+        self._links = [(wrapper, wrapper.env) for wrapper in wrappers if "env" in vars(wrapper)]
         self._count: Any = getattr(real, "num_envs", None)
         self._places: list[tuple[dict[str, Any], str, Any]] = []
         if isinstance(real, SyncVectorEnv) and any(map(has_reward_wrapper, real.envs)):
             self._places.append((vars(real), "envs", [self._tapped_copy(*each) for each in enumerate(real.envs)]))
         for wrapper, beneath in reversed(self._links):
-            if isinstance(wrapper, _REWARD_WRAPPERS):
+            if _is_reward_wrapper(wrapper):
                 step = partial(self._step_beneath, len(self._places), beneath)
                 self._places.append((vars(wrapper), "env", _StepProxy(beneath, step)))
 
@@ -158,7 +177,7 @@ class RewardTap:
             if wrapper.env is not inner:  # a wrapper may build a new environment at each reset
                 self._connect()
                 break
-        self._sums: list[Any] = [0.0] * len(self._places)  # `None` once a reward there was no number
+        self._sums: list[Any] = [{} if self._has_agents else 0.0] * len(self._places)  # `None` after a non-number
         originals = []
         for attributes, name, stand_in in self._places:
             originals.append(attributes[name])
@@ -172,17 +191,16 @@ class RewardTap:
                     attributes[name] = original
         if not self._is_reached:
             self._refuse_bypass(result)
-        total = None
-        for total in self._sums:
-            if total is not None:
-                break
-        self.reward = total
+        self.reward = next((total for total in self._sums if total is not None), None)
         return result
 
     def _step_beneath(self, place: int, beneath: Any, action: Any) -> Any:
         result = beneath.step(action)
-        reward = result[1]
-        if self._count is None or isinstance(reward, float | int):
+        reward = beneath.rewards if result is None else result[1]  # a turn-based game's step returns nothing
+        if self._has_agents:
+            reward = {agent: _as_number(own) for agent, own in reward.items()} if isinstance(reward, Mapping) else None
+            reward = None if reward and None in reward.values() else reward
+        elif self._count is None or isinstance(reward, float | int):
             reward = _as_number(reward)
         else:  # a tensor stays on its device
             reward = reward if hasattr(reward, "shape") else np.array(reward)
@@ -204,14 +222,20 @@ class RewardTap:
     def _add(self, place: int, reward: Any) -> None:
         """A wrapper that skips frames takes several steps for one."""
         total = self._sums[place]
-        self._sums[place] = None if reward is None or total is None else total + reward
+        if reward is None or total is None:
+            self._sums[place] = None
+        elif self._has_agents:
+            self._sums[place] = total | {agent: total.get(agent, 0.0) + own for agent, own in reward.items()}
+        else:
+            self._sums[place] = total + reward
         if not place:
             self._is_reached = True
 
     def _refuse_bypass(self, result: Any) -> None:
         """A wrapper may skip a step. If none ever arrives, the steps take another route, and returns would read 0."""
         self._unseen_steps += 1
-        if self._unseen_steps >= _MAX_UNSEEN_STEPS or np.any(result[2]) or np.any(result[3]):
+        has_ended = not self._has_agents and (np.any(result[2]) or np.any(result[3]))
+        if has_ended or self._unseen_steps >= _MAX_UNSEEN_STEPS:
             names = ", ".join(type(wrapper).__name__ for wrapper, _ in self._links)
             raise ConfigError(
                 f"One of the wrappers {names} does not step its environment through self.env.step, so the raw rewards "

@@ -5,8 +5,7 @@ import math
 import os
 import pickle
 import random
-import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, chdir
 from dataclasses import dataclass, field, replace
@@ -27,6 +26,7 @@ from rlpolicy.collect.single_agent import SingleAgentCollector
 from rlpolicy.columns import MASK
 from rlpolicy.distributions.masks import TREE_KEY, MaskFinder, MaskKey, find_mask, value_at
 from rlpolicy.envs.factory import EnvFactory, EnvSource
+from rlpolicy.envs.interface import with_gradients
 from rlpolicy.envs.masks import mask_attribute_of
 from rlpolicy.envs.multi_agent import AgentEnvs
 from rlpolicy.envs.opening import group_of, open_envs
@@ -35,7 +35,7 @@ from rlpolicy.envs.simulator import Simulator
 from rlpolicy.envs.simulator_checking import check_simulator
 from rlpolicy.envs.vector import Envs, GymVectorEnvs, Narrow
 from rlpolicy.envs.wrappers import time_limit
-from rlpolicy.errors import ConfigError, NonFiniteError, RLPolicyError, summarize
+from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.evaluate import as_every_agent
 from rlpolicy.evaluation.scenarios import Scenario
 from rlpolicy.multiagent.opponents import RandomPlayer
@@ -100,7 +100,7 @@ def check_env(
         except ConfigError:
             raise
         except Exception as error:  # from outside any step, as in close()
-            checker.report.faults.append(_fault_of(error, "Outside the episodes"))
+            checker.report.faults.append(Fault.of(error, "Outside the episodes"))
     return checker.report
 
 
@@ -109,21 +109,6 @@ class _FatalFault(Exception):
 
     def __init__(self, fault: Fault) -> None:
         self.fault = fault
-
-
-def _fault_of(error: Exception, place: str) -> Fault:
-    """An error that would stop training, without the collector's words about a run."""
-    if not isinstance(error, RLPolicyError):
-        notes = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
-        return Fault("exception", f"{place}: the environment raised {summarize(error):.500}.{notes}")
-    problem = re.sub(r"^At [^:]*: |\. Steps are counted.*|\.$", "", str(error))
-    kind = "not_finite" if isinstance(error, NonFiniteError) else "interface"
-    if re.search(r"\bthe observation \(", problem):
-        kind = "outside_space" if kind == "interface" else kind
-    elif re.search(f"mask|{TREE_KEY}", problem):
-        kind = "mask"
-    fix = " Always allow one action, such as doing nothing." if "allows nothing" in problem else ""
-    return Fault(kind, f"{place}: {problem}.{fix}")
 
 
 @dataclass
@@ -191,13 +176,16 @@ class _RandomPlay:
         self._sent: list[dict[Any, Any]] = [{} for _ in range(envs.count)]
         self._moments: list[_Moment] = []
 
-    def steps(self) -> Iterator[list[_Moment]]:
-        """The moments of the first reset, and then those of each step, without end."""
+    def steps(self, with_state: bool = False) -> Iterator[list[_Moment]]:
+        """The moments of the first reset, and then those of each step, without end. It may read the global state."""
         envs, place = self.envs, "At the first reset"
         kind: Any = MultiAgentCollector if isinstance(envs, AgentEnvs) else SingleAgentCollector
         actors = ActorMapping.of(self._mapping, envs.count, True, [group.name for group in self._mapping.groups])
         Scenario(self._seed).begin()
         try:
+            if with_state and isinstance(envs, AgentEnvs):
+                envs.find_state()
+                actors = replace(actors, groups=[replace(group, replays_state=True) for group in actors.groups])
             envs.start_snapshots()
             self.collector = kind(envs, actors, CollectorOptions(self._seed, report_episodes=True, observers=[self]))
             for step in range(1, 2**62):
@@ -207,7 +195,7 @@ class _RandomPlay:
                 place = _Moment(0, last.episode, last.time + 1).place if envs.count == 1 else f"At step {step:,}"
                 self.episodes = self.collector.collect(1, self.stopwatch).episodes
         except Exception as error:
-            raise _FatalFault(_fault_of(error, place)) from error
+            raise _FatalFault(Fault.of(error, place)) from error
 
     def fields(self, moment: _Moment) -> Iterator[tuple[Any, Any, np.ndarray]]:
         """The agent, the codec and the value of each leaf of the observations."""
@@ -260,13 +248,30 @@ class _Checker:
         self._prefixes: dict[Any, str] = {}
 
     def run(self, steps: int, cap: int, is_alone: bool) -> None:
-        """Explore the environment. If it reproduces, make the checks that need that."""
+        """Make all the checks."""
         factory, envs = self._factory, self._open()
         if isinstance(envs, Simulator):
-            self.report = check_simulator(factory.name, envs, self._seed, steps, cap)
+            self.report = check_simulator(factory.name, envs, self._seed, steps, cap, self._mask_key)
             return
         play = self._play(envs)
         trace = self._explore(play, steps, cap)
+        self._check_repeats(trace, play, is_alone)
+        if isinstance(envs, AgentEnvs):
+            self._check_state(envs, max([len(trace), *self.report.lengths[:1]]))
+
+    def _check_state(self, envs: AgentEnvs, steps: int) -> None:
+        """Play the beginning again, and read the global state as an algorithm with a central critic does."""
+        if any(fault.kind in ("seed", "shared_state") for fault in self.report.faults):
+            return  # a failure could have another cause
+        try:
+            deque(islice(self._play(envs).steps(with_state=True), steps + 1), maxlen=0)
+        except _FatalFault as fatal:
+            message = f"{fatal.fault.message} Only algorithms that call state(), such as MAPPO and QMIX, stop at this."
+            self.report.faults.append(Fault("state", message))
+
+    def _check_repeats(self, trace: _Trace, play: _RandomPlay, is_alone: bool) -> None:
+        """See that the environment reproduces. If it does, make the checks that need that."""
+        factory, envs = self._factory, play.envs
         can_build = not factory.is_instance and factory.copies is None and not is_alone
         if difference := self._difference(trace, envs):
             if can_build and not self._difference(trace, self._open_second()):
@@ -425,6 +430,7 @@ class _Checker:
             report.notes.append(f"No time limit was seen, so a good policy may never end an episode. If so: {fix}")
 
 
+@with_gradients
 def _reward_faults(env: Any, seed: int, moments: list[_Moment]) -> list[Fault]:
     """Repeat a turn-based game's moves. `last()` must pay each agent what `rewards` has held since its last turn."""
     owed: Counter[Any] = Counter()

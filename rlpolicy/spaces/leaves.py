@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlpolicy.errors import EnvError, NonFiniteError
+from rlpolicy.errors import NonFiniteError, ObservationError
 from rlpolicy.spaces.base import Codec
 from rlpolicy.spaces.images import Images, holds_flags, is_image, pixel_range
 
@@ -56,15 +56,15 @@ class LeafCodec(Codec):
         array, wanted = as_numbers(raw), (*leading, *self.shape)
         if array.dtype.kind not in "biuf":
             hint = "; if that is by agent, derive from rp.MultiAgentEnv" if isinstance(raw, dict) else ""
-            raise EnvError(f"{self._name} must be numbers in {self.space}, but it is {raw!r:.80}{hint}")
+            raise ObservationError(f"{self._name} must be numbers in {self.space}, but it is {raw!r:.80}{hint}")
         if array.shape != wanted:
             if array.shape[: len(leading)] != leading or not _is_same_layout(array.shape[len(leading) :], self.shape):
-                raise EnvError(f"{self._name} has shape {array.shape}, but {self.space} needs {wanted}")
+                raise ObservationError(f"{self._name} has shape {array.shape}, but {self.space} needs {wanted}")
             array = array.reshape(wanted)
         if self.dtype not in (np.float32, np.float64) and array.dtype != self.dtype:
             with np.errstate(invalid="ignore"):
                 if not (array.astype(self.dtype) == array).all():
-                    raise EnvError(f"{self._name} holds values that {self.space} cannot")
+                    raise ObservationError(f"{self._name} holds values that {self.space} cannot")
         return array
 
     @property
@@ -93,7 +93,7 @@ class CategoryCodec(LeafCodec):
         outside = observations.view(np.uint64) >= self._counts  # negative numbers wrap to huge ones
         if np.count_nonzero(outside):  # quicker than `any`
             value, index = (observations + self.start)[outside][0], first + np.argwhere(outside)[0][0]
-            raise EnvError(f"{self._name} of environment {index} is {value}, outside {self.space}")
+            raise ObservationError(f"{self._name} of environment {index} is {value}, outside {self.space}")
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
         actions = actions.reshape(len(actions), *self.shape)
@@ -198,7 +198,9 @@ class BinaryCodec(LeafCodec):
         outside = (observations != 0) & (observations != 1)
         if outside.any():
             index = first + np.argwhere(outside)[0][0]
-            raise EnvError(f"{self._name} of environment {index} is {observations[outside][0]}, outside {self.space}")
+            raise ObservationError(
+                f"{self._name} of environment {index} is {observations[outside][0]}, outside {self.space}"
+            )
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
         return actions.astype(self.space.dtype).reshape(-1, *self.shape)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlpolicy.errors import EnvError
+from rlpolicy.errors import EnvError, ObservationError
 from rlpolicy.spaces.base import Codec
 
 
@@ -63,7 +63,7 @@ class NestedCodec(Codec):
         except (KeyError, IndexError, TypeError):
             if isinstance(raw, Mapping) and str(key) in raw:  # JSON's keys are always text
                 return raw[str(key)]
-            raise EnvError(f"the observation ({self.path}) has no entry {key!r}: it is {raw!r:.80}") from None
+            raise ObservationError(f"the observation ({self.path}) has no entry {key!r}: it is {raw!r:.80}") from None
 
     def allocate(self, *leading: int) -> NestedArray:
         return NestedArray(self, {key: child.allocate(*leading) for key, child in self.children.items()})
@@ -135,9 +135,9 @@ class SequenceCodec(Codec):
         try:
             entities = _unstacked(self.item, raw) if self.space.stack else list(raw)
         except (TypeError, ValueError, EnvError):
-            raise EnvError(f"the observation ({self.path}) must be a sequence, but it is {raw!r:.80}") from None
+            raise ObservationError(f"the observation ({self.path}) must be a sequence, but it is {raw!r:.80}") from None
         if len(entities) > self.max_length:
-            raise EnvError(
+            raise ObservationError(
                 f"the observation ({self.path}) has {len(entities)} entities, more than the {self.max_length} "
                 "that max_entities allows"
             )

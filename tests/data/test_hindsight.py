@@ -119,6 +119,29 @@ def test_a_recorded_step_whose_outcome_is_unknown_keeps_its_goal(n_step):
     assert rows == {(0, 1, 1, 0), (2, 3, 1, 0)} | windows
 
 
+class Cliff(Line):
+    """Three steps to the places 1, 2 and 3. The last shows nothing, and has both flags."""
+
+    def step(self, action):
+        self.place += 1
+        is_over = self.place == 3
+        return None if is_over else self.show(), float(is_over), is_over, is_over, {}
+
+
+@pytest.mark.parametrize("vectorization", ["sync", pytest.param("runners", marks=pytest.mark.slow)])
+def test_a_played_step_whose_outcome_is_unknown_keeps_its_goal(vectorization):
+    policy, rows = Listening(gamma=0.5, hidden_sizes=[4]), set()
+
+    def listen(batch):
+        columns = (*(batch["obs"][key][:, 0] for key in ("achieved_goal", "desired_goal")), batch["rewards"])
+        rows.update(zip(*(column.tolist() for column in (*columns, batch["discounts"])), strict=True))
+
+    policy.listen = listen
+    workers = {"num_workers": 1} if vectorization == "runners" else {}
+    fit(policy, partial(Cliff, goal=3), hindsight=1, minibatch_size=100, vectorization=vectorization, **workers)
+    assert rows == {(0, 1, 1, 0), (0, 2, 0, 0.5), (1, 2, 1, 0), (2, 3, 1, 0)}
+
+
 def test_a_goal_that_never_varies_is_still_told_from_the_relabelled_ones():
     policy = rp.DQN(hidden_sizes=[4])
     fit(policy, partial(Line, goal=40), hindsight=0.8)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.wrappers import ClipReward, TransformObservation, TransformReward
+from gymnasium.wrappers import ClipReward, FrameStackObservation, TransformObservation, TransformReward
 
 import rlpolicy as rp
 from rlpolicy.cli.main import main
@@ -116,6 +116,41 @@ def test_a_vector_environment_may_end_with_nan(mode):
     assert rollout["new_obs"][..., 0].T.tolist() == [[1, 2, 2], [1, 2, 3]]
 
 
+def test_replay_takes_a_stack_of_frames_that_ends_with_nan():
+    def env():
+        return FrameStackObservation(TransformObservation(BadEnding(np.float32([np.nan])), np.copy, None), 2)
+
+    trainer = fit(rp.DQN(hidden_sizes=[4]), env)
+    buffer = trainer.datamodule.buffers[""]
+    assert (buffer.frames, buffer.columns["terminateds"].any()) == (2, True)
+
+
+class InPlace(Counter):
+    """It changes its observation in place, and at a reset too unless it `renews` it."""
+
+    def __init__(self, renews):
+        super().__init__(terminate=False)
+        self.renews, self.array = renews, np.zeros(1, np.float32)
+
+    def reset(self, **how):
+        self.array = self.array.copy() if self.renews else self.array
+        self.array[:], info = super().reset(**how)
+        return self.array, info
+
+    def step(self, action):
+        self.array[:], *rest = super().step(action)
+        return self.array, *rest
+
+
+def test_a_last_observation_that_same_step_autoreset_overwrites_is_refused():
+    def copies(renews):
+        return gym.vector.SyncVectorEnv([partial(InPlace, renews)], autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+
+    assert collect(partial(copies, True), 5)[0]["new_obs"].ravel().tolist() == [1, 2, 3, 1, 2]
+    with pytest.raises(rp.EnvError, match="At step 4: a copy reuses its observation's array"):
+        collect(partial(copies, False), 5)
+
+
 def test_agents_may_end_with_a_broken_observation():
     class Broken(Squad):
         def step(self, actions):
@@ -139,6 +174,11 @@ def test_returns_are_read_where_the_reward_first_is_a_number(reward, to_number):
     assert returns_by_route(clipped) == [{12}] * 3
     rollout, [stats] = collect(lambda: gym.vector.SyncVectorEnv([clipped] * 2), 3)
     assert (set(rollout["rewards"].ravel().tolist()), stats.returns) == ({1}, [12, 12])
+
+
+def test_several_objectives_without_their_wrapper_ask_for_it():
+    with pytest.raises(rp.EnvError, match="add a wrapper, and give it to evaluations too"):
+        rp.evaluate("random", partial(Counter, reward=np.ones(2)), 1)
 
 
 def test_a_list_has_a_function_for_each_copy():
@@ -206,11 +246,13 @@ PARSES = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argume
         ("parses.py", PARSES.format("default=2") + "SIZE = parser.parse_args().size", 0, "episodes of 2 to 2 steps"),
         ("demands.py", PARSES.format("required=True") + "parser.parse_args()", 2, "it called sys.exit(2)"),
         ("plant/hall/room.py", "from ..sizes import SIZE", 0, "episodes of 4 to 4 steps"),
+        ("plant/v1.2/shop.py", "try:\n from . import SIZE\nexcept ImportError:\n SIZE = 5", 0, "of 5 to 5 steps"),
         ("plant/office.py", "from plant.sizes import SIZE", 0, "episodes of 4 to 4 steps"),
     ],
 )
 def test_a_file_may_parse_argv_or_be_part_of_a_package(file, text, status, said, tmp_path, monkeypatch, capsys):
     (tmp_path / "plant/hall").mkdir(parents=True)
+    (tmp_path / "plant/v1.2").mkdir()
     for name, content in {"plant/__init__.py": "", "plant/sizes.py": "SIZE = 4", file: text + ROOM}.items():
         (tmp_path / name).write_text(content)
     argv = ["/bin/rlpolicy", "check", f"{tmp_path / file}:Room", "--steps", "2"]

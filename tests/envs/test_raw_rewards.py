@@ -7,12 +7,14 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import pettingzoo.utils
 import pytest
 from gymnasium.wrappers import NormalizeReward, TimeLimit, TransformReward
 
 import rlpolicy as rp
-from rlpolicy.envs.wrappers import RewardTap, layers
+from rlpolicy.envs.wrappers import RewardTap, changing_wrappers, layers
 from tests.envs.simulators import Ticker
+from tests.games import Timetable
 from tests.toys import collect, fit
 
 
@@ -232,3 +234,46 @@ def test_steps_through_a_stored_helper_count(make_skill, make_env):
     tap = RewardTap(Skills(Scaled(make_env()), make_skill))
     tap.reset()
     assert [(tap.step(action)[1], tap.reward) for action in (0, 1, 2)] == [(10, 1), (10, 1), (10, 2)]
+
+
+def zoo_wrapper(name):
+    return getattr(pettingzoo.utils.wrappers, name, None) or pytest.skip(f"This PettingZoo has no {name}.")
+
+
+class Game(Timetable):
+    """With an entry for every agent in every result, as PettingZoo's conversions need."""
+
+    metadata, render_mode = {}, None
+
+    def reset(self, **how):
+        return super().reset(**how)[0], {"a": {}, "b": {}}
+
+    def step(self, actions):
+        observations, rewards, *flags, _ = super().step(actions)
+        return observations, rewards, *({"a": False, "b": False} | own for own in flags), {"a": {}, "b": {}}
+
+
+CLIPPED_GAMES = {
+    "parallel": lambda: zoo_wrapper("ClipRewardParallelV1")(Game()),
+    "turn-based": lambda: zoo_wrapper("ClipRewardV1")(pettingzoo.utils.parallel_to_aec(Game())),
+    "as SuperSuit does it": lambda: pettingzoo.utils.aec_to_parallel(CLIPPED_GAMES["turn-based"]()),
+}
+
+
+@pytest.mark.parametrize("make", CLIPPED_GAMES.values(), ids=CLIPPED_GAMES)
+def test_agents_learn_from_clipped_rewards_and_report_raw_ones(make):
+    class Inspect(rp.Callback):
+        def on_rollout_end(self, trainer, policy, rollout):
+            learned.update(rollout.batch["rewards"][rollout.batch["valid"]].tolist())
+            reported.extend(episode.agent_returns for episode in rollout.episodes)
+
+    learned, reported, recorded = set(), [], []
+    fit(rp.PPO(hidden_sizes=[4]), make, 1, {"callbacks": [Inspect()]}, num_envs=1, rollout_steps=6)
+    assert (learned, reported[0]) == ({1}, {"a": 111, "b": 111})
+    assert rp.evaluate("random", make, 1, sinks=[recorded.extend]).returns == [222]
+    assert [[step["rewards"] for step in own.steps] for own in recorded] == [[1, 10, 100]] * 2
+
+
+def test_pettingzoos_wrappers_that_change_observations_are_told_from_its_guards():
+    delayed = zoo_wrapper("DelayObservationParallelV1")(CLIPPED_GAMES["as SuperSuit does it"](), 1)
+    assert changing_wrappers(delayed) == ["DelayObservationParallelV1"]

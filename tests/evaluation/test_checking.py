@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pettingzoo
 import pytest
+import torch
 from gymnasium import spaces
 
 from rlpolicy.cli.main import main
@@ -183,7 +184,36 @@ class Alternating(pettingzoo.AECEnv):
         return self._accumulate_rewards() if self.accumulates else None
 
 
+class LiveState(Timetable):
+    """Its state lists the agents that are alive, of which there are none after the time limit."""
+
+    def state(self):
+        return np.stack([self.buffers[agent] for agent in self.agents])
+
+
+class DictState(Squad):
+    def state(self):
+        return {"cue": self.cue}
+
+
+class Studious(Alternating):
+    def step(self, action):
+        torch.ones(1, requires_grad=True).square().backward()
+        return super().step(action)
+
+
+def test_the_audit_of_rewards_runs_with_gradients_too():
+    assert check_env(Studious, 6).faults == []
+
+
+def test_a_fault_is_not_named_after_the_words_in_its_message():
+    env = spoiled(lambda obs, reward, *rest: (obs, reward, "mask", False, {}))
+    assert [fault.kind for fault in check_env(env, 6).faults] == ["interface"]
+
+
 FAULTS = [
+    (LiveState, "state", "At step 3 of episode 1: state() must also work after an episode's last step"),
+    (DictState, "state", "must set self.state_space. Only algorithms that call state()"),
     (spoiled(lambda _, *rest: (np.float32([-1]), *rest)), "outside_space", "step 2 of episode 1: obs is -1.0, outside"),
     (spoiled(lambda _, *rest: (np.float32([2000]), *rest), 3, Truncating), "outside_space", "obs is 2000.0"),
     (spoiled(lambda _, *rest: (np.zeros(2), *rest)), "outside_space", "has shape (2,)"),
