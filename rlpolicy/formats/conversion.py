@@ -2,6 +2,7 @@
 
 import copy
 import json
+import unicodedata
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -239,6 +240,8 @@ class BlockConverter:
             too_long = to_mask(pc.greater(pc.binary_length(ids), MAX_ID_BYTES))
             self._reject(column, too_long, lambda _: f"the id is past the limit of {MAX_ID_BYTES} bytes")
             ids = pc.if_else(too_long, None, ids)
+            if not pc.all(pc.string_is_ascii(ids)).as_py():  # macOS may spell an accent apart from its letter
+                ids = pa.array([one and unicodedata.normalize("NFC", one) for one in ids.to_pylist()], pa.string())
         self._reject(column, rounded, lambda row: f"the id {ids[row]} was rounded as a float, which may merge episodes")
         if required and ids.null_count:
             self._reject(column, to_mask(ids.is_null()), lambda _: EMPTY)

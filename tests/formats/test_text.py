@@ -197,3 +197,7 @@ def test_cells_that_are_formatted_as_money_or_percentages():
 
 def test_a_json_document_may_have_comment_lines():
     assert values(read(f"// exported\n```json\n{json.dumps(RECORDS, indent=1)}\n```\n")) == ANSWER
+
+
+def test_an_id_is_the_same_however_its_accent_is_encoded():
+    assert [e.eps_id for e in read("episode,obs,action,reward\nZo\xeb,0,0,1\nZoe\u0308,0,0,1\n")] == ["Zo\xeb"]
