@@ -39,7 +39,7 @@ TEAMS = {
     "coma": (lambda: rp.COMA(lr=0.01, max_seq_len=2, target_update_every=4), lambda: Squad(length=3, masked=True)),
     "mappo": (lambda: rp.MAPPO(lr=0.01, memory="lstm", max_seq_len=2), lambda: Squad(length=3, masked=True)),
     "qmix": (lambda: rp.QMIX(lambda_=0.5, max_seq_len=2, **TINY_Q), lambda: Squad(length=3, masked=True)),
-    "vdn": (lambda: rp.VDN(max_seq_len=1, **TINY_Q), lambda: Squad(length=3, masked=True)),
+    "vdn": (lambda: rp.VDN(memory=None, **TINY_Q), lambda: Squad(length=3, masked=True)),
     "several": (lambda: rp.MultiAgent({"first": rp.PPO(lr=0.01), "second": rp.COMA(memory=None, grad_clip=1e-3)}), Nim),
 }
 EXPORTED = ("coma", "mappo", "qmix", "vdn")
