@@ -32,7 +32,8 @@ class ActorGroup:
         learns: Whether a policy may learn from its steps.
         reads_state: Whether its rollouts need the global state and the team's actions.
         grows: Whether only the agents that are alive have rows. Otherwise each has its own in every environment.
-        replays_state: Whether it needs the global state once for each environment, in a rollout's `states`.
+        replays_team: Whether its steps are replayed as a team's. It then reads a rollout's `states`, which have the
+            global state once for each environment, and its rows have no copies of that.
     """
 
     name: str
@@ -41,7 +42,7 @@ class ActorGroup:
     learns: bool = True
     reads_state: bool = False
     grows: bool = False
-    replays_state: bool = False
+    replays_team: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,9 +79,8 @@ class ActorMapping:
             if group.versions is not None:
                 actor.play_versions(group.versions)
             learns, grows = group.name in learners, mapping.grows(group)
-            in_rows = policy.reads_state and policy.learns_from != "replay"
-            replays_state = policy.reads_state and learns and not in_rows
-            groups.append(ActorGroup(group.name, actor, group.agents, learns, in_rows, grows, replays_state))
+            replays_team = bool(spec.team_agents) and policy.learns_from == "replay"
+            groups.append(ActorGroup(group.name, actor, group.agents, learns, policy.reads_state, grows, replays_team))
         return cls(groups, mapping.lineups, mapping.per_episode)
 
 

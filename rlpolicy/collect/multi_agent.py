@@ -297,7 +297,7 @@ class MultiAgentCollector(Collector[AgentEnvs]):
 
     def __init__(self, envs: AgentEnvs, actors: ActorMapping, options: CollectorOptions) -> None:
         super().__init__(envs, actors, options)
-        self._keeps_states = any(group.replays_state for group in actors.groups)
+        self._keeps_states = any(group.replays_team for group in actors.groups)
         self._states: list[Step] = []  # of the rollout that is under way
         among = options.first_env, options.num_envs or envs.count
         self._stepper = MultiAgentStepper(
@@ -305,12 +305,11 @@ class MultiAgentCollector(Collector[AgentEnvs]):
         )
         try:
             self._stepper.reset(self.env_seeds)
-            is_read = self._keeps_states or any(group.reads_state for group in actors.groups)
-            self._state = GlobalState(envs) if is_read else None
+            self._state = GlobalState(envs) if any(group.reads_state for group in actors.groups) else None
         except (EnvError, NonFiniteError) as error:
             raise with_step("the first reset", error) from None
         self._builders = [
-            TransitionBuilder(batch, self._state if group.reads_state else None)
+            TransitionBuilder(batch, self._state if group.reads_state and not group.replays_team else None)
             for batch, group in zip(self._stepper.batches, actors.groups, strict=True)
         ]
         self._steps_taken = 0  # by each environment, in earlier rollouts
@@ -332,9 +331,10 @@ class MultiAgentCollector(Collector[AgentEnvs]):
         for builder, step in zip(self._builders, steps, strict=True):
             if step is not None:
                 builder.open(step, eps_id=stepper.episodes, t=stepper.lengths)
-        if self._keeps_states and state is not None:
+        if self._keeps_states:
             number, times = np.full(num_envs, self._steps_taken + self._steps_played), np.array(stepper.lengths)
-            self._states.append({"state": as_tree(state.current.values.copy()), "step": number, "t": times})
+            before = {} if state is None else {"state": as_tree(state.current.values.copy())}
+            self._states.append({"step": number, "t": times} | before)
         began = perf_counter()
         lost = stepper.step(after_step=None if state is None else state.read_after_step)
         self._ended_at += [self._steps_played - 1] * (len(stepper.finished) - len(self._ended_at))

@@ -101,8 +101,8 @@ class Rollout:
         episodes: The episodes that ended in these steps, oldest first.
         stats: The counts and returns that are logged.
         ended_at: The step at which each of those returns ended, if runners are to put them in order.
-        states: If a group `replays_state`, `[step, env]` arrays of the raw `state` and `new_state`. `t` is as in a
-            batch, and `step` is a batch's `arrival` divided by the number of environments.
+        states: If a group `replays_team`, `[step, env]` arrays. `t` is as in a batch, and `step` is its `arrival`
+            divided by the number of environments. If any group `reads_state`, they include `state` and `new_state`.
     """
 
     groups: list[GroupRollout]

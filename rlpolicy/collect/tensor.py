@@ -43,10 +43,12 @@ class TensorCollector(Collector[Simulator]):
                 stacklevel=1,
             )
         self.generator = torch.Generator(device).manual_seed(self.generator.initial_seed())
-        self._keeps_states = any(group.replays_state for group in actors.groups)
-        is_read = self._keeps_states or any(group.reads_state for group in actors.groups)
+        self._keeps_states = any(group.replays_team for group in actors.groups)
+        is_read = any(group.reads_state for group in actors.groups)
         self._teams = {
-            index: _TeamColumns(envs, group) for index, group in enumerate(groups) if actors.groups[index].reads_state
+            index: _TeamColumns(envs, groups[index])
+            for index, group in enumerate(actors.groups)
+            if group.reads_state and not group.replays_team
         }
         self._codecs = [TensorCodec(seen, envs.device) for seen, _ in envs.codecs] if is_read else []
         # The rollout that is under way: each group's steps, and for each step, its infos and `Outcome.has_finals`.

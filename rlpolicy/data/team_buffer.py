@@ -34,10 +34,11 @@ def by_team(
     policy: TeamOffPolicy, batch: Batch, collected: Batch | None, raw_states: Mapping[str, Any]
 ) -> tuple[Batch, Batch | None]:
     """What `TeamBuffer.add` takes, from a team's rollout after and before any hooks, and the rollout's `states`."""
-    states, agents = Batch(), len(policy.team_agents)
-    if policy.reads_state:
-        states = Batch(raw_states).map(torch.as_tensor)
-        states = policy.store_observations(Batch(states, valid=states["t"] >= 0)).to(policy.device)
+    agents = len(policy.team_agents)
+    names = ("step", "t", "state", "new_state") if policy.reads_state else ("step", "t")
+    states = Batch({name: map_leaves(torch.as_tensor, raw_states[name]) for name in names})
+    states["valid"] = torch.ones_like(states["t"], dtype=torch.bool)
+    states = policy.store_observations(states).to(policy.device)
     steps = _team_steps(batch, states, agents, (collected or batch)["valid"])
     return policy.postprocess_team(steps), collected and _team_steps(collected, states, agents, collected["valid"])
 
@@ -50,7 +51,7 @@ def _team_steps(rollout: Batch, states: Batch, agents: int, played: Tensor) -> B
     act is not `alive`, and has zeros and a mask that allows everything.
 
     Args:
-        states: A rollout's `states` in stored form, or no columns.
+        states: A rollout's `states` in stored form.
         played: What `valid` was before any hook. A step is valid only if the hooks have kept all its agents.
     """
     places = _places(played, rollout["arrival"], agents)
@@ -60,14 +61,10 @@ def _team_steps(rollout: Batch, states: Batch, agents: int, played: Tensor) -> B
         values = column.flatten(0, 1)[rows]
         return values.masked_fill_(~present.view(*present.shape, *[1] * (column.dim() - 2)), blank)
 
-    steps, times = Batch(), together(rollout["t"])
-    moments = times.amax(-1)
-    if states:
-        envs = torch.arange(alive.shape[1], device=alive.device)
-        found = (together(rollout["arrival"]).amax(-1) // len(envs) - states["step"][0]).clamp(min=0)
-        steps = Batch({name: states[name] for name in ("state", "new_state", "t")}).map(lambda leaf: leaf[found, envs])
-        moments = steps.pop("t")
-    if ((times != moments.unsqueeze(-1)) & alive).any():
+    envs = torch.arange(alive.shape[1], device=alive.device)
+    found = (together(rollout["arrival"]).amax(-1) // len(envs) - states["step"][0]).clamp(min=0)
+    shared = states.map(lambda column: column[found, envs])
+    if ((together(rollout["t"]) != shared["t"].unsqueeze(-1)) & alive).any():
         raise EnvError(
             "A team's replay needs every live agent to act at every step, but one got no observation and so skipped "
             "a step. Give it one, with a mask that allows only waiting; or use MAPPO."
@@ -77,6 +74,7 @@ def _team_steps(rollout: Batch, states: Batch, agents: int, played: Tensor) -> B
     is_over = alive.any(-1) & ~goes_on.any(-1)
     new_alive = torch.where(is_over.unsqueeze(-1), is_cut, goes_on)
 
+    steps = Batch({name: shared[name] for name in ("state", "new_state") if name in shared})
     for name in [name for name in rollout if name not in _LEFT_OUT]:
         present = new_alive if name in _NEXT_INPUTS else alive
         steps[name] = map_leaves(partial(together, present=present, blank=name.endswith(MASK)), rollout[name])

@@ -19,11 +19,11 @@ MAPPING = {"a": "team", "b": "team", "c": "other"}
 RUNNERS = {"vectorization": "runners", "num_workers": 1}
 
 
-def replayed(policy, env=lambda: Timetable(COMES_AND_GOES, with_state=True), callbacks=(), **options):
+def replayed(policy, env=lambda: Timetable(COMES_AND_GOES, with_state=True), **options):
     """Every step in the first environment's ring, as a row of one minibatch; and the buffer."""
     sizes = {"warmup_steps": 6, "iteration_steps": 18, "buffer_size": 200} | options
     data = rp.ReplayDataModule(env, 2, 1, 4, 0.5, **sizes)
-    rp.Trainer(max_epochs=1, strategy="stock", **SILENT | {"callbacks": list(callbacks)}).fit(policy, datamodule=data)
+    rp.Trainer(max_epochs=1, strategy="stock", **SILENT).fit(policy, datamodule=data)
     [(name, buffer)] = data.buffers.items()
     slots = (buffer.columns["kind"] == STEP).nonzero()[:, 0]
     window = window_for(policy.only_policy(name or None), data.n_step, data.burn_in)
@@ -125,7 +125,7 @@ def test_without_a_state_the_mixer_sees_every_latest_observation():
     [
         ({}, Nim, {}, "turn-based"),
         ({}, lambda: Timetable({"a": [0, 1, 2], "b": [0, 2]}), {}, "skipped a step"),
-        ({}, lambda: Timetable({"a": [0, 2], "b": [0, 2]}), {}, "skipped a step"),
+        ({}, lambda: Timetable({"a": [0], "b": [0, 2]}), {}, "skipped a step"),
         ({}, Squad, {"hindsight": 0.5}, "without hindsight"),
         ({"lambda_": 0.5}, Squad, {"n_step": 2}, "n_step of 1"),
         ({"lambda_": 0.5, "memory": None}, Squad, {}, "a memory's sequences"),
@@ -134,4 +134,4 @@ def test_without_a_state_the_mixer_sees_every_latest_observation():
 )
 def test_refusals(options, env, data, message):
     with pytest.raises(rp.RLPolicyError, match=message):
-        replayed(rp.QMIX(max_seq_len=2, **options), env, **data)
+        replayed(rp.VDN(max_seq_len=2, **options), env, **data)
