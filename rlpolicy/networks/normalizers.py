@@ -16,6 +16,7 @@ from rlpolicy.functional.returns import rewards_so_far
 from rlpolicy.ranks import from_all_ranks
 
 OBSERVATION_CLIP = 10.0
+_BLOCK_NUMBERS = 2**20
 LARGEST_STORED = float(np.finfo(np.float32).max)
 
 # Relative to a feature's size: a range that float32 cuts into under 1,000 steps, and one that is float64's rounding.
@@ -52,8 +53,14 @@ class Moments:
 
     @staticmethod
     def _on_host(values: Tensor, valid: Tensor) -> "Moments":
-        keep = valid.cpu().numpy().ravel()
-        rows = values.detach().cpu().double().numpy().reshape(len(keep), -1)
+        """In blocks, because float64 copies of a whole rollout would take more memory than all the rest."""
+        keep, rows = valid.cpu().reshape(-1), values.detach().cpu().reshape(valid.numel(), -1)
+        size = max(_BLOCK_NUMBERS // max(rows.shape[1], 1), 1)
+        blocks = zip(rows.split(size), keep.split(size), strict=True)
+        return reduce(Moments.merge, (Moments._of_block(some.double().numpy(), kept.numpy()) for some, kept in blocks))
+
+    @staticmethod
+    def _of_block(rows: np.ndarray, keep: np.ndarray) -> "Moments":
         if not keep.all():
             rows = rows.compress(keep, 0)
         # Products with a vector of ones sum a tall, thin matrix far faster than `sum(0)`.

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlpolicy.networks.encoders import encoder_for
-from rlpolicy.networks.normalizers import ObservationNormalizer, RewardScale
+from rlpolicy.networks.normalizers import Moments, ObservationNormalizer, RewardScale
 from rlpolicy.spaces.choose import codec_for
 
 
@@ -108,3 +108,12 @@ def test_both_channel_orders_give_the_same_features(height, width, features):
     images = torch.randint(256, (2, 3, height, width), dtype=torch.uint8)
     assert first(images).shape == (2, features)
     torch.testing.assert_close(first(images), last(images.permute(0, 2, 3, 1)))
+
+
+def test_moments_taken_in_blocks_are_those_of_the_whole(monkeypatch):
+    monkeypatch.setattr("rlpolicy.networks.normalizers._BLOCK_NUMBERS", 6)
+    values = torch.randn(5, 3, 2, generator=torch.Generator().manual_seed(0)) + 100
+    valid = torch.tensor([[0, 0, 0], [1, 0, 1], [0, 0, 0], [1, 1, 1], [0, 1, 0]], dtype=torch.bool)
+    found, rows = Moments.of(values, valid), values[valid].double().numpy()
+    assert found.count == 6
+    np.testing.assert_allclose([found.mean, found.variance], [rows.mean(0), rows.var(0)], rtol=1e-12)
