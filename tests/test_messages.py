@@ -11,6 +11,7 @@ import torch
 
 import rlpolicy as rp
 from rlpolicy.arguments import option_names
+from rlpolicy.callbacks.events import Event, EventFile
 from rlpolicy.cli.main import main
 from rlpolicy.errors import nearest
 from rlpolicy.evaluation.recording import is_whole_mp4
@@ -117,6 +118,27 @@ def test_a_subclass_may_take_options_that_no_signature_shows():
             super().__init__(lr=kwargs.pop("learning_rate"), **kwargs)
 
     assert Own(learning_rate=0.5).lr.value == 0.5
+
+
+def test_a_members_unknown_option_is_named_whatever_its_class():
+    class Mine(rp.PPO):
+        def __init__(self, **options):
+            super().__init__(**options)
+
+    with pytest.raises(rp.ConfigError, match=r"Mine has no option 'learning_rate'\. Did you mean 'lr'"):
+        rp.MultiAgent({"a": {"class_path": Mine, "learning_rate": 1}})
+
+
+def test_a_disk_that_is_full_from_the_start_gives_no_warning_before_the_error(tmp_path, monkeypatch, recwarn):
+    def write(self):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(EventFile, "_write", write)
+    events = EventFile(tmp_path)
+    events.add_event(Event())
+    assert not recwarn
+    with pytest.warns(UserWarning, match="Cannot write the curves"):
+        events.add_event(Event(), step=1)
 
 
 def test_a_stable_baselines3_zip_is_recognised(tmp_path):

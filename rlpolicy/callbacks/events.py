@@ -36,6 +36,7 @@ class EventFile(FileWriter):
         self._path = folder / f"events.out.tfevents.{stamp:010d}.{socket.gethostname()}.{os.getpid()}.0"
         self._file: io.FileIO | None = None
         self._unwritten, self._lock, self._is_failing = bytearray(), threading.Lock(), False
+        self._has_curves = False  # a disk that is full before the first step stops the run, with an error of its own
         self.add_event(Event(file_version="brain.Event:2"))
 
     def get_logdir(self) -> str:
@@ -44,7 +45,7 @@ class EventFile(FileWriter):
     def add_event(self, event: Event, step: int | None = None, walltime: float | None = None) -> None:
         event.wall_time = time.time() if walltime is None else walltime
         if step is not None:
-            event.step = int(step)
+            event.step, self._has_curves = int(step), True
         record = io.BytesIO()
         RecordWriter(record).write(event.SerializeToString())
         with self._lock:
@@ -59,7 +60,7 @@ class EventFile(FileWriter):
                 self._write()
                 self._is_failing = False
             except OSError as error:
-                if not self._is_failing:
+                if self._has_curves and not self._is_failing:
                     self._is_failing = True
                     message = (
                         f"Cannot write the curves in {self._path.parent}: {error.strerror or error}. Training goes on."

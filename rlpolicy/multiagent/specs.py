@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlpolicy.algorithms import ALGORITHMS
-from rlpolicy.arguments import flag, refuse_unknown_keywords
+from rlpolicy.arguments import flag, refuse_unknown, refuse_unknown_keywords
 from rlpolicy.checkpoints.files import read_checkpoint
 from rlpolicy.credentials import hidden_in_url
 from rlpolicy.errors import CheckpointError, ConfigError, RLPolicyError, did_you_mean
@@ -103,7 +103,11 @@ def _construct(source: Any, options: dict[str, Any]) -> Policy:
         cls = ALGORITHMS.get(source) or import_callable(source)
     if not (isinstance(cls, type) and issubclass(cls, Policy)):
         raise ConfigError(f"{source!r} is not a policy class. For a function that picks actions, write {{script: …}}.")
-    return cls(**options)
+    try:
+        return cls(**options)
+    except TypeError:  # a user's class has passed on its `**kwargs`
+        refuse_unknown(cls, options, "policy", cls.learns_from)
+        raise
 
 
 def saved_form(member: Member) -> Any:
