@@ -20,21 +20,33 @@ class Need(NamedTuple):
     """The least memory that one part of a run takes.
 
     Attributes:
-        size: In bytes.
+        size: The bytes that it fills.
         what: The part, as the subject of a sentence.
         fix: Sentences on what makes it large, and what to change.
+        spare: Further bytes that it reserves, but will not fill in this run.
     """
 
     size: int
     what: str
     fix: str
+    spare: int = 0
 
 
-def memory_limit() -> tuple[float, str]:
-    """The bytes that this process may use, and the words for who says so."""
-    if sys.platform == "win32":
-        return math.inf, "this machine has"
-    limits = [(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), "this machine has")]
+class Limit(NamedTuple):
+    """So many bytes, and the words for who says so."""
+
+    size: float
+    who: str
+
+
+def _machine() -> Limit:
+    size = math.inf if sys.platform == "win32" else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return Limit(size, "this machine has")
+
+
+def memory_limit() -> Limit:
+    """What this process and its fellow ranks may fill together."""
+    limits = [_machine()]
     with suppress(OSError):
         for line in _OWN_GROUPS.read_text().splitlines():
             _, controllers, group = line.split(":", 2)
@@ -43,16 +55,26 @@ def memory_limit() -> tuple[float, str]:
             for folder in (own := Path(group.lstrip("/")), *own.parents) if name else ():
                 with suppress(OSError, ValueError):
                     size = int((_GROUPS / controllers / folder / str(name)).read_text())
-                    limits.append((size, "this container or job may use"))
-    if (size := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        limits.append((size, "ulimit -v allows"))
+                    limits.append(Limit(size, "this container or job may use"))
     return min(limits)
+
+
+def address_limit() -> Limit:
+    """What this one process may reserve, whether or not it fills it."""
+    if sys.platform == "win32" or (size := resource.getrlimit(resource.RLIMIT_AS)[0]) == resource.RLIM_INFINITY:
+        return _machine()
+    return min(_machine(), Limit(size, "ulimit -v allows"))
 
 
 def refuse_past_memory(needs: Sequence[Need], ranks: int = 1) -> None:
     """Stop unless so many ranks can each have all of `needs`. The message names the largest."""
-    total, largest, (limit, who) = ranks * sum(need.size for need in needs), max(needs), memory_limit()
-    if total > limit:
-        own, whole = f"{largest.size / 1e9:,.1f} GB", f"{total / 1e9:,.1f} GB"
+    _refuse_past(address_limit(), [need._replace(size=need.size + need.spare) for need in needs], 1)
+    _refuse_past(memory_limit(), needs, ranks)
+
+
+def _refuse_past(limit: Limit, needs: Sequence[Need], ranks: int) -> None:
+    if (total := ranks * sum(need.size for need in needs)) > limit.size:
+        largest = max(needs)
+        own, whole, most = (f"{size / 1e9:,.1f} GB" for size in (largest.size, total, limit.size))
         rest = "" if own == whole else f", and the run {whole}" + (f" on its {ranks} ranks" if ranks > 1 else "")
-        raise ConfigError(f"{largest.what} needs {own} of memory{rest}, but {who} {limit / 1e9:,.1f} GB. {largest.fix}")
+        raise ConfigError(f"{largest.what} needs {own} of memory{rest}, but {limit.who} {most}. {largest.fix}")

@@ -15,7 +15,7 @@ SMALL, TWO = Box(-1, 1, (4,)), Discrete(2)
 
 @pytest.fixture
 def gigabyte(monkeypatch):
-    monkeypatch.setattr(memory_limit, "memory_limit", lambda: (1e9, "this machine has"))
+    monkeypatch.setattr(memory_limit, "_machine", lambda: memory_limit.Limit(1e9, "this machine has"))
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,30 @@ def test_ranks_share_the_memory(gigabyte):
     memory_limit.refuse_past_memory(needs, ranks=2)
     with pytest.raises(rp.ConfigError, match=r"^Large needs 0.3 GB of memory, and the run 1.2 GB on its 3 ranks"):
         memory_limit.refuse_past_memory(needs, ranks=3)
+
+
+def test_each_rank_has_its_own_address_space(monkeypatch):
+    monkeypatch.setattr(memory_limit.resource, "getrlimit", lambda _: (10**9, 10**9))
+    memory_limit.refuse_past_memory([memory_limit.Need(int(6e8), "It", "")], ranks=2)
+    with pytest.raises(rp.ConfigError, match=r"It needs 1\.2 GB of memory, but ulimit -v allows 1\.0 GB"):
+        memory_limit.refuse_past_memory([memory_limit.Need(int(6e8), "It", "", spare=int(6e8))])
+
+
+def test_a_policy_that_is_too_large_to_train_still_loads(monkeypatch):
+    monkeypatch.setattr("rlpolicy.networks.layers._WEIGHTS_BEFORE_COUNTING", 40)
+    rp.PPO(observation_space=SMALL, action_space=TWO).save("a.ckpt")  # 37 kB of weights
+    monkeypatch.setattr(memory_limit, "memory_limit", lambda: memory_limit.Limit(1e5, "this container has"))
+    assert TWO.contains(rp.load("a.ckpt").compute_single_action(SMALL.low)[0])
+    with pytest.raises(rp.ConfigError, match="Training networks of"):
+        rp.PPO(observation_space=SMALL, action_space=TWO)
+
+
+def test_only_hidden_layers_have_a_limit_of_their_own(monkeypatch):
+    monkeypatch.setattr("rlpolicy.networks.layers.MAX_LAYER_WEIGHTS", 100)
+    monkeypatch.setattr("rlpolicy.networks.layers._WEIGHTS_BEFORE_COUNTING", 40)
+    rp.PPO(hidden_sizes=[8], observation_space=SMALL, action_space=Discrete(50))
+    with pytest.raises(rp.ConfigError, match="A layer of 4 by 30 is past the limit"):
+        rp.PPO(hidden_sizes=[30], observation_space=SMALL, action_space=TWO)
 
 
 def test_a_weight_counts_four_times_and_a_target_once():
@@ -109,3 +133,15 @@ def test_a_buffer_or_a_minibatch_that_does_not_fit_is_refused(options, message, 
     data = rp.ReplayDataModule(environment(Box(0, 1, (1000,)), TWO), **options)
     with pytest.raises(rp.ConfigError, match=message):
         rp.Trainer(10, **SILENT).fit(rp.DQN(), datamodule=data)
+
+
+def test_a_container_counts_only_what_the_run_can_fill(monkeypatch):
+    monkeypatch.setattr(memory_limit, "memory_limit", lambda: memory_limit.Limit(1e8, "this container has"))
+
+    def fit(steps):
+        data = rp.ReplayDataModule("CartPole-v1", buffer_size=10**7)
+        rp.Trainer(steps, strategy="stock", **SILENT).fit(rp.DQN(), datamodule=data)
+
+    fit(10)
+    with pytest.raises(rp.ConfigError, match=r"10,000,000 steps needs 0\.2 GB.*this container has 0\.1 GB"):
+        fit(5 * 10**6)

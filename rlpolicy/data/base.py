@@ -116,9 +116,13 @@ class DataModule(ChecksOptions, RunDefaults, LightningDataModule):
 
     def _refuse_past_memory(self, learners: Iterable[Policy], minibatch_size: int, *own: Need) -> None:
         """Stop unless the networks, their minibatches and the data's `own` needs all fit in memory together."""
+        if self.trainer is not None and self.trainer.strategy.root_device.type == "cuda":  # it has memory of its own
+            return refuse_past_memory(own)
         needs = [need for each in learners for need in (network_need(each), minibatch_need(each, minibatch_size))]
-        shares_memory = self.trainer is not None and self.trainer.strategy.root_device.type == "cpu"
-        refuse_past_memory([*needs, *own], self._trainer.num_devices if shares_memory else 1)
+        refuse_past_memory([*needs, *own], 1 if self.trainer is None else self.trainer.num_devices)
+
+    def _steps_of_a_rank(self, total_steps: int | None) -> int | None:
+        return None if total_steps is None or self.trainer is None else total_steps // self.trainer.world_size
 
     def _spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
         raise NotImplementedError

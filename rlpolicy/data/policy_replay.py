@@ -118,11 +118,18 @@ class PolicyReplay:
         """The size of the full buffer, if all the group's agents are ever alive at once."""
         return self._bytes_for(self._most_width)
 
-    def need(self, width: int | None = None) -> Need:
-        """The memory of the full buffer, with so many rings for each environment; by default, as it starts."""
-        width = width or self._first_width
-        what = f"A replay buffer of {self.settings.buffer_size:,} steps" + (f" of {width} agents" if width > 1 else "")
-        return Need(self._bytes_for(width), what, f"{large_space(self._policy, 1)}Lower buffer_size.")
+    def need(self, width: int | None = None, steps: int | None = None) -> Need:
+        """The buffer's memory.
+
+        Args:
+            width: The rings for each environment; by default, as it starts.
+            steps: How many this rank will add; by default, enough to fill it.
+        """
+        width, capacity = width or self._first_width, self.settings.buffer_size
+        whole = self._bytes_for(width)
+        filled = whole if steps is None else whole * min(steps, capacity) // capacity
+        what = f"A replay buffer of {capacity:,} steps" + (f" of {width} agents" if width > 1 else "")
+        return Need(filled, what, f"{large_space(self._policy, 1)}Lower buffer_size.", whole - filled)
 
     def check(self, steps_at_once: int) -> None:
         """Refuse settings that the policy cannot learn with, if each environment adds so many steps at a time."""

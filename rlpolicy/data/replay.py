@@ -323,7 +323,8 @@ class ReplayDataModule(OnlineDataModule):
             raise ConfigError(f"{type(teams[0]).__name__} replays a team's steps, without hindsight or demonstrations.")
         for replay in replays:
             replay.check(self._round()[0])
-        self._refuse_past_memory(learners, self.minibatch_size, *(replay.need() for replay in replays))
+        buffers = [replay.need(steps=self._steps_of_a_rank(total_steps)) for replay in replays]
+        self._refuse_past_memory(learners, self.minibatch_size, *buffers)
         if total_steps is not None and self._settings.warmup_in(total_steps) >= total_steps:
             raise ConfigError(f"warmup_steps ({self.warmup_steps:,}) leaves none of total_steps to learn in. Lower it.")
         self._hindsight = Hindsight(self.hindsight, Goals(self.envs), policy) if self.hindsight else None

@@ -244,7 +244,7 @@ class RolloutDataModule(OnlineDataModule):
         for name, member in members.items():
             with _naming(name):
                 member.check(total_steps, envs)
-        buffers = [member.replay.need() for member in members.values()]
+        buffers = [member.replay.need(steps=self._steps_of_a_rank(total_steps)) for member in members.values()]
         self._refuse_past_memory(learners.values(), size, rollout, *buffers)
 
     def _check_per_policy(self, policy: Policy) -> None:

@@ -28,6 +28,7 @@ from rlpolicy.formats.pickles import NOT_RUN
 from rlpolicy.formats.schema import FLAGS, IDS, USUAL_NAMES, ColumnMap, Schema, file_columns, names_in
 from rlpolicy.formats.spaces import reshape_to
 from rlpolicy.formats.steps import SKIP_HINT, ReadOptions, RowTable, file_slices, group_rows
+from rlpolicy.spaces.labels import Label, spellings
 
 MAX_ID_BYTES = 256
 _MIN_UNWRITTEN_ROWS = 10
@@ -460,9 +461,10 @@ class BlockConverter:
         return None if empty.all() else tree
 
 
-def _category_indices(values: Any, categories: list[str], reject: Reject) -> np.ndarray:
+def _category_indices(values: Any, categories: list[Label], reject: Reject) -> np.ndarray:
     texts = values.cast(pa.string())
-    indices = pc.index_in(texts, pa.array(categories))
+    places = {form: index for index, label in enumerate(categories) for form in spellings(label)}
+    indices = pa.array(places.values()).take(pc.index_in(texts, pa.array(places.keys())))
     empty = to_mask(texts.is_null())
     reject(empty, lambda _: EMPTY)
     reject(to_mask(indices.is_null()) & ~empty, lambda row: f"{texts[row].as_py()!r:.60} is not among its categories")

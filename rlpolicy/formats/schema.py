@@ -4,9 +4,13 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from rlpolicy.errors import ConfigError, DataError, did_you_mean
+from rlpolicy.spaces.labels import Label, is_number, spellings
 
 # The usual names for each of our columns, the likeliest first. They match in any case, with or without separators.
 USUAL_NAMES = {
@@ -109,7 +113,7 @@ class Schema:
         if not isinstance(schema, Mapping | None):
             raise ConfigError(f'The schema must be a mapping such as {{"rewards": "profit"}}, not {schema!r:.80}.')
         self.given: dict[str, Any] = {}
-        self.categories: dict[str, list[str]] = {}
+        self.categories: dict[str, list[Label]] = {}
         self._resolved: dict[tuple[str, ...], ColumnMap] = {}
         for key, entry in (schema or {}).items():
             if key == "categories":
@@ -128,7 +132,7 @@ class Schema:
         """Which of our columns a file's column of this name usually is."""
         return _STANDARD_NAMES.get(_normalize(name))
 
-    def categories_of(self, name: str) -> list[str] | None:
+    def categories_of(self, name: str) -> list[Label] | None:
         """The values that the schema lists for one of the file's columns."""
         return self.categories.get(_normalize(name))
 
@@ -188,13 +192,23 @@ def _validate_entry(column: str, entry: Any, depth: int = 0) -> Any:
     )
 
 
-def _validate_categories(categories: Any) -> dict[str, list[str]]:
+def _validate_categories(categories: Any) -> dict[str, list[Label]]:
     if not isinstance(categories, Mapping) or not all(isinstance(v, list | tuple) and v for v in categories.values()):
         raise ConfigError('The schema\'s categories list the values of columns, as in {"action": ["buy", "sell"]}.')
     for name, values in categories.items():
-        if len(set(map(str, values))) < len(values):
+        forms = [form for value in values for form in spellings(value)]
+        if len(set(forms)) < len(forms):
             raise ConfigError(f"The schema's categories list a value of {name!r} twice.")
-    return {_normalize(str(name)): list(map(str, values)) for name, values in categories.items()}
+    return {_normalize(str(name)): list(map(_label, values)) for name, values in categories.items()}
+
+
+def _label(value: Any) -> Label:
+    """A category as plain data. A number stays one, so that it is served as it was logged."""
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if isinstance(value, Real) and is_number(text := str(value)):  # through text, a float32 keeps its short form
+        return int(text) if isinstance(value, Integral) else float(text)
+    return str(value)
 
 
 class _FileHeader:
@@ -284,6 +298,9 @@ def align_schema(schema: Mapping[str, Any] | None, trained: Mapping[str, Any] | 
         if column in given:
             given[column] = _align_columns(given[column], new.given.get(guide), old.given.get(guide))
     categories = {name: _align_categories(name, values, old.categories) for name, values in new.categories.items()}
+    for name in map(_normalize, names_in([given.get("obs"), given.get("actions")])):
+        if name not in categories and any(map(is_number, old.categories.get(name, ()))):
+            categories[name] = old.categories[name]  # or its labels would be read as indices
     return schema if (given, categories) == (new.given, new.categories) else given | {"categories": categories}
 
 
@@ -303,19 +320,25 @@ def _align_columns(entry: Any, guide: Any, trained: Any) -> Any:
     return entry
 
 
-def _align_categories(name: str, values: list[str], trained: dict[str, list[str]]) -> list[str]:
+def _align_categories(name: str, values: list[Label], trained: dict[str, list[Label]]) -> list[Label]:
     """`values` in the order that gives them their numbers from training. A renamed column is known by its values."""
-    if name in trained:
-        candidates = [trained[name]]
+    # Those of training, as this schema writes them: older checkpoints hold every label as text.
+    same = {form: value for value in values for form in spellings(value)}
+    lists = {column: [same.get(spellings(label)[0], label) for label in labels] for column, labels in trained.items()}
+    candidates = [known for known in lists.values() if set(known) & set(values)]
+    if name in lists:
+        candidates = [known for known in candidates if known is lists[name]]
     else:
-        candidates = [known for known in trained.values() if set(known) == set(values)]
-        candidates = candidates or [known for known in trained.values() if set(known) & set(values)]
-    if all(known.index(v) == index for known in candidates for index, v in enumerate(values) if v in known):
+        candidates = [known for known in candidates if set(known) == set(values)] or candidates
+    if not candidates:  # every category has a new name
         return values
     known = candidates[0]
+    keeps_places = all(one.index(v) == index for one in candidates for index, v in enumerate(values) if v in one)
+    if name not in lists and keeps_places:
+        return values
     if all(other == known for other in candidates) and (set(values) <= set(known) or set(known) <= set(values)):
         return known + [value for value in values if value not in known]
     raise ConfigError(
         f"The schema's categories of {name!r} are {values!r:.200}, but the policy was trained with {known!r:.200}. "
-        "Give the column its old name, and each value its old place."
+        "Give the column its old name, and list all its old values, so that no new one takes the number of another."
     )

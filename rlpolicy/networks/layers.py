@@ -74,10 +74,10 @@ def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
 
 @dataclass
 class Sketch:
-    """What `linear` has made within `sketching`."""
+    """What has been made within `sketching`: the weights of `linear`, and a hidden layer past the limit, if any."""
 
     weights: int = 0
-    largest: nn.Linear | None = None
+    too_large: nn.Linear | None = None
 
     @property
     def is_real(self) -> bool:
@@ -103,10 +103,7 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2), bias: bool = T
     if (sketch := _sketch.get()) is not None:
         sketch.weights += inputs * outputs
         if not sketch.is_real:
-            layer = nn.Linear(inputs, outputs, bias, device="meta")
-            if sketch.largest is None or inputs * outputs > sketch.largest.weight.numel():
-                sketch.largest = layer
-            return layer
+            return nn.Linear(inputs, outputs, bias, device="meta")
     return orthogonal(nn.Linear(inputs, outputs, bias), gain)
 
 
@@ -114,7 +111,9 @@ def hidden_layers(in_features: int, sizes: Sequence[int], style: LayerStyle) -> 
     """A linear layer for each size, each followed by what `style` says."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise([in_features, *sizes]):
-        layers.append(linear(inputs, outputs))
+        layers.append(layer := linear(inputs, outputs))
+        if inputs * outputs > MAX_LAYER_WEIGHTS and (sketch := _sketch.get()) is not None:
+            sketch.too_large = layer
         if style.layer_norm:
             layers.append(nn.LayerNorm(outputs))
         layers.append(ACTIVATIONS[style.activation]())

@@ -209,6 +209,7 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
     outside_wrappers: tuple[str, ...] = ()  # those that changed observations or actions, or may have
     training_wrappers: TrainingWrappers | None = None  # the DataModule's `wrappers`, which `rp.evaluate` puts on again
     reading: dict[str, Any] | None = None  # the `path`, `schema`, `dones`, `action_units` and `labels` of its data
+    serves_labels = False  # whether it takes and returns its `labels`; a run sets it, unless it has an environment
 
     def __init__(
         self,
@@ -565,7 +566,7 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
             id_digits=(agents - 1).bit_length() if agents > self.most_one_hot_ids else 0,
         )
         self.actor_view = self.critic_view = whole = View(None, self.observation_codec)
-        build_within_limits(self)
+        build_within_limits(self, may_only_act=self._saved_keys is not None)
         if self.actor_view is whole and (self.actor_keys or self.critic_keys):
             raise ConfigError(
                 f"{type(self).__name__} builds its own networks, so actor_keys and critic_keys would do nothing. "
@@ -772,8 +773,8 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
 
     @property
     def labels(self) -> Labels:
-        """By field, the text categories that it takes and returns, if it last learned from data that had some."""
-        return (self.reading or {}).get("labels", {}) if self.counters.offline else {}
+        """By field, the categories that its numbers stand for, if it has learned from a log that had some."""
+        return (self.reading or {}).get("labels", {})
 
     def is_recurrent(self) -> bool:
         """Whether the policy has a state, which a caller must hand back at the next step."""
@@ -820,7 +821,7 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
             agent: Whose observation it is. COMA, MAPPO and MultiAgent need to know.
 
         Returns:
-            `(action, state, extras)`. The action is a member of the action space, or the text that the policy's data
+            `(action, state, extras)`. The action is a member of the action space, or with `serves_labels` what the log
             had for it. `extras` has `action_logp`, `action_prob`, `action_dist_inputs`, `vf_preds` with a critic,
             and `invalid_action_mask` with a mask.
         """
@@ -988,7 +989,7 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
             self.load_state_dict({name: torch.as_tensor(array) for name, array in weights.items()})
 
     def get_state(self) -> dict[str, Any]:
-        """Copies of the weights, every optimizer's state, the exploration's state and the counters."""
+        """Copies of the weights, every optimizer's state, the exploration's state, the counters and any labels."""
         with self.lock:
             optimizers = [optimizer.state_dict() for optimizer in self.current_optimizers()]
             return {
@@ -998,6 +999,8 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
                 "counters": asdict(self.counters),
                 "global_timestep": self.global_timestep,
                 "limited_by": self.limited_by,
+                "reading": copy.deepcopy(self.reading),
+                "serves_labels": self.serves_labels,
             }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
@@ -1010,6 +1013,7 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
             steps = dict.fromkeys(("agent_steps", "agent_steps_trained"), state["counters"]["env_steps"])
             self.counters = Counters(**steps | state["counters"] | {"timestep": state["global_timestep"]})
             self.limited_by = state["limited_by"]
+            self.reading, self.serves_labels = copy.deepcopy(state.get("reading")), bool(state.get("serves_labels"))
 
     # Agents. In a multi-agent environment a lone policy plays them all; `MultiAgent` overrides that.
 
@@ -1131,6 +1135,8 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
         self.statistics.take_means()  # whatever an interrupted run left
         for name, learner in self.possible_learners().items():
             learner.require_clear_views()
+            if (data := self._rl_datamodule) is not None:
+                learner.serves_labels = bool(learner.labels) and self.counters.offline and data.env_factory is None
             if (
                 learner.has_split_views
                 or learner.actor_view.keys
@@ -1379,6 +1385,7 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
             "counters": asdict(self.counters),
             "limited_by": self.limited_by,
             "reading": self.reading,
+            "serves_labels": self.serves_labels,
             "outside_wrappers": list(self.outside_wrappers),
             "training_wrappers": None if self.training_wrappers is None else asdict(self.training_wrappers),
             "networks": record(self.network_options())["init_args"],
@@ -1418,6 +1425,7 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
         self.counters, self.limited_by = counters, section["limited_by"]
         self.is_long_run = None if (is_long := section.get("is_long_run")) is None else bool(is_long)
         self.reading = section["reading"] and dict(section["reading"])
+        self.serves_labels = bool(section.get("serves_labels"))
         self.outside_wrappers = tuple(section["outside_wrappers"])
         self.training_wrappers = TrainingWrappers.from_checkpoint(section)
         with suppress(ConfigError):  # a share of a run that has not begun
@@ -1466,7 +1474,7 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
         self.preprocessor.keep_as_trained()
         self.limited_by = description.get("limited_by") or self.limited_by
         if reading := description.get("reading"):  # it says what the observations and actions stand for
-            self.reading = {"schema": reading["schema"]}
+            self.reading = {name: reading[name] for name in ("schema", "labels") if name in reading}
 
     @property
     def is_warm_started(self) -> bool:

@@ -16,7 +16,7 @@ from rlpolicy.policy.exploration import State
 from rlpolicy.policy.spec import ActingSpec
 from rlpolicy.spaces.agents import listed
 from rlpolicy.spaces.keys import holds, overlaid
-from rlpolicy.spaces.labels import labelled, numbered
+from rlpolicy.spaces.labels import Labels, labelled, numbered
 from rlpolicy.spaces.nested import as_tree
 
 if TYPE_CHECKING:
@@ -69,7 +69,8 @@ def act(policy: "Policy", request: Request, explore: bool, exploration_state: St
                 values = actor.on_device(lambda x, more: policy.value(x, **more), seen, context)
                 step["vf_preds"] = values.float().numpy()
     except (EnvError, NonFiniteError) as error:
-        raise type(error)(f"Cannot act: {error}.") from None
+        hint = " To use the labels of its log, set policy.serves_labels = True."
+        raise type(error)(f"Cannot act: {error}.{hint if policy.labels and not _labels(policy) else ''}") from None
     actions = step["normalized_actions"] = step.pop("actions")
     if spec.distribution.squashes:
         step["unsquashed_actions"] = spec.distribution.unsquashed(actions)  # type: ignore[operator]
@@ -77,7 +78,7 @@ def act(policy: "Policy", request: Request, explore: bool, exploration_state: St
         step["action_prob"] = np.exp(step["action_logp"])
     if actor.state is not None:
         step = {k: v for k, v in step.items() if k not in (*actor.inputs, "resets") and not k.startswith("new_")}
-    return labelled(spec.action_codec, spec.decode_actions(actions), policy.labels), list(actor.state or ()), step
+    return labelled(spec.action_codec, spec.decode_actions(actions), _labels(policy)), list(actor.state or ()), step
 
 
 def log_likelihoods(
@@ -86,7 +87,7 @@ def log_likelihoods(
     """The work of `compute_log_likelihoods`."""
     obs, rows, _ = _stored_observations(policy, request)
     actor = _actor_for(policy, request, obs, rows, not policy.has_own_distribution, exploration_state)
-    actions = actions if normalized else numbered(policy.action_codec, actions, policy.labels, True)
+    actions = actions if normalized else numbered(policy.action_codec, actions, _labels(policy), True)
     chosen, mask = actor.spec.checked_actions(actions, normalized), request.masks
     if len(chosen) != rows:
         raise ConfigError(f"There are {len(chosen)} actions for {rows} observations.")
@@ -109,12 +110,16 @@ def log_likelihoods(
     return actor.on_device(logp, batch).numpy()
 
 
+def _labels(policy: "Policy") -> Labels:
+    return policy.labels if policy.serves_labels else {}
+
+
 def _stored_observations(policy: "Policy", request: Request) -> tuple[Any, int, bool]:
     """The observations, their number, and whether they came whole. If not, zeros stand for what acting never reads."""
     whole = policy.observation_codec
     is_whole = policy.actor_view.keys is None or policy.acting_codec is whole or holds(whole, request.obs)
     preprocessor = policy.preprocessor if is_whole else policy.actor_preprocessor
-    raw = numbered(whole, request.obs, policy.labels, not request.is_single)
+    raw = numbered(whole, request.obs, _labels(policy), not request.is_single)
     if request.is_single:
         obs, rows = preprocessor.encode(raw), 1
     else:
@@ -149,7 +154,7 @@ def _actor_for(
         if history.uses_reward and request.prev_rewards is None and any(part.any() for part in state):
             raise ConfigError("This policy has use_prev_reward, so pass prev_reward with its state.")
     if history.action_columns and request.prev_actions is not None:
-        prev_actions = numbered(policy.action_codec, request.prev_actions, policy.labels, True)
+        prev_actions = numbered(policy.action_codec, request.prev_actions, _labels(policy), True)
         state[len(history.memory)] = actor.spec.encode_actions(prev_actions)
     if request.prev_rewards is not None:
         prev_rewards = np.asarray(request.prev_rewards).astype(np.float32).ravel()

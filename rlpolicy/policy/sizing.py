@@ -18,8 +18,11 @@ _OUTPUT_COPIES = 3  # the actor's outputs as each step gave them and as one arra
 _SMALL_COLUMNS = 100  # bytes
 
 
-def build_within_limits(policy: "Policy") -> None:
-    """Call `policy.build`. Large networks are first built with layers that take no memory, and counted."""
+def build_within_limits(policy: "Policy", may_only_act: bool) -> None:
+    """Call `policy.build`. Large networks are first built with layers that take no memory, and counted.
+
+    A policy that `may_only_act` needs room for its weights alone. Any run of it counts again.
+    """
     random_state = torch.get_rng_state()
     with sketching() as sketch:
         try:
@@ -27,22 +30,22 @@ def build_within_limits(policy: "Policy") -> None:
         except Exception:
             if sketch.is_real:  # else a user's code may have run such a layer; any other error comes again below
                 raise
-    if (layer := sketch.largest) is not None and layer.weight.numel() > MAX_LAYER_WEIGHTS:
+    if (layer := sketch.too_large) is not None:
         raise ConfigError(
             f"A layer of {layer.in_features:,} by {layer.out_features:,} is past the limit of "
             f"{MAX_LAYER_WEIGHTS:,} weights. {_cause(policy, layer)}"
         )
     if not sketch.is_real:
-        refuse_past_memory([network_need(policy)])
+        refuse_past_memory([network_need(policy, trains=not may_only_act)])
         torch.set_rng_state(random_state)
         policy.build()
 
 
-def network_need(policy: "Policy") -> Need:
-    """The weights with their gradients and optimizer state, and the targets."""
+def network_need(policy: "Policy", trains: bool = True) -> Need:
+    """The weights and the targets; and if it `trains`, the gradients and the optimizer's state."""
     weights = [weight for weight in policy.parameters() if not nn.parameter.is_lazy(weight)]
-    size = sum(w.numel() * w.element_size() * (_TRAINING_COPIES if w.requires_grad else 1) for w in weights)
-    what = f"Training networks of {sum(weight.numel() for weight in weights):,} weights"
+    size = sum(w.numel() * w.element_size() * (_TRAINING_COPIES if trains and w.requires_grad else 1) for w in weights)
+    what = f"{'Training' if trains else 'Loading'} networks of {sum(weight.numel() for weight in weights):,} weights"
     largest = max(_layers(policy), key=lambda layer: layer.in_features * layer.out_features, default=None)
     return Need(size, what, _cause(policy, largest))
 

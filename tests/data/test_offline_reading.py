@@ -85,15 +85,24 @@ def test_a_schema_in_another_order_means_what_the_policy_learned(how):
     assert first.methods == second.methods
 
 
+def test_labels_that_are_numbers_keep_their_meaning():
+    def aligned(schema, trained):
+        return align_schema(schema, {"obs": "size", "categories": {"size": trained}})["categories"]
+
+    assert aligned({"obs": "size"}, [2, 1]) == {"size": [2, 1]}
+    assert aligned({"categories": {"size": [1, 2]}}, ["2", "1"]) == {"size": [2, 1]}  # as older checkpoints hold them
+
+
 def test_categories_are_matched_by_their_values_and_refused_where_they_clash():
     def ordered(**categories):
         return align_schema({"categories": categories}, SCHEMA)["categories"]
 
     assert ordered(choice=["push", "wait"]) == {"choice": OFFERS}
     assert ordered(offer=["a", *sorted(OFFERS)]) == {"offer": [*OFFERS, "a"]}
-    assert ordered(offer=["wait", "shove"]) == {"offer": ["wait", "shove"]}
-    with pytest.raises(rp.ConfigError, match=r"categories of 'offer' are \['shove', 'wait'\]"):
-        ordered(offer=["shove", "wait"])
+    assert ordered(offer=["WAIT", "PUSH"]) == {"offer": ["WAIT", "PUSH"]}
+    for clashing in (["shove", "wait"], ["wait", "shove"]):  # shove would take another's number
+        with pytest.raises(rp.ConfigError, match=r"categories of 'offer' are \[.*'shove'"):
+            ordered(offer=clashing)
     with pytest.raises(rp.ConfigError, match="its old place"):
         align_schema({"obs": ["stock", "cost", "region"]}, SCHEMA)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,6 +42,22 @@ def northern(obs):
 def test_a_rule_gets_its_true_value(player, value):
     found = rp.estimate(player, shop(), SAMPLING, schema=SCHEMA, greedy=True)
     assert [found[method].v_target for method in SAMPLING] == pytest.approx([value] * 2)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+@pytest.mark.parametrize("kinds", [[3, 1, 2], [True, False], [1.0, 0.5, 2.0], ["01", "1", "1.0"], np.arange(3)[::-1]])
+def test_a_rule_sees_and_gives_labels_as_they_were_logged(kinds, suffix):
+    """Only the first kind pays, and only for the discount of 1, which is the first of the two."""
+    kinds, path = list(kinds), Path(f"log.{suffix}")
+    pairs = itertools.product(kinds, [1, 0])
+    rows = [{"obs": x, "action": a, "reward": int(x == kinds[0] and a == 1), "propensity": 0.5} for x, a in pairs]
+    if suffix == "csv":
+        path.write_text("\n".join(",".join(map(str, row)) for row in [rows[0], *(row.values() for row in rows)]))
+    else:
+        write(rows, path)
+    schema = {"dones": True, "categories": {"obs": kinds, "action": [1, 0]}}
+    found = rp.estimate(lambda obs: int(obs == kinds[0]), path, SAMPLING, schema=schema)
+    assert found[SAMPLING[0]].v_target == pytest.approx(1 / len(kinds))
 
 
 def test_the_command_takes_a_baseline(capsys):

@@ -15,7 +15,7 @@ from rlpolicy.errors import DataError, EnvError, NonFiniteError
 from rlpolicy.formats.episodes import Episodes, Origin, Tree, layout, leaves, map_tree
 from rlpolicy.formats.reading import infer_action_units
 from rlpolicy.policy.policy import Policy
-from rlpolicy.spaces.labels import Labels, as_text
+from rlpolicy.spaces.labels import Labels, as_labels
 
 # A file's column of one of these names would be taken for the batch's own, so it gets the prefix `recorded_`.
 _RESERVED = {
@@ -115,7 +115,7 @@ def logged_observations(policy: Policy, origin: Origin, episodes: Episodes) -> T
     row = origin.categories.get(("obs", layout(obs)))
     if row is None or not any(any(part.ravel()) for _, part in leaves(row)):
         return _unflattened(policy.observation_codec, obs)
-    return map_tree(lambda values, labels: as_text(values, labels.ravel().tolist()), obs, row)
+    return map_tree(lambda values, labels: as_labels(values, labels.ravel().tolist()), obs, row)
 
 
 def place_of(episodes: Episodes, row: int) -> str:
