@@ -50,7 +50,7 @@ class PPO(Policy):
 
     learns_from = "rollout"
     long_run_defaults = MappingProxyType(
-        {"lr": ((0, 1e-3), ("100%", 0)), "entropy_coeff": ((0, 0.01), ("100%", 0)), "data.minibatch_size": 256}
+        {"lr": ((0, 1e-3), ("100%", 0)), "entropy_coeff": ((0, 0.01), ("100%", 0)), "data.minibatch_size": 128}
     )
     kl_adaptation: Tensor
     minibatch_kl: Tensor
@@ -97,8 +97,8 @@ class PPO(Policy):
 
     def fitting_defaults(self) -> dict[str, Any]:
         defaults = super().fitting_defaults()
-        if not all(self.action_columns):  # a Gaussian's entropy has no upper limit
-            defaults.pop("entropy_coeff", None)
+        if not all(self.action_columns):  # a Gaussian's entropy has no upper limit, and a small step moves it far
+            defaults |= {"entropy_coeff": 0.0, "data.minibatch_size": 256}
         if self.lr_kl_target is not None:
             defaults.pop("lr", None)
         elif sum(weight.numel() for weight in self.parameters()) > _LARGE_NETWORKS:

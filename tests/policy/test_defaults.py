@@ -4,6 +4,7 @@ import shutil
 
 import lightning as L
 import pytest
+import torch
 
 import rlpolicy as rp
 from rlpolicy.cli.main import main
@@ -36,7 +37,7 @@ def settings(policy, total_steps, env=Counter, ckpt_path=None, save=None, **data
     return watch.seen
 
 
-SHORT_PPO, LONG_PPO = {"lr": 3e-4, "rows": 64, "entropy": 0}, {"lr": 1e-3, "rows": 256, "entropy": 0.01}
+SHORT_PPO, LONG_PPO = {"lr": 3e-4, "rows": 64, "entropy": 0}, {"lr": 1e-3, "rows": 128, "entropy": 0.01}
 SHORT_DQN = {"lr": 5e-4, "rows": 256, "period": 250, "updates": 1000, "n_step": 1}
 
 
@@ -50,8 +51,8 @@ SHORT_DQN = {"lr": 5e-4, "rows": 256, "period": 250, "updates": 1000, "n_step": 
         (rp.PPO(), 10**5, {"minibatch_size": 64}, SHORT_PPO),
         (rp.APPO(), 10**5, {}, SHORT_PPO),
         (rp.PPO(entropy_coeff=0), 10**5, {}, LONG_PPO | {"entropy": 0}),
-        (rp.PPO(), 10**5, {"env": "Pendulum-v1"}, LONG_PPO | {"entropy": 0}),
-        (rp.PPO(), 10**5, {"num_envs": 1}, LONG_PPO | {"rows": 128}),
+        (rp.PPO(), 10**5, {"env": "Pendulum-v1"}, LONG_PPO | {"entropy": 0, "rows": 256}),
+        (rp.PPO(), 10**5, {"rollout_steps": 10}, LONG_PPO | {"rows": 80}),
         (rp.PPO(hidden_sizes=[256, 256]), 10**5, {}, LONG_PPO | {"lr": 3e-4}),
         (rp.PPO(lr_kl_target=0.01), 10**5, {}, LONG_PPO | {"lr": 3e-4}),
         (rp.DQN(), 10**5, {}, {"lr": 1e-3, "rows": 128, "period": 50, "updates": 248, "n_step": 5}),
@@ -67,7 +68,7 @@ def test_the_table_of_defaults(policy, steps, data, expected):
 @pytest.mark.parametrize(
     ("first", "then", "expected"),
     [
-        (102_400, 204_800, {"lr": 0.995e-3, "rows": 256, "entropy": 0.00995}),
+        (102_400, 204_800, {"lr": 0.995e-3, "rows": 128, "entropy": 0.00995}),
         (102_400, None, SHORT_PPO),
         (10_000, 10**6, SHORT_PPO),
     ],
@@ -97,6 +98,20 @@ def test_last_tells_an_unset_rate_from_its_constant(tmp_path, capsys):
     main(f"{command} 2".split())
     assert "version_1/checkpoints/last.ckpt at step 64" in capsys.readouterr().out
     assert [rp.load(tmp_path / f"version_{n}").is_long_run for n in (0, 1)] == [False, True]
+
+
+@pytest.mark.slow
+def test_last_finds_a_job_from_before_these_defaults(tmp_path, capsys):
+    command = f"fit --env CartPole-v1 --total_steps 1e5 --ckpt_path last --trainer.default_root_dir {tmp_path}"
+    command += " --data.rollout_steps 8 --data.epochs 1 --trainer.strategy stock --trainer.max_epochs"
+    main(f"{command} 1 --model.lr 3e-4 --model.entropy_coeff 0".split())
+    checkpoint = torch.load(file := tmp_path / "version_0/checkpoints/last.ckpt")
+    del checkpoint["rlpolicy"]["is_long_run"]
+    torch.save(checkpoint, file)
+    for iterations in (2, 3):
+        main(f"{command} {iterations}".split())
+        assert f"version_0/checkpoints/last.ckpt at step {64 * (iterations - 1)}" in capsys.readouterr().out
+    assert torch.load(file)["optimizer_states"][0]["param_groups"][0]["lr"] == 3e-4
 
 
 def test_after_a_long_run_a_lone_update_has_the_constant_rate():
