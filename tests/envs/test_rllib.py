@@ -136,9 +136,10 @@ def test_faults_are_named(env, message):
         fit(rp.PPO(), env)
 
 
-def test_an_episode_that_waits_for_ever_is_stopped():
-    with pytest.raises(rp.EnvError, match="no agent has been alive for 10,000 steps"):
-        rp.evaluate("random", lambda: Play("a", [("", {}, {"a": True, **ON}, {})] * 10_001), max_episode_steps=10**5)
+def test_an_episode_that_waits_for_ever_is_stopped(monkeypatch):
+    monkeypatch.setattr("rlpolicy.envs.multi_agent._MAX_EMPTY_STEPS", 5)
+    with pytest.raises(rp.EnvError, match="no agent has been alive for 5 steps"):
+        rp.evaluate("random", lambda: Play("a", [("", {}, {"a": True, **ON}, {})] * 6))
 
 
 def test_it_is_checked_trained_scored_and_recorded():
