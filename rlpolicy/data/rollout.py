@@ -249,10 +249,11 @@ class RolloutDataModule(OnlineDataModule):
 
     def _check_per_policy(self, policy: Policy) -> None:
         learners, replayed = policy.possible_learners(), self._replayed(policy)
+        names = sorted({group.name for group in self._policy_mapping(policy).groups})
         for name, own in self.per_policy.items():
             if "" in learners:
                 raise ConfigError("per_policy is for the members of a MultiAgent. For one policy, leave it out.")
-            if name not in (names := policy.policies):
+            if name not in names:
                 raise ConfigError(
                     f"per_policy names {name!r}, which is not one of: {listed(names)}.{did_you_mean(name, names)}"
                 )

@@ -50,7 +50,7 @@ class JointOptimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_members": self._members}
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take each member's step, on the groups and the state as they are now. Loading a checkpoint replaces both."""
         loss = None if closure is None else closure()
         for name, optimizer in self._members.items():
