@@ -87,8 +87,8 @@ def episode_end(reward: Any, terminated: Any, truncated: Any, info: Any) -> tupl
 
 def bad_step(result: Any, error: Exception) -> EnvError:
     """The error for a result of `step` that could not be stored."""
-    reward = result[1] if isinstance(result, tuple) and len(result) == 5 else None
-    if isinstance(reward, Mapping | list | tuple) or getattr(reward, "ndim", 0):
+    reward: Any = result[1] if isinstance(result, tuple) and len(result) == 5 else None
+    if isinstance(reward, Mapping | list | tuple) or getattr(reward, "ndim", 0) > 0:
         by_agent = "; if that is by agent, derive the environment from rp.MultiAgentEnv"
         return EnvError(
             f"step() must give one number as the reward, but it gave {reward!r:.80}; to combine several objectives, "

@@ -185,7 +185,8 @@ class _RandomPlay:
         try:
             if with_state and isinstance(envs, AgentEnvs):
                 envs.find_state()
-                actors = replace(actors, groups=[replace(group, replays_state=True) for group in actors.groups])
+                readers = [replace(group, reads_state=True, replays_team=True) for group in actors.groups]
+                actors = replace(actors, groups=readers)
             envs.start_snapshots()
             self.collector = kind(envs, actors, CollectorOptions(self._seed, report_episodes=True, observers=[self]))
             for step in range(1, 2**62):
