@@ -97,8 +97,10 @@ class PPO(Policy):
 
     def fitting_defaults(self) -> dict[str, Any]:
         defaults = super().fitting_defaults()
-        if not all(self.action_columns):  # a Gaussian's entropy has no upper limit, and a small step moves it far
-            defaults |= {"entropy_coeff": 0.0, "data.minibatch_size": 256}
+        if not all(self.action_columns):  # a Gaussian's entropy has no upper limit
+            defaults["entropy_coeff"] = 0.0
+        if not all(self.action_columns) or self.image_paths():
+            defaults["data.minibatch_size"] = 256
         if self.lr_kl_target is not None:
             defaults.pop("lr", None)
         elif sum(weight.numel() for weight in self.parameters()) > _LARGE_NETWORKS:

@@ -5,12 +5,17 @@ import shutil
 import lightning as L
 import pytest
 import torch
+from gymnasium import spaces
 
 import rlpolicy as rp
 from rlpolicy.cli.main import main
-from tests.toys import ROOT, SILENT, Counter
+from tests.toys import ROOT, SILENT, Counter, Strict
 
 STORED = ROOT / "tests/checkpoints/stored"
+
+
+def pictures():
+    return Strict(spaces.Box(0, 255, (4, 4, 3), "uint8"), spaces.Discrete(2))
 
 
 class Settings(L.Callback):
@@ -53,6 +58,7 @@ SHORT_DQN = {"lr": 5e-4, "rows": 256, "period": 250, "updates": 1000, "n_step": 
         (rp.PPO(entropy_coeff=0), 10**5, {}, LONG_PPO | {"entropy": 0}),
         (rp.PPO(), 10**5, {"env": "Pendulum-v1"}, LONG_PPO | {"entropy": 0, "rows": 256}),
         (rp.PPO(), 10**5, {"rollout_steps": 10}, LONG_PPO | {"rows": 80}),
+        (rp.PPO(images=True), 10**5, {"env": pictures}, LONG_PPO | {"rows": 256}),
         (rp.PPO(hidden_sizes=[256, 256]), 10**5, {}, LONG_PPO | {"lr": 3e-4}),
         (rp.PPO(lr_kl_target=0.01), 10**5, {}, LONG_PPO | {"lr": 3e-4}),
         (rp.DQN(), 10**5, {}, {"lr": 1e-3, "rows": 128, "period": 50, "updates": 248, "n_step": 5}),
