@@ -60,9 +60,26 @@ def episode_parts(arrays: Arrays, schema: Schema, path: str) -> dict[str, Parts]
     [steps] = lengths["actions"]
     if "indices" in arrays and lengths["obs"] == {steps + sum(arrays["indices"].shape) + 1}:
         return _split_at(read_array(arrays, "indices", (), path).tolist(), steps, arrays)
-    flags = [arrays[name] for name in file_columns(column_map, *FLAGS) if name in arrays]
+    flag_names = [name for name in file_columns(column_map, *FLAGS) if name in arrays]
+    if _rows_are_episodes(arrays, shapes("obs", "actions"), shapes("rewards"), flag_names, path):
+        rows = [name for name, array in arrays.items() if array.shape[:1] == (steps,) and not is_pickled(array)]
+        return {str(index): {name: (name, index) for name in rows} for index in range(steps)}
+    flags = [arrays[name] for name in flag_names]
     has_own_flag = not any(shapes(*FLAGS)) and any(flag.dtype == bool for flag in flags)
     return {"": {name: (name, ()) for name in arrays}} if steps + 1 in lengths["obs"] or has_own_flag else {}
+
+
+def _rows_are_episodes(
+    arrays: Arrays, values: list[tuple[int, ...]], rewards: list[tuple[int, ...]], flag_names: list[str], path: str
+) -> bool:
+    """Whether the arrays are `[episode, time]` without padding: every row has an end flag, and in its last entry."""
+    shapes = {arrays[name].shape for name in flag_names}.union(rewards)
+    if not flag_names or len(shapes) != 1 or len(shape := shapes.pop()) != 2 or shape[1] < 2:
+        return False
+    if any(value[:2] not in (shape, (shape[0], shape[1] + 1)) for value in values):
+        return False
+    ends = np.any([read_array(arrays, name, (), path) != 0 for name in flag_names], 0)
+    return bool(ends[:, -1].all() and not ends[:, :-1].any())
 
 
 def _numbered_episodes(arrays: Arrays, schema: Schema) -> dict[str, Parts]:
@@ -76,7 +93,9 @@ def _numbered_episodes(arrays: Arrays, schema: Schema) -> dict[str, Parts]:
     if not episodes or not all(schema.has_any(["actions"], parts) for parts in episodes.values()):
         return {}
     lengths = {max(arrays[name].shape[:1] for name, _ in parts.values()) for parts in episodes.values()}
-    if len(lengths) == 1 and not schema.has_any(("rewards", *FLAGS), episodes[min(episodes)]):
+    first = episodes[min(episodes)]
+    are_entries = len(lengths) == 1 and all(len(arrays[name].shape) <= 1 for name, _ in first.values())
+    if are_entries and not schema.has_any(("rewards", *FLAGS), first):
         return {}
     return {str(number): episodes[number] for number in sorted(episodes)}
 

@@ -12,7 +12,7 @@ from rlpolicy.errors import DataError
 from rlpolicy.formats import blocks
 from rlpolicy.formats.array_episodes import ArrayEpisodeReader, episode_groups, episode_parts
 from rlpolicy.formats.array_files import ArrayFile, Arrays, open_hdf5, read_array
-from rlpolicy.formats.blocks import MAX_CELL_BYTES, Block, Chunk, ColumnFilter, FileReader, NoStepsError
+from rlpolicy.formats.blocks import EPISODE_ARRAYS, MAX_CELL_BYTES, Block, Chunk, ColumnFilter, FileReader, NoStepsError
 from rlpolicy.formats.episodes import Origin, nonzero_rows
 from rlpolicy.formats.schema import FLAGS, ColumnMap, Schema, file_columns, missing_columns_message, names_in
 
@@ -64,8 +64,8 @@ class ArrayReader(FileReader):
         if self._envs and not self._is_time_major(arrays, column_map):
             raise DataError(
                 f"The arrays of {self.name} all begin with the axes [{self._length}, {self._envs}], and neither next "
-                "observations nor end flags show these to be [time, env]. Save them with one step a row, or each "
-                "episode in a file of its own."
+                "observations nor end flags show these to be [time, env]. Save them with one step a row. "
+                f"{EPISODE_ARRAYS}"
             )
         self.unit, self.whole_bytes = "step" if self._envs else "row", row_bytes * self.size
 

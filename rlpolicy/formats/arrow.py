@@ -12,13 +12,14 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlpolicy.errors import DataError
 from rlpolicy.formats import blocks
-from rlpolicy.formats.blocks import MAX_CELL_BYTES, Block, Chunk, ColumnFilter, FileReader, file_errors
+from rlpolicy.formats.blocks import MAX_CELL_BYTES, Block, Chunk, ColumnFilter, FileReader, check_expansion, file_errors
 from rlpolicy.formats.episodes import Origin
 from rlpolicy.formats.pickles import COMPRESSED_PREFIX
 from rlpolicy.storage import as_path
@@ -31,6 +32,8 @@ _RESPELLINGS = [(_STORED_KEY, EXTENSION_NAME)] + [
     (base64.b64encode(_STORED_KEY[shift : shift + 18]), base64.b64encode(EXTENSION_NAME[shift : shift + 18]))
     for shift in range(3)
 ]
+ARROW_STREAM = b"\xff\xff\xff\xff"
+_FRAME_MAGICS = (0xFD2FB528, 0x184D2204)  # of Zstandard and LZ4
 _FEW_ROWS = 256
 
 
@@ -118,25 +121,27 @@ def list_columns(schema: Any) -> list[str]:
 
 
 class _RespelledFile(io.BufferedReader):
-    """A file with the extension key respelled in its footer. After the footer come its 4-byte length and `magic`."""
+    """A file with the extension key respelled in its schema.
+
+    That is in a footer, after which come its 4-byte length and `magic`. An Arrow stream has it at the start.
+    """
 
     def __init__(self, path: str, magic: bytes) -> None:
         super().__init__(as_path(path).open("rb"))
-        footer_end = self.seek(max(self.seek(0, os.SEEK_END) - 4 - len(magic), 0))
-        footer_length = int.from_bytes(super().read(4), "little")
-        self._footer_start = self.seek(max(footer_end - footer_length, 0))
-        self._footer = super().read()
+        size = self.seek(0, os.SEEK_END)
+        length_start = self.seek(4 if magic == ARROW_STREAM else max(size - 4 - len(magic), 0))
+        length = min(int.from_bytes(super().read(4), "little"), size)
+        self._schema_start = self.seek(8 if magic == ARROW_STREAM else max(length_start - length, 0))
+        self._schema = super().read(length)
         for old, new in _RESPELLINGS:
-            self._footer = self._footer.replace(old, new)
+            self._schema = self._schema.replace(old, new)
         self.seek(0)
 
     def read(self, size: int | None = -1, /) -> bytes:
-        start = self.tell() - self._footer_start  # negative before the footer
+        start = self.tell() - self._schema_start  # negative before the schema
         data = super().read(size)
-        end = start + len(data)
-        if end <= 0:
-            return data
-        return data[: max(-start, 0)] + self._footer[max(start, 0) : end]
+        before, inside = max(-start, 0), self._schema[max(start, 0) : max(start + len(data), 0)]
+        return data[:before] + inside + data[before + len(inside) :] if inside else data
 
 
 @contextmanager
@@ -148,9 +153,25 @@ def open_parquet(path: str) -> Iterator[Any]:
 
 @contextmanager
 def open_arrow(path: str) -> Iterator[Any]:
-    """A reader of an Arrow file's record batches."""
-    with _RespelledFile(path, b"ARROW1") as file:
-        yield pa.ipc.open_file(file)
+    """A reader of the record batches in an Arrow file or stream."""
+    with as_path(path).open("rb") as stored:
+        is_stream = stored.read(4) == ARROW_STREAM
+    with _RespelledFile(path, ARROW_STREAM if is_stream else b"ARROW1") as file:
+        yield pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+
+
+def _count_batches(stream_path: str) -> int:
+    with as_path(stream_path).open("rb") as file:
+        return sum(message.type == "record batch" for message in pa.ipc.MessageReader.open_stream(file))
+
+
+def _unpacked_bytes(path: str) -> float:
+    """What the compressed buffers near the start of an Arrow file declare. Each is its length and then a frame."""
+    with as_path(path).open("rb") as file:
+        data = file.read(2 * blocks.BLOCK_BYTES)
+    words = np.frombuffer(data, "<u8", len(data) // 8)
+    lengths = words[:-1][np.isin(words[1:].astype(np.uint32), _FRAME_MAGICS)]
+    return float(lengths[lengths < 1 << 44].sum())  # a larger one is data that looks like a frame by chance
 
 
 class ParquetReader(FileReader):
@@ -212,21 +233,28 @@ class ParquetReader(FileReader):
 
 
 class ArrowReader(FileReader):
-    """An Arrow (Feather) file with one step a row. A chunk is a record batch; its key is its index and first row."""
+    """An Arrow (Feather) file or stream. A chunk is a record batch; its key is its index and first row."""
 
     def __init__(self, path: str) -> None:
         with open_arrow(path) as file:
             super().__init__(path, path, Origin("arrow"), as_path(path).stat().st_size, file.schema.names)
             self.list_columns = list_columns(file.schema)
+            self._is_stream = isinstance(file, pa.ipc.RecordBatchStreamReader)
+            self._batch_count = _count_batches(path) if self._is_stream else file.num_record_batches
+        check_expansion(path, _unpacked_bytes(path), self.stored_bytes)
 
     def chunks(self, keys: Sequence[Any] | None = None, needed: ColumnFilter = list) -> Iterator[Chunk]:
         first_rows = dict(keys or ())
         with open_arrow(self.path) as file:
             row = 1
-            for index in first_rows or range(file.num_record_batches):
-                batch = file.get_batch(index)
+            indices = first_rows or range(self._batch_count)
+            if self._is_stream:
+                batches = (pair for pair in enumerate(islice(file, max(indices, default=-1) + 1)) if pair[0] in indices)
+            else:
+                batches = ((index, file.get_batch(index)) for index in indices)
+            for index, batch in batches:
                 row = first_rows.get(index, row)
                 if len(batch):
                     block = Block(table_columns(batch, batch.schema.names, self.name), np.arange(len(batch)) + row)
-                    yield Chunk((index, row), [block], 1 / file.num_record_batches)
+                    yield Chunk((index, row), [block], 1 / self._batch_count)
                 row += len(batch)

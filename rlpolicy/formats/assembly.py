@@ -12,7 +12,8 @@ from gymnasium import spaces
 from rlpolicy.errors import DataError
 from rlpolicy.formats.blocks import ONE_STEP_A_ROW, ROW_BITS
 from rlpolicy.formats.episodes import Episodes, Origin, Tree, layout, leaves, take
-from rlpolicy.formats.schema import FLAGS, IDS
+from rlpolicy.formats.padding import MEANINGS, MOVES_WITH
+from rlpolicy.formats.schema import FLAGS, IDS, PADDINGS
 from rlpolicy.formats.spaces import Space, fits, leaves_with_spaces, reshape_to
 from rlpolicy.formats.steps import (
     SKIP_HINT,
@@ -277,6 +278,7 @@ class _Assembler:
         if not len(self.order):
             return None
         self._sort_by_time()
+        self._remove_padding()
         self._take_closing_rows(checker)
         if not len(self.order):
             return None
@@ -355,6 +357,23 @@ class _Assembler:
         goes_on_after_end &= ~self.columns["_is_closing"][order[1:]]
         return np.r_[keys[twins[differ | is_rerun]], keys[1:][goes_on_after_end]]
 
+    def _remove_padding(self) -> None:
+        """Move each action and reward to the row of the observation before it. Last rows become closing rows."""
+        order, columns, places = self.order, self.columns, PADDINGS[self.facts.padding]
+        if not places:
+            return
+        self.origin.note(f"The rows are read with the padding {self.facts.padding!r}: {MEANINGS[self.facts.padding]}.")
+        begins, gaps = self._find_boundaries()
+        is_last, before_gap = np.r_[begins[1:], True], np.r_[gaps[1:], False]
+        next_rows = np.arange(len(self.table))
+        next_rows[order[:-1]] = order[1:]
+        for moved in (MOVES_WITH[name] for name, place in places.items() if place == "first"):
+            columns |= take({name: columns[name] for name in moved if name in columns}, next_rows)
+        columns["_is_closing"][order[is_last]] = True
+        unusable = np.zeros(len(self.table), bool)
+        unusable[order] = (is_last & (begins | gaps)) | (before_gap & ("first" in places.values()))
+        self._drop_bad_rows(unusable)
+
     def _take_closing_rows(self, checker: _RowChecker) -> None:
         """Give the observation and the flags of a row without an action to the step before. It must end an episode."""
         order, columns = self.order, self.columns
@@ -369,11 +388,15 @@ class _Assembler:
         closes = is_closing & is_last & ~begins & ~np.r_[False, is_closing[:-1]]
         if len(stray := order[is_closing & ~closes]):
             location = self.facts.describe(columns["_location"][stray].min())
-            checker.report(f"{location}: its action is empty, but it is not the row after an episode's last step")
+            cause = "its action is empty, but it is not the row after an episode's last step"
+            if is_closing[0]:
+                cause += f'. If {MEANINGS["first"]}, give the schema {{"padding": "first"}}'
+            checker.report(f"{location}: {cause}")
             self.origin.note(SKIPPED_ROWS, len(stray))
         used = np.flatnonzero(closes & ~self.follows_skipped[order])
         rows, steps = order[used], order[used - 1]
-        self._note(_CLOSING_ROWS, rows)
+        if self.facts.padding == "none":
+            self._note(_CLOSING_ROWS, rows)
         self.closing_row[steps] = rows
         for name in FLAGS:
             columns[name][steps] |= columns[name][rows] & ~ended[used - 1]

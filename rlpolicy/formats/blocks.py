@@ -1,6 +1,7 @@
 """What the readers of all formats share: their interface, the blocks of rows that they return, and the size limits."""
 
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,14 +22,18 @@ ROW_BITS = 40
 """A location is a file's number shifted left by this many bits, plus the number of a row in that file."""
 MAX_DEPTH = 32
 TOO_DEEP = f"it is nested past the limit of {MAX_DEPTH} levels"
+EPISODE_ARRAYS = (
+    "Arrays of [episode, time] need an end flag in each last step and nowhere else; or save each episode, without "
+    "padding, in a file of its own."
+)
 ONE_STEP_A_ROW = (
     "If a row holds a whole episode, give it an episode id and one reward for each action. If it holds several "
-    "environments, save the data with one step a row."
+    f"environments, save the data with one step a row. {EPISODE_ARRAYS}"
 )
-MAX_EXPANSION, MAX_TEXT_EXPANSION = 1000, 250
-"""How many times larger than its file the data may be. Real text shrinks far less than images do."""
-FREE_EXPANSION_BYTES = 32 << 20
-"""Data up to this size may come from a file of any size."""
+MAX_EXPANSION = 1000
+"""How many times larger than its file the data may be. For text, which shrinks less, it is a quarter of that."""
+FREE_EXPANSION_BYTES = 256 << 20
+"""Data up to this size may come from a file of any size. For text, which takes longer to read, it is an eighth."""
 
 ColumnFilter = Callable[[list[str]], list[str]]
 """Takes the names of a file's columns, and returns those that will be used."""
@@ -148,12 +153,13 @@ def describe_error(error: Exception) -> str:
     return text.rstrip(".") or type(error).__name__
 
 
-def check_expansion(name: str, expanded: float, stored: Callable[[], float], limit: int = MAX_EXPANSION) -> None:
+def check_expansion(name: str, expanded: float, stored: Callable[[], float], is_text: bool = False) -> None:
     """Refuse data whose `expanded` bytes are far more than the `stored` ones that they come from."""
-    if expanded > FREE_EXPANSION_BYTES and expanded > limit * stored():
+    free, limit = (FREE_EXPANSION_BYTES // 8, MAX_EXPANSION // 4) if is_text else (FREE_EXPANSION_BYTES, MAX_EXPANSION)
+    if expanded > free and os.environ.get("RLPOLICY_ALLOW_EXPANSION") != "1" and expanded > limit * stored():
         raise DataError(
-            f"{name} expands past the limit of {limit:,} times its stored size. If it is real data, save it without "
-            "compression."
+            f"{name} expands past the limit of {limit:,} times its stored size. If it is real data, such as nearly "
+            "blank images, set the environment variable RLPOLICY_ALLOW_EXPANSION=1."
         )
 
 

@@ -47,7 +47,7 @@ _FLAG_WORDS = {
 _MISSING_WORDS = ("na", "n/a", "#n/a", "null", "none", "-")
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
 _CURRENCY = "[ \xa0]*[$€£¥][ \xa0]*"
-_ACCOUNTING_NEGATIVE = r"^\([$€£¥]?(\d+(\.\d+)?|\d{1,3}(,\d{3})+\.\d+)\)$"  # (12.5)
+_ACCOUNTING_NEGATIVE = r"^\([$€£¥]?((\d+|\d{1,3}(,\d{3})+)(\.\d+)?)\)$"  # (12.5)
 _LEADING_DIGITS = r"^[-+]?[1-9]\d{0,2}"
 _AMBIGUOUS = {mark: rf"{_LEADING_DIGITS}[{mark}]\d{{3}}$" for mark in ",."}  # 1,234: thousands, or a fraction?
 
@@ -296,7 +296,8 @@ def _decode_text(texts: Any, reject: Reject, decimal_mark: str) -> Tree:
     if 2 * sum(cell.startswith(COMPRESSED_PREFIX) for cell in sample) >= len(sample):
         return _decode_each(texts, SafeUnpickler().decompress, reject)
     bracketed = [cell for cell in sample if cell.startswith(("[", "(", "{", "array", "tenso"))]
-    if 2 * sum(not re.match(_ACCOUNTING_NEGATIVE, cell) for cell in bracketed) < len(sample):
+    tuples = [c for c in bracketed if re.match(r"\(\d+,[\d,]+\)", c) or not re.match(_ACCOUNTING_NEGATIVE, c)]
+    if 2 * len(tuples) < len(sample):
         numbers, bad = _parse_numbers(texts, decimal_mark)
         reject(bad, lambda row: _why_not_a_number(texts[row].as_py()))
         return numbers
@@ -328,23 +329,31 @@ def _parse_numbers(texts: Any, decimal_mark: str) -> tuple[np.ndarray, np.ndarra
         texts = pc.if_else(pc.is_in(lower, pa.array(words, lower.type)), digit, texts)
     if (numbers := _cast_to_numbers(texts)) is not None:
         return numbers, ambiguous
-    texts = pc.replace_substring_regex(texts, _CURRENCY, "")
+    is_money = matches(texts, _CURRENCY)
+    currency = re.sub("[^$€£¥]", "", texts[int(is_money.argmax())].as_py())
+    in_other_currency = is_money & ~matches(texts, re.escape(currency))
+    texts = _respell_signs(pc.replace_substring_regex(texts, _CURRENCY, ""))
     if decimal_mark != ".":
         ambiguous = matches(texts, _AMBIGUOUS["." if decimal_mark else ","])
+        ambiguous = ambiguous | (is_money & matches(texts, _AMBIGUOUS["."]))
     texts = _respell_numbers(texts, decimal_mark)
     good = matches(texts, _NUMBER)
     numbers = _cast_to_numbers(pc.if_else(good, texts, "0"))
     assert numbers is not None
-    return numbers, ambiguous | ~good
+    return numbers, ambiguous | in_other_currency | ~good
 
 
-def _respell_numbers(texts: Any, decimal_mark: str) -> Any:
-    """Rewrite `np.float32(1.5)`, `+1.5`, `(1.5)`, `1.5-`, `1,5`, `1 234,5` and `150%` as plain numbers."""
+def _respell_signs(texts: Any) -> Any:
+    """Rewrite `np.float32(1.5)`, `+1.5`, `(1.5)` and `1.5-` with at most a minus in front."""
     texts = pc.replace_substring_regex(texts, r"^np\.\w+\((.*)\)$", r"\1")
     texts = pc.replace_substring(texts, "\u2212", "-")
     texts = pc.replace_substring_regex(texts, r"^\+", "")
     texts = pc.replace_substring_regex(texts, r"^(\d[\d.,]*)-$", r"-\1")
-    texts = pc.replace_substring_regex(texts, _ACCOUNTING_NEGATIVE, r"-\1")
+    return pc.replace_substring_regex(texts, _ACCOUNTING_NEGATIVE, r"-\1")
+
+
+def _respell_numbers(texts: Any, decimal_mark: str) -> Any:
+    """Rewrite `1,5`, `1 234,5` and `150%` as plain numbers."""
     space = "[ '\u2019\xa0\u202f]"
     one_comma = r"|,\d{3}" if decimal_mark == "." else ""
     # For each thousands separator, what must follow the leading digits for it to be one.
@@ -360,8 +369,11 @@ def _respell_numbers(texts: Any, decimal_mark: str) -> Any:
 
 
 def _why_not_a_number(cell: str) -> str:
-    if any(re.match(pattern, re.sub(_CURRENCY, "", cell)) for pattern in _AMBIGUOUS.values()):
+    amount = re.sub(_CURRENCY, "", cell)
+    if any(re.match(pattern, amount.strip("()-\u2212")) for pattern in _AMBIGUOUS.values()):
         return f"{cell!r} could be a fraction or a number of thousands; save the file without thousands separators"
+    if amount != cell and re.search(r"\d", amount):
+        return f"{cell!r:.60} is not an amount in the currency of the rows before it"
     return f"{cell!r:.60} {MISSING_VALUE if cell.lower() in _MISSING_WORDS else 'is not a number'}"
 
 
@@ -377,6 +389,9 @@ def parse_dates(texts: Any) -> Any:
     else:
         year = "%Y" if matches(texts[:1], r"\d{4}").all() else "%y"
         orders = [f"{start} {year}" for start in ("%d %m", "%m %d", "%d %b", "%b %d,")]
+        fields = pc.extract_regex(texts, r"^(?P<first>\d\d) \d\d? (?P<last>\d\d?)\b")
+        if not fields.null_count and len(fields.field(0).unique()) < len(fields.field(1).unique()):
+            orders.append("%y %m %d")  # the year is what changes least
     for order in orders:
         layouts = [order + time for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")]
         for cells in (texts[:1], texts):
@@ -385,8 +400,8 @@ def parse_dates(texts: Any) -> Any:
                 break
         else:
             readings.append(dates)
-    if len(readings) > 1 and readings[0] != readings[1]:
-        raise ValueError("its dates could begin with the day or with the month. Save them like 2024-01-31")
+    if any(dates != readings[0] for dates in readings):
+        raise ValueError("its dates could begin with the day, the month or the year. Save them like 2024-01-31")
     return readings[0] if readings else None
 
 

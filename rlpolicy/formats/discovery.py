@@ -5,7 +5,7 @@ import os
 import re
 import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -13,10 +13,8 @@ from urllib.parse import unquote
 from rlpolicy.errors import ConfigError, DataError
 from rlpolicy.formats.array_files import ArrayFile, hdf5_member, open_hdf5
 from rlpolicy.formats.arrays import array_reader
-from rlpolicy.formats.arrow import EXTENSION_NAME, ArrowReader, ParquetReader, list_columns, open_parquet
+from rlpolicy.formats.arrow import ARROW_STREAM, EXTENSION_NAME, ArrowReader, ParquetReader, list_columns, open_parquet
 from rlpolicy.formats.blocks import (
-    MAX_EXPANSION,
-    MAX_TEXT_EXPANSION,
     DataFile,
     FileReader,
     NoStepsError,
@@ -62,14 +60,15 @@ def discover(paths: Paths, schema: Schema, action_units: str | None) -> tuple[li
     if not isinstance(roots, Sequence) or not roots or not all(isinstance(root, _ONE_PATH) for root in roots):
         raise ConfigError(f"The data's path must be a file, a folder, a glob or a list of them, not {paths!r:.80}.")
     ignored: list[str] = []
-    by_real_path: dict[AnyPath, str] = {}
+    by_real_path: dict[tuple[AnyPath, str], str] = {}
+    real_folder, absolute_folder = cache(resolved), cache(absolute)
     for root in roots:
         for path in _list_data_files(as_path(root), schema, ignored):
-            by_real_path.setdefault(resolved(path), path)
-    found = list(by_real_path.values())
-    readers = _open_readers(found, schema, ignored)
+            file = resolved(path) if os.path.islink(path) else as_path(path)
+            by_real_path.setdefault((real_folder(file.parent), file.name), path)
+    readers = _open_readers(list(by_real_path.values()), schema, ignored)
 
-    folders = [absolute(reader.path).parent for reader in readers]
+    folders = [absolute_folder(as_path(reader.path).parent) for reader in readers]
     top = common_folder([root for root in map(as_path, roots) if is_dir(root)] + folders)
     files = []
     for number, (reader, folder) in enumerate(zip(readers, folders, strict=True)):
@@ -131,10 +130,12 @@ def _walk(folder: AnyPath) -> Iterator[AnyPath]:
 
 def _natural_order(path: str) -> list[Any]:
     """A sort key that puts `part-2` before `part-10`."""
-    return [
-        [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]+)", part))]
-        for part in Path(path).parts
-    ]
+    return [_natural_parts(name) for name in Path(path).parts]
+
+
+@lru_cache(64)  # for the names of folders
+def _natural_parts(name: str) -> list[Any]:
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def _first_bytes(path: str, size: int) -> bytes:
@@ -242,12 +243,17 @@ def _open_file(path: str, head: bytes, schema: Schema) -> list[FileReader | None
         return [_open_parquet(path)]
     if not head:
         return [None]
-    if head.startswith(_ARROW):
+    if head.startswith((_ARROW, ARROW_STREAM)):
         return [ArrowReader(path)]
     if head.startswith(_HDF5):
         with open_hdf5(path) as file:
-            first = hdf5_member(file, name) if (name := next(iter(file), "")).startswith("episode_") else None
-            is_minari = isinstance(first, Mapping) and {"observations", "terminations", "truncations"} <= set(first)
+            first = hdf5_member(file, name) if (name := next(iter(file), "")) else file
+            if "pandas_type" in first.attrs:
+                raise NoStepsError(
+                    f"{path} comes from pandas' to_hdf, which stores pickles. Save the table with to_parquet instead."
+                )
+            is_minari = name.startswith("episode_") and isinstance(first, Mapping)
+            is_minari = is_minari and {"observations", "terminations", "truncations"} <= set(first)
         return [MinariReader([path], path, {}) if is_minari else array_reader(ArrayFile(path, "hdf5"), schema)]
     if head.startswith(_ZIP):
         return _open_zip(path, schema)
@@ -281,6 +287,8 @@ def _open_parquet(path: str) -> FileReader:
         reader.list_columns = list_columns(fields) if origin.format == "parquet" else ()
         unpacked = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
         reader.whole_bytes = max(unpacked, 8 * len(fields) * reader.size)
+        if origin.format != "rlpolicy":
+            check_expansion(path, unpacked, reader.stored_bytes)
         return reader
 
 
@@ -291,8 +299,7 @@ def _open_zip(path: str, schema: Schema) -> list[FileReader | None]:
             raise ValueError("the directory of its members is damaged")
         sizes = {info.filename: info.file_size for info in archive.infolist() if not info.is_dir()}
         is_npz = any(name.endswith(".npy") for name in sizes)
-        limit = MAX_EXPANSION if is_npz else MAX_TEXT_EXPANSION
-        check_expansion(path, sum(sizes.values()), lambda: stored.seek(0, os.SEEK_END), limit)
+        check_expansion(path, sum(sizes.values()), lambda: stored.seek(0, os.SEEK_END), is_text=not is_npz)
     if is_npz:
         return [array_reader(ArrayFile(path, "npz"), schema)]
     if "xl/workbook.xml" in sizes or "content.xml" in sizes:

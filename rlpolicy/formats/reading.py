@@ -160,13 +160,14 @@ class Recording:
     ) -> None:
         if action_units is not None:
             choice("action_units", action_units, ("policy", "environment"))
+        self._schema = Schema(schema)
         self._options = ReadOptions(
             flag("skip_bad_rows", skip_bad_rows),
             choice("dones", dones, DONES),
             flag("ignore_final_observation", ignore_final_observation),
             needs_probabilities,
+            self._schema.settings.get("padding"),
         )
-        self._schema = Schema(schema)
         files, self.origin = discover(path, self._schema, action_units)
         self.files = [file.reader.path for file in files]
         self._files = with_small_files_joined(files)

@@ -19,6 +19,7 @@ from rlpolicy.formats.arrow import matches, pa, pc
 from rlpolicy.formats.blocks import ROW_BITS, Block, Chunk, DataFile, FileReader, check_expansion, file_errors
 from rlpolicy.formats.conversion import BlockConverter
 from rlpolicy.formats.episodes import Tree, leaves
+from rlpolicy.formats.padding import PaddingFinder
 from rlpolicy.formats.schema import FLAGS, IDS, MARKERS, Schema, file_columns, missing_columns_message
 from rlpolicy.formats.steps import (
     SKIPPED_ROWS,
@@ -92,6 +93,8 @@ class Scan:
             self.notes.append(ReadNote(_UNREADABLE, len(converter), converter.first_error))
             return []
         ids = converter.convert_ids()
+        if self._options.padding == "first":
+            ids.columns["_is_first"] |= ids.columns["_is_closing"]
         numbering.label(ids, file, block.env, "new_obs" in converter.column_map, _implied_end_flag(converter))
         if self._index is not None:
             self._index.add_block(reader, block, converter, ids)
@@ -231,7 +234,7 @@ class EpisodeNumbering:
     ) -> np.ndarray:
         columns = table.columns
         ended, is_first, t = table.ends(), columns["_is_first"], columns.get("t", np.full(len(table), np.nan))
-        episodes, is_closing = np.zeros(len(table), np.int64), columns["_is_closing"]
+        episodes, is_closing = np.zeros(len(table), np.int64), columns["_is_closing"] & ~is_first
         for rows in group_rows(table.agent_keys()):
             first, last = rows[0], rows[-1]
             agent = env, table.label("module_id", first), table.label("agent_id", first)
@@ -295,7 +298,8 @@ class DatasetIndex:
         self._has_no_boundaries, self._rows_are_unlinked = False, True
         self._no_rewards_message = "The rows have no column for rewards."
         self._time_limits = _TimeLimitFinder()
-        self._copies = _CopyFinder()
+        self._copies, self._padding = _CopyFinder(), PaddingFinder(options.padding)
+        self._has_closing_rows = self._t_outlasts_episodes = False
         self.needs_values = False
 
     def add_block(self, reader: FileReader, block: Block, converter: BlockConverter, ids: RowTable) -> None:
@@ -304,6 +308,7 @@ class DatasetIndex:
         rows_are_episodes = column_map.get("dones") is True
         if (flags == {"dones"} and not rows_are_episodes) or _implied_end_flag(converter) == "dones":
             self._time_limits.add(ids, converter.numbers_or_nan("rewards"))
+        self._has_closing_rows |= bool(ids.columns["_is_closing"].any())
         has_markers = bool(flags or column_map.keys() & {"eps_id", "t", "_episode_starts"})
         if not has_markers and "new_obs" not in column_map:
             self._has_no_boundaries = True
@@ -332,13 +337,16 @@ class DatasetIndex:
         self._flag_counts.update({name: int(columns[name].sum()) for name in FLAGS})
         if (t := columns.get("t")) is not None:
             self._early_t_counts.update({-1: int((t < 0).sum()), 0: int((t == 0).sum()), 1: int((t == 1).sum())})
+            follows_an_end = (table.ends() & columns["_id_is_generated"])[:-1] & ~columns["_is_closing"][1:]
+            self._t_outlasts_episodes |= bool((np.diff(t)[follows_an_end] == 1).any())
 
         # Minari's ids are counters too, but they are kept apart by a prefix for each dataset.
         has_weak_ids = (columns["_id_is_generated"] | columns["_id_is_counter"]).any()
         may_be_copy = len(self._readers) > 1 and (has_weak_ids or reader.origin.format.startswith("minari"))
         if may_be_copy and has_values:
             self._copies.add(table)
-        if not has_values and (may_be_copy or len(self._agents) > 1):  # the shapes of agents decide their groups
+        may_be_padded = self._padding.add(reader.name, converter.column_map, table)
+        if not has_values and (may_be_copy or may_be_padded or len(self._agents) > 1):  # agents are grouped by shape
             self.needs_values = True
 
     def conclude(self, numbering: EpisodeNumbering, notes: list[ReadNote]) -> tuple[DatasetFacts, list[ReadNote]]:
@@ -357,6 +365,9 @@ class DatasetIndex:
         else:
             stops_are_ends = self._options.dones == "terminated" and not flags_seen
         time_limit, time_limit_kind = self._time_limits.find()
+        padding = self._padding.find()
+        if time_limit and padding != "none" and not self._has_closing_rows:  # it has taken the padding for a step
+            time_limit, time_limit_kind = time_limit - 1, ""
         facts = DatasetFacts(
             files=[(reader.name, reader.unit) for reader in self._readers],
             is_multi_agent=is_multi_agent,
@@ -370,6 +381,7 @@ class DatasetIndex:
             first_t=None if is_multi_agent else self._first_t(),
             late_end_flags=dict(numbering.late_end_flags),
             copied_fragments=self._copies.find(),
+            padding=padding,
             no_rewards_message=self._no_rewards_message,
         )
         left_out = sorted(set().union(*partial.values()))
@@ -381,7 +393,7 @@ class DatasetIndex:
         """0 or 1, if most episodes begin there. If not, `t` counts something else, such as all steps of a run."""
         least = min((t for t, count in self._early_t_counts.items() if count), default=-1)
         is_common = self._early_t_counts[least] >= max(2, self._flag_counts.total() / 2)
-        return least if least >= 0 and is_common else None
+        return least if least >= 0 and is_common and not self._t_outlasts_episodes else None
 
 
 def final_rewards_stand_out(final_rewards: np.ndarray, low: float, high: float) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rlpolicy.arguments import choice
 from rlpolicy.errors import ConfigError, DataError, did_you_mean
 from rlpolicy.spaces.labels import Label, is_number, spellings
 
@@ -41,6 +42,13 @@ _ALL_NAMES = USUAL_NAMES | MARKERS
 IDS = ("eps_id", "agent_id", "module_id")
 FLAGS = ("terminateds", "truncateds", "dones")
 REQUIRED = ("obs", "actions", "rewards")
+PADDINGS = {
+    "none": {},
+    "last": {"actions": "last", "rewards": "last"},
+    "first": {"actions": "first", "rewards": "first"},
+    "both": {"actions": "last", "rewards": "first"},
+}
+"""For each value of a schema's `padding`: the row of an episode whose action is no real one, and that whose reward."""
 MAX_EXTRA_COLUMNS = 256
 NEXT_OBS = "_next/{}"
 """What a reader calls the next values of an observation's column, which it has cut from T + 1 of them."""
@@ -67,6 +75,12 @@ def _split_number(name: str) -> tuple[str, int]:
     """The normalized stem and the number of a name such as `obs_3` or `State[3]`. The stem is empty for other names."""
     match = re.fullmatch(r"(.*[^\d\[])\[?(\d{1,6})\]?", _normalize(name)[:200])
     return (match[1], int(match[2])) if match else ("", 0)
+
+
+@lru_cache(4096)
+def _forms(name: str) -> set[str]:
+    """A name, normalized: whole, up to its first key, and without its number."""
+    return {_normalize(name), _normalize(re.split(r"[./]", name)[0]), _split_number(name)[0]}
 
 
 def names_in(entry: Any) -> Iterator[str]:
@@ -107,6 +121,7 @@ class Schema:
     Attributes:
         given: For our column names, the user's entries, as in `ColumnMap`. `None` means that no column is to be used.
         categories: For columns of text, by their normalized names, the values that become 0, 1, 2 and so on.
+        settings: Its `padding`, if it has one.
     """
 
     def __init__(self, schema: Mapping[str, Any] | None) -> None:
@@ -114,10 +129,13 @@ class Schema:
             raise ConfigError(f'The schema must be a mapping such as {{"rewards": "profit"}}, not {schema!r:.80}.')
         self.given: dict[str, Any] = {}
         self.categories: dict[str, list[Label]] = {}
+        self.settings: dict[str, str] = {}
         self._resolved: dict[tuple[str, ...], ColumnMap] = {}
         for key, entry in (schema or {}).items():
             if key == "categories":
                 self.categories = _validate_categories(entry)
+            elif key == "padding":
+                self.settings[key] = choice("The schema's padding", entry, tuple(PADDINGS))
             elif column := self.standard_name(str(key)):
                 self.given[column] = _validate_entry(column, entry)
             elif key not in _IGNORED:
@@ -125,7 +143,10 @@ class Schema:
                 if isinstance(entry, str) and self.standard_name(entry):
                     hint = f" Our name comes first: {{{entry!r}: {key!r}}}."
                 keys = ", ".join(_ALL_NAMES)
-                raise ConfigError(f"A schema has no key {key!r}.{hint} Its keys are {keys} and categories.")
+                raise ConfigError(f"A schema has no key {key!r}.{hint} Its keys are {keys}, padding and categories.")
+        self._names = {column: set(map(_normalize, usual.split())) for column, usual in _ALL_NAMES.items()}
+        for column, entry in self.given.items():
+            self._names[column] |= {_normalize(form) for name in names_in(entry) for form in (name, name.split(".")[0])}
 
     @staticmethod
     def standard_name(name: str) -> str | None:
@@ -143,11 +164,7 @@ class Schema:
 
     def has_any(self, columns: Sequence[str], names: Iterable[str]) -> bool:
         """Whether any of a file's `names` is that of one of our `columns`, or of a part of one."""
-        wanted = {_normalize(name) for column in columns for name in _ALL_NAMES[column].split()}
-        for name in file_columns(self.given, *columns):
-            wanted |= {_normalize(name), _normalize(name.partition(".")[0])}
-        forms = (form for name in names for form in (name, re.split(r"[./]", name)[0], _split_number(name)[0]))
-        return any(_normalize(form) in wanted for form in forms)
+        return any(not self._names[column].isdisjoint(_forms(name)) for name in names for column in columns)
 
     def resolve(self, names: Sequence[str], file_name: str) -> ColumnMap:
         """The column map for a file with these columns. Raises `DataError` if observations or actions are missing."""
@@ -284,7 +301,7 @@ class _FileHeader:
 def merge_schemas(older: Mapping[str, Any] | None, newer: Mapping[str, Any] | None) -> dict[str, Any]:
     """What two schemas say, as plain data. The newer one wins."""
     old, new = Schema(older), Schema(newer)
-    return old.given | new.given | {"categories": old.categories | new.categories}
+    return old.given | old.settings | new.given | new.settings | {"categories": old.categories | new.categories}
 
 
 def align_schema(schema: Mapping[str, Any] | None, trained: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
@@ -301,7 +318,8 @@ def align_schema(schema: Mapping[str, Any] | None, trained: Mapping[str, Any] | 
     for name in map(_normalize, names_in([given.get("obs"), given.get("actions")])):
         if name not in categories and any(map(is_number, old.categories.get(name, ()))):
             categories[name] = old.categories[name]  # or its labels would be read as indices
-    return schema if (given, categories) == (new.given, new.categories) else given | {"categories": categories}
+    is_in_order = (given, categories) == (new.given, new.categories)
+    return schema if is_in_order else given | new.settings | {"categories": categories}
 
 
 def _align_columns(entry: Any, guide: Any, trained: Any) -> Any:

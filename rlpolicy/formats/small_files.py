@@ -1,6 +1,7 @@
 """Reading many small files as one. Converting a block has a fixed cost, which is that of thousands of rows."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain, groupby
 from typing import Any
 
@@ -84,21 +85,16 @@ class SmallFiles(FileReader):
                     yield block
 
 
-class _Unloadable:
-    """A column that raises its error only if it is used."""
-
-    def __init__(self, error: DataError) -> None:
-        self._error = error
-
-    def __call__(self) -> None:
-        raise self._error
+def _raise(error: DataError) -> None:
+    raise error
 
 
 def _loaded(column: Any) -> Any:
+    """The column's values; or, if they cannot be loaded, a column that raises only if it is used."""
     try:
         return column() if callable(column) else column
     except DataError as error:
-        return _Unloadable(error)
+        return partial(_raise, error)
 
 
 def _column_types(block: Block) -> Any:

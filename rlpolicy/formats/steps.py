@@ -128,6 +128,7 @@ class ReadOptions:
     dones: str
     ignore_final_observation: bool
     needs_probabilities: bool
+    padding: str | None
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,7 @@ class DatasetFacts:
         first_t: The `t` of an episode's first step, if `t` starts again in each episode.
         late_end_flags: By location, the end flag of rows that a start flag follows in the next block.
         copied_fragments: The sorted `fragment_hashes` of what repeats an earlier file, if anything does.
+        padding: Which of `PADDINGS` the rows have.
         no_rewards_message: What to say of data without rewards. A user's pre-learner may yet add them.
     """
 
@@ -162,6 +164,7 @@ class DatasetFacts:
     first_t: float | None
     late_end_flags: Mapping[int, str]
     copied_fragments: np.ndarray | None
+    padding: str
     no_rewards_message: str
 
     def describe(self, location: int) -> str:

@@ -29,7 +29,6 @@ from rlpolicy.formats import blocks
 from rlpolicy.formats.arrow import ArrowColumn, matches, pa, pa_csv, pa_json, pc, table_columns, to_mask
 from rlpolicy.formats.blocks import (
     MAX_DEPTH,
-    MAX_TEXT_EXPANSION,
     TOO_DEEP,
     Block,
     Chunk,
@@ -110,7 +109,7 @@ class TextFile:
 
     def _read_line(self, text: _Text, number: int) -> str:
         line = text.readline(blocks.MAX_CELL_BYTES + 1)
-        check_expansion(self.name, text.buffer.tell(), text.on_disk.tell, MAX_TEXT_EXPANSION)
+        check_expansion(self.name, text.buffer.tell(), text.on_disk.tell, is_text=True)
         if len(line) > blocks.MAX_CELL_BYTES:
             raise DataError(f"{self.name}, line {number}, is past the limit of {blocks.MAX_CELL_BYTES >> 20} MB.")
         return line
@@ -180,8 +179,8 @@ class TextReader(FileReader):
     header_lines = 0
 
     def body(self) -> str:
-        """All text after the header, with an end to its last line."""
-        return "".join(text for _, text, _ in self._file.runs(None, self.header_lines)) + "\n"
+        """All text after the header of a small file, with an end to its last line."""
+        return (self._file.head(self.whole_bytes) + "\n").split("\n", self.header_lines)[-1]
 
     @abstractmethod
     def parse_regular(self, text: str, first_line: int) -> Block | None:
@@ -213,7 +212,7 @@ def _split_line(line: str, delimiter: str) -> list[str]:
     return [cell.strip().strip("\ufeff\u200b").removeprefix("# ") for cell in cells]
 
 
-@lru_cache(8)  # the files of one folder mostly share a header
+@lru_cache(64)  # the files of one folder mostly share a header
 def _header_score(line: str, delimiter: str, schema: Schema) -> tuple[int, int]:
     """How many of a line's cells are known names, and how many are not empty."""
     cells = _split_line(line, delimiter)
@@ -245,9 +244,9 @@ def _find_header(lines: list[str], schema: Schema, file_name: str) -> tuple[int,
 
 def _find_decimal_mark(lines: list[str], delimiter: str) -> str:
     """The mark that most numbers show in a place where it cannot separate thousands, or `""`."""
-    text = "\n".join(lines)
-    if re.search(r'[" ]', text):
-        text = "\n".join(cell for line in lines for cell in _split_line(line, delimiter))
+    text = re.sub(r"[$€£¥%]", "", "\n".join(lines))
+    if re.search(r'[" \xa0]', text):
+        text = "\n".join(cell for line in text.split("\n") for cell in _split_line(line, delimiter))
     elif delimiter == ",":
         return "." if re.search(r"\d\.(\d\d?|\d{4,})\b|\b0\.\d", text) else ""
     else:
@@ -256,7 +255,12 @@ def _find_decimal_mark(lines: list[str], delimiter: str) -> str:
     commas, points = (len(re.findall(fraction.format(mark), text)) for mark in (",", r"\."))
     if commas or points:
         return "," if commas > points else "."
-    return "," if delimiter == ";" and re.search(r"(?m)^-?\d+,\d+$", text) else ""
+    if delimiter != ";":
+        return ""
+    # A program that prints three decimals prints them in every row. A spreadsheet writes 987 below 1.234.
+    columns = map("\n".join, zip(*(_split_line(line, ";") for line in lines if line.strip()), strict=False))
+    has_thousands = any(re.search(r"(?m)^-?\d{1,3}$", cells) and re.search(r"\d\.\d{3}", cells) for cells in columns)
+    return "," if has_thousands or re.search(r"(?m)^-?\d+,\d+$", text) else ""
 
 
 _CsvRows = tuple[Any, np.ndarray, dict[int, str]]
@@ -460,8 +464,8 @@ class JsonReader(TextReader):
         if self._is_document:
             records = _parse_document(file, schema)
         values = [record for _, record in records[: 3 * _SAMPLED_OBJECTS] if not isinstance(record, str)]
-        episodes = [steps_as_columns(value, schema) for value in values[:_SAMPLED_OBJECTS]]
-        has_nested_steps = bool(episodes) and episodes[0] is not None
+        has_nested_steps = bool(values) and steps_as_columns(values[0], schema) is not None
+        episodes = (steps_as_columns(value, schema) for value in values[:_SAMPLED_OBJECTS])
         objects = [value for value in (episodes if has_nested_steps else values) if isinstance(value, dict)]
         first = objects[0] if objects else {}
         begins_like_batch = '"type": "' in head[:30] and "Batch" in head[:30]
@@ -489,7 +493,7 @@ class JsonReader(TextReader):
 
     @property
     def dialect(self) -> tuple[Any, ...]:
-        return *super().dialect, self._is_document
+        return *super().dialect, self._is_document, self.step_keys
 
     def parse_regular(self, text: str, first_line: int) -> Block | None:
         if self._is_document or self._has_batches or self.has_nested_steps:

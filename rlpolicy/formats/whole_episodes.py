@@ -34,10 +34,7 @@ def add_episode(builder: BlockBuilder, number: int, item: Item, schema: Schema, 
         number: Where the item is in its file.
         eps_id: The id, unless the item has its own. It is empty for a file's only item, which may be a plain table.
     """
-    if {
-        "acts",
-        "terminal",
-    } <= item.keys() and "terminateds" not in schema.given:  # in imitation, any end
+    if "acts" in item and "terminal" in item and "terminateds" not in schema.given:  # in imitation, any end
         item = {"dones" if name == "terminal" else name: value for name, value in item.items()}
     column_map = schema.resolve(list(item), file_name)
     obs, flags, ids = (_keys(item, column_map, *columns) for columns in (["obs"], FLAGS, IDS))

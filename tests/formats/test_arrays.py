@@ -72,7 +72,7 @@ def test_rows_that_are_whole_episodes_are_not_taken_for_steps():
     obs, actions = generator.normal(size=(20, 7, 3)), generator.integers(2, size=(20, 6))
     arrays = {"obs": obs[:, :-1], "actions": actions, "rewards": np.ones((20, 6))}
     at_end, anywhere = np.tile(np.arange(6) == 5, (20, 1)), generator.random((20, 6)) < 0.1
-    for others in ({}, {"dones": at_end}, {"dones": anywhere, "next_obs": obs[:, 1:]}):
+    for others in ({}, {"dones": at_end | anywhere}, {"dones": anywhere, "next_obs": obs[:, 1:]}):
         with pytest.raises(DataError, match="one step a row"):
             read(saved(**arrays, **others))
     frame(episode=range(20), obs=obs, actions=actions, reward=np.ones(20)).to_json("log.json", orient="records")

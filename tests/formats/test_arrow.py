@@ -74,6 +74,15 @@ def test_a_registered_type_never_sees_a_files_metadata(container, others, regist
     assert Path("ran").exists()  # the type is still registered for everybody else
 
 
+def test_nor_in_a_stream(registered):
+    table = marked(steps([[1.0, 2, 3]]), "obs", "ray.data.arrow_tensor_v2", "[3, 1]")
+    with pa.ipc.new_stream("log", table.schema) as writer:
+        writer.write_table(table)
+    Path("ran").unlink(missing_ok=True)
+    assert read_episodes("log")[0].obs.tolist() == [[[1], [2], [3]]]
+    assert not Path("ran").exists()
+
+
 def test_nor_in_minaris_files(registered):
     folder = writers.written(writers.minari_arrow, writers.sample())
     for path in folder.rglob("*.arrow"):

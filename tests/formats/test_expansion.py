@@ -16,7 +16,7 @@ import pytest
 from rlpolicy.errors import DataError
 from rlpolicy.formats import blocks
 from rlpolicy.formats.episodes import Episode, Episodes
-from rlpolicy.formats.reading import read_episodes
+from rlpolicy.formats.reading import Recording, read_episodes
 from rlpolicy.formats.recording import RecordingWriter
 
 TEXT = b"obs,action,reward\n" + b"1,0,1\n" * 400_000
@@ -54,6 +54,7 @@ WRITERS = {
     "npz": npz,
     "hdf5": hdf5,
     "parquet": lambda: pq.write_table(table(), "log", compression="zstd"),
+    "plain_parquet": lambda: pq.write_table(table(), "log", compression="zstd", use_dictionary=False),
     "arrow": lambda: pyarrow.feather.write_feather(table(), "log", compression="zstd"),
 }
 
@@ -68,6 +69,22 @@ def test_a_file_that_expands_too_far_is_refused(container):
     WRITERS[container]()
     with pytest.raises(DataError, match=r"expands past the limit of (250|1,000) times"):
         read_episodes("log", skip_bad_rows=True)
+
+
+@pytest.mark.parametrize("container", ["parquet", "arrow", "npz"])
+def test_the_variable_that_the_message_names_lets_it_be_read(container, monkeypatch):
+    WRITERS[container]()
+    with pytest.raises(DataError, match="RLPOLICY_ALLOW_EXPANSION=1"):
+        read_episodes("log")
+    monkeypatch.setenv("RLPOLICY_ALLOW_EXPANSION", "1")
+    assert read_episodes("log", {"dones": True}).steps == 40
+
+
+@pytest.mark.parametrize("container", ["plain_parquet", "arrow"])
+def test_declared_sizes_are_refused_before_anything_is_decompressed(container):
+    WRITERS[container]()
+    with pytest.raises(DataError, match="expands past"):
+        Recording("log")
 
 
 def test_real_data_and_our_own_recordings_are_read():

@@ -72,3 +72,10 @@ def test_only_a_long_read_shows_progress(monkeypatch, capsys):
     out, err = capsys.readouterr()
     assert not out
     assert "Reading: 100%" in err
+
+
+def test_a_key_of_one_json_file_does_not_change_what_anothers_flag_means():
+    Path("logs").mkdir()
+    for name in ("done", "terminated"):
+        Path(f"logs/{name}.jsonl").write_text(f'{{"obs": 1, "action": 0}}\n{{"obs": 2, "action": 0, "{name}": true}}\n')
+    assert [episode.terminated for episode in read("logs")] == [True, True]

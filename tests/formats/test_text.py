@@ -182,9 +182,17 @@ def test_dates_as_spreadsheets_save_them_order_the_steps(dates):
     assert found[0].rewards.tolist() == [1, 2]
 
 
-def test_dates_that_may_begin_with_day_or_month_are_refused():
-    with pytest.raises(DataError, match="column 't': its dates could begin with the day or with the month"):
-        read("episode,t,obs,action,reward\n1,2/1/2024,0,0,2\n1,1/2/2024,0,0,1\n")
+@pytest.mark.parametrize("dates", [("2/1/2024", "1/2/2024"), ("24/01/31", "24/02/01")])
+def test_dates_whose_parts_may_be_in_another_order_are_refused(dates):
+    with pytest.raises(DataError, match="column 't': its dates could begin with the day, the month or the year"):
+        read(f"episode,t,obs,action,reward\n1,{dates[0]},0,0,2\n1,{dates[1]},0,0,1\n")
+
+
+@pytest.mark.parametrize("rewards", [("987", "1.234"), ("1.500 €", "1.234 €"), ("12,50 €", "1.234")])
+def test_a_point_that_may_separate_thousands_is_refused(rewards):
+    with pytest.raises(DataError, match="could be a fraction or a number of thousands"):
+        read(f"obs;action;reward\n1;0;{rewards[0]}\n2;0;{rewards[1]}\n")
+    assert read("obs;action;reward\n1;0;1.500\n2;0;1.234\n")[0].rewards.tolist() == [1.5, 1.234]
 
 
 def test_cells_that_are_formatted_as_money_or_percentages():
@@ -193,6 +201,15 @@ def test_cells_that_are_formatted_as_money_or_percentages():
     assert read("obs;action;reward\n1;0;1.234,50 €\n1;0;0,5 €\n")[0].rewards.tolist() == [1234.5, 0.5]
     with pytest.raises(DataError, match="could be a fraction"):
         read("obs;action;reward\n0,5;0;1.234 €\n")
+
+
+def test_no_sign_or_currency_hides_a_doubt():
+    assert read('obs,action,reward\n0.5,0,"($1,234)"\n1,0,"($2,000)"\n')[0].rewards.tolist() == [-1234, -2000]
+    for cell in ("1,234-", "\u22121,234", "($1,234)"):
+        with pytest.raises(DataError, match="could be a fraction"):
+            read(f'obs,action,reward\n1,0,"{cell}"\n')
+    with pytest.raises(DataError, match="line 3, column 'reward': '¥500' is not an amount in the currency"):
+        read("obs,action,reward\n1,0,$5\n1,0,¥500\n")
 
 
 def test_a_json_document_may_have_comment_lines():

@@ -6,6 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from rlpolicy.errors import DataError
@@ -217,3 +218,48 @@ def test_a_lerobot_folder_needs_no_schema():
     Path("data/more.parquet").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
     with pytest.raises(DataError, match="git lfs pull"):
         read_episodes(".")
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+def test_arrays_of_episode_and_time_with_a_flag_in_each_last_step(extra):
+    rows = list(episodes([3, 3, 3], extra))
+    arrays = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+    at_end = np.tile(np.arange(3) == 2, (3, 1))
+    found = read(saved(**arrays, terminals=at_end & [[True], [False], [True]], timeouts=at_end & [[0], [1], [0]]))
+    assert ends(found) == "3T 3L 3T"
+    assert (found[1].obs[:, 1].tolist(), found[1].rewards.tolist()) == ([0.5, 1.5, 2.5], [20, 21, 22])
+    assert found[1].final_obs.tolist() == [2.5, 3.5] if extra else found[1].final_obs is None
+    with pytest.raises(DataError, match=r"Arrays of \[episode, time\] need an end flag"):
+        read(saved(**arrays))
+
+
+def test_numbered_demonstrations_of_one_length_are_not_joined_into_a_vector():
+    rows = enumerate(episodes([3, 3], 0))
+    found = read(saved(**{f"{name}_{number}": row[name] for number, row in rows for name in ("obs", "actions")}))
+    assert [episode.obs.shape for episode in found] == [(3, 2), (3, 2)]
+
+
+def test_an_arrow_stream_as_hugging_face_saves_trajectories():
+    rows = [
+        {"obs": e["obs"].tolist(), "acts": e["actions"], "rews": e["rewards"], "terminal": True} for e in episodes()
+    ]
+    table = pa.Table.from_pylist(rows)
+    with pa.ipc.new_stream("log.arrow", table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    found = read("log.arrow")
+    assert (ends(found), found[3].rewards.tolist()) == ("4T 2T 6T 3T", [40, 41, 42])
+    assert found[3].final_obs.tolist() == [4.5, 3.5]
+
+
+def test_a_table_from_to_hdf_is_named():
+    with h5py.File("log.h5", "w") as file:
+        file.create_group("df").attrs["pandas_type"] = b"frame"
+    with pytest.raises(DataError, match=r"to_hdf.*to_parquet"):
+        read_episodes("log.h5")
+
+
+def test_a_files_second_episode_has_its_beginning():
+    Path("logs").mkdir()
+    for number in range(3):
+        np.savez(f"logs/{number}.npz", obs=np.arange(6.0) + 10 * number, actions=[1] * 5, terminals=[0, 1, 0, 0, 1])
+    assert [(episode.start, len(episode)) for episode in read("logs")] == [(0, 2), (0, 3)] * 3
