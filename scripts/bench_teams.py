@@ -133,7 +133,7 @@ def work(job: dict[str, Any]) -> None:
     clock, result = Clock(job["seconds"]), {}
     if "agents" in job:
         result = train_crowd(job["agents"], clock)
-    elif job["runner"] == "benchmarl":
+    elif job["runner"] == "BenchMARL":
         train_benchmarl(SETTINGS[job["settings"]], clock)
     else:
         train_rlpolicy(SETTINGS[job["settings"]], job["runner"], clock)
@@ -145,19 +145,19 @@ def medians(results: list[dict[str, Any]], *keys: str) -> list[float]:
 
 
 def beside_benchmarl(rounds: int, seconds: float, benchmarl: str | None) -> None:
-    runners = {"traced": sys.executable} | ({"benchmarl": benchmarl} if benchmarl else {})
-    header("QMIX on simple_spread", "library", "steps/s", "× BenchMARL (range)", "start-up s", "peak MB")
-    for name in SETTINGS:
+    header("QMIX on simple_spread", "path", "steps/s", "× BenchMARL (range)", "start-up s", "peak MB")
+    for name, settings in SETTINGS.items():
+        paths = ["traced"] if settings["memory"] else ["fused", "traced"]  # compiling 25 steps of a GRU takes minutes
+        runners = dict.fromkeys(paths, sys.executable) | ({"BenchMARL": benchmarl} if benchmarl else {})
         runs: dict[str, list[dict[str, Any]]] = {runner: [] for runner in runners}
         for _ in range(rounds):
             for runner, python in runners.items():
                 job = {"runner": runner, "settings": name, "seconds": seconds}
-                runs[runner].append(in_fresh_process(__file__, job, python))
+                runs[runner].append(in_fresh_process(__file__, job, python, TQDM_DISABLE="1"))
         for runner, results in runs.items():
             rate, start_up, memory = medians(results, "rate", "start_up", "memory")
-            times = ratio(results, runs["benchmarl"]) if benchmarl and runner == "traced" else ""
-            library = "rlpolicy" if runner == "traced" else "BenchMARL"
-            row(name, library, f"{rate:,.0f}", times, f"{start_up:.1f}", f"{memory:.0f}")
+            times = ratio(results, runs["BenchMARL"]) if benchmarl and runner in paths else ""
+            row(name, runner, f"{rate:,.0f}", times, f"{start_up:.1f}", f"{memory:.0f}")
 
 
 def team_sizes(rounds: int, seconds: float) -> None:
