@@ -114,12 +114,15 @@ def measure(task: Task, seed: int, folder: Path, data: Path) -> dict[str, Any]:
     test += ["--data.episode_metrics", "[is_success]"] if task.success else []
     result = json.loads(rlpolicy(*test, *(["--opponent", task.opponent] if task.opponent else [])))
     score = result["win_rate"] if task.opponent else result["mean_return"] / task.agents
+    seats = {seat: rates["win_rate"] for seat, rates in result["seat_rates"].items()} if task.worst_seat else {}
+    score = min(seats.values(), default=score)
     return {
         "task": task.name,
         "seed": seed,
         "settings": fingerprint(task),
         "score": result["mean_metrics"]["is_success"] if task.success else score,
         **({"return": score} if task.success else {}),
+        **({"seats": seats} if seats else {}),
         "curve": learning_curve(run, task.agents),
     }
 

@@ -18,6 +18,7 @@ class Task:
         episodes: Greedy evaluation episodes for each seed.
         data: The folder of recordings to learn from.
         opponent: Score the share of episodes won against this.
+        worst_seat: Score that share from the seat where it is lowest.
         success: Score the share of episodes that end in success.
         expert: A function, as module:name, that plays ten episodes for each seed as its demonstrations.
         agents: Divide returns by this, for a score per agent.
@@ -32,6 +33,7 @@ class Task:
     episodes: int = 100
     data: str | None = None
     opponent: str | None = None
+    worst_seat: bool = False
     success: bool = False
     expert: str | None = None
     agents: int = 1
@@ -65,6 +67,17 @@ TUNED = [
         "0.86 (PettingZoo)",
         episodes=1000,
         opponent="random",
+    ),
+    Task(
+        "ppo/connect_four_strong",
+        "PPO self-play, connect four, share won against a script from the worse seat",
+        0.7,
+        "none",
+        seeds=3,
+        episodes=1000,
+        opponent="rlpolicy.envs.connect_four:win_or_block",
+        worst_seat=True,
+        every_seed=True,
     ),
     Task("appo/halfcheetah", "APPO with a lag of 1, HalfCheetah-v5", 5000, "6,214 (our PPO)", 3, 20),
     Task("pqn/cartpole", "PQN, CartPole-v1", 475, "495 (CleanRL)"),
