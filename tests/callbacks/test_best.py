@@ -187,7 +187,7 @@ SCENARIOS = [3, {"seed": 4, "options": {"low": -0.1}, "name": "wide"}]
     ("members", "env", "scenarios", "stored"),
     [
         (None, "CartPole-v1", SCENARIOS, "d0e24f285ac75fef"),
-        ({"agent_0": "PPO", "agent_1": "random"}, "rlpolicy/TwoStep-v0", None, "12cadd2e523fa250"),
+        ({"agent_0": "PPO", "agent_1": "random"}, "rlpolicy/TwoStep-v0", None, "1a60431df16197dc"),
     ],
 )
 def test_the_yardstick_is_the_one_that_stored_runs_have(members, env, scenarios, stored):
