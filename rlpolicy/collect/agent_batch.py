@@ -142,7 +142,10 @@ class AgentBatch:
 
     def _set_rows(self, rows: np.ndarray) -> None:
         self.rows, self.size = rows, rows.size
-        self.envs = np.argsort(rows.ravel()) // rows.shape[1]
+        places = np.argsort(rows.ravel())
+        self.envs = places // rows.shape[1]
+        if self._grows:
+            self.actor.row_places = places
 
     def _grow(self) -> None:
         num_envs, width = self.rows.shape
@@ -293,6 +296,7 @@ class AgentBatch:
     def state_dict(self) -> dict[str, Any]:
         """Each row's place in its episode. The collector saves the observations and the actor."""
         return {
+            "agents": self._agent_names(),
             "rows": self.rows,
             "occupants": self.occupants,
             "due": self.due,
@@ -309,14 +313,18 @@ class AgentBatch:
         num_envs, most = len(self.rows), len(self.agents)
         rows = state.get("rows", np.arange(num_envs * most).reshape(num_envs, most))
         self.occupants = state.get("occupants", np.arange(rows.size) % most)
-        fits = rows.shape[1] <= most if self._grows else np.array_equal(self.occupants, np.arange(self.size) % most)
-        if not (fits and len(rows) == num_envs and rows.size == len(state["due"])):
+        fits = self._grows or np.array_equal(self.occupants, np.arange(self.size) % most)
+        is_same_group = state.get("agents", names := self._agent_names()) == names
+        if not (fits and is_same_group and len(rows) == num_envs and rows.size == len(state["due"])):
             raise NotRestored(OTHER_LAYOUT)
         self._resize(rows)
         self.due, self.is_open, self._is_new = state["due"], state["open"], state["new"]
         self._free = [own[~(self.due | self.is_open)[own]].tolist() for own in rows]
         self.rewards, self._prev_rewards = state["paid"], state["last_paid"]
         self.mask, self._mask_kind = state["mask"], state["limit"]
+
+    def _agent_names(self) -> str:
+        return " ".join(map(str, self.agents))  # as one string, because a long list is slow to save
 
 
 def _with_more_rows(value: Any, added: int, blank: Any = 0) -> Any:

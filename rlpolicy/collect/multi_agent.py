@@ -205,7 +205,10 @@ class MultiAgentStepper:
         rows, returns, infos = self._rows[env], self._returns[env], turn.infos
         for agent in (*turn.rewards, *(turn.raw_rewards or ()), *turn.due):
             if agent not in self._places:
-                raise EnvError(f"environment {env} has the agent {agent!r}, which is not in its possible_agents")
+                raise EnvError(
+                    f"environment {env} has the agent {agent!r}, which is not in its possible_agents; list every id "
+                    "there, also those that it makes up as it goes"
+                )
         paid = {agent: _checked_reward(raw, env, agent) for agent, raw in turn.rewards.items()}
         for agent, reward in paid.items():
             if agent in rows:
@@ -224,10 +227,10 @@ class MultiAgentStepper:
                 if batch.is_open[row]:
                     batch.add_end(row, obs, terminated, infos.get(agent))
                     closed[agent] = AgentEnd(obs, terminated, not terminated)
+        for agent in sorted(turn.due.keys() - rows.keys(), key=self._places.__getitem__):  # in the roster's order
+            batch = self._batch_of(env, agent)
+            rows[agent] = batch, batch.take_row(env, agent)
         for agent, obs in turn.due.items():
-            if agent not in rows:
-                batch = self._batch_of(env, agent)
-                rows[agent] = batch, batch.take_row(env, agent)
             batch, row = rows[agent]
             batch.add_observation(row, obs, infos.get(agent))
             returns.setdefault(agent, 0.0)

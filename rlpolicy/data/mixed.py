@@ -89,10 +89,10 @@ class ReplayMembers:
     def state_dict(self) -> dict[str, Any]:
         """What `open` takes as `saved`. All ranks call this together."""
         members = self.members.items()
-        buffers = {name: member.replay.buffer for name, member in members if member.replay.settings.save_buffer}
+        replays = {name: member.replay for name, member in members if member.replay.settings.save_buffer}
         added = {name: member.added for name, member in members}
         state = {"added": added, "random": [name for name, member in members if member.acts_at_random]}
-        return state | (saved_buffers(buffers) if buffers else {})
+        return state | (saved_buffers(replays) if replays else {})
 
     @contextmanager
     def collecting(self, learners: Collection[str], env_steps: int, horizon: int | None) -> Iterator[None]:

@@ -192,6 +192,10 @@ class PolicyReplay:
 
     # Checkpoints.
 
+    def state_dict(self) -> dict[str, Any]:
+        """The buffer's, with how many rings each environment has."""
+        return self.buffer.state_dict() | {"width": self.buffer.num_rings // self._num_envs}
+
     def load(self, saved: Mapping[str, Any], trainer: Trainer) -> tuple[bool, bool]:
         """Load this rank's share of what `saved_buffers` gave. Fewer ranks share them all out, and more take copies.
 
@@ -212,8 +216,7 @@ class PolicyReplay:
 
     def _load(self, state: Mapping[str, Any]) -> None:
         buffer, policy = self.buffer, self._policy
-        slots, each = len(state["written"]) * state["length"], buffer.length * self._num_envs
-        self._widen(min(-(-slots // each), self._most_width))
+        self._widen(min(int(state.get("width", self._most_width)), self._most_width))
         buffer.load_state_dict(state)
         if "obs" not in state["columns"]:
             return
@@ -229,9 +232,9 @@ class PolicyReplay:
             raise ValueError("its observations are of another space")
 
 
-def saved_buffers(buffers: Mapping[str, ReplayBuffer]) -> dict[str, Any]:
+def saved_buffers(replays: Mapping[str, PolicyReplay]) -> dict[str, Any]:
     """Every rank's buffers, as the entry of a DataModule's state. All ranks call this together."""
-    ranks = gather_on_first_rank({name: buffer.state_dict() for name, buffer in buffers.items()})
+    ranks = gather_on_first_rank({name: replay.state_dict() for name, replay in replays.items()})
     return {BUFFERS: {_key(name, rank): one for rank, own in enumerate(ranks) for name, one in own.items()}}
 
 

@@ -426,7 +426,7 @@ class ReplayDataModule(OnlineDataModule):
         if self.save_buffer and self._loaded_state is not None:  # the loaded buffers have not been opened yet
             state = dict(self._loaded_state)
         elif self.save_buffer:
-            state = {"steps": self._steps_added} | saved_buffers(self.buffers)
+            state = {"steps": self._steps_added} | saved_buffers(self._replays)
         state |= super().state_dict()
         if self._filled_by is not None:
             state["warm_started"] = self._warm_started(self._filled_by)

@@ -369,7 +369,8 @@ def _by_policy(given: Any) -> dict[str, dict[str, Any]]:
     if not isinstance(given, Mapping | None) or not all(isinstance(own, Mapping) for own in (given or {}).values()):
         raise ConfigError(f"per_policy must be like {{q: {{buffer_size: 50000}}}}, but it is {given!r:.100}.")
     checked: dict[str, dict[str, Any]] = {}
-    for name, own in (given or {}).items():
+    for name, options in (given or {}).items():
+        own = {option: value for option, value in options.items() if value is not None}  # null leaves one out
         with _naming(name):
             settings = ReplaySettings(**{option: own[option] for option in own if option in _REPLAY_SETTINGS})
             values = vars(settings) | {"epochs": count("epochs", own.get("epochs", 1))}

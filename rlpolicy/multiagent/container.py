@@ -24,6 +24,7 @@ from rlpolicy.policy.mapping import EpisodeMapping, PolicyGroup, PolicyMapping, 
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.serving import act_by_agent
 from rlpolicy.policy.statistics import Counters, RolloutStats, Statistics, step_statistics
+from rlpolicy.policy.team import TeamBase
 from rlpolicy.policy.update import UpdateRule
 from rlpolicy.schedules import Schedule
 from rlpolicy.spaces.agents import AgentSpaces, listed
@@ -285,7 +286,7 @@ class MultiAgent(Policy):
         kinds = {agent: index for index, kind in enumerate(alike(spaces, spaces.agents)) for agent in kind}
         result = dict(playing)
         for name, member in self.policies.items():
-            if not (self.policies[member.of] if isinstance(member, PastVersions) else member).reads_state:
+            if not isinstance(self.policies[member.of] if isinstance(member, PastVersions) else member, TeamBase):
                 own = {kinds[agent] for agent in playing.get(name, ())} if any(kinds.values()) else {0}
                 result[name] = [agent for agent in spaces.agents if kinds[agent] in own]
         return {name: agents for name, agents in result.items() if agents}

@@ -5,6 +5,7 @@ Only the methods that run torch import it, so that a runner process need not.
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
@@ -13,7 +14,7 @@ import numpy as np
 
 from rlpolicy.columns import MASK, leaves, map_leaves
 from rlpolicy.distributions.draws import Generator
-from rlpolicy.policy.behaviours import Behaviour, State
+from rlpolicy.policy.behaviours import ROW_PLACES, Behaviour, State
 from rlpolicy.policy.pool import Network, VersionPool, Versions
 from rlpolicy.policy.spec import ActingSpec
 
@@ -68,6 +69,7 @@ class Actor:
         needs_torch: Whether any part of a step runs in torch.
         follows_weights: Whether it acts through views of the weights, and so needs no `sync` after an update.
         remembers: Whether it has any state, and so needs `observe`.
+        row_places: Set this if the rows are not in the order of their environments: each one's place in that order.
         pool: If it plays past versions, these take the place of the policy's own network.
     """
 
@@ -90,6 +92,7 @@ class Actor:
         self._frames: Any = None
         self._starts: np.ndarray | None = None
         self._exploration_state = {} if exploration_state is None else exploration_state
+        self.row_places: np.ndarray | None = None
         self.pool: VersionPool | None = None
         self.sync()
 
@@ -155,7 +158,10 @@ class Actor:
         step["action_dist_inputs"] = behaviour = inputs
         if self._exploration is not None:
             inputs = inputs if self._recentre is None else self._recentre(inputs)
-            step[_BEHAVIOUR] = behaviour = self._exploration.behaviour(inputs, self._exploration_state)
+            state: Any = self._exploration_state
+            if self.row_places is not None:
+                state = ChainMap(state, {ROW_PLACES: self.row_places})
+            step[_BEHAVIOUR] = behaviour = self._exploration.behaviour(inputs, state)
         if trees is None:
             actions = self._family.draw(behaviour, noise)
         else:

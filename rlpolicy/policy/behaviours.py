@@ -15,6 +15,9 @@ from rlpolicy.distributions.draws import LOG_ROOT_TWO_PI
 State = dict[str, np.ndarray]
 """What an exploration remembers, with a row for each environment. A row is zeroed when its episode ends."""
 
+ROW_PLACES = "row_places"
+"""The key under which `behaviour` finds an actor's `row_places` in its state, if the actor has any."""
+
 
 class Behaviour:
     """Draws from the policy's own distribution.
@@ -103,9 +106,8 @@ class EpsilonGreedyBehaviour(Behaviour):
             return _by_best_action(epsilon, inputs.shape[1])[inputs.argmax(1)]
         rows, legal = len(inputs), inputs > -np.inf
         first, total = self.place or (0, rows)
-        powers = (
-            np.linspace(1, 8, total).take(range(first, first + rows), mode="clip") if self.per_env else np.ones(rows)
-        )
+        places = first + state.get(ROW_PLACES, np.arange(rows))
+        powers = np.linspace(1, 8, total).take(places, mode="clip") if self.per_env else np.ones(rows)
         epsilon = epsilon**powers
         probabilities = legal * (epsilon / legal.sum(1))[:, None]
         probabilities[np.arange(rows), inputs.argmax(1)] += 1 - epsilon

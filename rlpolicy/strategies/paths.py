@@ -64,6 +64,8 @@ class PathChoice:
 
         if self.path != "stock" and (reason := reason_of_any_rank(unsupported_reason(trainer))):
             self.fall_back("stock", reason)
+        elif target == "auto" and not repays_tracing(trainer):
+            self.fall_back("stock", "tracing so many policies would not repay its time")
         if self.path == "fused":
             if target == "auto" and not repays_compiling(trainer):
                 reason = "compiling would not repay its time"
@@ -207,6 +209,27 @@ _GPU_COSTS = _CompileCosts(15.0, 5e-4, 0.0, 0.0, 8)
 _COMPILE_DOUBLING_STEPS = 7  # likewise, for the time to compile
 # Trained weights times minibatch rows, under which a GPU's launches and transfers outweigh its arithmetic.
 _SMALL_AS_A_GRAPH, _SMALL_WHEN_STOCK = 5e6, 2e7
+# Tracing takes about a second for each learner, and saves each about 2 ms an update. A few seconds do not matter.
+_FEW_LEARNERS, _UPDATES_TO_REPAY_TRACING = 4, 500
+
+
+def repays_tracing(trainer: Trainer) -> bool:
+    """Whether tracing takes only a few seconds, or the rest of the run should save more."""
+    loader, policy = trainer.train_dataloader, trainer.lightning_module
+    if not isinstance(policy, Policy) or not isinstance(loader, IterationLoader):
+        return False
+    is_quick = len(policy.current_learners()) <= _FEW_LEARNERS
+    return is_quick or _updates_left(trainer, policy, loader) >= _UPDATES_TO_REPAY_TRACING
+
+
+def _updates_left(trainer: Trainer, policy: Policy, loader: IterationLoader) -> float:
+    iterations = math.inf
+    if (total_steps := getattr(trainer, "total_steps", None)) is not None:
+        ranks = 1 if policy.counters.offline else trainer.world_size  # an update counts once, whoever shares it
+        iterations = (total_steps - policy.counters.steps) / (loader.steps * ranks)
+    if trainer.max_epochs is not None and trainer.max_epochs >= 0:
+        iterations = min(iterations, trainer.max_epochs - trainer.current_epoch)
+    return iterations * len(loader)
 
 
 def repays_compiling(trainer: Trainer) -> bool:
@@ -217,16 +240,10 @@ def repays_compiling(trainer: Trainer) -> bool:
     costs = _CPU_COSTS if policy.device.type == "cpu" else _GPU_COSTS
     if time_limit(trainer) < 2 * costs.compiling:
         return False
-    iterations = math.inf
-    if (total_steps := getattr(trainer, "total_steps", None)) is not None:
-        ranks = 1 if policy.counters.offline else trainer.world_size  # an update counts once, whoever shares it
-        iterations = (total_steps - policy.counters.steps) / (loader.steps * ranks)
-    if trainer.max_epochs is not None and trainer.max_epochs >= 0:
-        iterations = min(iterations, trainer.max_epochs - trainer.current_epoch)
     by_size = costs.saved_per_row * loader.minibatch_size + costs.saved_per_weight * _trained_weights(policy)
     learners = policy.current_learners().values()
     # For each learner, because the graph, and so the time to compile it, grows with their number.
-    saved = iterations * len(loader) * (costs.saved_per_update + by_size / len(learners))
+    saved = _updates_left(trainer, policy, loader) * (costs.saved_per_update + by_size / len(learners))
     unrolled = max(0 if learner.memory is None else learner.max_seq_len for learner in learners)
     return saved * (1 + unrolled / costs.doubling_steps) > costs.compiling * (1 + unrolled / _COMPILE_DOUBLING_STEPS)
 

@@ -130,3 +130,49 @@ def test_rows_that_grow_and_choices_that_were_drawn_resume_exactly(how, capsys):
     case = drawn_anew, Shifts, how
     assert_same_bits(run(case), run(case, "3.ckpt"))
     assert "differ" not in capsys.readouterr().out
+
+
+def test_agents_that_all_begin_together_have_their_rows_in_the_rosters_order():
+    class Backwards(Shifts):
+        def show(self, acted):
+            observations = super().show(acted)
+            self.agents.reverse()
+            return observations
+
+    [rollout], _ = gather(Backwards, 7, num_envs=2, shifts={f"job_{n}": (0, n % 3) for n in range(11)})
+    batch = rollout[""]
+    assert batch["valid"].shape == (7, 22)
+    assert torch.equal(batch["agent_index"][batch["valid"]], batch["valid"].nonzero()[:, 1] % 11)
+
+
+def test_each_environment_keeps_its_share_of_the_epsilons_when_rows_are_added():
+    policy = rp.DQN(exploration={"epsilon": 0.5, "per_env": True})
+    [rollout], _ = gather(Shifts, 1, policy, num_envs=2, shifts={f"job_{n}": (0, 1) for n in range(9)})
+    odds = rollout[""]["action_logp"][0].exp()
+    torch.testing.assert_close(2 * torch.minimum(odds, 1 - odds), 0.5 ** torch.linspace(1, 8, 18))
+
+
+@pytest.mark.parametrize("team", [rp.VDN, rp.MAPPO])
+def test_a_team_has_only_the_agents_that_a_function_gives_it(team):
+    policy = rp.MultiAgent({"us": team(), "them": "random"}, lambda agent, episode: "them" if agent == "c" else "us")
+    gather(Shifts, 1, policy, shifts=dict.fromkeys("abc", (0, 1)))
+    assert policy.policies["us"].team_agents == ["a", "b"]
+
+
+def test_episodes_are_not_resumed_for_other_agents(capsys):
+    def fit_without(agent, iterations, ckpt_path=None):
+        policy = rp.MultiAgent({"me": rp.PPO(**SMALL), "bot": "random"}, {agent: "bot", "*": "me"})
+        shifts = dict.fromkeys("abcdefghijk", (0, 40))
+        case = lambda: policy, Shifts, {"env_kwargs": {"shifts": shifts}, "epochs": 1}
+        run(case, ckpt_path, max_epochs=iterations, enable_progress_bar=True)
+
+    fit_without("a", 1)
+    fit_without("k", 2, "1.ckpt")
+    assert "who plays in them" in capsys.readouterr().out
+
+
+def test_a_buffer_that_has_grown_can_be_resumed_with_a_smaller_size():
+    case = lambda: rp.DQN(**SMALL), Shifts, {"env_kwargs": {"shifts": {f"job_{n}": (n, n + 1) for n in range(20)}}}
+    run(case, data={"buffer_size": 400}, max_epochs=1)
+    buffer = run(case, "1.ckpt", data={"buffer_size": 40}, max_epochs=2)[3].datamodule.buffers[""]
+    assert buffer.size == 40 * 2  # two are alive at once

@@ -120,3 +120,8 @@ def test_a_buffer_grows_with_the_agents_and_keeps_every_episode_whole(capsys):
     for checkpoint in ("1.ckpt", "3.ckpt"):
         assert_same_bits(unbroken, run(case, checkpoint))
     assert "differ" not in capsys.readouterr().out
+
+
+def test_a_setting_that_is_null_is_left_out():
+    data = rp.RolloutDataModule(Shifts, per_policy={"p": {"epochs": None, "minibatch_size": 8}, "q": {"n_step": None}})
+    assert data.per_policy == {"p": {"minibatch_size": 8}, "q": {}}

@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 
 import rlpolicy as rp
+from tests.envs.crowds import Shifts
 from tests.strategies.runs import assert_same_run, run
 from tests.toys import SILENT, fit
 
@@ -48,6 +49,21 @@ def test_a_setting_that_a_graph_would_ignore_selects_the_stock_path(cls, options
         "limit_train_batches": 2,
         "accumulate_grad_batches": 2,
     }.get(reason, 4)
+
+
+@pytest.mark.parametrize(
+    ("policies", "iterations", "strategy", "path"),
+    [(5, 249, "auto", "stock"), (5, 250, "auto", "traced"), (4, 1, "auto", "traced"), (5, 1, "traced", "traced")],
+)
+def test_many_policies_are_traced_only_in_a_run_that_repays_it(policies, iterations, strategy, path):
+    def stop(trainer, policy):
+        raise LookupError(trainer.strategy.path)
+
+    shifts = {f"p{index}": (0, 1) for index in range(policies)}
+    policy = rp.MultiAgent({name: rp.PPO(hidden_sizes=[2]) for name in shifts})
+    options = {"strategy": strategy, "callbacks": [LambdaCallback(on_train_epoch_start=stop)]}
+    with pytest.raises(LookupError, match=path):
+        fit(policy, Shifts, iterations, options, env_kwargs={"shifts": shifts})  # two updates in each
 
 
 @pytest.mark.slow
