@@ -17,7 +17,7 @@ from rlpolicy.arguments import required_arguments
 from rlpolicy.batch import Batch, joined
 from rlpolicy.checkpoints.format import KEY, section_of
 from rlpolicy.errors import CheckpointError, ConfigError, did_you_mean
-from rlpolicy.multiagent.mapping import AgentMapping, Lineup
+from rlpolicy.multiagent.mapping import TRIAL_EPISODES, AgentMapping, Lineup
 from rlpolicy.multiagent.opponents import Opponent, PastVersions, Scripted
 from rlpolicy.multiagent.specs import Member, member_from, saved_form, specs_from
 from rlpolicy.policy.mapping import EpisodeMapping, PolicyGroup, PolicyMapping, alike
@@ -293,8 +293,12 @@ class MultiAgent(Policy):
 
     def adopt_mapping(self, mapping: PolicyMapping, spaces: AgentSpaces) -> None:
         playing = {group.name for group in mapping.groups}
-        if playing != self._playing and (idle := sorted(set(self.policies) - playing)):
-            warnings.warn(f"mapping gives no agent to {listed(idle)}, which will not act or learn.", stacklevel=1)
+        named = {name for agent in spaces.agents for name in self.mapping.names_of(agent)}
+        if playing != self._playing and (idle := sorted(set(self.policies) - named)):
+            rest = ", which will not act or learn"
+            if self.mapping.is_per_episode:
+                rest = f" in episodes 0 to {TRIAL_EPISODES - 1}. A policy acts and learns only once it gets one"
+            warnings.warn(f"mapping gives no agent to {listed(idle)}{rest}.", stacklevel=1)
         self._playing = playing
         self.learning = self.choose_learners()
         super().adopt_mapping(mapping, spaces)

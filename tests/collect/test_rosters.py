@@ -94,7 +94,8 @@ def test_a_function_chooses_in_every_episode(how):
 def test_a_function_is_asked_once_for_each_agent_that_appears():
     asked = []
     policy = rp.MultiAgent({"me": "PPO", "rare": "PPO"}, lambda a, e: asked.append((a, e)) or ("me", "rare")[e == 33])
-    _, [stats] = gather(Timetable, 70, policy, turns={"a": [0, 1], "b": [1]})
+    with pytest.warns(UserWarning, match="gives no agent to rare in episodes 0 to 31"):
+        _, [stats] = gather(Timetable, 70, policy, turns={"a": [0, 1], "b": [1]})
     assert asked[-71:] == [(agent, episode) for episode in range(36) for agent in "ab"][:-1]
     assert len(stats.series["policies/rare/return_mean"]) == 1
 
@@ -105,6 +106,7 @@ def test_a_policy_cannot_be_given_an_agent_with_other_spaces():
         gather(Unlike, 90, policy)
 
 
+@pytest.mark.filterwarnings("ignore:.*gives no agent to bot")
 def test_a_checkpoint_holds_a_functions_answers_only_if_they_never_varied():
     def by_parity(agent, episode=None):
         return ("me", "bot")[episode % 2]
