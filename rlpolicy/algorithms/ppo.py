@@ -18,6 +18,7 @@ from rlpolicy.networks.normalizers import Moments
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.rates import RateControl
 from rlpolicy.policy.values import as_rollout, in_passes, rollout_values
+from rlpolicy.ranks import from_all_ranks
 from rlpolicy.schedules import Schedule, Scheduled
 
 _MAX_IMPORTANCE = 10.0
@@ -44,7 +45,8 @@ class PPO(Policy):
         kl_stop: Freeze the actor for the rest of an iteration once a minibatch's divergence passes this.
         lr_kl_target: Adapt the learning rate at each minibatch, to keep the divergence near this; 0.01 is usual. It
             starts at lr. Null keeps to lr.
-        normalize_advantages: Standardise the advantages over each rollout.
+        normalize_advantages: Standardise the advantages over each rollout. In a long run, those of a rollout
+            without any reward are never scaled up.
         normalize_rewards: Let the critic learn in units of the typical discounted reward sum.
     """
 
@@ -97,10 +99,8 @@ class PPO(Policy):
 
     def fitting_defaults(self) -> dict[str, Any]:
         defaults = super().fitting_defaults()
-        if not all(self.action_columns):  # a Gaussian's entropy has no upper limit
-            defaults["entropy_coeff"] = 0.0
-        if not all(self.action_columns) or self.image_paths():
-            defaults["data.minibatch_size"] = 256
+        if not all(self.action_columns):  # a Gaussian's entropy has no upper limit, and a small step moves it far
+            defaults |= {"entropy_coeff": 0.0, "data.minibatch_size": 256}
         if self.lr_kl_target is not None:
             defaults.pop("lr", None)
         elif sum(weight.numel() for weight in self.parameters()) > _LARGE_NETWORKS:
@@ -157,6 +157,9 @@ class PPO(Policy):
         if target_variance > 0:
             self.statistics.report("explained_variance", 1 - error_variance / target_variance)
         self.statistics.report("reward_scale", self.reward_scale.scale.item())
+        if self.is_long_run and not any(from_all_ranks(bool((rollout["rewards"] * valid).any()))):
+            # These advantages are mostly the critic's noise. At full size they would drain the entropy before a reward.
+            error_variance = max(error_variance, self.reward_scale.scale.item() ** 2)
         self._standardise_by(moments.mean[0], error_variance)
         return rollout
 

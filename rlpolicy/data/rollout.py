@@ -53,8 +53,8 @@ class RolloutDataModule(OnlineDataModule):
         rollout_steps: Steps of each environment in one iteration.
         minibatch_size: Environment steps in one gradient update, on each rank, with a row for each agent that
             acted. Null means a sixteenth of the rollout, from 64 to 256; in a long run of PPO, from 128, or with
-            continuous actions or images 256; with memory or several agents, 256; and never more than the rollout. With
-            a tensor simulator it has no upper limit. With memory it is rounded down to whole sequences.
+            continuous actions 256; with memory or several agents, 256; and never more than the rollout. With a tensor
+            simulator it has no upper limit. With memory it is rounded down to whole sequences.
         epochs: Passes over each rollout.
         env_kwargs: Arguments of the environment; on the command line, --data.env_kwargs.NAME VALUE.
         wrappers: Applied in order. Each is a name in gymnasium.wrappers or an import path, alone or with

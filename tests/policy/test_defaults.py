@@ -5,17 +5,12 @@ import shutil
 import lightning as L
 import pytest
 import torch
-from gymnasium import spaces
 
 import rlpolicy as rp
 from rlpolicy.cli.main import main
-from tests.toys import ROOT, SILENT, Counter, Strict
+from tests.toys import ROOT, SILENT, Counter
 
 STORED = ROOT / "tests/checkpoints/stored"
-
-
-def pictures():
-    return Strict(spaces.Box(0, 255, (4, 4, 3), "uint8"), spaces.Discrete(2))
 
 
 class Settings(L.Callback):
@@ -58,7 +53,6 @@ SHORT_DQN = {"lr": 5e-4, "rows": 256, "period": 250, "updates": 1000, "n_step": 
         (rp.PPO(entropy_coeff=0), 10**5, {}, LONG_PPO | {"entropy": 0}),
         (rp.PPO(), 10**5, {"env": "Pendulum-v1"}, LONG_PPO | {"entropy": 0, "rows": 256}),
         (rp.PPO(), 10**5, {"rollout_steps": 10}, LONG_PPO | {"rows": 80}),
-        (rp.PPO(images=True), 10**5, {"env": pictures}, LONG_PPO | {"rows": 256}),
         (rp.PPO(hidden_sizes=[256, 256]), 10**5, {}, LONG_PPO | {"lr": 3e-4}),
         (rp.PPO(lr_kl_target=0.01), 10**5, {}, LONG_PPO | {"lr": 3e-4}),
         (rp.DQN(), 10**5, {}, {"lr": 1e-3, "rows": 128, "period": 50, "updates": 248, "n_step": 5}),
@@ -118,6 +112,15 @@ def test_last_finds_a_job_from_before_these_defaults(tmp_path, capsys):
         main(f"{command} {iterations}".split())
         assert f"version_0/checkpoints/last.ckpt at step {64 * (iterations - 1)}" in capsys.readouterr().out
     assert torch.load(file)["optimizer_states"][0]["param_groups"][0]["lr"] == 3e-4
+
+
+@pytest.mark.parametrize(("steps", "reward", "floored"), [(10**5, 0.0, True), (10**5, 1.0, False), (10**4, 0.0, False)])
+def test_a_long_run_does_not_scale_up_a_rollout_without_rewards(steps, reward, floored):
+    L.seed_everything(0)
+    policy = rp.PPO()
+    settings(policy, steps, env_kwargs={"reward": reward})
+    assert policy.advantage_std <= policy.reward_scale.scale
+    assert bool(policy.advantage_std == policy.reward_scale.scale) == floored
 
 
 def test_after_a_long_run_a_lone_update_has_the_constant_rate():
