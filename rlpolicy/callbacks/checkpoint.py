@@ -7,7 +7,7 @@ import pprint
 import time
 import uuid
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -166,7 +166,8 @@ class BestCheckpoint:
     def begin_run(self) -> None:
         """From now on, compare with no value of an earlier run."""
         self._run = uuid.uuid4().hex
-        self._is_zero_sum: bool | None = None  # `None` for as long as no agent has earned anything
+        self._first_sum: float | None = None
+        self._is_constant_sum: bool | None = None  # `None` until an episode shows it
 
     def prepare(self, policy: Policy, data: object, evaluator: Evaluator) -> None:
         """Check that the evaluator gives the metric, and forget the best value."""
@@ -186,15 +187,25 @@ class BestCheckpoint:
         self._yardstick = self._yardstick_for(policy)
         self.value, self.mean_return, self.path = None, -math.inf, ""
 
-    def note_returns(self, sums: Iterable[float], agent_returns: Iterable[Iterable[float]]) -> None:
-        """Learn whether the game is zero-sum from some episodes: their agents' returns, and the sums of those."""
-        largest = max((abs(value) for own in agent_returns for value in own), default=0)
-        if largest and self._is_zero_sum is not False:
-            self._is_zero_sum = all(abs(value) <= 1e-6 * largest for value in sums)
+    def note_returns(self, sums: Sequence[float], agent_returns: Collection[Sequence[float]]) -> None:
+        """Learn whether the game is constant-sum from some episodes: each agent's returns, and the sums of those.
+
+        A team that always fails has one sum too. So one agent's gain must have been seen to be another's loss.
+        """
+        if not (sums and agent_returns) or self._is_constant_sum is False:
+            return
+        first = self._first_sum = float(sums[0]) if self._first_sum is None else self._first_sum
+        rounding = 1e-6 * max(1, *(abs(value) for own in agent_returns for value in own))
+        if any(abs(value - first) > rounding for value in sums):
+            self._is_constant_sum = False
+            return
+        known = [0.0] if abs(first) <= rounding else []  # where the sum is 0, any gain is another's loss
+        if any(max([*own, *known]) - min([*own, *known]) > rounding for own in agent_returns):
+            self._is_constant_sum = True
 
     def consider(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         """Save the policy if this evaluation is the best. On a tie, the policy with more training wins."""
-        if self._is_return and (self._faces_past_versions or self._is_zero_sum):
+        if self._is_return and (self._faces_past_versions or self._is_constant_sum):
             return self._keep_none(trainer)
         if (yardstick := self._yardstick_for(trainer.lightning_module)) != self._yardstick:  # one more policy learns
             self._yardstick, self.value = yardstick, None
@@ -222,7 +233,7 @@ class BestCheckpoint:
     def _keep_none(self, trainer: Trainer) -> None:
         """The return cannot tell a better policy from a worse one. A file from before that was known is moved aside."""
         if trainer.is_global_zero:
-            reason = "against past versions the opponent changes" if self._faces_past_versions else "it is always 0"
+            reason = "against past versions the opponent changes" if self._faces_past_versions else "it never changes"
             warnings.warn(
                 f"No best.ckpt is kept: the return does not show progress in this self-play, because {reason}. Name "
                 "opponents to measure against, as in eval_opponents={'random': 'random'}.",
@@ -255,12 +266,14 @@ class BestCheckpoint:
     def save_in(self, checkpoint: dict[str, Any]) -> None:
         """Put the state in a checkpoint, without the path: a run's folder may be moved."""
         state = {key: x for key, x in self.state_dict().items() if key != "path"}
-        checkpoint.setdefault(KEY, {})["best"] = state | {"is_zero_sum": self._is_zero_sum}
+        sums = {"first_sum": self._first_sum, "is_constant_sum": self._is_constant_sum}
+        checkpoint.setdefault(KEY, {})["best"] = state | sums
 
     def resume_from(self, checkpoint: dict[str, Any]) -> None:
         """Go on with the run of `checkpoint`. `inherit` reads the value from best.ckpt, which may be newer."""
-        self._run = str(_best_in(checkpoint).get("run", self._run))
-        self._is_zero_sum = _best_in(checkpoint).get("is_zero_sum")
+        state = _best_in(checkpoint)
+        self._run, self._is_constant_sum = str(state.get("run", self._run)), state.get("is_constant_sum")
+        self._first_sum = first if isinstance(first := state.get("first_sum"), float) else None
 
     def inherit(self, trainer: Trainer) -> None:
         """Take over the best.ckpt beside the checkpoint that is resumed, which this run then has to beat.

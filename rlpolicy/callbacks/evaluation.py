@@ -132,7 +132,7 @@ class PeriodicEvaluation(PeriodicCallback):
     def on_train_epoch_end(self, trainer: Trainer, policy: Policy) -> None:
         if (stats := policy.rollout_stats) is not None:  # greedy players may only ever draw, so training tells more
             sums = [*stats.returns, *stats.series.get("episode/learner_return_mean", ())]
-            self.best.note_returns(sums, (own for tag, own in stats.series.items() if tag.startswith("agents/")))
+            self.best.note_returns(sums, [own for tag, own in stats.series.items() if tag.startswith("agents/")])
         super().on_train_epoch_end(trainer, policy)
 
     def measure(self, trainer: Trainer, policy: Policy) -> None:

@@ -22,7 +22,7 @@ from rlpolicy.checkpoints.outputs import whole_file
 from rlpolicy.cli.config import SECTIONS, Settings, read_schema, shipped_configs
 from rlpolicy.cli.help import short_help
 from rlpolicy.cli.parser import ClassParser, read_command_line
-from rlpolicy.cli.saved import RunStart, eval_options_with_own_code, run_start
+from rlpolicy.cli.saved import KNOWN_ENCODERS, RunStart, eval_options_with_own_code, run_start
 from rlpolicy.cli.scenarios import read_scenarios
 from rlpolicy.cli.scores import SCORES_FILE, leave_scores
 from rlpolicy.credentials import HIDDEN, hidden, hidden_options, refuse_hidden
@@ -373,7 +373,8 @@ def _suggest(command: str, trainer: Trainer, policy: Policy, config: Settings) -
     # A checkpoint alone may not name code to import or a folder to write to, so those need the run's config.
     members = [module for module in policy.modules() if isinstance(module, Policy)]
     needs_config = (
-        any(not type(m).__module__.startswith("rlpolicy.") or m.encoder_setting or m.scripted_by for m in members)
+        any(not type(m).__module__.startswith("rlpolicy.") or m.scripted_by for m in members)
+        or any(member.encoder_setting not in KNOWN_ENCODERS for member in members)
         or (data["env"] is not None and not is_known_env(data["env"]))
         or not are_known_wrappers(data["wrappers"])
     )

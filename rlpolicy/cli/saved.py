@@ -43,6 +43,7 @@ _NAMING_OPTIONS = ("episode_metrics", "curriculum", "mapping", "policies_to_trai
 _FILE_OPTIONS = ("path", "schema", "observation_space", "action_space", "prelearner", "demonstrations")
 _EVAL_OPTIONS = ("eval_env", "eval_env_kwargs", "eval_wrappers", "eval_scenarios", "eval_opponents", "best_metric")
 _KNOWN_OPPONENTS = (None, "random", "rlpolicy.envs.connect_four:win_or_block")
+KNOWN_ENCODERS = (None, "rlpolicy.networks.connect_four:ColumnEncoder")
 _REPEAT = "A file may not choose code to import or files to replace. If you trust it, give"
 
 
@@ -128,7 +129,7 @@ def _safe_options(section: str, saved: Settings, given: Settings, unsaved: Seque
 
 
 def _is_safe_option(name: Any, value: Any) -> bool:
-    if name in _NAMING_OPTIONS:
+    if name in _NAMING_OPTIONS or (name == "encoder" and value in KNOWN_ENCODERS):
         return True
     if name == "restart_on" and isinstance(value, list):  # these names are compared, and never imported
         return all(isinstance(kind, str) and re.fullmatch(r"[\w.]+", kind) for kind in value)

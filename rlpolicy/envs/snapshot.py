@@ -131,7 +131,10 @@ class EnvSnapshot:
         except Exception as error:  # from the environment, or from a damaged file
             raise NotRestored(f"restoring {self._name} failed with {error!r:.200}") from error
         before, now = saved.get("attributes", {}), _attribute_checksums(self._layers)
-        return next((str(name) for name in before if before[name] != now.get(name)), None)
+        # PettingZoo's own wrappers keep only what they last saw, which they ask for again.
+        guards = tuple(f"{type(layer).__name__}." for layer in self._layers[:-1] if is_plain_zoo_wrapper(layer))
+        changed = (str(name) for name in before if before[name] != now.get(name))
+        return next((name for name in changed if not name.startswith(guards)), None)
 
     def _unsupported_reason(self) -> str | None:
         if self.saves_itself:

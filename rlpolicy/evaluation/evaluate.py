@@ -27,7 +27,7 @@ from rlpolicy.envs.workers import IN_WORKERS
 from rlpolicy.errors import ConfigError
 from rlpolicy.evaluation.baselines import Player, as_policy, factory_for_script, storable_space
 from rlpolicy.evaluation.episodes import EpisodeRunner
-from rlpolicy.evaluation.result import Evaluation
+from rlpolicy.evaluation.result import Evaluation, PlayedEpisode
 from rlpolicy.evaluation.scenarios import Scenario, Scenarios, planned
 from rlpolicy.evaluation.trajectories import TracePrinter, TrajectoryBuilder, TrajectoryWriter
 from rlpolicy.multiagent.container import MultiAgent
@@ -78,7 +78,8 @@ def evaluate(
         watch: Called with the episode's number and the environments, after the reset and after every step.
         opponent: In a multi-agent environment, the policy takes each agent's seat in turn, and this plays the
             others: "random", a policy, a checkpoint's path, or a function of the observation or its `module:name`.
-        every_seat: Against an `opponent`, play each episode from every seat, and not from one.
+        every_seat: Against an `opponent`, play each episode from every seat, and not from one. An episode's games
+            share their chance, so they count as one in the interval.
         episode_metrics: Keys of `info` or of the observation to report for each episode, as for `RolloutDataModule`.
         scenarios: The episodes to play: each a seed, or a mapping with any of `seed`, `options` and `name`.
         trace: A stream, such as `sys.stdout`, that gets a line for each decision.
@@ -139,7 +140,8 @@ def evaluate(
             )
             if agents is not None:
                 assert not isinstance(envs, Envs)
-                return _evaluate_agents(runner, envs, policy, opponent, seats)
+                played = _play_agents(runner, envs, policy, opponent, seats)
+                return Evaluation.of(played, list(map(str, seats)), every_seat)
             assert not isinstance(envs, AgentEnvs)
             policy.set_spaces(envs.observations.space, envs.actions.space)
             if isinstance(envs, Simulator):
@@ -150,9 +152,9 @@ def evaluate(
 # Who plays which agent.
 
 
-def _evaluate_agents(
+def _play_agents(
     runner: EpisodeRunner, envs: AgentEnvs | Simulator, policy: Policy, opponent: Policy | None, seats: list[Any]
-) -> Evaluation:
+) -> list[PlayedEpisode]:
     agents = envs.agent_spaces
     assert agents is not None
     players = policy if opponent is None else _against(policy.only_policy(), opponent.only_policy(), agents, seats)
@@ -160,10 +162,8 @@ def _evaluate_agents(
     scored = players.learner_names() if opponent is None else ["policy"]
     with players.acting():
         if isinstance(envs, Simulator):
-            played = runner.play_simulator(mapping, envs, scored)
-        else:
-            played = runner.play_multi_agent(mapping, envs, scored)
-    return Evaluation.of(played, list(map(str, seats)))
+            return runner.play_simulator(mapping, envs, scored)
+        return runner.play_multi_agent(mapping, envs, scored)
 
 
 def _seats_of(policy: Policy, spaces: AgentSpaces) -> list[Any]:

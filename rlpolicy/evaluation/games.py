@@ -41,14 +41,16 @@ class GameRates:
     win_interval: tuple[float, float] | None
 
     @classmethod
-    def of(cls, games: Sequence[Game]) -> "GameRates":
-        """The rates of these games."""
+    def of(cls, games: Sequence[Game], every_seat: bool = False) -> "GameRates":
+        """The rates of these games. With `every_seat`, those of one seed may all go alike, and so count as one."""
         seats = Counter(game.seat for game in games)
         weights = {game: Fraction(times, seats[game.seat] * len(seats)) for game, times in Counter(games).items()}
         wins, draws, losses = (float(sum(w for g, w in weights.items() if g.points == x)) for x in (1, 0.5, 0))
         if len(weights) == len(seats) < len(games):
             return cls(wins, draws, losses, len(weights), None)
         effective_games = float(1 / sum(weight**2 for weight in weights.values()))  # Kish's effective sample size
+        if every_seat:
+            effective_games /= len(seats)
         return cls(wins, draws, losses, len(weights), _wilson_interval(wins, effective_games))
 
 

@@ -132,7 +132,7 @@ class Evaluation:
     seat_rates: dict[str, GameRates] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, played: list[PlayedEpisode], seats: Sequence[str] = ()) -> "Evaluation":
+    def of(cls, played: list[PlayedEpisode], seats: Sequence[str] = (), every_seat: bool = False) -> "Evaluation":
         """The figures of these episodes. Against an opponent, `seats` has the policy's agent in each line-up."""
         if any(SUCCESS_RATE in episode.metrics for episode in played):  # some environments report only successes
             played = [replace(episode, metrics={SUCCESS_RATE: 0.0} | episode.metrics) for episode in played]
@@ -151,7 +151,7 @@ class Evaluation:
         if not seats:
             return result
         games = [Game(seats[own.lineup], own.points, first) for own, first in zip(played, firsts, strict=True)]
-        rates, points = GameRates.of(games), [game.points for game in set(games)]
+        rates, points = GameRates.of(games, every_seat), [game.points for game in set(games)]
         by_seat = {seat: [game for game in games if game.seat == seat] for seat in seats}
         return replace(
             result,

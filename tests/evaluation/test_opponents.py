@@ -12,8 +12,10 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from pettingzoo import ParallelEnv
 
 import rlpolicy as rp
+from rlpolicy.callbacks.checkpoint import BestCheckpoint
 from rlpolicy.cli.main import main
 from rlpolicy.evaluation.games import Game, GameRates
+from rlpolicy.functional.games import game_points
 from tests.toys import SILENT, fit
 
 KEEPS = {"eval_every_steps": 1, "eval_episodes": 1, "enable_checkpointing": True, "logger": True}
@@ -21,12 +23,12 @@ SMALL = {"rollout_steps": 4, "epochs": 1}
 
 
 class HighCard(ParallelEnv):
-    """Both play a number, to which `left` adds its edge. The higher sum wins 1 from the other."""
+    """Both play a number, to which `left` adds its edge. The higher sum wins 1 from the other's stake."""
 
     metadata, possible_agents = {}, ("left", "right")
 
-    def __init__(self, edge=1):
-        self.edge = edge
+    def __init__(self, edge=1, stake=0):
+        self.edge, self.stake = edge, stake
 
     def observation_space(self, agent):
         return gym.spaces.Discrete(3)
@@ -39,7 +41,8 @@ class HighCard(ParallelEnv):
 
     def step(self, actions):
         won, agents, self.agents = float(np.sign(actions["left"] + self.edge - actions["right"])), self.agents, []
-        return dict.fromkeys(agents, 0), {"left": won, "right": -won}, dict.fromkeys(agents, True), {}, {}
+        rewards = {"left": self.stake + won, "right": self.stake - won}
+        return dict.fromkeys(agents, 0), rewards, dict.fromkeys(agents, True), {}, {}
 
 
 def low(obs):
@@ -85,6 +88,21 @@ def test_the_interval_covers_the_true_rate_with_unequal_seats():
         low, high = GameRates.of(games).win_interval
         covered += low <= 0.7 <= high
     assert covered >= 186
+
+
+def test_rewards_that_cancel_are_a_draw():
+    for kind in (float, np.float32):
+        own = sum(float(kind(reward)) for reward in (0.1, 0.2, -0.3))
+        assert own != 0
+        assert game_points(own, -own) == game_points(-own, own) == 0.5
+    assert (game_points(1e-4, -1e-4), game_points(0, 1e-4)) == (1, 0)
+
+
+def test_one_episodes_games_from_every_seat_are_one_piece_of_evidence():
+    rule = {"opponent": lambda obs: random.randrange(3), "env_kwargs": {"edge": 0}}
+    both = rp.evaluate(lambda obs: 1, HighCard, 12, every_seat=True, **rule)
+    assert both.seat_rates["left"] == both.seat_rates["right"]  # the script draws the same card against both
+    assert both.rates.win_interval == pytest.approx(both.seat_rates["left"].win_interval)
 
 
 def test_each_episode_is_played_from_every_seat():
@@ -171,6 +189,43 @@ def test_zero_sum_self_play_without_opponents_keeps_no_best_checkpoint(is_decide
         trainer = fit(policy, lambda: HighCard(edge[0]), 3, options, **SMALL)
     assert not best_file(trainer).exists()
     assert trainer.evaluation.best_model_path == ""
+
+
+def test_constant_sum_self_play_keeps_no_best_checkpoint():
+    torch.manual_seed(0)
+    with pytest.warns(UserWarning, match="No best.ckpt is kept"):
+        trainer = fit(rp.PPO(), lambda: HighCard(stake=1), 2, KEEPS, **SMALL)
+    assert not best_file(trainer).exists()
+
+
+@pytest.mark.parametrize(
+    ("batches", "expected"),
+    [
+        ([[(1, -1)]], True),
+        ([[(0.5, 0.5)], [(1, 0), (0, 1)]], True),
+        ([[(0, 0), (1e-17, -1e-17)]], None),
+        ([[(-200, -400), (-200, -400)]], None),  # a team that has not yet reached its goal
+        ([[(0, 0)], [(1, 0), (0, 1)]], False),  # and one that has learned to, where either may score
+        ([[(2, 2)], [(1, -1)]], False),
+    ],
+)
+def test_a_constant_sum_is_told_from_a_teams_steady_return_across_resumes(batches, expected):
+    checkpoint = {}
+    for episodes in batches:
+        best = BestCheckpoint(None, "max")
+        best.resume_from(checkpoint)
+        best.note_returns(list(map(sum, episodes)), list(zip(*episodes, strict=True)))
+        best.save_in(checkpoint)
+    assert checkpoint["rlpolicy"]["best"]["is_constant_sum"] is expected
+
+
+@pytest.mark.slow
+def test_the_shipped_game_resumes_exactly_from_its_checkpoint_alone(capsys):
+    small = "--data.num_envs 1 --data.rollout_steps 5 --data.minibatch_size 5 --trainer.eval_episodes 1"
+    assert main(f"fit --config ppo/connect_four_strong --total_steps 5 {small} --trainer.strategy stock".split()) == 0
+    assert main(["fit", "--ckpt_path", "runs/version_0", "--total_steps", "10"]) == 0
+    output = capsys.readouterr().out
+    assert ("10/10 steps" in output, "unbroken" in output, "--config" in output) == (True, False, False)
 
 
 @pytest.mark.parametrize(
