@@ -174,8 +174,9 @@ class PastVersions(nn.Module):
         return Versions(numbers.start, weights, [self.player, *(self.versions[place] for place in places)])
 
     def begin_iteration(self, source: Policy, iteration: int) -> None:
-        """Keep the policy as it is now, if that is due."""
-        if iteration % self.every == 0 or not self.taken:
+        """Keep the policy as it is now, if that is due and it has changed. Replay's warm-up changes no weight."""
+        is_due = iteration % self.every == 0
+        if not self.taken or (is_due and not all(map(torch.equal, source.parameters(), self.newest.parameters()))):
             place = int(self.taken) % self.size
             self.player.load_state_dict((self.versions[place] if self.taken >= self.size else source).state_dict())
             self.versions[place].load_state_dict(source.state_dict())

@@ -9,7 +9,7 @@ from tests.envs.resuming import MAPPING, MEMORY, assert_same_bits, run
 from tests.games import Nim
 from tests.multiagent.rounds import CARDS, Rounds
 from tests.simulators import Vmas
-from tests.toys import fit
+from tests.toys import SILENT, fit
 
 BOTH_SIDES = [{"a": "me", "b": "old"}, {"a": "old", "b": "me"}]
 
@@ -73,12 +73,20 @@ def test_versions_are_drawn_by_their_odds(sampling, shares):
     past, source = rp.PastVersions("me", 3, 1, sampling), rp.PPO(observation_space=CARDS, action_space=CARDS)
     past.bind(source)
     for iteration in range(4):
+        source.actor[-1].bias.data += 1
         past.begin_iteration(source, iteration)
     past.count_games([(0, 1), (1, 1), (2, 0.5), (3, 0)] * 8)  # win rates of 0.9, 0.5 and 0.1; version 0 has left
     pool = VersionPool(past.present_versions, None)
     pool.assign(list(range(20_000)), torch.Generator().manual_seed(0))
     counts = Counter(pool.drawn.values())
     assert [counts[number] / 20_000 for number in (1, 2, 3)] == pytest.approx(shares, abs=0.008)
+
+
+def test_the_warm_up_of_replay_adds_no_version():
+    team = rp.MultiAgent({"me": "DQN", "old": rp.PastVersions("me", 9, 1)}, BOTH_SIDES)
+    data = rp.ReplayDataModule(Rounds, minibatch_size=4, warmup_steps=6, iteration_steps=6, buffer_size=200)
+    rp.Trainer(max_epochs=2, strategy="stock", **SILENT).fit(team, datamodule=data)
+    assert team.policies["old"].numbers() == range(2)
 
 
 def test_in_a_tensor_simulator_too_a_version_plays_a_whole_episode():
