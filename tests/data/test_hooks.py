@@ -23,7 +23,8 @@ class Shop(Counter):
 
     def step(self, action):
         self.info["kpi"]["sold"] += 10
-        return *super().step(action)[:4], self.info
+        obs, *outcome, _ = super().step(action)
+        return obs.copy(), *outcome, self.info
 
 
 class Log(rp.Callback):

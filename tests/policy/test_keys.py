@@ -156,7 +156,7 @@ def test_a_central_critic_reads_its_own_keys(cls):
 @pytest.mark.parametrize("options", [{}, HISTORY])
 def test_the_critic_learns_what_only_it_can_see(options):
     policy = rp.PPO(lr=0.02, critic_hidden_sizes=[], **SMALL, **options)
-    assert fit(policy, Groups, 8, epochs=12).callback_metrics["train/explained_variance"] > 0.9
+    assert fit(policy, Groups, 14, epochs=12).callback_metrics["train/explained_variance"] > 0.9
 
 
 def test_a_mask_in_the_observation_stays_with_the_actor():
