@@ -61,25 +61,22 @@ def train_ours(task: Task, seed: int, changes: list[str]) -> rp.Policy:
 
 
 def train_peer(task: Task, seed: int, normalizes: bool) -> Callable[..., Any]:
-    """SB3's default MLP, on flattened observations where it cannot take them as they are. PPO obeys masks."""
+    """SB3's default MLP, on flattened observations where it cannot take them as they are."""
     import stable_baselines3 as sb3
-    from sb3_contrib import MaskablePPO
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecNormalize
 
-    space = (probe := task.make_env()).observation_space
+    space = task.make_env().observation_space
     flattens = not isinstance(space, gym.spaces.Discrete)
     envs = make_vec_env(task.make_env, seed=seed, wrapper_class=gym.wrappers.FlattenObservation if flattens else None)
     if normalizes:
         envs = VecNormalize(envs, norm_obs=flattens)
-    is_masked = task.model == "PPO" and probe.has_wrapper_attr("action_masks")
-    model = (MaskablePPO if is_masked else getattr(sb3, task.model))("MlpPolicy", envs, seed=seed, device="cpu")
+    model = getattr(sb3, task.model)("MlpPolicy", envs, seed=seed, device="cpu")
     model.learn(task.steps)
 
-    def decide(obs: Any, action_mask: Any = None) -> Any:
+    def decide(obs: Any) -> Any:
         obs = gym.spaces.flatten(space, obs) if flattens else obs
-        masks = {"action_masks": action_mask} if is_masked else {}
-        return model.predict(envs.normalize_obs(obs) if normalizes else obs, deterministic=True, **masks)[0][()]
+        return model.predict(envs.normalize_obs(obs) if normalizes else obs, deterministic=True)[0][()]
 
     return decide
 
@@ -93,7 +90,7 @@ def measure(task: Task, player: str, seed: int) -> Run:
     torch.set_num_threads(1)
     task.make_env()
     if player in PEERS:
-        import sb3_contrib  # noqa: F401
+        import stable_baselines3  # noqa: F401
     started = seconds()
     policy = train_peer(task, seed, player != "SB3") if player in PEERS else train_ours(task, seed, player.split()[1:])
     spent = seconds() - started
