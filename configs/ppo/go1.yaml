@@ -6,17 +6,17 @@ model:
   init_args:
     hidden_sizes: [128, 128]
     activation: elu
-    log_std_init: -1.6  # rewards are clipped at 0, and with more noise hardly any step earns one
+    log_std_init: -2.3  # rewards are clipped at 0, and with more noise few steps earn one
     lr: 1e-3
     lr_kl_target: 0.01
-    critic_lr: 1e-3  # small minibatches drive the adapted rate down to 1e-4, at which the critic lags
-    entropy_coeff: 0.01
+    critic_lr: 1e-3  # the adapted rate is too low for the critic
+    entropy_coeff: 0.0
     vf_loss_coeff: 1.0
     vf_clip_param: 0.2
     grad_clip: 1.0
 data:
   env: envpool:Go1JoystickFlatTerrain-v1
   num_envs: 64
-  rollout_steps: 24
-  minibatch_size: 384
+  rollout_steps: 192  # with few copies, a shorter rollout gives a gradient that is mostly noise
+  minibatch_size: 3072
   epochs: 5
