@@ -42,7 +42,6 @@ class DQN(TargetQPolicy):
             "data.rollout_steps": 16,
             "data.minibatch_size": 128,
             "data.updates_per_step": 0.25,
-            "data.n_step": 5,
         }
     )
 

@@ -55,7 +55,7 @@ class Demonstrations:
         setting: `given` with absolute paths, so that a run can resume from another folder.
     """
 
-    def __init__(self, given: DemonstrationSource) -> None:
+    def __init__(self, given: DemonstrationSource, n_step: int, burn_in: int) -> None:
         options = reading_options(given)
         for name in options.keys() - set(_OPTIONS):
             raise ConfigError(
@@ -67,15 +67,14 @@ class Demonstrations:
             )
         with _naming_the_option():
             self._recording = Recording(**options)
+        self._n_step, self._burn_in = n_step, burn_in
         path = options["path"]
         paths = [str(absolute(one)) for one in ([path] if isinstance(path, str | Path) else path)]
         path = paths[0] if len(paths) == 1 else paths
         self.setting = options | {"path": path} if isinstance(given, Mapping) else path
 
     @_naming_the_option()
-    def read(
-        self, policy: Policy, spaces: Spaces | AgentSpaces, time_limit: int | None, n_step: int, burn_in: int
-    ) -> dict[str, PolicyDataset]:
+    def read(self, policy: Policy, spaces: Spaces | AgentSpaces, time_limit: int | None) -> dict[str, PolicyDataset]:
         """The episodes of each policy that may learn, by its name. They must fit the environment's `spaces`."""
         origin, learners = self._recording.origin.copy(), policy.possible_learners()
         origin.max_episode_steps = time_limit
@@ -83,7 +82,7 @@ class Demonstrations:
         if not isinstance(spaces, AgentSpaces):
             _refuse_other_spaces((origin.observation_space, origin.action_space), spaces)
             origin.action_space = spaces[1]  # so that the reader says where an action lies outside it
-        prelearner = PreLearner(origin, n_step, burn_in)
+        prelearner = PreLearner(origin, self._n_step, self._burn_in)
         source = EpisodeSource(self._recording, prelearner, False, 0, 0, 0)
         if any(totals.agents for totals in source.groups.values()) != has_agents:
             several, one = ("environment", "data") if has_agents else ("data", "environment")

@@ -41,7 +41,7 @@ _OUTCOME_BYTES = 6  # of a slot, with hindsight
 # Steps are added to the buffer in batches, because each insert has a fixed cost of several steps' time.
 # At most 64 are pending, and at most one for every 16 that the buffer holds.
 _MAX_PENDING, _HELD_PER_PENDING = 64, 16
-_CONSTANTS = {"rollout_steps": 1, "minibatch_size": 256, "updates_per_step": 1.0, "n_step": 1}
+_CONSTANTS = {"rollout_steps": 1, "minibatch_size": 256, "updates_per_step": 1.0}
 
 
 class ReplayDataModule(OnlineDataModule):
@@ -59,7 +59,7 @@ class ReplayDataModule(OnlineDataModule):
         buffer_size: The environment steps that a rank keeps. An episode's last observation counts as one.
         warmup_steps: Steps of a rank before the first update; a policy that is neither trained nor loaded
             takes them at random. Null means 1000, or a tenth of a shorter run.
-        n_step: How many rewards are summed before a target bootstraps. Null means 1; in a long run of DQN, 5.
+        n_step: How many rewards are summed before a target bootstraps.
         prioritized: Draw steps in proportion to their last error, and correct for it by importance weights.
         priority_alpha: The power of the error: 0 draws evenly.
         priority_beta: How much of the bias the weights undo, from 0 to 1, or a schedule.
@@ -101,7 +101,7 @@ class ReplayDataModule(OnlineDataModule):
         *,
         buffer_size: int = 1_000_000,
         warmup_steps: int | None = None,
-        n_step: int | None = None,
+        n_step: int = 1,
         prioritized: bool = False,
         priority_alpha: float = 0.6,
         priority_beta: Scheduled = ((0, 0.4), ("100%", 1.0)),
@@ -134,7 +134,7 @@ class ReplayDataModule(OnlineDataModule):
         self.demonstration_share = number("demonstration_share", demonstration_share, 0.001, 0.999)
         self._demonstrations = None
         if demonstrations is not None:
-            self._demonstrations = Demonstrations(demonstrations)
+            self._demonstrations = Demonstrations(demonstrations, self.n_step, self.burn_in)
             given["demonstrations"] = self._demonstrations.setting
         given |= {name: value for name, value in vars(self).items() if name in given and name not in self.unset}
         super().__init__(given, default_num_envs=1)
@@ -343,8 +343,7 @@ class ReplayDataModule(OnlineDataModule):
             )
         if [dataset.policy for dataset in self._datasets.values()] != list(policy.possible_learners().values()):
             limit = self.envs.apply(time_limit)[0] if isinstance(self.envs, PlainEnvs) else None
-            spaces = self.agent_spaces() or self._spaces()
-            self._datasets = demonstrations.read(policy, spaces, limit, self.n_step, self.burn_in)
+            self._datasets = demonstrations.read(policy, self.agent_spaces() or self._spaces(), limit)
 
     def _round(self) -> tuple[int, int]:
         """A round's steps of each environment, and its updates: the fewest that give `updates_per_step` to 1%."""

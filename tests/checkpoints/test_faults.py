@@ -22,8 +22,9 @@ FOLDER = Path("runs/version_0/checkpoints")
 
 
 @pytest.fixture
-def full_in():
+def full_in(monkeypatch):
     """Options under which no file can grow past 3,000 bytes in some iterations."""
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # a late import would leave a truncated .pyc
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def options(iterations):
