@@ -41,6 +41,8 @@ def kind_of(value: object, otherwise: str) -> str:
     """The word that autodoc's directive has for it."""
     if isinstance(value, type):
         return "class"
+    if isinstance(value, bool):
+        return "attribute"
     return "property" if isinstance(value, property | cached_property) else otherwise
 
 

@@ -41,7 +41,6 @@ class DQN(TargetQPolicy):
             "target_update_every": 50,
             "data.rollout_steps": 16,
             "data.minibatch_size": 128,
-            "data.updates_per_step": 0.25,
         }
     )
 

@@ -41,7 +41,7 @@ _OUTCOME_BYTES = 6  # of a slot, with hindsight
 # Steps are added to the buffer in batches, because each insert has a fixed cost of several steps' time.
 # At most 64 are pending, and at most one for every 16 that the buffer holds.
 _MAX_PENDING, _HELD_PER_PENDING = 64, 16
-_CONSTANTS = {"rollout_steps": 1, "minibatch_size": 256, "updates_per_step": 1.0}
+_CONSTANTS = {"rollout_steps": 1, "minibatch_size": 256}
 
 
 class ReplayDataModule(OnlineDataModule):
@@ -54,8 +54,7 @@ class ReplayDataModule(OnlineDataModule):
             run of DQN, 16.
         minibatch_size: Steps in one gradient update, for each policy and rank. With memory it is rounded down to
             whole sequences. Null means 256; in a long run of DQN, 128.
-        updates_per_step: Gradient updates for each environment step of a rank, such as 1 or 0.25. Null means 1; in a
-            long run of DQN, 0.25.
+        updates_per_step: Gradient updates for each environment step of a rank, such as 1 or 0.25.
         buffer_size: The environment steps that a rank keeps. An episode's last observation counts as one.
         warmup_steps: Steps of a rank before the first update; a policy that is neither trained nor loaded
             takes them at random. Null means 1000, or a tenth of a shorter run.
@@ -97,7 +96,7 @@ class ReplayDataModule(OnlineDataModule):
         num_envs: int | None = None,
         rollout_steps: int | None = None,
         minibatch_size: int | None = None,
-        updates_per_step: float | None = None,
+        updates_per_step: float = 1.0,
         *,
         buffer_size: int = 1_000_000,
         warmup_steps: int | None = None,
