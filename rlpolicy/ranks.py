@@ -1,5 +1,6 @@
 """Sharing small values between the processes of a distributed run, through `torch.distributed`."""
 
+import atexit
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -36,6 +37,20 @@ def _explaining_failure() -> Iterator[None]:
             "An exchange between the ranks failed. Usually another rank has ended or hangs, and its own output says "
             f"why. The backend reported: {summarize(error)}"
         ) from error
+
+
+def close_group_at_exit() -> None:
+    """Have gloo's threads end before Python does. One that frees a tensor later aborts the process.
+
+    Lightning does this only for NCCL.
+    """
+    if dist.is_available() and dist.is_initialized() and dist.get_backend() != "nccl":
+        atexit.register(_close_group)
+
+
+def _close_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def from_all_ranks(value: T) -> list[T]:

@@ -76,7 +76,7 @@ from rlpolicy.policy.update import (
     running_layers,
 )
 from rlpolicy.policy.validation import ValidateAfterIteration, log_scores
-from rlpolicy.ranks import copy_from_first_rank, from_all_ranks
+from rlpolicy.ranks import close_group_at_exit, copy_from_first_rank, from_all_ranks
 from rlpolicy.schedules import Schedule, Scheduled
 from rlpolicy.spaces.agents import AgentSpaces
 from rlpolicy.spaces.base import Codec
@@ -1273,6 +1273,7 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
     # Lightning's hooks.
 
     def setup(self, stage: str) -> None:
+        close_group_at_exit()
         data = getattr(self.trainer, "datamodule", None)
         if stage == "fit":
             self.prepare_for(data, self.trainer)

@@ -118,3 +118,26 @@ def test_the_process_that_launches_the_ranks_learns_what_they_wrote(strategy):
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Checkpoint: ") == result.stdout.count("Best checkpoint: ") == 1
     assert "deprecated" not in result.stderr
+
+
+ENDS_AT_ONCE = """
+import atexit, sys, time, torch, lightning, rlpolicy as rp
+
+atexit.register(lambda: print("open at the exit:", torch.distributed.is_initialized()))
+options = dict(strategy="ddp", num_nodes=2, accelerator="cpu", logger=False, enable_checkpointing=False)
+data = rp.RolloutDataModule("CartPole-v1", 2, 16, epochs=1)
+lightning.Trainer(max_epochs=1, **options).fit(rp.PPO(hidden_sizes=[4]), datamodule=data)
+
+# A thread of gloo is left to free this tensor, and gets no turn to do so before the script ends.
+sys.setswitchinterval(100)
+torch.distributed.all_reduce(torch.ones(4), async_op=True)
+deadline = time.monotonic() + 0.5
+while time.monotonic() < deadline:
+    pass
+"""
+
+
+def test_ranks_that_end_just_after_an_exchange_exit_cleanly():
+    Path("train.py").write_text(ENDS_AT_ONCE)
+    for printed in on_two_nodes(torchrun, "train.py"):
+        assert "open at the exit: False" in printed
