@@ -164,7 +164,8 @@ def _fix_for(policy: Policy, key: str, description: dict[str, Any]) -> str:
 def _has_new_value(policy: Policy, option: str, description: dict[str, Any]) -> bool:
     """Whether one of the `_FIRST_VALUES` is neither its default nor what the checkpoint's run had."""
     default = _FIRST_VALUES[option][1]
-    return getattr(policy, option, default) not in (default, description["policy"]["init_args"].get(option))
+    value = default if option in policy.unset else getattr(policy, option, default)
+    return value not in (default, description["policy"]["init_args"].get(option))
 
 
 def _with_head_of(own: dict[str, Tensor], saved: dict[str, Tensor], keeps_spread: bool) -> dict[str, Tensor]:

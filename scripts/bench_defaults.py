@@ -6,13 +6,14 @@
 
 `--set` tries other settings. It uses seeds from 100, and refuses the untouched half.
 
-Stop it at any time: a finished run is not repeated unless its task or the algorithm's table of defaults has changed.
+Stop it at any time: a finished run is not repeated unless its task or the defaults for its length have changed.
 Every task gets its first seed before any gets its second. Several copies may share the work.
 Needs the extras `bench`, `box2d` and `minigrid`, and the package `minatar`.
 """
 
 import argparse
 import fnmatch
+import functools
 import hashlib
 import json
 import multiprocessing
@@ -37,6 +38,7 @@ from filelock import FileLock, Timeout
 from score_pages import markdown, number, with_table
 
 import rlpolicy as rp
+from rlpolicy.policy.defaults import LONG_RUN
 from rlpolicy.yaml_files import parse_yaml
 
 RESULTS = ROOT / "docs/benchmarks/defaults.json"
@@ -101,9 +103,17 @@ def measure(task: Task, player: str, seed: int) -> Run:
 
 
 def fingerprint(task: Task, player: str) -> str:
-    """Changes with the task's budget, and for our runs with the algorithm's table of defaults."""
-    defaults = None if player in PEERS else dict(getattr(rp, task.model).long_run_defaults)
+    """Changes with the task's budget, and for our runs with the defaults that follow it."""
+    defaults = None if player in PEERS else long_run_defaults(task)
     return hashlib.sha256(json.dumps([task.steps, task.episodes, defaults], sort_keys=True).encode()).hexdigest()[:12]
+
+
+@functools.cache
+def long_run_defaults(task: Task) -> dict[str, Any]:
+    """Those for a policy with the task's kind of actions. The environment itself may need an extra."""
+    actions = gym.spaces.Box(-1, 1, (task.continuous,)) if task.continuous else gym.spaces.Discrete(2)
+    policy = getattr(rp, task.model)(observation_space=gym.spaces.Discrete(2), action_space=actions)
+    return policy.long_run_defaults(task.steps) if task.steps > LONG_RUN else {}
 
 
 def read_results(path: Path) -> Results:

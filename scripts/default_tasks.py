@@ -1,4 +1,4 @@
-"""The suite that judges the default settings. Its tasks, budgets and seeds were fixed before any default was tuned."""
+"""The suite that judges the default settings. Its budgets and seeds were fixed before any default was tuned."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,6 +30,7 @@ class Task:
             or a round figure that tuned runs reach.
         episodes: Greedy episodes that score the last weights.
         seeds: How many, counted from 0.
+        continuous: How many numbers an action has; 0 if it is discrete.
     """
 
     model: str
@@ -39,6 +40,7 @@ class Task:
     good: float
     episodes: int = 30
     seeds: int = 5
+    continuous: int = 0
 
     @property
     def name(self) -> str:
@@ -62,31 +64,33 @@ class Task:
 TUNING = [
     Task("PPO", "CartPole-v1", 100_000, 21, 500, episodes=10, seeds=20),
     Task("PPO", "FrozenLake-v1", 200_000, 0.01, 0.744, episodes=500),
-    Task("PPO", "Pendulum-v1", 200_000, -1170, -150),
+    Task("PPO", "Pendulum-v1", 200_000, -1170, -150, continuous=1),
     Task("DQN", "CartPole-v1", 100_000, 21, 500, episodes=10, seeds=10),
     Task("DQN", "CliffWalking-v1", 30_000, -1784, -13, episodes=1),
     Task("DQN", "MountainCar-v0", 120_000, -200, -110),
     Task("PPO", "MountainCar-v0", 300_000, -200, -110),
-    Task("PPO", "MountainCarContinuous-v0", 300_000, -33, 90, episodes=10),
+    Task("PPO", "MountainCarContinuous-v0", 300_000, -33, 90, episodes=10, continuous=1),
     Task("PPO", "Taxi-v4", 200_000, -191, 7.93, episodes=300),
-    Task("PPO", "InvertedDoublePendulum-v5", 300_000, 51, 9100, episodes=20),
+    Task("PPO", "InvertedDoublePendulum-v5", 300_000, 51, 9100, episodes=20, continuous=1),
     Task("PPO", "MiniGrid-DoorKey-6x6-v0", 200_000, 0, 0.96),
     Task("PPO", "Warehouse", 1_000_000, 48_742, 76_896, episodes=100),
-    Task("PPO", "HalfCheetah-v5", 1_000_000, -315, 4800, episodes=10),
+    Task("PPO", "HalfCheetah-v5", 1_000_000, -315, 4800, episodes=10, continuous=6),
+    # This one was added after the others.
+    Task("SAC", "HalfCheetah-v5", 100_000, -315, 4800, episodes=10, continuous=6),
 ]
 # Never run these to choose a setting.
 UNTOUCHED = [
     Task("PPO", "Blackjack-v1", 30_000, -0.4, -0.045, episodes=5000),
-    Task("PPO", "InvertedPendulum-v5", 30_000, 5, 1000, episodes=10),
+    Task("PPO", "InvertedPendulum-v5", 30_000, 5, 1000, episodes=10, continuous=1),
     Task("PPO", "Tickets", 50_000, 17_603, 24_723, episodes=100),
     Task("PPO", "Acrobot-v1", 50_000, -500, -100, episodes=20),
     Task("DQN", "Tickets", 30_000, 17_603, 24_723, episodes=100),
-    Task("PPO", "Reacher-v5", 100_000, -42, -3.75),
-    Task("PPO", "LunarLanderContinuous-v3", 100_000, -217, 200, episodes=10),
+    Task("PPO", "Reacher-v5", 100_000, -42, -3.75, continuous=2),
+    Task("PPO", "LunarLanderContinuous-v3", 100_000, -217, 200, episodes=10, continuous=2),
     Task("DQN", "Acrobot-v1", 50_000, -500, -100, episodes=20),
     Task("PPO", "MiniGrid-LavaGapS5-v0", 50_000, 0.08, 0.94),
     Task("PPO", "MinAtar-Breakout", 100_000, 0.37, 10),
-    Task("SAC", "InvertedPendulum-v5", 15_000, 5, 1000, episodes=10),
+    Task("SAC", "InvertedPendulum-v5", 15_000, 5, 1000, episodes=10, continuous=1),
 ]
 HALVES = {"tuning": TUNING, "untouched": UNTOUCHED}
 TASKS = {task.name: task for task in (*TUNING, *UNTOUCHED)}

@@ -1,6 +1,5 @@
 """Asynchronous PPO: PPO's clipped loss, with the V-trace targets of IMPALA (Espeholt et al., 2018)."""
 
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -28,7 +27,6 @@ class APPO(PPO):
         importance_clip: The cap on the ratio that weights a step's advantage.
     """
 
-    long_run_defaults = MappingProxyType({})
     unused_columns = {"action_dist_inputs"}  # noqa: RUF012 (lr_kl_target must not count the lag as part of its step)
 
     def __init__(
@@ -45,6 +43,9 @@ class APPO(PPO):
         self.rho_clip = number("rho_clip", rho_clip, 1e-6)
         self.c_clip = number("c_clip", c_clip, 0, self.rho_clip)
         self.importance_clip = number("importance_clip", importance_clip, 1e-6)
+
+    def long_run_defaults(self, total_steps: int) -> dict[str, Any]:
+        return {}  # those of PPO were not measured for it
 
     def _add_importance(self, rollout: Batch) -> tuple[Batch, Tensor]:
         """The rollout with what the loss needs to know of the lag, and each action's ratio without a cap."""

@@ -10,8 +10,12 @@ from torch import Tensor, nn
 from rlpolicy.arguments import count, flag, positive_or_none
 from rlpolicy.batch import Batch
 from rlpolicy.functional.losses import gather_actions, huber, masked_mean
+from rlpolicy.policy.exploration import EpsilonGreedy
 from rlpolicy.policy.off_policy import TargetQPolicy, q_network, values_and_targets
+from rlpolicy.ranks import from_all_ranks
 from rlpolicy.schedules import Scheduled
+
+_ENOUGH_OUTCOMES = 20
 
 
 class DQN(TargetQPolicy):
@@ -28,21 +32,14 @@ class DQN(TargetQPolicy):
         huber_delta: The error past which the loss is linear, which suits clipped rewards. Null squares every
             error, so that Q learns the mean return whatever the rewards' size.
         exploration: epsilon_greedy, soft_q, random or parameter_noise; with options, as
-            {type: epsilon_greedy, epsilon: [[0, 1], ["10%", 0.05]]}.
+            {type: epsilon_greedy, epsilon: [[0, 1], ["10%", 0.05]]}. In a long run, epsilon_greedy without options
+            has a repeat of 0.9 until 20 steps have terminated an episode or changed the reward.
         grad_clip: The largest gradient norm. Like huber_delta, it makes rare large errors count for less. Null
             turns it off.
         activation: tanh, relu, elu or silu.
     """
 
     former_defaults = MappingProxyType({"huber_delta": 1.0, "grad_clip": 10.0})
-    long_run_defaults = MappingProxyType(
-        {
-            "lr": ((0, 1e-3), ("100%", 0)),
-            "target_update_every": 50,
-            "data.rollout_steps": 16,
-            "data.minibatch_size": 128,
-        }
-    )
 
     def __init__(
         self,
@@ -66,6 +63,30 @@ class DQN(TargetQPolicy):
             gamma=gamma, lr=rate, exploration=exploration, grad_clip=grad_clip, activation=activation, **kwargs
         )
         self.register_buffer("updates_since_copy", torch.zeros((), dtype=torch.int64))
+        if exploration == "epsilon_greedy":
+            self.given_or("exploration.repeat", None, 0.0)
+
+    def long_run_defaults(self, total_steps: int) -> dict[str, Any]:
+        is_searching = isinstance(self.exploration, EpsilonGreedy) and self.counters.outcomes < _ENOUGH_OUTCOMES
+        return {
+            "lr": ((0, 1e-3), ("100%", 0)),
+            "target_update_every": 50,
+            "exploration.repeat": 0.9 if is_searching else 0.0,
+            "data.rollout_steps": 16,
+            "data.minibatch_size": 128,
+            "data.updates_per_step": 1.0 if total_steps <= 40_000 else 0.5 if total_steps <= 80_000 else 0.25,
+        }
+
+    def postprocess_rollout(self, rollout: Batch) -> Batch:
+        """Held actions find rare outcomes, but spoil the data of a task that has many. So the default ends early."""
+        if self.defaults_in_use.get("exploration.repeat"):
+            rewards, valid = rollout["rewards"], rollout["valid"]
+            is_outcome = rollout["terminateds"] & valid
+            is_outcome[1:] |= (rewards[1:] != rewards[:-1]) & valid[1:] & valid[:-1]
+            self.counters.outcomes += sum(from_all_ranks(int(is_outcome.sum())))
+            if self.counters.outcomes >= _ENOUGH_OUTCOMES:
+                self.use_defaults({**self.defaults_in_use, "exploration.repeat": 0.0})
+        return super().postprocess_rollout(rollout)
 
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         return q_network(in_features, sizes, self.layer_style, self.distribution.logits, self.dueling)

@@ -1,7 +1,6 @@
 """Multi-agent PPO (Yu et al., 2022): PPO's loss, with a critic that sees the global state."""
 
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
@@ -24,8 +23,6 @@ class MAPPO(TeamPolicy, PPO):
         critic_hidden_sizes: The hidden layers of the central critic.
     """
 
-    long_run_defaults = MappingProxyType({})
-
     def __init__(
         self,
         gamma: float = 0.99,
@@ -35,6 +32,9 @@ class MAPPO(TeamPolicy, PPO):
         **kwargs: Any,
     ) -> None:
         super().__init__(gamma=gamma, lambda_=lambda_, critic_hidden_sizes=critic_hidden_sizes, **kwargs)
+
+    def long_run_defaults(self, total_steps: int) -> dict[str, Any]:
+        return {}  # those of PPO were not measured for it
 
     def build(self) -> None:
         super().build()

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlpolicy.arguments import flag, number, positive_or_none
 from rlpolicy.batch import Batch
@@ -14,7 +13,9 @@ from rlpolicy.distributions.gaussian import Normal
 from rlpolicy.errors import ConfigError
 from rlpolicy.functional.losses import clipped_surrogate, gaussian_kl, masked_mean, sampled_kl, value_error
 from rlpolicy.functional.returns import lambda_returns
+from rlpolicy.networks.layers import GaussianHead
 from rlpolicy.networks.normalizers import Moments
+from rlpolicy.policy.defaults import first_rate
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.rates import RateControl
 from rlpolicy.policy.values import as_rollout, in_passes, rollout_values
@@ -30,10 +31,11 @@ class PPO(Policy):
 
     Args:
         gamma: The discount.
-        lambda_: The λ of the λ-returns (and so of the advantages): 0 trusts the critic, 1 the rewards.
+        lambda_: The λ of the λ-returns (and so of the advantages): 0 trusts the critic, 1 the rewards. Null means
+            0.95; for continuous actions in a long run, 0.9.
         lr: Adam's learning rate, or a schedule: [step, value] points, such as [[0, 3e-4], ["100%", 0]]. Null means
-            3e-4; in a long run, a rate that falls to 0 from 1e-3, or for large networks from 3e-4. A long run begins
-            with over 20,000 total_steps, and with neither lr nor the data's minibatch_size.
+            3e-4; in a long run, a rate that falls to 0 from 1e-3 or less. A long run begins with over 20,000
+            total_steps, and with neither lr nor the data's minibatch_size.
         clip_param: How far the probability ratio may leave 1 before it stops being rewarded, or a schedule.
         vf_clip_param: How far a value may move in one iteration, in the critic's units (those of the
             reward, divided by the reward scale). Null turns it off.
@@ -45,15 +47,15 @@ class PPO(Policy):
         kl_stop: Freeze the actor for the rest of an iteration once a minibatch's divergence passes this.
         lr_kl_target: Adapt the learning rate at each minibatch, to keep the divergence near this; 0.01 is usual. It
             starts at lr. Null keeps to lr.
-        normalize_advantages: Standardise the advantages over each rollout. In a long run, those of a rollout
-            without any reward are never scaled up.
+        normalize_advantages: Standardise the advantages over each rollout.
+        normalize_unrewarded: Scale up even those of a rollout without any reward, which are mostly the critic's noise
+            and drain the entropy. Null means true; in a long run, false.
         normalize_rewards: Let the critic learn in units of the typical discounted reward sum.
+        log_std_init: The first log standard deviation of continuous actions, in units of half their range. Null means
+            -0.5; in a long run, the log of 1 / sqrt(their number).
     """
 
     learns_from = "rollout"
-    long_run_defaults = MappingProxyType(
-        {"lr": ((0, 1e-3), ("100%", 0)), "entropy_coeff": ((0, 0.01), ("100%", 0)), "data.minibatch_size": 128}
-    )
     kl_adaptation: Tensor
     minibatch_kl: Tensor
     advantage_mean: Tensor
@@ -62,7 +64,7 @@ class PPO(Policy):
     def __init__(
         self,
         gamma: float = 0.99,
-        lambda_: float = 0.95,
+        lambda_: float | None = None,
         *,
         lr: Scheduled | None = None,
         clip_param: Scheduled = 0.2,
@@ -74,10 +76,18 @@ class PPO(Policy):
         kl_stop: float | None = None,
         lr_kl_target: float | None = None,
         normalize_advantages: bool = True,
+        normalize_unrewarded: bool | None = None,
         normalize_rewards: bool = True,
+        log_std_init: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(gamma=gamma, lambda_=lambda_, lr=self.given_or("lr", lr, 3e-4), **kwargs)
+        super().__init__(
+            gamma=gamma,
+            lambda_=self.given_or("lambda_", lambda_, 0.95),
+            lr=self.given_or("lr", lr, 3e-4),
+            log_std_init=self.given_or("log_std_init", log_std_init, -0.5),
+            **kwargs,
+        )
         if kl_target is not None and not kl_coeff:
             raise ConfigError("kl_target adapts the KL penalty, so kl_coeff must be above 0; 0.2 is usual.")
         self.clip_param = Schedule("clip_param", clip_param)
@@ -91,21 +101,33 @@ class PPO(Policy):
         if self.lr_kl_target is not None and self.lr.varies:
             raise ConfigError("lr_kl_target adapts the learning rate, so lr is only its first value, not a schedule.")
         self.normalize_advantages = flag("normalize_advantages", normalize_advantages)
+        scales_up = self.given_or("normalize_unrewarded", normalize_unrewarded, True)
+        self.normalize_unrewarded = flag("normalize_unrewarded", scales_up)
         self.normalize_rewards = flag("normalize_rewards", normalize_rewards)
         self.register_buffer("kl_adaptation", torch.ones(()))
         self.register_buffer("minibatch_kl", torch.zeros(()), persistent=False)
         self.register_buffer("advantage_mean", torch.zeros(()), persistent=False)
         self.register_buffer("advantage_std", torch.ones(()), persistent=False)
 
-    def fitting_defaults(self) -> dict[str, Any]:
-        defaults = super().fitting_defaults()
-        if not all(self.action_columns):  # a Gaussian's entropy has no upper limit, and a small step moves it far
-            defaults |= {"entropy_coeff": 0.0, "data.minibatch_size": 256}
-        if self.lr_kl_target is not None:
-            defaults.pop("lr", None)
-        elif sum(weight.numel() for weight in self.parameters()) > _LARGE_NETWORKS:
-            defaults["lr"] = (0, 3e-4), ("100%", 0)
-        return defaults
+    def long_run_defaults(self, total_steps: int) -> dict[str, Any]:
+        defaults: dict[str, Any] = {"normalize_unrewarded": False}
+        if means := self.distribution.means:
+            rate = first_rate(total_steps)  # a high one narrows the Gaussian long before a longer run ends
+            defaults |= {"lambda_": 0.9, "log_std_init": -math.log(means) / 2, "data.minibatch_size": 256}
+        else:
+            rate = 1e-3
+            defaults |= {"entropy_coeff": ((0, 0.01), ("100%", 0)), "data.minibatch_size": 128}
+        if sum(weight.numel() for weight in self.parameters()) > _LARGE_NETWORKS:
+            rate = 3e-4
+        return defaults | ({"lr": ((0, rate), ("100%", 0))} if self.lr_kl_target is None else {})
+
+    def use_defaults(self, defaults: Mapping[str, Any]) -> None:
+        """Deviations that still have their first value follow `log_std_init`."""
+        before = self.log_std_init
+        super().use_defaults(defaults)
+        for head in self.modules():
+            if isinstance(head, GaussianHead) and head.log_std.requires_grad and (head.log_std == before).all():
+                nn.init.constant_(head.log_std, self.log_std_init)
 
     def rate_control(self) -> RateControl | None:
         if self.lr_kl_target is None:
@@ -157,8 +179,7 @@ class PPO(Policy):
         if target_variance > 0:
             self.statistics.report("explained_variance", 1 - error_variance / target_variance)
         self.statistics.report("reward_scale", self.reward_scale.scale.item())
-        if self.is_long_run and not any(from_all_ranks(bool((rollout["rewards"] * valid).any()))):
-            # These advantages are mostly the critic's noise. At full size they would drain the entropy before a reward.
+        if not (self.normalize_unrewarded or any(from_all_ranks(bool((rollout["rewards"] * valid).any())))):
             error_variance = max(error_variance, self.reward_scale.scale.item() ** 2)
         self._standardise_by(moments.mean[0], error_variance)
         return rollout

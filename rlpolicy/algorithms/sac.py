@@ -15,6 +15,7 @@ from rlpolicy.functional.losses import masked_mean
 from rlpolicy.networks.critics import polyak_update
 from rlpolicy.networks.layers import hidden_layers, linear
 from rlpolicy.policy.critics import Critics, DiscreteCritics
+from rlpolicy.policy.defaults import first_rate
 from rlpolicy.policy.off_policy import TwinCriticPolicy, never_empty
 from rlpolicy.policy.unroll import Unroll, next_mask
 from rlpolicy.schedules import Scheduled
@@ -27,8 +28,11 @@ class SAC(TwinCriticPolicy):
 
     Args:
         gamma: The discount.
-        lr: Adam's learning rate, or a schedule: [step, value] points, such as [[0, 3e-4], ["100%", 0]].
-        tau: The share of the way that the target critics move at each update.
+        lr: Adam's learning rate, or a schedule: [step, value] points, such as [[0, 3e-4], ["100%", 0]]. Null means
+            3e-4; for continuous actions in a long run, a rate that falls to 0 from 1e-3 or less. A long run begins
+            with over 20,000 total_steps, and with neither lr nor the data's minibatch_size.
+        tau: The share of the way that the target critics move at each update. Null means 0.005; for continuous
+            actions in a long run, twenty times the first rate.
         alpha: The first temperature, which weighs entropy against reward.
         learn_alpha: Adapt the temperature, to bring the entropy to target_entropy.
         target_entropy: In nats, with actions between -1 and 1. Null means minus the number of dimensions, or
@@ -47,8 +51,8 @@ class SAC(TwinCriticPolicy):
         self,
         gamma: float = 0.99,
         *,
-        lr: Scheduled = 3e-4,
-        tau: float = 0.005,
+        lr: Scheduled | None = None,
+        tau: float | None = None,
         alpha: float = 1.0,
         learn_alpha: bool = True,
         target_entropy: float | None = None,
@@ -57,10 +61,11 @@ class SAC(TwinCriticPolicy):
         grad_clip: float | None = None,
         **kwargs: Any,
     ) -> None:
-        self.tau, self.learn_alpha = number("tau", tau, 1e-9, 1), flag("learn_alpha", learn_alpha)
+        self.tau = number("tau", self.given_or("tau", tau, 0.005), 1e-9, 1)
+        self.learn_alpha, rate = flag("learn_alpha", learn_alpha), self.given_or("lr", lr, 3e-4)
         self.target_entropy = None if target_entropy is None else number("target_entropy", target_entropy)
         super().__init__(
-            gamma=gamma, lr=lr, hidden_sizes=hidden_sizes, activation=activation, grad_clip=grad_clip, **kwargs
+            gamma=gamma, lr=rate, hidden_sizes=hidden_sizes, activation=activation, grad_clip=grad_clip, **kwargs
         )
         self.alpha = number("alpha", alpha, 1e-30)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(self.alpha)))
@@ -76,6 +81,12 @@ class SAC(TwinCriticPolicy):
                 f"{math.log(self.distribution.logits):.3g}. Choose a value in between, or null."
             )
         super().build()
+
+    def long_run_defaults(self, total_steps: int) -> dict[str, Any]:
+        if self.is_discrete:  # a higher rate only made its temperature grow faster
+            return {}
+        rate = first_rate(total_steps)
+        return {"lr": ((0, rate), ("100%", 0)), "tau": 20 * rate, "data.rollout_steps": 16}
 
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         head = linear([in_features, *sizes][-1], self.distribution.input_size, gain=0.01)

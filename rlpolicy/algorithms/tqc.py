@@ -30,6 +30,9 @@ class TQC(SAC):
         self.drop_quantiles = count("drop_quantiles", drop_quantiles, 0, self.quantiles - 1)
         super().__init__(gamma=gamma, **kwargs)
 
+    def long_run_defaults(self, total_steps: int) -> dict[str, Any]:
+        return {}  # those of SAC were not measured for it
+
     def default_critics(self, encoder: nn.Module, width: int, sizes: Sequence[int]) -> Critics:
         return Critics(self, encoder, width, sizes, self.layer_style, len(self.action_columns), self.quantiles)
 

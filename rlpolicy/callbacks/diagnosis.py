@@ -45,6 +45,7 @@ class RunHistory:
         self._returns: deque[float] = deque(maxlen=EPISODE_WINDOW)
         self._outcomes: set[float] = set()  # these two stop growing once they show a difference
         self._lengths: set[int] = set()
+        self._worst, self._best = math.inf, -math.inf
         self._means: dict[str, _Mean] = {}  # the first, the peak and the last
         self._entropies: list[float] = []  # the first and the last
 
@@ -57,6 +58,7 @@ class RunHistory:
             return
         self._last_end, self._longest = self._steps, max(self._longest, *stats.lengths)
         self._returns.extend(stats.returns)
+        self._worst, self._best = min(self._worst, *stats.returns), max(self._best, *stats.returns)
         if len(self._outcomes) < 2:  # in a zero-sum game, only the agents' own returns differ
             of_agents = [values for tag, values in stats.series.items() if tag.startswith("agents/")]
             self._outcomes.update(*of_agents or [stats.returns])
@@ -96,6 +98,11 @@ class RunHistory:
             return (
                 f"the mean return fell from {peak.value:,.5g} at step {peak.steps:,} to {last.value:,.5g}. Try a lower "
                 "lr. With eval_every_steps, best.ckpt keeps the peak."
+            )
+        if len(self._returns) == EPISODE_WINDOW and max(self._returns) == self._worst < self._best:
+            return (
+                f"an episode once returned {self._best:,.5g}, but the last {EPISODE_WINDOW} have all returned "
+                f"{self._worst:,.5g}. Try {more_exploration}, or a reward for progress."
             )
         if self._is_fresh and self._has_lost_entropy() and not last.exceeds(first, 1):
             start, end = self._entropies
@@ -139,7 +146,7 @@ class Diagnosis(Callback):
 
 def _more_exploration(policy: Policy) -> str:
     if policy.usual_exploration == "epsilon_greedy":
-        return 'exploration={epsilon: [[0, 1], ["50%", 0.1]]}'
+        return 'exploration={epsilon: [[0, 1], ["50%", 0.1]], repeat: 0.9}'
     if policy.learns_from == "replay":
         return "more warmup_steps, demonstrations"
     if 0 in policy.action_columns:

@@ -41,7 +41,7 @@ _OUTCOME_BYTES = 6  # of a slot, with hindsight
 # Steps are added to the buffer in batches, because each insert has a fixed cost of several steps' time.
 # At most 64 are pending, and at most one for every 16 that the buffer holds.
 _MAX_PENDING, _HELD_PER_PENDING = 64, 16
-_CONSTANTS = {"rollout_steps": 1, "minibatch_size": 256}
+_CONSTANTS = {"rollout_steps": 1, "minibatch_size": 256, "updates_per_step": 1.0}
 
 
 class ReplayDataModule(OnlineDataModule):
@@ -51,10 +51,11 @@ class ReplayDataModule(OnlineDataModule):
         env: As for RolloutDataModule, and so are env_kwargs, wrappers, episode_metrics and curriculum.
         num_envs: Environments on each rank. Null means 1, or as many as your own vector environment has.
         rollout_steps: Steps of each environment between one burst of updates and the next. Null means 1; in a long
-            run of DQN, 16.
+            run of DQN or SAC, 16.
         minibatch_size: Steps in one gradient update, for each policy and rank. With memory it is rounded down to
             whole sequences. Null means 256; in a long run of DQN, 128.
-        updates_per_step: Gradient updates for each environment step of a rank, such as 1 or 0.25.
+        updates_per_step: Gradient updates for each environment step of a rank, such as 1 or 0.25. Null means 1;
+            in a long run of DQN, 0.5 past 40,000 total_steps and 0.25 past 80,000.
         buffer_size: The environment steps that a rank keeps. An episode's last observation counts as one.
         warmup_steps: Steps of a rank before the first update; a policy that is neither trained nor loaded
             takes them at random. Null means 1000, or a tenth of a shorter run.
@@ -96,7 +97,7 @@ class ReplayDataModule(OnlineDataModule):
         num_envs: int | None = None,
         rollout_steps: int | None = None,
         minibatch_size: int | None = None,
-        updates_per_step: float = 1.0,
+        updates_per_step: float | None = None,
         *,
         buffer_size: int = 1_000_000,
         warmup_steps: int | None = None,
@@ -126,8 +127,7 @@ class ReplayDataModule(OnlineDataModule):
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         chosen = given | {name: self.given_or(name, given[name], constant) for name, constant in _CONSTANTS.items()}
         self.rollout_steps = count("rollout_steps", chosen["rollout_steps"], 1, 2**20)
-        self._settings = ReplaySettings(**{field.name: chosen[field.name] for field in fields(ReplaySettings)})
-        vars(self).update(vars(self._settings))
+        vars(self).update(vars(ReplaySettings(**{field.name: chosen[field.name] for field in fields(ReplaySettings)})))
         self.iteration_steps = count("iteration_steps", iteration_steps, 1, 10**6)
         self.hindsight = number("hindsight", hindsight, 0, 1)
         self.demonstration_share = number("demonstration_share", demonstration_share, 0.001, 0.999)
@@ -137,7 +137,7 @@ class ReplayDataModule(OnlineDataModule):
             given["demonstrations"] = self._demonstrations.setting
         given |= {name: value for name, value in vars(self).items() if name in given and name not in self.unset}
         super().__init__(given, default_num_envs=1)
-        self.priority_beta = Schedule("priority_beta", priority_beta, high=1)
+        self._beta = Schedule("priority_beta", priority_beta, high=1)
         self._replays: dict[str, PolicyReplay] = {}
         self._samplers: dict[str, ReplaySampler] = {}
         self._hindsight: Hindsight | None = None
@@ -198,8 +198,8 @@ class ReplayDataModule(OnlineDataModule):
                 policy.begin_iteration(horizon)  # again, now that the normalisers have seen something
             for recorded in self._demonstration_steps.values():
                 recorded.refresh()
-        if horizon is not None or not self.priority_beta.relative:
-            self.priority_beta.move_to(policy.counters.env_steps, horizon)
+        if horizon is not None or not self._beta.relative:
+            self._beta.move_to(policy.counters.env_steps, horizon)
         burst = 1 if self.prioritized else updates  # each draw by priority sees the last update's errors
         samplers = {name: self._samplers[name] for name in policy.current_learners()}
         rounds_to_play = max(math.ceil(min(rounds, left / steps)), 1)
@@ -223,7 +223,7 @@ class ReplayDataModule(OnlineDataModule):
                 if self.prioritized or (flushes and burst == 0):
                     started = perf_counter()
                     for sampler in samplers:
-                        sampler.refill(self.priority_beta.value, self._draws, self._generator)
+                        sampler.refill(self._beta.value, self._draws, self._generator)
                     stats.seconds["load"] += perf_counter() - started
                 yield True
                 for sampler in samplers:
@@ -240,7 +240,7 @@ class ReplayDataModule(OnlineDataModule):
         for name, learner in policy.current_learners().items():
             learner.statistics.report("buffer_steps", self.buffers[name].steps)
             if self.prioritized:
-                learner.statistics.report("priority_beta", self.priority_beta.value)
+                learner.statistics.report("priority_beta", self._beta.value)
         self.uncounted = None
         policy.count_steps(stats)
         return {}
@@ -306,10 +306,9 @@ class ReplayDataModule(OnlineDataModule):
         """The size in bytes of the full buffers of a built policy."""
         return sum(replay.most_bytes for replay in self._new_replays(policy).values())
 
-    def use_defaults(self, defaults: Mapping[str, Any]) -> None:
-        super().use_defaults(defaults)
-        chosen = {name: getattr(self, name) for name in self.unset.keys() & vars(self._settings)}
-        self._settings = replace(self._settings, **chosen)
+    @property
+    def _settings(self) -> ReplaySettings:
+        return ReplaySettings(**{field.name: getattr(self, field.name) for field in fields(ReplaySettings)})
 
     def check_policy(self, policy: Policy, total_steps: int | None) -> None:
         super().check_policy(policy, total_steps)

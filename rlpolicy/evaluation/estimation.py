@@ -357,7 +357,8 @@ class TargetPolicy:
     def _explore(self, exploration: Exploration) -> None:
         kinds = EpsilonGreedy, SoftQ, GaussianNoise, Random
         self._random = exploration if isinstance(exploration, Random) else None
-        if type(exploration) not in kinds or getattr(exploration, "per_env", False):
+        needs_context = isinstance(exploration, EpsilonGreedy) and (exploration.per_env or exploration.repeat.value)
+        if type(exploration) not in kinds or needs_context:
             raise ConfigError("This policy's exploration gives single steps no probability. Estimate it as greedy.")
         if isinstance(exploration, EpsilonGreedy) and exploration.epsilon.varies and exploration.epsilon.value == 1:
             raise ConfigError(

@@ -98,8 +98,26 @@ class EpsilonGreedyBehaviour(Behaviour):
 
     epsilon: Any
     per_env: bool
+    repeat: Any
 
     def behaviour(self, inputs: np.ndarray, state: State) -> np.ndarray:
+        logp = self._fresh_choice(inputs, state)
+        if not self.repeat.value or len(state.get("held", ())) != len(inputs):
+            return logp
+        again = self.repeat.value * (state["held"] & (inputs > -np.inf))
+        with np.errstate(divide="ignore"):
+            return np.log(again + (1 - again.sum(1, keepdims=True)) * np.exp(logp)).astype(np.float32)
+
+    def drawn(self, actions: np.ndarray, inputs: np.ndarray, state: State) -> np.ndarray:
+        if self.repeat.value:
+            choices = np.arange(inputs.shape[1])
+            may_hold = choices != inputs.argmax(1)[:, None]
+            if len(state.get("held", ())) == len(inputs):
+                may_hold |= state["held"]
+            state["held"] = may_hold & (choices == actions[:, None])
+        return actions
+
+    def _fresh_choice(self, inputs: np.ndarray, state: State) -> np.ndarray:
         epsilon = self.epsilon.value
         # The usual case, in which every action is legal, needs only a look-up.
         if epsilon and not self.per_env and inputs.item(inputs.argmin()) > -math.inf:

@@ -59,12 +59,17 @@ class EpsilonGreedy(behaviours.EpsilonGreedyBehaviour, Exploration):
     """`epsilon_greedy`: a random legal action with probability ε, and otherwise the best one.
 
     With `per_env`, environment `i` of `n` uses `ε ** (1 + 7 i / (n - 1))`, as in Ape-X.
+    An action that was not the best is held: each later step takes it again with probability `repeat`, and otherwise
+    chooses afresh. Such runs of one action reach far states, as in Dabney et al. (2021).
     """
 
-    def __init__(self, epsilon: Scheduled = ((0, 1.0), (10_000, 0.05)), per_env: bool = False) -> None:
+    def __init__(
+        self, epsilon: Scheduled = ((0, 1.0), (10_000, 0.05)), per_env: bool = False, repeat: Scheduled = 0.0
+    ) -> None:
         super().__init__()
         self.epsilon, self.per_env = Schedule("epsilon", epsilon, high=1), flag("per_env", per_env)
-        vars(self)["epsilon"] = self.epsilon  # it is read at every step, and a submodule is slow to look up
+        self.repeat = Schedule("repeat", repeat, high=1)
+        vars(self).update(self.named_children())  # they are read at every step, and a submodule is slow to look up
 
     def bind(self, policy: "Policy") -> None:
         self.needs(policy.action_codec.kind == "category", "a Discrete action space")

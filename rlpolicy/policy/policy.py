@@ -179,7 +179,6 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
     reads_inner_steps = False  # a replay minibatch brings the observations inside each n-step window
     replay_noise_size = 0  # the standard normal numbers that a replay minibatch brings for each row, as `noise`
     former_defaults: Mapping[str, Any] = MappingProxyType({})  # options whose default is now None, with the old one
-    long_run_defaults: Mapping[str, Any] = MappingProxyType({})  # for its `unset` options, and the data's as data.NAME
     update_rule_class: type[UpdateRule] = UpdateRule
 
     # What it gets when it is built.
@@ -419,9 +418,9 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
         """Where `samples_by_itself` is set: the actions and, if known, their log-probabilities."""
         raise NotImplementedError
 
-    def fitting_defaults(self) -> dict[str, Any]:
-        """The `long_run_defaults` that suit this built policy."""
-        return dict(self.long_run_defaults)
+    def long_run_defaults(self, total_steps: int) -> dict[str, Any]:
+        """What suits this built policy in a long run: for its `unset` options, and for the data's as `data.NAME`."""
+        return {}
 
     def rate_control(self) -> RateControl | None:
         """How the learning rate follows a divergence that the loss measures, if it does."""
@@ -1098,9 +1097,10 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
 
     def _choose_defaults(self, data: TrainingData, total_steps: int | None) -> None:
         """A run chooses when it begins. A rate and a minibatch size suit each other, so both must be left to us."""
-        if self.long_run_defaults and not self.counters.env_steps:
+        table = self.long_run_defaults(total_steps or LONG_RUN)
+        if table and not self.counters.env_steps:
             self.is_long_run = (total_steps or 0) > LONG_RUN and "lr" in self.unset and "minibatch_size" in data.unset
-        defaults = self.fitting_defaults() if self.is_long_run and total_steps else {}
+        defaults = table if self.is_long_run and total_steps else {}
         self.use_defaults(defaults)
         data.use_defaults({name.removeprefix("data."): defaults[name] for name in defaults if name.startswith("data.")})
 

@@ -24,6 +24,7 @@ class Counters:
         agent_steps_trained: The `agent_steps` of the policies that were learning.
         offline_updates: The `updates` that were made on recorded data.
         offline: Whether the latest run was on recorded data.
+        outcomes: The steps that terminated an episode or changed the reward, while DQN was searching for some.
     """
 
     env_steps: int = 0
@@ -37,6 +38,7 @@ class Counters:
     agent_steps_trained: int = 0
     offline_updates: int = 0
     offline: bool = False
+    outcomes: int = 0
 
     @property
     def steps(self) -> int:

@@ -134,6 +134,10 @@ class TensorActor:
         actions, logp = _sample(family, inputs, generator)
         if type(exploration) is kinds.OrnsteinUhlenbeck:
             self._noise["x"] = actions - outputs[:, :means]
+        elif type(exploration) is kinds.EpsilonGreedy and exploration.repeat.value:
+            choices = torch.arange(outputs.shape[1], device=outputs.device)
+            may_hold = (choices != outputs.argmax(1, keepdim=True)) | self._noise.get("held", False)
+            self._noise["held"] = may_hold & (choices == actions.unsqueeze(1))
         elif type(exploration) is kinds.Random and means:
             return self._made_uniform(actions, logp)
         return actions, logp
@@ -200,7 +204,11 @@ def _epsilon_greedy(exploration: Any, values: Tensor, state: State) -> Tensor:
     if exploration.per_env:
         epsilon = epsilon ** torch.linspace(1, 8, len(values), device=values.device).unsqueeze(1)
     is_best = torch.arange(values.shape[1], device=values.device) == values.argmax(1, keepdim=True)
-    return (legal * epsilon / legal.sum(1, keepdim=True) + is_best * (1 - epsilon)).log()
+    probabilities = legal * epsilon / legal.sum(1, keepdim=True) + is_best * (1 - epsilon)
+    if exploration.repeat.value and "held" in state:
+        again = exploration.repeat.value * (state["held"] & legal)
+        probabilities = again + (1 - again.sum(1, keepdim=True)) * probabilities
+    return probabilities.log()
 
 
 def _gaussian_noise(exploration: Any, inputs: Tensor, state: State) -> Tensor:

@@ -29,6 +29,13 @@ def test_a_run_without_rewards():
     assert problem([[0, 0, 0, 0, 1]] + [[0] * 5] * 9) is None
 
 
+def test_a_reward_that_was_seen_and_never_learned():
+    lucky = [[0] * 19 + [0.5]] + [[0] * 20] * 9
+    assert problem(lucky).startswith("an episode once returned 0.5, but the last 100 have all returned 0. Try more n")
+    assert problem([[-1, 0.5], *lucky[1:]]) is None  # the sure return may be the best on average
+    assert problem([*lucky, [0.5]]) is None
+
+
 def test_a_constant_return_can_be_healthy():
     assert problem([[500] * 5] * 10, is_fresh=False) is None
     assert problem([[1] * 2] * 10, lengths=[4, 9]) is None

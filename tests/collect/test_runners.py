@@ -71,7 +71,7 @@ def test_the_copy_that_a_runner_gets_acts_as_the_policy_does(make, actions, is_n
 CASES = {
     "recurrent, masked": (lambda: rp.APPO(**MEMORY, **SMALL), Shop, {"curriculum": {"shelves": [[0, 1], [200, 4]]}}),
     "replay": (
-        lambda: rp.DQN(exploration={"per_env": True, "epsilon": 0.5}, **SMALL),
+        lambda: rp.DQN(exploration={"per_env": True, "epsilon": 0.5, "repeat": 0.5}, **SMALL),
         lambda: Shop("method"),
         {"n_step": 2, "rollout_steps": 4, "episode_metrics": {"kpi.stock": "sum"}},
     ),

@@ -231,6 +231,7 @@ EXPLORERS = [
     (sims.Doors, partial(rp.PPO, memory="gru")),
     (sims.Doors, partial(rp.PPO, exploration="random")),
     (sims.Doors, partial(rp.DQN, exploration={"type": "epsilon_greedy", "epsilon": 0.4, "per_env": True})),
+    (sims.Doors, partial(rp.DQN, exploration={"epsilon": 0.7, "repeat": 0.6})),
     (sims.Doors, partial(rp.DQN, exploration={"type": "soft_q", "temperature": 0.3})),
     *(
         (partial(sims.Constant, True), partial(kind, exploration=exploration))

@@ -1,10 +1,12 @@
 """Options that are left unset follow the run's length, and a resumed run keeps what it began with."""
 
+import math
 import shutil
 
 import lightning as L
 import pytest
 import torch
+from gymnasium.spaces import Box
 
 import rlpolicy as rp
 from rlpolicy.cli.main import main
@@ -20,10 +22,11 @@ class Settings(L.Callback):
         data = trainer.datamodule
         self.seen = {"lr": trainer.optimizers[0].param_groups[0]["lr"], "rows": len(batch["valid"])}
         if isinstance(policy, rp.PPO):
-            self.seen |= {"entropy": policy.entropy_coeff.value}
+            self.seen |= {"entropy": policy.entropy_coeff.value, "lambda": policy.lambda_}
+        elif isinstance(policy, rp.SAC):
+            self.seen |= {"tau": policy.tau, "steps": data.rollout_steps}
         else:
             self.seen |= {"period": policy.target_update_every, "updates": trainer.num_training_batches}
-            self.seen |= {"n_step": data._samplers[""].window.n_step}
         trainer.should_stop = True
         return -1 if batch_idx else None
 
@@ -37,8 +40,16 @@ def settings(policy, total_steps, env=Counter, ckpt_path=None, save=None, **data
     return watch.seen
 
 
-SHORT_PPO, LONG_PPO = {"lr": 3e-4, "rows": 64, "entropy": 0}, {"lr": 1e-3, "rows": 128, "entropy": 0.01}
-SHORT_DQN = {"lr": 5e-4, "rows": 256, "period": 250, "updates": 1000, "n_step": 1}
+class Joints(Counter):
+    action_space = Box(-1, 1, (4,))
+
+
+SHORT_PPO = {"lr": 3e-4, "rows": 64, "entropy": 0, "lambda": 0.95}
+LONG_PPO = {"lr": 1e-3, "rows": 128, "entropy": 0.01, "lambda": 0.95}
+CONTINUOUS_PPO = {"lr": 1e-3, "rows": 256, "entropy": 0, "lambda": 0.9}
+SHORT_DQN = {"lr": 5e-4, "rows": 256, "period": 250, "updates": 1000}
+LONG_DQN = {"lr": 1e-3, "rows": 128, "period": 50}
+SHORT_SAC = {"lr": 3e-4, "rows": 256, "tau": 0.005, "steps": 1}
 
 
 @pytest.mark.parametrize(
@@ -51,24 +62,120 @@ SHORT_DQN = {"lr": 5e-4, "rows": 256, "period": 250, "updates": 1000, "n_step": 
         (rp.PPO(), 10**5, {"minibatch_size": 64}, SHORT_PPO),
         (rp.APPO(), 10**5, {}, SHORT_PPO),
         (rp.PPO(entropy_coeff=0), 10**5, {}, LONG_PPO | {"entropy": 0}),
-        (rp.PPO(), 10**5, {"env": "Pendulum-v1"}, LONG_PPO | {"entropy": 0, "rows": 256}),
+        (rp.PPO(), 10**5, {"env": Joints}, CONTINUOUS_PPO),
+        (rp.PPO(), 200_000, {"env": Joints}, CONTINUOUS_PPO | {"lr": 5e-4}),
+        (rp.PPO(lambda_=0.95), 10**6, {"env": Joints}, CONTINUOUS_PPO | {"lr": 3e-4, "lambda": 0.95}),
+        (rp.PPO(), 10**6, {}, LONG_PPO),
         (rp.PPO(), 10**5, {"rollout_steps": 10}, LONG_PPO | {"rows": 80}),
         (rp.PPO(hidden_sizes=[256, 256]), 10**5, {}, LONG_PPO | {"lr": 3e-4}),
         (rp.PPO(lr_kl_target=0.01), 10**5, {}, LONG_PPO | {"lr": 3e-4}),
-        (rp.DQN(), 10**5, {}, {"lr": 1e-3, "rows": 128, "period": 50, "updates": 992, "n_step": 1}),
-        (rp.DQN(), 10**5, {"n_step": 5}, {"lr": 1e-3, "rows": 128, "period": 50, "updates": 992, "n_step": 5}),
+        (rp.DQN(), 40_000, {}, LONG_DQN | {"updates": 992}),
+        (rp.DQN(), 80_000, {}, LONG_DQN | {"updates": 496}),
+        (rp.DQN(), 80_001, {}, LONG_DQN | {"updates": 248}),
+        (rp.DQN(), 10**5, {"updates_per_step": 1}, LONG_DQN | {"updates": 992}),
         (rp.DQN(), 20_000, {}, SHORT_DQN),
         (rp.QRDQN(), 10**5, {}, SHORT_DQN),
+        (rp.SAC(), 10**5, {"env": Joints}, {"lr": 1e-3, "rows": 256, "tau": 0.02, "steps": 16}),
+        (rp.SAC(), 10**6, {"env": Joints}, {"lr": 3e-4, "rows": 256, "tau": 0.006, "steps": 16}),
+        (rp.SAC(), 10**5, {}, SHORT_SAC),
+        (rp.TQC(), 10**5, {"env": Joints}, SHORT_SAC),
     ],
 )
 def test_the_table_of_defaults(policy, steps, data, expected):
-    assert settings(policy, steps, **data) == expected
+    assert settings(policy, steps, **data) == pytest.approx(expected)
+
+
+class FirstDeviations(L.Callback):
+    def on_train_start(self, trainer, policy):
+        self.values = policy.actor[-1].log_std.detach().exp().tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "steps", "assigned", "expected"),
+    [
+        ({}, 10**5, None, 1),
+        ({"action_space": Joints.action_space}, 10**5, None, 1 / 2),
+        ({}, 10**4, None, math.exp(-0.5)),
+        ({"log_std_init": -0.5}, 10**5, None, math.exp(-0.5)),
+        ({}, 10**5, -2, math.exp(-2)),
+    ],
+)
+def test_a_long_run_starts_with_noise_of_length_one_unless_it_was_chosen(options, steps, assigned, expected):
+    class Env(Counter):
+        action_space = options.get("action_space", Box(-1, 1, (1,)))
+
+    policy = rp.PPO(**options | {"observation_space": Env.observation_space, "action_space": Env.action_space})
+    if assigned is not None:
+        policy.actor[-1].log_std.data.fill_(assigned)
+    trainer = rp.Trainer(steps, max_epochs=1, callbacks=[first := FirstDeviations()], **SILENT)
+    trainer.fit(policy, rp.RolloutDataModule(Env, 1, 8, epochs=1))
+    assert first.values == pytest.approx([expected] * Env.action_space.shape[0])
+
+
+def test_a_warm_start_keeps_the_deviations_that_it_loads(tmp_path):
+    settings(source := rp.PPO(), 10**4, Joints, save=tmp_path / "a.ckpt")
+    trainer = rp.Trainer(10**5, max_epochs=1, callbacks=[first := FirstDeviations()], **SILENT)
+    trainer.fit(rp.PPO(), rp.RolloutDataModule(Joints, 1, 8, epochs=1), init_from=tmp_path / "a.ckpt")
+    assert first.values == source.actor[-1].log_std.exp().tolist()
+
+
+def test_a_value_that_was_assigned_later_stays():
+    policy = rp.PPO()
+    policy.lambda_ = 0.5
+    assert settings(policy, 10**5, Joints)["lambda"] == policy.lambda_ == 0.5
+
+
+class Repeats(L.Callback):
+    def __init__(self):
+        self.values = []
+
+    def on_train_epoch_end(self, trainer, policy):
+        self.values.append(policy.exploration.repeat.value)
+
+
+class Blinking(Counter):
+    """Never terminates, and pays only at an episode's second step."""
+
+    def step(self, action):
+        obs, _, ended, _, info = super().step(action)
+        return obs, float(obs[0] == 2), False, ended, info
+
+
+def repeats(policy, env, env_kwargs, iterations, ckpt_path=None, save=None):
+    """The `repeat` after each iteration of 64 steps. The first one also has 16 of warm-up."""
+    trainer = rp.Trainer(10**5, max_epochs=iterations, callbacks=[watch := Repeats()], **SILENT)
+    data = rp.ReplayDataModule(env, env_kwargs=env_kwargs, warmup_steps=16, iteration_steps=64, updates_per_step=1 / 16)
+    trainer.fit(policy, data, ckpt_path=ckpt_path)
+    if save:
+        trainer.save_checkpoint(save)
+    return watch.values
+
+
+@pytest.mark.parametrize(
+    ("exploration", "env", "env_kwargs", "expected"),
+    [
+        ("epsilon_greedy", Counter, {"length": 8, "terminate": False}, [0.9, 0.9, 0.9]),
+        ("epsilon_greedy", Counter, {"length": 8}, [0.9, 0.9, 0]),  # 10, 18 and 26 terminations
+        ("epsilon_greedy", Blinking, {"length": 16}, [0.9, 0.9, 0]),  # as many changes of the reward
+        ({"epsilon": 0.1}, Counter, {"length": 8}, [0, 0, 0]),
+        ({"repeat": 0.5}, Counter, {"length": 8}, [0.5, 0.5, 0.5]),
+    ],
+)
+def test_dqn_holds_its_actions_until_it_has_met_twenty_outcomes(exploration, env, env_kwargs, expected):
+    assert repeats(rp.DQN(exploration=exploration), env, env_kwargs, 3) == expected
+
+
+@pytest.mark.parametrize(("stop", "expected"), [(1, [0.9, 0, 0]), (3, [0])])
+def test_a_resumed_dqn_remembers_its_outcomes_and_a_loaded_one_holds_nothing(stop, expected, tmp_path):
+    repeats(rp.DQN(), Counter, {"length": 8}, stop, save=tmp_path / "a.ckpt")
+    assert repeats(rp.DQN(), Counter, {"length": 8}, 4, tmp_path / "a.ckpt") == expected
+    assert rp.load(tmp_path / "a.ckpt").exploration.repeat.value == 0
 
 
 @pytest.mark.parametrize(
     ("first", "then", "expected"),
     [
-        (102_400, 204_800, {"lr": 0.995e-3, "rows": 128, "entropy": 0.00995}),
+        (102_400, 204_800, LONG_PPO | {"lr": 0.995e-3, "entropy": 0.00995}),
         (102_400, None, SHORT_PPO),
         (10_000, 10**6, SHORT_PPO),
     ],

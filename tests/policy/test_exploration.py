@@ -50,6 +50,30 @@ def test_epsilon_falls_with_the_timestep_and_can_differ_between_environments():
     assert extras["action_prob"] == pytest.approx(epsilon / 4 + (1 - epsilon) * (actions == 3))
 
 
+def test_an_action_that_was_not_the_best_is_held():
+    policy = fixed({"type": "epsilon_greedy", "epsilon": 0.8, "repeat": 0.5})
+    fresh = np.array([0.2, 0.2, 0.2, 0.4])
+    before, extras = draw(policy)
+    assert extras["action_prob"] == pytest.approx(fresh[before])
+    actions, extras = draw(policy)
+    for last, expected in enumerate([[0.6, 0.1, 0.1, 0.2], [0.1, 0.6, 0.1, 0.2], [0.1, 0.1, 0.6, 0.2], fresh]):
+        own = actions[before == last]
+        assert extras["action_prob"][before == last] == pytest.approx(np.array(expected)[own])
+        assert np.bincount(own) / len(own) == pytest.approx(expected, abs=0.03)
+
+
+def test_a_held_action_ends_with_its_episode_and_obeys_the_mask():
+    policy = fixed({"type": "epsilon_greedy", "epsilon": 1, "repeat": 1})
+    actor, obs = policy.new_actor(explore=True), np.zeros((3, 1), np.float32)
+    actor.load_state_dict({"noise": {"held": np.eye(4, dtype=bool)[[1, 1, 1]]}})
+    actor.reset(np.array([False, True, False]))
+    mask = np.array([[1, 1, 1, 1], [1, 1, 1, 1], [1, 0, 0, 1]], bool)
+    step = actor.act(obs, mask, None, actor.noise((3,), None))
+    actor.score(step)
+    assert step["actions"][0] == 1
+    assert np.exp(step["action_logp"]) == pytest.approx([1, 1 / 4, 1 / 2])
+
+
 def test_random_numbers_are_uniform():
     actions, extras = draw(fixed("random", Dict(a=Box(2, 6, (1,)), b=Discrete(3))))
     assert np.histogram(actions["a"], 4, (2, 6))[0] / 20_000 == pytest.approx([0.25] * 4, abs=0.01)
