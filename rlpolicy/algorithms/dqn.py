@@ -77,7 +77,7 @@ class DQN(TargetQPolicy):
             "data.updates_per_step": 1.0 if total_steps <= 40_000 else 0.5 if total_steps <= 80_000 else 0.25,
         }
 
-    def postprocess_rollout(self, rollout: Batch) -> Batch:
+    def note_steps(self, rollout: Batch) -> None:
         """Held actions find rare outcomes, but spoil the data of a task that has many. So the default ends early."""
         if self.defaults_in_use.get("exploration.repeat"):
             rewards, valid = rollout["rewards"], rollout["valid"]
@@ -86,7 +86,6 @@ class DQN(TargetQPolicy):
             self.counters.outcomes += sum(from_all_ranks(int(is_outcome.sum())))
             if self.counters.outcomes >= _ENOUGH_OUTCOMES:
                 self.use_defaults({**self.defaults_in_use, "exploration.repeat": 0.0})
-        return super().postprocess_rollout(rollout)
 
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         return q_network(in_features, sizes, self.layer_style, self.distribution.logits, self.dueling)

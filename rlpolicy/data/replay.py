@@ -285,6 +285,8 @@ class ReplayDataModule(OnlineDataModule):
             played = {steps.name: steps for steps in rollout.groups}
             collected = {name: own.before_hooks(played[name], bool(self._hooks)) for name, own in self._replays.items()}
             batches = self._postprocess(rollout)
+            for group, batch in batches:
+                group.policy.note_steps(batch)
             if self._hindsight is not None:
                 [(_, batch)] = batches
                 self._hindsight.feed_normalizers(batch)
@@ -415,6 +417,7 @@ class ReplayDataModule(OnlineDataModule):
             self._demonstration_steps[name] = recorded = DemonstrationSteps(dataset, device)
             if not self._policy.counters.env_steps:
                 dataset.policy.feed_normalizers(rollout := recorded.rollout())
+                dataset.policy.note_steps(rollout)
                 if self._hindsight is not None:
                     self._hindsight.feed_normalizers(rollout)
 

@@ -1122,6 +1122,9 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
         """This is how its recorded data was read."""
         self.reading = reading
 
+    def note_steps(self, rollout: Batch) -> None:
+        """These steps, played or demonstrated, enter the run's replay for the first time. All ranks call this."""
+
     def note_data_kind(self) -> None:
         """Measure the run's progress in updates if the data is offline, and otherwise in environment steps."""
         self.counters.offline = (data := self._rl_datamodule) is not None and data.kind == "offline"

@@ -141,11 +141,11 @@ class Blinking(Counter):
         return obs, float(obs[0] == 2), False, ended, info
 
 
-def repeats(policy, env, env_kwargs, iterations, ckpt_path=None, save=None):
+def repeats(policy, env, env_kwargs, iterations, ckpt_path=None, save=None, **data):
     """The `repeat` after each iteration of 64 steps. The first one also has 16 of warm-up."""
     trainer = rp.Trainer(10**5, max_epochs=iterations, callbacks=[watch := Repeats()], **SILENT)
-    data = rp.ReplayDataModule(env, env_kwargs=env_kwargs, warmup_steps=16, iteration_steps=64, updates_per_step=1 / 16)
-    trainer.fit(policy, data, ckpt_path=ckpt_path)
+    data |= {"warmup_steps": 16, "iteration_steps": 64, "updates_per_step": 1 / 16}
+    trainer.fit(policy, rp.ReplayDataModule(env, env_kwargs=env_kwargs, **data), ckpt_path=ckpt_path)
     if save:
         trainer.save_checkpoint(save)
     return watch.values
@@ -163,6 +163,18 @@ def repeats(policy, env, env_kwargs, iterations, ckpt_path=None, save=None):
 )
 def test_dqn_holds_its_actions_until_it_has_met_twenty_outcomes(exploration, env, env_kwargs, expected):
     assert repeats(rp.DQN(exploration=exploration), env, env_kwargs, 3) == expected
+
+
+def test_the_outcomes_in_demonstrations_count_once():
+    pytest.importorskip("pyarrow")
+    rp.record("random", Counter, "demos", episodes=7, seed=0)
+    policy = rp.DQN()
+    assert repeats(policy, Counter, {"length": 8, "terminate": False}, 3, demonstrations="demos") == [0.9] * 3
+    assert policy.counters.outcomes == 7
+
+
+def test_dqn_does_not_postprocess_recorded_steps_in_every_iteration():
+    assert not rp.DQN().has_own_postprocessing
 
 
 @pytest.mark.parametrize(("stop", "expected"), [(1, [0.9, 0, 0]), (3, [0])])
