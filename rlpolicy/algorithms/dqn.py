@@ -1,6 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015), with double targets and a duelling head."""
 
 from collections.abc import Sequence
+from itertools import chain
 from types import MappingProxyType
 from typing import Any
 
@@ -33,7 +34,7 @@ class DQN(TargetQPolicy):
             error, so that Q learns the mean return whatever the rewards' size.
         exploration: epsilon_greedy, soft_q, random or parameter_noise; with options, as
             {type: epsilon_greedy, epsilon: [[0, 1], ["10%", 0.05]]}. In a long run, epsilon_greedy without options
-            has a repeat of 0.9 until 20 steps have terminated an episode or changed the reward.
+            has a repeat of 0.9 until 20 steps have terminated an episode or paid another reward than the first.
         grad_clip: The largest gradient norm. Like huber_delta, it makes rare large errors count for less. Null
             turns it off.
         activation: tanh, relu, elu or silu.
@@ -79,13 +80,16 @@ class DQN(TargetQPolicy):
 
     def note_steps(self, rollout: Batch) -> None:
         """Held actions find rare outcomes, but spoil the data of a task that has many. So the default ends early."""
-        if self.defaults_in_use.get("exploration.repeat"):
-            rewards, valid = rollout["rewards"], rollout["valid"]
-            is_outcome = rollout["terminateds"] & valid
-            is_outcome[1:] |= (rewards[1:] != rewards[:-1]) & valid[1:] & valid[:-1]
-            self.counters.outcomes += sum(from_all_ranks(int(is_outcome.sum())))
-            if self.counters.outcomes >= _ENOUGH_OUTCOMES:
-                self.use_defaults({**self.defaults_in_use, "exploration.repeat": 0.0})
+        if not self.defaults_in_use.get("exploration.repeat"):
+            return
+        counters, valid = self.counters, rollout["valid"]
+        rewards = rollout["rewards"][valid]
+        if counters.first_reward is None:
+            counters.first_reward = next(chain(*from_all_ranks(rewards[:1].tolist())), None)
+        is_outcome = rollout["terminateds"][valid] | (rewards != (counters.first_reward or 0))
+        counters.outcomes += sum(from_all_ranks(int(is_outcome.sum())))
+        if counters.outcomes >= _ENOUGH_OUTCOMES:
+            self.use_defaults({**self.defaults_in_use, "exploration.repeat": 0.0})
 
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         return q_network(in_features, sizes, self.layer_style, self.distribution.logits, self.dueling)

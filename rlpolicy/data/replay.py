@@ -51,7 +51,7 @@ class ReplayDataModule(OnlineDataModule):
         env: As for RolloutDataModule, and so are env_kwargs, wrappers, episode_metrics and curriculum.
         num_envs: Environments on each rank. Null means 1, or as many as your own vector environment has.
         rollout_steps: Steps of each environment between one burst of updates and the next. Null means 1; in a long
-            run of DQN or SAC, 16.
+            run of DQN or SAC, 16 / num_envs, rounded up.
         minibatch_size: Steps in one gradient update, for each policy and rank. With memory it is rounded down to
             whole sequences. Null means 256; in a long run of DQN, 128.
         updates_per_step: Gradient updates for each environment step of a rank, such as 1 or 0.25. Null means 1;
@@ -307,6 +307,12 @@ class ReplayDataModule(OnlineDataModule):
     def needed_bytes(self, policy: Policy) -> int:
         """The size in bytes of the full buffers of a built policy."""
         return sum(replay.most_bytes for replay in self._new_replays(policy).values())
+
+    def use_defaults(self, defaults: Mapping[str, Any]) -> None:
+        """A default `rollout_steps` is shared out among the environments."""
+        super().use_defaults(
+            {**defaults, "rollout_steps": math.ceil(defaults.get("rollout_steps", 1) / self.envs.count)}
+        )
 
     @property
     def _settings(self) -> ReplaySettings:

@@ -24,7 +24,7 @@ class Counters:
         agent_steps_trained: The `agent_steps` of the policies that were learning.
         offline_updates: The `updates` that were made on recorded data.
         offline: Whether the latest run was on recorded data.
-        outcomes: The steps that terminated an episode or changed the reward, while DQN was searching for some.
+        outcomes: While DQN searched for some, the steps that terminated an episode or did not pay `first_reward`.
     """
 
     env_steps: int = 0
@@ -39,6 +39,7 @@ class Counters:
     offline_updates: int = 0
     offline: bool = False
     outcomes: int = 0
+    first_reward: float | None = None
 
     @property
     def steps(self) -> int:

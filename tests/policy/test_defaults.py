@@ -77,6 +77,7 @@ SHORT_SAC = {"lr": 3e-4, "rows": 256, "tau": 0.005, "steps": 1}
         (rp.QRDQN(), 10**5, {}, SHORT_DQN),
         (rp.SAC(), 10**5, {"env": Joints}, {"lr": 1e-3, "rows": 256, "tau": 0.02, "steps": 16}),
         (rp.SAC(), 10**6, {"env": Joints}, {"lr": 3e-4, "rows": 256, "tau": 0.006, "steps": 16}),
+        (rp.SAC(), 10**5, {"env": Joints, "num_envs": 5}, {"lr": 1e-3, "rows": 256, "tau": 0.02, "steps": 4}),
         (rp.SAC(), 10**5, {}, SHORT_SAC),
         (rp.TQC(), 10**5, {"env": Joints}, SHORT_SAC),
     ],
@@ -156,13 +157,17 @@ def repeats(policy, env, env_kwargs, iterations, ckpt_path=None, save=None, **da
     [
         ("epsilon_greedy", Counter, {"length": 8, "terminate": False}, [0.9, 0.9, 0.9]),
         ("epsilon_greedy", Counter, {"length": 8}, [0.9, 0.9, 0]),  # 10, 18 and 26 terminations
-        ("epsilon_greedy", Blinking, {"length": 16}, [0.9, 0.9, 0]),  # as many changes of the reward
+        ("epsilon_greedy", Blinking, {"length": 8}, [0.9, 0.9, 0]),  # as many rewards
         ({"epsilon": 0.1}, Counter, {"length": 8}, [0, 0, 0]),
         ({"repeat": 0.5}, Counter, {"length": 8}, [0.5, 0.5, 0.5]),
     ],
 )
 def test_dqn_holds_its_actions_until_it_has_met_twenty_outcomes(exploration, env, env_kwargs, expected):
     assert repeats(rp.DQN(exploration=exploration), env, env_kwargs, 3) == expected
+
+
+def test_rewards_count_in_groups_of_one_step():
+    assert repeats(rp.DQN(), Blinking, {"length": 8}, 2, num_envs=64, rollout_steps=1, buffer_size=10**4)[-1] == 0
 
 
 def test_the_outcomes_in_demonstrations_count_once():
