@@ -63,6 +63,7 @@ class Task:
 # In each half the cheapest come first.
 TUNING = [
     Task("PPO", "CartPole-v1", 100_000, 21, 500, episodes=10, seeds=20),
+    Task("PPO", "LunarLanderContinuous-v3", 100_000, -217, 200, episodes=10, continuous=2),
     Task("PPO", "FrozenLake-v1", 200_000, 0.01, 0.744, episodes=500),
     Task("PPO", "Pendulum-v1", 200_000, -1170, -150, continuous=1),
     Task("DQN", "CartPole-v1", 100_000, 21, 500, episodes=10, seeds=10),
@@ -86,7 +87,7 @@ UNTOUCHED = [
     Task("PPO", "Acrobot-v1", 50_000, -500, -100, episodes=20),
     Task("DQN", "Tickets", 30_000, 17_603, 24_723, episodes=100),
     Task("PPO", "Reacher-v5", 100_000, -42, -3.75, continuous=2),
-    Task("PPO", "LunarLanderContinuous-v3", 100_000, -217, 200, episodes=10, continuous=2),
+    Task("PPO", "BipedalWalker-v3", 100_000, -98, 300, episodes=5, continuous=4),  # in place of LunarLander
     Task("DQN", "Acrobot-v1", 50_000, -500, -100, episodes=20),
     Task("PPO", "MiniGrid-LavaGapS5-v0", 50_000, 0.08, 0.94),
     Task("PPO", "MinAtar-Breakout", 100_000, 0.37, 10),

@@ -32,7 +32,7 @@ class PPO(Policy):
     Args:
         gamma: The discount.
         lambda_: The λ of the λ-returns (and so of the advantages): 0 trusts the critic, 1 the rewards. Null means
-            0.95; for continuous actions in a long run, 0.9.
+            0.95; for continuous actions in a long run of over 100,000 steps, 0.9.
         lr: Adam's learning rate, or a schedule: [step, value] points, such as [[0, 3e-4], ["100%", 0]]. Null means
             3e-4; in a long run, a rate that falls to 0 from 1e-3 or less. A long run begins with over 20,000
             total_steps, and with neither lr nor the data's minibatch_size.
@@ -88,6 +88,8 @@ class PPO(Policy):
             log_std_init=self.given_or("log_std_init", log_std_init, -0.5),
             **kwargs,
         )
+        if self.critic_lr is None and self.has_critic:
+            self.given_or("critic_lr", None, None)
         if kl_target is not None and not kl_coeff:
             raise ConfigError("kl_target adapts the KL penalty, so kl_coeff must be above 0; 0.2 is usual.")
         self.clip_param = Schedule("clip_param", clip_param)
@@ -112,14 +114,19 @@ class PPO(Policy):
     def long_run_defaults(self, total_steps: int) -> dict[str, Any]:
         defaults: dict[str, Any] = {"normalize_unrewarded": False}
         if means := self.distribution.means:
-            rate = first_rate(total_steps)  # a high one narrows the Gaussian long before a longer run ends
-            defaults |= {"lambda_": 0.9, "log_std_init": -math.log(means) / 2, "data.minibatch_size": 256}
+            # A high rate would narrow the Gaussian long before the run ends, but the critic needs one to keep up.
+            rates = {"lr": first_rate(total_steps), "critic_lr": 3e-3}
+            defaults |= {"log_std_init": -math.log(means) / 2, "data.minibatch_size": 256}
+            if total_steps > 100_000:  # with time to learn, the critic can be trusted more
+                defaults["lambda_"] = 0.9
         else:
-            rate = 1e-3
+            rates = {"lr": 1e-3}
             defaults |= {"entropy_coeff": ((0, 0.01), ("100%", 0)), "data.minibatch_size": 128}
+        if self.lr_kl_target is not None:
+            return defaults
         if sum(weight.numel() for weight in self.parameters()) > _LARGE_NETWORKS:
-            rate = 3e-4
-        return defaults | ({"lr": ((0, rate), ("100%", 0))} if self.lr_kl_target is None else {})
+            rates = {"lr": 3e-4}
+        return defaults | {name: ((0, rate), ("100%", 0)) for name, rate in rates.items()}
 
     def use_defaults(self, defaults: Mapping[str, Any]) -> None:
         """Deviations that still have their first value follow `log_std_init`."""

@@ -40,8 +40,9 @@ class RunDefaults:
             before, value = self.defaults_in_use.get(name, constant), defaults.get(name, constant)
             if value == before:
                 continue
-            if isinstance(own := attrgetter(name)(self), Schedule):
+            is_scheduled = isinstance(own := attrgetter(name)(self), Schedule)
+            if is_scheduled and value is not None:
                 own.replace(value)
-            elif own == before:  # else the user has assigned it since
-                setattr(self, name, value)
+            elif is_scheduled or own == before:  # else the user has assigned it since
+                setattr(self, name, Schedule(name, value) if isinstance(value, tuple) else value)
         self.defaults_in_use = {name: defaults[name] for name in self.unset if name in defaults}

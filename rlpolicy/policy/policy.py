@@ -135,7 +135,8 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
         critic_hidden_sizes: The hidden layers of each critic. Null means the same as the actor's.
         activation: tanh, relu, elu or silu.
         layer_norm: Normalise each hidden layer of the actor and the critics, before its activation.
-        critic_lr: The critics' own learning rate, or a schedule. Null means lr.
+        critic_lr: The critics' own learning rate, or a schedule. Null means lr; for PPO with continuous actions in a
+            long run, a rate that falls from 3e-3 to 0.
         weight_decay: AdamW's decoupled decay, of weight matrices only: not of biases, gains or deviations.
         action_bounds: Keep continuous actions within [low, high], or with one number, within that distance of 0.
             SAC and TD3 need it where the action space is unbounded.

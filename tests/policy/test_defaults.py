@@ -46,7 +46,7 @@ class Joints(Counter):
 
 SHORT_PPO = {"lr": 3e-4, "rows": 64, "entropy": 0, "lambda": 0.95}
 LONG_PPO = {"lr": 1e-3, "rows": 128, "entropy": 0.01, "lambda": 0.95}
-CONTINUOUS_PPO = {"lr": 1e-3, "rows": 256, "entropy": 0, "lambda": 0.9}
+CONTINUOUS_PPO = {"lr": 1e-3, "rows": 256, "entropy": 0, "lambda": 0.95}
 SHORT_DQN = {"lr": 5e-4, "rows": 256, "period": 250, "updates": 1000}
 LONG_DQN = {"lr": 1e-3, "rows": 128, "period": 50}
 SHORT_SAC = {"lr": 3e-4, "rows": 256, "tau": 0.005, "steps": 1}
@@ -63,8 +63,8 @@ SHORT_SAC = {"lr": 3e-4, "rows": 256, "tau": 0.005, "steps": 1}
         (rp.APPO(), 10**5, {}, SHORT_PPO),
         (rp.PPO(entropy_coeff=0), 10**5, {}, LONG_PPO | {"entropy": 0}),
         (rp.PPO(), 10**5, {"env": Joints}, CONTINUOUS_PPO),
-        (rp.PPO(), 200_000, {"env": Joints}, CONTINUOUS_PPO | {"lr": 5e-4}),
-        (rp.PPO(lambda_=0.95), 10**6, {"env": Joints}, CONTINUOUS_PPO | {"lr": 3e-4, "lambda": 0.95}),
+        (rp.PPO(), 200_000, {"env": Joints}, CONTINUOUS_PPO | {"lr": 5e-4, "lambda": 0.9}),
+        (rp.PPO(lambda_=0.95), 10**6, {"env": Joints}, CONTINUOUS_PPO | {"lr": 3e-4}),
         (rp.PPO(), 10**6, {}, LONG_PPO),
         (rp.PPO(), 10**5, {"rollout_steps": 10}, LONG_PPO | {"rows": 80}),
         (rp.PPO(hidden_sizes=[256, 256]), 10**5, {}, LONG_PPO | {"lr": 3e-4}),
@@ -113,6 +113,24 @@ def test_a_long_run_starts_with_noise_of_length_one_unless_it_was_chosen(options
     assert first.values == pytest.approx([expected] * Env.action_space.shape[0])
 
 
+class Rates(L.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        self.last = {group["name"]: group["lr"] for group in trainer.optimizers[0].param_groups}
+
+
+@pytest.mark.parametrize(
+    ("options", "actor", "critic"),
+    [({}, 0.75e-3, 2.25e-3), ({"critic_lr": 1e-4}, 0.75e-3, 1e-4), ({"hidden_sizes": [256, 256]}, 2.25e-4, 2.25e-4)],
+)
+def test_the_critic_of_continuous_actions_has_a_rate_of_its_own_also_after_a_resume(options, actor, critic, tmp_path):
+    for iterations, path in ((1, None), (2, tmp_path / "a.ckpt")):
+        trainer = rp.Trainer(20_480, max_epochs=iterations, callbacks=[rates := Rates()], **SILENT)
+        trainer.fit(policy := rp.PPO(**options), rp.RolloutDataModule(Joints, 40, epochs=1), ckpt_path=path)
+        trainer.save_checkpoint(tmp_path / "a.ckpt")
+    assert rates.last == pytest.approx({"actor": actor, "critic": critic})  # a quarter of the way through
+    assert (policy.critic_lr is None) == ("critic_lr" not in options)
+
+
 def test_a_warm_start_keeps_the_deviations_that_it_loads(tmp_path):
     settings(source := rp.PPO(), 10**4, Joints, save=tmp_path / "a.ckpt")
     trainer = rp.Trainer(10**5, max_epochs=1, callbacks=[first := FirstDeviations()], **SILENT)
@@ -123,7 +141,7 @@ def test_a_warm_start_keeps_the_deviations_that_it_loads(tmp_path):
 def test_a_value_that_was_assigned_later_stays():
     policy = rp.PPO()
     policy.lambda_ = 0.5
-    assert settings(policy, 10**5, Joints)["lambda"] == policy.lambda_ == 0.5
+    assert settings(policy, 10**6, Joints)["lambda"] == policy.lambda_ == 0.5
 
 
 class Repeats(L.Callback):
