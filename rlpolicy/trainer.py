@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import chdir
+from contextlib import ExitStack, chdir
 from pathlib import Path
 from typing import Any
 
@@ -239,7 +239,8 @@ class Trainer(pl.Trainer):
         self.run_folder.check_urls(self)
         self.logger_runs.begin_fit(self)
         ckpt_path = self.job_tracker.find_checkpoint(self, model, data, ckpt_path, init_from)
-        with chdir(Path.cwd()):  # come back from wherever an environment goes
+        with chdir(Path.cwd()), ExitStack() as afterwards:  # come back from wherever an environment goes
+            afterwards.callback(model.use_defaults, {})  # also if the ranks train copies, or the run never starts
             if not self._prepare(model, data, ckpt_path, init_from):
                 return
             iterations = model.counters.iterations

@@ -1269,7 +1269,6 @@ class Policy(KeepsArguments, RunDefaults, LightningModule):
         """Training has ended, or has failed."""
         self._count_updates()
         self._counted_step, self._parameters_at_start = None, {}
-        self.use_defaults({})
         timeline, self.timeline = self.timeline, None
         if timeline is not None:
             timeline.write()

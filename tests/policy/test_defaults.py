@@ -265,6 +265,13 @@ def test_a_long_run_does_not_scale_up_a_rollout_without_rewards(steps, reward, f
     assert bool(policy.advantage_std == policy.reward_scale.scale) == floored
 
 
+def test_a_run_that_is_refused_leaves_the_constants():
+    policy = rp.DQN()
+    with pytest.raises(rp.ConfigError, match="warmup_steps"):
+        settings(policy, 10**5, warmup_steps=10**5)
+    assert (policy.exploration.repeat.value, policy.lr.value, policy.target_update_every) == (0, 5e-4, 250)
+
+
 def test_after_a_long_run_a_lone_update_has_the_constant_rate():
     policy = rp.PPO()
     settings(policy, 10**5)
