@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rlpolicy.arguments import count, flag, positive_or_none
 from rlpolicy.batch import Batch
 from rlpolicy.functional.losses import gather_actions, huber, masked_mean
+from rlpolicy.policy.defaults import falling_from
 from rlpolicy.policy.exploration import EpsilonGreedy
 from rlpolicy.policy.off_policy import TargetQPolicy, q_network, values_and_targets
 from rlpolicy.ranks import from_all_ranks
@@ -70,7 +71,7 @@ class DQN(TargetQPolicy):
     def long_run_defaults(self, total_steps: int) -> dict[str, Any]:
         is_searching = isinstance(self.exploration, EpsilonGreedy) and self.counters.outcomes < _ENOUGH_OUTCOMES
         return {
-            "lr": ((0, 1e-3), ("100%", 0)),
+            "lr": falling_from(1e-3),
             "target_update_every": 50,
             "exploration.repeat": 0.9 if is_searching else 0.0,
             "data.rollout_steps": 16,

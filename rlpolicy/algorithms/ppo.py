@@ -15,7 +15,7 @@ from rlpolicy.functional.losses import clipped_surrogate, gaussian_kl, masked_me
 from rlpolicy.functional.returns import lambda_returns
 from rlpolicy.networks.layers import GaussianHead
 from rlpolicy.networks.normalizers import Moments
-from rlpolicy.policy.defaults import first_rate
+from rlpolicy.policy.defaults import falling_from, first_rate
 from rlpolicy.policy.policy import Policy
 from rlpolicy.policy.rates import RateControl
 from rlpolicy.policy.values import as_rollout, in_passes, rollout_values
@@ -121,17 +121,19 @@ class PPO(Policy):
                 defaults["lambda_"] = 0.9
         else:
             rates = {"lr": 1e-3}
-            defaults |= {"entropy_coeff": ((0, 0.01), ("100%", 0)), "data.minibatch_size": 128}
+            defaults |= {"entropy_coeff": falling_from(0.01), "data.minibatch_size": 128}
         if self.lr_kl_target is not None:
             return defaults
         if sum(weight.numel() for weight in self.parameters()) > _LARGE_NETWORKS:
             rates = {"lr": 3e-4}
-        return defaults | {name: ((0, rate), ("100%", 0)) for name, rate in rates.items()}
+        return defaults | {name: falling_from(rate) for name, rate in rates.items()}
 
     def use_defaults(self, defaults: Mapping[str, Any]) -> None:
         """Deviations that still have their first value follow `log_std_init`."""
         before = self.log_std_init
         super().use_defaults(defaults)
+        if self.log_std_init == before:
+            return
         for head in self.modules():
             if isinstance(head, GaussianHead) and head.log_std.requires_grad and (head.log_std == before).all():
                 nn.init.constant_(head.log_std, self.log_std_init)

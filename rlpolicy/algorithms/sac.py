@@ -15,7 +15,7 @@ from rlpolicy.functional.losses import masked_mean
 from rlpolicy.networks.critics import polyak_update
 from rlpolicy.networks.layers import hidden_layers, linear
 from rlpolicy.policy.critics import Critics, DiscreteCritics
-from rlpolicy.policy.defaults import first_rate
+from rlpolicy.policy.defaults import falling_from, first_rate
 from rlpolicy.policy.off_policy import TwinCriticPolicy, never_empty
 from rlpolicy.policy.unroll import Unroll, next_mask
 from rlpolicy.schedules import Scheduled
@@ -86,7 +86,7 @@ class SAC(TwinCriticPolicy):
         if self.is_discrete:  # a higher rate only made its temperature grow faster
             return {}
         rate = first_rate(total_steps)
-        return {"lr": ((0, rate), ("100%", 0)), "tau": 20 * rate, "data.rollout_steps": 16}
+        return {"lr": falling_from(rate), "tau": 20 * rate, "data.rollout_steps": 16}
 
     def default_actor(self, in_features: int, sizes: Sequence[int]) -> nn.Module:
         head = linear([in_features, *sizes][-1], self.distribution.input_size, gain=0.01)

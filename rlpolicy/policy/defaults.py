@@ -5,10 +5,15 @@ from operator import attrgetter
 from types import MappingProxyType
 from typing import Any
 
-from rlpolicy.schedules import Schedule
+from rlpolicy.schedules import Schedule, Scheduled
 
 LONG_RUN = 20_000
 """A run needs more `total_steps` than this for its algorithm's `long_run_defaults`."""
+
+
+def falling_from(value: float) -> Scheduled:
+    """A schedule that falls to 0 over the run."""
+    return (0, value), ("100%", 0)
 
 
 def first_rate(total_steps: int) -> float:
