@@ -27,6 +27,7 @@ class Settings(L.Callback):
             self.seen |= {"tau": policy.tau, "steps": data.rollout_steps}
         else:
             self.seen |= {"period": policy.target_update_every, "updates": trainer.num_training_batches}
+            self.seen |= {"n_step": data._samplers[""].window.n_step}
         trainer.should_stop = True
         return -1 if batch_idx else None
 
@@ -47,8 +48,8 @@ class Joints(Counter):
 SHORT_PPO = {"lr": 3e-4, "rows": 64, "entropy": 0, "lambda": 0.95}
 LONG_PPO = {"lr": 1e-3, "rows": 128, "entropy": 0.01, "lambda": 0.95}
 CONTINUOUS_PPO = {"lr": 1e-3, "rows": 256, "entropy": 0, "lambda": 0.95}
-SHORT_DQN = {"lr": 5e-4, "rows": 256, "period": 250, "updates": 1000}
-LONG_DQN = {"lr": 1e-3, "rows": 128, "period": 50}
+SHORT_DQN = {"lr": 5e-4, "rows": 256, "period": 250, "updates": 1000, "n_step": 1}
+LONG_DQN = {"lr": 1e-3, "rows": 128, "period": 50, "n_step": 1}
 SHORT_SAC = {"lr": 3e-4, "rows": 256, "tau": 0.005, "steps": 1}
 
 
@@ -73,17 +74,18 @@ SHORT_SAC = {"lr": 3e-4, "rows": 256, "tau": 0.005, "steps": 1}
         (rp.DQN(), 80_000, {}, LONG_DQN | {"updates": 496}),
         (rp.DQN(), 80_001, {}, LONG_DQN | {"updates": 248}),
         (rp.DQN(), 10**5, {"updates_per_step": 1}, LONG_DQN | {"updates": 992}),
+        (rp.DQN(), 10**5, {"n_step": 5}, LONG_DQN | {"updates": 248, "n_step": 5}),
         (rp.DQN(), 20_000, {}, SHORT_DQN),
         (rp.QRDQN(), 10**5, {}, SHORT_DQN),
         (rp.SAC(), 10**5, {"env": Joints}, {"lr": 1e-3, "rows": 256, "tau": 0.02, "steps": 16}),
-        (rp.SAC(), 10**6, {"env": Joints}, {"lr": 3e-4, "rows": 256, "tau": 0.006, "steps": 16}),
+        (rp.SAC(), 10**6, {"env": Joints}, {"lr": 3e-4, "rows": 256, "tau": pytest.approx(0.006), "steps": 16}),
         (rp.SAC(), 10**5, {"env": Joints, "num_envs": 5}, {"lr": 1e-3, "rows": 256, "tau": 0.02, "steps": 4}),
         (rp.SAC(), 10**5, {}, SHORT_SAC),
         (rp.TQC(), 10**5, {"env": Joints}, SHORT_SAC),
     ],
 )
 def test_the_table_of_defaults(policy, steps, data, expected):
-    assert settings(policy, steps, **data) == pytest.approx(expected)
+    assert settings(policy, steps, **data) == expected
 
 
 class FirstDeviations(L.Callback):
