@@ -79,7 +79,7 @@ TUNED = [
         worst_seat=True,
         every_seed=True,
     ),
-    Task("appo/halfcheetah", "APPO with a lag of 1, HalfCheetah-v5", 5000, "6,214 (our PPO)", 3, 20),
+    Task("appo/halfcheetah", "APPO with a lag of 1, HalfCheetah-v5", 5000, "5,150 (our PPO)", 3, 20),
     Task("pqn/cartpole", "PQN, CartPole-v1", 475, "495 (CleanRL)"),
     Task("dqn/cartpole", "DQN, CartPole-v1", 475, "500 (Zoo)"),
     Task("dqn/lunarlander", "DQN, LunarLander-v3", 165, "195 (Zoo)"),
