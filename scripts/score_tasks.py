@@ -54,6 +54,8 @@ CARTPOLE_LOGS, PENDULUM_LOGS = "ray-cartpole-v1-large", "ray-pendulum-v1-enormou
 
 TUNED = [
     Task("ppo/cartpole", "PPO, CartPole-v1", 495, "500 (Zoo)"),
+    Task("ppo/pendulum", "PPO, Pendulum-v1", -200, "none"),
+    Task("ppo/harvest", "PPO with action trees, Harvest", 5.5, "6 (the best policy)"),
     Task("ppo/lunarlander", "PPO, LunarLander-v3", 234, "242 (Zoo)", seeds=3),
     Task("ppo/halfcheetah", "PPO, HalfCheetah-v5", 5000, "5,784 (Tianshou)", seeds=3, episodes=20),
     Task("ppo/hopper", "PPO, Hopper-v5", 2380, "2,609 (Tianshou)", seeds=3, episodes=20),
