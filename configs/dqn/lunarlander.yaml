@@ -6,7 +6,7 @@ model:
     gamma: 0.997  # the reward for landing comes hundreds of steps later
     lr: [[0, 1e-3], [100%, 0]]
     hidden_sizes: [128, 128]
-    layer_norm: true  # without it, some runs collapse at this gamma
+    layer_norm: true  # without it, one run of three collapsed at this gamma
     target_update_every: 50
     # The dynamics are nearly deterministic, so the Huber loss biases little, and it steadies the jumps of 100 at the end.
     huber_delta: 1
