@@ -6,7 +6,8 @@ model:
     gamma: 0.95
     lambda_: 0.8
     activation: relu
-    lr: [[0, 3e-3], [100%, 0]]
+    lr: [[0, 1e-3], [100%, 0]]
+    critic_lr: [[0, 3e-3], [100%, 0]]
 data:
   env: Pendulum-v1
-  minibatch_size: 256
+  minibatch_size: 128
