@@ -53,7 +53,8 @@ class RunProgress(ProgressBar):
         self._enabled = True
         self._lines: list[tqdm[Any]] = []
         self._total: int | None = None
-        self._rate_start: tuple[float, int] | None = None  # the time and steps after the first iteration
+        self._iterations = 0
+        self._marks: list[tuple[float, int]] = []  # the time and steps at the start, and after iterations 1, 2, 4, 8…
         self._shown_at, self._shown_steps = 0.0, 0
         self._rate = 0.0
 
@@ -70,22 +71,23 @@ class RunProgress(ProgressBar):
                 sys.stdout.flush()
 
     def on_train_start(self, trainer: Trainer, policy: Policy) -> None:
-        self._total, self._rate_start = getattr(trainer, "total_steps", None), None
+        self._total = getattr(trainer, "total_steps", None)
         for name, learner in policy.possible_learners().items():
             fields = [field for each in learner.preprocessors().values() for field in each.describe()]
             title = f"Encoders of {name}" if name else "Encoders"
             self.print(printable(f"{title}: {listed(fields, _LISTED_FIELDS)}."))
         self._shown_at, self._shown_steps = time.monotonic(), policy.counters.steps
+        self._iterations, self._marks = 0, [(self._shown_at, self._shown_steps)]
 
     def on_train_epoch_end(self, trainer: Trainer, policy: Policy) -> None:
         now, steps = time.monotonic(), policy.counters.steps
-        # The rate leaves out the first iteration, which may include compiling, once there is another.
-        then, steps_then = self._rate_start or (self._shown_at, self._shown_steps)
+        self._iterations += 1
+        if self._iterations.bit_count() == 1:
+            self._marks.append((now, steps))
+        # The rate covers the latest half to three quarters of the run, so it forgets warming up and compiling.
+        then, steps_then = self._marks[-2]
         self._rate = (steps - steps_then) / max(now - then, 1e-9)
-        interactive = sys.stdout.isatty()
-        if self._rate_start is None:
-            self._rate_start = (now, steps)
-        elif now - self._shown_at >= (0.1 if interactive else self.line_seconds):
+        if self._iterations > 1 and now - self._shown_at >= (0.1 if sys.stdout.isatty() else self.line_seconds):
             self._show(trainer, policy)
 
     def on_train_end(self, trainer: Trainer, policy: Policy) -> None:

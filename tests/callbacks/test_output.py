@@ -1,5 +1,6 @@
 import re
 import sys
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -70,6 +71,20 @@ def test_progress_is_one_bar_on_a_terminal_and_plain_lines_elsewhere(terminal, c
     assert re.search(r"128/128 steps.+ steps/s.+00:00 left.+mean return 3.+length 3", output, re.DOTALL)
     assert ("\r" in output) == terminal
     assert output.count("\n") - output.count("\x1b[A") == (3 if terminal else 4)  # the first names the encoders
+
+
+@pytest.mark.parametrize("slow", [1, 2, 3, 4])
+def test_the_speed_and_the_time_left_forget_a_slow_start(slow, capsys, monkeypatch):
+    policy = rp.PPO()
+
+    def clock():  # an iteration of 32 steps takes two seconds, and one of them a hundred more
+        iterations = policy.counters.steps // 32
+        return 2 * iterations + 100 * (iterations >= slow)
+
+    monkeypatch.setattr("rlpolicy.callbacks.progress.time", SimpleNamespace(monotonic=clock))
+    options = {"total_steps": 320, "enable_progress_bar": True, "callbacks": [RunProgress(line_seconds=0)]}
+    fit(policy, Counter, None, options)
+    assert "256/320 steps | 16 steps/s | 00:04 left" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("bar", [RunProgress, TQDMProgressBar])
