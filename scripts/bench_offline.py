@@ -34,22 +34,12 @@ def write_files(folder: Path, rows: int) -> str:
     return str(folder)
 
 
-def train_rlpolicy(path: str, strategy: str, clock: Clock) -> dict[str, float]:
-    started = time.time()
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
+def train_rlpolicy(path: str, strategy: str, clock: Clock) -> None:
     import rlpolicy as rp
-
-    def note_first_update(*_: Any) -> None:
-        found.setdefault("first_update", time.time() - started)
-
-    found: dict[str, float] = {}
-    register_optimizer_step_post_hook(note_first_update)
 
     data = rp.OfflineDataModule(path, "CartPole-v1", MINIBATCH)
     rp.Trainer(10**9, strategy=strategy, accelerator="cpu", callbacks=[marker(clock)]).fit(rp.BC(), datamodule=data)
     clock.marks = [(moment, updates * MINIBATCH) for moment, updates in clock.marks]
-    return found
 
 
 def train_rllib(path: str, cached: bool, clock: Clock) -> None:
@@ -95,7 +85,7 @@ def work(job: dict[str, Any]) -> None:
     elif runner.startswith("RLlib"):
         train_rllib(job["path"], runner.endswith("cached"), clock)
     else:
-        result = train_rlpolicy(job["path"], runner, clock)
+        train_rlpolicy(job["path"], runner, clock)
     report(result, clock)
 
 
@@ -111,18 +101,16 @@ def run(rounds: int, seconds: float, rllib: str | None) -> None:
             for runner, results in runs.items():
                 python = rllib if rllib and runner in peers else sys.executable
                 results.append(in_fresh_process(__file__, job | {"runner": runner}, python))
-        header("BC", "rows/s", *(f"× {peer} (range)" for peer in peers), "first update, s")
+        header("BC", "rows/s", *(f"× {peer} (range)" for peer in peers), "start-up s")
         for runner, results in runs.items():
-            # RLlib tells of nothing before its first ten updates are done.
-            keys = "rate", "start_up" if runner in peers else "first_update"
-            rate, start_up = (statistics.median(r[key] for r in results) for key in keys)
+            rate, start_up = (statistics.median(r[key] for r in results) for key in ("rate", "start_up"))
             row(
                 runner,
                 f"{rate:,.0f}",
                 *("" if runner in peers else ratio(results, runs[p]) for p in peers),
                 f"{start_up:.1f}",
             )
-        row("auto, with no compiler cache", "", *[""] * len(peers), f"{cold['first_update']:.1f}")
+        row("auto, with no compiler cache", "", *[""] * len(peers), f"{cold['start_up']:.1f}")
 
         header("streamed rows", "first look, s", "one pass, s", "peak MB", "worker's peak MB")
         for rows in STREAMED_ROWS:
