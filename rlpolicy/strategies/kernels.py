@@ -475,6 +475,7 @@ def onednn_is_faster(left: Tensor, right: Tensor) -> bool:
 
 def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     """`left @ right + bias`."""
+    bias = None if bias is None else bias.contiguous()  # oneDNN ignores its strides
     return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")
 
 

@@ -278,3 +278,18 @@ def test_a_large_input_is_let_go_between_iterations():
     assert memory() is None
     executor.bind([large, out])(1)
     assert out == 2**21
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_onednns_product_reads_every_layout():
+    """Only some processors choose it, so it is called directly."""
+
+    def layouts(*shape):
+        spaced = torch.randn(*shape, 2)[..., 1]
+        cut = torch.randn([size + 3 for size in shape])[(slice(3, None),) * len(shape)]
+        usual = [drawn(shape, torch.float32, layout, False) for layout in ("plain", "transposed", "expanded")]
+        return [*usual, spaced, cut, torch.randn(shape[-1]).expand(shape)]
+
+    for left, right, bias in itertools.product(layouts(40, 24), layouts(24, 16), [None, *layouts(16)]):
+        wanted = left @ right + (0 if bias is None else bias)
+        torch.testing.assert_close(kernels.onednn_product(left, right, bias), wanted, rtol=1e-4, atol=1e-3)
