@@ -94,9 +94,6 @@ def run(rounds: int, seconds: float, rllib: str | None) -> None:
     runs: dict[str, list[dict[str, Any]]] = {runner: [] for runner in [*peers, "auto", "stock"]}
     with tempfile.TemporaryDirectory() as root:
         job = {"path": write_files(Path(root, "small"), ROWS), "seconds": 3 * seconds}
-        cold = in_fresh_process(
-            __file__, job | {"runner": "auto", "seconds": 0}, TORCHINDUCTOR_CACHE_DIR=f"{root}/cold"
-        )
         for _ in range(rounds):
             for runner, results in runs.items():
                 python = rllib if rllib and runner in peers else sys.executable
@@ -110,7 +107,6 @@ def run(rounds: int, seconds: float, rllib: str | None) -> None:
                 *("" if runner in peers else ratio(results, runs[p]) for p in peers),
                 f"{start_up:.1f}",
             )
-        row("auto, with no compiler cache", "", *[""] * len(peers), f"{cold['start_up']:.1f}")
 
         header("streamed rows", "first look, s", "one pass, s", "peak MB", "worker's peak MB")
         for rows in STREAMED_ROWS:
